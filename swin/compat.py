@@ -1,0 +1,38 @@
+"""Every check of torch's version. The oldest supported is 2.0.1, which PopTorch needs."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from swin.errors import InputError
+
+_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+
+UINT8_RESIZE = _VERSION >= (2, 1)
+CPU_HALF = _VERSION >= (2, 3)
+CPU_FUSED_ADAMW = _VERSION >= (2, 4)
+PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
+PIPELINING = _VERSION >= (2, 7)
+DYNAMO_ONNX = _VERSION >= (2, 9)
+
+
+def require(present: bool, feature: str, version: str) -> None:
+    if not present:
+        raise InputError(f"{feature} needs torch {version} or later; found {torch.__version__}.")
+
+
+def is_capturing() -> bool:
+    """Whether a tracer or compiler is recording, which cannot see into our own kernels."""
+    return torch.jit.is_tracing() or (_VERSION >= (2, 3) and torch.compiler.is_compiling())
+
+
+def cpu_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("cpu") if _VERSION >= (2, 4) else torch.is_autocast_cpu_enabled()
+
+
+def grad_scaler(device: str, init_scale: float) -> torch.amp.GradScaler:
+    if _VERSION >= (2, 3):
+        return torch.amp.GradScaler(device, init_scale=init_scale)
+    return torch.cuda.amp.GradScaler(init_scale=init_scale)

@@ -1,0 +1,170 @@
+"""Every config key, with its default, its kind and its meaning. docs/config.md lists the same."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from swin.config import kinds
+from swin.config.kinds import flag, integer, interval, list_of, number, one_of, optional, text
+from swin.spec.drop import CURVES
+
+
+class Key(NamedTuple):
+    default: Any
+    kind: kinds.Kind
+    meaning: str
+
+
+_COUNT, _POSITIVE = integer(1), number(above=True)
+_SHARE, _RATE = number(0, 1), number(0, 1, below=True)
+
+# fmt: off
+_SHAPE = {
+    "PATCH_SIZE": Key(4, integer(1, 1024), "Side of a patch, in pixels."),
+    "IN_CHANS": Key(3, integer(1, 1024), "Channels of the input."),
+    "EMBED_DIM": Key(96, integer(1, 2**14), "Width of the first stage; each later stage doubles it."),
+    "DEPTHS": Key([2, 2, 6, 2], list_of(integer(1, 1000)), "Blocks in each stage."),
+    "NUM_HEADS": Key([3, 6, 12, 24], list_of(_COUNT), "Attention heads in each stage."),
+    "WINDOW_SIZE": Key(7, integer(1, 128), "Side of a window, in tokens. A smaller map shrinks it."),
+    "MLP_RATIO": Key(4.0, number(0, 64, above=True), "Width of the MLP over the width of the block."),
+    "QKV_BIAS": Key(True, flag, "Give queries, keys and values a bias (V2: not keys)."),
+    "APE": Key(False, flag, "Add a learned absolute position embedding."),
+    "PATCH_NORM": Key(True, flag, "Normalise after the patch embedding."),
+}
+
+KEYS: dict[str, Key] = {
+    "OUTPUT": Key("output", text, "Runs go to `OUTPUT/MODEL.NAME/TAG`."),
+    "TAG": Key("default", kinds.folder_name, "Name of this run."),
+    "SEED": Key(0, integer(0, 2**32 - 1), "Decides the first weights, the order, augmentation and drop masks."),
+    "PRINT_FREQ": Key(10, _COUNT, "Log every this many updates."),
+    "SAVE_FREQ": Key(1, _COUNT, "Write `last.pth` every this many epochs."),
+    "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`. Empty: what suits the device."),
+    "AMP_ENABLE": Key(True, flag, "False makes an empty `PRECISION` mean `[float, float]`."),
+
+    "DATA.DATASET": Key("imagenet", one_of("imagenet", "imagenet22K", "fashion_mnist", "synthetic"), "`imagenet` (any labelled images), `imagenet22K`, `fashion_mnist` or `synthetic` (noise, for timing)."),
+    "DATA.DATA_PATH": Key("", text, "The data folder."),
+    "DATA.BATCH_SIZE": Key(128, _COUNT, "Images per device and forward pass: the micro-batch."),
+    "DATA.IMG_SIZE": Key(224, kinds.size, "Input size: one number, or `[height, width]`."),
+    "DATA.INTERPOLATION": Key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation."),
+    "DATA.MEAN": Key([0.485, 0.456, 0.406], list_of(_SHARE), "Subtracted from pixels in 0 to 1: one value, or one per channel."),
+    "DATA.STD": Key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Divides the result: one value, or one per channel."),
+    "DATA.VAL_SHARE": Key(0.1, number(0, 1, above=True, below=True), "Share of each class held out when the data has no validation split."),
+    "DATA.EXIF_ROTATE": Key(True, flag, "Turn photos upright by their EXIF tag. Off for ImageNet, whose published results ignore it."),
+    "DATA.REDUCED_DECODE": Key(True, flag, "In training, decode large JPEGs at 1/2, 1/4 or 1/8, never below the crop's resolution."),
+    "DATA.MAX_PIXELS": Key(100_000_000, integer(1, 2**40), "A larger image is refused before it is decoded, and counts as unreadable."),
+    "DATA.MAX_UNREADABLE": Key(0.05, _SHARE, "Stop when more than this share of a split is unreadable."),
+    "DATA.ZIP_MODE": Key(False, flag, "Read `train.zip` and `val.zip` even where folders lie beside them."),
+    "DATA.NUM_WORKERS": Key(8, integer(0, 1024), "Loader processes per rank. Unless you set it, it is lowered to suit the cores."),
+    "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU."),
+    "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
+
+    "MODEL.TYPE": Key("swin", one_of("swin", "swinv2"), "`swin` reads `MODEL.SWIN.*`; `swinv2` reads `MODEL.SWINV2.*`."),
+    "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs."),
+    "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU."),
+    "MODEL.KERNELS": Key("auto", one_of("auto", "torch", "plain"), "`auto`: the fastest path. `torch`: no compiled kernels. `plain`: roll and matmul attention."),
+    "MODEL.PRETRAINED": Key("", text, "Weights to start from: a file, folder, URL or hub name."),
+    "MODEL.RESUME": Key("", text, "Checkpoint to go on from, in place of the run's newest."),
+    "MODEL.NUM_CLASSES": Key(1000, integer(1, 10_000_000), "Counted from the data. If you set it, it must agree."),
+    "MODEL.FREEZE_STAGES": Key(0, integer(), "Freeze the stem and this many stages. All of them: a linear probe."),
+    "MODEL.LABEL_SMOOTHING": Key(0.1, _RATE, "Share of the target spread over all classes."),
+    "MODEL.DROP_RATE": Key(0.0, _RATE, "Element dropout."),
+    "MODEL.DROP_PATH_RATE": Key(0.1, _RATE, "Stochastic depth: the last block's drop rate."),
+    "MODEL.DROP.TYPE": Key("auto", one_of("auto", "npu_drop_path", "layer_dropout"), "`layer_dropout` skips dropped samples; `npu_drop_path` masks them. `auto` skips where shapes may vary."),
+    "MODEL.DROP.SCALE": Key("linear", one_of(*CURVES), "Curve of the rate over depth: " + ", ".join(f"`{name}`" for name in CURVES) + "."),
+    "MODEL.DROP.LAYERS": Key(":", kinds.block_selection, 'Blocks that drop: a slice (`"::2"`) or a list (`"0,4,5"`).'),
+    "MODEL.DROP.UNIT": Key("branch", one_of("branch", "block"), "`branch` drops attention and MLP apart; `block` drops them together."),
+    "MODEL.DROP.RESCALE": Key(True, flag, "Divide kept branches by the keep probability."),
+    **{f"MODEL.SWIN.{name}": key for name, key in _SHAPE.items()},
+    "MODEL.SWIN.QK_SCALE": Key(None, optional(_POSITIVE), "Factor of the attention scores. Empty: 1 / sqrt(head width)."),
+    **{f"MODEL.SWINV2.{name}": key for name, key in _SHAPE.items()},
+    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the present one."),
+
+    "TRAIN.EPOCHS": Key(300, _COUNT, "Length of the schedule."),
+    "TRAIN.WARMUP_EPOCHS": Key(20.0, number(), "Linear warm-up; may be a fraction."),
+    "TRAIN.BASE_LR": Key(5e-4, number(), "Peak learning rate, per `LR_REFERENCE_BATCH` images."),
+    "TRAIN.WARMUP_LR": Key(5e-7, number(), "First learning rate, scaled alike."),
+    "TRAIN.MIN_LR": Key(5e-6, number(), "Where the cosine ends, scaled alike."),
+    "TRAIN.LR_REFERENCE_BATCH": Key(512, integer(), "Learning rates scale by global batch / this; 0 turns that off."),
+    "TRAIN.WEIGHT_DECAY": Key(0.05, number(), "Not applied to biases, norms or position parameters."),
+    "TRAIN.LAYER_DECAY": Key(1.0, number(0, 1, above=True), "Each block learns at this times the rate of the next."),
+    "TRAIN.CLIP_GRAD": Key(5.0, optional(number()), "Largest gradient norm; 0 turns clipping off."),
+    "TRAIN.ACCUMULATION_STEPS": Key(1, _COUNT, "Micro-batches per update."),
+    "TRAIN.CHUNK_SIZE": Key(0, integer(), "The CPU takes a micro-batch this many images at a time, to save memory. 0: chosen from the model."),
+    "TRAIN.USE_CHECKPOINT": Key(False, flag, "Recompute activations in backward. On the IPU: a recomputation checkpoint in the middle of each stage."),
+    "TRAIN.COMPILE": Key(False, flag, "Put attention and MLP layers through `torch.compile` (CPU, CUDA)."),
+    "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use repeatable kernels. The CPU always does."),
+    "TRAIN.EMA_DECAY": Key(0.0, _RATE, "Decay of a moving average of the weights, which is then the model evaluated and saved. 0: none."),
+    "TRAIN.LOSS_SCALING": Key(None, optional(_POSITIVE), "Fixed on the IPU (empty: 128); elsewhere the first scale for `half` (empty: 65,536)."),
+    "TRAIN.AUTO_RESUME": Key(True, flag, "Go on from the run folder's newest checkpoint. False refuses a folder that has one."),
+    "TRAIN.SAVE_STEPS": Key(0, integer(), "Also save every this many updates; 0: never."),
+    "TRAIN.SAVE_MINUTES": Key(15.0, number(), "Also save when the last save is this old; 0: never."),
+    "TRAIN.KEEP_CHECKPOINTS": Key(2, integer(), "Earlier checkpoints kept beside `last.pth`."),
+    "TRAIN.MAX_SKIPPED_STEPS": Key(5, _COUNT, "This many non-finite updates in a row end the run."),
+    "TRAIN.LR_SCHEDULER.NAME": Key("cosine", one_of("cosine", "linear", "step", "multistep"), "`cosine`, `linear` (down to a hundredth of the peak), `step` or `multistep`."),
+    "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": Key(True, flag, "The cosine starts when warm-up ends, rather than at step 0."),
+    "TRAIN.LR_SCHEDULER.DECAY_EPOCHS": Key(30.0, _POSITIVE, "`step`: epochs between decays."),
+    "TRAIN.LR_SCHEDULER.DECAY_RATE": Key(0.1, _SHARE, "`step`: factor of each decay."),
+    "TRAIN.LR_SCHEDULER.MULTISTEPS": Key([], list_of(number()), "`multistep`: epochs at which to decay."),
+    "TRAIN.LR_SCHEDULER.GAMMA": Key(0.1, _SHARE, "`multistep`: factor of each decay."),
+    "TRAIN.OPTIMIZER.NAME": Key("adamw", one_of("adamw", "sgd", "lamb", "muon", fused_adam="adamw", fused_lamb="lamb"), "`adamw`, `sgd` (Nesterov), `lamb` or `muon`."),
+    "TRAIN.OPTIMIZER.EPS": Key(1e-8, _POSITIVE, "Epsilon of AdamW and LAMB."),
+    "TRAIN.OPTIMIZER.BETAS": Key([0.9, 0.999], list_of(_RATE, 2), "Betas of AdamW, of LAMB, and of the AdamW that Muon uses outside the blocks' matrices."),
+    "TRAIN.OPTIMIZER.MOMENTUM": Key(0.9, _RATE, "Momentum of SGD and Muon."),
+    "TRAIN.OPTIMIZER.RTS": Key(False, flag, "IPU: shard the optimizer's state over the replicas."),
+
+    "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Share of the image's area in a random crop."),
+    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(_POSITIVE), "Width over height of a random crop."),
+    "AUG.SHIFT": Key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images."),
+    "AUG.HFLIP": Key(0.5, _SHARE, "Chance of a mirror image."),
+    "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", kinds.policy, "A timm RandAugment or AutoAugment policy, or `none`."),
+    "AUG.COLOR_JITTER": Key(0.4, _SHARE, "Brightness, contrast and saturation. As in timm, only when `AUTO_AUGMENT` is `none`."),
+    "AUG.REPROB": Key(0.25, _SHARE, "Chance of random erasing."),
+    "AUG.REMODE": Key("pixel", one_of("pixel", "rand", "const"), "Erase with noise (`pixel`), one random colour (`rand`) or the mean (`const`)."),
+    "AUG.RECOUNT": Key(1, integer(1, 100), "Rectangles to erase."),
+    "AUG.MIXUP": Key(0.8, number(), "Mixup's alpha; 0 turns it off."),
+    "AUG.CUTMIX": Key(1.0, number(), "CutMix's alpha; 0 turns it off."),
+    "AUG.CUTMIX_MINMAX": Key(None, optional(interval(_SHARE)), "Range of the CutMix box's sides, as shares of the image. Overrides alpha."),
+    "AUG.MIXUP_PROB": Key(1.0, _SHARE, "Chance of mixing at all."),
+    "AUG.MIXUP_SWITCH_PROB": Key(0.5, _SHARE, "Chance of CutMix when both are on."),
+    "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
+
+    "TEST.CROP": Key(True, flag, "Evaluate on a centre crop. False, or a size of 32 or less, resizes the whole image."),
+    "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Share of the shorter side inside the centre crop."),
+
+    "IPU.LAYERS_PER_IPU": Key([], kinds.split, "Blocks per device, or `auto`. Also the split of `--pipeline`. Empty: one device."),
+    "IPU.IPUS": Key(0, integer(0, 1024), "Devices for `auto` to fill. Beside a list it must be 0 or the list's length."),
+    "IPU.MEMORY_LIMIT_MB": Key(0.0, number(), "Estimated memory that `auto` may put on one device; 0: no limit."),
+    "IPU.MAPPING_FOR_21K": Key(False, flag, "Put the head on the last device, and cut the first block of the device before it in two."),
+    "IPU.NUM_LOCALREPLICA": Key(1, _COUNT, "Copies of the pipeline. Off the IPU, copies that no rank provides become accumulation."),
+    "IPU.GRADIENT_ACCUMULATION_STEPS": Key(1, _COUNT, "A second spelling of `TRAIN.ACCUMULATION_STEPS`; the later source wins."),
+    "IPU.DEVICE_ITERATIONS": Key(1, _COUNT, "Updates per call to the IPU, at one learning rate."),
+    "IPU.AMP": Key(0.12, number(0, 1, above=True), "Available memory proportion: each IPU's share for temporaries."),
+    "IPU.STOCHASTIC_ROUNDING": Key(True, flag, "Round half-precision results stochastically in training."),
+    "IPU.PARTIALS": Key("auto", one_of("auto", "float", "half"), "Type of partial sums in matrix products. `auto`: that of the weights."),
+    "IPU.EXECUTABLE_CACHE": Key("auto", text, "Folder for compiled executables. `auto`: in the user's cache folder. Empty: none."),
+}
+
+# Keys of Microsoft's repository for things that we lack: the values that ask for nothing, and
+# what to do instead. A name covers the keys beneath it.
+LACKING: dict[str, tuple[tuple[str, ...], str]] = {
+    "DATA.CACHE_MODE": (("no", "false"), "archives are read by index, and the operating system caches them"),
+    "DATA.MASK_PATCH_SIZE": ((), "SimMIM pre-training is not implemented"),
+    "DATA.MASK_RATIO": ((), "SimMIM pre-training is not implemented"),
+    "MODEL.SIMMIM": ((), "SimMIM pre-training is not implemented"),
+    "MODEL.SWIN_MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
+    "MODEL.SWIN_MLP": ((), "Swin-MLP is not implemented; the model types are swin and swinv2"),
+    "TRAIN.MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
+    "TRAIN.START_EPOCH": (("0",), "a run takes its position from the checkpoint; use --resume"),
+    "TEST.SEQUENTIAL": (("true", "false"), "evaluation always counts each image once, in order"),
+    "TEST.SHUFFLE": (("false",), "evaluation always counts each image once, in order"),
+    "ENABLE_AMP": (("false",), "set PRECISION"),
+    "AMP_OPT_LEVEL": (("",), "set PRECISION"),
+    "EVAL_MODE": (("false",), "use `swin eval`"),
+    "THROUGHPUT_MODE": (("false",), "train with DATA.DATASET synthetic, which logs images/s"),
+    "LOCAL_RANK": (("0",), "the rank comes from torchrun"),
+    "FUSED_WINDOW_PROCESS": (("false",), "MODEL.KERNELS chooses the kernels"),
+    "FUSED_LAYERNORM": (("false",), "MODEL.KERNELS chooses the kernels"),
+}
+# fmt: on
+
+DATASET_CLASSES = {"fashion_mnist": 10, "imagenet22K": 21_841}

@@ -1,0 +1,114 @@
+"""Finds config files and reads them into flat `KEY.PATH -> value as typed` mappings."""
+
+from __future__ import annotations
+
+import difflib
+from pathlib import Path
+from typing import Any, Iterator
+
+import yaml
+
+from swin.errors import InputError
+from swin.text import open_text
+
+MAX_BYTES = 256 * 1024
+MAX_NODES = 10_000  # after aliases are expanded
+MAX_NESTING = 20
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def find(name: str, beside: Path | None = None) -> Path:
+    """A path, relative to the file `beside` if given, or else the name of a shipped config."""
+    folder = beside.parent if beside else Path()
+    path = Path(name.replace("\\", "/") if beside else name).expanduser()
+    candidates = [folder / path]
+    if path.parent in (Path(), Path("configs")):
+        candidates += [SHIPPED / path.name, SHIPPED / f"{path.name}.yaml"]
+    for candidate in candidates:
+        # `BASE: swin_t.yaml` in a user's own swin_t.yaml means ours.
+        is_itself = beside and candidate.resolve() == beside.resolve()
+        if candidate.is_file() and not (is_itself and (SHIPPED / path.name).is_file()):
+            return candidate
+    close = difflib.get_close_matches(path.stem, shipped_names(), 1)
+    raise InputError(
+        (f"{beside}: BASE names" if beside else "The config is")
+        + f" {name!r}, which is neither a file nor a shipped config. "
+        + (f"Did you mean {close[0]}? " if close else "")
+        + f"Shipped: {', '.join(shipped_names())}."
+    )
+
+
+def read(path: Path, problems: list[str]) -> dict[str, Any]:
+    """Scalars stay text: YAML's own guesses would make `1e-3` a string and `TAG: 010` an 8."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"{path} has {path.stat().st_size:,} bytes; a config may have {MAX_BYTES:,}."
+        )
+    with open_text(path) as file:
+        content = file.read().replace("\xa0", " ")
+    try:
+        root = yaml.compose(content, Loader=yaml.SafeLoader)
+    except RecursionError:
+        raise InputError(f"{path} nests deeper than {MAX_NESTING} levels.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise InputError(f"{path}{line}: this is not valid YAML ({problem}).{hint}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no `KEY: value` lines, so it is not a config.")
+    for count, depth in enumerate(_depths(root, 0)):
+        if count > MAX_NODES or depth > MAX_NESTING:
+            raise InputError(
+                f"{path} expands to more than {MAX_NODES:,} values or {MAX_NESTING} levels. "
+                "Look for aliases that repeat or contain one another."
+            )
+    return _flatten(root, "", path, problems)
+
+
+def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
+    yield depth
+    if not isinstance(node, yaml.ScalarNode):
+        for child in node.value:
+            for part in child if isinstance(child, tuple) else [child]:
+                yield from _depths(part, depth + 1)
+
+
+def _flatten(
+    node: yaml.MappingNode, prefix: str, path: Path, problems: list[str]
+) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    for key, value in node.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = prefix + str(key.value).strip().upper()
+        if key.value == "<<":
+            for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(part, yaml.MappingNode):
+                    raise InputError(f"{where}: `<<` must name a mapping.")
+                merged = {**_flatten(part, prefix, path, problems), **merged}
+            continue
+        if isinstance(value, yaml.MappingNode):
+            found = _flatten(value, f"{name}.", path, problems)
+        else:
+            found = {name: _value(value)}
+        repeated = found.keys() & values.keys()
+        problems += [f"{where}: {again} is set twice; keep one." for again in sorted(repeated)]
+        values.update(found)
+    return {**merged, **values}
+
+
+def _value(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    return [_value(item) for item in node.value] if isinstance(node, yaml.SequenceNode) else {}

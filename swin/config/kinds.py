@@ -1,0 +1,155 @@
+"""What each kind of key accepts. Values arrive as typed, and the key decides what they mean.
+
+A kind takes a value and returns it parsed, or raises ValueError with what would work.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Callable
+
+Kind = Callable[[Any], Any]
+
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_NOTHING = ("", "~", "none", "null")
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().strip("'\"").lower()
+
+
+def text(value: Any) -> str:
+    if isinstance(value, (list, tuple, dict)) or "\0" in str(value):
+        raise ValueError("text")
+    return "" if value is None else str(value)
+
+
+def folder_name(value: Any) -> str:
+    name = text(value).strip()
+    if not name or name.startswith("/") or ".." in name.split("/") or name == ".":
+        raise ValueError("a name for a folder, such as run1")
+    return name
+
+
+def flag(value: Any) -> bool:
+    if _word(value) not in _TRUE + _FALSE:
+        raise ValueError("True or False")
+    return _word(value) in _TRUE
+
+
+def number(
+    low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False
+) -> Kind:
+    """From `low` to `high`; `above` and `below` leave that end out."""
+    expected = f"a number {'above' if above else 'of at least'} {low:g}"
+    if high < math.inf:
+        expected += f" and {'below' if below else 'at most'} {high:g}"
+
+    def parse(value: Any) -> float:
+        try:
+            parsed = float(_word(value))
+        except ValueError:
+            hint = ", with a point for decimals and no commas" if "," in str(value) else ""
+            raise ValueError(expected + hint) from None
+        at_open_end = (above and parsed == low) or (below and parsed == high)
+        if not (math.isfinite(parsed) and low <= parsed <= high) or at_open_end:
+            raise ValueError(expected)
+        return parsed
+
+    return parse
+
+
+def integer(low: int = 0, high: int = 2**31 - 1) -> Kind:
+    def parse(value: Any) -> int:
+        try:
+            parsed = number(low, high)(value)
+        except ValueError:
+            parsed = 0.5
+        # "1.000" is a thousand in much of the world.
+        if parsed != int(parsed) or re.fullmatch(r"\d+\.000", _word(value)):
+            raise ValueError(f"a whole number from {low:,} to {high:,}, in plain digits")
+        return int(parsed)
+
+    return parse
+
+
+def one_of(*choices: str, **aliases: str) -> Kind:
+    spellings = {**{choice.lower(): choice for choice in choices}, **aliases}
+
+    def parse(value: Any) -> str:
+        if _word(value) not in spellings:
+            raise ValueError("one of " + ", ".join(choices))
+        return spellings[_word(value)]
+
+    return parse
+
+
+def optional(kind: Kind) -> Kind:
+    return lambda value: None if _word(value) in _NOTHING else kind(value)
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    return [item for item in re.split(r"[\s,]+", str(value).strip().strip("[]()")) if item]
+
+
+def list_of(kind: Kind, length: int | None = None) -> Kind:
+    def parse(value: Any) -> list[Any]:
+        items = [] if _word(value) in _NOTHING else _items(value)
+        if length not in (None, len(items)):
+            raise ValueError(f"a list of {length} values")
+        try:
+            return [kind(item) for item in items]
+        except ValueError as error:
+            raise ValueError(f"a list in which each entry is {error}") from None
+
+    return parse
+
+
+def interval(kind: Kind) -> Kind:
+    def parse(value: Any) -> list[float]:
+        low, high = list_of(kind, 2)(value)
+        if low > high:
+            raise ValueError("two numbers, the smaller first")
+        return [low, high]
+
+    return parse
+
+
+def size(value: Any) -> int | list[int]:
+    items = _items(re.sub("[xX×]", ",", value) if isinstance(value, str) else value)
+    try:
+        height, width = list_of(integer(1, 16384), 2)(items * 2 if len(items) == 1 else items)
+    except ValueError:
+        raise ValueError("a size from 1 to 16,384, as 224 or [height, width]") from None
+    return height if height == width else [height, width]
+
+
+def block_selection(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else text(value).strip("[]")
+
+
+def split(value: Any) -> str | list[int]:
+    """Negative entries pass here, so that the split's own check can offer one that works."""
+    return "auto" if _word(value) == "auto" else list_of(integer(-(2**31)))(value)
+
+
+def precision(value: Any) -> list[str]:
+    dtype = one_of(
+        "float", "bfloat16", "half",
+        float32="float", fp32="float", bf16="bfloat16", float16="half", fp16="half",
+    )  # fmt: skip
+    pair = list_of(dtype)(value)
+    if len(pair) > 2:
+        raise ValueError("[compute, weights], such as [bfloat16, float]")
+    return [*pair, "float"] if len(pair) == 1 else pair
+
+
+def policy(value: Any) -> str:
+    word = "none" if _word(value) in _NOTHING + _FALSE else _word(value)
+    option = r"(m|mmax|n|inc)\d+|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)"
+    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd[\d.]+)?", word):
+        raise ValueError("none, or a timm policy such as rand-m9-mstd0.5-inc1, v0 or original")
+    return word

@@ -1,0 +1,203 @@
+"""Merges the defaults, BASE files, a file and the command line into one frozen config."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import yaml
+from yacs.config import CfgNode
+
+from swin.config import files
+from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING
+from swin.config.validate import conflicts
+from swin.errors import InputError
+
+COMMAND_LINE = "the command line"
+ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
+
+_MAX_FILES = 100
+_SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2)} - KEYS.keys()
+
+
+class Source(NamedTuple):
+    name: str
+    values: Mapping[str, Any]  # KEY.PATH -> value
+
+
+def load_config(path: str | os.PathLike[str], opts: Sequence[Any] = ()) -> CfgNode:
+    """`path` is a file or a shipped config's name. `opts` is `KEY VALUE ...` or `KEY=VALUE ...`."""
+    problems: list[str] = []
+    sources: list[Source] = []
+    _add_file(files.find(os.fspath(path)), [], sources, problems)
+    return from_sources(sources, opts, problems)
+
+
+def from_sources(
+    sources: Sequence[Source], opts: Sequence[Any] = (), problems: Sequence[str] = ()
+) -> CfgNode:
+    """Later sources win. Raises one InputError that lists every problem."""
+    found = list(problems)
+    values = {name: copy.deepcopy(key.default) for name, key in KEYS.items()}
+    origins: dict[str, str] = {}
+    refused: set[str] = set()
+    for source in [*sources, Source(COMMAND_LINE, parse_opts(opts, found))]:
+        parsed = _parse(source, found)
+        refused |= source.values.keys() - parsed.keys()
+        values.update(parsed)
+        # Kept in the order of the sources.
+        origins = {key: name for key, name in origins.items() if key not in parsed}
+        origins.update(dict.fromkeys(parsed, source.name))
+    if "MODEL.NUM_CLASSES" not in origins:
+        values["MODEL.NUM_CLASSES"] = DATASET_CLASSES.get(values["DATA.DATASET"], 1000)
+
+    # A refused value leaves another in its place, which must not be blamed for a conflict.
+    for key, problem, others in conflicts(_frozen(values, origins), origins):
+        if not refused & {key, *others}:
+            found.append(f"{origins.get(key, 'the defaults')}: {key} {problem}")
+    if len(found) > 1:
+        raise InputError("\n  - ".join([f"The config has {len(found)} problems:", *found]))
+    if found:
+        raise InputError(found[0])
+
+    unused = "MODEL.SWIN." if values["MODEL.TYPE"] == "swinv2" else "MODEL.SWINV2."
+    for key in [key for key in origins if key.startswith(unused)]:
+        values[key] = KEYS[key].default
+        del origins[key]
+    return _frozen(values, origins)
+
+
+def amended(cfg: CfgNode, changes: Mapping[str, Any], origin: str) -> CfgNode:
+    """A checked copy of `cfg` with other values."""
+    values, origins = flatten(cfg), cfg.__dict__.get("origins")
+    if origins is None:  # a CfgNode that the caller made
+        origins = {key: "the config" for key in KEYS if values[key] != KEYS[key].default}
+    kept = [Source(name, {key: values[key]}) for key, name in origins.items()]
+    return from_sources([*kept, Source(origin, changes)])
+
+
+def origin_of(cfg: CfgNode, key: str) -> str | None:
+    """The file that set a key, or the command line; None for a default."""
+    return cfg.__dict__.get("origins", {}).get(key)
+
+
+def stored_source(name: str, stored: Mapping[str, Any], leave_out: Sequence[str] = ()) -> Source:
+    """The config in a checkpoint, as a source."""
+    values = flatten(stored)
+    return Source(name, {key: values[key] for key in values if not key.startswith(tuple(leave_out))})
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in node.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def as_plain(cfg: CfgNode) -> dict[str, Any]:
+    """Nested dicts, which `torch.load(weights_only=True)` can open."""
+    return _nest(flatten(cfg))
+
+
+def dump(cfg: CfgNode) -> str:
+    return yaml.dump(as_plain(cfg), Dumper=_Dumper, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """A key on each line, with its list beside it."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
+
+def parse_opts(opts: Sequence[Any], problems: list[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    words = list(opts)
+    while words:
+        key, equals, value = str(words.pop(0)).partition("=")
+        key = key.strip().upper()
+        if not equals:
+            if not words:
+                problems.append(f"{COMMAND_LINE}: {key} has no value; write KEY VALUE.")
+                break
+            value = words.pop(0)
+        is_list = key not in KEYS or not isinstance(KEYS[key].default, str)
+        # A shell splits `[2, 2]` at the space.
+        while words and re.fullmatch(r"[\[(][^\])]*", str(value)) and is_list:
+            value += " " + str(words.pop(0))
+        if key in values and str(values[key]) != str(value):
+            problems.append(
+                f"{COMMAND_LINE}: {key} is set twice, to {values[key]!r} and {value!r}; keep one."
+            )
+        values[key] = value
+    return values
+
+
+def _add_file(path: Path, chain: list[Path], sources: list[Source], problems: list[str]) -> None:
+    if path.resolve() in (link.resolve() for link in chain):
+        raise InputError(f"BASE goes in a circle: {' -> '.join(map(str, [*chain, path]))}.")
+    if len(chain) + len(sources) >= _MAX_FILES:
+        raise InputError(f"{path}: BASE brings in more than {_MAX_FILES} files.")
+    values = files.read(path, problems)
+    bases = values.pop("BASE", None)
+    for base in filter(None, bases if isinstance(bases, list) else [bases]):
+        _add_file(files.find(str(base), beside=path), [*chain, path], sources, problems)
+    sources.append(Source(str(path), values))
+
+
+def _parse(source: Source, problems: list[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for key, value in source.values.items():
+        if key in KEYS:
+            try:
+                parsed[key] = KEYS[key].kind(value)
+            except ValueError as expected:
+                shown = "empty" if value is None else repr(value)[:80]
+                problems.append(f"{source.name}: {key} is {shown}; it must be {expected}.")
+        elif problem := _unknown(key, value):
+            if f"{source.name}: {problem}" not in problems:
+                problems.append(f"{source.name}: {problem}")
+    spellings = [parsed[key] for key in ACCUMULATION if key in parsed]
+    if len(set(spellings)) > 1:
+        problems.append(
+            f"{source.name}: {' and '.join(ACCUMULATION)} are one setting, but are "
+            f"{spellings[0]} and {spellings[1]}; keep one."
+        )
+    return {**parsed, **dict.fromkeys(ACCUMULATION, spellings[0])} if spellings else parsed
+
+
+def _unknown(key: str, value: Any) -> str | None:
+    for name, (harmless, instead) in LACKING.items():
+        if key == name or key.startswith(f"{name}."):
+            return None if str(value).lower() in harmless else f"{name} is not supported: {instead}."
+    if key in _SECTIONS:
+        return None if value is None else f"{key} is a section; set one of the keys inside it."
+    last = key.rsplit(".", 1)[-1]
+    close = [name for name in KEYS if name.rsplit(".", 1)[-1] == last]
+    close = difflib.get_close_matches(key, close or list(KEYS), 1, cutoff=0)
+    return f"{key} is not a config key. The nearest is {close[0]}."
+
+
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        node = root
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = copy.deepcopy(value)
+    return root
+
+
+def _frozen(values: Mapping[str, Any], origins: dict[str, str]) -> CfgNode:
+    cfg = CfgNode(_nest(values))
+    cfg.__dict__["origins"] = origins  # an attribute would become a key
+    cfg.freeze()
+    return cfg

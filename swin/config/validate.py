@@ -1,0 +1,83 @@
+"""Rules that span several keys. Those that depend on the device are in `swin.build.layout`."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, Tuple
+
+from yacs.config import CfgNode
+
+from swin.config.defaults import KEYS
+from swin.config.read import architecture, shape_section
+from swin.spec.drop import select_blocks
+
+# The key at fault, the rest of the sentence, and the other keys that the rule read.
+Conflict = Tuple[str, str, Tuple[str, ...]]
+
+
+def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
+    section = shape_section(cfg)
+    shape_keys = ("MODEL.TYPE", *(key for key in KEYS if key.startswith(f"{section}.")))
+    for key, problem in _model(cfg, section, origins):
+        yield key, problem, shape_keys
+    yield from _training(cfg)
+
+
+def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    arch = architecture(cfg)
+    stages = len(arch.depths)
+    if not 1 <= stages <= 8:
+        yield f"{section}.DEPTHS", f"has {stages} stages; it must have 1 to 8."
+        return
+    per_stage = f"but DEPTHS has {stages} stages; give one entry for each."
+    if len(arch.num_heads) != stages:
+        yield f"{section}.NUM_HEADS", f"is {list(arch.num_heads)}, {per_stage}"
+    for index, level in enumerate(arch.levels):
+        if level.dim % level.heads:
+            yield f"{section}.NUM_HEADS", (
+                f"gives stage {index} {level.heads} heads; they must divide its width, {level.dim}."
+            )
+            break
+    if arch.hidden_dim(arch.embed_dim) < 1:
+        yield f"{section}.MLP_RATIO", f"is {arch.mlp_ratio}, which leaves the MLP no width."
+    windows = arch.pretrained_window_sizes
+    if any(windows) and len(windows) != stages:
+        yield f"{section}.PRETRAINED_WINDOW_SIZES", f"is {list(windows)}, {per_stage}"
+    if arch.patch_size > min(arch.img_size):
+        yield "DATA.IMG_SIZE", f"is {cfg.DATA.IMG_SIZE}, less than one patch of {arch.patch_size}."
+    if cfg.MODEL.FREEZE_STAGES > stages:
+        yield "MODEL.FREEZE_STAGES", f"is {cfg.MODEL.FREEZE_STAGES}; the model has {stages}."
+    try:
+        select_blocks(cfg.MODEL.DROP.LAYERS, arch.depth)
+    except ValueError as expected:
+        yield "MODEL.DROP.LAYERS", f"is {cfg.MODEL.DROP.LAYERS!r}; it must be {expected}."
+    for name in ("MEAN", "STD"):
+        values = cfg.DATA[name]
+        if len(values) not in (1, arch.in_chans) and values != KEYS[f"DATA.{name}"].default:
+            yield f"DATA.{name}", (
+                f"has {len(values)} values; give one, or one for each of {arch.in_chans} channels."
+            )
+
+    # The other version's keys may come from a BASE file, but a later source means them to count.
+    other = "SWIN" if arch.version == 2 else "SWINV2"
+    order = list(dict.fromkeys(origins.values()))
+    type_set_at = order.index(origins["MODEL.TYPE"]) if "MODEL.TYPE" in origins else 0
+    for name, value in cfg.MODEL[other].items():
+        key = f"MODEL.{other}.{name}"
+        if value != KEYS[key].default and order.index(origins[key]) >= type_set_at:
+            yield key, f"has no effect, as MODEL.TYPE is {cfg.MODEL.TYPE}; set {section}.{name}."
+
+
+def _training(cfg: CfgNode) -> Iterator[Conflict]:
+    scheduler = cfg.TRAIN.LR_SCHEDULER
+    if scheduler.NAME == "multistep" and not scheduler.MULTISTEPS:
+        problem = "is empty; the multistep schedule needs epochs, such as [30, 60]."
+        yield "TRAIN.LR_SCHEDULER.MULTISTEPS", problem, ()
+    if not cfg.AMP_ENABLE and cfg.PRECISION not in ([], ["float", "float"]):
+        yield "AMP_ENABLE", f"is False, but PRECISION is {cfg.PRECISION}; keep one.", ()
+
+    split, devices = cfg.IPU.LAYERS_PER_IPU, cfg.IPU.IPUS
+    if split == "auto" and not devices:
+        yield "IPU.IPUS", "must give the number of devices when LAYERS_PER_IPU is auto.", ()
+    if split != "auto" and devices not in (0, len(split) or 1):
+        problem = f"is {devices}, but LAYERS_PER_IPU is {split}; make that auto, or make them agree."
+        yield "IPU.IPUS", problem, ("IPU.LAYERS_PER_IPU",)

@@ -1,0 +1,144 @@
+"""Stochastic depth, in two ways that give the same result for the same mask.
+
+Neither class owns the layer that it drops, so no `state_dict` key changes:
+
+    drop = LayerDropout(0.1, seed=0)
+    y = drop(layer, x)                # layer(x) for the kept samples, x for the others
+    y = drop(branch, x, add=True)     # x + branch(x) for the kept samples
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from swin.seeding import Stream, generator
+
+Layer = Callable[[Tensor], Tensor]
+
+_REMEMBERED_DRAWS = 4096
+
+
+def _ticket() -> int:
+    """A number from torch's host generator, which activation checkpointing rewinds."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ.get("RANK", 0))
+
+
+def ambient_generator() -> np.random.Generator:
+    """Follows `torch.manual_seed`, but differs between ranks that share a seed."""
+    return generator(_ticket(), Stream.DROP, _rank())
+
+
+class Drop(nn.Module):
+    """What both classes share: the rate, and a mask of their own when they are given none."""
+
+    def __init__(
+        self,
+        rate: float,
+        *,
+        rescale: bool = True,
+        seed: int | None = None,
+        drop_in_eval: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 <= rate <= 1:
+            raise ValueError(f"The drop rate is {rate}; it must be from 0 to 1.")
+        self.rate = rate
+        self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
+        self.seed = seed
+        self.drop_in_eval = drop_in_eval
+        self._draws = 0
+        self._draw_of_ticket: dict[int, int] = {}
+
+    def extra_repr(self) -> str:
+        return f"rate={self.rate:.4g}, scale={self.scale:.4g}"
+
+    def forward(
+        self,
+        layer: Layer,
+        x: Tensor,
+        keep: Tensor | None = None,
+        *,
+        add: bool = False,
+        owners: Iterable[nn.Module] = (),
+    ) -> Tensor:
+        """`keep` is [batch], 1 for a sample that runs the layer and 0 for one that skips it.
+
+        `owners` are the modules behind a `layer` that is a plain function.
+        """
+        if self.rate == 0 or not (self.training or self.drop_in_eval):
+            return x + layer(x) if add else layer(x)
+        if keep is None:
+            keep = torch.from_numpy(self._generator().random(len(x)) >= self.rate)
+        branch = layer if add else lambda kept: layer(kept) - kept
+        return self._add_kept(branch, x, keep, [layer] if isinstance(layer, nn.Module) else owners)
+
+    def _add_kept(
+        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _generator(self) -> np.random.Generator:
+        if self.seed is None:
+            return ambient_generator()
+        # A recomputation runs inside backward and draws the ticket of the call that it repeats.
+        ticket = _ticket()
+        if torch._C._current_graph_task_id() == -1:
+            self._draws += 1
+            self._draw_of_ticket[ticket] = self._draws
+            if len(self._draw_of_ticket) > _REMEMBERED_DRAWS:
+                del self._draw_of_ticket[next(iter(self._draw_of_ticket))]
+        elif ticket not in self._draw_of_ticket:
+            raise RuntimeError(
+                "This recomputation cannot find the mask of its forward pass. "
+                "Checkpoint with preserve_rng_state=True, or pass the mask as `keep`."
+            )
+        return generator(self.seed, Stream.DROP, _rank(), self._draw_of_ticket[ticket])
+
+
+class NpuDropPath(Drop):
+    """Computes every sample and masks the result: static shapes, and one device operation."""
+
+    def _add_kept(
+        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
+    ) -> Tensor:
+        mask = keep.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))
+        return torch.addcmul(x, branch(x).to(x.dtype), mask, value=self.scale)
+
+
+class LayerDropout(Drop):
+    """Computes the kept samples only. Leave `keep` on the host, or each call waits for it."""
+
+    def _add_kept(
+        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
+    ) -> Tensor:
+        kept = keep.nonzero().squeeze(1)
+        if len(kept) == len(x):
+            return torch.add(x, branch(x), alpha=self.scale)
+        if len(kept) == 0:
+            return _ZeroGradients.apply(x, *(p for owner in owners for p in owner.parameters()))
+        kept = kept.to(x.device, non_blocking=True)
+        return x.index_add(0, kept, branch(x.index_select(0, kept)).to(x.dtype), alpha=self.scale)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """Passes x on. Without a gradient, DDP would wait for the parameters and AdamW skip them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(*parameters)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return (grads[0], *map(torch.zeros_like, ctx.saved_tensors))

@@ -1,0 +1,102 @@
+"""How a feature map is cut into shifted windows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swin.spec.architecture import Size, padded_size, shift_for
+
+MASKED = -100.0  # not -inf: published weights were trained with this value
+
+
+class Windows(nn.Module):
+    """The windows of one map size. Maps are [batch, height, width, channels], already padded."""
+
+    tokens: Tensor  # [windows, N]: each window's places in the flattened map
+    places: Tensor  # the inverse of `tokens`
+    regions: Tensor  # [windows, N]: a token attends only within its own region
+    mask: Tensor | None  # [windows, N, N]: `regions` as a term of the attention scores
+
+    def __init__(self, size: Size, window: Size, shifted: bool) -> None:
+        super().__init__()
+        self.size = size
+        self.window = window
+        self.shifted = shifted
+        self.padded = height, width = padded_size(size, window)
+        self.shift = shift_for(size, window) if shifted else (0, 0)
+        self.counts = height // window[0], width // window[1]
+
+        tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
+        # The roll carries the first rows and columns round to the far edge.
+        regions = 2 * (tokens // width < self.shift[0]) + (tokens % width < self.shift[1])
+        mask = (regions[:, :, None] != regions[:, None]) * MASKED if any(self.shift) else None
+        self.register_buffer("tokens", tokens.contiguous(), persistent=False)
+        self.register_buffer("places", tokens.flatten().argsort(), persistent=False)
+        self.register_buffer("regions", regions.contiguous(), persistent=False)
+        self.register_buffer("mask", mask, persistent=False)
+
+    def for_map(self, x: Tensor) -> Windows:
+        """These windows, or new ones for a map of another size than the model was built for."""
+        if x.shape[1:3] == self.size:
+            return self
+        return Windows((x.shape[1], x.shape[2]), self.window, self.shifted).to(x.device, x.dtype)
+
+    def split(self, x: Tensor) -> Tensor:
+        """-> [batch * windows, N, channels]"""
+        (down, across), (height, width), channels = self.counts, self.window, x.shape[-1]
+        if any(self.shift):
+            x = x.roll((-self.shift[0], -self.shift[1]), (1, 2))
+        x = x.reshape(-1, down, height, across, width, channels).transpose(2, 3)
+        return x.reshape(-1, height * width, channels)
+
+    def join(self, x: Tensor) -> Tensor:
+        channels = x.shape[-1]
+        x = x.reshape(-1, *self.counts, *self.window, channels).transpose(2, 3)
+        x = x.reshape(-1, *self.padded, channels)
+        return x.roll(self.shift, (1, 2)) if any(self.shift) else x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """`split` as one copy."""
+        x = _Permute.apply(x.flatten(1, 2), self.tokens.flatten(), self.places)
+        return x.reshape(-1, self.tokens.shape[1], x.shape[-1])
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """`join` as one copy."""
+        x = x.reshape(-1, len(self.places), x.shape[-1])
+        return _Permute.apply(x, self.places, self.tokens.flatten()).unflatten(1, self.padded)
+
+
+class _Permute(torch.autograd.Function):
+    """A gather whose backward is the inverse gather, where autograd would zero and add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(1, order)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return grads[0].index_select(1, ctx.inverse), None, None
+
+
+def relative_position_index(window: Size) -> Tensor:
+    """[N, N]: for each pair of tokens, the row of the position table that holds their offset."""
+    height, width = window
+    token = torch.arange(height * width)
+    row, column = token // width, token % width
+    down = row[:, None] - row[None] + height - 1
+    return down * (2 * width - 1) + column[:, None] - column[None] + width - 1
+
+
+def log_spaced_offsets(window: Size, pretrained_window: int) -> Tensor:
+    """[table rows, 2]: the input of V2's position network."""
+    axes = [
+        # A window of 1 has only the offset 0; dividing it by 0 would give NaN.
+        torch.arange(1 - side, side) * 8 / max((pretrained_window or side) - 1, 1)
+        for side in window
+    ]
+    offsets = torch.cartesian_prod(*axes)
+    return offsets.sign() * torch.log2(offsets.abs() + 1) / 3

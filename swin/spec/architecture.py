@@ -1,0 +1,102 @@
+"""The shape of a Swin, and the geometry and units that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Tuple
+
+Size = Tuple[int, int]  # height, width
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Level(NamedTuple):
+    """One resolution of the model: what the paper calls a stage."""
+
+    size: Size
+    window: Size
+    shift: Size  # of every second block
+    dim: int
+    heads: int
+    depth: int
+
+    @property
+    def padded(self) -> Size:
+        return padded_size(self.size, self.window)
+
+
+def padded_size(size: Size, window: Size) -> Size:
+    return ceil_div(size[0], window[0]) * window[0], ceil_div(size[1], window[1]) * window[1]
+
+
+def shift_for(size: Size, window: Size) -> Size:
+    """Half a window, except along an axis that one window covers."""
+    return (window[0] // 2 * (size[0] > window[0]), window[1] // 2 * (size[1] > window[1]))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are Swin-T's."""
+
+    version: int = 1
+    img_size: Size = (224, 224)
+    patch_size: int = 4
+    in_chans: int = 3
+    num_classes: int = 1000
+    embed_dim: int = 96
+    depths: tuple[int, ...] = (2, 2, 6, 2)
+    num_heads: tuple[int, ...] = (3, 6, 12, 24)
+    window_size: int = 7
+    mlp_ratio: float = 4.0
+    qkv_bias: bool = True
+    qk_scale: float | None = None
+    ape: bool = False
+    patch_norm: bool = True
+    pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
+
+    @property
+    def depth(self) -> int:
+        return sum(self.depths)
+
+    @property
+    def levels(self) -> list[Level]:
+        levels = []
+        for index, (depth, heads) in enumerate(zip(self.depths, self.num_heads)):
+            stride = self.patch_size * 2**index
+            size = ceil_div(self.img_size[0], stride), ceil_div(self.img_size[1], stride)
+            window = min(size[0], self.window_size), min(size[1], self.window_size)
+            dim = self.embed_dim * 2**index
+            levels.append(Level(size, window, shift_for(size, window), dim, heads, depth))
+        return levels
+
+    def pretrained_window(self, level: int) -> int:
+        sizes = self.pretrained_window_sizes
+        return sizes[level] if level < len(sizes) else 0
+
+    def hidden_dim(self, dim: int) -> int:
+        return int(dim * self.mlp_ratio)
+
+    @property
+    def unit_names(self) -> list[str]:
+        """The pieces between which the model can be cut, in running order."""
+        names = ["patch_embed"]
+        for level, depth in enumerate(self.depths):
+            for block in range(depth):
+                names += [f"layers.{level}.blocks.{block}.{half}" for half in ("attn", "mlp")]
+            if level < len(self.depths) - 1:
+                names.append(f"layers.{level}.downsample")
+        return [*names, "norm", "head"]
+
+
+def unit_of(parameter: str) -> str:
+    """The unit that owns a parameter."""
+    parts = parameter.split(".")
+    if parts[0] == "absolute_pos_embed":
+        return "patch_embed"
+    if parts[0] != "layers":
+        return parts[0]
+    if parts[2] == "downsample":
+        return ".".join(parts[:3])
+    return ".".join([*parts[:4], "attn" if parts[4] in ("norm1", "attn") else "mlp"])
