@@ -6,9 +6,11 @@ import ctypes
 import functools
 import os
 import platform
+import signal
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 def cores() -> int:
@@ -47,3 +49,9 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def die_with_parent() -> None:
+    """So that a killed job leaves no process behind to hold a device or the run folder."""
+    if platform.system() == "Linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

@@ -1,0 +1,152 @@
+"""Training augmentation. Every draw follows from (seed, step, position in the global batch)."""
+
+from __future__ import annotations
+
+import functools
+import random
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from swin import compat
+from swin.data.decode import Photo
+from swin.data.preprocess import FILTERS, Preprocessing, as_image, as_tensor, resize
+from swin.seeding import Stream, uniforms
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop_scale: Sequence[float] = (0.08, 1.0)
+    crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
+    shift: int = 0
+    hflip: float = 0.5
+    policy: str = "none"
+    colour_jitter: float = 0.0
+    erase_chance: float = 0.0
+    erase_mode: str = "pixel"
+    erase_count: int = 1
+    reduced_decode: bool = True
+
+    @property
+    def crops(self) -> bool:
+        return min(self.crop_scale) < 1
+
+    @property
+    def recolours(self) -> bool:
+        return self.policy != "none" or self.colour_jitter > 0
+
+
+class Draws:
+    """The random choices for some rows of one step."""
+
+    def __init__(self, seed: int, step: int, rows: range) -> None:
+        values = uniforms(seed, Stream.AUGMENT, step, rows, 6)
+        self.flip, self.erase, self.shift = values[:, 0], values[:, 1], values[:, 2:4]
+        self.seeds = (values[:, 4:] * 2**53).astype(np.int64).tolist()  # for cropping and erasing
+
+
+def _seed_libraries(seed: int) -> None:
+    """timm and torchvision draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+class Augmenter:
+    def __init__(self, recipe: Augmentation, preprocessing: Preprocessing) -> None:
+        self.recipe = recipe
+        self.preprocessing = preprocessing
+
+    def one(self, photo: Photo, draws: Draws, row: int) -> Tensor:
+        """Crop, flip and recolour, in timm's order. Raises Unreadable."""
+        _seed_libraries(draws.seeds[row][0])
+        if self.recipe.crops:
+            pixels = self._random_crop(photo)
+        else:
+            pixels = as_tensor(self.preprocessing.fit(photo.decode(self.preprocessing.channels)))
+        flips = draws.flip[row] < self.recipe.hflip
+        if not self.recipe.recolours:
+            return pixels.flip(2) if flips else pixels
+        image = as_image(pixels).convert("RGB")
+        if flips:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        image = self._recolour(image)
+        return as_tensor(image if len(pixels) == 3 else image.convert("L"))
+
+    def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
+        """All that `one` does, for a recipe that neither crops nor recolours."""
+        flips = torch.from_numpy(draws.flip < self.recipe.hflip)
+        return torch.where(flips[:, None, None, None], images.flip(3), images)
+
+    def finish(self, images: Tensor, draws: Draws) -> Tensor:
+        """Shifts and erases a whole batch."""
+        if shift := self.recipe.shift:
+            height, width = images.shape[2:]
+            views = F.pad(images, [shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
+            down, across = torch.from_numpy((draws.shift * (2 * shift + 1)).astype(np.int64)).T
+            images = views[torch.arange(len(images)), :, down, across].contiguous()
+        for row in np.flatnonzero(draws.erase < self.recipe.erase_chance):
+            _seed_libraries(draws.seeds[row][1])
+            self._erase(images[row])
+        return images
+
+    def _random_crop(self, photo: Photo) -> Tensor:
+        from timm.data.transforms import RandomResizedCropAndInterpolation
+
+        size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
+        ratio = [bound * size[1] / size[0] for bound in self.recipe.crop_ratio]
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(
+            torch.empty(0, photo.height, photo.width), self.recipe.crop_scale, ratio
+        )
+        if interpolation == "random":
+            interpolation = random.choice(("bilinear", "bicubic"))
+        spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
+        image = photo.decode(self.preprocessing.channels, spare)
+        scale = image.width / photo.width
+        left, top = int(left * scale), int(top * scale)
+        right = min(image.width, left + max(1, round(width * scale)))
+        bottom = min(image.height, top + max(1, round(height * scale)))
+        return _resize_crop(image.crop((left, top, right, bottom)), size, interpolation)
+
+    @functools.cached_property
+    def _recolour(self) -> Callable[[Image.Image], Image.Image]:
+        from timm.data import auto_augment_transform, rand_augment_transform
+        from torchvision.transforms import ColorJitter
+
+        if self.recipe.policy == "none":
+            return ColorJitter(*[self.recipe.colour_jitter] * 3)
+        fill = tuple(round(255 * value) for value in (self.preprocessing.mean * 3)[:3])
+        options: dict[str, Any] = {
+            "translate_const": int(min(self.preprocessing.size) * 0.45),
+            "img_mean": fill,
+        }
+        if self.preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
+            options["interpolation"] = FILTERS[self.preprocessing.interpolation]
+        is_random = self.recipe.policy.startswith("rand")
+        build = rand_augment_transform if is_random else auto_augment_transform
+        return build(self.recipe.policy, options)
+
+    def _erase(self, image: Tensor) -> None:
+        """timm erases with normalised values; these are the nearest bytes."""
+        from timm.data.random_erasing import RandomErasing
+
+        mode, count = self.recipe.erase_mode, self.recipe.erase_count
+        eraser = RandomErasing(1.0, mode=mode, min_count=count, max_count=count, device="cpu")
+        noise = eraser(torch.full(image.shape, torch.nan)).numpy()
+        erased = ~np.isnan(noise[0])
+        mean, std = np.array([self.preprocessing.mean, self.preprocessing.std])[..., None]
+        image.numpy()[:, erased] = np.rint(255 * (noise[:, erased] * std + mean)).clip(0, 255)
+
+
+def _resize_crop(image: Image.Image, size: tuple[int, int], interpolation: str) -> Tensor:
+    if not (compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")):
+        return as_tensor(resize(image, size, interpolation))
+    # torch's vectorised resize wants four bytes to a pixel, which is how Pillow holds them.
+    packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = packed.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    return F.interpolate(pixels, size, mode=interpolation, antialias=True)[0, :3]

@@ -1,0 +1,92 @@
+"""What a model expects of its input, and the evaluation transform."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from swin.data.decode import Photo
+from swin.data.stores import Arrays, Noise, Store
+from swin.spec.architecture import Size
+
+FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
+LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
+_LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    """uint8 [channels, height, width]"""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def as_image(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+
+
+def resize(
+    image: Image.Image,
+    size: Size,
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> Image.Image:
+    if image.mode in ("LA", "RGBA"):  # Pillow would multiply the other channels by the last
+        bands = [resize(band, size, interpolation, box) for band in image.split()]
+        return Image.merge(image.mode, bands)
+    return image.resize(size[::-1], FILTERS[interpolation], box)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Size
+    channels: int
+    mean: tuple[float, ...]  # one for each channel, on a scale of 0 to 1
+    std: tuple[float, ...]
+    interpolation: str = "bicubic"
+    crop_pct: float | None = 0.875  # None resizes the whole image
+    exif_rotate: bool = True
+    max_pixels: int = 100_000_000
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.channels, *self.size)
+
+    def open(self, store: Store, row: int) -> Photo:
+        if isinstance(store, Arrays):
+            return Photo(Image.fromarray(store.pixels[row]))
+        return Photo.open(store.read(row), self.exif_rotate, self.max_pixels)
+
+    def load(self, store: Store, row: int) -> Tensor:
+        """An image as the model sees it in evaluation. Raises Unreadable."""
+        if isinstance(store, Noise):
+            return torch.from_numpy(store.pixels(row, self.shape))
+        return as_tensor(self.fit(self.open(store, row).decode(self.channels)))
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""
+        interpolation = "bilinear" if self.interpolation == "random" else self.interpolation
+        if self.crop_pct is None:
+            return resize(image, self.size, interpolation)
+        height, width = (math.floor(side / self.crop_pct) for side in self.size)
+        if height * image.width >= width * image.height:
+            width = int(height * image.width / image.height)
+        else:
+            height = int(width * image.height / image.width)
+        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+        right, bottom = left + self.size[1], top + self.size[0]
+        if max(height, width) > _LONGEST_RESIZE:
+            across, down = image.width / width, image.height / height
+            box = left * across, top * down, right * across, bottom * down
+            return resize(image, self.size, interpolation, box)
+        return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
+
+    def load_all(self, store: Arrays) -> Tensor:
+        """uint8 [images, channels, height, width], with grey channels sharing their memory."""
+        pixels = store.pixels
+        if pixels.shape[1:] != self.size or self.crop_pct is not None:
+            pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
+        return torch.from_numpy(pixels)[:, None].expand(-1, self.channels, -1, -1)
