@@ -25,7 +25,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds the four idx files")
     folder = parser.parse_args().folder
     for stem, count in PER_CLASS.items():
-        images, labels = read_idx(folder, f"{stem}-images", 3), read_idx(folder, f"{stem}-labels", 1)
+        images, labels = (
+            read_idx(folder, f"{stem}-images", 3),
+            read_idx(folder, f"{stem}-labels", 1),
+        )
         firsts = [np.flatnonzero(labels == label)[:count] for label in range(len(FASHION_CLASSES))]
         chosen = np.sort(np.concatenate(firsts))
         write_idx(f"{stem}-images", images[chosen])

@@ -11,6 +11,7 @@ from swin.errors import InputError
 _VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 
 UINT8_RESIZE = _VERSION >= (2, 1)
+MODULE_COMPILE = _VERSION >= (2, 2)
 CPU_HALF = _VERSION >= (2, 3)
 CPU_FUSED_ADAMW = _VERSION >= (2, 4)
 PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
@@ -29,7 +30,9 @@ def is_capturing() -> bool:
 
 
 def cpu_autocast_enabled() -> bool:
-    return torch.is_autocast_enabled("cpu") if _VERSION >= (2, 4) else torch.is_autocast_cpu_enabled()
+    return (
+        torch.is_autocast_enabled("cpu") if _VERSION >= (2, 4) else torch.is_autocast_cpu_enabled()
+    )
 
 
 def grad_scaler(device: str, init_scale: float) -> torch.amp.GradScaler:

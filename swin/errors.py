@@ -1,6 +1,6 @@
 """The failures that end a command with one message instead of a traceback."""
 
-from typing import Iterable
+from typing import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -14,9 +14,21 @@ class RunError(RuntimeError):
 class DeviceMissing(InputError):
     """The configured device, or the software that it needs, is absent."""
 
+    def __init__(self, device: str, reason: str, remedy: str) -> None:
+        super().__init__(f"MODEL.DEVICE is {device}, but {reason}. {remedy}, or pass --device cpu.")
+        self.reason = reason
+
 
 class DamagedFile(InputError):
     """A weights file is cut short or fails its checksum."""
+
+
+def raise_all(problems: Sequence[str]) -> None:
+    """One InputError that lists a config's problems, if it has any."""
+    if len(problems) > 1:
+        raise InputError("\n  - ".join([f"The config has {len(problems)} problems:", *problems]))
+    if problems:
+        raise InputError(problems[0])
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:

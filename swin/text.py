@@ -45,6 +45,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def spreadsheet_cell(text: str) -> str:
     """A leading apostrophe stops a spreadsheet from running a name as a formula."""
     text = printable(text)

@@ -94,7 +94,7 @@ KEYS: dict[str, Key] = {
     "TRAIN.COMPILE": Key(False, flag, "Put attention and MLP layers through `torch.compile` (CPU, CUDA)."),
     "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use repeatable kernels. The CPU always does."),
     "TRAIN.EMA_DECAY": Key(0.0, _RATE, "Decay of a moving average of the weights, which is then the model evaluated and saved. 0: none."),
-    "TRAIN.LOSS_SCALING": Key(None, optional(_POSITIVE), "Fixed on the IPU (empty: 128); elsewhere the first scale for `half` (empty: 65,536)."),
+    "TRAIN.LOSS_SCALING": Key(None, optional(_POSITIVE), "Fixed on the IPU (empty: 128 for `half`); elsewhere the first scale for `half` (empty: 65,536)."),
     "TRAIN.AUTO_RESUME": Key(True, flag, "Go on from the run folder's newest checkpoint. False refuses a folder that has one."),
     "TRAIN.SAVE_STEPS": Key(0, integer(), "Also save every this many updates; 0: never."),
     "TRAIN.SAVE_MINUTES": Key(15.0, number(), "Also save when the last save is this old; 0: never."),

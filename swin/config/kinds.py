@@ -128,7 +128,9 @@ def size(value: Any) -> int | list[int]:
 
 
 def block_selection(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else text(value).strip("[]")
+    return (
+        ",".join(map(str, value)) if isinstance(value, (list, tuple)) else text(value).strip("[]")
+    )
 
 
 def split(value: Any) -> str | list[int]:

@@ -15,7 +15,7 @@ from yacs.config import CfgNode
 from swin.config import files
 from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING
 from swin.config.validate import conflicts
-from swin.errors import InputError
+from swin.errors import InputError, raise_all
 
 COMMAND_LINE = "the command line"
 ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
@@ -59,10 +59,7 @@ def from_sources(
     for key, problem, others in conflicts(_frozen(values, origins), origins):
         if not refused & {key, *others}:
             found.append(f"{origins.get(key, 'the defaults')}: {key} {problem}")
-    if len(found) > 1:
-        raise InputError("\n  - ".join([f"The config has {len(found)} problems:", *found]))
-    if found:
-        raise InputError(found[0])
+    raise_all(found)
 
     unused = "MODEL.SWIN." if values["MODEL.TYPE"] == "swinv2" else "MODEL.SWINV2."
     for key in [key for key in origins if key.startswith(unused)]:
@@ -71,13 +68,16 @@ def from_sources(
     return _frozen(values, origins)
 
 
-def amended(cfg: CfgNode, changes: Mapping[str, Any], origin: str) -> CfgNode:
-    """A checked copy of `cfg` with other values."""
+def amended(
+    cfg: CfgNode, changes: Mapping[str, Any], origin: str, underneath: bool = False
+) -> CfgNode:
+    """A checked copy of `cfg` with other values. `underneath` replaces only defaults."""
     values, origins = flatten(cfg), cfg.__dict__.get("origins")
     if origins is None:  # a CfgNode that the caller made
         origins = {key: "the config" for key in KEYS if values[key] != KEYS[key].default}
     kept = [Source(name, {key: values[key]}) for key, name in origins.items()]
-    return from_sources([*kept, Source(origin, changes)])
+    new = Source(origin, changes)
+    return from_sources([new, *kept] if underneath else [*kept, new])
 
 
 def origin_of(cfg: CfgNode, key: str) -> str | None:
@@ -88,7 +88,9 @@ def origin_of(cfg: CfgNode, key: str) -> str | None:
 def stored_source(name: str, stored: Mapping[str, Any], leave_out: Sequence[str] = ()) -> Source:
     """The config in a checkpoint, as a source."""
     values = flatten(stored)
-    return Source(name, {key: values[key] for key in values if not key.startswith(tuple(leave_out))})
+    return Source(
+        name, {key: values[key] for key in values if not key.startswith(tuple(leave_out))}
+    )
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -176,7 +178,9 @@ def _parse(source: Source, problems: list[str]) -> dict[str, Any]:
 def _unknown(key: str, value: Any) -> str | None:
     for name, (harmless, instead) in LACKING.items():
         if key == name or key.startswith(f"{name}."):
-            return None if str(value).lower() in harmless else f"{name} is not supported: {instead}."
+            return (
+                None if str(value).lower() in harmless else f"{name} is not supported: {instead}."
+            )
     if key in _SECTIONS:
         return None if value is None else f"{key} is a section; set one of the keys inside it."
     last = key.rsplit(".", 1)[-1]

@@ -33,8 +33,11 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         yield f"{section}.NUM_HEADS", f"is {list(arch.num_heads)}, {per_stage}"
     for index, level in enumerate(arch.levels):
         if level.dim % level.heads:
-            yield f"{section}.NUM_HEADS", (
-                f"gives stage {index} {level.heads} heads; they must divide its width, {level.dim}."
+            yield (
+                f"{section}.NUM_HEADS",
+                (
+                    f"gives stage {index} {level.heads} heads; they must divide its width, {level.dim}."
+                ),
             )
             break
     if arch.hidden_dim(arch.embed_dim) < 1:
@@ -44,7 +47,7 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         yield f"{section}.PRETRAINED_WINDOW_SIZES", f"is {list(windows)}, {per_stage}"
     if arch.patch_size > min(arch.img_size):
         yield "DATA.IMG_SIZE", f"is {cfg.DATA.IMG_SIZE}, less than one patch of {arch.patch_size}."
-    if cfg.MODEL.FREEZE_STAGES > stages:
+    if stages < cfg.MODEL.FREEZE_STAGES:
         yield "MODEL.FREEZE_STAGES", f"is {cfg.MODEL.FREEZE_STAGES}; the model has {stages}."
     try:
         select_blocks(cfg.MODEL.DROP.LAYERS, arch.depth)
@@ -53,8 +56,11 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
     for name in ("MEAN", "STD"):
         values = cfg.DATA[name]
         if len(values) not in (1, arch.in_chans) and values != KEYS[f"DATA.{name}"].default:
-            yield f"DATA.{name}", (
-                f"has {len(values)} values; give one, or one for each of {arch.in_chans} channels."
+            yield (
+                f"DATA.{name}",
+                (
+                    f"has {len(values)} values; give one, or one for each of {arch.in_chans} channels."
+                ),
             )
 
     # The other version's keys may come from a BASE file, but a later source means them to count.
@@ -79,5 +85,7 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
     if split == "auto" and not devices:
         yield "IPU.IPUS", "must give the number of devices when LAYERS_PER_IPU is auto.", ()
     if split != "auto" and devices not in (0, len(split) or 1):
-        problem = f"is {devices}, but LAYERS_PER_IPU is {split}; make that auto, or make them agree."
+        problem = (
+            f"is {devices}, but LAYERS_PER_IPU is {split}; make that auto, or make them agree."
+        )
         yield "IPU.IPUS", problem, ("IPU.LAYERS_PER_IPU",)

@@ -45,7 +45,9 @@ def read_zip(archive: Path, label_map: Path | None, names: Sequence[str]) -> Spl
         info = members.get(name) or members.get(f"{archive.stem}/{name}")
         if info is None:
             store.add(name, store.MISSING, 0, False, 0)
-        elif info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and ~info.flag_bits & 1:
+        elif (
+            info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and ~info.flag_bits & 1
+        ):
             deflated = info.compress_type == zipfile.ZIP_DEFLATED
             store.add(name, info.header_offset, info.compress_size, deflated, info.CRC)
         else:

@@ -144,7 +144,9 @@ class Augmenter:
 
 
 def _resize_crop(image: Image.Image, size: tuple[int, int], interpolation: str) -> Tensor:
-    if not (compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")):
+    if not (
+        compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")
+    ):
         return as_tensor(resize(image, size, interpolation))
     # torch's vectorised resize wants four bytes to a pixel, which is how Pillow holds them.
     packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)

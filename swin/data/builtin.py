@@ -61,4 +61,6 @@ def synthetic(training_images: int, classes: int, seed: int, training: bool) -> 
     count = training_images if training else max(1, training_images // 10)
     labels = generator(seed, Stream.SYNTHETIC, 2 + training).integers(classes, size=count)
     names = [str(number) for number in range(classes)]
-    return Split("synthetic noise", Noise(seed, int(training)), labels.astype(np.int32), names, True)
+    return Split(
+        "synthetic noise", Noise(seed, int(training)), labels.astype(np.int32), names, True
+    )

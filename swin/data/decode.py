@@ -55,7 +55,9 @@ class Photo:
             raise Unreadable("it is empty")
         with _reading():
             Image.init()
-            image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
+            image = Image.open(
+                io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN]
+            )
             if image.width * image.height > max_pixels:
                 raise Unreadable(
                     f"it has {image.width:,} x {image.height:,} pixels; "

@@ -140,14 +140,18 @@ def check_apart(train: Split, val: Split) -> None:
     by_name: dict[str, dict[int, int]] = {}  # file name -> class -> row
     for row, name in enumerate(val.store.names):
         by_name.setdefault(name.rpartition("/")[2], {})[int(val.labels[row])] = row
-    same_root = isinstance(val.store, Files) and val.store.root == getattr(train.store, "root", None)
+    same_root = isinstance(val.store, Files) and val.store.root == getattr(
+        train.store, "root", None
+    )
     listed = set(val.store.names) if same_root else set()
 
     compared, copies = 0, []
     for row, name in enumerate(train.store.names):
         twin = by_name.get(name.rpartition("/")[2], {}).get(train.labels[row])
         compares = twin is not None and compared < _COMPARED_PAIRS
-        if name in listed or (compares and _is_one_file(train.location(row), val.location(twin or 0))):
+        if name in listed or (
+            compares and _is_one_file(train.location(row), val.location(twin or 0))
+        ):
             raise InputError(
                 f"{train.location(row)} is in both {train.source} and {val.source}, so accuracy "
                 "would be measured on training images. Keep the splits apart, or remove the "

@@ -176,7 +176,10 @@ def _check_repeats(split: Split, store: Files) -> None:
     order = np.argsort(hashes, kind="stable")
     repeats = np.flatnonzero(np.diff(hashes[order]) == 0)
     for first, second in zip(order[repeats], order[repeats + 1]):
-        if split.labels[first] != split.labels[second] and store.names[first] == store.names[second]:
+        if (
+            split.labels[first] != split.labels[second]
+            and store.names[first] == store.names[second]
+        ):
             one, other = (split.classes[split.labels[row]] for row in (first, second))
             raise InputError(
                 f"{split.source} lists {store.names[first]!r} as {one!r} and as {other!r}. "

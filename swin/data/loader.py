@@ -93,7 +93,9 @@ class _Reader:
             return Loaded(batch._replace(images=self._cache[torch.from_numpy(rows)]), {})
         for place, row in enumerate(rows.tolist()):
             try:
-                pixels = load(place, row) if load else self.preprocessing.load(self.split.store, row)
+                pixels = (
+                    load(place, row) if load else self.preprocessing.load(self.split.store, row)
+                )
                 batch.images[place] = pixels
             except Unreadable as reason:
                 batch.weights[place], problems[int(indices[place])] = 0, str(reason)

@@ -47,7 +47,9 @@ class Mixing:
         blend = torch.from_numpy(np.where(boxes[:, 0] < 0, share, 1).astype(np.float32))
         images = own.images
         if (blend < 1).any():
-            images = others.float().lerp_(images.float(), blend[:, None, None, None]).round_().byte()
+            images = (
+                others.float().lerp_(images.float(), blend[:, None, None, None]).round_().byte()
+            )
         if (boxes[:, 0] >= 0).any():
             top, bottom, left, right = torch.from_numpy(boxes * (share < 1)[:, None]).T[..., None]
             down, across = torch.arange(height), torch.arange(width)
@@ -68,7 +70,9 @@ class Mixing:
         alpha = np.where(cuts, self.cutmix or 1.0, self.mixup or 1.0)
         share, sides = rng.beta(alpha, alpha), np.array(size)
         if self.cutmix_sides:
-            extent = (rng.uniform(self.cutmix_sides[0], self.cutmix_sides[1], (count, 2)) * sides).astype(int)
+            extent = (
+                rng.uniform(self.cutmix_sides[0], self.cutmix_sides[1], (count, 2)) * sides
+            ).astype(int)
             start = rng.integers(sides - extent + 1)
             stop = start + extent
         else:

@@ -28,6 +28,11 @@ def as_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
 
 
+def as_viewable(pixels: Tensor) -> Image.Image:
+    """RGB, from the first three channels or else the first."""
+    return as_image(pixels[: 3 if len(pixels) >= 3 else 1]).convert("RGB")
+
+
 def resize(
     image: Image.Image,
     size: Size,
@@ -55,6 +60,10 @@ class Preprocessing:
     def shape(self) -> tuple[int, int, int]:
         return (self.channels, *self.size)
 
+    @property
+    def evaluation_filter(self) -> str:
+        return "bilinear" if self.interpolation == "random" else self.interpolation
+
     def open(self, store: Store, row: int) -> Photo:
         if isinstance(store, Arrays):
             return Photo(Image.fromarray(store.pixels[row]))
@@ -68,7 +77,7 @@ class Preprocessing:
 
     def fit(self, image: Image.Image) -> Image.Image:
         """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""
-        interpolation = "bilinear" if self.interpolation == "random" else self.interpolation
+        interpolation = self.evaluation_filter
         if self.crop_pct is None:
             return resize(image, self.size, interpolation)
         height, width = (math.floor(side / self.crop_pct) for side in self.size)

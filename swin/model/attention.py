@@ -60,7 +60,8 @@ class WindowAttention(nn.Module):
         bias = self.position_bias()
 
         if native.handles(self.path, x):
-            x = native.attention(self.project(x), bias, windows.tokens, windows.regions, self.scale)
+            qkv = self.project(x).float()
+            x = native.attention(qkv, bias.float(), windows.tokens, windows.regions, self.scale)
         elif self.path == "plain" or compat.is_capturing():
             x = windows.join(self._attend(windows.split(x), bias, windows.mask))
         else:

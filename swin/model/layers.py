@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin import compat
 from swin.model import native
 from swin.model.attention import CosineAttention, DotProductAttention
 from swin.model.drop import Drop
@@ -57,6 +58,7 @@ class Mlp(nn.Module):
         layers = (self.fc1, self.act, self.fc2)
         return (
             not (self.training and self.drop.p)
+            and not compat.cpu_autocast_enabled()
             and tuple(map(type, layers)) == (nn.Linear, nn.GELU, nn.Linear)
             and not any(
                 layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks

@@ -89,6 +89,14 @@ class Architecture:
                 names.append(f"layers.{level}.downsample")
         return [*names, "norm", "head"]
 
+    @property
+    def boundary_shapes(self) -> list[tuple[int, ...]]:
+        """For one image: what enters each unit, and then the logits."""
+        shapes: list[tuple[int, ...]] = [(self.in_chans, *self.img_size)]
+        for level in self.levels:
+            shapes += [(*level.size, level.dim)] * (2 * level.depth + 1)
+        return [*shapes, shapes[-1][-1:], (self.num_classes,)]
+
 
 def unit_of(parameter: str) -> str:
     """The unit that owns a parameter."""

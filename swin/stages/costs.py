@@ -57,7 +57,9 @@ def _attention(arch: Architecture, level: Level) -> UnitCost:
 def _mlp(arch: Architecture, level: Level) -> UnitCost:
     dim, hidden, tokens = level.dim, arch.hidden_dim(level.dim), _tokens(level)
     parameters = 2 * dim * hidden + hidden + 3 * dim
-    return UnitCost(parameters, 4 * tokens * dim * hidden, tokens * dim, 2 * tokens * (dim + hidden))
+    return UnitCost(
+        parameters, 4 * tokens * dim * hidden, tokens * dim, 2 * tokens * (dim + hidden)
+    )
 
 
 def _merge(arch: Architecture, level: Level, following: Level) -> UnitCost:

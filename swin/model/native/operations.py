@@ -28,7 +28,6 @@ def handles(path: str, x: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == torch.float32
         and x.numel() > 0
-        and not compat.cpu_autocast_enabled()
         and not torch._C._are_functorch_transforms_active()
         and why_unavailable() is None
     )

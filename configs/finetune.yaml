@@ -1,0 +1,22 @@
+# Fine-tunes on your own folder: swin train --cfg finetune --data-path DIR
+# The architecture, image size and preprocessing come from the weights.
+MODEL:
+  NAME: finetune
+  PRETRAINED: timm/swin_tiny_patch4_window7_224.ms_in22k
+  DROP_PATH_RATE: 0.1
+DATA:
+  BATCH_SIZE: 16
+TRAIN:
+  EPOCHS: 10
+  WARMUP_EPOCHS: 1
+  BASE_LR: 5e-4
+  WARMUP_LR: 1e-6
+  MIN_LR: 1e-6
+  LR_REFERENCE_BATCH: 0
+  LAYER_DECAY: 0.8
+AUG:
+  CROP_SCALE: [0.5, 1.0]
+  AUTO_AUGMENT: rand-m5-mstd0.5-inc1
+  REPROB: 0
+  MIXUP: 0
+  CUTMIX: 0

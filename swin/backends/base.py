@@ -1,0 +1,99 @@
+"""The seam between the trainer and a device."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+from torch import Tensor
+
+from swin.backends.optimizers import OptimizerRecipe
+from swin.backends.ranks import Ranks
+from swin.data.batch import Batch
+from swin.data.loader import Loaded
+from swin.spec.devices import Precision
+
+# uint8 [rows, channels, height, width] -> float32 [rows, classes], both on the host
+Predictor = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the work is laid out."""
+
+    precision: Precision
+    mean: Sequence[float]
+    std: Sequence[float]
+    micro_batch: int
+    accumulation: int = 1
+    chunk: int = 0  # rows in one forward pass, if fewer than the micro-batch
+    stages: Sequence[range] = ()  # each device's units
+    compile: bool = False
+    pin_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What an update does. A backend without it only predicts."""
+
+    optimizer: OptimizerRecipe
+    label_smoothing: float = 0.0
+    largest_norm: float | None = None
+    ema_decay: float = 0.0
+    loss_scale: float | None = None
+
+
+class Outcome(enum.Enum):
+    APPLIED = enum.auto()
+    OVERFLOWED = enum.auto()  # skipped while the loss scaler finds its scale, which is routine
+    NOT_FINITE = enum.auto()  # skipped; the weights are as they were
+    SPOILED = enum.auto()  # not finite, on a device that updates before we can look
+
+
+class Update(NamedTuple):
+    loss: float
+    grad_norm: float | None  # before clipping; None where the device keeps it to itself
+    outcome: Outcome
+
+
+class Backend(ABC):
+    """With several ranks, every rank must make the same calls in the same order."""
+
+    ranks: Ranks
+    evaluation_rows: int  # the most that the predictor takes at once
+    updates_per_call = 1
+    # The part of each global batch that this process is to be given.
+    copy = 0
+    copies = 1
+    reads_images = True
+
+    @abstractmethod
+    def step(self, batch: Batch, lr: float) -> list[Update]:
+        """Forward, backward, clipping and the update, `updates_per_call` times."""
+
+    @abstractmethod
+    def predicting(self) -> ContextManager[Predictor]:
+        """In evaluation mode, with the moving average where there is one."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """On the first rank: `model`, whole and on the host, and all else that resuming needs.
+
+        It may share memory with the live weights, so it is good until the next step.
+        """
+
+    @abstractmethod
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state` gave, or `model` alone. Call it before the first step."""
+
+    def prefetch(self, items: Iterable[Loaded]) -> Iterator[Loaded]:
+        """A chance to move each batch to the device ahead of its step."""
+        return iter(items)
+
+    @abstractmethod
+    def first_non_finite_unit(self, batch: Batch) -> str | None: ...
+
+    def close(self) -> None:  # noqa: B027 (most backends hold nothing that needs it)
+        """Releases the device."""

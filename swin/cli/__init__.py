@@ -1,0 +1,39 @@
+"""Arguments in, exit code out. The only place that exits or prints an error."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+from typing import NoReturn, Sequence
+
+from swin.cli import console, failures
+from swin.cli.arguments import parse
+
+
+def main(arguments: Sequence[str]) -> int:
+    with console.logging_to_console() as handler:
+        try:
+            args = parse(arguments)
+            handler.all_to_stderr = args.json or args.command == "predict"
+            # torch would import torch_npu by itself, and fail without CANN. We import it on demand.
+            os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+            return importlib.import_module(f"swin.cli.{args.command}").run(args)
+        except SystemExit as stop:  # --help
+            return int(stop.code or 0)
+        except (Exception, KeyboardInterrupt) as error:
+            return failures.report(error)
+
+
+def run(command: str | None = None) -> NoReturn:
+    """The entry point of a process."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until training starts there is nothing to save
+    try:
+        code = main([command, *sys.argv[1:]] if command else sys.argv[1:])
+    finally:
+        for worker in multiprocessing.active_children():  # they ignore SIGTERM
+            worker.kill()
+    failures.tell_launcher(code)
+    sys.exit(code)

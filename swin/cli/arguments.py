@@ -1,0 +1,146 @@
+"""The commands and their flags. Flags that stand for config keys become `args.opts`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NoReturn, Sequence
+
+from swin import __version__
+from swin.errors import InputError
+
+_WEIGHTS = "a checkpoint of ours, or anyone's weights: a file, folder, URL or hub name"
+# Microsoft's flags that we spell otherwise
+_REPLACED = {
+    "--eval": "use `swin eval --checkpoint FILE --data-path DIR`",
+    "--throughput": "use `--opts DATA.DATASET synthetic --max-steps 30`, which logs images/s",
+    "--cache-mode": "archives are read by index, and the operating system caches them",
+    "--amp-opt-level": "use `--opts PRECISION half`, bfloat16 or float",
+    "--fused_window_process": "MODEL.KERNELS chooses the kernels",
+    "--fused_layernorm": "MODEL.KERNELS chooses the kernels",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def key(self, flag: str, key: str, metavar: str, meaning: str) -> None:
+        self.add_argument(flag, dest=key, metavar=metavar, help=f"{meaning} ({key})")
+
+    def switch(self, flag: str, key: str, value: bool, meaning: str) -> None:
+        self.add_argument(flag, dest=key, action="store_const", const=value, help=meaning)
+
+
+class _Replaced(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        raise InputError(f"{flag} is not a flag here: {_REPLACED[flag]}.")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"found {text!r}; it must be a whole number of at least 1")
+    return int(text)
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    words = list(arguments)
+    if words and words[0].startswith(("--local-rank=", "--local_rank=")):  # put first by a launcher
+        words = words[1:]
+    args, unknown = _parser().parse_known_args(words)
+    if args.command == "predict":  # files may stand on both sides of a flag
+        args.images += [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-")]
+    if unknown:
+        raise InputError(
+            f"unrecognized arguments: {' '.join(unknown)}. See `swin {args.command} --help`."
+        )
+    args.typed = words[1:]
+    keys = [
+        (key, value) for key, value in vars(args).items() if key.isupper() and value is not None
+    ]
+    args.opts = [word for pair in keys for word in pair] + args.opts
+    return args
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="swin", description="Train, evaluate and convert Swin Transformers.")
+    parser.add_argument("--version", action="version", version=f"swin {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, meaning: str, weights: bool = False, json: bool = True) -> _Parser:
+        sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
+        if weights:
+            sub.add_argument("--checkpoint", required=True, metavar="WEIGHTS", help=_WEIGHTS)
+            sub.add_argument("--cfg", help="a config, only for foreign weights that bring none")
+        else:
+            meaning = "a YAML file, or a shipped config's name (default: quickstart)"
+            sub.add_argument("--cfg", default="quickstart", help=meaning)
+        sub.add_argument(
+            "--opts",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY VALUE",
+            help="set config keys",
+        )
+        if json:
+            sub.key("--device", "MODEL.DEVICE", "NAME", "cpu, cuda, npu or ipu")
+        if json and name != "train":
+            sub.add_argument(
+                "--json", action="store_true", help="print only JSON on standard output"
+            )
+        sub.set_defaults(json=False)
+        return sub
+
+    def batch_flags(sub: _Parser, accumulation: bool = False) -> None:
+        sub.key("--batch-size", "DATA.BATCH_SIZE", "N", "images per device and pass")
+        if accumulation:
+            sub.key("--accumulation-steps", "TRAIN.ACCUMULATION_STEPS", "N", "passes per update")
+            sub.switch("--use-checkpoint", "TRAIN.USE_CHECKPOINT", True, "recompute to save memory")
+
+    train = command("train", "Train a model, or go on with a run.")
+    evaluate = command("eval", "Score a model on labelled images.", weights=True)
+    for sub in (train, evaluate):
+        sub.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
+        batch_flags(sub, accumulation=sub is train)
+        sub.switch("--zip", "DATA.ZIP_MODE", True, "read train.zip and val.zip")
+        sub.switch("--disable_amp", "AMP_ENABLE", False, "compute in float32")
+        sub.add_argument(
+            "--local-rank", "--local_rank", help=argparse.SUPPRESS
+        )  # also in LOCAL_RANK
+    train.key("--output", "OUTPUT", "DIR", "where runs go; default: output")
+    train.key("--tag", "TAG", "NAME", "this run's name; default: default")
+    train.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", f"start from {_WEIGHTS}")
+    train.key("--resume", "MODEL.RESUME", "FILE", "go on from this checkpoint, not the newest")
+    train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
+    train.add_argument("--pipeline", action="store_true", help="run IPU.LAYERS_PER_IPU over ranks")
+    train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")
+    train.add_argument("--profile", action="store_true", help="write a trace of a few steps")
+    train.add_argument("--compile-only", action="store_true", help="compile for the IPU, and stop")
+    for flag in _REPLACED:
+        train.add_argument(flag, nargs="?", action=_Replaced, help=argparse.SUPPRESS)
+    evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
+
+    predict = command("predict", "Name the classes of images.", weights=True)
+    predict.add_argument(
+        "images", nargs="+", metavar="PATH", help="image files, or folders of them"
+    )
+    batch_flags(predict)
+    predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes per image")
+    predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
+    predict.add_argument("--heatmaps", metavar="DIR", help="show what drove each prediction")
+
+    export = command("export", "Write a model for another library.", weights=True, json=False)
+    export.add_argument(
+        "--format", required=True, choices=("official", "timm", "torchvision", "hf", "onnx")
+    )
+    export.add_argument("--out", required=True, metavar="PATH", help="a file; for hf, a folder")
+
+    batch_flags(
+        command("plan", "Check a config and show what each device carries."), accumulation=True
+    )
+    command("check", "Compare the configured device and precision with float32 on the CPU.")
+    return parser

@@ -1,0 +1,76 @@
+"""Turns what went wrong into one message and an exit code. A bug keeps its traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import sys
+import time
+
+from swin.cli import console
+from swin.errors import InputError, RunError
+
+_AGAIN = "The same command goes on from the last checkpoint."
+_MEMORY = (
+    "Out of memory. Lower --batch-size and raise --accumulation-steps to match, pass "
+    "--use-checkpoint, or lower DATA.NUM_WORKERS. What was saved before is intact."
+)
+# What torch says -> what we say
+_KNOWN = {
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc": _MEMORY,
+    r"shared memory|torch_shm|\(shm\)": (
+        f"Loader workers ran out of shared memory. Enlarge /dev/shm, or lower DATA.NUM_WORKERS. {_AGAIN}"
+    ),
+    r"DataLoader worker \(pid": (
+        "A loader worker died, most often because the system ran out of memory. "
+        f"Lower DATA.NUM_WORKERS; with 0, the cause shows directly. {_AGAIN}"
+    ),
+    r"Connection (closed|reset) by (remote )?peer|gloo/transport|NCCL.*remote process": (
+        f"Another rank has failed or was killed, so this one stops. {_AGAIN}"
+    ),
+}
+_HEAD_START_SECONDS = 3
+
+
+def report(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        console.write("Interrupted.", to_stderr=True)
+        return 128 + signal.SIGINT
+    if isinstance(error, BrokenPipeError):  # as with `swin predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    message, code = _explain(error), 2 if isinstance(error, InputError) else 1
+    if message is None:
+        raise error
+    if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
+        # When all ranks fail alike, the first one speaks and torchrun ends the others.
+        time.sleep(_HEAD_START_SECONDS)
+    rank = "" if console.is_first_rank() else f" on rank {os.environ['RANK']}"
+    console.write(f"error{rank}: {message}", to_stderr=True)
+    return code
+
+
+def _explain(error: BaseException) -> str | None:
+    if isinstance(error, (InputError, RunError)):
+        return str(error)
+    if type(error).__module__.startswith("poptorch"):
+        return f"PopTorch failed: {error}"
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return _MEMORY
+    if isinstance(error, RuntimeError):
+        for pattern, message in _KNOWN.items():
+            if re.search(pattern, str(error)):
+                return message
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return None
+
+
+def tell_launcher(code: int) -> None:
+    """torchrun exits with 1 whatever a rank did, so the launch scripts read the code here."""
+    if path := os.environ.get("SWIN_EXIT_CODE_FILE"):
+        with contextlib.suppress(OSError), open(path, "a") as file:
+            file.write(f"{code}\n")

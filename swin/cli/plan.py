@@ -1,0 +1,82 @@
+"""`swin plan`"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from typing import Any, Mapping, Sequence
+
+from swin.build.plan import build_plan
+from swin.cli import console
+from swin.config import load_config
+
+log = logging.getLogger(__name__)
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = build_plan(load_config(args.cfg, args.opts))
+    if args.json:
+        console.write_json(plan)
+    else:
+        log.info(describe_plan(plan))
+    return 0
+
+
+def describe_plan(plan: Mapping[str, Any]) -> str:
+    stages = plan["stages"]
+    rows = [
+        [
+            str(stage["device"]),
+            _span(stage["units"]),
+            f"{stage['parameters']:,}",
+            f"{stage['flops'] / 1e9:.2f}",
+            *(f"{size / 1e6:,.0f}" for size in (*stage["memory"].values(), stage["bytes"])),
+        ]
+        for stage in stages
+    ]
+    headings = [
+        "device",
+        "units",
+        "parameters",
+        "GFLOP",
+        "weights",
+        "optimizer",
+        "activations",
+        "MB",
+    ]
+    lines = [
+        f"{plan['model']}: {plan['parameters']:,} parameters, device {plan['device']}, "
+        f"blocks per device {plan['layers_per_ipu']}\n",
+        console.table(headings, rows, text_columns=[1]),
+        "\nGFLOP are one image's forward pass. Memory is an estimate in MB: weights count their",
+        "gradients, activations are those in flight, and code and temporaries are left out.",
+    ]
+    if len(stages) > 1:
+        lines.append(
+            f"The slowest stage is on device {plan['slowest_stage']}. "
+            f"As a pipeline, the devices idle {plan['idle_share']:.0%} of the time."
+        )
+    sizes = [
+        [
+            str(index),
+            *("{} x {}".format(*level[key]) for key in ("map", "padded", "window")),
+            str(level["width"]),
+        ]
+        for index, level in enumerate(plan["resolutions"])
+    ]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            console.table(["resolution", "map", "padded to", "window", "width"], sizes, []),
+            f"\nglobal batch   {plan['batch']}",
+            f"learning rate  {plan['learning_rate']:.3g} at its peak",
+        ]
+    )
+
+
+def _span(units: Sequence[str]) -> str:
+    first, last = (
+        name.replace("layers.", "").replace("blocks.", "") for name in (units[0], units[-1])
+    )
+    return first if len(units) == 1 else f"{first} .. {last}"

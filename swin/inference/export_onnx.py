@@ -1,0 +1,92 @@
+"""ONNX with a dynamic batch. The graph is run in ONNX Runtime before it is written."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+
+from swin import compat, disk
+from swin.data.preprocess import Preprocessing
+from swin.errors import InputError, RunError
+from swin.model import SwinTransformer
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-4  # of the largest logit
+_CHECKED_BATCHES = (1, 3)  # neither is the traced one
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+def write_onnx(
+    model: SwinTransformer, classes: Sequence[str], preprocessing: Preprocessing, out: Path
+) -> None:
+    needed = ["onnx", "onnxruntime", *["onnxscript"] * compat.DYNAMO_ONNX]
+    if absent := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
+    if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _LARGEST_FILE:
+        raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
+    plain = SwinTransformer(model.arch, path="plain").eval()
+    plain.load_state_dict(model.state_dict())
+    graph = _capture(plain, torch.zeros(2, *preprocessing.shape))
+    described = {
+        "size": preprocessing.size,
+        "channels": preprocessing.channels,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "interpolation": preprocessing.evaluation_filter,
+        "crop_pct": preprocessing.crop_pct,
+        "exif_rotate": preprocessing.exif_rotate,
+    }
+    graph.metadata_props.add(key="classes", value=json.dumps(list(classes)))
+    graph.metadata_props.add(key="preprocessing", value=json.dumps(described))
+    content = graph.SerializeToString()
+    _check(content, model, preprocessing.shape)
+    with disk.replacing(out) as file:
+        file.write(content)
+
+
+def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
+    import onnx
+
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        if compat.DYNAMO_ONNX:
+            shapes = ({0: torch.export.Dim("batch")},)
+            program = torch.onnx.export(
+                model, (example,), dynamic_shapes=shapes, verbose=False, **names
+            )
+            assert program is not None
+            return program.model_proto
+        traced: Any = io.BytesIO()
+        axes = {"images": {0: "batch"}, "logits": {0: "batch"}}
+        torch.onnx.export(model, (example,), traced, dynamic_axes=axes, opset_version=17, **names)
+    return onnx.load_from_string(traced.getvalue())
+
+
+@torch.no_grad()
+def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    generator = torch.Generator().manual_seed(0)
+    for rows in _CHECKED_BATCHES:
+        images = torch.randn(rows, *shape, generator=generator)
+        expected = model(images)
+        found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+        error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
+        if found.shape != expected.shape or not error <= _TOLERANCE:
+            raise RunError(
+                f"ONNX Runtime's logits are off by {error:.1e} at batch {rows}, so nothing was "
+                "written. Try other releases of torch and onnxruntime."
+            )
+        log.info(f"ONNX Runtime agrees within {error:.1e} at batch {rows}.")

@@ -1,0 +1,1 @@
+"""The one training loop, and the schedule, records and checkpoints around it."""

@@ -1,0 +1,171 @@
+"""A run's folder: its lock, and its checkpoints from the newest to the oldest."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Iterator, NamedTuple
+
+from swin import disk
+from swin.errors import DamagedFile, InputError, RunError
+from swin.weights import checkpoint
+from swin.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    path: Path
+    checkpoint: Checkpoint
+    damaged: tuple[Path, ...] = ()  # newer files that failed
+
+
+class RunFolder:
+    def __init__(self, path: Path, keep: int = 2) -> None:
+        self.path = path
+        self.keep = keep
+        self.last, self.best = path / "last.pth", path / "best.pth"
+        self.config, self.log = path / "config.yaml", path / "train.log"
+        self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
+        self._earlier = path / "checkpoints"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies. A folder left empty is removed."""
+        made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
+        disk.make_folder(self.path)
+        lock = self.path / ".lock"
+        try:
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise disk.write_failure(self.path, error) from None
+        try:
+            self._take(descriptor)
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    if os.listdir(self.path) == [lock.name]:
+                        lock.unlink()
+                        for folder in made:
+                            folder.rmdir()
+        finally:
+            os.close(descriptor)
+
+    def _take(self, descriptor: int) -> None:
+        try:
+            fcntl.lockf(
+                descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB
+            )  # forked workers do not inherit it
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise InputError(
+                    f"Another job is training in {self.path}. Wait for it, or pass another --tag."
+                ) from None
+            log.warning(
+                f"{self.path} cannot be locked ({error.strerror}); start only one job in it."
+            )
+
+    def earlier(self) -> list[Path]:
+        """The newest first."""
+        return sorted(self._earlier.glob("before-[0-9]*.pth"), reverse=True)
+
+    def checkpoints(self) -> list[Path]:
+        return [path for path in (self.last, *self.earlier(), self.best) if path.exists()]
+
+    def newest(self) -> Found | None:
+        """The newest checkpoint that is sound; None in a folder that has none at all."""
+        damaged: dict[Path, DamagedFile] = {}
+        for path in self.checkpoints():
+            try:
+                found = Found(path, checkpoint.read_resumable(path), tuple(damaged))
+            except DamagedFile as error:
+                damaged[path] = error
+                continue
+            for error in damaged.values():
+                reason = str(error).rpartition(". ")[0]
+                log.warning(f"{reason}. Going on from {path} instead.")
+            return found
+        if damaged:
+            raise InputError(
+                f"No checkpoint in {self.path} is sound: {next(iter(damaged.values()))} "
+                "Pass it as --resume, or start a new run with another --tag."
+            )
+        return None
+
+    def tidy(self, damaged: tuple[Path, ...]) -> None:
+        """Removes what a killed save left, and renames damaged files so that none is lost."""
+        for partial in self.path.rglob(f".*{disk.PARTIAL}"):
+            partial.unlink()
+        for path in damaged:
+            aside = _unused(self.path, f"{path.name}.damaged-{{}}")
+            path.rename(aside)
+            log.info(f"The damaged {path.name} is kept as {aside}.")
+
+    def check_space(self, checkpoint_bytes: int) -> None:
+        """`last`, `best`, the earlier ones and one being written must fit at once."""
+        needed = checkpoint_bytes * max(1, self.keep + 3 - len(self.checkpoints()))
+        free = shutil.disk_usage(self.path).free
+        if free < needed:
+            raise RunError(
+                f"{self.path} has {free / 1e6:,.0f} MB free, and its checkpoints need about "
+                f"{needed / 1e6:,.0f} MB. Free some space, pass another --output, or lower "
+                "TRAIN.KEEP_CHECKPOINTS."
+            )
+
+    def save_last(self, content: Checkpoint) -> None:
+        """At no moment is the folder without its newest whole checkpoint."""
+        earlier = self.earlier()
+        if self.keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
+            serial = int(earlier[0].stem.split("-")[1]) + 1 if earlier else 1
+            disk.duplicate(self.last, self._earlier / f"before-{serial:08d}.pth")
+        checkpoint.write(content, self.last)
+        for old in self.earlier()[self.keep :]:
+            old.unlink()
+
+    def save_best(self, content: Checkpoint) -> None:
+        checkpoint.write(content, self.best)
+
+    def take_over(self, resumed: Found) -> None:
+        """Makes a checkpoint this folder's newest. The run that was here goes to `replaced-N/`."""
+        if self.last.exists() and self.last.samefile(resumed.path):
+            return
+        if present := self.checkpoints():
+            shelf = _unused(self.path, "replaced-{}")
+            for path in filter(Path.exists, (self.config, self.metrics)):
+                disk.copy(path, shelf / path.name)
+            for path in present:
+                disk.duplicate(path, shelf / path.relative_to(self.path))
+            log.warning(f"--resume replaces the run in {self.path}, which is kept in {shelf}.")
+        best = self._best_of(resumed)
+        if best is None:
+            resumed.checkpoint["progress"].update(best_step=0, best_top1=0.0)
+            self.best.unlink(missing_ok=True)
+        elif best != self.best:
+            disk.copy(best, self.best)
+        checkpoint.write(resumed.checkpoint, self.last)
+        for path in self.earlier():
+            if not path.samefile(resumed.path):
+                path.unlink()
+
+    def _best_of(self, resumed: Found) -> Path | None:
+        """The best checkpoint of the resumed run, if it is at hand."""
+        progress, folder = resumed.checkpoint["progress"], resumed.path.parent
+        wanted = progress["best_step"], progress["best_top1"]
+        for path in (self.best, resumed.path, folder / "best.pth", folder.parent / "best.pth"):
+            with contextlib.suppress(InputError):
+                other = checkpoint.read_resumable(path)
+                if wanted[0] and (other["step"], other["progress"]["best_top1"]) == wanted:
+                    return path
+        return None
+
+
+def _unused(folder: Path, pattern: str) -> Path:
+    paths = (folder / pattern.format(number) for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())

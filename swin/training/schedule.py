@@ -1,0 +1,39 @@
+"""The learning rate as a function of the step, so that it has no state to save."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Sequence
+
+_LINEAR_END = 0.01  # of the peak, as at Microsoft
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Lengths count updates."""
+
+    name: str
+    steps: int
+    peak: float
+    warmup_steps: int = 0
+    first: float = 0.0
+    last: float = 0.0
+    cosine_after_warmup: bool = True
+    decay_steps: int = 1
+    milestones: Sequence[int] = ()
+    decay: float = 0.1
+
+    def __call__(self, step: int) -> float:
+        """The rate of the update that follows `step` earlier ones."""
+        if step < self.warmup_steps:
+            return self.first + (self.peak - self.first) * step / self.warmup_steps
+        if self.name == "step":
+            return self.peak * self.decay ** (step // self.decay_steps)
+        if self.name == "multistep":
+            return self.peak * self.decay ** sum(step >= at for at in self.milestones)
+        start = self.warmup_steps if self.cosine_after_warmup or self.name == "linear" else 0
+        done = min(1.0, (step - start) / max(1, self.steps - start))
+        if self.name == "linear":
+            return self.peak * (1 - (1 - _LINEAR_END) * done)
+        return self.last + (self.peak - self.last) * (1 + math.cos(math.pi * done)) / 2

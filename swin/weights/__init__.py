@@ -1,0 +1,1 @@
+"""Weights on disk: our checkpoints, other libraries' layouts, and fitting them to a model."""

@@ -1,0 +1,64 @@
+"""Our checkpoint format. docs/checkpoints.md describes it, and every release must open it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Dict, Mapping
+
+import torch
+
+from swin import disk
+from swin.errors import DamagedFile, InputError
+from swin.weights.files import read_file
+
+Checkpoint = Dict[str, Any]
+
+FORMAT_VERSION = 1
+
+_KINDS = {"model": dict, "config": dict, "classes": list, "step": int}
+_FOR_RESUMING = ("run", "progress", "backend")
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, Mapping) and "format_version" in content
+
+
+def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
+    version = content["format_version"]
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format_version {version!r}; this release reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade swin."
+        )
+    for key, kind in _KINDS.items():
+        if not isinstance(content.get(key), kind):
+            raise DamagedFile(f"{name} is damaged: it lacks `{key}`. Use another copy.")
+    return content
+
+
+def read_resumable(path: Path) -> Checkpoint:
+    content = read_file(path)
+    if is_checkpoint(content):
+        checked(content, path)
+        if all(isinstance(content.get(key), dict) for key in _FOR_RESUMING):
+            return content
+    raise InputError(
+        f"{path} holds no training state of ours, so there is nothing to resume. "
+        "To start from its weights, pass it as --pretrained."
+    )
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    with disk.replacing(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+
+
+def first_non_finite(state: Any, name: str = "") -> str | None:
+    """The name of a tensor, at any depth, that holds inf or NaN."""
+    if isinstance(state, torch.Tensor):
+        return name if state.is_floating_point() and not state.isfinite().all() else None
+    if isinstance(state, Mapping):
+        for key, value in state.items():
+            if found := first_non_finite(value, f"{name}.{key}" if name else str(key)):
+                return found
+    return None

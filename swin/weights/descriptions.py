@@ -1,0 +1,159 @@
+"""What a foreign file says about its model, as config keys."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from typing import Any, Dict, Mapping
+
+from swin.errors import InputError
+from swin.weights import imagenet
+from swin.weights.layouts import State, version_of
+
+Settings = Dict[str, Any]  # KEY.PATH -> value
+
+_TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
+_HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
+
+
+def section_of(state: State) -> str:
+    return "MODEL.SWINV2" if version_of(state) == 2 else "MODEL.SWIN"
+
+
+def from_shapes(state: State, name: str) -> Settings:
+    """All but the image size and V2's windows, which leave no trace in the weights."""
+    blocks = [re.match(r"layers\.(\d+)\.blocks\.(\d+)\.", key) for key in state]
+    places = {(int(found[1]), int(found[2])) for found in blocks if found}
+    depths = [sum(s == stage for s, _ in places) for stage in range(len({s for s, _ in places}))]
+    is_v2 = version_of(state) == 2
+    per_head = "logit_scale" if is_v2 else "relative_position_bias_table"
+    try:
+        width, channels, patch, _ = state["patch_embed.proj.weight"].shape
+        hidden = len(state["layers.0.blocks.0.mlp.fc1.weight"])
+        tables = [state[f"layers.{stage}.blocks.0.attn.{per_head}"] for stage in range(len(depths))]
+        heads = [table.shape[0 if is_v2 else 1] for table in tables]
+    except (KeyError, ValueError, IndexError) as error:
+        lacking = (
+            f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
+        )
+        raise InputError(
+            f"{name} is not a Swin V1 or V2 in Microsoft's, timm's, torchvision's or "
+            f"Hugging Face's layout: {lacking}."
+        ) from None
+    shape = {
+        "PATCH_SIZE": patch,
+        "IN_CHANS": channels,
+        "EMBED_DIM": width,
+        "DEPTHS": depths,
+        "NUM_HEADS": heads,
+        "MLP_RATIO": hidden / width,
+        "QKV_BIAS": any(key.endswith(("qkv.bias", "q_bias")) for key in state),
+        "APE": "absolute_pos_embed" in state,
+        "PATCH_NORM": "patch_embed.norm.weight" in state,
+    }
+    if not is_v2:
+        shape["WINDOW_SIZE"] = (math.isqrt(len(tables[0])) + 1) // 2
+    settings = {f"{section_of(state)}.{key}": value for key, value in shape.items()}
+    return {"MODEL.TYPE": "swinv2" if is_v2 else "swin", **settings}
+
+
+def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
+    """Microsoft's and Graphcore's hold their config; timm's its model's name and arguments."""
+    config, arguments = content.get("config"), content.get("args")
+    if isinstance(config, Mapping):
+        section = section_of(state)
+        keys = [
+            f"{section}.{key}" for key in ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
+        ]
+        keys += [
+            f"DATA.{key}" for key in ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE")
+        ]
+        return _present(
+            {key: _look_up(config, key) for key in [*keys, "TEST.CROP", "TEST.CROP_PCT"]}
+        )
+    given = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
+    described = {
+        "architecture": content.get("arch", ""),
+        "model_args": {**(given.get("model_kwargs") or {}), "img_size": given.get("img_size")},
+        "pretrained_cfg": given,
+    }
+    return _from_timm(described, state)
+
+
+def _look_up(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = config.get(part) if isinstance(config, Mapping) else None
+    return config
+
+
+def from_hub_files(
+    config: Mapping[str, Any], preprocessor: Mapping[str, Any], state: State, name: str
+) -> Settings:
+    if "architecture" in config:
+        return _from_timm(config, state)
+    for key, ours in (("hidden_act", "gelu"), ("layer_norm_eps", 1e-5)):
+        if config.get(key, ours) != ours:
+            raise InputError(f"{name} has {key} {config[key]!r}; our Swin has {ours!r}.")
+    section = section_of(state)
+    settings = {f"{section}.{ours}": config.get(theirs) for theirs, ours in _HF_KEYS.items()}
+    if version_of(state) == 2:
+        settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
+    settings["DATA.IMG_SIZE"] = config.get("image_size")
+    return _present({**settings, **(_from_hf_preprocessor(preprocessor) if preprocessor else {})})
+
+
+def _from_hf_preprocessor(preprocessor: Mapping[str, Any]) -> Settings:
+    def side(size: Any) -> int:
+        return min(filter(None, size.values())) if isinstance(size, Mapping) else size
+
+    crops, normalises = preprocessor.get("do_center_crop"), preprocessor.get("do_normalize", True)
+    settings = {
+        "DATA.MEAN": preprocessor.get("image_mean") if normalises else [0],
+        "DATA.STD": preprocessor.get("image_std") if normalises else [1],
+        "DATA.INTERPOLATION": _PILLOW_FILTERS.get(preprocessor.get("resample", -1)),
+        "TEST.CROP": bool(crops),
+    }
+    if crops:
+        # The half keeps the division from rounding down a pixel.
+        resized = side(preprocessor["size"]) + 0.5
+        settings["TEST.CROP_PCT"] = side(preprocessor["crop_size"]) / resized
+    return settings
+
+
+def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
+    section, settings = section_of(state), {}
+    arguments, recipe = config.get("model_args") or {}, config.get("pretrained_cfg") or config
+    if named := _TIMM_NAME.search(str(config["architecture"])):
+        first_window, window, first_size, size = (int(n) if n else 0 for n in named.groups())
+        settings = {f"{section}.WINDOW_SIZE": window, "DATA.IMG_SIZE": size}
+        if first_window:
+            sides = [min(first_window, first_size // 4 // 2**stage) for stage in range(4)]
+            settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = sides
+    input_size = recipe.get("input_size")
+    given = {
+        f"{section}.WINDOW_SIZE": arguments.get("window_size"),
+        f"{section}.PRETRAINED_WINDOW_SIZES": arguments.get("pretrained_window_sizes"),
+        "DATA.IMG_SIZE": arguments.get("img_size") or (input_size and input_size[1:]),
+        "DATA.MEAN": recipe.get("mean"),
+        "DATA.STD": recipe.get("std"),
+        "DATA.INTERPOLATION": recipe.get("interpolation") or None,
+        "TEST.CROP": False if recipe.get("crop_mode") == "squash" else None,
+        "TEST.CROP_PCT": recipe.get("crop_pct"),
+    }
+    return {**settings, **_present(given)}
+
+
+def _present(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def class_names(described: Mapping[str, Any], count: int) -> list[str] | None:
+    """From a hub folder's config, or a file that we exported. Placeholders are no names."""
+    names = described.get("label_names") or described.get("classes")
+    if isinstance(described.get("id2label"), Mapping):
+        names = [described["id2label"].get(str(index)) for index in range(count)]
+    if not isinstance(names, list) or len(names) != count or None in names:
+        return None
+    return None if str(names[0]) == "LABEL_0" else imagenet.as_synsets(list(map(str, names)))

@@ -1,0 +1,129 @@
+"""Puts weights into a model: exactly for evaluation, or adapted for fine-tuning."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from typing import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from swin.errors import InputError, some_of
+from swin.model.transformer import SwinTransformer, resize_map
+from swin.spec.architecture import Architecture, Size
+from swin.weights import imagenet
+from swin.weights.layouts import State
+from swin.weights.opened import Weights
+
+log = logging.getLogger(__name__)
+
+_HEAD = ("head.weight", "head.bias")
+_STEM = "patch_embed.proj.weight"
+
+
+def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str) -> None:
+    wanted = model.state_dict()
+    problems = []
+    for key in wanted:
+        if key in state and state[key].shape != wanted[key].shape:
+            found, needed = list(state[key].shape), list(wanted[key].shape)
+            problems.append(f"{key} is {found} in the file, but {needed} in the model")
+            break
+    if missing := [key for key in wanted if key not in state]:
+        problems.append(f"the file lacks {some_of(missing, 3)}")
+    if left_over := [key for key in state if key not in wanted]:
+        problems.append(f"the model has no place for {some_of(left_over, 3)}")
+    if problems:
+        raise InputError(
+            f"{name} does not fit the configured model: {'; '.join(problems)}. "
+            "Use the config that it was trained with, or one that leaves MODEL.TYPE, EMBED_DIM, "
+            "DEPTHS and NUM_HEADS to the file, such as finetune."
+        )
+    model.load_state_dict(state)
+
+
+def load_adapted(
+    model: SwinTransformer, classes: Sequence[str], weights: Weights, source: Architecture | None
+) -> list[str]:
+    """`source` is the file's architecture, where its image size is known. Says what was done."""
+    wanted, state = model.state_dict(), dict(weights.state)
+    resized = _resize_positions(state, model.arch, source)
+    lines = []
+    if resized:
+        lines.append(f"resized {len(resized)} position tables")
+    channels = model.arch.in_chans
+    if _STEM in state and state[_STEM].shape[1] != channels:
+        lines.append(f"adapted the stem from {state[_STEM].shape[1]} channels to {channels}")
+        state[_STEM] = _adapt_stem(state[_STEM], channels)
+        resized.append(_STEM)
+
+    rows = head_rows(weights, classes)
+    fresh = {key: wanted[key].clone() for key in _HEAD}
+    if rows and all(
+        key in state and state[key].shape[1:] == wanted[key].shape[1:] for key in _HEAD
+    ):
+        for key in _HEAD:
+            fresh[key][list(rows)] = state[key][list(rows.values())]
+    load_exactly(model, {**state, **fresh}, weights.name)
+
+    head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
+    if len(rows) < len(classes):
+        head = (
+            f"{head}, reset the others" if rows else f"reset the head for {len(classes):,} classes"
+        )
+    return [f"kept {len(wanted) - len(resized) - len(_HEAD)} tensors", *lines, head]
+
+
+def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
+    """For each class that the file knows by name: its place in `classes` -> its row in the file."""
+    names = weights.classes
+    if names is None and any(map(imagenet.is_synset, classes)):
+        names = imagenet.synsets(weights.head_rows)
+    counts = Counter(names or ())
+    row_of = {name: row for row, name in enumerate(names or ()) if counts[name] == 1}
+    teddy = imagenet.TEDDY_BEAR
+    if teddy in classes and teddy not in row_of and names == imagenet.synsets(imagenet.CLASSES_21K):
+        row_of[teddy] = imagenet.TEDDY_BEAR_ROW
+        log.info(
+            f"ImageNet-22k lacks {teddy} (teddy bear). As at Microsoft, it takes row "
+            f"{imagenet.TEDDY_BEAR_ROW}, a garment of a similar name."
+        )
+    return {place: row_of[name] for place, name in enumerate(classes) if name in row_of}
+
+
+def _resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
+    resized = []
+    for key, value in state.items():
+        if key.endswith("relative_position_bias_table"):
+            stage = int(key.split(".")[1])
+            if stage >= len(arch.depths):
+                continue
+            target = _offsets(arch.levels[stage].window)
+            knows = source and stage < len(source.depths)
+            known = _offsets(source.levels[stage].window) if source and knows else None
+        elif key == "absolute_pos_embed":
+            target, known = arch.levels[0].size, source.levels[0].size if source else None
+        else:
+            continue
+        places = value.shape[-2]
+        size = known if known and math.prod(known) == places else (math.isqrt(places),) * 2
+        if size != target and math.prod(size) == places:
+            grid = resize_map(value.reshape(1, *size, -1), target)
+            state[key] = grid.reshape(*value.shape[:-2], -1, value.shape[-1])
+            resized.append(key)
+    return resized
+
+
+def _offsets(window: Size) -> Size:
+    return 2 * window[0] - 1, 2 * window[1] - 1
+
+
+def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
+    """An image whose channels are all alike gives what it gave before."""
+    before = weight.shape[1]
+    if channels < before:
+        return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)
+    taken = torch.arange(channels) % before
+    return weight[:, taken] / torch.bincount(taken)[taken].reshape(-1, 1, 1)

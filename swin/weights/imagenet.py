@@ -1,0 +1,52 @@
+"""ImageNet's class lists, from timm: synsets such as `n01440764`, and their descriptions."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, Sequence
+
+CLASSES_1K, CLASSES_21K = 1000, 21_841
+# ImageNet-22k lacks the teddy bear. Microsoft takes the row of a garment with a similar name.
+TEDDY_BEAR, TEDDY_BEAR_ROW = "n04399382", 5564
+
+
+@functools.lru_cache(maxsize=None)
+def _info(classes: int) -> Any:
+    from timm.data import ImageNetInfo
+
+    # timm's other 22k lists give the wrong rows of Microsoft's head.
+    return ImageNetInfo("imagenet-1k" if classes == CLASSES_1K else "imagenet-21k-goog")
+
+
+def synsets(classes: int) -> list[str] | None:
+    """The usual order of a head of this size, if it is one of ImageNet's."""
+    return _info(classes).label_names()[:classes] if classes in (CLASSES_1K, CLASSES_21K) else None
+
+
+def is_synset(name: str) -> bool:
+    return re.fullmatch(r"n\d{8}", name) is not None
+
+
+def as_synsets(names: Sequence[str]) -> list[str]:
+    """Hugging Face stores descriptions, of which some repeat. Other names stay as they are."""
+    usual = synsets(len(names))
+    if usual:
+        alike = sum(_first_words(a) == _first_words(b) for a, b in zip(names, readable(usual)))
+        if alike > 0.95 * len(names):
+            return usual
+    return list(names)
+
+
+def _first_words(description: str) -> str:
+    return description.split(",")[0].replace("_", " ").lower()
+
+
+def readable(classes: Sequence[str]) -> list[str]:
+    """Descriptions in the place of synsets."""
+    if not any(map(is_synset, classes)):
+        return list(classes)
+    descriptions = _info(CLASSES_1K).label_descriptions(as_dict=True)
+    if not descriptions.keys() >= set(classes):
+        descriptions = {**_info(CLASSES_21K).label_descriptions(as_dict=True), **descriptions}
+    return [descriptions.get(name, name) for name in classes]

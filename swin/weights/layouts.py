@@ -1,0 +1,149 @@
+"""Each library's names for the same tensors. Ours are Microsoft's, called `official` here."""
+
+from __future__ import annotations
+
+import re
+from typing import Dict, Mapping, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+State = Dict[str, Tensor]
+# (our fragment, theirs)
+Renames = Sequence[Tuple[str, str]]
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_BUFFERS = ("relative_position_index", "attn_mask", "relative_coords_table")
+_PARTS = ("query", "key", "value")
+
+_TIMM: Renames = [("head.", "head.fc.")]
+_TORCHVISION: Renames = [
+    ("patch_embed.proj.", "features.0.0."),
+    ("patch_embed.norm.", "features.0.2."),
+    ("mlp.fc1.", "mlp.0."),
+    ("mlp.fc2.", "mlp.3."),
+]
+_HF: Renames = [
+    ("patch_embed.proj.", "embeddings.patch_embeddings.projection."),
+    ("patch_embed.norm.", "embeddings.norm."),
+    ("layers.", "encoder.layers."),
+    ("norm1.", "layernorm_before."),
+    ("norm2.", "layernorm_after."),
+    ("attn.proj.", "attention.output.dense."),
+    ("attn.cpb_mlp.", "attention.self.continuous_position_bias_mlp."),
+    ("attn.", "attention.self."),
+    ("mlp.fc1.", "intermediate.dense."),
+    ("mlp.fc2.", "output.dense."),
+    ("head.", "classifier."),
+]
+# How transformers spells V1 in memory, and on disk.
+_HF_IN_MEMORY: Renames = [
+    *((f"attention.{part[0]}_proj.", f"attention.self.{part}.") for part in _PARTS),
+    ("attention.o_proj.", "attention.output.dense."),
+    ("attention.relative_position_bias.", "attention.self."),
+]
+
+
+def _renamed(state: Mapping[str, Tensor], renames: Renames, back: bool = False) -> State:
+    """Fragments match whole dotted parts. Each rename sees the result of those before it."""
+    renamed = dict(state)
+    for ours, theirs in renames:
+        old, new = (theirs, ours) if back else (ours, theirs)
+        pattern = re.compile(rf"(?<![^.]){re.escape(old)}")
+        renamed = {pattern.sub(new, name): value for name, value in renamed.items()}
+    return renamed
+
+
+def _renumbered(
+    state: Mapping[str, Tensor], pattern: str, prefix: str, times: float, plus: float
+) -> State:
+    """Where a name matches `pattern`, its number n becomes `times * n + plus` inside `prefix`."""
+
+    def replace(found: re.Match[str]) -> str:
+        return prefix.format(int(times * int(found.group(1)) + plus))
+
+    return {re.sub(f"^{pattern}", replace, name): value for name, value in state.items()}
+
+
+def version_of(state: Mapping[str, Tensor]) -> int:
+    return 2 if any(name.endswith("logit_scale") for name in state) else 1
+
+
+def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
+    """Also names the layout that it found. A key that it does not know is left for the caller."""
+    state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
+    if any(name.startswith("features.0.0.") for name in state):
+        return _from_torchvision(state), "torchvision"
+    if any("embeddings.patch_embeddings." in name for name in state):
+        return _from_hf(state), "hf"
+    merges = [name for name in state if ".downsample." in name]
+    is_shifted = merges and not any(name.startswith("layers.0.") for name in merges)
+    if is_shifted or "head.fc.weight" in state:
+        state = _renumbered(
+            state, r"layers\.(\d+)\.downsample\.", "layers.{}.downsample.", 1, -bool(is_shifted)
+        )
+        return _renamed(state, _TIMM, back=True), "timm"
+    return state, "official"
+
+
+def to_timm(state: State) -> State:
+    state = _renumbered(state, r"layers\.(\d+)\.downsample\.", "layers.{}.downsample.", 1, 1)
+    return _renamed(state, _TIMM)
+
+
+def _from_torchvision(state: State) -> State:
+    state = _renamed(state, _TORCHVISION, back=True)
+    state = _renumbered(state, r"features\.(\d*[13579])\.", "layers.{}.blocks.", 0.5, -0.5)
+    state = _renumbered(state, r"features\.(\d*[02468])\.", "layers.{}.downsample.", 0.5, -1)
+    if version_of(state) == 2:  # torchvision zeroes the keys' third of the bias on every call
+        for attention in _owners(state, "qkv.bias"):
+            q_bias, _, v_bias = state.pop(f"{attention}qkv.bias").chunk(3)
+            state.update({f"{attention}q_bias": q_bias, f"{attention}v_bias": v_bias})
+    return state
+
+
+def to_torchvision(state: State) -> State:
+    state = dict(state)
+    for attention in _owners(state, "q_bias"):
+        q_bias, v_bias = state.pop(f"{attention}q_bias"), state.pop(f"{attention}v_bias")
+        state[f"{attention}qkv.bias"] = torch.cat([q_bias, torch.zeros_like(q_bias), v_bias])
+    state = _renumbered(state, r"layers\.(\d+)\.blocks\.", "features.{}.", 2, 1)
+    state = _renumbered(state, r"layers\.(\d+)\.downsample\.", "features.{}.", 2, 2)
+    return _renamed(state, _TORCHVISION)
+
+
+def _from_hf(state: State) -> State:
+    state = {re.sub(r"^swin(v2)?\.", "", name): value for name, value in state.items()}
+    state = _renamed(_renamed(state, _HF_IN_MEMORY), _HF, back=True)
+    state = {re.sub(r"^layernorm\.", "norm.", name): value for name, value in state.items()}
+    for kind in ("weight", "bias"):
+        for attention in _owners(state, f"query.{kind}"):
+            names = [f"{attention}{part}.{kind}" for part in _PARTS]
+            if kind == "bias" and version_of(state) == 2 and names[2] in state:
+                state[f"{attention}q_bias"] = state.pop(names[0])
+                state[f"{attention}v_bias"] = state.pop(names[2])
+            elif len({state[name].shape if name in state else None for name in names}) == 1:
+                state[f"{attention}qkv.{kind}"] = torch.cat([state.pop(name) for name in names])
+    return state
+
+
+def to_hf(state: State) -> State:
+    state = dict(state)
+    for kind in ("weight", "bias"):
+        for attention in _owners(state, f"qkv.{kind}"):
+            for part, value in zip(_PARTS, state.pop(f"{attention}qkv.{kind}").chunk(3)):
+                state[f"{attention}{part}.{kind}"] = value.clone()
+    for attention in _owners(state, "q_bias"):
+        state[f"{attention}query.bias"] = state.pop(f"{attention}q_bias")
+        state[f"{attention}value.bias"] = state.pop(f"{attention}v_bias")
+    prefix = "swinv2." if version_of(state) == 2 else "swin."
+    state = {re.sub(r"^norm\.", "layernorm.", name): value for name, value in state.items()}
+    return {
+        name if name.startswith("classifier.") else prefix + name: value
+        for name, value in _renamed(state, _HF).items()
+    }
+
+
+def _owners(state: State, ending: str) -> list[str]:
+    """What comes before `ending`, in each name that has it."""
+    return [name[: -len(ending)] for name in state if name.endswith(f".{ending}")]

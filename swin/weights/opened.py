@@ -1,0 +1,73 @@
+"""Anyone's weights, opened into one form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping
+
+from torch import Tensor
+
+from swin.errors import DamagedFile, InputError, some_of
+from swin.weights import checkpoint, descriptions, layouts, sources
+from swin.weights.files import read_file
+
+
+@dataclass(frozen=True)
+class Weights:
+    name: str  # as the user typed it
+    state: layouts.State  # under Microsoft's names
+    layout: str
+    settings: descriptions.Settings  # of a foreign file; ours has its whole config
+    classes: list[str] | None
+    checkpoint: checkpoint.Checkpoint | None = None
+
+    @property
+    def head_rows(self) -> int:
+        return len(self.state.get("head.weight", ()))
+
+
+def open_weights(name: str) -> Weights:
+    located = sources.locate(name)
+    try:
+        content = read_file(located.weights)
+    except DamagedFile as error:
+        if "://" not in name:
+            raise
+        located.weights.unlink()  # our own download, so the next try fetches it again
+        raise DamagedFile(str(error).replace(str(located.weights), name)) from None
+    if checkpoint.is_checkpoint(content):
+        checkpoint.checked(content, name)
+        kept = {key: value for key, value in content.items() if key != "backend"}
+        weights = Weights(name, content["model"], "swin", {}, content["classes"], kept)
+    else:
+        weights = _foreign(name, content, located)
+    if spoiled := checkpoint.first_non_finite(weights.state):
+        raise InputError(f"{name}: {spoiled} holds inf or NaN. Use an earlier checkpoint.")
+    return weights
+
+
+def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
+    if not isinstance(content, Mapping):
+        raise InputError(f"{name} holds a {type(content).__name__}, not a state dict.")
+    inner = (
+        content[key] for key in ("model", "state_dict") if isinstance(content.get(key), Mapping)
+    )
+    found = next(inner, content)
+    if others := [
+        k for k, v in found.items() if not (isinstance(k, str) and isinstance(v, Tensor))
+    ]:
+        raise InputError(
+            f"{name} is not a state dict, and has none under `model` or `state_dict`: "
+            f"{some_of(others)} are not tensors."
+        )
+    state, layout = layouts.to_official(found)
+    state = {key: value.float() for key, value in state.items()}
+    settings = descriptions.from_shapes(state, name)
+    if located.config:
+        settings.update(
+            descriptions.from_hub_files(located.config, located.preprocessor, state, name)
+        )
+    elif found is not content:
+        settings.update(descriptions.from_training_file(content, state))
+    classes = descriptions.class_names(located.config or content, len(state.get("head.weight", ())))
+    return Weights(name, state, layout, settings, classes)

@@ -1,0 +1,111 @@
+"""From what a user typed (a file, folder, URL or hub name) to files on this disk."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from swin import disk, host
+from swin.errors import InputError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_DESCRIPTIONS = ("config.json", "preprocessor_config.json")
+_HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)")
+_FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
+
+
+class Located(NamedTuple):
+    weights: Path
+    config: dict[str, Any]  # a hub folder's config.json
+    preprocessor: dict[str, Any]
+
+
+def locate(typed: str) -> Located:
+    if re.match("https?://", typed):
+        return Located(_download(typed), {}, {})
+    path = Path(typed).expanduser()
+    if typed and path.is_dir():
+        return _from_folder(typed, lambda name: path / name if (path / name).is_file() else None)
+    if path.is_file():
+        beside = _DESCRIPTIONS if path.name in _WEIGHT_FILES else ()
+        found = {name: path.with_name(name) for name in beside if path.with_name(name).is_file()}
+        return Located(path, *(_read_json(found.get(name)) for name in _DESCRIPTIONS))
+    hub = _HUB_NAME.fullmatch(typed)
+    if hub and not typed.endswith(_FILE_ENDINGS):
+        return _from_folder(typed, lambda name: _from_hub(hub["name"], name))
+    raise InputError(
+        f"There are no weights at {typed!r}. Give a file, a saved folder, a URL, or a hub name "
+        "such as timm/swin_tiny_patch4_window7_224.ms_in22k."
+    )
+
+
+def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
+    weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
+    if weights:
+        return Located(weights, *(_read_json(get(name)) for name in _DESCRIPTIONS))
+    own = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
+    raise InputError(
+        f"{typed} holds neither {' nor '.join(_WEIGHT_FILES)}."
+        + (f" Name one of its checkpoints: {', '.join(own[:5])}." if own else "")
+    )
+
+
+def _from_hub(repository: str, name: str) -> Path | None:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except LocalEntryNotFoundError as error:
+        # Offline. A cache that holds the weights and their config stands for the whole repository.
+        cached = {
+            n
+            for n in (*_WEIGHT_FILES, "config.json")
+            if _is_path(try_to_load_from_cache(repository, n))
+        }
+        if "config.json" in cached and len(cached) > 1:
+            return None
+        raise _unreachable(repository, error) from None
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # each HTTP library that the hub has used raises its own
+        raise _unreachable(repository, error) from None
+
+
+def _is_path(cached: object) -> bool:
+    return isinstance(cached, str)
+
+
+def _unreachable(repository: str, error: Exception) -> InputError:
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
+    return InputError(
+        f"{repository} is not a file here, and could not be fetched from the Hugging Face hub "
+        f"({cause.rstrip('.')}). Check the name and the network, or give a downloaded folder."
+    )
+
+
+def _download(url: str) -> Path:
+    target = host.cache_folder() / "weights" / hashlib.sha256(url.encode()).hexdigest()[:24]
+    if not target.exists():
+        disk.make_folder(target.parent)
+        try:
+            torch.hub.download_url_to_file(url, str(target), progress=sys.stderr.isatty())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{url} could not be downloaded: {error}.") from None
+    return target
+
+
+def _read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not readable JSON ({error}). Copy it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; found {type(content).__name__}.")
+    return content
