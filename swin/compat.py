@@ -29,10 +29,11 @@ def is_capturing() -> bool:
     return torch.jit.is_tracing() or (_VERSION >= (2, 3) and torch.compiler.is_compiling())
 
 
-def cpu_autocast_enabled() -> bool:
-    return (
-        torch.is_autocast_enabled("cpu") if _VERSION >= (2, 4) else torch.is_autocast_cpu_enabled()
-    )
+def cpu_autocast_dtype() -> torch.dtype | None:
+    """None outside autocast."""
+    if _VERSION >= (2, 4):
+        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
 
 
 def grad_scaler(device: str, init_scale: float) -> torch.amp.GradScaler:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from swin import compat
 from swin.model import native
+from swin.model.basic import Linear
 from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
 from swin.spec.architecture import Architecture
 
@@ -32,7 +33,7 @@ class WindowAttention(nn.Module):
         index = relative_position_index(geometry.window)
         self.register_buffer("relative_position_index", index, persistent=False)
         self._add_parameters(arch, level)
-        self.proj = nn.Linear(geometry.dim, geometry.dim)
+        self.proj = Linear(geometry.dim, geometry.dim, path)
         self.proj_drop = nn.Dropout(dropout)
 
     def _add_parameters(self, arch: Architecture, level: int) -> None:
@@ -99,7 +100,7 @@ class DotProductAttention(WindowAttention):
         offsets = (2 * geometry.window[0] - 1) * (2 * geometry.window[1] - 1)
         self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
         self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn(offsets, self.heads))
-        self.qkv = nn.Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
+        self.qkv = Linear(geometry.dim, 3 * geometry.dim, self.path, bias=arch.qkv_bias)
 
     def project(self, x: Tensor) -> Tensor:
         return self.qkv(x)
@@ -120,7 +121,7 @@ class CosineAttention(WindowAttention):
         self.cpb_mlp = nn.Sequential(
             nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
         )
-        self.qkv = nn.Linear(geometry.dim, 3 * geometry.dim, bias=False)
+        self.qkv = Linear(geometry.dim, 3 * geometry.dim, self.path, bias=False)
         offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(level))
         self.register_buffer("relative_coords_table", offsets, persistent=False)
 

@@ -5,22 +5,11 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.model import native
 from swin.model.attention import CosineAttention, DotProductAttention
+from swin.model.basic import LayerNorm, Linear
 from swin.model.drop import Drop
 from swin.spec.architecture import Architecture
-
-
-class LayerNorm(nn.LayerNorm):
-    def __init__(self, dim: int, path: str) -> None:
-        super().__init__(dim)
-        self.path = path
-
-    def forward(self, input: Tensor) -> Tensor:
-        if native.handles(self.path, input):
-            return native.layer_norm(input, self.weight, self.bias, self.eps)
-        return super().forward(input)
 
 
 class PatchEmbed(nn.Module):
@@ -43,13 +32,13 @@ class Mlp(nn.Module):
     def __init__(self, dim: int, hidden: int, dropout: float, path: str) -> None:
         super().__init__()
         self.path = path
-        self.fc1 = nn.Linear(dim, hidden)
+        self.fc1 = Linear(dim, hidden, path)
         self.act = nn.GELU()
-        self.fc2 = nn.Linear(hidden, dim)
+        self.fc2 = Linear(hidden, dim, path)
         self.drop = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        if native.handles(self.path, x) and self._can_fuse():
+        if native.handles_products(self.path, x) and self._can_fuse():
             return native.mlp(x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias)
         return self.drop(self.fc2(self.drop(self.act(self.fc1(x)))))
 
@@ -58,8 +47,7 @@ class Mlp(nn.Module):
         layers = (self.fc1, self.act, self.fc2)
         return (
             not (self.training and self.drop.p)
-            and not compat.cpu_autocast_enabled()
-            and tuple(map(type, layers)) == (nn.Linear, nn.GELU, nn.Linear)
+            and tuple(map(type, layers)) == (Linear, nn.GELU, Linear)
             and not any(
                 layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
                 for layer in layers
@@ -105,7 +93,7 @@ class PatchMerging(nn.Module):
     def __init__(self, dim: int, post_norm: bool, path: str) -> None:
         super().__init__()
         self.post_norm = post_norm
-        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
+        self.reduction = Linear(4 * dim, 2 * dim, path, bias=False)
         self.norm = LayerNorm(2 * dim if post_norm else 4 * dim, path)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from swin.model.drop import Drop, LayerDropout, ambient_generator
-from swin.model.layers import LayerNorm, PatchEmbed, Resolution
+from swin.model.basic import LayerNorm
+from swin.model.layers import PatchEmbed, Resolution
 from swin.spec.architecture import Architecture
 from swin.spec.drop import DropSchedule
 

@@ -5,8 +5,8 @@
 
 #define MASKED -100.0f
 #define PADDING -1e30f
-#define TILE_ROWS 4
-#define TILE_VECTORS 3
+#define TILE_ROWS 8
+#define TILE_VECTORS (LANES == 16 ? 4 : 3) /* AVX-512 also has twice the registers */
 
 typedef struct {
     long batch, windows, n, heads, dim; /* n tokens in a window; dim channels in a head */
@@ -23,7 +23,7 @@ typedef struct {
 
 INLINE void tile(const int rows, const int vectors, long depth, const float *a, long a_row,
                  long a_column, const float *b, long width, float *out) {
-    vec sum[TILE_ROWS + 2][TILE_VECTORS];
+    vec sum[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int j = 0; j < vectors; j++) sum[i][j] = splat(0.0f);
     for (long k = 0; k < depth; k++) /* unrolling this loop makes GCC spill the sums */
@@ -47,13 +47,16 @@ INLINE void strip(const int step, const int vectors, long rows, long depth, cons
 }
 
 /* out[rows, width] = a[rows, depth] b[depth, width]; `a` has any strides. */
-static void product(long rows, long depth, long width, const float *a, long a_row, long a_column,
+static void small_product(long rows, long depth, long width, const float *a, long a_row, long a_column,
                     const float *b, float *out) {
     for (long j = 0; j < width;) {
-        long left = (width - j) / LANES, vectors = left == 4 ? 2 : MIN(left, TILE_VECTORS);
+        const int tall = LANES == 16 ? TILE_ROWS : 6;
+        long left = (width - j) / LANES, vectors = CEIL_DIV(left, CEIL_DIV(left, TILE_VECTORS));
+        if (TILE_VECTORS == 4 && vectors == 4)
+            strip(6, TILE_VECTORS, rows, depth, a, a_row, a_column, b + j, width, out + j);
         if (vectors == 3) strip(4, 3, rows, depth, a, a_row, a_column, b + j, width, out + j);
-        if (vectors == 2) strip(6, 2, rows, depth, a, a_row, a_column, b + j, width, out + j);
-        if (vectors == 1) strip(6, 1, rows, depth, a, a_row, a_column, b + j, width, out + j);
+        if (vectors == 2) strip(tall, 2, rows, depth, a, a_row, a_column, b + j, width, out + j);
+        if (vectors == 1) strip(tall, 1, rows, depth, a, a_row, a_column, b + j, width, out + j);
         j += vectors * LANES;
     }
 }
@@ -89,7 +92,7 @@ static void pair_products(const Problem *p, Workspace *w, const float *a, const 
     for (long i = 0; i < p->n_up; i += LANES)
         for (long c = 0; c < p->dim_up; c += LANES)
             transpose_block(b + i * p->dim_up + c, p->dim_up, w->turned + c * p->n_up + i, p->n_up);
-    product(p->n, p->dim, p->n_up, a, p->dim_up, 1, w->turned, out);
+    small_product(p->n, p->dim, p->n_up, a, p->dim_up, 1, w->turned, out);
 }
 
 /* Fills q (scaled), k, v and probs for window `at` of the batch. The window's rows of `grad_out`
@@ -140,7 +143,7 @@ static void backward_window(const Problem *p, Workspace *w, const int64_t *token
     const long n = p->n, n_up = p->n_up, channels = p->heads * p->dim;
     float *probs = w->probs, *grad = w->grad_probs;
     read_rows(p, tokens, grad_out, channels, 1.0f, w->grad);
-    product(n, n, p->dim_up, probs, 1, n_up, w->grad, w->result);
+    small_product(n, n, p->dim_up, probs, 1, n_up, w->grad, w->result);
     write_rows(p, tokens, w->result, 1.0f, grad_qkv + 2 * channels, 3 * channels);
 
     pair_products(p, w, w->grad, w->v, grad);
@@ -154,9 +157,9 @@ static void backward_window(const Problem *p, Workspace *w, const int64_t *token
             AT(grad_bias + j) += value;
         }
     }
-    product(n, n, p->dim_up, grad, n_up, 1, w->k, w->result);
+    small_product(n, n, p->dim_up, grad, n_up, 1, w->k, w->result);
     write_rows(p, tokens, w->result, p->scale, grad_qkv, 3 * channels);
-    product(n, n, p->dim_up, grad, 1, n_up, w->q, w->result);
+    small_product(n, n, p->dim_up, grad, 1, n_up, w->q, w->result);
     write_rows(p, tokens, w->result, 1.0f, grad_qkv + channels, 3 * channels);
 }
 
@@ -196,7 +199,7 @@ int attention(long threads, long slots, long batch, long windows, long n, long h
                     backward_window(&p, &w, tokens + window * n, grad_out + start + head * dim,
                                     out + 3 * start + head * dim, grad_bias + job * n * p.n_up);
                 } else {
-                    product(n, n, p.dim_up, w.probs, p.n_up, 1, w.v, w.result);
+                    small_product(n, n, p.dim_up, w.probs, p.n_up, 1, w.v, w.result);
                     write_rows(&p, tokens + window * n, w.result, 1.0f, out + start + head * dim, channels);
                 }
             }
@@ -205,3 +208,5 @@ int attention(long threads, long slots, long batch, long windows, long n, long h
     }
     return failed;
 }
+
+int lanes(void) { return LANES; }

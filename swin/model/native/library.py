@@ -31,7 +31,11 @@ def _instruction_flags() -> list[str]:
         raise _Unavailable("the kernels are for Linux")
     if not {"avx2", "fma"} <= host.cpu_features():
         raise _Unavailable("the kernels are for x86 CPUs with AVX2")
-    return ["-mavx2", "-mfma", "-mtune=haswell"]
+    wide = {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+    sets = {"avx2", "fma"}
+    if wide <= host.cpu_features():
+        sets |= wide | (host.cpu_features() & {"avx512_bf16"})
+    return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
 
 
 def _compile(command: list[str], target: Path) -> None:
@@ -72,8 +76,20 @@ def why_unavailable() -> str | None:
     return library if isinstance(library, str) else None
 
 
+def lanes() -> int:
+    """Floats in one of the kernels' vectors."""
+    return _library().lanes()  # type: ignore[union-attr]
+
+
+@functools.lru_cache(maxsize=None)
+def has_own_products() -> bool:
+    """Chosen by the CPU, never by timing, so that a resumed run rounds as the first did."""
+    is_amd = "sse4a" in host.cpu_features()
+    return is_amd and hasattr(_library(), "product")
+
+
 def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
-    """Tensors must be contiguous. An int is passed as `long`, a float as `double`."""
+    """A tensor is passed as its address, an int as `long`, a float as `double`."""
     converted: list[object] = []
     for value in (torch.get_num_threads(), *arguments):
         if isinstance(value, int):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin import compat
-from swin.model.native.library import call, why_unavailable
+from swin.model.native.library import call, has_own_products, lanes, why_unavailable
 
 # Work is cut into this many shares whatever the thread count, which fixes the order of each sum.
 _SLOTS = 32
@@ -33,6 +33,12 @@ def handles(path: str, x: Tensor) -> bool:
     )
 
 
+def handles_products(path: str, x: Tensor) -> bool:
+    """Under autocast, only our own products can round their inputs to bfloat16."""
+    rounding = compat.cpu_autocast_dtype()
+    return handles(path, x) and (not rounding or (rounding == torch.bfloat16 and has_own_products()))
+
+
 def attention(qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float) -> Tensor:
     """qkv [batch, height, width, 3 * channels] and bias [heads, N, N] -> the attended map."""
     _expect(bias, bias.shape[0], tokens.shape[1], tokens.shape[1])
@@ -45,12 +51,23 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _LayerNorm.apply(x.contiguous(), weight.contiguous(), bias.contiguous(), eps)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not has_own_products():
+        return torch.nn.functional.linear(x, weight, bias)
+    _expect(weight, len(weight), x.shape[-1])
+    if bias is not None:
+        _expect(bias, len(weight))
+    return _Linear.apply(x.contiguous(), weight, bias)
+
+
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
     """Linear, GELU, linear. GELU's output is recomputed in backward rather than stored."""
+    _expect(weight1, len(weight1), x.shape[-1])
     _expect(bias1, len(weight1))
-    rows = x.reshape(-1, x.shape[-1])
-    out = _Mlp.apply(rows, weight1, bias1.contiguous(), weight2, bias2, torch.is_grad_enabled())
-    return out.reshape(*x.shape[:-1], -1)
+    _expect(weight2, len(weight2), len(weight1))
+    _expect(bias2, len(weight2))
+    recording = torch.is_grad_enabled()
+    return _Mlp.apply(x.contiguous(), weight1, bias1.contiguous(), weight2, bias2, recording)
 
 
 def _expect(parameter: Tensor, *shape: int) -> None:
@@ -81,7 +98,7 @@ class _Attention(torch.autograd.Function):
         qkv, bias, tokens, regions = ctx.saved_tensors
         heads, n, _ = bias.shape
         grad_qkv = torch.empty_like(qkv)
-        grad_bias = bias.new_zeros(ctx.slots, heads, n, n + -n % 8)
+        grad_bias = bias.new_zeros(ctx.slots, heads, n, n + -n % lanes())
         inputs = (qkv, bias, tokens, regions, grad.contiguous())
         call("attention", *ctx.sizes, *inputs, grad_qkv, grad_bias)
         return grad_qkv, grad_bias.sum(0)[..., :n], None, None, None
@@ -106,6 +123,47 @@ class _LayerNorm(torch.autograd.Function):
         return (grad_x, *partial.sum(0), None)
 
 
+def product(
+    a: Tensor, b: Tensor, out: Tensor, brief: bool, bias: Tensor | None = None, adds: bool = False
+) -> Tensor:
+    """out = a @ b, plus a bias or plus itself. `brief` rounds a and b to bfloat16."""
+    if not has_own_products():
+        if adds:
+            return out.addmm_(a, b)
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    a, b = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (a, b))
+    bias = None if bias is None else bias.contiguous()
+    sizes = (*out.shape, len(b))
+    call("product", brief, *sizes, a, *a.stride(), b, *b.stride(), bias, adds, out)
+    return out
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.brief = compat.cpu_autocast_dtype() is not None
+        ctx.save_for_backward(x, weight)
+        out = x.new_empty(*x.shape[:-1], len(weight))
+        product(_rows(x), weight.t(), _rows(out), ctx.brief, bias)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), grad = ctx.saved_tensors, _rows(grad)
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = torch.empty_like(x)
+            product(grad, weight, _rows(grad_x), ctx.brief)
+        if ctx.needs_input_grad[1]:
+            grad_weight = product(grad.t(), _rows(x), x.new_empty(weight.shape), ctx.brief)
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
 def _runs(rows: int, hidden: int) -> list[slice]:
     count = max(1, rows // max(_SHORTEST_RUN, _HIDDEN_PER_RUN // hidden))
     length = -(-rows // count)
@@ -117,15 +175,18 @@ class _Mlp(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, recording: bool
     ) -> Tensor:
-        runs = _runs(len(x), len(w1))
+        ctx.brief = brief = compat.cpu_autocast_dtype() is not None
+        out = x.new_empty(*x.shape[:-1], len(w2))
+        rows, out_rows = _rows(x), _rows(out)
+        runs = _runs(len(rows), len(w1))
         stores = recording and any(ctx.needs_input_grad)
-        hidden = x.new_empty(len(x) if stores else 0, len(w1))
-        buffer, out = x.new_empty(runs[0].stop, len(w1)), x.new_empty(len(x), len(w2))
+        hidden = x.new_empty(len(rows) if stores else 0, len(w1))
+        buffer = x.new_empty(runs[0].stop, len(w1))
         for run in runs:
             active = buffer[: run.stop - run.start]
-            before = torch.mm(x[run], w1.t(), out=hidden[run] if stores else active)
+            before = product(rows[run], w1.t(), hidden[run] if stores else active, brief)
             call("gelu", _SLOTS, *active.shape, before, b1, active)
-            torch.addmm(b2, active, w2.t(), out=out[run])
+            product(active, w2.t(), out_rows[run], brief, b2)
         ctx.save_for_backward(x, hidden, w1, b1, w2)
         return out
 
@@ -133,16 +194,15 @@ class _Mlp(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, hidden, w1, b1, w2 = ctx.saved_tensors
-        runs, grad = _runs(len(x), len(w1)), grad.contiguous()
-        buffers = x.new_empty(2, runs[0].stop, len(w1))
         grad_x, grad_w1, grad_w2 = (t.new_empty(t.shape) for t in (x, w1, w2))
-        grad_b1 = x.new_zeros(_SLOTS, len(w1))
+        rows, grad, grad_rows, brief = _rows(x), _rows(grad.contiguous()), _rows(grad_x), ctx.brief
+        runs = _runs(len(rows), len(w1))
+        buffers, grad_b1 = x.new_empty(2, runs[0].stop, len(w1)), x.new_zeros(_SLOTS, len(w1))
         for run in runs:
             active, inner = buffers[:, : run.stop - run.start]
-            torch.mm(grad[run], w2, out=inner)
+            product(grad[run], w2, inner, brief)
             call("gelu_backward", _SLOTS, *inner.shape, hidden[run], b1, active, inner, grad_b1)
-            earlier = int(run.start > 0)  # with beta 0, addmm ignores what the memory held
-            grad_w2.addmm_(grad[run].t(), active, beta=earlier)
-            grad_w1.addmm_(inner.t(), x[run], beta=earlier)
-            torch.mm(inner, w1, out=grad_x[run])
+            product(grad[run].t(), active, grad_w2, brief, adds=run.start > 0)
+            product(inner.t(), rows[run], grad_w1, brief, adds=run.start > 0)
+            product(inner, w1, grad_rows[run], brief)
         return grad_x, grad_w1, grad_b1.sum(0), grad_w2, grad.sum(0), None

@@ -49,7 +49,7 @@ int gelu_backward(long threads, long slots, long rows, long width, const float *
 /* moments[rows, 2] gets each row's mean and inverse standard deviation. */
 int layer_norm(long threads, long slots, long rows, long width, double eps, const float *x,
                const float *weight, const float *bias, float *out, float *moments) {
-    const ivec lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    const ivec lane = lane_numbers();
     FOR_EACH_SLOT FOR_EACH_ROW {
         const float *in = x + row * width;
         vec sum = splat(0.0f), squares = splat(0.0f);

@@ -1,46 +1,72 @@
-/* Eight floats at a time, in the vector extension that GCC and Clang share. */
+/* A register's worth of floats, in the vector extension that GCC and Clang share. */
 #pragma once
+#include <immintrin.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define LANES 8
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
+#define CEIL_DIV(n, step) (((n) + (step) - 1) / (step))
+#define ROUND_UP(n, step) (CEIL_DIV(n, step) * (step))
 #define UNROLL _Pragma("GCC unroll 16")
 
-typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(32), aligned(4), may_alias));
-typedef uint32_t uvec __attribute__((vector_size(32), aligned(4), may_alias));
+/* EACH_LANE(f, n) lists f(lane, n) for every lane. */
+#define EIGHT(f, n, at) f(at, n), f(at + 1, n), f(at + 2, n), f(at + 3, n), \
+                        f(at + 4, n), f(at + 5, n), f(at + 6, n), f(at + 7, n)
+#ifdef __AVX512F__
+#define LANES 16
+#define EACH_LANE(f, n) EIGHT(f, n, 0), EIGHT(f, n, 8)
+#define WIDE(name) _mm512_##name
+#else
+#define LANES 8
+#define EACH_LANE(f, n) EIGHT(f, n, 0)
+#define WIDE(name) _mm256_##name
+#endif
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define AT(pointer) (*(vec *)(pointer))
 
+/* Lane i of the result is lane f(i, n) of a, or counting on, of b. */
 #if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(a, b, f, n) __builtin_shufflevector(a, b, EACH_LANE(f, n))
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#define SHUFFLE(a, b, f, n) __builtin_shuffle(a, b, (ivec){EACH_LANE(f, n)})
+#endif
+#define PARTNER(lane, bit) ((lane) ^ (bit))
+#define LOW_HALVES(lane, bit) ((lane) & (bit) ? LANES + (lane) - (bit) : (lane))
+#define HIGH_HALVES(lane, bit) ((lane) & (bit) ? LANES + (lane) : (lane) + (bit))
+/* For each bit of a lane's number. */
+#if LANES == 16
+#define EACH_BIT(step) step(8) step(4) step(2) step(1)
+#else
+#define EACH_BIT(step) step(4) step(2) step(1)
 #endif
 
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec splat(float x) { return WIDE(set1_ps)(x); }
+
+INLINE ivec lane_numbers(void) { return (ivec){EACH_LANE(PARTNER, 0)}; }
 
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec larger(vec a, vec b) { return WIDE(max_ps)(a, b); }
 
 /* The sum of the lanes, in every lane. */
 INLINE vec lane_sum(vec v) {
-    v += SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3);
-    v += SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5);
-    return v + SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6);
+#define ADD_PARTNER(bit) v += SHUFFLE(v, v, PARTNER, bit);
+    EACH_BIT(ADD_PARTNER)
+    return v;
 }
 
 INLINE vec lane_max(vec v) {
-    v = larger(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
-    v = larger(v, SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
-    return larger(v, SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
+#define TAKE_LARGER(bit) v = larger(v, SHUFFLE(v, v, PARTNER, bit));
+    EACH_BIT(TAKE_LARGER)
+    return v;
 }
 
 /* e^x for x <= 0, within 3e-7 relative; NaN stays NaN. Below e^-50 the result is 0, because
@@ -60,41 +86,38 @@ INLINE vec exp_negative(vec x) {
     return (vec)((ivec)(p * power) & ~(x < -50.0f));
 }
 
-/* An 8 x 8 block; the strides count floats. */
+/* A square block, by swapping each bit of the row's number with that of the lane's. */
 INLINE void transpose_block(const float *from, long from_stride, float *to, long to_stride) {
-    vec r[8], t[8];
-    UNROLL for (int i = 0; i < 8; i++) r[i] = AT(from + i * from_stride);
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        t[i] = SHUFFLE(r[i], r[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-        t[i + 1] = SHUFFLE(r[i], r[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    vec r[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) r[i] = AT(from + i * from_stride);
+#define SWAP_BIT(bit)                                             \
+    UNROLL for (int i = 0; i < LANES; i++) if (!(i & bit)) {      \
+        vec low = SHUFFLE(r[i], r[i + bit], LOW_HALVES, bit);     \
+        r[i + bit] = SHUFFLE(r[i], r[i + bit], HIGH_HALVES, bit); \
+        r[i] = low;                                               \
     }
-    UNROLL for (int i = 0; i < 4; i++) {
-        int low = i / 2 * 4 + i % 2;
-        r[2 * i] = SHUFFLE(t[low], t[low + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-        r[2 * i + 1] = SHUFFLE(t[low], t[low + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        AT(to + i * to_stride) = SHUFFLE(r[i], r[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        AT(to + (i + 4) * to_stride) = SHUFFLE(r[i], r[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-    }
+    EACH_BIT(SWAP_BIT)
+    UNROLL for (int i = 0; i < LANES; i++) AT(to + i * to_stride) = r[i];
 }
 
-/* The first `count` floats at `from`, then zeros. */
+/* The first `count` floats at `from`, then zeros. Memory past them is not touched. */
+#if LANES == 16
+#define FIRST(count) ((count) <= 0 ? 0 : (1 << (count)) - 1)
+#define LOAD_FIRST(from, count) _mm512_maskz_loadu_ps(FIRST(count), from)
+#define STORE_FIRST(to, count, v) _mm512_mask_storeu_ps(to, FIRST(count), v)
+#else
+#define FIRST(count) (__m256i)(lane_numbers() < (int32_t)(count))
+#define LOAD_FIRST(from, count) _mm256_maskload_ps(from, FIRST(count))
+#define STORE_FIRST(to, count, v) _mm256_maskstore_ps(to, FIRST(count), v)
+#endif
+
 INLINE vec load_some(const float *from, long count) {
-    if (count >= LANES) return AT(from);
-    float some[LANES] = {0};
-    memcpy(some, from, count * sizeof(float));
-    return AT(some);
+    return count >= LANES ? AT(from) : (vec)LOAD_FIRST(from, count);
 }
 
 INLINE void store_some(float *to, long count, vec v) {
-    if (count >= LANES) {
-        AT(to) = v;
-    } else {
-        float all[LANES];
-        AT(all) = v;
-        memcpy(to, all, count * sizeof(float));
-    }
+    if (count >= LANES) AT(to) = v;
+    else STORE_FIRST(to, count, v);
 }
 
 /* Runs the body on each vector of a row of `width` floats,

@@ -1,0 +1,25 @@
+# All of Fashion-MNIST, from scratch: swin train --cfg fashion_mnist --data-path DIR_OF_IDX_FILES
+BASE: [base/small_images.yaml]
+PRINT_FREQ: 200
+MODEL:
+  NAME: fashion_mnist
+  DROP_PATH_RATE: 0.05
+  SWIN:
+    PATCH_SIZE: 2
+    IN_CHANS: 1
+    EMBED_DIM: 32
+    DEPTHS: [2, 2]
+    NUM_HEADS: [2, 4]
+    WINDOW_SIZE: 7
+DATA:
+  IMG_SIZE: 28
+  BATCH_SIZE: 128
+TRAIN:
+  EPOCHS: 10
+  WARMUP_EPOCHS: 0.5
+  BASE_LR: 6e-3
+  LR_REFERENCE_BATCH: 0
+  OPTIMIZER:
+    NAME: muon
+AUG:
+  SHIFT: 1

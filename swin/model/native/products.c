@@ -1,0 +1,206 @@
+/* Matrix products for AMD CPUs with AVX-512, on which MKL uses half of each vector.
+   Inputs and results are float32. With `brief` set, the inputs are rounded to bfloat16 as they are
+   packed, two steps of the depth to a word, and the sums stay in float32.
+   Each result is summed in the order of the depth, whatever the threads and the other rows. */
+#include "vector.h"
+
+#ifdef __AVX512BF16__
+
+#define TILE_ROWS 6 /* x 4 vectors: 24 of the 32 registers hold sums */
+#define PANEL 4
+#define BLOCK_ROWS 48
+#define BLOCK_WORDS 256  /* of the depth */
+#define BLOCK_VECTORS 24 /* of the columns; the packed block of b takes 384 KB of the L2 cache */
+#define A_STRIDE (BLOCK_WORDS + LANES)
+
+/* Element (i, k) is at data[i * across + k * along], and one of the two strides is 1. */
+typedef struct {
+    const float *data;
+    long across, along;
+} Operand;
+
+/* The lines of an operand's next block, which are fetched a few at a time between tiles. */
+typedef struct {
+    const float *run;
+    long stride, runs, length, at;
+} Ahead;
+
+/* 16 words that follow one another in the depth, of which `left` steps remain. */
+INLINE vec words_along(const int brief, const float *from, long left) {
+    if (!brief) return load_some(from, left);
+    return (vec)_mm512_cvtne2ps_pbh(load_some(from + LANES, left - LANES), load_some(from, left));
+}
+
+/* One word of the depth for each of `count` neighbours. */
+INLINE vec words_across(const int brief, const float *from, long along, long count, long left) {
+    if (!brief) return load_some(from, count);
+    static const int16_t turns[32] = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    vec second = load_some(from + along, left > 1 ? count : 0);
+    __m512i both = (__m512i)_mm512_cvtne2ps_pbh(second, load_some(from, count));
+    return (vec)_mm512_permutexvar_epi16(_mm512_loadu_si512(turns), both);
+}
+
+/* to[word][vectors * LANES], padded with zeros. */
+INLINE void pack_across(const int brief, Operand x, long count, long depth, long vectors, float *to) {
+    const long steps = 1 + brief, width = vectors * LANES;
+    if (x.across == 1) {
+        for (long k = 0; k < depth; k += steps, to += width)
+            for (long i = 0; i < width; i += LANES) {
+                __builtin_prefetch(x.data + (k + 8) * x.along + i);
+                if (brief) __builtin_prefetch(x.data + (k + 9) * x.along + i);
+                AT(to + i) = words_across(brief, x.data + k * x.along + i, x.along, count - i, depth - k);
+            }
+        return;
+    }
+    for (long i = 0; i < width; i += LANES)
+        for (long k = 0; k < depth; k += steps * LANES) {
+            vec block[LANES];
+            UNROLL for (long j = 0; j < LANES; j++) {
+                const float *from = x.data + (i + j) * x.across + k;
+                __builtin_prefetch(from + LANES * x.across);
+                if (brief) __builtin_prefetch(from + LANES * x.across + LANES);
+                block[j] = words_along(brief, from, i + j < count ? depth - k : 0);
+            }
+            transpose_block((float *)block, LANES, to + k / steps * width + i, width);
+        }
+}
+
+/* to[row][A_STRIDE] */
+INLINE void pack_along(const int brief, Operand x, long count, long depth, float *to) {
+    const long steps = 1 + brief;
+    for (long i = 0; i < ROUND_UP(count, TILE_ROWS); i++)
+        for (long k = 0; k < depth; k += steps * LANES)
+            AT(to + i * A_STRIDE + k / steps) =
+                words_along(brief, x.data + i * x.across + k, i < count ? depth - k : 0);
+}
+
+typedef struct {
+    const float *a, *b, *bias;
+    float *out;
+    long words, rows, columns, stride, adds;
+} Tile;
+
+INLINE void tile(const int brief, const int vectors, const long a_row, const long a_word,
+                 const Tile *t, Ahead *ahead) {
+    vec sum[TILE_ROWS][PANEL];
+    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        UNROLL for (int j = 0; j < vectors; j++) {
+            sum[i][j] = splat(0.0f);
+            __builtin_prefetch(t->out + i * t->stride + j * LANES, 1);
+        }
+    const float *a = t->a, *b = t->b;
+    for (long done = 0; done < t->words;) {
+        if (ahead->runs > 0) {
+            __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+            __builtin_prefetch(ahead->run + ahead->at + LANES, 0, 2);
+            if ((ahead->at += 2 * LANES) >= ahead->length)
+                ahead->at = 0, ahead->run += ahead->stride, ahead->runs--;
+        }
+        for (long end = MIN(done + 16, t->words); done < end; done++, a += a_word, b += vectors * LANES)
+            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+                vec x = splat(a[i * a_row]);
+                UNROLL for (int j = 0; j < vectors; j++) {
+                    vec y = AT(b + j * LANES);
+                    sum[i][j] = brief ? _mm512_dpbf16_ps(sum[i][j], (__m512bh)x, (__m512bh)y)
+                                      : _mm512_fmadd_ps(x, y, sum[i][j]);
+                }
+            }
+    }
+    UNROLL for (int j = 0; j < vectors; j++) {
+        const long count = t->columns - j * LANES;
+        const vec bias = t->bias ? load_some(t->bias + j * LANES, count) : splat(0.0f);
+        UNROLL for (int i = 0; i < TILE_ROWS; i++)
+            if (i < t->rows) {
+                float *out = t->out + i * t->stride + j * LANES;
+                vec before = t->adds ? load_some(out, count) : bias;
+                store_some(out, count, sum[i][j] + before);
+            }
+    }
+}
+
+#define TILE_OF(name, brief, a_row, a_word)                               \
+    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) { \
+        if (t->columns > 3 * LANES) tile(brief, 4, a_row, a_word, t, a);  \
+        else if (t->columns > 2 * LANES) tile(brief, 3, a_row, a_word, t, a); \
+        else if (t->columns > LANES) tile(brief, 2, a_row, a_word, t, a); \
+        else tile(brief, 1, a_row, a_word, t, a);                         \
+    }
+TILE_OF(tile_along, 0, A_STRIDE, 1)
+TILE_OF(tile_across, 0, 1, BLOCK_ROWS)
+TILE_OF(brief_tile_along, 1, A_STRIDE, 1)
+TILE_OF(brief_tile_across, 1, 1, BLOCK_ROWS)
+
+INLINE Operand from(Operand x, long i, long k) {
+    return (Operand){x.data + i * x.across + k * x.along, x.across, x.along};
+}
+
+/* The size of even parts, in whole units, when none may be above `most`. */
+INLINE long even_part(long size, long most, long unit) {
+    return ROUND_UP(CEIL_DIV(size, CEIL_DIV(size, most)), unit);
+}
+
+/* One thread's rectangle of the result. */
+INLINE void rectangle(const int brief, Operand a, Operand b, long rows, long columns, long depth,
+                      const float *bias, long adds, float *out, long stride, float *packed_a,
+                      float *packed_b) {
+    const long steps = 1 + brief, deep = even_part(depth, steps * BLOCK_WORDS, steps * LANES);
+    const long panel = even_part(columns, PANEL * LANES, LANES), along = a.along == 1;
+    for (long k = 0; k < depth; k += deep) {
+        const long now = MIN(deep, depth - k);
+        for (long j = 0; j < columns; j += panel) {
+            const long count = MIN(panel, columns - j);
+            pack_across(brief, from(b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS);
+        }
+        for (long top = 0; top < rows; top += BLOCK_ROWS) {
+            const long high = MIN(BLOCK_ROWS, rows - top), wraps = top + high == rows;
+            if (along) pack_along(brief, from(a, top, k), high, now, packed_a);
+            else pack_across(brief, from(a, top, k), high, now, BLOCK_ROWS / LANES, packed_a);
+            const float *next = (wraps ? from(a, 0, k + now) : from(a, top + high, k)).data;
+            Ahead ahead = along ? (Ahead){next, a.across, BLOCK_ROWS, now, 0}
+                                : (Ahead){next, a.along, now, BLOCK_ROWS, 0};
+            for (long i = 0; i < high; i += TILE_ROWS)
+                for (long j = 0; j < columns; j += panel) {
+                    Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS,
+                              bias ? bias + j : NULL, out + (top + i) * stride + j,
+                              CEIL_DIV(now, steps), high - i, MIN(panel, columns - j), stride, adds || k};
+                    if (brief) (along ? brief_tile_along : brief_tile_across)(&t, &ahead);
+                    else (along ? tile_along : tile_across)(&t, &ahead);
+                }
+        }
+    }
+}
+
+/* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or
+   else plus bias[columns] if there is one. Returns 1 when memory runs out. */
+int product(long threads, long brief, long rows, long columns, long depth, const float *a_data,
+            long a_row, long a_step, const float *b_data, long b_step, long b_column,
+            const float *bias, long adds, float *out) {
+    const Operand a = {a_data, a_row, a_step}, b = {b_data, b_column, b_step};
+    /* Each rectangle packs its own operands, so the threads divide the longer side. */
+    long across = CEIL_DIV(columns, BLOCK_VECTORS * LANES), down = 1;
+    while (across * down % threads)
+        if (rows / down > columns / across) down++;
+        else across++;
+    const long wide = ROUND_UP(CEIL_DIV(columns, across), LANES);
+    const long high = ROUND_UP(CEIL_DIV(rows, down), TILE_ROWS);
+    int failed = 0;
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+    {
+        static _Thread_local float *memory; /* kept, so that it stays in this core's cache */
+        const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_VECTORS + PANEL) * LANES;
+        failed = !(memory = memory ? memory : scratch(a_size + b_size));
+#pragma omp for schedule(static)
+        for (long job = 0; job < across * down; job++) {
+            const long i = job / across * high, j = job % across * wide;
+            if (failed || i >= rows || j >= columns) continue;
+#define RECTANGLE(brief)                                                                           \
+    rectangle(brief, from(a, i, 0), from(b, j, 0), MIN(high, rows - i), MIN(wide, columns - j),    \
+              depth, bias ? bias + j : NULL, adds, out + i * columns + j, columns, memory, memory + a_size)
+            if (brief) RECTANGLE(1);
+            else RECTANGLE(0);
+        }
+    }
+    return failed;
+}
+#endif
