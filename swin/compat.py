@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from typing import Any, ContextManager
 
 import torch
 
@@ -34,6 +36,14 @@ def cpu_autocast_dtype() -> torch.dtype | None:
     if _VERSION >= (2, 4):
         return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def without_autocast(device: str) -> ContextManager[Any]:
+    if _VERSION >= (2, 4):
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    else:
+        is_on = device in ("cpu", "cuda")
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def grad_scaler(device: str, init_scale: float) -> torch.amp.GradScaler:

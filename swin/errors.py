@@ -19,6 +19,14 @@ class DeviceMissing(InputError):
         self.reason = reason
 
 
+class WorkerDied(RunError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A loader worker died, most often because the system ran out of memory. Lower "
+            "DATA.NUM_WORKERS; with 0, the cause shows directly. What was saved before is intact."
+        )
+
+
 class DamagedFile(InputError):
     """A weights file is cut short or fails its checksum."""
 

@@ -198,7 +198,7 @@ def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = Fa
 def worker_count(cfg: CfgNode, device: str, split: Split, ranks_on_node: int) -> int:
     if origin_of(cfg, "DATA.NUM_WORKERS"):
         return cfg.DATA.NUM_WORKERS
-    cores = host.cores() // ranks_on_node
+    cores = max(1, host.cores() // ranks_on_node)
     if device != "cpu":
         return min(cfg.DATA.NUM_WORKERS, max(1, cores - 1))
     # Here a worker takes a core from the model, whose threads then all wait for that one.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-# A tensor that should be all but zero is judged against this share of the largest one.
-_FLOOR = 1e-3
+# A tensor in which large terms all but cancel is judged against this share of the largest one.
+_FLOOR = 0.05
 
 
 class Target(NamedTuple):

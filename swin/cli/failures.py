@@ -11,7 +11,7 @@ import sys
 import time
 
 from swin.cli import console
-from swin.errors import InputError, RunError
+from swin.errors import InputError, RunError, WorkerDied
 
 _AGAIN = "The same command goes on from the last checkpoint."
 _MEMORY = (
@@ -22,12 +22,9 @@ _MEMORY = (
 _KNOWN = {
     r"out of memory|can't allocate memory|not enough memory|bad_alloc": _MEMORY,
     r"shared memory|torch_shm|\(shm\)": (
-        f"Loader workers ran out of shared memory. Enlarge /dev/shm, or lower DATA.NUM_WORKERS. {_AGAIN}"
+        "Loader workers ran out of shared memory. Enlarge /dev/shm, or lower DATA.NUM_WORKERS."
     ),
-    r"DataLoader worker \(pid": (
-        "A loader worker died, most often because the system ran out of memory. "
-        f"Lower DATA.NUM_WORKERS; with 0, the cause shows directly. {_AGAIN}"
-    ),
+    r"DataLoader worker \(pid": str(WorkerDied()),
     r"Connection (closed|reset) by (remote )?peer|gloo/transport|NCCL.*remote process": (
         f"Another rank has failed or was killed, so this one stops. {_AGAIN}"
     ),

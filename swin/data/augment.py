@@ -108,7 +108,10 @@ class Augmenter:
         spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
         image = photo.decode(self.preprocessing.channels, spare)
         scale = image.width / photo.width
-        left, top = int(left * scale), int(top * scale)
+        left, top = (
+            min(round(left * scale), image.width - 1),
+            min(round(top * scale), image.height - 1),
+        )
         right = min(image.width, left + max(1, round(width * scale)))
         bottom = min(image.height, top + max(1, round(height * scale)))
         return _resize_crop(image.crop((left, top, right, bottom)), size, interpolation)

@@ -8,6 +8,7 @@ from typing import Any, Callable, Generator, Generic, Iterable, TypeVar
 from torch.utils.data import DataLoader, Dataset
 
 from swin import host
+from swin.errors import WorkerDied
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -55,5 +56,7 @@ def in_order(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:
         yield from results
+    except (EOFError, ConnectionError, FileNotFoundError):  # it died while handing a batch over
+        raise WorkerDied from None
     finally:
         results._shutdown_workers()  # type: ignore[attr-defined]

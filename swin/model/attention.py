@@ -140,4 +140,6 @@ class CosineAttention(WindowAttention):
         return F.normalize(x, dim=-1, eps=eps)
 
     def bias_table(self) -> Tensor:
-        return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))
+        # Near 16, bfloat16 has steps of 1/16, which would move a probability by 6%.
+        with compat.without_autocast(self.relative_coords_table.device.type):
+            return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))

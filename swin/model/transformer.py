@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.basic import LayerNorm
+from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.layers import PatchEmbed, Resolution
 from swin.spec.architecture import Architecture
 from swin.spec.drop import DropSchedule

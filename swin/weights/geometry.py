@@ -47,8 +47,8 @@ def _options(arch: Architecture, layout: str) -> Iterator[str]:
     for option, (is_used, layouts) in lacking.items():
         if is_used and layout in layouts:
             yield f"it has no option like {option}"
-    if layout != "hf" and any(side % arch.patch_size for side in arch.img_size):
-        yield "it does not pad an image that the patch size does not divide"
+    if any(side % arch.patch_size for side in arch.img_size):
+        yield "it rounds down the map of an image that the patch size does not divide"
 
 
 def _windows(arch: Architecture, level: Level, is_last: bool, layout: str) -> str | None:

@@ -36,7 +36,9 @@ def handles(path: str, x: Tensor) -> bool:
 def handles_products(path: str, x: Tensor) -> bool:
     """Under autocast, only our own products can round their inputs to bfloat16."""
     rounding = compat.cpu_autocast_dtype()
-    return handles(path, x) and (not rounding or (rounding == torch.bfloat16 and has_own_products()))
+    return handles(path, x) and (
+        not rounding or (rounding == torch.bfloat16 and has_own_products())
+    )
 
 
 def attention(qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float) -> Tensor:

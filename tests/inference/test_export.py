@@ -1,0 +1,164 @@
+import dataclasses
+import json
+import random
+
+import onnxruntime
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import swin as package
+from swin.data.preprocess import Preprocessing
+from swin.errors import InputError, RunError
+from swin.inference import export_onnx
+from swin.inference.export import Exported, export
+from swin.model import SwinTransformer
+from swin.spec.architecture import Architecture
+from tests.model.test_paths import random_architecture
+from tests.support import randomised, relative, swin
+from tests.weights.peers import BUILDERS, logits_of
+from tests.weights.test_import import ARCH
+
+
+def exported(arch, layout, out):
+    model = randomised(SwinTransformer(arch)).eval()
+    preprocessing = Preprocessing(
+        arch.img_size, arch.in_chans, (0.5,) * arch.in_chans, (0.2,) * arch.in_chans
+    )
+    export(
+        Exported(model, [f"class {n}" for n in range(arch.num_classes)], preprocessing, {}),
+        layout,
+        out,
+    )
+    return model
+
+
+def in_its_library(arch, layout, path):
+    if layout == "hf":
+        model, info = transformers.AutoModelForImageClassification.from_pretrained(
+            path, output_loading_info=True
+        )
+        assert not any(info.values())
+        return model
+    model = BUILDERS[layout](arch)
+    model.load_state_dict(torch.load(path, weights_only=True))
+    return model
+
+
+def any_geometry(version, seed):
+    rng = random.Random(seed)
+    height, stages = rng.choice([16, 24, 30, 32, 40, 48, 64]), rng.randint(1, 3)
+    return Architecture(
+        version,
+        (height, rng.choice([height, height, 32, 56])),
+        num_classes=4,
+        embed_dim=8,
+        depths=(rng.choice([1, 2, 2, 2]) if stages > 1 else 2,) * stages,
+        num_heads=(2,) * stages,
+        window_size=rng.choice([2, 3, 4, 4]),
+        mlp_ratio=rng.choice([2.0, 4.0]),
+        qkv_bias=rng.random() < 0.8,
+        pretrained_window_sizes=(6,) * stages if version == 2 and rng.random() < 0.3 else (),
+    )
+
+
+@pytest.mark.parametrize("layout", BUILDERS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_is_not_refused_loads_strictly_and_gives_our_logits(tmp_path, layout, version):
+    written = 0
+    for seed in range(-1, 40):
+        arch = (
+            any_geometry(version, seed) if seed >= 0 else dataclasses.replace(ARCH, version=version)
+        )
+        try:
+            ours = exported(arch, layout, tmp_path / str(seed))
+        except InputError:
+            assert seed >= 0 and not (tmp_path / str(seed)).exists()
+            continue
+        images, written = torch.randn(2, 3, *arch.img_size), written + 1
+        theirs = in_its_library(arch, layout, tmp_path / str(seed))
+        assert relative(logits_of(theirs, images), ours(images)) < 1e-5, arch
+    assert written >= 10
+
+
+@pytest.mark.parametrize("layout", ["official", "timm", "torchvision", "hf"])
+def test_a_model_that_the_target_cannot_represent_is_refused(project, tmp_path, layout):
+    project.train("--max-steps", 1, opts=["MODEL.SWIN.APE", True, "DATA.IMG_SIZE", 40]).ok()
+    command = ["export", "--checkpoint", project.folder() / "last.pth", "--format", layout]
+    swin(*command, "--out", tmp_path / "out").refused(
+        "cannot pad" if layout == "official" else "APE"
+    )
+
+
+def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, tmp_path):
+    swin("export", "--checkpoint", best, "--format", "official", "--out", tmp_path / "a.pth").ok()
+    state = torch.load(tmp_path / "a.pth", weights_only=True)["model"]
+    assert [name for name in state if name.endswith("attn_mask")] == ["layers.0.blocks.1.attn_mask"]
+    assert state["layers.2.blocks.0.attn.relative_position_index"].shape == (4, 4)
+    again = swin("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
+    assert again == swin("eval", "--checkpoint", best, "--json").json()
+    swin("export", "--checkpoint", best, "--format", "official", "--out", best).refused("overwrite")
+
+
+@pytest.mark.parametrize("crops", [True, False])
+def test_transformers_preprocesses_an_exported_model_as_we_do(project, images, tmp_path, crops):
+    project.train("--max-steps", 4, opts=["DATA.IMG_SIZE", 64, "TEST.CROP", crops]).ok()
+    last, out, path = project.folder() / "last.pth", tmp_path / "hf", min(images.glob("val/red/*"))
+    swin("export", "--checkpoint", last, "--format", "hf", "--out", out).ok()
+    ours, again = (
+        swin("predict", "--checkpoint", source, path, "--json").json() for source in (last, out)
+    )
+    theirs = transformers.pipeline("image-classification", out)(Image.open(path))
+    assert again == ours
+    assert {p["label"]: p["score"] for p in theirs} == pytest.approx(
+        {p["label"]: p["probability"] for p in ours["predictions"]}, abs=1e-3
+    )
+
+
+def test_onnx_through_the_command(best, tmp_path):
+    swin("export", "--checkpoint", best, "--format", "onnx", "--out", tmp_path / "a.onnx").ok()
+    session, images = onnxruntime.InferenceSession(tmp_path / "a.onnx"), torch.randn(5, 3, 32, 32)
+    logits = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    assert relative(logits, package.load_model(best)(images)) < 1e-5
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["classes"]) == ["blue", "green", "red"]
+    assert json.loads(metadata["preprocessing"])["std"] == [0.229, 0.224, 0.225]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_onnx_of_a_padded_model_with_random_weights(tmp_path, version):
+    arch = dataclasses.replace(
+        random_architecture(0),
+        version=version,
+        img_size=(23, 38),
+        depths=(2, 1),
+        num_heads=(1, 1),
+        window_size=3,
+    )
+    model, images = (
+        exported(arch, "onnx", tmp_path / "a.onnx"),
+        torch.randn(4, *arch.boundary_shapes[0]),
+    )
+    logits = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(
+        None, {"images": images.numpy()}
+    )[0]
+    assert relative(torch.from_numpy(logits), model(images)) < 1e-5
+
+
+def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypatch):
+    capture, forward = export_onnx._capture, SwinTransformer.forward
+
+    def faulty(model, example):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                SwinTransformer, "forward", lambda self, images: forward(self, images).flip(0)
+            )
+            return capture(model, example)
+
+    monkeypatch.setattr(export_onnx, "_capture", faulty)
+    with pytest.raises(RunError, match="at batch 3"):
+        exported(
+            dataclasses.replace(ARCH, depths=(1,), num_heads=(1,)), "onnx", tmp_path / "a.onnx"
+        )
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,154 @@
+"""Every fast path against the plain one."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from swin import host
+from swin.checking.compare import Target, compare
+from swin.model import SwinTransformer, native
+from swin.model.native import library, operations
+from swin.spec.architecture import Architecture
+from tests.support import ROOT, assert_equal, randomised, relative
+
+needs_kernels = pytest.mark.skipif(bool(native.why_unavailable()), reason="no compiled kernels")
+
+
+def random_architecture(seed):
+    rng = random.Random(seed)
+    stages, heads = rng.randint(1, 3), rng.choice([1, 2, 3])
+    return Architecture(
+        version=rng.choice([1, 2]),
+        img_size=(rng.randint(4, 45), rng.randint(4, 45)),
+        patch_size=rng.choice([2, 3, 4]),
+        in_chans=rng.choice([1, 3, 5]),
+        num_classes=5,
+        embed_dim=heads * rng.choice([5, 8, 17, 32]),
+        depths=(2,) * stages,
+        num_heads=(heads,) * stages,
+        window_size=rng.choice([2, 3, 4, 7, 9]),
+        mlp_ratio=rng.choice([1.5, 4.0]),
+        qkv_bias=rng.random() < 0.7,
+        qk_scale=rng.choice([None, 0.3]),
+        ape=rng.random() < 0.3,
+        patch_norm=rng.random() < 0.7,
+    )
+
+
+def errors(arch, path, target=None):
+    plain, fast = (randomised(SwinTransformer(arch, path=name)) for name in ("plain", path))
+    images = torch.randn(2, *arch.boundary_shapes[0], generator=torch.Generator().manual_seed(0))
+    return compare(plain, [images], target or Target(), fast)
+
+
+@pytest.fixture(params=["this CPU", "AVX2", "own products"])
+def instruction_set(request, monkeypatch):
+    features = host.cpu_features()
+    if request.param == "AVX2":
+        features = features & {"avx2", "fma"}
+    elif request.param == "own products":
+        if "avx512_bf16" not in features:
+            pytest.skip("no AVX-512")
+        features = features | {"sse4a"}
+    monkeypatch.setattr(host, "cpu_features", lambda: features)
+    forget_library()
+    yield
+    forget_library()
+
+
+def forget_library():
+    library._library.cache_clear()
+    library.has_own_products.cache_clear()
+
+
+@needs_kernels
+def test_kernels_on_any_shape(instruction_set):
+    assert native.why_unavailable() is None
+    for seed in range(12):
+        assert max(errors(random_architecture(seed), "native")) < 1e-4, seed
+
+
+@needs_kernels
+def test_kernels_under_bfloat16(instruction_set):
+    target = Target(autocast=lambda: torch.autocast("cpu", torch.bfloat16))
+    arch = Architecture(1, (32, 32), embed_dim=32, depths=(2,), num_heads=(2,), window_size=4)
+    found = errors(arch, "native", target)
+    assert 1e-4 < found.forward < 0.02 and found.backward < 0.05
+
+
+@pytest.mark.parametrize("path", ["gather", "fused"])
+@pytest.mark.parametrize("seed", range(6))
+def test_torch_paths_on_any_shape(path, seed):
+    assert max(errors(random_architecture(seed), path)) < 1e-4
+
+
+@needs_kernels
+def test_products_of_any_shape_stride_and_thread_count(instruction_set):
+    rng, threads = random.Random(0), torch.get_num_threads()
+    for _ in range(60):
+        rows, columns, depth = (rng.choice([1, 2, 7, 48, 65, 400, 1100]) for _ in range(3))
+        a = torch.randn(rows, depth) if rng.random() < 0.5 else torch.randn(depth, rows).t()
+        b = torch.randn(depth, columns) if rng.random() < 0.5 else torch.randn(columns, depth).t()
+        brief = library.has_own_products() and rng.random() < 0.5
+        start, bias = torch.randn(rows, columns), rng.choice([None, torch.randn(columns)])
+        adds = bias is None and rng.random() < 0.5
+        left, right = (m.bfloat16().double() if brief else m.double() for m in (a, b))
+        expected = left @ right + (start if adds else 0 if bias is None else bias)
+        torch.set_num_threads(rng.choice([1, 2, 3]))
+        found = operations.product(a, b, start.clone(), brief, bias, adds)
+        torch.set_num_threads(threads)
+        assert (found - expected).abs().max() < 1e-5 * depth, (rows, columns, depth)
+
+
+@needs_kernels
+def test_a_long_input_takes_the_mlp_in_several_runs():
+    arch = Architecture(1, (128, 128), 2, embed_dim=32, depths=(1,), num_heads=(1,), window_size=4)
+    assert len(operations._runs(2 * 64 * 64, 128)) > 1
+    assert max(errors(arch, "native")) < 1e-4
+
+
+@pytest.mark.parametrize("path", ["native", "gather"])
+def test_gradients_repeat_to_the_bit_on_several_threads(path):
+    arch = Architecture(1, (56, 56), embed_dim=96, depths=(2,), num_heads=(24,), num_classes=3)
+    model, images = randomised(SwinTransformer(arch, path=path)), torch.randn(2, 3, 56, 56)
+    threads, runs = torch.get_num_threads(), []
+    torch.set_num_threads(4)
+    for _ in range(3):
+        model.zero_grad()
+        model(images).square().sum().backward()
+        runs.append({name: parameter.grad for name, parameter in model.named_parameters()})
+    torch.set_num_threads(threads)
+    assert_equal(runs[0], runs[1])
+    assert_equal(runs[0], runs[2])
+
+
+def test_feature_maps_at_another_size_than_the_configured():
+    arch = Architecture(
+        2, (32, 32), embed_dim=8, depths=(2, 2, 2), num_heads=(1, 1, 1), window_size=4
+    )
+    maps = SwinTransformer(arch).forward_features(torch.randn(2, 3, 50, 70))
+    assert [tuple(m.shape) for m in maps] == [(2, 8, 13, 18), (2, 16, 7, 9), (2, 32, 4, 5)]
+
+
+def test_v2_is_finite_on_a_map_of_one_token():
+    arch = Architecture(2, (8, 8), embed_dim=8, depths=(2, 2), num_heads=(1, 1))
+    assert randomised(SwinTransformer(arch))(torch.randn(2, 3, 8, 8)).isfinite().all()
+
+
+def test_a_hook_inside_the_mlp_is_not_bypassed():
+    arch = Architecture(1, (8, 8), embed_dim=8, depths=(1,), num_heads=(1,))
+    model, images, seen = SwinTransformer(arch), torch.randn(1, 3, 8, 8), []
+    before = model(images)
+    model.layers[0].blocks[0].mlp.fc1.register_forward_hook(lambda *args: seen.append(1))
+    assert relative(model(images), before) < 1e-5 and seen == [1]
+
+
+def test_training_without_a_compiler_says_so(project, tmp_path):
+    environment = {**os.environ, "CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "swin", *project.command("--max-steps", 1)]
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "with torch operations only (" in done.stdout, done.stderr

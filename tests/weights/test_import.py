@@ -1,0 +1,202 @@
+import argparse
+import dataclasses
+import functools
+import http.server
+import shutil
+import threading
+import types
+
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+from yacs.config import CfgNode
+
+import swin as package
+from swin.spec.architecture import Architecture
+from tests.support import V2, randomised, relative, swin
+from tests.weights.peers import BUILDERS, hf_model, logits_of, timm_model
+
+ARCH = Architecture(
+    1, (64, 64), num_classes=3, embed_dim=8, depths=(2, 2, 2), num_heads=(1, 2, 2), window_size=4
+)
+IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+TIMM_NAME = "swin_tiny_patch4_window7_224"
+
+
+@pytest.mark.parametrize("library", BUILDERS)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
+def test_logits_match_the_library_that_saved_them(tmp_path, tiny, library, version, prefix):
+    theirs = randomised(BUILDERS[library](dataclasses.replace(ARCH, version=version)))
+    state = {prefix + name: value.clone() for name, value in theirs.state_dict().items()}
+    path = tmp_path / ("weights.pth" if prefix else "weights.safetensors")
+    torch.save({"state_dict": state}, path) if prefix else save_file(state, path)
+    cfg = package.load_config(tiny, ["DATA.IMG_SIZE", 64, *V2 * (version == 2)])
+    assert relative(package.load_model(path, cfg)(IMAGES), logits_of(theirs, IMAGES)) < 1e-5
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_folder_brings_its_architecture_names_and_preprocessing(tmp_path, images, version):
+    theirs = randomised(
+        hf_model(dataclasses.replace(ARCH, version=version), ["red", "blue", "green"])
+    )
+    processor = transformers.ViTImageProcessorPil(
+        size={"height": 64, "width": 64}, image_std=[0.2, 0.3, 0.4]
+    )
+    theirs.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    path = min(images.glob("val/red/*"))
+    expected = (
+        theirs(**processor(Image.open(path), return_tensors="pt")).logits.softmax(1)[0].tolist()
+    )
+    found = swin("predict", "--checkpoint", tmp_path, path, "--json").json()["predictions"]
+    assert {p["label"]: p["probability"] for p in found} == pytest.approx(
+        dict(zip(["red", "blue", "green"], expected)), abs=1e-5
+    )
+    assert (
+        swin("eval", "--checkpoint", tmp_path, "--data-path", images, "--json").json()["images"]
+        == 101
+    )
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub cache that holds a narrow Swin-T with ImageNet's head, as timm publishes it."""
+    model = randomised(timm.create_model(TIMM_NAME, embed_dim=6, depths=(2, 2, 2, 2))).eval()
+    repository = tmp_path / "hub" / f"models--timm--{TIMM_NAME}.ms_in22k"
+    snapshot = repository / "snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    timm.models._hub.save_for_hf(model, snapshot, safe_serialization=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    return model
+
+
+def test_a_hub_name_predicts_as_timm_does_with_imagenets_names(hub, images):
+    path = min(images.glob("val/red/*"))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(hub))
+    probability, index = hub(transform(Image.open(path))[None]).softmax(1)[0].max(0)
+    best = swin("predict", "--checkpoint", f"timm/{TIMM_NAME}.ms_in22k", path, "--json").json()[
+        "predictions"
+    ][0]
+    assert best["label"] == timm.data.ImageNetInfo().index_to_description(int(index))
+    assert best["probability"] == pytest.approx(probability.item(), rel=1e-4)
+    swin("predict", "--checkpoint", "timm/absent", path).refused("timm/absent", "hub")
+
+
+def test_finetune_takes_its_model_from_the_hub_and_resumes_without_it(hub, images, tmp_path):
+    command = [
+        "train",
+        "--cfg",
+        "finetune",
+        "--data-path",
+        images,
+        "--output",
+        tmp_path,
+        "--batch-size",
+        2,
+    ]
+    assert "reset the head for 3 classes" in swin(*command, "--max-steps", 1).ok().out
+    shutil.rmtree(tmp_path / "hub")
+    assert "after step 1" in swin(*command, "--max-steps", 2).ok().out
+
+
+def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(
+        "swin.weights.sources.host", types.SimpleNamespace(cache_folder=lambda: tmp_path)
+    )
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=best.parent)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            scores = swin("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
+            swin("eval", "--checkpoint", f"{url}/absent.pth").refused("404")
+        finally:
+            server.shutdown()
+    assert scores == swin("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
+    assert scores == swin("eval", "--checkpoint", best, "--json").json()
+
+
+@pytest.mark.parametrize("key", ["model", "state_dict"])
+def test_a_pickled_config_opens_and_is_used(best, images, tmp_path, key):
+    config = CfgNode({"DATA": {"IMG_SIZE": 32}, "MODEL": {"SWIN": {"WINDOW_SIZE": 4}}})
+    state = torch.load(best, weights_only=True)["model"]
+    state["layers.0.blocks.1.attn_mask"] = torch.zeros(1)
+    torch.save({key: state, "config": config, "epoch": 3}, tmp_path / "theirs.pth")
+    scores = swin(
+        "eval", "--checkpoint", tmp_path / "theirs.pth", "--data-path", images, "--json"
+    ).json()
+    assert scores == swin("eval", "--checkpoint", best, "--json").json()
+
+
+def test_timms_training_file_opens(tmp_path):
+    theirs = randomised(timm_model(ARCH))
+    arguments = argparse.Namespace(img_size=64, model_kwargs={"window_size": 4})
+    torch.save(
+        {"state_dict": theirs.state_dict(), "args": arguments, "arch": TIMM_NAME},
+        tmp_path / "a.pth.tar",
+    )
+    assert relative(package.load_model(tmp_path / "a.pth.tar")(IMAGES), theirs(IMAGES)) < 1e-5
+
+
+class Other:
+    pass
+
+
+def without(key):
+    return lambda state: {name: value for name, value in state.items() if name != key}
+
+
+REFUSALS = {
+    "another class": (
+        lambda state: {"model": state, "extra": Other()},
+        ["Other", "could run code"],
+    ),
+    "missing key": (
+        without("layers.1.blocks.0.norm1.bias"),
+        ["lacks", "layers.1.blocks.0.norm1.bias"],
+    ),
+    "left-over key": (lambda state: {**state, "distil.weight": torch.ones(1)}, ["distil.weight"]),
+    "another width": (
+        lambda _: timm_model(dataclasses.replace(ARCH, embed_dim=16)).state_dict(),
+        ["[16, 3, 4, 4]", "EMBED_DIM"],
+    ),
+    "another model": (lambda _: torch.nn.Linear(2, 2).state_dict(), ["not a Swin"]),
+    "no state dict": (lambda _: [1, 2], ["not a state dict"]),
+    "NaN": (
+        lambda state: {**state, "norm.bias": state["norm.bias"] * torch.nan},
+        ["norm.bias", "NaN"],
+    ),
+    "truncated": (lambda state: state, ["cut short"]),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSALS)
+def test_what_does_not_fit_is_refused_by_name(project, best, tmp_path, kind):
+    change, words = REFUSALS[kind]
+    path = tmp_path / "theirs.pth"
+    torch.save(change(torch.load(best, weights_only=True)["model"]), path)
+    if kind == "truncated":
+        path.write_bytes(path.read_bytes()[:-100])
+    swin("eval", "--checkpoint", path, "--cfg", project.cfg, "--data-path", project.data).refused(
+        path, *words
+    )
+    project.train("--pretrained", path).refused(path, *words)
+    assert not project.output.exists()
+
+
+def test_bare_weights_need_a_config_and_another_geometry_is_pointed_out(project, tmp_path):
+    path = tmp_path / "theirs.pth"
+    torch.save(timm_model(ARCH).state_dict(), path)
+    command = ["eval", "--checkpoint", path, "--data-path", project.data]
+    swin(*command).refused("--cfg")
+    assert (
+        "rolls before it pads"
+        in swin(*command, "--cfg", project.cfg, "--opts", "DATA.IMG_SIZE", 80).ok().err
+    )
