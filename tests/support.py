@@ -184,7 +184,7 @@ def wait_until(condition, seconds=120):
         time.sleep(0.005)
 
 
-# Each process is forked from one that has made the slow imports, and then runs the real entry point.
+# Each process is forked from one that has made the slow imports, then runs the real entry point.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [

@@ -20,6 +20,7 @@ from swin.backends.ranks import Ranks
 from swin.data.batch import Batch
 from swin.data.loader import Loaded
 from swin.model import NpuDropPath, SwinTransformer
+from swin.model.layers import Block
 from swin.spec.devices import CAPABILITIES, FLOAT, MIXED_HALF
 
 Watcher = Callable[[str, Tensor], None]  # sees each unit's name and output
@@ -151,8 +152,8 @@ class EagerBackend(Backend):
 
     def _move(self, batch: Batch) -> Batch:
         """`LayerDropout` picks the kept samples on the host, so its mask stays there."""
-        moved = [self._to_device(field) for field in batch[:-1]]
-        return Batch(*moved, self._to_device(batch.keep) if self._multiplies else batch.keep)
+        keep = self._to_device(batch.keep) if self._multiplies else batch.keep
+        return Batch._make([*map(self._to_device, batch[:-1]), keep])
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.streams and self.execution.pin_memory and tensor.is_cpu:
@@ -231,7 +232,7 @@ def _compile_layers(model: SwinTransformer) -> None:
     import torch._dynamo
 
     torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
-    for layer in model.layers:
-        for block in layer.blocks:
+    for block in model.modules():
+        if isinstance(block, Block):
             block.attn.compile()
             block.mlp.compile()

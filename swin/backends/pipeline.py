@@ -50,7 +50,8 @@ class PipelineBackend(EagerBackend):
         # Every rank takes part in making every group.
         pipelines = [dist.new_group(list(everyone[n : n + self._count])) for n in starts]
         peers = [dist.new_group(list(everyone[n :: self._count])) for n in range(self._count)]
-        self._pipeline, self._peers = pipelines[self.copy], peers[self._index]
+        self._pipeline: Any = pipelines[self.copy]
+        self._peers: Any = peers[self._index]
 
     def _connect(self) -> None:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B

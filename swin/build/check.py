@@ -51,7 +51,7 @@ def run_check(cfg: CfgNode) -> dict[str, Any]:
     device_check.randomise(reference, precision)
     model.load_state_dict(reference.state_dict())
     kernels = backends.describe_kernels(model)
-    rows = []
+    rows: list[device_check.Row] = []
     if device.name != "ipu":  # which runs only whole programs
         target = Target(device.place, torch.float32, lambda: device.autocast(precision))
         rows += device_check.check_units(reference, model, target, precision)
@@ -62,7 +62,7 @@ def run_check(cfg: CfgNode) -> dict[str, Any]:
         reference_cfg, reference, Cpu(ranks), ranks, reference_layout, FLOAT
     )
     noise = builtin.synthetic(UPDATES * layout.global_batch, cfg.MODEL.NUM_CLASSES, cfg.SEED, True)
-    loader = data.training_loader(cfg, noise, expected, 0, layout.global_batch)
+    loader = data.training_loader(cfg, noise, data.share_of(expected, 0), layout.global_batch)
     batches = [loaded.batch for loaded in loader.batches(range(UPDATES))]
     with contextlib.closing(
         backends.build_backend(cfg, model, device, ranks, layout, precision)

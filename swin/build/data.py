@@ -206,19 +206,15 @@ def worker_count(cfg: CfgNode, device: str, split: Split, ranks_on_node: int) ->
     return min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER) if decodes else 0
 
 
-def _share(backend: Backend, workers: int) -> Share:
+def share_of(backend: Backend, workers: int) -> Share:
     return Share(backend.copy, backend.copies, backend.reads_images, workers * backend.reads_images)
 
 
-def evaluation_loader(
-    cfg: CfgNode, split: Split, backend: Backend, workers: int
-) -> EvaluationLoader:
-    return EvaluationLoader(split, build_preprocessing(cfg), _share(backend, workers))
+def evaluation_loader(cfg: CfgNode, split: Split, share: Share) -> EvaluationLoader:
+    return EvaluationLoader(split, build_preprocessing(cfg), share)
 
 
-def training_loader(
-    cfg: CfgNode, split: Split, backend: Backend, workers: int, global_batch: int
-) -> TrainingLoader:
+def training_loader(cfg: CfgNode, split: Split, share: Share, global_batch: int) -> TrainingLoader:
     aug = cfg.AUG
     mixing = Mixing(
         aug.MIXUP,
@@ -231,7 +227,7 @@ def training_loader(
     return TrainingLoader(
         split,
         build_preprocessing(cfg),
-        _share(backend, workers),
+        share,
         _augmentation(cfg),
         mixing,
         drop_schedule(cfg),

@@ -95,7 +95,7 @@ def build_layout(
 def memory_model(cfg: CfgNode, device: str) -> MemoryModel:
     precision = configured_precision(cfg) or FLOAT
     weight_bytes = 2 if precision.weights == "half" else 4
-    optimizer_bytes = {"sgd": 4, "muon": 4}.get(cfg.TRAIN.OPTIMIZER.NAME, weight_bytes + 4)
+    optimizer_bytes: float = {"sgd": 4, "muon": 4}.get(cfg.TRAIN.OPTIMIZER.NAME, weight_bytes + 4)
     if device == "ipu":
         optimizer_bytes /= cfg.IPU.NUM_LOCALREPLICA if cfg.TRAIN.OPTIMIZER.RTS else 1
     elif cfg.TRAIN.EMA_DECAY:
@@ -126,7 +126,8 @@ def _split(cfg: CfgNode, device: str) -> tuple[list[int], list[range]]:
             f"{limit:g}. Raise one of them, or lower DATA.BATCH_SIZE."
         )
     raise InputError(
-        f"IPU.IPUS is {cfg.IPU.IPUS}, which {arch.depth} blocks cannot fill; use {arch.depth} or fewer."
+        f"IPU.IPUS is {cfg.IPU.IPUS}, which {arch.depth} blocks cannot fill; "
+        f"use {arch.depth} or fewer."
     )
 
 
@@ -144,7 +145,7 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         offered = ", ".join(can.optimizers)
         yield f"TRAIN.OPTIMIZER.NAME is {optimizer}; the {device} has only {offered}."
     if device == "ipu" and optimizer == "lamb" and cfg.TRAIN.CLIP_GRAD:
-        yield f"TRAIN.CLIP_GRAD is {cfg.TRAIN.CLIP_GRAD}, but the IPU's LAMB cannot clip; make it 0."
+        yield f"TRAIN.CLIP_GRAD is {cfg.TRAIN.CLIP_GRAD}, but the IPU's LAMB cannot clip; use 0."
     if can.static_shapes and cfg.MODEL.DROP.TYPE == "layer_dropout":
         yield (
             f"MODEL.DROP.TYPE is layer_dropout, whose shapes vary, and the {device} needs fixed "

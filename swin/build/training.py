@@ -82,7 +82,9 @@ def open_run(cfg: CfgNode, flags: Flags) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         log_file = stack.enter_context(LogFile().listening()) if ranks.leads else None
         stack.enter_context(ranks.joined(device.collectives))
-        yield _prepare(cfg, flags, device, ranks, log_file, stack)
+        run = _prepare(cfg, flags, device, ranks, log_file, stack)
+        host.release_freed_memory()  # of the checkpoint that was read
+        yield run
 
 
 def _prepare(
@@ -126,9 +128,9 @@ def _prepare(
     schedule = build_schedule(cfg, layout, per_epoch)
     progress = Progress(**found.checkpoint["progress"]) if found else Progress()
     is_evaluated = progress.evaluated_step // per_epoch == progress.step // per_epoch
-    if is_evaluated and progress.step >= min(schedule.steps, flags.max_steps or schedule.steps):
-        if not (found and found.damaged):
-            return Run(folder, progress, schedule.steps, None)
+    has_arrived = progress.step >= min(schedule.steps, flags.max_steps or schedule.steps)
+    if found and is_evaluated and has_arrived and not found.damaged:
+        return Run(folder, progress, schedule.steps, None)
 
     torch.manual_seed(cfg.SEED)
     model = models.build_model(cfg, device.name)
@@ -139,8 +141,8 @@ def _prepare(
         summary["pretrained"] = f"{pretrained.name} ({pretrained.layout}): {'; '.join(changes)}"
     if found:
         summary["resuming"] = f"{found.path}, after step {progress.step}"
-    size = _checkpoint_bytes(cfg, model)
-    progress = ranks.from_leader(lambda: _move_in(folder, resolved, found, cfg, size))
+    size, is_deliberate = _checkpoint_bytes(cfg, model), bool(cfg.MODEL.RESUME)
+    progress = ranks.from_leader(lambda: _move_in(folder, resolved, found, is_deliberate, size))
     if log_file:
         log_file.open(folder.log)
     summary["run folder"] = str(folder.path)
@@ -150,12 +152,11 @@ def _prepare(
     stack.callback(backend.close)
     if state:
         backend.load(state)
-    del state, found, pretrained
-    host.release_freed_memory()
+    share = data.share_of(backend, workers)
     trainer = Trainer(
         backend,
-        data.training_loader(cfg, splits.train, backend, workers, layout.global_batch),
-        data.evaluation_loader(cfg, splits.val, backend, workers),
+        data.training_loader(cfg, splits.train, share, layout.global_batch),
+        data.evaluation_loader(cfg, splits.val, share),
         schedule,
         folder,
         _habits(cfg, flags),
@@ -195,11 +196,11 @@ def _checkpoint_bytes(cfg: CfgNode, model: SwinTransformer) -> int:
 
 
 def _move_in(
-    folder: RunFolder, resolved: CfgNode, found: Found | None, cfg: CfgNode, size: int
+    folder: RunFolder, resolved: CfgNode, found: Found | None, is_deliberate: bool, size: int
 ) -> Progress:
     folder.tidy(found.damaged if found else ())
     folder.check_space(size)
-    if found and cfg.MODEL.RESUME:
+    if found and is_deliberate:
         folder.take_over(found)
     elif found and not folder.last.exists():
         disk.copy(found.path, folder.last)

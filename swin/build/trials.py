@@ -73,7 +73,7 @@ def rehearse(cfg: CfgNode, pipeline: bool) -> None:
     )
     with ranks.joined(device.collectives):
         backend = backends.build_backend(cfg, model, device, ranks, layout, precision)
-        loader = data.training_loader(cfg, sample, backend, 0, layout.global_batch)
+        loader = data.training_loader(cfg, sample, data.share_of(backend, 0), layout.global_batch)
         with contextlib.closing(backend):
             for step, (batch, _) in enumerate(backend.prefetch(loader.batches(range(UPDATES)))):
                 start = time.perf_counter()
@@ -105,6 +105,6 @@ def compile_for_ipu(cfg: CfgNode) -> None:
     with contextlib.closing(backend):
         backend.compile()
     log.info(
-        f"Compiled training and evaluation for {cfg.MODEL.NUM_CLASSES:,} classes and a global batch "
-        f"of {layout.describe_batch()}."
+        f"Compiled training and evaluation for {cfg.MODEL.NUM_CLASSES:,} classes and a global "
+        f"batch of {layout.describe_batch()}."
     )

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     with ranks.joined(device.collectives):
         with contextlib.closing(predicting_backend(trained, device, ranks)) as backend:
             workers = data.worker_count(cfg, device.name, split, ranks.local_count)
-            loader = data.evaluation_loader(cfg, split, backend, workers)
+            loader = data.evaluation_loader(cfg, split, data.share_of(backend, workers))
             unreadable = UnreadableImages(split, cfg.DATA.MAX_UNREADABLE)
             scores = evaluate(backend, loader, unreadable, observe=recorder)
         recorded = ranks.collect(recorder.parts) if recorder else []

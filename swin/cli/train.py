@@ -49,7 +49,8 @@ def _closing_words(run: Run, stopped_by: int) -> str:
     at = f"step {progress.step:,} of {run.steps:,}"
     if stopped_by:
         saved = f" and saved {folder.last}" * bool(progress.step)
-        return f"Stopped by {signal.Signals(stopped_by).name} at {at}{saved}. The same command goes on."
+        name = signal.Signals(stopped_by).name
+        return f"Stopped by {name} at {at}{saved}. The same command goes on."
     if progress.step < run.steps:
         state = "Stopped" if run.trainer else "The run is already"
         lines = [f"{state} at {at}. Without --max-steps, the same command goes on."]

@@ -163,9 +163,8 @@ def _parse(source: Source, problems: list[str]) -> dict[str, Any]:
             except ValueError as expected:
                 shown = "empty" if value is None else repr(value)[:80]
                 problems.append(f"{source.name}: {key} is {shown}; it must be {expected}.")
-        elif problem := _unknown(key, value):
-            if f"{source.name}: {problem}" not in problems:
-                problems.append(f"{source.name}: {problem}")
+        elif (problem := _unknown(key, value)) and f"{source.name}: {problem}" not in problems:
+            problems.append(f"{source.name}: {problem}")
     spellings = [parsed[key] for key in ACCUMULATION if key in parsed]
     if len(set(spellings)) > 1:
         problems.append(

@@ -36,7 +36,8 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
             yield (
                 f"{section}.NUM_HEADS",
                 (
-                    f"gives stage {index} {level.heads} heads; they must divide its width, {level.dim}."
+                    f"gives stage {index} {level.heads} heads; "
+                    f"they must divide its width, {level.dim}."
                 ),
             )
             break
@@ -58,9 +59,7 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         if len(values) not in (1, arch.in_chans) and values != KEYS[f"DATA.{name}"].default:
             yield (
                 f"DATA.{name}",
-                (
-                    f"has {len(values)} values; give one, or one for each of {arch.in_chans} channels."
-                ),
+                (f"has {len(values)} values; give one, or one per channel ({arch.in_chans})."),
             )
 
     # The other version's keys may come from a BASE file, but a later source means them to count.

@@ -33,7 +33,7 @@ class ClassFigures(NamedTuple):
 
 
 class Bin(NamedTuple):
-    index: int
+    place: int
     images: int
     confidence: float
     accuracy: float

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from pathlib import Path
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Generator, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def image_files(typed: Sequence[str], leave_out: Path | None = None) -> Iterator
     for path in typed:
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-    return _walk(typed, leave_out and os.path.join(os.path.abspath(leave_out), ""))
+    return _walk(typed, os.path.join(os.path.abspath(leave_out), "") if leave_out else None)
 
 
 def _walk(typed: Sequence[str], leave_out: str | None) -> Iterator[ImageFile]:
@@ -59,7 +59,7 @@ def _walk(typed: Sequence[str], leave_out: str | None) -> Iterator[ImageFile]:
 
 def predict(
     backend: Backend, preprocessing: Preprocessing, files: Iterable[ImageFile], top_k: int
-) -> Iterator[Prediction]:
+) -> Generator[Prediction, None, None]:
     """An unreadable image is named in a warning and left out."""
     readable, rows = _decoded(files, preprocessing), min(_LARGEST_BATCH, backend.evaluation_rows)
     with backend.predicting() as predictor:

@@ -100,7 +100,8 @@ def _per_class(outcomes: Outcomes, names: Sequence[str]) -> str:
 
     ordered = sorted(outcomes.per_class(), key=lambda c: 2 if c.recall is None else c.recall)
     rows = (
-        f'<td class="name">{names[c.label]}</td><td>{c.images:,}</td>{bar(c.precision)}{bar(c.recall)}'
+        f'<td class="name">{names[c.label]}</td><td>{c.images:,}</td>'
+        f"{bar(c.precision)}{bar(c.recall)}"
         for c in ordered
     )
     table = _table(["Class", "Images", "Precision", "Recall"], 1, rows)
@@ -112,7 +113,8 @@ def _confusion(outcomes: Outcomes, names: Sequence[str]) -> str:
     if len(classes) > _LARGEST_MATRIX:
         pairs = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]]
         rows = (
-            f'<td class="name">{names[label]}</td><td class="name">{names[predicted]}</td><td>{count:,}</td>'
+            f'<td class="name">{names[label]}</td><td class="name">{names[predicted]}</td>'
+            f"<td>{count:,}</td>"
             for (label, predicted), count in pairs[:_PAIRS]
         )
         table = _table(["True class", "Predicted", "Images"], 2, rows)
@@ -128,10 +130,8 @@ def _confusion(outcomes: Outcomes, names: Sequence[str]) -> str:
         ink = ";color:#fff" if depth > 0.65 else ""
         return f'<td style="background:rgba({colour},{depth:.2f}){ink}">{count or ""}</td>'
 
-    body = "\n".join(
-        f"<tr>{heading(row.label)}{''.join(cell(row.label, c.label, row.images) for c in classes)}</tr>"
-        for row in classes
-    )
+    cells = ("".join(cell(row.label, c.label, row.images) for c in classes) for row in classes)
+    body = "\n".join(f"<tr>{heading(row.label)}{line}</tr>" for row, line in zip(classes, cells))
     head = "".join(heading(c.label) for c in classes)
     return (
         "<h2>Confusion matrix</h2><p>A row is the true class, a column the prediction.</p>"
@@ -153,19 +153,20 @@ def _calibration(outcomes: Outcomes) -> str:
     for b in outcomes.calibration():
         top = side * (1 - b.accuracy)
         shapes += [
-            f'<rect x="{b.index * width + 1}" y="{top:.1f}" width="{width - 2}" '
+            f'<rect x="{b.place * width + 1}" y="{top:.1f}" width="{width - 2}" '
             f'height="{side - top:.1f}" fill="#5b9bd0"/>',
-            f'<text x="{(b.index + 0.5) * width}" y="{top - 4:.1f}" text-anchor="middle" '
+            f'<text x="{(b.place + 0.5) * width}" y="{top - 4:.1f}" text-anchor="middle" '
             f'font-size="9">{b.images}</text>',
         ]
     return (
         "<h2>Calibration</h2><p>Accuracy by confidence, with the number of images. On the dashed "
         f"line they agree; the mean gap is {outcomes.calibration_error():.1%}.</p>"
-        f'<svg viewBox="-56 -16 376 354" role="img" aria-label="Accuracy by confidence">{"".join(shapes)}'
+        f'<svg viewBox="-56 -16 376 354" role="img" aria-label="Accuracy by confidence">'
+        f"{''.join(shapes)}"
         f'<path d="M0 {side}L{side} 0" stroke="#1c2430" stroke-dasharray="4"/>'
         f'<text x="{side / 2}" y="{side + 33}" text-anchor="middle">confidence</text>'
-        f'<text transform="translate(-44 {side / 2}) rotate(-90)" text-anchor="middle">accuracy</text>'
-        "</svg>"
+        f'<text transform="translate(-44 {side / 2}) rotate(-90)" text-anchor="middle">'
+        "accuracy</text></svg>"
     )
 
 
@@ -177,7 +178,8 @@ def _mistakes(
         index = outcomes.indices[row]
         location = split.location(index)
         figures.append(
-            f'<figure title="{_text(location)}"><img alt="" src="{_thumbnail(split, index, preprocessing)}">'
+            f'<figure title="{_text(location)}">'
+            f'<img alt="" src="{_thumbnail(split, index, preprocessing)}">'
             f"<figcaption>{names[outcomes.labels[row]]}, taken for "
             f"<b>{names[outcomes.predicted[row]]}</b> ({outcomes.confidence[row]:.0%})"
             f"<small>{_text(location.rpartition('/')[2])}</small></figcaption></figure>"
@@ -185,7 +187,8 @@ def _mistakes(
     note = (
         "As the model saw them. Wrong labels often show up here." if figures else "There are none."
     )
-    return f'<h2>Most confident mistakes</h2><p>{note}</p><div class="mistakes">{"".join(figures)}</div>'
+    gallery = f'<div class="mistakes">{"".join(figures)}</div>'
+    return f"<h2>Most confident mistakes</h2><p>{note}</p>{gallery}"
 
 
 def _thumbnail(split: Split, index: int, preprocessing: Preprocessing) -> str:

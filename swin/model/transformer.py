@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Callable, NamedTuple, Optional, Sequence
+from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -96,6 +96,7 @@ class SwinTransformer(nn.Module):
     def units(self) -> list[Unit]:
         steps: list[Step] = [self._embed]
         column = 0
+        layer: Any
         for layer in self.layers:
             for block in layer.blocks:
                 for half in (block.attention_half, block.mlp_half):

@@ -88,8 +88,8 @@ class RunFolder:
             except DamagedFile as error:
                 damaged[path] = error
                 continue
-            for error in damaged.values():
-                reason = str(error).rpartition(". ")[0]
+            for damage in damaged.values():
+                reason = str(damage).rpartition(". ")[0]
                 log.warning(f"{reason}. Going on from {path} instead.")
             return found
         if damaged:

@@ -14,9 +14,11 @@ def freeze_stages(model: SwinTransformer, stages: int) -> None:
     if stages == 0:
         return
     for name, parameter in model.named_parameters():
-        parts = name.split(".")
-        stage = {"layers": parts[1:2], "norm": [len(model.arch.depths) - 1]}.get(parts[0], [0])[0]
-        parameter.requires_grad_(parts[0] == "head" or int(stage) >= stages)
+        top, number, *_ = f"{name}.".split(".")
+        stage = (
+            int(number) if top == "layers" else len(model.arch.depths) - 1 if top == "norm" else 0
+        )
+        parameter.requires_grad_(top == "head" or stage >= stages)
 
 
 def parameter_groups(

@@ -229,7 +229,8 @@ class Trainer:
             return None
         if spoiled := first_non_finite(state):
             raise RunError(
-                f"Training diverged by update {self.progress.step}: {spoiled} is not finite. {_ADVICE}"
+                f"Training diverged by update {self.progress.step}: {spoiled} is not finite. "
+                + _ADVICE
             )
         self._records.sync()
         return {

@@ -123,7 +123,8 @@ def _from_hf_preprocessor(preprocessor: Mapping[str, Any]) -> Settings:
 
 
 def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
-    section, settings = section_of(state), {}
+    section = section_of(state)
+    settings: Settings = {}
     arguments, recipe = config.get("model_args") or {}, config.get("pretrained_cfg") or config
     if named := _TIMM_NAME.search(str(config["architecture"])):
         first_window, window, first_size, size = (int(n) if n else 0 for n in named.groups())

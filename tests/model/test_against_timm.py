@@ -17,10 +17,7 @@ SHAPE = {"embed_dim": 16, "depths": (2, 2, 2), "num_heads": (2, 2, 4), "num_clas
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("size, window", [((56, 56), 7), ((32, 64), 4)])
 def test_logits_and_every_gradient(version, path, size, window):
-    if size == (56, 56):  # the third map would be 3.5 tokens wide
-        shape = {**SHAPE, "depths": (2, 2), "num_heads": (2, 4)}
-    else:
-        shape = SHAPE
+    shape = SHAPE if window == 4 else {**SHAPE, "depths": (2, 2), "num_heads": (2, 4)}
     ours = randomised(
         SwinTransformer(Architecture(version, size, window_size=window, **shape), path=path)
     )

@@ -1,0 +1,170 @@
+"""One measurement in this process, printed as JSON. `harness` starts it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+OURS = {
+    "swin": ["PRECISION", "float"],
+    "swin, default precision": [],
+    "swin, computing dropped samples": ["PRECISION", "float", "MODEL.DROP.TYPE", "npu_drop_path"],
+    "swin, no C compiler": ["PRECISION", "float", "MODEL.KERNELS", "torch"],
+}
+# timm's name, width, depths, heads, drop rate
+MODELS: dict[str, Any] = {
+    "swin_t": ("swin_tiny_patch4_window7_224", 96, [2, 2, 6, 2], [3, 6, 12, 24], 0.2),
+    "swin_b": ("swin_base_patch4_window7_224", 128, [2, 2, 18, 2], [4, 8, 16, 32], 0.5),
+}
+WARM_UP = 1
+_LOADER_BATCH = 24
+
+
+def per_second(work: Callable[[], object], amount: float, repeats: int) -> float:
+    for _ in range(WARM_UP):
+        work()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return amount * repeats / (time.perf_counter() - start)
+
+
+def peer(side: str, name: str) -> Any:
+    timm_name, width, depths, heads, drop = MODELS[name]
+    if side == "torchvision":
+        from torchvision.models import SwinTransformer
+
+        return SwinTransformer([4, 4], width, depths, heads, [7, 7], stochastic_depth_prob=drop)
+    if side == "transformers":
+        import transformers
+
+        config = transformers.SwinConfig(
+            embed_dim=width, depths=depths, num_heads=heads, drop_path_rate=drop, num_labels=1000
+        )
+        return transformers.SwinForImageClassification(config)
+    import timm
+
+    model = timm.create_model(timm_name, drop_path_rate=drop)
+    return torch.compile(model) if side == "timm, compiled" else model
+
+
+def logits_of(model: Any, images: torch.Tensor, side: str) -> torch.Tensor:
+    with torch.autocast("cpu", torch.bfloat16, enabled=side == "timm, bfloat16"):
+        out = model(images)
+    return getattr(out, "logits", out)
+
+
+def train(args: argparse.Namespace) -> float:
+    if args.side in OURS:
+        return _train_with_the_real_command(args)
+    model = peer(args.side, args.model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05)
+    images, labels = torch.randn(args.batch, 3, 224, 224), torch.randint(1000, (args.batch,))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        logits = logits_of(model, images, args.side)
+        torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+
+    return per_second(step, args.batch, args.repeats)
+
+
+def _train_with_the_real_command(args: argparse.Namespace) -> float:
+    """Making and mixing the images counts against us; the peers are handed theirs."""
+    from swin.cli import main
+
+    with tempfile.TemporaryDirectory() as output:
+        flags = ["--cfg", args.model, "--device", "cpu", "--batch-size", args.batch]
+        flags += ["--output", output, "--max-steps", WARM_UP + args.repeats]
+        opts = ["DATA.DATASET", "synthetic", "PRINT_FREQ", 1, "SEED", args.seed, *OURS[args.side]]
+        if main(["train", *map(str, [*flags, "--opts", *opts])]):
+            sys.exit(1)
+        lines = next(Path(output).rglob("metrics.jsonl")).read_text().splitlines()
+    return args.repeats / sum(1 / json.loads(line)["images_per_s"] for line in lines[WARM_UP:])
+
+
+def infer(args: argparse.Namespace) -> float:
+    if args.side not in OURS:
+        model, images = peer(args.side, args.model).eval(), torch.randn(args.batch, 3, 224, 224)
+        with torch.inference_mode():
+            return per_second(lambda: logits_of(model, images, args.side), args.batch, args.repeats)
+    import swin
+    from swin.backends.ranks import Ranks
+    from swin.build import backends
+    from swin.build.layout import build_layout
+
+    cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
+    device, layout = backends.open_device("cpu", Ranks()), build_layout(cfg, "cpu")
+    precision = backends.choose_precision(cfg, device)
+    backend = backends.build_backend(
+        cfg, swin.build_model(cfg), device, Ranks(), layout, precision, False
+    )
+    pixels = torch.randint(256, (args.batch, 3, 224, 224), dtype=torch.uint8)
+    with backend.predicting() as predict:
+        return per_second(lambda: predict(pixels), args.batch, args.repeats)
+
+
+def load(args: argparse.Namespace) -> float:
+    """From files to mixed uint8 batches. We also erase, which timm leaves to the device."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    torch.set_num_threads(1)
+    batches = (_our_batches if args.side in OURS else _timm_batches)(args)
+    return per_second(lambda: next(batches), _LOADER_BATCH, args.repeats)
+
+
+def _our_batches(args: argparse.Namespace) -> Any:
+    import swin
+    from swin.build.data import training_loader
+    from swin.data.folders import read_class_folders
+    from swin.data.loader import Share
+
+    cfg, split = swin.load_config("swin_t", ["SEED", args.seed]), read_class_folders(args.photos)
+    return training_loader(cfg, split, Share(), _LOADER_BATCH).batches(range(10**6))
+
+
+def _timm_batches(args: argparse.Namespace) -> Any:
+    from timm.data import FastCollateMixup, ImageDataset, create_transform
+
+    recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic"}
+    transform = create_transform(224, is_training=True, use_prefetcher=True, **recipe)
+    dataset = ImageDataset(str(args.photos), transform=transform)
+    mixing = FastCollateMixup(mixup_alpha=0.8, cutmix_alpha=1.0)
+    while True:
+        yield from torch.utils.data.DataLoader(
+            dataset, _LOADER_BATCH, shuffle=True, drop_last=True, collate_fn=mixing
+        )
+
+
+def multiply(args: argparse.Namespace) -> float:
+    """GFLOP/s of a large float32 product."""
+    from swin.model.native.operations import product
+
+    a, b, out = torch.randn(3, 1536, 1536)
+    if args.side in OURS:
+        return per_second(lambda: product(a, b, out, False), 2 * 1536**3 / 1e9, args.repeats)
+    return per_second(lambda: torch.mm(a, b, out=out), 2 * 1536**3 / 1e9, args.repeats)
+
+
+def main() -> None:
+    tasks = {task.__name__: task for task in (train, infer, load, multiply)}
+    args = argparse.Namespace(**json.loads(sys.argv[1]))
+    args.photos = Path(args.photos)
+    torch.manual_seed(args.seed)
+    rate = tasks[args.task](args)
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # as Linux counts
+    print(json.dumps({"rate": rate, "megabytes": kilobytes * 1024 / 1e6}))
+
+
+if __name__ == "__main__":
+    main()
