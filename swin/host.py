@@ -27,7 +27,10 @@ def cpu_features() -> frozenset[str]:
             line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
         return frozenset()
-    return frozenset(line.partition(":")[2].split())
+    features = line.partition(":")[2].split()
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # torch's own way to do without the rest
+        features = [name for name in features if not name.startswith(("avx512", "amx"))]
+    return frozenset(features)
 
 
 def has_native_bfloat16() -> bool:

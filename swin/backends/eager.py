@@ -143,7 +143,6 @@ class EagerBackend(Backend):
         if not finite:  # perhaps on another stage, where this rank's scaler cannot see it
             grads[0].fill_(math.inf)
         scale = self._scaler.get_scale()
-        self._scaled(grads[0].new_zeros(()))  # a scaler starts on first use; some stages make none
         self._scaler.step(self._optimizer.torch)
         self._scaler.update()
         if finite and self._scaler.get_scale() >= scale:

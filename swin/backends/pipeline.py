@@ -93,6 +93,7 @@ class PipelineBackend(EagerBackend):
             dist.broadcast(field, self._first_rank, self._pipeline)
         self._targets, self._masks = batch, iter(batch.keep.split(self._chunk))
         self._loss_sum = batch.weights.new_zeros(())
+        self._scaled(self._loss_sum)  # starts the scaler's step on the stages that have no loss
         inputs = [batch.images] if self.reads_images else []
         rows = torch.arange(len(batch.weights), device=self.device.place)
         self._schedule.step(*inputs, target=rows if self._is_last else None)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,10 @@ from swin.model.native import library, operations
 from swin.spec.architecture import Architecture
 from tests.support import ROOT, assert_equal, randomised, relative
 
-needs_kernels = pytest.mark.skipif(bool(native.why_unavailable()), reason="no compiled kernels")
+needs_kernels = pytest.mark.skipif(
+    "avx2" not in host.cpu_features() or not shutil.which("gcc"),
+    reason="the kernels need AVX2 and gcc",
+)
 
 
 def random_architecture(seed):
@@ -45,24 +49,16 @@ def errors(arch, path, target=None):
     return compare(plain, [images], target or Target(), fast)
 
 
-@pytest.fixture(params=["this CPU", "AVX2", "own products"])
+@pytest.fixture(params=["Intel", "AMD", "AVX2"])
 def instruction_set(request, monkeypatch):
-    features = host.cpu_features()
-    if request.param == "AVX2":
-        features = features & {"avx2", "fma"}
-    elif request.param == "own products":
-        if "avx512_bf16" not in features:
-            pytest.skip("no AVX-512")
-        features = features | {"sse4a"}
+    """The kernels that each kind of CPU gets, as far as this one can run them."""
+    features = host.cpu_features() - {"sse4a"}
+    features &= {"avx2", "fma"} if "AVX2" in request.param else features
+    features |= {"sse4a"} if "AMD" in request.param else set()
     monkeypatch.setattr(host, "cpu_features", lambda: features)
-    forget_library()
-    yield
-    forget_library()
-
-
-def forget_library():
     library._library.cache_clear()
-    library.has_own_products.cache_clear()
+    yield
+    library._library.cache_clear()
 
 
 @needs_kernels

@@ -49,8 +49,8 @@ def _compile(command: list[str], target: Path) -> None:
             [*command, "-shared", *sources, "-lm", "-o", str(built)], capture_output=True, text=True
         )
         if done.returncode:
-            last_line = (done.stderr.strip().splitlines() or ["no message"])[-1]
-            raise _Unavailable(f"`{command[0]}` could not build the kernels: {last_line}")
+            errors = (line for line in done.stderr.splitlines() if "error" in line)
+            raise _Unavailable(f"`{command[0]}` could not build the kernels: {next(errors, '')}")
         built.replace(target)
 
 
@@ -81,11 +81,9 @@ def lanes() -> int:
     return _library().lanes()  # type: ignore[union-attr]
 
 
-@functools.lru_cache(maxsize=None)
 def has_own_products() -> bool:
-    """Chosen by the CPU, never by timing, so that a resumed run rounds as the first did."""
-    is_amd = "sse4a" in host.cpu_features()
-    return is_amd and hasattr(_library(), "product")
+    """On AMD's CPUs with AVX-512. A choice by timing could make a resumed run differ."""
+    return {"sse4a", "avx512_bf16"} <= host.cpu_features()
 
 
 def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
