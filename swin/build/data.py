@@ -22,7 +22,7 @@ from swin.data.discover import TEST, TRAIN, VAL, DataFolder, check_apart, find_v
 from swin.data.loader import EvaluationLoader, Share, TrainingLoader
 from swin.data.mixing import Mixing
 from swin.data.preprocess import LARGEST_UNCROPPED, Preprocessing
-from swin.data.split import Split
+from swin.data.split import Split, look_alikes
 from swin.data.stores import Encoded, Noise
 from swin.errors import InputError, some_of
 
@@ -124,6 +124,8 @@ def _check_classes(cfg: CfgNode, train: Split) -> None:
             f"{train.source} has only the class {some_of(train.classes)}; training needs two or "
             "more. Give the folder that holds a folder for each class."
         )
+    if twins := look_alikes(train.classes):
+        log.warning(f"{train.source}: these classes stay separate, though alike: {some_of(twins)}.")
     if origin and count != cfg.MODEL.NUM_CLASSES:
         raise InputError(
             f"{origin}: MODEL.NUM_CLASSES is {cfg.MODEL.NUM_CLASSES}, but {train.source} has "

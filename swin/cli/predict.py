@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         if not count:
             raise InputError(f"There is no readable image in {some_of(args.images)}.")
     if written := [path for path in (args.csv, args.heatmaps) if path]:
-        log.info(f"Wrote {' and '.join(written)} for {count:,} images.")
+        log.info(f"Wrote {' and '.join(written)} for {count:,} image{'s' * (count > 1)}.")
     return 0
 
 

@@ -26,6 +26,15 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def look_alikes(classes: Sequence[str]) -> list[str]:
+    """Names that differ only in letter case, width, spacing or a final full stop."""
+    groups: dict[str, list[str]] = {}
+    for name in classes:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        groups.setdefault(plain, []).append(name)
+    return [name for group in groups.values() if len(group) > 1 for name in group]
+
+
 @dataclass(frozen=True)
 class Split:
     source: str  # for messages

@@ -198,6 +198,15 @@ def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, dat
     )
 
 
+def test_classes_that_look_alike_are_pointed_out(project, data):
+    rows = [
+        f"{path},{name if number else 'Blue.'}"
+        for number, (path, name) in enumerate(rows_of(data, "train"))
+    ]
+    (data / "train.csv").write_text("\n".join(rows))
+    assert "alike: 'Blue.', 'blue'" in project.train("--max-steps", 1).ok().err
+
+
 def test_two_classes_and_an_odd_batch(project, data):
     for split in ("train", "val"):
         shutil.rmtree(data / split / "green")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ from swin.training import monitor
 from swin.training.groups import parameter_groups
 from swin.training.schedule import Schedule
 from swin.weights.layouts import to_timm
-from tests.support import ROOT, SGD, assert_equal, distance, swin
+from tests.support import ROOT, SGD, Job, assert_equal, distance, swin
 
 # One update an epoch on all 48 images, so that their order does not matter.
 PLAIN = [
@@ -130,6 +131,14 @@ def test_layer_decay_and_what_has_no_weight_decay():
 def test_speed_and_memory_settings_change_no_result(project, opts):
     project.train(opts=SGD, tag="usual").ok()
     project.train(opts=[*SGD, *opts]).ok()
+    project.assert_close_runs("default", "usual")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_layers_change_no_result(project):
+    opts = [*SGD, "MODEL.SWIN.DEPTHS", 2, "MODEL.SWIN.NUM_HEADS", 2]
+    project.train("--max-steps", 3, opts=opts, tag="usual").ok()
+    Job(*project.command("--max-steps", 3, opts=[*opts, "TRAIN.COMPILE", True])).wait().ok()
     project.assert_close_runs("default", "usual")
 
 
