@@ -111,6 +111,6 @@ def test_a_shipped_config_plans_and_survives_being_saved(tmp_path, name):
 
 
 def test_the_manual_lists_every_key_with_its_default_and_meaning():
-    manual = (ROOT / "docs" / "config.md").read_text()
+    manual = (ROOT / "docs" / "config.md").read_text().partition("## Every key")[2]
     rows = re.findall(r"^\| `([A-Z0-9_.]+)` \| (.*?) \| (.*) \|$", manual, re.MULTILINE)
     assert rows == [(name, f"`{key.default!r}`", key.meaning) for name, key in KEYS.items()]

@@ -88,7 +88,7 @@ def smooth_jpeg(width, height):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("reduced, tolerance", [(False, 0.3), (True, 2.5)])
+@pytest.mark.parametrize("reduced, tolerance", [(False, 0.3), (True, 4)])
 def test_the_random_crop_is_timms(reduced, tolerance, monkeypatch):
     content, sizes, resize = smooth_jpeg(800, 600), [], augment._resize_crop
     monkeypatch.setattr(

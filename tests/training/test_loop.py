@@ -54,7 +54,9 @@ def test_five_updates_match_a_plain_loop(project, name):
     ]
     folder = datasets.ImageFolder(project.data / "train", transforms.Compose(steps))
     images, labels = torch.stack([image for image, _ in folder]), torch.tensor(folder.targets)
-    groups = timm.optim.param_groups_weight_decay(model, 0.05, model.no_weight_decay())
+    groups = timm.optim.param_groups_weight_decay(
+        model, 0.05, no_weight_decay_list=model.no_weight_decay()
+    )
     optimizer = OPTIMIZERS[name](groups)
     scheduler = timm.scheduler.CosineLRScheduler(
         optimizer, 4, 5e-6, warmup_t=1, warmup_lr_init=1e-3, warmup_prefix=True
