@@ -49,7 +49,7 @@ def errors(arch, path, target=None):
     return compare(plain, [images], target or Target(), fast)
 
 
-@pytest.fixture(params=["Intel", "AMD", "AVX2"])
+@pytest.fixture(params=["Intel", "AMD", "Intel, AVX2", "AMD, AVX2"])
 def instruction_set(request, monkeypatch):
     """The kernels that each kind of CPU gets, as far as this one can run them."""
     features = host.cpu_features() - {"sse4a"}
@@ -89,7 +89,7 @@ def test_products_of_any_shape_stride_and_thread_count(instruction_set):
         rows, columns, depth = (rng.choice([1, 2, 7, 48, 65, 400, 1100]) for _ in range(3))
         a = torch.randn(rows, depth) if rng.random() < 0.5 else torch.randn(depth, rows).t()
         b = torch.randn(depth, columns) if rng.random() < 0.5 else torch.randn(columns, depth).t()
-        brief = library.has_own_products() and rng.random() < 0.5
+        brief = library.has_brief_products() and rng.random() < 0.5
         start, bias = torch.randn(rows, columns), rng.choice([None, torch.randn(columns)])
         adds = bias is None and rng.random() < 0.5
         left, right = (m.bfloat16().double() if brief else m.double() for m in (a, b))

@@ -82,8 +82,13 @@ def lanes() -> int:
 
 
 def has_own_products() -> bool:
-    """On AMD's CPUs with AVX-512. A choice by timing could make a resumed run differ."""
-    return {"sse4a", "avx512_bf16"} <= host.cpu_features()
+    """On AMD's CPUs. A choice by timing could make a resumed run differ."""
+    return "sse4a" in host.cpu_features()
+
+
+def has_brief_products() -> bool:
+    """Whether our own products can round their inputs to bfloat16."""
+    return has_own_products() and "avx512_bf16" in host.cpu_features()
 
 
 def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin import compat
-from swin.model.native.library import call, has_own_products, lanes, why_unavailable
+from swin.model.native.library import (
+    call,
+    has_brief_products,
+    has_own_products,
+    lanes,
+    why_unavailable,
+)
 
 # Work is cut into this many shares whatever the thread count, which fixes the order of each sum.
 _SLOTS = 32
@@ -37,7 +43,7 @@ def handles_products(path: str, x: Tensor) -> bool:
     """Under autocast, only our own products can round their inputs to bfloat16."""
     rounding = compat.cpu_autocast_dtype()
     return handles(path, x) and (
-        not rounding or (rounding == torch.bfloat16 and has_own_products())
+        not rounding or (rounding == torch.bfloat16 and has_brief_products())
     )
 
 

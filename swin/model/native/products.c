@@ -1,16 +1,24 @@
-/* Matrix products for AMD CPUs with AVX-512, on which MKL uses half of each vector.
+/* Matrix products for AMD's CPUs, on which MKL is slower.
    Inputs and results are float32. With `brief` set, the inputs are rounded to bfloat16 as they are
    packed, two steps of the depth to a word, and the sums stay in float32.
    Each result is summed in the order of the depth, whatever the threads and the other rows. */
 #include "vector.h"
 
-#ifdef __AVX512BF16__
-
-#define TILE_ROWS 6 /* x 4 vectors: 24 of the 32 registers hold sums */
-#define PANEL 4
+/* Three quarters of the registers hold a tile's sums, and a packed block of b fills about half of
+   the L2 cache. */
+#if LANES == 16
+#define TILE_ROWS 6
+#define PANEL 4         /* vectors across a tile */
+#define BLOCK_WORDS 256 /* of the depth */
+#else
+#define TILE_ROWS 4
+#define PANEL 3
+#define BLOCK_WORDS 192
+#endif
 #define BLOCK_ROWS 48
-#define BLOCK_WORDS 256  /* of the depth */
-#define BLOCK_VECTORS 24 /* of the columns; the packed block of b takes 384 KB of the L2 cache */
+#define BLOCK_COLUMNS 384
+#define LINE 16                       /* floats in a cache line */
+#define BETWEEN_FETCHES (256 / LANES) /* words */
 #define A_STRIDE (BLOCK_WORDS + LANES)
 
 /* Element (i, k) is at data[i * across + k * along], and one of the two strides is 1. */
@@ -25,20 +33,32 @@ typedef struct {
     long stride, runs, length, at;
 } Ahead;
 
-/* 16 words that follow one another in the depth, of which `left` steps remain. */
+#ifdef __AVX512BF16__
+INLINE vec rounded_along(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+
+INLINE vec rounded_across(vec first, vec second) {
+    static const int16_t turns[32] = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (vec)_mm512_permutexvar_epi16(_mm512_loadu_si512(turns), (__m512i)rounded_along(first, second));
+}
+
+INLINE vec add_rounded(vec sum, vec x, vec y) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y); }
+#else /* `brief` is never set */
+#define rounded_along(first, second) (__builtin_trap(), first)
+#define rounded_across rounded_along
+#define add_rounded(sum, x, y) (__builtin_trap(), sum)
+#endif
+
+/* A vector of words that follow one another in the depth, of which `left` steps remain. */
 INLINE vec words_along(const int brief, const float *from, long left) {
-    if (!brief) return load_some(from, left);
-    return (vec)_mm512_cvtne2ps_pbh(load_some(from + LANES, left - LANES), load_some(from, left));
+    vec first = load_some(from, left);
+    return brief ? rounded_along(first, load_some(from + LANES, left - LANES)) : first;
 }
 
 /* One word of the depth for each of `count` neighbours. */
 INLINE vec words_across(const int brief, const float *from, long along, long count, long left) {
-    if (!brief) return load_some(from, count);
-    static const int16_t turns[32] = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                                      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    vec second = load_some(from + along, left > 1 ? count : 0);
-    __m512i both = (__m512i)_mm512_cvtne2ps_pbh(second, load_some(from, count));
-    return (vec)_mm512_permutexvar_epi16(_mm512_loadu_si512(turns), both);
+    vec first = load_some(from, count);
+    return brief ? rounded_across(first, load_some(from + along, left > 1 ? count : 0)) : first;
 }
 
 /* to[word][vectors * LANES], padded with zeros. */
@@ -75,6 +95,23 @@ INLINE void pack_along(const int brief, Operand x, long count, long depth, float
                 words_along(brief, x.data + i * x.across + k, i < count ? depth - k : 0);
 }
 
+/* Given an intrinsic, GCC moves the sums from register to register. */
+INLINE vec add_product(vec sum, vec x, vec y) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+}
+
+INLINE void add_word(const int brief, const int vectors, vec sum[TILE_ROWS][PANEL], const float *a,
+                     long a_row, const float *b) {
+    vec y[PANEL];
+    UNROLL for (int j = 0; j < vectors; j++) y[j] = AT(b + j * LANES);
+    UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+        vec x = splat(a[i * a_row]);
+        UNROLL for (int j = 0; j < vectors; j++)
+            sum[i][j] = brief ? add_rounded(sum[i][j], x, y[j]) : add_product(sum[i][j], x, y[j]);
+    }
+}
+
 typedef struct {
     const float *a, *b, *bias;
     float *out;
@@ -93,19 +130,16 @@ INLINE void tile(const int brief, const int vectors, const long a_row, const lon
     for (long done = 0; done < t->words;) {
         if (ahead->runs > 0) {
             __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-            __builtin_prefetch(ahead->run + ahead->at + LANES, 0, 2);
-            if ((ahead->at += 2 * LANES) >= ahead->length)
+            __builtin_prefetch(ahead->run + ahead->at + LINE, 0, 2);
+            if ((ahead->at += 2 * LINE) >= ahead->length)
                 ahead->at = 0, ahead->run += ahead->stride, ahead->runs--;
         }
-        for (long end = MIN(done + 16, t->words); done < end; done++, a += a_word, b += vectors * LANES)
-            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                vec x = splat(a[i * a_row]);
-                UNROLL for (int j = 0; j < vectors; j++) {
-                    vec y = AT(b + j * LANES);
-                    sum[i][j] = brief ? _mm512_dpbf16_ps(sum[i][j], (__m512bh)x, (__m512bh)y)
-                                      : _mm512_fmadd_ps(x, y, sum[i][j]);
-                }
-            }
+        const long end = MIN(done + BETWEEN_FETCHES, t->words);
+        for (; done + 4 <= end; done += 4, a += 4 * a_word, b += 4 * vectors * LANES)
+            UNROLL for (int w = 0; w < 4; w++)
+                add_word(brief, vectors, sum, a + w * a_word, a_row, b + w * vectors * LANES);
+        for (; done < end; done++, a += a_word, b += vectors * LANES)
+            add_word(brief, vectors, sum, a, a_row, b);
     }
     UNROLL for (int j = 0; j < vectors; j++) {
         const long count = t->columns - j * LANES;
@@ -119,12 +153,12 @@ INLINE void tile(const int brief, const int vectors, const long a_row, const lon
     }
 }
 
-#define TILE_OF(name, brief, a_row, a_word)                               \
-    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) { \
-        if (t->columns > 3 * LANES) tile(brief, 4, a_row, a_word, t, a);  \
-        else if (t->columns > 2 * LANES) tile(brief, 3, a_row, a_word, t, a); \
-        else if (t->columns > LANES) tile(brief, 2, a_row, a_word, t, a); \
-        else tile(brief, 1, a_row, a_word, t, a);                         \
+#define TILE_OF(name, brief, a_row, a_word)                                        \
+    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) {          \
+        if (t->columns > 3 * LANES) tile(brief, PANEL, a_row, a_word, t, a);       \
+        else if (t->columns > 2 * LANES) tile(brief, 3, a_row, a_word, t, a);      \
+        else if (t->columns > LANES) tile(brief, 2, a_row, a_word, t, a);          \
+        else tile(brief, 1, a_row, a_word, t, a);                                  \
     }
 TILE_OF(tile_along, 0, A_STRIDE, 1)
 TILE_OF(tile_across, 0, 1, BLOCK_ROWS)
@@ -178,7 +212,7 @@ int product(long threads, long brief, long rows, long columns, long depth, const
             const float *bias, long adds, float *out) {
     const Operand a = {a_data, a_row, a_step}, b = {b_data, b_column, b_step};
     /* Each rectangle packs its own operands, so the threads divide the longer side. */
-    long across = CEIL_DIV(columns, BLOCK_VECTORS * LANES), down = 1;
+    long across = CEIL_DIV(columns, BLOCK_COLUMNS), down = 1;
     while (across * down % threads)
         if (rows / down > columns / across) down++;
         else across++;
@@ -188,7 +222,7 @@ int product(long threads, long brief, long rows, long columns, long depth, const
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
         static _Thread_local float *memory; /* kept, so that it stays in this core's cache */
-        const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_VECTORS + PANEL) * LANES;
+        const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_COLUMNS + PANEL * LANES);
         failed = !(memory = memory ? memory : scratch(a_size + b_size));
 #pragma omp for schedule(static)
         for (long job = 0; job < across * down; job++) {
@@ -203,4 +237,3 @@ int product(long threads, long brief, long rows, long columns, long depth, const
     }
     return failed;
 }
-#endif
