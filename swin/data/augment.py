@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swin import compat
 from swin.data.decode import Photo
-from swin.data.preprocess import FILTERS, Preprocessing, as_image, as_tensor, resize
+from swin.data.preprocess import FILTERS, Preprocessing, as_tensor, resize
 from swin.seeding import Stream, uniforms
 
 
@@ -65,18 +65,18 @@ class Augmenter:
     def one(self, photo: Photo, draws: Draws, row: int) -> Tensor:
         """Crop, flip and recolour, in timm's order. Raises Unreadable."""
         _seed_libraries(draws.seeds[row][0])
+        channels = self.preprocessing.channels
         if self.recipe.crops:
-            pixels = self._random_crop(photo)
+            image = self._random_crop(photo)
         else:
-            pixels = as_tensor(self.preprocessing.fit(photo.decode(self.preprocessing.channels)))
-        flips = draws.flip[row] < self.recipe.hflip
-        if not self.recipe.recolours:
-            return pixels.flip(2) if flips else pixels
-        image = as_image(pixels).convert("RGB")
-        if flips:
+            image = self.preprocessing.fit(photo.decode(channels))
+        if draws.flip[row] < self.recipe.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        image = self._recolour(image)
-        return as_tensor(image if len(pixels) == 3 else image.convert("L"))
+        if self.recipe.recolours and channels == 3:
+            image = self._recolour(image)
+        elif self.recipe.recolours:
+            image = self._recolour(image.convert("RGB")).convert("L")
+        return as_tensor(image)
 
     def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
         """All that `one` does, for a recipe that neither crops nor recolours."""
@@ -92,10 +92,10 @@ class Augmenter:
             images = views[torch.arange(len(images)), :, down, across].contiguous()
         for row in np.flatnonzero(draws.erase < self.recipe.erase_chance):
             _seed_libraries(draws.seeds[row][1])
-            self._erase(images[row])
+            self._eraser(_Erasable(images[row].numpy(), self.preprocessing))
         return images
 
-    def _random_crop(self, photo: Photo) -> Tensor:
+    def _random_crop(self, photo: Photo) -> Image.Image:
         from timm.data.transforms import RandomResizedCropAndInterpolation
 
         size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
@@ -134,24 +134,39 @@ class Augmenter:
         build = rand_augment_transform if is_random else auto_augment_transform
         return build(self.recipe.policy, options)
 
-    def _erase(self, image: Tensor) -> None:
-        """timm erases with normalised values; these are the nearest bytes."""
+    @functools.cached_property
+    def _eraser(self) -> Callable[[_Erasable], object]:
         from timm.data.random_erasing import RandomErasing
 
         mode, count = self.recipe.erase_mode, self.recipe.erase_count
-        eraser = RandomErasing(1.0, mode=mode, min_count=count, max_count=count, device="cpu")
-        noise = eraser(torch.full(image.shape, torch.nan)).numpy()
-        erased = ~np.isnan(noise[0])
-        mean, std = np.array([self.preprocessing.mean, self.preprocessing.std])[..., None]
-        image.numpy()[:, erased] = np.rint(255 * (noise[:, erased] * std + mean)).clip(0, 255)
+        return RandomErasing(1.0, mode=mode, min_count=count, max_count=count, device="cpu")
 
 
-def _resize_crop(image: Image.Image, size: tuple[int, int], interpolation: str) -> Tensor:
+@dataclass
+class _Erasable:
+    """timm erases by assigning normalised values to a tensor; this stores the nearest bytes."""
+
+    pixels: np.ndarray
+    preprocessing: Preprocessing
+    dtype = torch.float32
+
+    def size(self) -> tuple[int, ...]:
+        return self.pixels.shape
+
+    def __setitem__(self, box: tuple[slice, ...], values: Tensor) -> None:
+        scales = [self.preprocessing.mean, self.preprocessing.std]
+        mean, std = 255 * np.array(scales, np.float32)[..., None, None]
+        self.pixels[box] = np.rint(values.numpy() * std + mean).clip(0, 255)
+
+
+def _resize_crop(image: Image.Image, size: tuple[int, int], interpolation: str) -> Image.Image:
     if not (
         compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")
     ):
-        return as_tensor(resize(image, size, interpolation))
+        return resize(image, size, interpolation)
     # torch's vectorised resize wants four bytes to a pixel, which is how Pillow holds them.
     packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
     pixels = packed.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
-    return F.interpolate(pixels, size, mode=interpolation, antialias=True)[0, :3]
+    resized = F.interpolate(pixels, size, mode=interpolation, antialias=True)
+    packed = resized.permute(0, 2, 3, 1).contiguous()
+    return Image.frombytes("RGB", size[::-1], packed.numpy().data, "raw", "RGBX")

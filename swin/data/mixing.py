@@ -11,6 +11,8 @@ import torch
 from swin.data.batch import Batch
 from swin.seeding import Stream, generator
 
+_VALUES_IN_CACHE = 2**17
+
 
 @dataclass(frozen=True)
 class Mixing:
@@ -39,23 +41,14 @@ class Mixing:
         first = self.with_partners(rows, total).start
         own = Batch(*(field[rows.start - first : rows.stop - first] for field in batch))
         partners = torch.from_numpy(_partners(rows, total) - first)
-        others = batch.images[partners]
-        height, width = others.shape[2:]
+        height, width = batch.images.shape[2:]
 
         share, boxes = self._draw(rows, total, (height, width), generator(seed, Stream.MIX, step))
         share[batch.weights[partners].numpy() == 0] = 1  # nothing of an unreadable image
-        blend = torch.from_numpy(np.where(boxes[:, 0] < 0, share, 1).astype(np.float32))
-        images = own.images
-        if (blend < 1).any():
-            images = (
-                others.float().lerp_(images.float(), blend[:, None, None, None]).round_().byte()
-            )
-        if (boxes[:, 0] >= 0).any():
-            top, bottom, left, right = torch.from_numpy(boxes * (share < 1)[:, None]).T[..., None]
-            down, across = torch.arange(height), torch.arange(width)
-            inside = ((top <= down) & (down < bottom))[:, :, None]
-            inside = inside & ((left <= across) & (across < right))[:, None]
-            images = torch.where(inside[:, None], others, images)
+        images = own.images.clone(memory_format=torch.contiguous_format)
+        sides = images.numpy(), batch.images.numpy(), partners.numpy()
+        _blend(*sides, np.where(boxes[:, 0] < 0, share, 1).astype(np.float32))
+        _paste(*sides, np.where(share[:, None] < 1, boxes, -1))
         labels = torch.stack([own.labels[:, 0], batch.labels[partners, 0]], 1)
         return own._replace(images=images, labels=labels, share=torch.from_numpy(share).float())
 
@@ -84,6 +77,24 @@ class Mixing:
         boxes = np.where(cuts[:, None], np.stack([start, stop], 2).reshape(count, 4), -1)
         chosen = np.array(rows) // group
         return share[chosen], boxes[chosen]
+
+
+def _blend(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, share: np.ndarray) -> None:
+    blended, length = np.flatnonzero(share < 1), max(1, _VALUES_IN_CACHE // images[0].size)
+    for start in range(0, len(blended), length):
+        rows = blended[start : start + length]
+        others = pool[partners[rows]]
+        values = np.subtract(images[rows], others, dtype=np.float32)
+        values *= share[rows, None, None, None]
+        values += others
+        images[rows] = np.rint(values, out=values)
+
+
+def _paste(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, boxes: np.ndarray) -> None:
+    for box in np.unique(boxes[boxes[:, 0] >= 0], axis=0):
+        rows = np.flatnonzero((boxes == box).all(1))
+        down, across = slice(*box[:2]), slice(*box[2:])
+        images[rows, :, down, across] = pool[partners[rows], :, down, across]
 
 
 def _partners(rows: range, total: int) -> np.ndarray:

@@ -21,7 +21,9 @@ _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to g
 
 def as_tensor(image: Image.Image) -> Tensor:
     """uint8 [channels, height, width]"""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    # Pillow separates the channels several times faster than torch does.
+    planes = bytearray().join(band.tobytes() for band in image.split())
+    return torch.frombuffer(planes, dtype=torch.uint8).reshape(-1, image.height, image.width)
 
 
 def as_image(pixels: Tensor) -> Image.Image:

@@ -88,8 +88,8 @@ def smooth_jpeg(width, height):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("reduced, tolerance", [(False, 0.3), (True, 4)])
-def test_the_random_crop_is_timms(reduced, tolerance, monkeypatch):
+@pytest.mark.parametrize("reduced", [False, True])
+def test_the_random_crop_is_timms(reduced, monkeypatch):
     content, sizes, resize = smooth_jpeg(800, 600), [], augment._resize_crop
     monkeypatch.setattr(
         augment, "_resize_crop", lambda crop, *rest: sizes.append(crop.size) or resize(crop, *rest)
@@ -102,7 +102,10 @@ def test_the_random_crop_is_timms(reduced, tolerance, monkeypatch):
         theirs = RandomResizedCropAndInterpolation(32, interpolation="bicubic")(
             Image.open(io.BytesIO(content))
         )
-        assert (ours.float() - as_tensor(theirs)).abs().mean() < tolerance
+        expected = as_tensor(theirs).float()
+        # On the reduced image's grid, each edge of the crop moves by less than a pixel.
+        one_pixel_off = (expected[:, 1:, 1:] - expected[:, :-1, :-1]).abs().mean()
+        assert (ours - expected).abs().mean() < (one_pixel_off if reduced else 0.3)
     assert min(map(min, sizes)) >= 32 and (max(map(max, sizes)) < 150) == reduced
 
 
