@@ -101,6 +101,21 @@ def test_products_of_any_shape_stride_and_thread_count(instruction_set):
 
 
 @needs_kernels
+@pytest.mark.parametrize("rows, columns", [(40, 30), (100, 400), (500, 50)])
+def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(
+    rows, columns, monkeypatch
+):
+    monkeypatch.setattr(operations, "has_own_products", lambda: True)
+    a, b, threads = torch.randn(rows, 3000), torch.randn(3000, columns), torch.get_num_threads()
+    results = []
+    for count in [1, *[2, 3, 7] * 10]:
+        torch.set_num_threads(count)
+        results.append(operations.product(a, b, torch.empty(rows, columns), False))
+    torch.set_num_threads(threads)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@needs_kernels
 def test_a_long_input_takes_the_mlp_in_several_runs():
     arch = Architecture(1, (128, 128), 2, embed_dim=32, depths=(1,), num_heads=(1,), window_size=4)
     assert len(operations._runs(2 * 64 * 64, 128)) > 1

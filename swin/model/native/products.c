@@ -2,19 +2,22 @@
    Inputs and results are float32. With `brief` set, the inputs are rounded to bfloat16 as they are
    packed, two steps of the depth to a word, and the sums stay in float32.
    Each result is summed in the order of the depth, whatever the threads and the other rows. */
+#include <sched.h>
+#include <stdatomic.h>
+
 #include "vector.h"
 
-/* Three quarters of the registers hold a tile's sums, and a packed block of b fills about half of
-   the L2 cache. */
+/* Three quarters of the registers hold a tile's sums, and a packed block of b fits the L2 cache. */
 #if LANES == 16
 #define TILE_ROWS 6
 #define PANEL 4         /* vectors across a tile */
-#define BLOCK_WORDS 256 /* of the depth */
+#define PANEL_FITS_L1 0 /* if so, the tiles go down a panel of b before they go across */
 #else
 #define TILE_ROWS 4
 #define PANEL 3
-#define BLOCK_WORDS 192
+#define PANEL_FITS_L1 1
 #endif
+#define BLOCK_WORDS 256 /* of the depth */
 #define BLOCK_ROWS 48
 #define BLOCK_COLUMNS 384
 #define LINE 16                       /* floats in a cache line */
@@ -174,34 +177,45 @@ INLINE long even_part(long size, long most, long unit) {
     return ROUND_UP(CEIL_DIV(size, CEIL_DIV(size, most)), unit);
 }
 
-/* One thread's rectangle of the result. */
-INLINE void rectangle(const int brief, Operand a, Operand b, long rows, long columns, long depth,
-                      const float *bias, long adds, float *out, long stride, float *packed_a,
-                      float *packed_b) {
-    const long steps = 1 + brief, deep = even_part(depth, steps * BLOCK_WORDS, steps * LANES);
-    const long panel = even_part(columns, PANEL * LANES, LANES), along = a.along == 1;
-    for (long k = 0; k < depth; k += deep) {
-        const long now = MIN(deep, depth - k);
-        for (long j = 0; j < columns; j += panel) {
-            const long count = MIN(panel, columns - j);
-            pack_across(brief, from(b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS);
+/* A rectangle of the result. Its work is a list of tickets, one for each block of the depth and
+   block of rows, so that a thread with nothing left can help a slower one. */
+typedef struct {
+    Operand a, b;
+    long rows, columns, depth, adds, stride;
+    const float *bias;
+    float *out;
+    atomic_long *next_ticket, *depth_done; /* the latter for each block of rows */
+} Rectangle;
+
+INLINE void take_tickets(const int brief, const Rectangle r, float *packed_a, float *packed_b) {
+    const long steps = 1 + brief, deep = even_part(r.depth, steps * BLOCK_WORDS, steps * LANES);
+    const long panel = even_part(r.columns, PANEL * LANES, LANES), along = r.a.along == 1;
+    const long blocks = CEIL_DIV(r.rows, BLOCK_ROWS), tickets = blocks * CEIL_DIV(r.depth, deep);
+    for (long ticket, packed = -1; (ticket = (*r.next_ticket)++) < tickets;) {
+        const long k = ticket / blocks * deep, now = MIN(deep, r.depth - k);
+        const long top = ticket % blocks * BLOCK_ROWS, high = MIN(BLOCK_ROWS, r.rows - top);
+        for (long j = 0; packed != k && j < r.columns; j += panel) {
+            const long count = MIN(panel, r.columns - j);
+            pack_across(brief, from(r.b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS);
         }
-        for (long top = 0; top < rows; top += BLOCK_ROWS) {
-            const long high = MIN(BLOCK_ROWS, rows - top), wraps = top + high == rows;
-            if (along) pack_along(brief, from(a, top, k), high, now, packed_a);
-            else pack_across(brief, from(a, top, k), high, now, BLOCK_ROWS / LANES, packed_a);
-            const float *next = (wraps ? from(a, 0, k + now) : from(a, top + high, k)).data;
-            Ahead ahead = along ? (Ahead){next, a.across, BLOCK_ROWS, now, 0}
-                                : (Ahead){next, a.along, now, BLOCK_ROWS, 0};
-            for (long i = 0; i < high; i += TILE_ROWS)
-                for (long j = 0; j < columns; j += panel) {
-                    Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS,
-                              bias ? bias + j : NULL, out + (top + i) * stride + j,
-                              CEIL_DIV(now, steps), high - i, MIN(panel, columns - j), stride, adds || k};
-                    if (brief) (along ? brief_tile_along : brief_tile_across)(&t, &ahead);
-                    else (along ? tile_along : tile_across)(&t, &ahead);
-                }
+        packed = k;
+        if (along) pack_along(brief, from(r.a, top, k), high, now, packed_a);
+        else pack_across(brief, from(r.a, top, k), high, now, BLOCK_ROWS / LANES, packed_a);
+        const float *next = (top + high == r.rows ? from(r.a, 0, k + now) : from(r.a, top + high, k)).data;
+        Ahead ahead = along ? (Ahead){next, r.a.across, BLOCK_ROWS, now, 0}
+                            : (Ahead){next, r.a.along, now, BLOCK_ROWS, 0};
+
+        while (r.depth_done[ticket % blocks] != k) sched_yield(); /* keeps the order of the sums */
+        for (long i = 0, j = 0; i < high && j < r.columns;) {
+            Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS,
+                      r.bias ? r.bias + j : NULL, r.out + (top + i) * r.stride + j,
+                      CEIL_DIV(now, steps), high - i, MIN(panel, r.columns - j), r.stride, r.adds || k};
+            if (brief) (along ? brief_tile_along : brief_tile_across)(&t, &ahead);
+            else (along ? tile_along : tile_across)(&t, &ahead);
+            if (PANEL_FITS_L1 && (i += TILE_ROWS) >= high) i = 0, j += panel;
+            if (!PANEL_FITS_L1 && (j += panel) >= r.columns) j = 0, i += TILE_ROWS;
         }
+        r.depth_done[ticket % blocks] = k + now;
     }
 }
 
@@ -217,23 +231,30 @@ int product(long threads, long brief, long rows, long columns, long depth, const
         if (rows / down > columns / across) down++;
         else across++;
     const long wide = ROUND_UP(CEIL_DIV(columns, across), LANES);
-    const long high = ROUND_UP(CEIL_DIV(rows, down), TILE_ROWS);
+    const long high = ROUND_UP(CEIL_DIV(rows, down), TILE_ROWS), jobs = across * down;
+    const long counters_apart = LINE + CEIL_DIV(high, BLOCK_ROWS);
+    atomic_long *counters = calloc(jobs * counters_apart, sizeof *counters);
+    if (!counters) return 1;
     int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(| : failed)
+    for (long thread = 0; thread < threads; thread++) {
         static _Thread_local float *memory; /* kept, so that it stays in this core's cache */
         const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_COLUMNS + PANEL * LANES);
-        failed = !(memory = memory ? memory : scratch(a_size + b_size));
-#pragma omp for schedule(static)
-        for (long job = 0; job < across * down; job++) {
+        failed |= !(memory = memory ? memory : scratch(a_size + b_size));
+        /* Its own rectangles, and then its neighbour's from the far end. */
+        const long own = jobs / threads, first = thread * own;
+        for (long turn = 0; memory && turn < 2 * own; turn++) {
+            const long job = turn < own ? first + turn : (jobs + first + own - 1 - turn) % jobs;
             const long i = job / across * high, j = job % across * wide;
-            if (failed || i >= rows || j >= columns) continue;
-#define RECTANGLE(brief)                                                                           \
-    rectangle(brief, from(a, i, 0), from(b, j, 0), MIN(high, rows - i), MIN(wide, columns - j),    \
-              depth, bias ? bias + j : NULL, adds, out + i * columns + j, columns, memory, memory + a_size)
-            if (brief) RECTANGLE(1);
-            else RECTANGLE(0);
+            if (i >= rows || j >= columns) continue;
+            atomic_long *counter = counters + job * counters_apart;
+            const Rectangle r = {from(a, i, 0), from(b, j, 0), MIN(high, rows - i), MIN(wide, columns - j),
+                                 depth, adds, columns, bias ? bias + j : NULL, out + i * columns + j,
+                                 counter, counter + 1};
+            if (brief) take_tickets(1, r, memory, memory + a_size);
+            else take_tickets(0, r, memory, memory + a_size);
         }
     }
+    free(counters);
     return failed;
 }
