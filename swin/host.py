@@ -9,7 +9,7 @@ import platform
 import signal
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
@@ -47,6 +47,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MXFAST, 0)  # small free blocks would keep the large ones from joining
 
 
 def release_freed_memory() -> None:

@@ -45,6 +45,7 @@ class EagerBackend(Backend):
         self._chunk = execution.chunk or execution.micro_batch
         self._units = model.units()
         self._take_place()
+        self._keeps_gradients = self._chunk < execution.micro_batch
         if execution.compile:
             _compile_layers(model)
         model.to(device.place)
@@ -68,8 +69,12 @@ class EagerBackend(Backend):
         self.copy, self.copies = self.ranks.rank, self.ranks.count
 
     def _connect(self) -> None:
-        """Joins the other ranks for training."""
+        """Gets ready for backward passes, and joins the other ranks."""
         self._runner: nn.Module = self.model
+        if self._keeps_gradients:
+            # Made during backward, they would lie among the freed activations and split that space.
+            for parameter in self._parameters.values():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         if self.copies == 1:
             return
         self._runner = DistributedDataParallel(
@@ -81,7 +86,7 @@ class EagerBackend(Backend):
         blank = Batch.blank(self._chunk, arch.boundary_shapes[0], 2 * arch.depth)
         self.model.train()
         self._accumulate(self._move(blank))
-        self.model.zero_grad(set_to_none=True)
+        self.model.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
         if not self.model.training:
@@ -106,7 +111,7 @@ class EagerBackend(Backend):
         outcome = self._apply(grads, to_mean, loss, grad_norm)
         if outcome is Outcome.APPLIED:
             self._average.update()
-        self._optimizer.torch.zero_grad(set_to_none=True)
+        self._optimizer.torch.zero_grad(set_to_none=not self._keeps_gradients)
         return [Update(loss, grad_norm, outcome)]
 
     def _accumulate(self, batch: Batch) -> Tensor:

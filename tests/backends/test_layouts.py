@@ -13,7 +13,7 @@ FOUR_21K = ["IPU.LAYERS_PER_IPU", "1,3,2,0", "IPU.MAPPING_FOR_21K", True]
 LAYOUTS = {
     "accumulation": (1, 3, 4, []),
     "2 ranks": (2, 3, 2, []),
-    "3 ranks": (3, 1, 4, []),
+    "3 ranks": (3, 2, 2, []),
     "2 stages": (2, 3, 4, TWO),
     "4 stages with the 21k mapping": (4, 2, 6, FOUR_21K),
     "2 stages x 2 replicas": (4, 3, 2, TWO),
@@ -23,7 +23,8 @@ LAYOUTS = {
 def start(project, layout, *flags, opts=(), tag="default", prepare=None):
     ranks, size, accumulation, split = LAYOUTS[layout]
     flags = [*flags, "--batch-size", size, "--accumulation-steps", accumulation]
-    command = project.command(*flags, *["--pipeline"] * bool(split), opts=[*opts, *split], tag=tag)
+    opts = [*opts, *split, "TRAIN.CHUNK_SIZE", size - 1]  # as large models have
+    command = project.command(*flags, *["--pipeline"] * bool(split), opts=opts, tag=tag)
     return Job(*command, ranks=ranks, prepare=prepare)
 
 

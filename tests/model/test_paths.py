@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from swin import host
 from swin.checking.compare import Target, compare
@@ -113,6 +114,23 @@ def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(
         results.append(operations.product(a, b, torch.empty(rows, columns), False))
     torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@needs_kernels
+@pytest.mark.parametrize("changed_in_place", [False, True])
+def test_a_norms_output_is_remade_in_backward_unless_it_was_changed(changed_in_place):
+    shapes = [(5, 8), (8,), (8,), (16, 8), (16,), (8, 16), (8,)]
+    x, weight, bias, w1, b1, w2, b2 = inputs = [torch.randn(s, requires_grad=True) for s in shapes]
+    ours, theirs = native.layer_norm(x, weight, bias, 1e-5), F.layer_norm(x, (8,), weight, bias)
+    if changed_in_place:
+        ours.mul_(2), theirs.mul_(2)
+    normed, stored = ours.data_ptr(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: stored.append(t) or t, lambda t: t):
+        ours = native.mlp(ours, w1, b1, w2, b2)
+    theirs = F.linear(F.gelu(F.linear(theirs, w1, b1)), w2, b2)
+    assert (normed in [tensor.data_ptr() for tensor in stored]) == changed_in_place
+    found, expected = (torch.autograd.grad(out.square().sum(), inputs) for out in (ours, theirs))
+    assert max(map(relative, found, expected)) < 1e-4
 
 
 @needs_kernels

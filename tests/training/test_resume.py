@@ -31,8 +31,9 @@ def snapshot(folder):
         ["TRAIN.OPTIMIZER.NAME", "muon"],
         ["TRAIN.OPTIMIZER.NAME", "lamb"],
         ["PRECISION", "half"],
+        ["TRAIN.CHUNK_SIZE", 5, "TRAIN.OPTIMIZER.NAME", "muon"],
     ],
-    ids=["adamw", "v2", "muon", "lamb", "scaler"],
+    ids=["adamw", "v2", "muon", "lamb", "scaler", "chunks"],
 )
 def test_stopping_anywhere_with_any_workers_changes_no_bit(project, opts):
     opts = [*EVERYTHING, *opts]

@@ -56,7 +56,11 @@ def attention(qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale:
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     _expect(weight, x.shape[-1])
     _expect(bias, x.shape[-1])
-    return _LayerNorm.apply(x.contiguous(), weight.contiguous(), bias.contiguous(), eps)
+    inputs = (x.contiguous(), weight.contiguous(), bias.contiguous())
+    out = _LayerNorm.apply(*inputs, eps)
+    if out.requires_grad:
+        out._swin_norm = (out._version, eps, inputs)
+    return out
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -112,12 +116,31 @@ class _Attention(torch.autograd.Function):
         return grad_qkv, grad_bias.sum(0)[..., :n], None, None, None
 
 
+def _normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rows, width = x.numel() // x.shape[-1], x.shape[-1]
+    out, moments = torch.empty_like(x), x.new_empty(rows, 2)
+    call("layer_norm", _SLOTS, rows, width, float(eps), x, weight, bias, out, moments)
+    return out, moments
+
+
+def _save(ctx: Any, x: Tensor, *others: Tensor) -> None:
+    """In place of a layer norm's untouched output, saves its input, which is stored anyway."""
+    version, eps, inputs = getattr(x, "_swin_norm", (None, None, ()))
+    ctx.eps = eps if inputs and version == x._version else None
+    ctx.save_for_backward(*((x,) if ctx.eps is None else inputs), *others)
+
+
+def _saved(ctx: Any) -> tuple[Tensor, ...]:
+    if ctx.eps is None:
+        return ctx.saved_tensors
+    x, weight, bias, *others = ctx.saved_tensors
+    return (_normalise(x, weight, bias, ctx.eps)[0], *others)
+
+
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        rows, width = x.numel() // x.shape[-1], x.shape[-1]
-        out, moments = torch.empty_like(x), x.new_empty(rows, 2)
-        call("layer_norm", _SLOTS, rows, width, float(eps), x, weight, bias, out, moments)
+        out, moments = _normalise(x, weight, bias, eps)
         ctx.save_for_backward(x, weight, moments)
         return out
 
@@ -154,7 +177,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.brief = compat.cpu_autocast_dtype() is not None
-        ctx.save_for_backward(x, weight)
+        _save(ctx, x, weight)
         out = x.new_empty(*x.shape[:-1], len(weight))
         product(_rows(x), weight.t(), _rows(out), ctx.brief, bias)
         return out
@@ -162,7 +185,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad = ctx.saved_tensors, _rows(grad)
+        (x, weight), grad = _saved(ctx), _rows(grad)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_x = torch.empty_like(x)
@@ -195,13 +218,13 @@ class _Mlp(torch.autograd.Function):
             before = product(rows[run], w1.t(), hidden[run] if stores else active, brief)
             call("gelu", _SLOTS, *active.shape, before, b1, active)
             product(active, w2.t(), out_rows[run], brief, b2)
-        ctx.save_for_backward(x, hidden, w1, b1, w2)
+        _save(ctx, x, hidden, w1, b1, w2)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, w1, b1, w2 = ctx.saved_tensors
+        x, hidden, w1, b1, w2 = _saved(ctx)
         grad_x, grad_w1, grad_w2 = (t.new_empty(t.shape) for t in (x, w1, w2))
         rows, grad, grad_rows, brief = _rows(x), _rows(grad.contiguous()), _rows(grad_x), ctx.brief
         runs = _runs(len(rows), len(w1))
