@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence, TypeVar
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from swin import host
+from swin.backends import parcels
 from swin.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -81,10 +83,16 @@ class Ranks:
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value on the first rank; nothing on the others."""
-        values = [value] * self.count if self.leads else []
+        outline, tensors = (b"", []) if self.leads else parcels.pack(value)
+        outlines = [outline] * self.count if self.leads else []
         if self.count > 1:
-            dist.gather_object(value, values or None)
-        return values
+            dist.gather_object(outline, outlines or None)
+        for tensor in tensors:
+            dist.send(tensor, 0)
+        return [
+            parcels.unpack(outline, functools.partial(dist.recv, src=rank)) if rank else value
+            for rank, outline in enumerate(outlines)
+        ]
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """The first rank does the work. All get its result, or its refusal."""
@@ -96,7 +104,13 @@ class Ranks:
                 outcome[0] = work()
             except (InputError, RunError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome)
+        outline, tensors = parcels.pack(outcome)
+        outlines = [outline]
+        dist.broadcast_object_list(outlines)
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+        if not self.leads:
+            outcome = parcels.unpack(outlines[0], functools.partial(dist.broadcast, src=0))
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
