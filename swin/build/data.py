@@ -21,6 +21,7 @@ from swin.data.decode import MODES
 from swin.data.discover import TEST, TRAIN, VAL, DataFolder, check_apart, find_validation
 from swin.data.loader import EvaluationLoader, Share, TrainingLoader
 from swin.data.mixing import Mixing
+from swin.data.overlap import training_marks, warn_of_training_images
 from swin.data.preprocess import LARGEST_UNCROPPED, Preprocessing
 from swin.data.split import Split, look_alikes
 from swin.data.stores import Encoded, Noise
@@ -85,8 +86,13 @@ def training_data(cfg: CfgNode) -> tuple[CfgNode, Data]:
             f"{whole.source} has no validation split, so {len(val):,} of its {len(whole):,} images "
             f"are held out (DATA.VAL_SHARE {cfg.DATA.VAL_SHARE:g} of each class, by SEED)."
         )
+        if lone := sorted(set(train.labels.tolist()) - set(val.labels.tolist())):
+            names = some_of([train.classes[label] for label in lone])
+            log.warning(f"These classes have one image, and so none for validation: {names}.")
     _check_classes(cfg, train)
-    identity = {"data": whole.fingerprint(), "validation": val.fingerprint(), "held_out": held_out}
+    identity: dict[str, Any] = {"data": whole.fingerprint(), "validation": val.fingerprint()}
+    identity["held_out"] = held_out
+    identity["training_marks"] = training_marks(train)
     found_out = {"DATA.DATASET": dataset, "MODEL.NUM_CLASSES": len(train.classes)}
     cfg = amended(cfg, {**found_out, **({_PATH: str(path)} if path else {})}, "the data")
     return cfg, Data(train, val, identity)
@@ -146,8 +152,7 @@ def evaluation_data(cfg: CfgNode, checkpoint: Mapping[str, Any] | None) -> Split
 
     whole = folder.find(TRAIN) or folder.whole()
     run, stored = (checkpoint.get("run", {}), checkpoint["config"]) if checkpoint else ({}, {})
-    trained_on = whole.fingerprint() == run.get("data")
-    if trained_on and run["held_out"]:
+    if run.get("held_out") and whole.fingerprint() == run["data"]:
         log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
         return whole.hold_out(stored["DATA"]["VAL_SHARE"], stored["SEED"])[1]
     if run.get("held_out") and path.resolve() == Path(stored["DATA"]["DATA_PATH"]).resolve():
@@ -160,9 +165,12 @@ def evaluation_data(cfg: CfgNode, checkpoint: Mapping[str, Any] | None) -> Split
             f"{path} has a training split but no val/, val.csv or val.zip. "
             f"To score the training images, pass --data-path {whole.source}."
         )
-    if trained_on:
-        log.warning(f"{whole.source} trained this model, so this is training accuracy.")
     return whole
+
+
+def check_unseen(split: Split, checkpoint: Mapping[str, Any] | None, name: str) -> None:
+    marks = (checkpoint or {}).get("run", {}).get("training_marks", [])
+    warn_of_training_images(split, marks, name)
 
 
 def build_preprocessing(cfg: CfgNode) -> Preprocessing:

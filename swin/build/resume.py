@@ -97,13 +97,21 @@ def _other_changes(stored: Mapping[str, Any], about: Mapping[str, Any]) -> Itera
     before, now = stored["run"], about["run"]
     if before["data"] != now["data"]:
         yield "the training data has other images or labels"
-    if before["validation"] != now["validation"] and not now["held_out"]:
-        yield "the validation data has other images or labels"
+    if validates_on_other_images(stored, about):
+        yield (
+            "other images are held out now: some may have trained it, which inflates its score"
+            if now["held_out"]
+            else "the validation data has other images or labels"
+        )
     if _crosses_ipu(stored, about):
         yield (
             f"it ran on the {before['device']}, and between the IPU and other devices only the "
             "weights carry over: the optimizer starts afresh"
         )
+
+
+def validates_on_other_images(stored: Mapping[str, Any], about: Mapping[str, Any]) -> bool:
+    return stored["run"]["validation"] != about["run"]["validation"]
 
 
 def _changed_keys(stored: Mapping[str, Any], about: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -87,8 +87,9 @@ def matched(trained: Trained, split: Split) -> tuple[Trained, Split]:
                 f"data needs as many; {split.source} has {len(split.classes):,}."
             )
         if len(split.classes) == weights.head_rows:
-            log.info(
-                f"{weights.name} names no classes; taking {some_of(split.classes, 3)} in order."
+            log.warning(
+                f"{weights.name} names no classes; taking {some_of(split.classes, 3)} in order. "
+                "If it was trained in another order, the score is wrong."
             )
             return trained, split
     has_21k_head = usual and len(usual) == imagenet.CLASSES_21K and weights.classes in (None, usual)

@@ -104,6 +104,7 @@ def _prepare(
     pretrained = open_weights(cfg.MODEL.PRETRAINED) if cfg.MODEL.PRETRAINED and not found else None
     if pretrained:
         cfg = models.adopted(cfg, models.settings_of(pretrained), pretrained.name)
+        data.check_unseen(splits.val, pretrained.checkpoint, pretrained.name)
     elif found and cfg.MODEL.PRETRAINED:
         cfg = models.adopted(
             cfg, models.stored_settings(found.checkpoint["config"]), str(found.path)
@@ -143,6 +144,9 @@ def _prepare(
         summary["resuming"] = f"{found.path}, after step {progress.step}"
     size, is_deliberate = _checkpoint_bytes(cfg, model), bool(cfg.MODEL.RESUME)
     progress = ranks.from_leader(lambda: _move_in(folder, resolved, found, is_deliberate, size))
+    if found and resume.validates_on_other_images(found.checkpoint, about):
+        ranks.from_leader(folder.set_best_aside)
+        progress.best_step, progress.best_top1 = 0, 0.0
     if log_file:
         log_file.open(folder.log)
     summary["run folder"] = str(folder.path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 from typing import Any, NoReturn, Sequence
 
 from swin import __version__
@@ -18,6 +19,14 @@ _REPLACED = {
     "--fused_window_process": "MODEL.KERNELS chooses the kernels",
     "--fused_layernorm": "MODEL.KERNELS chooses the kernels",
 }
+_OF_OTHER_TRAINERS = {
+    "--epochs": "TRAIN.EPOCHS",
+    "--lr": "TRAIN.BASE_LR",
+    "--seed": "SEED",
+    "--img-size": "DATA.IMG_SIZE",
+    "--workers": "DATA.NUM_WORKERS",
+    "--weight-decay": "TRAIN.WEIGHT_DECAY",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +35,10 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def flags(self) -> list[str]:
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return [flag for action in shown for flag in action.option_strings]
 
     def key(self, flag: str, key: str, metavar: str, meaning: str) -> None:
         self.add_argument(flag, dest=key, metavar=metavar, help=f"{meaning} ({key})")
@@ -55,7 +68,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         raise InputError(
-            f"unrecognized arguments: {' '.join(unknown)}. See `swin {args.command} --help`."
+            f"unrecognized arguments: {' '.join(unknown)}. {_hint(unknown[0], args.flags())}"
+            f"See `swin {args.command} --help`."
         )
     args.typed = words[1:]
     keys = [
@@ -63,6 +77,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     ]
     args.opts = [word for pair in keys for word in pair] + args.opts
     return args
+
+
+def _hint(word: str, flags: Sequence[str]) -> str:
+    flag = word.partition("=")[0].replace("_", "-")
+    if flag in _OF_OTHER_TRAINERS:
+        return f"Use `--opts {_OF_OTHER_TRAINERS[flag]} VALUE`. "
+    close = difflib.get_close_matches(flag, flags, 1, cutoff=0.7)
+    return f"The nearest flag is {close[0]}. " if close else ""
 
 
 def _parser() -> _Parser:
@@ -92,7 +114,7 @@ def _parser() -> _Parser:
             sub.add_argument(
                 "--json", action="store_true", help="print only JSON on standard output"
             )
-        sub.set_defaults(json=False)
+        sub.set_defaults(json=False, flags=sub.flags)
         return sub
 
     def batch_flags(sub: _Parser, accumulation: bool = False) -> None:

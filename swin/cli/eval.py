@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
     trained, split = matched(trained, data.evaluation_data(trained.cfg, trained.weights.checkpoint))
     cfg, recorder = trained.cfg, Recorder() if args.report else None
     data.check_channels(cfg, split)
+    data.check_unseen(split, trained.weights.checkpoint, args.checkpoint)
     if args.report and ranks.leads:
         disk.make_folder(Path(args.report))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from swin.build.data import build_preprocessing
 from swin.build.trained import open_trained
 from swin.config import as_plain
-from swin.errors import InputError
+from swin.errors import InputError, some_of
 from swin.inference.export import Exported, export
 
 log = logging.getLogger(__name__)
@@ -27,4 +27,9 @@ def run(args: argparse.Namespace) -> int:
         out,
     )
     log.info(f"Wrote {out} in the {args.format} format.")
+    if args.format in ("timm", "torchvision") or out.suffix == ".safetensors":
+        log.warning(
+            f"{out} is a bare state dict, without class names or preprocessing. The head's order "
+            f"is {some_of(trained.class_names())}. The hf and onnx formats keep both."
+        )
     return 0

@@ -184,6 +184,9 @@ def _unknown(key: str, value: Any) -> str | None:
         return None if value is None else f"{key} is a section; set one of the keys inside it."
     last = key.rsplit(".", 1)[-1]
     close = [name for name in KEYS if name.rsplit(".", 1)[-1] == last]
+    longer = [name for name in KEYS if name.endswith(f"_{last}")]
+    if longer and not close:  # LR could be any of several, and the closest spelling is no guide
+        return f"{key} is not a config key. It may be {' or '.join(longer)}."
     close = difflib.get_close_matches(key, close or list(KEYS), 1, cutoff=0)
     return f"{key} is not a config key. The nearest is {close[0]}."
 

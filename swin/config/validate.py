@@ -49,7 +49,7 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
     if arch.patch_size > min(arch.img_size):
         yield "DATA.IMG_SIZE", f"is {cfg.DATA.IMG_SIZE}, less than one patch of {arch.patch_size}."
     if stages < cfg.MODEL.FREEZE_STAGES:
-        yield "MODEL.FREEZE_STAGES", f"is {cfg.MODEL.FREEZE_STAGES}; the model has {stages}."
+        yield "MODEL.FREEZE_STAGES", f"is {cfg.MODEL.FREEZE_STAGES}; the model has {stages} stages."
     try:
         select_blocks(cfg.MODEL.DROP.LAYERS, arch.depth)
     except ValueError as expected:

@@ -18,7 +18,7 @@ from swin.data.augment import Augmentation, Augmenter, Draws
 from swin.data.batch import Batch
 from swin.data.mixing import Mixing
 from swin.data.preprocess import Preprocessing
-from swin.data.split import Split
+from swin.data.split import HELD_OUT, Split
 from swin.data.stores import Arrays, Noise, Unreadable
 from swin.errors import InputError
 from swin.seeding import Stream, generator
@@ -58,10 +58,11 @@ class UnreadableImages:
         for index in sorted(problems.keys() - self.indices):
             self.indices.add(index)
             log.warning(f"Skipping {self.split.location(index)}: {problems[index]}.")
-            if len(self.indices) > self.largest_share * len(self.split):
+            if len(self.indices) > self.largest_share * self.split.whole_size:
                 raise InputError(
-                    f"{len(self.indices):,} or more of the {len(self.split):,} images in "
-                    f"{self.split.source} are unreadable, but DATA.MAX_UNREADABLE allows "
+                    f"{len(self.indices):,} or more of the {self.split.whole_size:,} images in "
+                    f"{self.split.source.replace(HELD_OUT, '')} are unreadable, but "
+                    "DATA.MAX_UNREADABLE allows "
                     f"{self.largest_share:.1%}. Mend or remove them, or raise that share."
                 )
 

@@ -18,6 +18,7 @@ from swin.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
+HELD_OUT = " (held out)"
 _SAMPLED_FILES = 32
 
 
@@ -46,6 +47,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def whole_size(self) -> int:
+        """The images in its source, counting both sides of a hold-out."""
+        return len(self.store.names) if isinstance(self.store, Encoded) else len(self)
 
     def row(self, index: int) -> int:
         return int(index if self.rows is None else self.rows[index])
@@ -100,7 +106,7 @@ class Split:
                 f"{self.source} has no validation split, and no class with two images "
                 "from which to hold one out. Add images, or a val/ folder."
             )
-        return self._part(order[~is_held], ""), self._part(order[is_held], " (held out)")
+        return self._part(order[~is_held], ""), self._part(order[is_held], HELD_OUT)
 
     def _part(self, rows: np.ndarray, note: str) -> Split:
         rows = np.sort(rows)

@@ -41,12 +41,13 @@ class Heatmaps:
         """The image as the model saw it, and beside it the same with the evidence in red."""
         pixels = prediction.pixels
         heat = evidence(self._model, self._normalise(pixels), prediction.classes[0]).clamp(min=0)
+        if heat.max() > heat.min():  # where every region is in favour, their differences still show
+            heat = heat - heat.min()
+        heat = heat / heat.max().clamp(min=1e-12)
         zoom = max(1, _SMALLEST_SIDE // min(pixels.shape[1:]))
         size = zoom * pixels.shape[1], zoom * pixels.shape[2]
         shown = as_tensor(as_viewable(pixels).resize(size[::-1], Image.Resampling.NEAREST)).float()
-        heat = F.interpolate(heat[None, None] / heat.max().clamp(min=1e-12), size, mode="bilinear")[
-            0
-        ]
+        heat = F.interpolate(heat[None, None], size, mode="bilinear")[0]
         overlay = torch.lerp(shown.mean(0, keepdim=True).expand_as(shown), _HOT, 0.65 * heat)
         with disk.replacing(self._folder / f"{prediction.file.name}.heatmap.png") as file:
             as_image(torch.cat([shown, overlay], 2).round().byte()).save(file, "PNG")

@@ -154,6 +154,14 @@ class RunFolder:
             if not path.samefile(resumed.path):
                 path.unlink()
 
+    def set_best_aside(self) -> None:
+        if self.best.exists():
+            kept = _unused(self.path, "earlier-best-{}.pth")
+            disk.duplicate(self.best, kept)
+            log.warning(
+                f"Scores on other images do not compare, so the best so far goes to {kept}."
+            )
+
     def _best_of(self, resumed: Found) -> Path | None:
         """The best checkpoint of the resumed run, if it is at hand."""
         progress, folder = resumed.checkpoint["progress"], resumed.path.parent

@@ -16,7 +16,9 @@ class LogFile(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self.setFormatter(
+            logging.Formatter("%(asctime)s %(prefix)s%(message)s", "%Y-%m-%d %H:%M:%S")
+        )
         self._held: list[str] = []
         self._file: TextIO | None = None
 
@@ -42,6 +44,7 @@ class LogFile(logging.Handler):
             raise disk.write_failure(path, error) from None
 
     def emit(self, record: logging.LogRecord) -> None:
+        record.prefix = "warning: " if record.levelno == logging.WARNING else ""
         self._held.append(printable_lines(self.format(record)) + "\n")
         if self._file:
             with contextlib.suppress(OSError):  # the next save reports a full disk

@@ -28,6 +28,8 @@ def read_file(path: Path) -> Any:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if start.startswith(b"version https"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} is for ONNX Runtime. Give the checkpoint that it came from.")
     if start.startswith(b"PK"):
         _verify_checksums(path)
     elif start[8:9] == b"{":

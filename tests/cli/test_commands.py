@@ -13,8 +13,10 @@ NARROW = ["MODEL.SWIN.EMBED_DIM", 8, "DATA.IMG_SIZE", 32]
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        (["train", "--epochs", 3], ["--epochs"]),
-        (["train", "--batch", 3], ["--batch"]),
+        (["train", "--epochs", 3], ["--epochs", "--opts TRAIN.EPOCHS"]),
+        (["train", "--batch", 3], ["nearest flag is --batch-size"]),
+        (["train", "--data_path=x"], ["nearest flag is --data-path"]),
+        (["train", "--opts", "TRAIN.LR", 1], ["TRAIN.BASE_LR or"]),
         (["train", "--batch-size", "many"], ["DATA.BATCH_SIZE", "'many'"]),
         (["train", "--max-steps", 0], ["--max-steps", "at least 1"]),
         (["train", "--device", "tpu"], ["tpu", "cpu, cuda, npu, ipu"]),

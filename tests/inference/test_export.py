@@ -162,3 +162,14 @@ def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypa
             dataclasses.replace(ARCH, depths=(1,), num_heads=(1,)), "onnx", tmp_path / "a.onnx"
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_what_an_export_loses_is_said(project, tmp_path):
+    project.train("--max-steps", 1).ok()
+    command = ["export", "--checkpoint", project.folder() / "last.pth", "--format"]
+    assert not swin(*command, "official", "--out", tmp_path / "whole.pth").ok().err
+    bare = tmp_path / "bare.safetensors"
+    assert "'blue', 'green'" in swin(*command, "official", "--out", bare).ok().err
+    scoring = ["eval", "--cfg", project.cfg, "--data-path", project.data, "--checkpoint"]
+    assert "names no classes" in swin(*scoring, bare).ok().err
+    swin(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
