@@ -4,7 +4,7 @@
 
 #include "vector.h"
 
-#define FOR_EACH_SLOT _Pragma("omp parallel for num_threads(threads) schedule(dynamic)") \
+#define FOR_EACH_SLOT _Pragma("omp parallel for num_threads(threads) schedule(static)") \
     for (long slot = 0; slot < slots; slot++)
 #define FOR_EACH_ROW for (long row = rows * slot / slots; row < rows * (slot + 1) / slots; row++)
 
