@@ -32,7 +32,7 @@ from swin.training.groups import parameter_groups
 log = logging.getLogger(__name__)
 
 # A chunk's stored activations, in values: enough that passing over the weights is a small cost.
-_CHUNK_PER_PARAMETER, _SMALLEST_CHUNK = 7, 30_000_000
+_CHUNK_PER_PARAMETER, _SMALLEST_CHUNK = 6, 30_000_000
 
 
 def open_device(name: str, ranks: Ranks) -> Device:
