@@ -18,7 +18,7 @@ from swin.data.augment import Augmentation, Augmenter, Draws
 from swin.data.batch import Batch
 from swin.data.mixing import Mixing
 from swin.data.preprocess import Preprocessing
-from swin.data.split import HELD_OUT, Split
+from swin.data.split import Split
 from swin.data.stores import Arrays, Noise, Unreadable
 from swin.errors import InputError
 from swin.seeding import Stream, generator
@@ -60,10 +60,9 @@ class UnreadableImages:
             log.warning(f"Skipping {self.split.location(index)}: {problems[index]}.")
             if len(self.indices) > self.largest_share * self.split.whole_size:
                 raise InputError(
-                    f"{len(self.indices):,} or more of the {self.split.whole_size:,} images in "
-                    f"{self.split.source.replace(HELD_OUT, '')} are unreadable, but "
-                    "DATA.MAX_UNREADABLE allows "
-                    f"{self.largest_share:.1%}. Mend or remove them, or raise that share."
+                    f"{len(self.indices):,} or more images in {self.split.source} are unreadable, "
+                    f"but DATA.MAX_UNREADABLE allows {self.largest_share:.1%} of "
+                    f"{self.split.whole_size:,}. Mend or remove them, or raise that share."
                 )
 
 

@@ -18,7 +18,6 @@ from swin.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = " (held out)"
 _SAMPLED_FILES = 32
 
 
@@ -106,7 +105,7 @@ class Split:
                 f"{self.source} has no validation split, and no class with two images "
                 "from which to hold one out. Add images, or a val/ folder."
             )
-        return self._part(order[~is_held], ""), self._part(order[is_held], HELD_OUT)
+        return self._part(order[~is_held], ""), self._part(order[is_held], " (held out)")
 
     def _part(self, rows: np.ndarray, note: str) -> Split:
         rows = np.sort(rows)
