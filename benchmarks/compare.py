@@ -11,9 +11,9 @@ from harness import Case, run
 from PIL import Image
 
 from swin import host, load_config
+from swin.architecture.units import describe_units
 from swin.config.read import architecture
 from swin.data.folders import images_under
-from swin.stages.costs import unit_costs
 
 PARTS = ("train", "train_b", "memory", "infer", "load")
 PEERS = ["timm", "torchvision", "transformers"]
@@ -21,13 +21,13 @@ SKIPPING = ["swin", "swin, computing dropped samples"]
 
 
 def forward_gflop(model: str) -> float:
-    return sum(unit.flops for unit in unit_costs(architecture(load_config(model)))) / 1e9
+    return sum(unit.flops for unit in describe_units(architecture(load_config(model)))) / 1e9
 
 
 def model_cases() -> dict[str, Case]:
-    brief = ["swin, default precision", "timm, bfloat16"] if host.has_native_bfloat16() else []
-    everyone = [*PEERS, "timm, compiled", *SKIPPING, "swin, no C compiler", *brief]
-    inferring = [*PEERS, "swin", "swin, no C compiler", *brief]
+    bf16 = ["swin, default precision", "timm, bfloat16"] if host.has_native_bfloat16() else []
+    everyone = [*PEERS, "timm, compiled", *SKIPPING, "swin, no C compiler", *bf16]
+    inferring = [*PEERS, "swin", "swin, no C compiler", *bf16]
     return {
         "train": Case("Training, Swin-T, batch 16, drop 0.2", "train", everyone, 3, "swin_t", 16),
         "train_b": Case(

@@ -100,18 +100,20 @@ def infer(args: argparse.Namespace) -> float:
         with torch.inference_mode():
             return per_second(lambda: logits_of(model, images, args.side), args.batch, args.repeats)
     import swin
-    from swin.backends.ranks import Ranks
-    from swin.build import backends
-    from swin.build.layout import build_layout
+    from swin.builders import backends
+    from swin.builders.layout import build_layout
+    from swin.builders.resolve import choose_precision
+    from swin.devices.opening import open_device
+    from swin.parallel.ranks import Ranks
 
     cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
-    device, layout = backends.open_device("cpu", Ranks()), build_layout(cfg, "cpu")
-    precision = backends.choose_precision(cfg, device)
+    device, layout = open_device("cpu", Ranks()), build_layout(cfg, "cpu")
+    precision = choose_precision(cfg, device)
     backend = backends.build_backend(
         cfg, swin.build_model(cfg), device, Ranks(), layout, precision, False
     )
     pixels = torch.randint(256, (args.batch, 3, 224, 224), dtype=torch.uint8)
-    with backend.predicting() as predict:
+    with device.configured(), backend.predicting() as predict:
         return per_second(lambda: predict(pixels), args.batch, args.repeats)
 
 
@@ -125,12 +127,12 @@ def load(args: argparse.Namespace) -> float:
 
 def _our_batches(args: argparse.Namespace) -> Any:
     import swin
-    from swin.build.data import training_loader
+    from swin.builders.loaders import training_loader
     from swin.data.folders import read_class_folders
-    from swin.data.loader import Share
+    from swin.data.loader import Shard
 
     cfg, split = swin.load_config("swin_t", ["SEED", args.seed]), read_class_folders(args.photos)
-    return training_loader(cfg, split, Share(), _LOADER_BATCH).batches(range(10**6))
+    return training_loader(cfg, split, Shard(), _LOADER_BATCH).batches(range(10**6))
 
 
 def _timm_batches(args: argparse.Namespace) -> Any:
@@ -148,11 +150,11 @@ def _timm_batches(args: argparse.Namespace) -> Any:
 
 def multiply(args: argparse.Namespace) -> float:
     """GFLOP/s of a large float32 product."""
-    from swin.model.native.operations import product
+    from swin.model.kernels.cpu.operations import matmul
 
     a, b, out = torch.randn(3, 1536, 1536)
     if args.side in OURS:
-        return per_second(lambda: product(a, b, out, False), 2 * 1536**3 / 1e9, args.repeats)
+        return per_second(lambda: matmul(a, b, out, False), 2 * 1536**3 / 1e9, args.repeats)
     return per_second(lambda: torch.mm(a, b, out=out), 2 * 1536**3 / 1e9, args.repeats)
 
 

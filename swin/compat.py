@@ -27,8 +27,14 @@ def require(present: bool, feature: str, version: str) -> None:
 
 
 def is_capturing() -> bool:
-    """Whether a tracer or compiler is recording, which cannot see into our own kernels."""
-    return torch.jit.is_tracing() or (_VERSION >= (2, 3) and torch.compiler.is_compiling())
+    """Whether a compiler, a tracer or a transform of `torch.func` is at work."""
+    if _VERSION >= (2, 3) and torch.compiler.is_compiling():
+        return True
+    return (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def cpu_autocast_dtype() -> torch.dtype | None:

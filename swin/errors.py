@@ -31,6 +31,18 @@ class DamagedFile(InputError):
     """A weights file is cut short or fails its checksum."""
 
 
+class StopTraining(Exception):
+    """A callback raises this to have the run save and return."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after it had saved."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__("The run has saved. The same call resumes it.")
+        self.signal = signal
+
+
 def raise_all(problems: Sequence[str]) -> None:
     """One InputError that lists a config's problems, if it has any."""
     if len(problems) > 1:
@@ -44,3 +56,7 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     listed = list(names)
     shown = ", ".join(repr(name) for name in listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,15 +1,21 @@
-"""What this computer offers: cores, instruction sets, a cache folder and an allocator."""
+"""What this computer offers: cores, instruction sets, a cache, and process-wide settings."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
 import signal
 from pathlib import Path
+from typing import Any, Iterator
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4  # glibc's malloc.h
+# Small free blocks would keep the large ones from joining.
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0}
+# glibc cannot be asked for its settings. Its own thresholds rise to these once tensors are freed.
+_USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
@@ -41,13 +47,42 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swin"
 
 
-def keep_freed_memory() -> None:
+@contextlib.contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def default_environment(**values: str) -> Iterator[None]:
+    """Sets the variables that the user has not."""
+    added = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """Stops glibc from unmapping large tensors, which the next step would fault back in."""
+    _tune_malloc(_KEEPING)
+    try:
+        yield
+    finally:
+        _tune_malloc(_USUAL)
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MXFAST, 0)  # small free blocks would keep the large ones from joining
+        for option in options.items():
+            ctypes.CDLL(None).mallopt(*option)
 
 
 def release_freed_memory() -> None:

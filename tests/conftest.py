@@ -1,7 +1,8 @@
 import os
 
 # Tests run side by side, and never use the network.
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if not os.path.exists("/sys/class/net/lo"):
     del os.environ["GLOO_SOCKET_IFNAME"]
 

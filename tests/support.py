@@ -189,7 +189,7 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
         "tests.support",
-        "swin.build.training",
+        "swin.runs.train",
         "torch._dynamo",
         "timm",
         "torch.distributed.pipelining",

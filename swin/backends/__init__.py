@@ -1,1 +1,1 @@
-"""Backends: one whole optimizer update, on some device. The only importers of vendor packages."""
+"""Backends: one whole optimizer update, on some device."""

@@ -9,18 +9,19 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, N
 
 from torch import Tensor
 
-from swin.backends.optimizers import OptimizerRecipe
-from swin.backends.ranks import Ranks
 from swin.data.batch import Batch
 from swin.data.loader import Loaded
-from swin.spec.devices import Precision
+from swin.devices.capabilities import Precision
+from swin.objectives.base import Objective
+from swin.optim.optimizers import OptimizerRecipe
+from swin.parallel.ranks import Ranks
 
-# uint8 [rows, channels, height, width] -> float32 [rows, classes], both on the host
-Predictor = Callable[[Tensor], Tensor]
+# uint8 [samples, channels, height, width] -> float32 [samples, width], both on the host
+Infer = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Execution:
+class RuntimeOptions:
     """How the work is laid out."""
 
     precision: Precision
@@ -28,19 +29,18 @@ class Execution:
     std: Sequence[float]
     micro_batch: int
     accumulation: int = 1
-    chunk: int = 0  # rows in one forward pass, if fewer than the micro-batch
-    stages: Sequence[range] = ()  # each device's units
+    chunk: int = 0  # samples in one forward pass, if fewer than the micro-batch
+    stages: Sequence[range] = ()  # each device's units, where the model is split
     compile: bool = False
     pin_memory: bool = True
 
 
 @dataclass(frozen=True)
-class Learning:
+class OptimOptions:
     """What an update does. A backend without it only predicts."""
 
     optimizer: OptimizerRecipe
-    label_smoothing: float = 0.0
-    largest_norm: float | None = None
+    max_grad_norm: float | None = None
     ema_decay: float = 0.0
     loss_scale: float | None = None
 
@@ -62,11 +62,12 @@ class Backend(ABC):
     """With several ranks, every rank must make the same calls in the same order."""
 
     ranks: Ranks
-    evaluation_rows: int  # the most that the predictor takes at once
+    objective: Objective
+    eval_batch_size: int  # the most that the predictor takes at once
     updates_per_call = 1
     # The part of each global batch that this process is to be given.
-    copy = 0
-    copies = 1
+    dp_rank = 0
+    dp_size = 1
     reads_images = True
 
     @abstractmethod
@@ -74,12 +75,12 @@ class Backend(ABC):
         """Forward, backward, clipping and the update, `updates_per_call` times."""
 
     @abstractmethod
-    def predicting(self) -> ContextManager[Predictor]:
-        """In evaluation mode, with the moving average where there is one."""
+    def predicting(self) -> ContextManager[Infer]:
+        """The objective's `infer`, in evaluation mode, with the EMA where there is one."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """On the first rank: `model`, whole and on the host, and all else that resuming needs.
+        """On the main rank: `model`, whole and on the host, and all else that resuming needs.
 
         It may share memory with the live weights, so it is good until the next step.
         """

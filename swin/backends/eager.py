@@ -1,91 +1,129 @@
-"""The backend for CPU, CUDA and NPU: a whole model on each rank."""
+"""The backend for CPU, CUDA and NPU."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from swin.backends.averaging import MovingAverage
-from swin.backends.base import Backend, Execution, Learning, Outcome, Predictor, Update
-from swin.backends.devices import Device
-from swin.backends.objective import Normalise, weighted_losses
-from swin.backends.optimizers import NamedOptimizer
+from swin import host
+from swin.architecture.shape import unit_of
+from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
 from swin.backends.prefetch import one_ahead
-from swin.backends.ranks import Ranks
 from swin.data.batch import Batch
 from swin.data.loader import Loaded
+from swin.data.normalize import Normalize
+from swin.devices.base import Device
+from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.layers import Block
-from swin.spec.devices import CAPABILITIES, FLOAT, MIXED_HALF
-
-Watcher = Callable[[str, Tensor], None]  # sees each unit's name and output
+from swin.model.transformer import run_units
+from swin.objectives.base import Objective
+from swin.optim.ema import EMA
+from swin.optim.optimizers import NamedOptimizer
+from swin.parallel.data_parallel import DataParallel
+from swin.parallel.pipeline import Pipeline
+from swin.parallel.ranks import Ranks
 
 _FIRST_SCALE = 65536.0
 _COMPILED_VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
+
+
+class _Section(nn.Module):
+    """A rank's units: from pixels or activations, to activations or weighted losses."""
+
+    def __init__(
+        self,
+        model: SwinTransformer,
+        objective: Objective,
+        normalize: Normalize,
+        units: range,
+        autocast: Callable[[], ContextManager[Any]],
+    ) -> None:
+        super().__init__()
+        self.model, self.objective, self.autocast = model, objective, autocast
+        self.normalize = normalize if units.start == 0 else nn.Identity()
+        self.has_head = units.stop == len(model.arch.units)
+        self.body = model.section(units[:-1] if self.has_head else units)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        with self.autocast():
+            x = run_units(self.body, self.normalize(x), batch.keep)
+            if self.has_head:
+                return self.objective(self.model.head, x, batch) * batch.weights
+        return x.float()
+
+    def infer(self, x: Tensor) -> Tensor:
+        with self.autocast():
+            x = run_units(self.body, self.normalize(x), None)
+            return (self.objective.infer(self.model.head, x) if self.has_head else x).float()
 
 
 class EagerBackend(Backend):
     def __init__(
         self,
         model: SwinTransformer,
+        objective: Objective,
         device: Device,
         ranks: Ranks,
-        execution: Execution,
-        learning: Learning | None = None,
+        runtime: RuntimeOptions,
+        optim: OptimOptions | None = None,
     ) -> None:
-        self.model, self.device, self.ranks, self.execution = model, device, ranks, execution
-        self.evaluation_rows = execution.micro_batch
-        self._static_shapes = CAPABILITIES[device.name].static_shapes
+        self.model, self.objective = model, objective
+        self.device, self.ranks, self.runtime = device, ranks, runtime
+        self.parallel = parallel = self._choose_parallelism()
+        self.dp_rank, self.dp_size = parallel.dp_rank, parallel.dp_size
+        self.reads_images, self.eval_batch_size = parallel.reads_images, runtime.micro_batch
         self._multiplies = any(isinstance(module, NpuDropPath) for module in model.modules())
-        self._chunk = execution.chunk or execution.micro_batch
-        self._units = model.units()
-        self._take_place()
-        self._keeps_gradients = self._chunk < execution.micro_batch
-        if execution.compile:
-            _compile_layers(model)
-        model.to(device.place)
-        self._normalise = Normalise(execution.mean, execution.std).to(device.place)
+        self._keeps_gradients = parallel.chunk < runtime.micro_batch
+        self._cleanup = contextlib.ExitStack()
+        if runtime.compile:
+            self._cleanup.enter_context(_compiling(model))
+
+        own = {model.arch.units[index].name for index in parallel.units}
+        for name, parameter in model.named_parameters():
+            if unit_of(name) not in own:
+                parameter.requires_grad_(False).data = parameter.new_empty(0)
+        normalize = Normalize(runtime.mean, runtime.std)
+        autocast = functools.partial(device.autocast, runtime.precision)
+        self._section = _Section(model, objective, normalize, parallel.units, autocast)
+        self._section.to(device.torch_device)
         self._parameters = {name: p for name, p in model.named_parameters() if p.numel()}
-        self._average = MovingAverage(self._parameters, learning.ema_decay if learning else 0)
-        if learning:
-            self._learning = learning
-            scaled = execution.precision == MIXED_HALF
-            self._scaler = device.scaler(learning.loss_scale or _FIRST_SCALE) if scaled else None
-            self._optimizer = NamedOptimizer(
-                learning.optimizer,
-                self._parameters,
-                device.adamw_options(scaled),
-                execution.precision != FLOAT and device.has_fast_bfloat16(),
-            )
-            self._connect()
+        self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
+        if optim:
+            self._prepare_updates(optim)
 
-    def _take_place(self) -> None:
-        """Decides which part of the model and of the data belongs to this rank."""
-        self.copy, self.copies = self.ranks.rank, self.ranks.count
+    def _choose_parallelism(self) -> DataParallel | Pipeline:
+        runtime, arch = self.runtime, self.model.arch
+        if len(runtime.stages) > 1:
+            sizes = runtime.micro_batch, runtime.accumulation
+            return Pipeline(self.ranks, arch, runtime.stages, *sizes, self.device.torch_device)
+        return DataParallel(
+            self.ranks, range(len(arch.units)), runtime.chunk or runtime.micro_batch
+        )
 
-    def _connect(self) -> None:
-        """Gets ready for backward passes, and joins the other ranks."""
-        self._runner: nn.Module = self.model
+    def _prepare_updates(self, optim: OptimOptions) -> None:
+        device, precision, arch = self.device, self.runtime.precision, self.model.arch
+        scaled = precision == MIXED_HALF
+        self._optim = optim
+        self._scaler = device.scaler(optim.loss_scale or _FIRST_SCALE) if scaled else None
+        self._optimizer = NamedOptimizer(
+            optim.optimizer,
+            self._parameters,
+            device.adamw_options(scaled),
+            fast_bfloat16=precision != FLOAT and device.has_fast_bfloat16(),
+        )
         if self._keeps_gradients:
             # Made during backward, they would lie among the freed activations and split that space.
             for parameter in self._parameters.values():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        if self.copies == 1:
-            return
-        self._runner = DistributedDataParallel(
-            self.model, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
-        # DDP regroups its buckets after its first backward pass, which changes the order of its
-        # sums. Getting that over with makes the step after a resume like any other.
-        arch = self.model.arch
-        blank = Batch.blank(self._chunk, arch.boundary_shapes[0], 2 * arch.depth)
         self.model.train()
-        self._accumulate(self._move(blank))
+        blank = self.objective.blank(self.parallel.chunk, arch.input_shape, 2 * arch.depth)
+        self.parallel.connect(self._section, self._scaled, self._move(blank))
         self.model.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
@@ -100,42 +138,32 @@ class EagerBackend(Backend):
             torch.stack([loss_sum, batch.weights.sum(), norm]).cpu().tolist()
         )
         loss, weight, square = self.ranks.sum(
-            [local_loss, local_weight * self.reads_images, local_norm**2 if self.copy == 0 else 0]
+            [
+                local_loss,
+                local_weight if self.reads_images else 0,
+                local_norm**2 if self.dp_rank == 0 else 0,
+            ]
         )
-        # The gradients are a mean over rows, and should be one over weight.
-        to_mean = len(batch.weights) * self.copies / max(weight, 1)
+        # The gradients are a mean over samples, and should be one over weight.
+        to_mean = len(batch.weights) * self.dp_size / max(weight, 1)
         scale = self._scaler.get_scale() if self._scaler else 1.0
         loss, grad_norm = loss / max(weight, 1), math.sqrt(square) * to_mean / scale
 
         self._optimizer.set_learning_rate(lr)
         outcome = self._apply(grads, to_mean, loss, grad_norm)
         if outcome is Outcome.APPLIED:
-            self._average.update()
+            self._ema.update()
         self._optimizer.torch.zero_grad(set_to_none=not self._keeps_gradients)
         return [Update(loss, grad_norm, outcome)]
 
     def _accumulate(self, batch: Batch) -> Tensor:
-        """Leaves the gradients of the mean loss over all rows. Returns this rank's summed loss."""
-        parts, total = batch.split(self._chunk), batch.weights.new_zeros(())
-        for part in parts:
-            waits = isinstance(self._runner, DistributedDataParallel) and part is not parts[-1]
-            with self._runner.no_sync() if waits else contextlib.nullcontext():  # type: ignore
-                with self.device.autocast(self.execution.precision):
-                    logits = self._runner(self._normalise(part.images), part.keep)
-                loss = self._summed_loss(logits, part)
-                self._scaled(loss / len(batch.weights)).backward()
-            total += loss.detach()
-        return total
-
-    def _summed_loss(self, logits: Tensor, part: Batch) -> Tensor:
-        smoothing = self._learning.label_smoothing
-        return weighted_losses(logits, part.labels, part.share, part.weights, smoothing).sum()
+        return self.parallel.accumulate(batch)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         return self._scaler.scale(loss) if self._scaler else loss
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
-        finite, limit = math.isfinite(loss) and math.isfinite(norm), self._learning.largest_norm
+        finite, limit = math.isfinite(loss) and math.isfinite(norm), self._optim.max_grad_norm
         if finite and limit:
             factor *= min(1.0, limit / (norm + 1e-6))
         if finite and factor != 1:
@@ -160,68 +188,62 @@ class EagerBackend(Backend):
         return Batch._make([*map(self._to_device, batch[:-1]), keep])
 
     def _to_device(self, tensor: Tensor) -> Tensor:
-        if self.device.streams and self.execution.pin_memory and tensor.is_cpu:
-            return tensor.contiguous().pin_memory().to(self.device.place, non_blocking=True)
-        return tensor.to(self.device.place)
+        if self.device.streams and self.runtime.pin_memory and tensor.is_cpu:
+            return tensor.contiguous().pin_memory().to(self.device.torch_device, non_blocking=True)
+        return tensor.to(self.device.torch_device)
 
     def prefetch(self, items: Iterable[Loaded]) -> Iterator[Loaded]:
         streams = self.device.streams
         return one_ahead(items, self._move, streams) if streams else iter(items)
 
     @contextlib.contextmanager
-    def predicting(self) -> Iterator[Predictor]:
+    def predicting(self) -> Iterator[Infer]:
         self.model.eval()
-        with torch.no_grad(), self._average.in_place_of_weights():
+        with torch.no_grad(), self._ema.swapped_in():
             yield self._predict
 
     def _predict(self, images: Tensor) -> Tensor:
-        rows = len(images)
-        if self._static_shapes and rows < self.evaluation_rows:
-            padding = images.new_zeros(self.evaluation_rows - rows, *images.shape[1:])
+        samples = len(images)
+        if self.device.capabilities.static_shapes and samples < self.eval_batch_size:
+            padding = images.new_zeros(self.eval_batch_size - samples, *images.shape[1:])
             images = torch.cat([images, padding])
-        parts = self._to_device(images).split(self._chunk)
-        return torch.cat([self._forward(part) for part in parts]).cpu()[:rows]
-
-    def _forward(
-        self, images: Tensor, keep: Tensor | None = None, watch: Watcher | None = None
-    ) -> Tensor:
-        """The whole model, without gradients."""
-        return self._run_units(self._normalise(images), keep, watch)
-
-    def _run_units(self, x: Tensor, keep: Tensor | None, watch: Watcher | None = None) -> Tensor:
-        with self.device.autocast(self.execution.precision):
-            for unit in self._units:
-                x = unit.run(x, keep)
-                if watch:
-                    watch(unit.name, x)
-        return x.float()
+        parts = self._to_device(images).split(self.parallel.chunk)
+        outputs = [self.parallel.relay(part, self._section.infer) for part in parts]
+        return torch.cat(outputs).cpu()[:samples]
 
     @torch.no_grad()
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         found: set[str] = set()
+        units = self.model.units()
 
-        def watch(name: str, output: Tensor) -> None:
-            if not output.isfinite().all():
-                found.add(name)
+        def watch(x: Tensor, keep: Tensor) -> Tensor:
+            x = self._section.normalize(x)
+            with self._section.autocast():
+                for index in self.parallel.units:
+                    x = units[index].run(x, keep)
+                    if not x.isfinite().all():
+                        found.add(units[index].name)
+            return x.float()
 
-        for part in self._move(batch).split(self._chunk):
-            self._forward(part.images, part.keep, watch)
-        found = set().union(*self.ranks.exchange(found))
+        for part in self._move(batch).split(self.parallel.chunk):
+            self.parallel.relay(part.images, functools.partial(watch, keep=part.keep))
+        found = set().union(*self.ranks.all_gather(found))
         return next((name for name in self.model.arch.unit_names if name in found), None)
 
     def state(self) -> dict[str, Any]:
-        if self.copy > 0:
-            return {}
+        return self.parallel.gather(self._own_state() if self.dp_rank == 0 else {})
+
+    def _own_state(self) -> dict[str, Any]:
         weights = {name: parameter.detach().cpu() for name, parameter in self._parameters.items()}
         return {
-            **self._average.state(weights),
+            **self._ema.state(weights),
             "optimizer": self._optimizer.state(),
             "scaler": self._scaler.state_dict() if self._scaler else {},
         }
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Any]) -> None:
-        weights = self._average.load(state)
+        weights = self._ema.load(state)
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
         if "optimizer" in state:
@@ -230,13 +252,16 @@ class EagerBackend(Backend):
             # The NPU's scaler has a key more than torch's.
             self._scaler.load_state_dict({**self._scaler.state_dict(), **state["scaler"]})
 
+    def close(self) -> None:
+        self._cleanup.close()
 
-def _compile_layers(model: SwinTransformer) -> None:
+
+def _compiling(model: SwinTransformer) -> ContextManager[None]:
     """Layer by layer, so that blocks of one shape share their code and names stay as they are."""
     import torch._dynamo
 
-    torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
     for block in model.modules():
         if isinstance(block, Block):
             block.attn.compile()
             block.mlp.compile()
+    return host.setting(torch._dynamo.config, "cache_size_limit", _COMPILED_VARIANTS)

@@ -10,38 +10,41 @@ import torch
 from torch import Tensor, nn
 
 from swin.backends import ipu_options
-from swin.backends.averaging import MovingAverage
-from swin.backends.base import Backend, Execution, Learning, Outcome, Predictor, Update
-from swin.backends.devices import DTYPES
-from swin.backends.ipu_options import Ipu, IpuSettings
-from swin.backends.objective import Normalise, weighted_losses
-from swin.backends.optimizers import set_learning_rate, torch_groups
-from swin.backends.ranks import Ranks
+from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
+from swin.backends.ipu_options import IpuSettings
 from swin.data.batch import Batch
+from swin.data.normalize import Normalize
+from swin.devices.base import DTYPES
+from swin.devices.capabilities import HALF
+from swin.devices.ipu import Ipu
 from swin.model import SwinTransformer
-from swin.spec.devices import HALF
+from swin.model.transformer import run_units
+from swin.objectives.base import Objective
+from swin.optim.ema import EMA
+from swin.optim.optimizers import set_learning_rate, torch_groups
+from swin.parallel.ranks import Ranks
 
 _HALF_LOSS_SCALE = 128.0
 _DEVICE_STATE = ("ipu_state", "ipu_param")
 
 
 class _Program(nn.Module):
-    """All that runs on the IPUs. With labels it returns the loss, and without, the logits."""
+    """All that runs on the IPUs. Given a whole batch it returns the loss, and else it infers."""
 
     def __init__(
         self,
         ipu: Ipu,
         model: SwinTransformer,
-        execution: Execution,
+        objective: Objective,
+        runtime: RuntimeOptions,
         recompute_midway: bool,
-        smoothing: float,
     ) -> None:
         super().__init__()
         self.model = model
-        self.normalise = Normalise(execution.mean, execution.std)
-        self.stages = execution.stages
+        self.objective = objective
+        self.normalize = Normalize(runtime.mean, runtime.std)
+        self.stages = runtime.stages
         self.recompute_midway = recompute_midway
-        self.smoothing = smoothing
         # A mark holds until the next one, so an identity can open a stage between any two units.
         self.marks = nn.ModuleList(
             ipu.poptorch.BeginBlock(nn.Identity(), f"stage{index}", ipu_id=index)
@@ -54,23 +57,24 @@ class _Program(nn.Module):
         self,
         images: Tensor,
         keep: Tensor | None = None,
-        labels: Tensor | None = None,
-        share: Tensor | None = None,
+        targets: Tensor | None = None,
+        lam: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> Tensor:
-        x, units = images, self.model.units()
+        x, head = images, len(self.model.arch.units) - 1
         for mark, stage in zip(self.marks, self.stages):
             x = mark(x)
             if stage.start == 0:
-                x = self.normalise(x)
-            for place, index in enumerate(stage):
-                if self.recompute_midway and labels is not None and 0 < place == len(stage) // 2:
-                    x = self.store(x)
-                x = units[index].run(x, keep)
-        if labels is None or share is None or weights is None:
-            return x.float()
-        losses = weighted_losses(x, labels, share, weights, self.smoothing)
-        return self.mark_loss(losses, "mean")
+                x = self.normalize(x)
+            middle = stage.start
+            if self.recompute_midway and targets is not None and len(stage) > 1:
+                middle += len(stage) // 2
+                x = self.store(run_units(self.model.section(range(stage.start, middle)), x, keep))
+            x = run_units(self.model.section(range(middle, min(stage.stop, head))), x, keep)
+        if keep is None or targets is None or lam is None or weights is None:
+            return self.objective.infer(self.model.head, x).float()
+        losses = self.objective(self.model.head, x, Batch(images, targets, lam, weights, keep))
+        return self.mark_loss(losses * weights, "mean")
 
 
 class IpuBackend(Backend):
@@ -79,45 +83,47 @@ class IpuBackend(Backend):
     def __init__(
         self,
         model: SwinTransformer,
+        objective: Objective,
         ipu: Ipu,
-        execution: Execution,
+        runtime: RuntimeOptions,
         settings: IpuSettings,
-        learning: Learning | None = None,
+        optim: OptimOptions | None = None,
     ) -> None:
         self.ranks = Ranks()
         self.updates_per_call = settings.device_iterations
-        rows = execution.micro_batch * settings.replicas
-        self.evaluation_rows = rows * ipu_options.inference_iterations(execution)
-        self._rows_per_call = rows * execution.accumulation * settings.device_iterations
-        self._ipu, self._execution, self._settings = ipu, execution, settings
-        self._model, self._dtype = model, DTYPES[execution.precision.weights]
-        smoothing = learning.label_smoothing if learning else 0.0
-        self._program = _Program(ipu, model, execution, settings.recompute_midway, smoothing)
-        self._program.to(self._dtype)
+        samples = runtime.micro_batch * settings.replicas
+        self.eval_batch_size = samples * ipu_options.inference_iterations(runtime)
+        self._samples_per_call = samples * runtime.accumulation * settings.device_iterations
+        self._ipu, self._runtime, self._settings = ipu, runtime, settings
+        self._model, self._dtype = model, DTYPES[runtime.precision.weights]
+        self.objective = objective
+        self._program = _Program(ipu, model, objective, runtime, settings.recompute_midway)
+        model.to(self._dtype)
+        self._program.normalize.to(self._dtype)
         parameters = dict(model.named_parameters())
-        self._average = MovingAverage(parameters, learning.ema_decay if learning else 0)
+        self._ema = EMA(parameters, optim.ema_decay if optim else 0)
         self._trainer: Any = None
         self._predictor: Any = None
         self._random_state: list[int] | None = None
-        if learning:
-            self._groups = learning.optimizer.groups_among(parameters)
-            self._optimizer = self._make_optimizer(learning, torch_groups(self._groups, parameters))
+        if optim:
+            self._groups = optim.optimizer.groups_among(parameters)
+            self._optimizer = self._make_optimizer(optim, torch_groups(self._groups, parameters))
 
-    def _make_optimizer(self, learning: Learning, groups: list[dict[str, Any]]) -> Any:
-        optim, recipe = self._ipu.poptorch.optim, learning.optimizer
-        default_scale = _HALF_LOSS_SCALE if self._execution.precision == HALF else 1.0
+    def _make_optimizer(self, optim: OptimOptions, groups: list[dict[str, Any]]) -> Any:
+        vendor, recipe = self._ipu.poptorch.optim, optim.optimizer
+        default_scale = _HALF_LOSS_SCALE if self._runtime.precision == HALF else 1.0
         arguments = {
             **recipe.arguments,
             "weight_decay": 0.0,  # each group has its own
-            "loss_scaling": learning.loss_scale or default_scale,
+            "loss_scaling": optim.loss_scale or default_scale,
             "accum_type": self._dtype,
         }
         if recipe.name == "lamb":
-            return optim.LAMB(groups, **arguments, bias_correction=True)
-        arguments["max_grad_norm"] = learning.largest_norm  # 0 would be a real limit
+            return vendor.LAMB(groups, **arguments, bias_correction=True)
+        arguments["max_grad_norm"] = optim.max_grad_norm  # 0 would be a real limit
         if recipe.name == "sgd":  # only a separate accumulator gives torch's mathematics
-            return optim.SGD(groups, **arguments, use_combined_accum=False)
-        return optim.AdamW(groups, **arguments, first_order_momentum_accum_type=self._dtype)
+            return vendor.SGD(groups, **arguments, use_combined_accum=False)
+        return vendor.AdamW(groups, **arguments, first_order_momentum_accum_type=self._dtype)
 
     def compile(self) -> None:
         """Both executables, into the cache."""
@@ -125,29 +131,29 @@ class IpuBackend(Backend):
         _detach(self._trainer)
         self._compile_predictor()
 
-    def _blank(self, rows: int) -> Batch:
+    def _blank(self, samples: int) -> Batch:
         arch = self._model.arch
-        return Batch.blank(rows, arch.boundary_shapes[0], 2 * arch.depth)
+        return self.objective.blank(samples, arch.input_shape, 2 * arch.depth)
 
     def _compile_trainer(self) -> None:
-        options = ipu_options.training_options(self._ipu, self._execution, self._settings)
+        options = ipu_options.training_options(self._ipu, self._runtime, self._settings)
         self._program.train()
         self._trainer = self._ipu.poptorch.trainingModel(self._program, options, self._optimizer)
-        self._trainer.compile(*self._inputs(self._blank(self._rows_per_call)))
+        self._trainer.compile(*self._inputs(self._blank(self._samples_per_call)))
         if self._random_state:
             self._trainer.rng_state = self._random_state
 
     def _compile_predictor(self) -> None:
-        options = ipu_options.inference_options(self._ipu, self._execution, self._settings)
+        options = ipu_options.inference_options(self._ipu, self._runtime, self._settings)
         self._program.eval()
         self._predictor = self._ipu.poptorch.inferenceModel(self._program, options)
-        self._predictor.compile(self._blank(self.evaluation_rows).images)
+        self._predictor.compile(self._blank(self.eval_batch_size).images)
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, ...]:
-        # The IPU takes a mean over rows; with these weights that is the mean over real images.
+        # The IPU takes a mean over samples; with these weights that is the mean over real images.
         weights = batch.weights.reshape(self.updates_per_call, -1)
         weights = weights * weights.shape[1] / weights.sum(1, keepdim=True).clamp(min=1)
-        inputs = (batch.images, batch.keep.to(self._dtype), batch.labels, batch.share, weights)
+        inputs = (batch.images, batch.keep.to(self._dtype), batch.targets, batch.lam, weights)
         return (*(tensor.contiguous() for tensor in inputs[:-1]), weights.flatten())
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
@@ -159,18 +165,18 @@ class IpuBackend(Backend):
         set_learning_rate(self._optimizer, self._groups, lr)
         self._trainer.setOptimizer(self._optimizer)
         losses = self._trainer(*self._inputs(batch)).float().reshape(self.updates_per_call, -1)
-        if self._average.decay:
+        if self._ema.decay:
             self._trainer.copyWeightsToHost()
-        self._average.update(self.updates_per_call)
+        self._ema.update(self.updates_per_call)
         return [
             Update(loss, None, Outcome.APPLIED if math.isfinite(loss) else Outcome.SPOILED)
             for loss in losses.mean(1).tolist()
         ]
 
     @contextlib.contextmanager
-    def predicting(self) -> Iterator[Predictor]:
+    def predicting(self) -> Iterator[Infer]:
         _detach(self._trainer)  # which brings the weights to the host
-        with self._average.in_place_of_weights():
+        with self._ema.swapped_in():
             if self._predictor is None:
                 self._compile_predictor()
             self._program.eval()
@@ -182,7 +188,7 @@ class IpuBackend(Backend):
                 _detach(self._predictor)
 
     def _predict(self, images: Tensor) -> Tensor:
-        padded = self._blank(self.evaluation_rows).images
+        padded = self._blank(self.eval_batch_size).images
         padded[: len(images)] = images
         return self._predictor(padded)[: len(images)].clone()
 
@@ -193,10 +199,10 @@ class IpuBackend(Backend):
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         """On the host. The update has happened by now, so this shows where it spread."""
-        model = SwinTransformer(self._model.arch, path="plain").eval()
+        model = SwinTransformer(self._model.arch, kernels="plain").eval()
         model.load_state_dict(self._weights())
-        normalise = Normalise(self._execution.mean, self._execution.std)
-        x = normalise(batch.images[: self._execution.micro_batch])
+        normalize = Normalize(self._runtime.mean, self._runtime.std)
+        x = normalize(batch.images[: self._runtime.micro_batch])
         with torch.no_grad():
             for unit in model.units():
                 x = unit.run(x, None)
@@ -208,13 +214,13 @@ class IpuBackend(Backend):
         optimizer = self._optimizer.state_dict()
         random_state = self._random_state if self._trainer is None else self._trainer.rng_state
         return {
-            **self._average.state(self._weights()),
+            **self._ema.state(self._weights()),
             "optimizer": {key: optimizer[key] for key in _DEVICE_STATE},
             "random_state": random_state,
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._model.load_state_dict(self._average.load(state))
+        self._model.load_state_dict(self._ema.load(state))
         if "optimizer" in state:
             self._optimizer.load_state_dict({**self._optimizer.state_dict(), **state["optimizer"]})
         self._random_state = state.get("random_state")

@@ -1,47 +1,18 @@
-"""The Graphcore IPU as a device, and every option that PopTorch's compiler is given."""
+"""Every option that PopTorch's compiler is given."""
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from swin.backends.base import Execution
-from swin.backends.devices import DTYPES, Device
-from swin.errors import DeviceMissing
-from swin.spec.devices import HALF
+from swin.backends.base import RuntimeOptions
+from swin.devices.base import DTYPES
+from swin.devices.capabilities import HALF
+from swin.devices.ipu import Ipu
 
 _SMALLEST_SHARDED = 1024  # elements; sharding a smaller tensor costs more code than it saves
-
-
-class Ipu(Device):
-    """The host's side of it: tensors stay on the CPU until PopTorch takes them."""
-
-    name = "ipu"
-
-    def __init__(self, offline: bool = False) -> None:
-        self.offline = offline
-        try:
-            self.poptorch: Any = importlib.import_module("poptorch")
-        except (ImportError, AssertionError, OSError) as error:
-            absent = isinstance(error, ModuleNotFoundError) and error.name == "poptorch"
-            reason = "is not installed" if absent else f"cannot start ({str(error).strip()})"
-            remedy = "Enable Graphcore's Poplar SDK and install its poptorch wheel"
-            raise DeviceMissing("ipu", f"poptorch {reason}", remedy) from None
-        if not offline and not self.poptorch.ipuHardwareIsAvailable():
-            remedy = "Check `gc-monitor`, compile without one with --compile-only"
-            raise DeviceMissing("ipu", "poptorch finds no IPU", remedy)
-
-    def describe(self) -> str:
-        return "ipu (offline target)" if self.offline else "ipu"
-
-    def make_repeatable(self) -> None:
-        """It always is."""
-
-    def versions(self) -> dict[str, str]:
-        return {"poptorch": str(self.poptorch.__version__)}
 
 
 @dataclass(frozen=True)
@@ -57,12 +28,12 @@ class IpuSettings:
     seed: int = 0
 
 
-def training_options(ipu: Ipu, execution: Execution, settings: IpuSettings) -> Any:
-    poptorch, options = ipu.poptorch, _shared_options(ipu, execution, settings)
+def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+    poptorch, options = ipu.poptorch, _shared_options(ipu, runtime, settings)
     options.deviceIterations(settings.device_iterations)
-    options.Training.gradientAccumulation(execution.accumulation)
+    options.Training.gradientAccumulation(runtime.accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
-    if execution.precision == HALF:  # a sum of a thousand gradients would overflow
+    if runtime.precision == HALF:  # a sum of a thousand gradients would overflow
         strategy = poptorch.MeanReductionStrategy.Running
         options.Training.setMeanAccumulationAndReplicationReductionStrategy(strategy)
     options.Precision.enableStochasticRounding(settings.stochastic_rounding)
@@ -74,26 +45,26 @@ def training_options(ipu: Ipu, execution: Execution, settings: IpuSettings) -> A
     return options
 
 
-def inference_options(ipu: Ipu, execution: Execution, settings: IpuSettings) -> Any:
-    options = _shared_options(ipu, execution, settings)
-    options.deviceIterations(inference_iterations(execution))
+def inference_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+    options = _shared_options(ipu, runtime, settings)
+    options.deviceIterations(inference_iterations(runtime))
     options.Precision.enableStochasticRounding(False)
     return options
 
 
-def inference_iterations(execution: Execution) -> int:
+def inference_iterations(runtime: RuntimeOptions) -> int:
     """A pipeline needs one for each stage; twice that keeps it full for half of a call."""
-    return 2 * len(execution.stages)
+    return 2 * len(runtime.stages)
 
 
-def _shared_options(ipu: Ipu, execution: Execution, settings: IpuSettings) -> Any:
+def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
     poptorch = ipu.poptorch
     options = poptorch.Options()
     options.replicationFactor(settings.replicas)
     options.autoRoundNumIPUs(True)
     options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.SameAsIpu))
     options.setAvailableMemoryProportion(
-        {f"IPU{index}": settings.memory_proportion for index in range(len(execution.stages))}
+        {f"IPU{index}": settings.memory_proportion for index in range(len(runtime.stages))}
     )
     options.outputMode(poptorch.OutputMode.All)  # the default gives the last micro-batch only
     options.Precision.setPartialsType(DTYPES[settings.partials])

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-# A tensor in which large terms all but cancel is judged against this share of the largest one.
+# A tensor in which large terms all but cancel is judged against this fraction of the largest one.
 _FLOOR = 0.05
 
 
 class Target(NamedTuple):
-    place: torch.device = torch.device("cpu")
+    device: torch.device = torch.device("cpu")
     dtype: torch.dtype = torch.float32  # of the weights
     autocast: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
@@ -37,7 +37,7 @@ def compare(
     compared with `module` itself, which must be float32 on the CPU.
     """
     if candidate is None:
-        candidate = copy.deepcopy(module).to(target.place, target.dtype)
+        candidate = copy.deepcopy(module).to(target.device, target.dtype)
         module = copy.deepcopy(module).to("cpu", torch.float32)
     expected, found = _run(module, inputs, Target()), _run(candidate, inputs, target)
     return Errors(*(relative_error(*pair) for pair in zip(expected, found)))
@@ -85,15 +85,15 @@ def _run(
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """The outputs and the gradients, on the host."""
 
-    def place(tensor: Tensor) -> Tensor:
+    def move(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
-            return tensor.to(target.place)
-        return tensor.detach().to(target.dtype).to(target.place).requires_grad_()
+            return tensor.to(target.device)
+        return tensor.detach().to(target.dtype).to(target.device).requires_grad_()
 
-    placed = _map(place, list(inputs))
+    moved = _map(move, list(inputs))
     with target.autocast():
-        outputs = _tensors(module(*placed))
-    leaves = [t for t in (*_tensors(placed), *module.parameters()) if t.requires_grad]
+        outputs = _tensors(module(*moved))
+    leaves = [t for t in (*_tensors(moved), *module.parameters()) if t.requires_grad]
     roots = [output for output in outputs if output.requires_grad]
     generator = torch.Generator().manual_seed(0)
     pulls = [

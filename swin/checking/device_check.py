@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin.architecture.shape import unit_of
 from swin.backends.base import Backend
 from swin.checking.compare import Target, compare, relative_error
 from swin.data.batch import Batch
+from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, MIXED_HALF, Precision
 from swin.model import SwinTransformer, Unit
-from swin.spec.architecture import unit_of
-from swin.spec.devices import BFLOAT16, FLOAT, HALF, MIXED_HALF, Precision
 
 # For one unit. Rounding alone stays several times below these.
 _TOLERANCE = {FLOAT: 1e-4, MIXED_HALF: 1e-2, HALF: 2e-2, BFLOAT16: 6e-2}
@@ -74,7 +74,7 @@ def check_units(
 ) -> Iterator[Row]:
     """Each unit gets the reference's input, so that an error stays with the unit that made it."""
     arch = reference.arch
-    model.to(target.place)
+    model.to(target.device)
     keep = torch.from_numpy(reference.drop.draw(arch.depth, _ROWS, np.random.default_rng(0)))
     keep[0] = 1
     x = torch.randn(_ROWS, *arch.boundary_shapes[0])
@@ -95,7 +95,7 @@ def check_updates(
     logits = []
     for backend in pair:
         with backend.predicting() as predict:
-            logits.append([predict(batches[0].images[: min(b.evaluation_rows for b in pair)])])
+            logits.append([predict(batches[0].images[: min(b.eval_batch_size for b in pair)])])
     yield Row("logits", relative_error(*logits), None, tolerance)
 
     before = _all_weights(expected)

@@ -9,7 +9,8 @@ import signal
 import sys
 from typing import NoReturn, Sequence
 
-from swin.cli import console, failures
+from swin import console
+from swin.cli import failures
 from swin.cli.arguments import parse
 
 

@@ -6,8 +6,8 @@ import argparse
 import difflib
 from typing import Any, NoReturn, Sequence
 
-from swin import __version__
 from swin.errors import InputError
+from swin.version import __version__
 
 _WEIGHTS = "a checkpoint of ours, or anyone's weights: a file, folder, URL or hub name"
 # Microsoft's flags that we spell otherwise
@@ -123,7 +123,7 @@ def _parser() -> _Parser:
             sub.key("--accumulation-steps", "TRAIN.ACCUMULATION_STEPS", "N", "passes per update")
             sub.switch("--use-checkpoint", "TRAIN.USE_CHECKPOINT", True, "recompute to save memory")
 
-    train = command("train", "Train a model, or go on with a run.")
+    train = command("train", "Train a model, or resume a run.")
     evaluate = command("eval", "Score a model on labelled images.", weights=True)
     for sub in (train, evaluate):
         sub.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
@@ -136,7 +136,7 @@ def _parser() -> _Parser:
     train.key("--output", "OUTPUT", "DIR", "where runs go; default: output")
     train.key("--tag", "TAG", "NAME", "this run's name; default: default")
     train.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", f"start from {_WEIGHTS}")
-    train.key("--resume", "MODEL.RESUME", "FILE", "go on from this checkpoint, not the newest")
+    train.key("--resume", "MODEL.RESUME", "FILE", "resume from this checkpoint, not the newest")
     train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
     train.add_argument("--pipeline", action="store_true", help="run IPU.LAYERS_PER_IPU over ranks")
     train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")

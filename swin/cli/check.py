@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import logging
 
-from swin.build.check import run_check
-from swin.cli import console
+from swin.cli import output
 from swin.config import load_config
 from swin.errors import RunError
+from swin.runs.check import run_check
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     result = run_check(load_config(args.cfg, args.opts))
     if args.json:
-        console.write_json(result)
+        output.write_json(result)
     rows = [
         [
             row["unit"],
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     log.info(
         f"{result['device']} in [{', '.join(result['precision'])}] ({result['kernels']}) "
         "against the plain path in float32 on the CPU. Errors are relative.\n\n"
-        + console.table(["unit", "forward", "backward", "tolerance", ""], rows, text_columns=[0, 4])
+        + output.table(["unit", "forward", "backward", "tolerance", ""], rows, text_columns=[0, 4])
         + "\n\n"
         + ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     )

@@ -10,10 +10,10 @@ import signal
 import sys
 import time
 
-from swin.cli import console
-from swin.errors import InputError, RunError, WorkerDied
+from swin import console
+from swin.errors import InputError, RunError, Stopped, WorkerDied
 
-_AGAIN = "The same command goes on from the last checkpoint."
+_AGAIN = "The same command resumes from the last checkpoint."
 _MEMORY = (
     "Out of memory. Lower --batch-size and raise --accumulation-steps to match, pass "
     "--use-checkpoint, or lower DATA.NUM_WORKERS. What was saved before is intact."
@@ -33,6 +33,8 @@ _HEAD_START_SECONDS = 3
 
 
 def report(error: BaseException) -> int:
+    if isinstance(error, Stopped):  # the run has said so
+        return 128 + error.signal
     if isinstance(error, KeyboardInterrupt):
         console.write("Interrupted.", to_stderr=True)
         return 128 + signal.SIGINT
@@ -45,7 +47,7 @@ def report(error: BaseException) -> int:
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
         # When all ranks fail alike, the first one speaks and torchrun ends the others.
         time.sleep(_HEAD_START_SECONDS)
-    rank = "" if console.is_first_rank() else f" on rank {os.environ['RANK']}"
+    rank = "" if console.is_main_rank() else f" on rank {os.environ['RANK']}"
     console.write(f"error{rank}: {message}", to_stderr=True)
     return code
 

@@ -6,9 +6,9 @@ import argparse
 import logging
 from typing import Any, Mapping, Sequence
 
-from swin.build.plan import build_plan
-from swin.cli import console
+from swin.cli import output
 from swin.config import load_config
+from swin.runs.plan import build_plan
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     plan = build_plan(load_config(args.cfg, args.opts))
     if args.json:
-        console.write_json(plan)
+        output.write_json(plan)
     else:
         log.info(describe_plan(plan))
     return 0
@@ -47,7 +47,7 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     lines = [
         f"{plan['model']}: {plan['parameters']:,} parameters, device {plan['device']}, "
         f"blocks per device {plan['layers_per_ipu']}\n",
-        console.table(headings, rows, text_columns=[1]),
+        output.table(headings, rows, text_columns=[1]),
         "\nGFLOP are one image's forward pass. Memory is an estimate in MB: weights count their",
         "gradients, activations are those in flight, and code and temporaries are left out.",
     ]
@@ -59,16 +59,16 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     sizes = [
         [
             str(index),
-            *("{} x {}".format(*level[key]) for key in ("map", "padded", "window")),
-            str(level["width"]),
+            *("{} x {}".format(*shape[key]) for key in ("map", "padded", "window")),
+            str(shape["width"]),
         ]
-        for index, level in enumerate(plan["resolutions"])
+        for index, shape in enumerate(plan["resolutions"])
     ]
     return "\n".join(
         [
             *lines,
             "",
-            console.table(["resolution", "map", "padded to", "window", "width"], sizes, []),
+            output.table(["resolution", "map", "padded to", "window", "width"], sizes, []),
             f"\nglobal batch   {plan['batch']}",
             f"learning rate  {plan['learning_rate']:.3g} at its peak",
         ]

@@ -4,75 +4,55 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import csv
-import io
 import logging
 from pathlib import Path
-from typing import IO, Sequence
+from typing import Any, Mapping
 
-from swin import disk
-from swin.backends.ranks import Ranks
-from swin.build import data
-from swin.build.backends import open_device
-from swin.build.trained import open_trained, predicting_backend
-from swin.cli import console
-from swin.errors import InputError, some_of
-from swin.inference.heatmaps import Heatmaps
-from swin.inference.prediction import image_files, predict
-from swin.text import printable, spreadsheet_cell
-from swin.weights import imagenet
+from swin import api, console, disk
+from swin.cli import output
+from swin.errors import InputError, counted, some_of
+from swin.inference.report import as_csv
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = Path(args.heatmaps) if args.heatmaps else None
-    files = image_files(args.images, leave_out=folder)
-    trained = open_trained(args.checkpoint, args.cfg, args.opts)
-    data.check_channels(trained.cfg)
-    preprocessing, names = (
-        data.build_preprocessing(trained.cfg),
-        imagenet.readable(trained.class_names()),
-    )
-    heatmaps = Heatmaps(folder, trained.model(), preprocessing) if folder else None
-    device = open_device(trained.cfg.MODEL.DEVICE, Ranks())
-
-    count = 0
+    heatmaps, count = Path(args.heatmaps) if args.heatmaps else None, 0
     with contextlib.ExitStack() as stack:
-        backend = stack.enter_context(
-            contextlib.closing(predicting_backend(trained, device, Ranks()))
-        )
+        predictor = api.load_predictor(args.checkpoint, args.cfg, args.opts)
+        stack.callback(predictor.close)
         sheet = stack.enter_context(disk.replacing(Path(args.csv))) if args.csv else None
-        _add_row(sheet, ["path", "rank", "label", "probability"])
-        predictions = stack.enter_context(
-            contextlib.closing(predict(backend, preprocessing, files, args.top_k))
-        )
-        for count, prediction in enumerate(predictions, 1):  # noqa: B007 (counts the images)
-            path = prediction.file.path
-            best = list(
-                zip((names[index] for index in prediction.classes), prediction.probabilities)
-            )
+        results = predictor.stream(args.images, args.top_k, skip_unreadable=True, heatmaps=heatmaps)
+        for result in stack.enter_context(contextlib.closing(results)):
             if args.json:
-                listed = [
-                    {"label": label, "probability": probability} for label, probability in best
-                ]
-                console.write_json({"path": path, "predictions": listed})
+                output.write_json(result)
             else:
-                lines = (f"  {probability:7.2%}  {printable(label)}" for label, probability in best)
-                console.write("\n".join([printable(path), *lines]))
-            for rank, (label, probability) in enumerate(best, 1):
-                _add_row(sheet, [path, str(rank), label, f"{probability:.6f}"])
-            if heatmaps:
-                heatmaps.write(prediction)
+                console.write(_as_text(result))
+            if sheet:
+                sheet.write(as_csv(_as_rows(result)[1 if count else 0 :]).encode())
+            count += 1
         if not count:
             raise InputError(f"There is no readable image in {some_of(args.images)}.")
     if written := [path for path in (args.csv, args.heatmaps) if path]:
-        log.info(f"Wrote {' and '.join(written)} for {count:,} image{'s' * (count > 1)}.")
+        log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
     return 0
 
 
-def _add_row(sheet: IO[bytes] | None, cells: Sequence[str]) -> None:
-    if sheet:
-        line = io.StringIO()
-        csv.writer(line).writerow(map(spreadsheet_cell, cells))
-        sheet.write(line.getvalue().encode())
+def _as_text(result: Mapping[str, Any]) -> str:
+    if "values" in result:
+        lines = [f"  {value:10.5g}  {name}" for name, value in result["values"].items()]
+    else:
+        lines = [f"  {p['probability']:7.2%}  {p['label']}" for p in result["predictions"]]
+    return "\n".join(map(printable, [result["path"], *lines]))
+
+
+def _as_rows(result: Mapping[str, Any]) -> list[list[Any]]:
+    """The header, and the image's rows."""
+    if "values" in result:
+        return [["path", *result["values"]], [result["path"], *result["values"].values()]]
+    rows = [
+        [result["path"], rank, best["label"], f"{best['probability']:.6f}"]
+        for rank, best in enumerate(result["predictions"], 1)
+    ]
+    return [["path", "rank", "label", "probability"], *rows]

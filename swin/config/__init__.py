@@ -2,7 +2,6 @@
 
 from swin.config.load import (
     Source,
-    amended,
     as_plain,
     dump,
     flatten,
@@ -10,11 +9,12 @@ from swin.config.load import (
     load_config,
     origin_of,
     stored_source,
+    with_overrides,
 )
 
 __all__ = [
     "Source",
-    "amended",
+    "with_overrides",
     "as_plain",
     "dump",
     "flatten",

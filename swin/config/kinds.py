@@ -25,6 +25,10 @@ def text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def word(value: Any) -> str:
+    return _word(text(value))
+
+
 def folder_name(value: Any) -> str:
     name = text(value).strip()
     if not name or name.startswith("/") or ".." in name.split("/") or name == ".":
@@ -150,8 +154,8 @@ def precision(value: Any) -> list[str]:
 
 
 def policy(value: Any) -> str:
-    word = "none" if _word(value) in _NOTHING + _FALSE else _word(value)
+    name = "none" if _word(value) in _NOTHING + _FALSE else _word(value)
     option = r"(m|mmax|n|inc)\d+|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)"
-    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd[\d.]+)?", word):
+    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd[\d.]+)?", name):
         raise ValueError("none, or a timm policy such as rand-m9-mstd0.5-inc1, v0 or original")
-    return word
+    return name

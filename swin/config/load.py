@@ -6,8 +6,9 @@ import copy
 import difflib
 import os
 import re
+import shlex
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence, Union
 
 import yaml
 from yacs.config import CfgNode
@@ -16,6 +17,8 @@ from swin.config import files
 from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING
 from swin.config.validate import conflicts
 from swin.errors import InputError, raise_all
+
+Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE ..., or a dict
 
 COMMAND_LINE = "the command line"
 ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
@@ -29,8 +32,10 @@ class Source(NamedTuple):
     values: Mapping[str, Any]  # KEY.PATH -> value
 
 
-def load_config(path: str | os.PathLike[str], opts: Sequence[Any] = ()) -> CfgNode:
-    """`path` is a file or a shipped config's name. `opts` is `KEY VALUE ...` or `KEY=VALUE ...`."""
+def load_config(path: str | os.PathLike[str] | CfgNode, opts: Opts = ()) -> CfgNode:
+    """`path` is a file, a shipped config's name, or a config that may have been edited."""
+    if isinstance(path, CfgNode):
+        return from_sources(_sources_of(path), opts)
     problems: list[str] = []
     sources: list[Source] = []
     _add_file(files.find(os.fspath(path)), [], sources, problems)
@@ -38,7 +43,7 @@ def load_config(path: str | os.PathLike[str], opts: Sequence[Any] = ()) -> CfgNo
 
 
 def from_sources(
-    sources: Sequence[Source], opts: Sequence[Any] = (), problems: Sequence[str] = ()
+    sources: Sequence[Source], opts: Opts = (), problems: Sequence[str] = ()
 ) -> CfgNode:
     """Later sources win. Raises one InputError that lists every problem."""
     found = list(problems)
@@ -68,16 +73,22 @@ def from_sources(
     return _frozen(values, origins)
 
 
-def amended(
+def with_overrides(
     cfg: CfgNode, changes: Mapping[str, Any], origin: str, underneath: bool = False
 ) -> CfgNode:
     """A checked copy of `cfg` with other values. `underneath` replaces only defaults."""
-    values, origins = flatten(cfg), cfg.__dict__.get("origins")
-    if origins is None:  # a CfgNode that the caller made
-        origins = {key: "the config" for key in KEYS if values[key] != KEYS[key].default}
-    kept = [Source(name, {key: values[key]}) for key, name in origins.items()]
-    new = Source(origin, changes)
+    kept, new = _sources_of(cfg), Source(origin, changes)
     return from_sources([new, *kept] if underneath else [*kept, new])
+
+
+def _sources_of(cfg: CfgNode) -> list[Source]:
+    """What was edited after `defrost()`, or set in a CfgNode of the caller's, comes last."""
+    values = flatten(cfg)
+    loaded = cfg.__dict__.get("loaded") or {name: key.default for name, key in KEYS.items()}
+    edits = {key: value for key, value in values.items() if value != loaded.get(key)}
+    origins = cfg.__dict__.get("origins", {})
+    kept = [Source(name, {key: loaded[key]}) for key, name in origins.items()]
+    return [*kept, Source("the config", edits)]
 
 
 def origin_of(cfg: CfgNode, key: str) -> str | None:
@@ -119,9 +130,15 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
-def parse_opts(opts: Sequence[Any], problems: list[str]) -> dict[str, Any]:
+def as_words(opts: Opts) -> list[Any]:
+    if isinstance(opts, Mapping):
+        return [word for pair in flatten(opts).items() for word in pair]
+    return shlex.split(opts) if isinstance(opts, str) else list(opts)
+
+
+def parse_opts(opts: Opts, problems: list[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    words = list(opts)
+    words = as_words(opts)
     while words:
         key, equals, value = str(words.pop(0)).partition("=")
         key = key.strip().upper()
@@ -205,5 +222,6 @@ def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
 def _frozen(values: Mapping[str, Any], origins: dict[str, str]) -> CfgNode:
     cfg = CfgNode(_nest(values))
     cfg.__dict__["origins"] = origins  # an attribute would become a key
+    cfg.__dict__["loaded"] = copy.deepcopy(dict(values))
     cfg.freeze()
     return cfg

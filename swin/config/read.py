@@ -6,8 +6,8 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from swin.spec.architecture import Architecture, Size
-from swin.spec.drop import DropSchedule
+from swin.architecture.drop import DropSchedule
+from swin.architecture.shape import Architecture, Size
 
 
 def shape_section(cfg: CfgNode) -> str:

@@ -1,4 +1,4 @@
-"""Rules that span several keys. Those that depend on the device are in `swin.build.layout`."""
+"""Rules that span several keys. Those that depend on the device are in `swin.builders.layout`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import Iterator, Mapping, Tuple
 
 from yacs.config import CfgNode
 
+from swin.architecture.drop import select_blocks
 from swin.config.defaults import KEYS
 from swin.config.read import architecture, shape_section
-from swin.spec.drop import select_blocks
 
 # The key at fault, the rest of the sentence, and the other keys that the rule read.
 Conflict = Tuple[str, str, Tuple[str, ...]]
@@ -31,13 +31,13 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
     per_stage = f"but DEPTHS has {stages} stages; give one entry for each."
     if len(arch.num_heads) != stages:
         yield f"{section}.NUM_HEADS", f"is {list(arch.num_heads)}, {per_stage}"
-    for index, level in enumerate(arch.levels):
-        if level.dim % level.heads:
+    for index, stage in enumerate(arch.stages):
+        if stage.dim % stage.heads:
             yield (
                 f"{section}.NUM_HEADS",
                 (
-                    f"gives stage {index} {level.heads} heads; "
-                    f"they must divide its width, {level.dim}."
+                    f"gives stage {index} {stage.heads} heads; "
+                    f"they must divide its width, {stage.dim}."
                 ),
             )
             break

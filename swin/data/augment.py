@@ -16,7 +16,7 @@ from torch import Tensor
 from swin import compat
 from swin.data.decode import Photo
 from swin.data.preprocess import FILTERS, Preprocessing, as_tensor, resize
-from swin.seeding import Stream, uniforms
+from swin.seeding import Stream, seed_libraries, uniforms
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,12 @@ class Augmentation:
 
 
 class Draws:
-    """The random choices for some rows of one step."""
+    """The random choices for some samples of one step."""
 
-    def __init__(self, seed: int, step: int, rows: range) -> None:
-        values = uniforms(seed, Stream.AUGMENT, step, rows, 6)
+    def __init__(self, seed: int, step: int, samples: range) -> None:
+        values = uniforms(seed, Stream.AUGMENT, step, samples, 6)
         self.flip, self.erase, self.shift = values[:, 0], values[:, 1], values[:, 2:4]
         self.seeds = (values[:, 4:] * 2**53).astype(np.int64).tolist()  # for cropping and erasing
-
-
-def _seed_libraries(seed: int) -> None:
-    """timm and torchvision draw from the global generators."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 class Augmenter:
@@ -62,15 +55,15 @@ class Augmenter:
         self.recipe = recipe
         self.preprocessing = preprocessing
 
-    def one(self, photo: Photo, draws: Draws, row: int) -> Tensor:
+    def one(self, photo: Photo, draws: Draws, sample: int) -> Tensor:
         """Crop, flip and recolour, in timm's order. Raises Unreadable."""
-        _seed_libraries(draws.seeds[row][0])
+        seed_libraries(draws.seeds[sample][0])
         channels = self.preprocessing.channels
         if self.recipe.crops:
             image = self._random_crop(photo)
         else:
             image = self.preprocessing.fit(photo.decode(channels))
-        if draws.flip[row] < self.recipe.hflip:
+        if draws.flip[sample] < self.recipe.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if self.recipe.recolours and channels == 3:
             image = self._recolour(image)
@@ -90,9 +83,9 @@ class Augmenter:
             views = F.pad(images, [shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
             down, across = torch.from_numpy((draws.shift * (2 * shift + 1)).astype(np.int64)).T
             images = views[torch.arange(len(images)), :, down, across].contiguous()
-        for row in np.flatnonzero(draws.erase < self.recipe.erase_chance):
-            _seed_libraries(draws.seeds[row][1])
-            self._eraser(_Erasable(images[row].numpy(), self.preprocessing))
+        for sample in np.flatnonzero(draws.erase < self.recipe.erase_chance):
+            seed_libraries(draws.seeds[sample][1])
+            self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
         return images
 
     def _random_crop(self, photo: Photo) -> Image.Image:

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 
 class Batch(NamedTuple):
-    images: Tensor  # uint8 [rows, channels, height, width]; the device normalises them
-    labels: Tensor  # int64 [rows, 2]: the row's own class, and that of the image mixed into it
-    share: Tensor  # float32 [rows]: how much of the target is the row's own class
-    weights: Tensor  # float32 [rows]: 0 for padding and unreadable images, else 1
-    keep: Tensor  # float32 [rows, branches]: the drop mask
+    images: Tensor  # uint8 [samples, channels, height, width]; the device normalises them
+    # [samples, 2, ...]: the sample's own target, and that of the image mixed into it.
+    # Only the objective reads them, and its `prepare` may put others in their place.
+    targets: Tensor
+    lam: Tensor  # float32 [samples]: how much of the image is the sample's own
+    weights: Tensor  # float32 [samples]: 0 for padding and unreadable images, else 1
+    keep: Tensor  # float32 [samples, branches]: the drop mask
 
     @classmethod
-    def blank(cls, rows: int, shape: Sequence[int], branches: int = 0) -> Batch:
+    def blank(cls, samples: int, shape: Sequence[int], branches: int = 0) -> Batch:
         """Black images of weight 0, with no branch dropped."""
         return cls(
-            torch.zeros(rows, *shape, dtype=torch.uint8),
-            torch.zeros(rows, 2, dtype=torch.int64),
-            torch.ones(rows),
-            torch.zeros(rows),
-            torch.ones(rows, branches),
+            torch.zeros(samples, *shape, dtype=torch.uint8),
+            torch.zeros(samples, 2, dtype=torch.int64),
+            torch.ones(samples),
+            torch.zeros(samples),
+            torch.ones(samples, branches),
         )
 
     @classmethod
     def joined(cls, parts: Sequence[Batch]) -> Batch:
         return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts)))
 
-    def split(self, rows: int) -> list[Batch]:
-        return [Batch(*part) for part in zip(*(field.split(rows) for field in self))]
+    def split(self, samples: int) -> list[Batch]:
+        return [Batch(*part) for part in zip(*(field.split(samples) for field in self))]
+
+
+class Position(NamedTuple):
+    """Where a batch lies in a run. All randomness derives from this."""
+
+    seed: int
+    step: int | None  # None in evaluation
+    samples: range  # within the global batch; in evaluation, within the split
+
+
+Prepare = Callable[[Batch, Position], Batch]

@@ -6,12 +6,13 @@ import contextlib
 import io
 import math
 import warnings
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from swin.data.stores import Unreadable
+from swin.errors import InputError
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
@@ -64,6 +65,23 @@ class Photo:
                     f"DATA.MAX_PIXELS allows {max_pixels:,}"
                 )
             return cls(image, exif_rotate)
+
+    @classmethod
+    def of(cls, image: Any, exif_rotate: bool, name: str) -> Photo:
+        """From a PIL image or a uint8 array that a user holds in memory."""
+        if isinstance(image, Image.Image):
+            with _reading():
+                image.load()  # or a reduced decode would shrink the user's own object
+            return cls(image, exif_rotate)
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.size:
+            pixels = image[..., 0] if image.shape[2:] == (1,) else image
+            if pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in MODES):
+                return cls(Image.fromarray(pixels))
+        found = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
+        raise InputError(
+            f"{name} is a {type(image).__name__}{found}. Give a PIL image, or a uint8 array of "
+            "[height, width] or [height, width, channels]; swin resizes and normalises it."
+        )
 
     def decode(self, channels: int, reduction: float = 1) -> Image.Image:
         """A JPEG may come back smaller by a power of two that is at most `reduction`."""

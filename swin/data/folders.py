@@ -85,7 +85,7 @@ def read_class_folders(root: Path) -> Split:
             if len(store.names) == before:
                 empty.append(entry.name)
         elif entry.is_symlink() and not os.path.exists(entry):
-            raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
+            raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
     loose = [entry.name for entry in found if is_image(entry)]
     if not len(store.names):
         raise InputError(

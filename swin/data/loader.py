@@ -13,22 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.augment import Augmentation, Augmenter, Draws
-from swin.data.batch import Batch
+from swin.data.batch import Batch, Position, Prepare
 from swin.data.mixing import Mixing
 from swin.data.preprocess import Preprocessing
 from swin.data.split import Split
-from swin.data.stores import Arrays, Noise, Unreadable
+from swin.data.stores import Arrays, Items, Noise, Unreadable
 from swin.errors import InputError
-from swin.seeding import Stream, generator
-from swin.spec.drop import DropSchedule
+from swin.seeding import Stream, generator, seed_libraries
 
 log = logging.getLogger(__name__)
 
 Problems = Dict[int, str]  # index in the split -> why the image is unreadable
 
-_ROWS_PER_JOB = 32
+_SAMPLES_PER_JOB = 32
 _LARGEST_CACHE = 2**29  # bytes
 
 
@@ -37,32 +37,32 @@ class Loaded(NamedTuple):
     problems: Problems
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """This process's part of the data."""
 
-    copy: int = 0
-    copies: int = 1
-    reads_images: bool = True  # a later pipeline stage gets rows of weight 0 without pixels
+    dp_rank: int = 0
+    dp_size: int = 1
+    reads_images: bool = True  # a later pipeline stage gets samples of weight 0 without pixels
     workers: int = 0
 
 
 class UnreadableImages:
     """Names each unreadable image of a split once, and stops the run when there are too many."""
 
-    def __init__(self, split: Split, largest_share: float) -> None:
+    def __init__(self, split: Split, max_fraction: float) -> None:
         self.split = split
-        self.largest_share = largest_share
+        self.max_fraction = max_fraction
         self.indices: set[int] = set()
 
     def note(self, problems: Problems) -> None:
         for index in sorted(problems.keys() - self.indices):
             self.indices.add(index)
             log.warning(f"Skipping {self.split.location(index)}: {problems[index]}.")
-            if len(self.indices) > self.largest_share * self.split.whole_size:
+            if len(self.indices) > self.max_fraction * self.split.whole_size:
                 raise InputError(
                     f"{len(self.indices):,} or more images in {self.split.source} are unreadable, "
-                    f"but DATA.MAX_UNREADABLE allows {self.largest_share:.1%} of "
-                    f"{self.split.whole_size:,}. Mend or remove them, or raise that share."
+                    f"but DATA.MAX_UNREADABLE allows {self.max_fraction:.1%} of "
+                    f"{self.split.whole_size:,}. Fix or remove them, or raise that fraction."
                 )
 
 
@@ -70,7 +70,7 @@ class UnreadableImages:
 class _Reader:
     split: Split
     preprocessing: Preprocessing
-    share: Share
+    shard: Shard
 
     @functools.cached_property
     def _cache(self) -> Tensor | None:
@@ -83,10 +83,13 @@ class _Reader:
 
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
         """`load(place in the batch, row of the store)`; None gives the evaluation transform."""
-        if not self.share.reads_images:
-            return Loaded(Batch.blank(len(indices), (0,)), {})
-        batch, problems = Batch.blank(len(indices), self.preprocessing.shape), {}
-        batch.labels[:] = torch.from_numpy(self.split.labels[indices])[:, None]
+        shape = self.preprocessing.shape if self.shard.reads_images else (0, 0, 0)
+        labels = torch.from_numpy(self.split.labels[indices])
+        labels = labels if labels.is_floating_point() else labels.long()
+        batch = Batch.blank(len(indices), shape)._replace(targets=torch.stack([labels, labels], 1))
+        problems: Problems = {}
+        if not self.shard.reads_images:
+            return Loaded(batch, problems)
         batch.weights.fill_(1)
         rows = indices if self.split.rows is None else self.split.rows[indices]
         if load is None and self._cache is not None:
@@ -104,19 +107,26 @@ class _Reader:
 
 @dataclass
 class EvaluationLoader(_Reader):
+    prepare: Prepare | None = None
+
     @property
     def indices(self) -> range:
         """May be empty, when there are fewer images than ranks."""
-        copy, copies, images = self.share.copy, self.share.copies, len(self.split)
-        return range(images * copy // copies, images * (copy + 1) // copies)
+        dp_rank, dp_size, images = self.shard.dp_rank, self.shard.dp_size, len(self.split)
+        return range(images * dp_rank // dp_size, images * (dp_rank + 1) // dp_size)
 
-    def batches(self, rows: int) -> Generator[Loaded, None, None]:
-        jobs = (self.indices[start : start + rows] for start in range(0, len(self.indices), rows))
-        with closing(workers.in_order(self._load, jobs, self.share.workers)) as loaded:
+    def batches(self, samples: int) -> Generator[Loaded, None, None]:
+        jobs = (
+            self.indices[start : start + samples] for start in range(0, len(self.indices), samples)
+        )
+        with closing(workers.in_order(self._load, jobs, self.shard.workers)) as loaded:
             yield from loaded
 
     def _load(self, indices: range) -> Loaded:
-        return self._read(np.array(indices), None)
+        batch, problems = self._read(np.array(indices), None)
+        if self.prepare:
+            batch = self.prepare(batch, Position(0, None, indices))
+        return Loaded(batch, problems)
 
 
 @dataclass
@@ -127,6 +137,7 @@ class TrainingLoader(_Reader):
     depth: int
     global_batch: int
     seed: int
+    prepare: Prepare | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -134,33 +145,35 @@ class TrainingLoader(_Reader):
         return len(self.split) // self.global_batch
 
     def batches(self, steps: range, steps_per_batch: int = 1) -> Generator[Loaded, None, None]:
-        """This process's rows of each step, with `steps_per_batch` steps joined into one batch."""
-        count = self.global_batch // self.share.copies
-        rows = range(self.share.copy * count, (self.share.copy + 1) * count)
+        """This rank's samples of each step, with `steps_per_batch` steps joined into one."""
+        count = self.global_batch // self.shard.dp_size
+        samples = range(self.shard.dp_rank * count, (self.shard.dp_rank + 1) * count)
         # Small images go in larger jobs, as their cost is in the calls.
-        per_job = _ROWS_PER_JOB * max(1, 2**15 // int(np.prod(self.preprocessing.size)))
-        parts = [rows[start : start + per_job] for start in range(0, count, per_job)]
+        per_job = _SAMPLES_PER_JOB * max(1, 2**15 // int(np.prod(self.preprocessing.size)))
+        parts = [samples[start : start + per_job] for start in range(0, count, per_job)]
         jobs = ((step, part, self._indices(step, part)) for step in steps for part in parts)
         per_batch = len(parts) * steps_per_batch
-        with closing(workers.in_order(self._load, jobs, self.share.workers, per_batch)) as loaded:
+        with closing(workers.in_order(self._load, jobs, self.shard.workers, per_batch)) as loaded:
             for first in steps[::steps_per_batch]:
                 pieces = list(itertools.islice(loaded, per_batch))
-                keep = self._masks(range(first, first + steps_per_batch), rows)
+                keep = self._masks(range(first, first + steps_per_batch), samples)
                 batch = Batch.joined([piece.batch for piece in pieces])._replace(keep=keep)
                 problems = {k: v for piece in pieces for k, v in piece.problems.items()}
                 del pieces
                 yield Loaded(batch, problems)
 
-    def _masks(self, steps: Sequence[int], rows: range) -> Tensor:
+    def _masks(self, steps: Sequence[int], samples: range) -> Tensor:
         masks = [
             self.drop.draw(self.depth, self.global_batch, generator(self.seed, Stream.DROP, step))
             for step in steps
         ]
-        return torch.from_numpy(np.concatenate([mask[rows.start : rows.stop] for mask in masks]))
+        return torch.from_numpy(
+            np.concatenate([mask[samples.start : samples.stop] for mask in masks])
+        )
 
-    def _indices(self, step: int, rows: range) -> np.ndarray:
+    def _indices(self, step: int, samples: range) -> np.ndarray:
         epoch, within = divmod(step, self.steps_per_epoch)
-        loaded = self.mixing.with_partners(rows, self.global_batch)
+        loaded = self.mixing.with_partners(samples, self.global_batch)
         order = _order(self.seed, epoch, len(self.split))[within * self.global_batch :]
         return order[loaded.start : loaded.stop].copy()
 
@@ -169,25 +182,35 @@ class TrainingLoader(_Reader):
         return Augmenter(self.augmentation, self.preprocessing)
 
     def _load(self, job: tuple[int, range, np.ndarray]) -> Loaded:
-        step, rows, indices = job
-        if not self.share.reads_images:
-            return self._read(np.array(rows), None)
-        draws = Draws(self.seed, step, self.mixing.with_partners(rows, self.global_batch))
+        step, samples, indices = job
+        if self.shard.reads_images:
+            batch, problems = self._augment(step, samples, indices)
+            batch = self.mixing.apply(batch, samples, self.global_batch, self.seed, step)
+        else:
+            batch, problems = self._read(np.array(samples), None)
+        if self.prepare:
+            batch = self.prepare(batch, Position(self.seed, step, samples))
+        return Loaded(batch, problems)
+
+    def _augment(self, step: int, samples: range, indices: np.ndarray) -> Loaded:
+        draws = Draws(self.seed, step, self.mixing.with_partners(samples, self.global_batch))
         augmenter, store = self._augmenter, self.split.store
 
         def augmented(place: int, row: int) -> Tensor:
+            if isinstance(store, Items):  # a user's Dataset may draw from the global generators
+                seed_libraries(draws.seeds[place][0] + 1)
             return augmenter.one(self.preprocessing.open(store, row), draws, place)
 
         if isinstance(store, Noise):
             batch, problems = self._read(indices, None)
-        elif self.augmentation.crops or self.augmentation.recolours:
+        elif self.augmentation.crops or self.augmentation.recolours or isinstance(store, Items):
             batch, problems = self._read(indices, augmented)
             batch = batch._replace(images=augmenter.finish(batch.images, draws))
         else:
             batch, problems = self._read(indices, None)
             images = augmenter.flip_all(batch.images, draws)
             batch = batch._replace(images=augmenter.finish(images, draws))
-        return Loaded(self.mixing.apply(batch, rows, self.global_batch, self.seed, step), problems)
+        return Loaded(batch, problems)
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from swin.architecture.shape import Size
 from swin.data.decode import Photo
-from swin.data.stores import Arrays, Noise, Store
-from swin.spec.architecture import Size
+from swin.data.normalize import Normalize
+from swin.data.stores import Arrays, Items, Noise, Store
 
 FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
 LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
@@ -69,13 +71,23 @@ class Preprocessing:
     def open(self, store: Store, row: int) -> Photo:
         if isinstance(store, Arrays):
             return Photo(Image.fromarray(store.pixels[row]))
+        if isinstance(store, Items):
+            return Photo.of(store.dataset[row][0], self.exif_rotate, store.location(row))
         return Photo.open(store.read(row), self.exif_rotate, self.max_pixels)
 
     def load(self, store: Store, row: int) -> Tensor:
         """An image as the model sees it in evaluation. Raises Unreadable."""
         if isinstance(store, Noise):
             return torch.from_numpy(store.pixels(row, self.shape))
-        return as_tensor(self.fit(self.open(store, row).decode(self.channels)))
+        return self.pixels(self.open(store, row))
+
+    def pixels(self, photo: Photo) -> Tensor:
+        return as_tensor(self.fit(photo.decode(self.channels)))
+
+    def transform(self, image: Any) -> Tensor:
+        """A PIL image or uint8 array -> the model's input."""
+        pixels = self.pixels(Photo.of(image, self.exif_rotate, "The image"))
+        return Normalize(self.mean, self.std)(pixels)
 
     def fit(self, image: Image.Image) -> Image.Image:
         """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""

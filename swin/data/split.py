@@ -92,12 +92,12 @@ class Split:
             )
         return replace(self, labels=table[self.labels], classes=list(classes))
 
-    def hold_out(self, share: float, seed: int) -> tuple[Split, Split]:
-        """A share of each class, but at least one image from any class that has two."""
+    def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
+        """A fraction of each class, but at least one image from any class that has two."""
         order = generator(seed, Stream.HOLD_OUT).permutation(len(self))
         order = order[np.argsort(self.labels[order], kind="stable")]
         counts = np.bincount(self.labels)
-        held = np.minimum(np.maximum(np.round(counts * share), 1), counts - 1)
+        held = np.minimum(np.maximum(np.round(counts * fraction), 1), counts - 1)
         rank_in_class = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
         is_held = rank_in_class < np.repeat(held, counts)
         if not is_held.any():

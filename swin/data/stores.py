@@ -7,11 +7,11 @@ import struct
 import zlib
 from array import array
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from swin.seeding import Stream, generator
+from swin.seeding import Stream, generator, keeping_random_state, seed_libraries
 
 MAX_FILE_BYTES = 2**30
 
@@ -158,6 +158,21 @@ class Arrays(Store):
 
     def read(self, row: int) -> bytes:
         return self.pixels[row].tobytes()
+
+
+class Items(Store):
+    """A user's map-style Dataset of (image, target)."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def location(self, row: int) -> str:
+        return f"{type(self.dataset).__name__}[{row}]"
+
+    def read(self, row: int) -> bytes:
+        with keeping_random_state():
+            seed_libraries(row)  # so that a random transform gives the same bytes each time
+            return np.asarray(self.dataset[row][0]).tobytes()
 
 
 class Noise(Store):

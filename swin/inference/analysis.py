@@ -7,22 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 CALIBRATION_BINS = 10
-
-
-class Recorder:
-    """An observer for `evaluate`. It keeps four numbers per image, not the logits."""
-
-    def __init__(self) -> None:
-        self.parts: list[np.ndarray] = []
-
-    def __call__(self, indices: Tensor, labels: Tensor, logits: Tensor) -> None:
-        confidence = logits.softmax(1).amax(1).nan_to_num()
-        columns = [indices, labels, logits.argmax(1), confidence]
-        self.parts.append(torch.stack([column.double() for column in columns], 1).numpy())
 
 
 class ClassFigures(NamedTuple):
@@ -33,7 +19,7 @@ class ClassFigures(NamedTuple):
 
 
 class Bin(NamedTuple):
-    place: int
+    number: int
     images: int
     confidence: float
     accuracy: float
@@ -64,7 +50,7 @@ class Outcomes:
             for values in (self.labels, self.predicted, self.labels[self.correct])
         )
         return [
-            ClassFigures(n, images[n], _share(hits[n], chosen[n]), _share(hits[n], images[n]))
+            ClassFigures(n, images[n], _fraction(hits[n], chosen[n]), _fraction(hits[n], images[n]))
             for n in range(size)
             if images[n] or chosen[n]
         ]
@@ -72,6 +58,10 @@ class Outcomes:
     def confusions(self) -> Counter[tuple[int, int]]:
         """(label, prediction) -> images"""
         return Counter(zip(self.labels.tolist(), self.predicted.tolist()))
+
+    def confused_pairs(self) -> list[tuple[tuple[int, int], int]]:
+        """The commonest first."""
+        return [(pair, n) for pair, n in self.confusions().most_common() if pair[0] != pair[1]]
 
     def calibration(self) -> list[Bin]:
         places = np.minimum((self.confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
@@ -96,5 +86,5 @@ class Outcomes:
         return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:count]]
 
 
-def _share(part: int, whole: int) -> float | None:
+def _fraction(part: int, whole: int) -> float | None:
     return part / whole if whole else None

@@ -4,37 +4,38 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
-from torch import Tensor
 
+from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
+from swin.data.batch import Batch
 from swin.data.loader import EvaluationLoader, Problems, UnreadableImages
 from swin.errors import InputError
-from swin.spec.architecture import ceil_div
-
-# The images' places in the split, their labels and their logits; readable images only.
-Observer = Callable[[Tensor, Tensor, Tensor], None]
+from swin.objectives.base import Metric, Records
 
 
 @dataclass(frozen=True)
 class Scores:
     images: int
     skipped: int
-    loss: float
-    top1: float  # percent
-    top5: float | None  # None with five classes or fewer
+    values: dict[str, float]
+    metrics: Mapping[str, Metric]
+    records: Records  # on the main rank: the objective's, and each image's `index` in the split
+
+    def shown(self) -> dict[str, str]:
+        """Each value as text, under its title."""
+        present = ((name, metric) for name, metric in self.metrics.items() if name in self.values)
+        return {metric.title: metric.form.format(self.values[name]) for name, metric in present}
 
     def __str__(self) -> str:
-        top5 = "" if self.top5 is None else f"  top-5 {self.top5:.2f}%"
+        values = "  ".join(f"{title} {value}" for title, value in self.shown().items())
         skipped = f" ({self.skipped:,} unreadable skipped)" if self.skipped else ""
-        return (
-            f"top-1 {self.top1:.2f}%{top5}  loss {self.loss:.4f}  {self.images:,} images{skipped}"
-        )
+        return f"{values}  {self.images:,} images{skipped}"
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        return {"images": self.images, "skipped": self.skipped, **self.values}
 
 
 def evaluate(
@@ -42,47 +43,41 @@ def evaluate(
     loader: EvaluationLoader,
     unreadable: UnreadableImages,
     should_stop: Callable[[], bool] = lambda: False,
-    observe: Observer | None = None,
 ) -> Scores | None:
     """None if it was stopped. `should_stop` is called equally often on every rank."""
-    rows, classes = backend.evaluation_rows, len(loader.split.classes)
-    sums = torch.zeros(4, dtype=torch.float64)
+    size, objective, ranks = backend.eval_batch_size, backend.objective, backend.ranks
+    parts: list[Records] = []
     problems: Problems = {}
     start = loader.indices.start
-    with backend.predicting() as predict, contextlib.closing(loader.batches(rows)) as batches:
-        for _ in range(ceil_div(ceil_div(len(loader.split), backend.copies), rows)):
+    with backend.predicting() as infer, contextlib.closing(loader.batches(size)) as batches:
+        for _ in range(ceil_div(ceil_div(len(loader.split), backend.dp_size), size)):
             if should_stop():
                 return None
             loaded = next(batches, None)
             if loaded is None:
                 continue
-            batch, counts = loaded.batch, loaded.batch.weights > 0
-            logits, labels = predict(batch.images)[counts], batch.labels[counts, 0]
-            sums += _sums(logits, labels)
-            if observe:
-                observe(torch.arange(start, start + len(counts))[counts], labels, logits)
-            start += len(counts)
+            outputs, real = infer(loaded.batch.images), loaded.batch.weights > 0
+            if real.any():
+                batch = Batch(*(field[real] for field in loaded.batch))
+                indices = torch.arange(start, start + len(real))[real]
+                parts.append({"index": indices, **objective.accumulate(outputs[real], batch)})
+            start += len(real)
             problems.update(loaded.problems)
-            if backend.ranks.count == 1:
+            if ranks.world_size == 1:
                 unreadable.note(loaded.problems)
 
     skipped = 0
-    for found in backend.ranks.exchange(problems):
+    for found in ranks.all_gather(problems):
         unreadable.note(found)
         skipped += len(found)
-    images, loss, top1, top5 = backend.ranks.sum(sums.tolist())
+    images = len(loader.split) - skipped
     if not images:
         raise InputError(f"None of the images in {loader.split.source} can be read.")
-    best_five = 100 * top5 / images if classes > 5 else None
-    return Scores(int(images), skipped, loss / images, 100 * top1 / images, best_five)
+    records = _joined(ranks.gather(_joined(parts)))
+    values = ranks.broadcast(lambda: objective.summarize(records))
+    return Scores(images, skipped, values, objective.metrics, records)
 
 
-def _sums(logits: Tensor, labels: Tensor) -> Tensor:
-    """Images, loss, and hits among the best one and five. A row with NaN hits nothing."""
-    loss = -logits.log_softmax(1).gather(1, labels[:, None]).double().sum()
-    finite = logits.isfinite().all(1)
-    first = (logits.argmax(1) == labels) & finite
-    among = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & finite
-    return torch.tensor(
-        [len(labels), loss, first.sum(), (first | among).sum()], dtype=torch.float64
-    )
+def _joined(parts: list[Records]) -> Records:
+    parts = [part for part in parts if part]
+    return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}

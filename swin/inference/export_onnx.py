@@ -9,7 +9,7 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 
@@ -28,12 +28,12 @@ _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 def write_onnx(
     model: SwinTransformer, classes: Sequence[str], preprocessing: Preprocessing, out: Path
 ) -> None:
-    needed = ["onnx", "onnxruntime", *["onnxscript"] * compat.DYNAMO_ONNX]
+    needed = ["onnx", "onnxruntime", *(["onnxscript"] if compat.DYNAMO_ONNX else [])]
     if absent := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
     if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _LARGEST_FILE:
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
-    plain = SwinTransformer(model.arch, path="plain").eval()
+    plain = SwinTransformer(model.arch, kernels="plain").eval()
     plain.load_state_dict(model.state_dict())
     graph = _capture(plain, torch.zeros(2, *preprocessing.shape))
     described = {
@@ -57,9 +57,8 @@ def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
     import onnx
 
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), _quiet_exporter():
         warnings.simplefilter("ignore")
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         if compat.DYNAMO_ONNX:
             shapes = ({0: torch.export.Dim("batch")},)
             program = torch.onnx.export(
@@ -73,20 +72,31 @@ def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
     return onnx.load_from_string(traced.getvalue())
 
 
+@contextlib.contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    logger = logging.getLogger("torch.onnx")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
 @torch.no_grad()
 def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     generator = torch.Generator().manual_seed(0)
-    for rows in _CHECKED_BATCHES:
-        images = torch.randn(rows, *shape, generator=generator)
+    for samples in _CHECKED_BATCHES:
+        images = torch.randn(samples, *shape, generator=generator)
         expected = model(images)
         found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
         error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
         if found.shape != expected.shape or not error <= _TOLERANCE:
             raise RunError(
-                f"ONNX Runtime's logits are off by {error:.1e} at batch {rows}, so nothing was "
+                f"ONNX Runtime's logits are off by {error:.1e} at batch {samples}, so nothing was "
                 "written. Try other releases of torch and onnxruntime."
             )
-        log.info(f"ONNX Runtime agrees within {error:.1e} at batch {rows}.")
+        log.info(f"ONNX Runtime agrees within {error:.1e} at batch {samples}.")

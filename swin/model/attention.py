@@ -9,37 +9,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin import compat
-from swin.model import native
+from swin.architecture.shape import Architecture
+from swin.model import kernels
 from swin.model.basic import Linear
+from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
-from swin.spec.architecture import Architecture
 
 
-class WindowAttention(nn.Module):
+class WindowAttention(kernels.Layer):
     """[batch, height, width, channels] -> the same. A subclass supplies qkv and the bias table."""
 
     relative_position_index: Tensor
     qkv: nn.Linear
     scale: float
 
-    def __init__(
-        self, arch: Architecture, level: int, shifted: bool, dropout: float, path: str
-    ) -> None:
+    def __init__(self, arch: Architecture, stage: int, shifted: bool, dropout: float) -> None:
         super().__init__()
-        geometry = arch.levels[level]
+        geometry = arch.stages[stage]
         self.heads = geometry.heads
-        self.path = path
         self.windows = Windows(geometry.size, geometry.window, shifted)
         index = relative_position_index(geometry.window)
         self.register_buffer("relative_position_index", index, persistent=False)
-        self._add_parameters(arch, level)
-        self.proj = Linear(geometry.dim, geometry.dim, path)
+        self._add_parameters(arch, stage)
+        self.proj = Linear(geometry.dim, geometry.dim)
         self.proj_drop = nn.Dropout(dropout)
 
-    def _add_parameters(self, arch: Architecture, level: int) -> None:
+    def _add_parameters(self, arch: Architecture, stage: int) -> None:
         raise NotImplementedError
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, padded: bool) -> Tensor:
         """[..., channels] -> [..., 3 * channels]: queries, keys and values."""
         raise NotImplementedError
 
@@ -56,37 +54,42 @@ class WindowAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         windows = self.windows.for_map(x)
         height, width = windows.size
-        if windows.padded != windows.size:
+        padded = windows.padded != windows.size
+        if padded:
             x = F.pad(x, (0, 0, 0, windows.padded[1] - width, 0, windows.padded[0] - height))
-        bias = self.position_bias()
+        bias, chosen = self.position_bias(), kernels.choose(self.kernels, x)
 
-        if native.handles(self.path, x):
-            qkv = self.project(x).float()
-            x = native.attention(qkv, bias.float(), windows.tokens, windows.regions, self.scale)
-        elif self.path == "plain" or compat.is_capturing():
-            x = windows.join(self._attend(windows.split(x), bias, windows.mask))
+        if chosen == "native":
+            qkv, bias = self.project(x, padded).float(), bias.float()
+            x = kernels.cpu.attention(qkv, bias, windows.tokens, windows.regions, self.scale)
+        elif chosen == "plain":
+            x = windows.join(self._attend(windows.split(x), bias, windows))
         else:
-            x = windows.scatter(self._attend(windows.gather(x), bias, windows.mask))
+            x = self._attend(windows.gather(x), bias, windows, fused=chosen == "fused")
+            x = windows.scatter(x)
 
-        if windows.padded != windows.size:
+        if padded:
             x = x[:, :height, :width]
         return self.proj_drop(self.proj(x))
 
-    def _attend(self, x: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, bias: Tensor, windows: Windows, fused: bool = False) -> Tensor:
         """x: [batch * windows, N, channels]"""
-        tokens, channels = x.shape[1:]
+        (tokens, channels), mask = x.shape[1:], windows.mask
         head_dim = channels // self.heads
-        qkv = self.project(x).reshape(-1, tokens, 3, self.heads, head_dim)
+        qkv = self.project(x, windows.padded != windows.size).reshape(
+            -1, tokens, 3, self.heads, head_dim
+        )
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)
         bias = bias[None] if mask is None else bias + mask[:, None]  # [windows or 1, heads, N, N]
 
-        if self.path == "fused":
+        if fused:
             # Windows count as heads here, so that one bias broadcasts over the batch.
             q, k, v = (t.reshape(-1, len(bias) * self.heads, tokens, head_dim) for t in (q, k, v))
             if not math.isclose(self.scale, head_dim**-0.5):
                 q = q * (self.scale * head_dim**0.5)  # torch 2.0 has no `scale=`
             bias = bias.reshape(1, -1, tokens, tokens).to(v.dtype).contiguous()
             x = F.scaled_dot_product_attention(q, k, v, bias)
+            x = TwiceDifferentiable.apply(x, _plain_attention, q, k, v, bias)
         else:
             scores = ((q * self.scale) @ k.transpose(-2, -1)).reshape(-1, *bias.shape) + bias
             x = scores.softmax(-1).reshape(-1, self.heads, tokens, tokens) @ v
@@ -94,15 +97,19 @@ class WindowAttention(nn.Module):
         return x.reshape(-1, tokens, channels)
 
 
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    return (q @ k.transpose(-2, -1) * q.shape[-1] ** -0.5 + bias).softmax(-1) @ v
+
+
 class DotProductAttention(WindowAttention):
-    def _add_parameters(self, arch: Architecture, level: int) -> None:
-        geometry = arch.levels[level]
+    def _add_parameters(self, arch: Architecture, stage: int) -> None:
+        geometry = arch.stages[stage]
         offsets = (2 * geometry.window[0] - 1) * (2 * geometry.window[1] - 1)
         self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
         self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn(offsets, self.heads))
-        self.qkv = Linear(geometry.dim, 3 * geometry.dim, self.path, bias=arch.qkv_bias)
+        self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, padded: bool) -> Tensor:
         return self.qkv(x)
 
     def bias_table(self) -> Tensor:
@@ -112,8 +119,8 @@ class DotProductAttention(WindowAttention):
 class CosineAttention(WindowAttention):
     relative_coords_table: Tensor
 
-    def _add_parameters(self, arch: Architecture, level: int) -> None:
-        geometry = arch.levels[level]
+    def _add_parameters(self, arch: Architecture, stage: int) -> None:
+        geometry = arch.stages[stage]
         self.scale = 1.0
         self.logit_scale = nn.Parameter(torch.full((self.heads, 1, 1), math.log(10)))
         self.q_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
@@ -121,23 +128,26 @@ class CosineAttention(WindowAttention):
         self.cpb_mlp = nn.Sequential(
             nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
         )
-        self.qkv = Linear(geometry.dim, 3 * geometry.dim, self.path, bias=False)
-        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(level))
+        self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
+        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
         self.register_buffer("relative_coords_table", offsets, persistent=False)
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, padded: bool) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
         if self.q_bias is not None and self.v_bias is not None:
             q, v = q + self.q_bias.to(q.dtype), v + self.v_bias.to(v.dtype)
         temperature = self.logit_scale.clamp(max=math.log(100)).exp().reshape(self.heads, 1)
-        q, k = self._unit_heads(q) * temperature, self._unit_heads(k)
+        q, k = self._unit_heads(q, padded) * temperature, self._unit_heads(k, padded)
         return torch.cat([q.flatten(-2).to(v.dtype), k.flatten(-2).to(v.dtype), v], -1)
 
-    def _unit_heads(self, x: Tensor) -> Tensor:
-        # A padded token's key is all zeros, and 1e-12 is 0 in float16.
-        eps = 1e-4 if x.dtype == torch.float16 else 1e-12
+    def _unit_heads(self, x: Tensor, padded: bool) -> Tensor:
+        eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
         x = x.reshape(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
-        return F.normalize(x, dim=-1, eps=eps)
+        if not padded:
+            return F.normalize(x, dim=-1, eps=eps)
+        # A padded token's key is all zeros, where a norm has no derivative.
+        empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
+        return F.normalize(x + empty, dim=-1, eps=eps) * (1 - empty)
 
     def bias_table(self) -> Tensor:
         # Near 16, bfloat16 has steps of 1/16, which would move a probability by 6%.

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from swin.model import native
+from swin.model import kernels
 
 
-class LayerNorm(nn.LayerNorm):
-    def __init__(self, dim: int, path: str) -> None:
-        super().__init__(dim)
-        self.path = path
-
+class LayerNorm(nn.LayerNorm, kernels.Layer):
     def forward(self, input: Tensor) -> Tensor:
-        if native.handles(self.path, input):
-            return native.layer_norm(input, self.weight, self.bias, self.eps)
+        if kernels.is_native(self.kernels, input):
+            return kernels.cpu.layer_norm(input, self.weight, self.bias, self.eps)
         return super().forward(input)
 
 
-class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, path: str, bias: bool = True) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.path = path
-
+class Linear(nn.Linear, kernels.Layer):
     def forward(self, input: Tensor) -> Tensor:
-        if native.handles_products(self.path, input):
-            return native.linear(input, self.weight, self.bias)
+        if kernels.is_native_matmul(self.kernels, input):
+            return kernels.cpu.linear(input, self.weight, self.bias)
         return super().forward(input)

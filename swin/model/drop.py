@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin import compat
 from swin.seeding import Stream, generator
 
 Layer = Callable[[Tensor], Tensor]
@@ -63,6 +64,16 @@ class Drop(nn.Module):
     def extra_repr(self) -> str:
         return f"rate={self.rate:.4g}, scale={self.scale:.4g}"
 
+    @property
+    def is_active(self) -> bool:
+        return self.rate > 0 and (self.training or self.drop_in_eval)
+
+    def draw(self, x: Tensor) -> Tensor:
+        """A `keep` for the samples of x."""
+        if compat.is_capturing():  # which would take numbers from the host for constants
+            return torch.rand(x.shape[0], device=x.device) >= self.rate
+        return torch.from_numpy(self._generator().random(len(x)) >= self.rate)
+
     def forward(
         self,
         layer: Layer,
@@ -76,17 +87,18 @@ class Drop(nn.Module):
 
         `owners` are the modules behind a `layer` that is a plain function.
         """
-        if self.rate == 0 or not (self.training or self.drop_in_eval):
+        if not self.is_active:
             return x + layer(x) if add else layer(x)
         if keep is None:
-            keep = torch.from_numpy(self._generator().random(len(x)) >= self.rate)
+            keep = self.draw(x)
         branch = layer if add else lambda kept: layer(kept) - kept
         return self._add_kept(branch, x, keep, [layer] if isinstance(layer, nn.Module) else owners)
 
     def _add_kept(
         self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
-        raise NotImplementedError
+        mask = keep.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))
+        return torch.addcmul(x, branch(x).to(x.dtype), mask, value=self.scale)
 
     def _generator(self) -> np.random.Generator:
         if self.seed is None:
@@ -109,12 +121,6 @@ class Drop(nn.Module):
 class NpuDropPath(Drop):
     """Computes every sample and masks the result: static shapes, and one device operation."""
 
-    def _add_kept(
-        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
-    ) -> Tensor:
-        mask = keep.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))
-        return torch.addcmul(x, branch(x).to(x.dtype), mask, value=self.scale)
-
 
 class LayerDropout(Drop):
     """Computes the kept samples only. Leave `keep` on the host, or each call waits for it."""
@@ -122,6 +128,8 @@ class LayerDropout(Drop):
     def _add_kept(
         self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
+        if compat.is_capturing():  # which needs fixed shapes
+            return super()._add_kept(branch, x, keep, owners)
         kept = keep.nonzero().squeeze(1)
         if len(kept) == len(x):
             return torch.add(x, branch(x), alpha=self.scale)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from swin.model import native
+from swin.architecture.shape import Architecture
+from swin.model import kernels
 from swin.model.attention import CosineAttention, DotProductAttention
 from swin.model.basic import LayerNorm, Linear
 from swin.model.drop import Drop
-from swin.spec.architecture import Architecture
 
 
 class PatchEmbed(nn.Module):
-    def __init__(self, arch: Architecture, path: str) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.patch = arch.patch_size
         self.proj = nn.Conv2d(arch.in_chans, arch.embed_dim, self.patch, stride=self.patch)
-        self.norm = LayerNorm(arch.embed_dim, path) if arch.patch_norm else nn.Identity()
+        self.norm = LayerNorm(arch.embed_dim) if arch.patch_norm else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         below, right = -images.shape[2] % self.patch, -images.shape[3] % self.patch
@@ -28,18 +32,19 @@ class PatchEmbed(nn.Module):
         return self.norm(x.permute(0, 2, 3, 1).contiguous())
 
 
-class Mlp(nn.Module):
-    def __init__(self, dim: int, hidden: int, dropout: float, path: str) -> None:
+class Mlp(kernels.Layer):
+    def __init__(self, dim: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.path = path
-        self.fc1 = Linear(dim, hidden, path)
+        self.fc1 = Linear(dim, hidden)
         self.act = nn.GELU()
-        self.fc2 = Linear(hidden, dim, path)
+        self.fc2 = Linear(hidden, dim)
         self.drop = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        if native.handles_products(self.path, x) and self._can_fuse():
-            return native.mlp(x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias)
+        if kernels.is_native_matmul(self.kernels, x) and self._can_fuse():
+            return kernels.cpu.mlp(
+                x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias
+            )
         return self.drop(self.fc2(self.drop(self.act(self.fc1(x)))))
 
     def _can_fuse(self) -> bool:
@@ -48,6 +53,7 @@ class Mlp(nn.Module):
         return (
             not (self.training and self.drop.p)
             and tuple(map(type, layers)) == (Linear, nn.GELU, Linear)
+            and self.act.approximate == "none"
             and not any(
                 layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
                 for layer in layers
@@ -56,23 +62,33 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """Two residual branches: V1 normalises before each, V2 after. The model runs them as units."""
+    """Two residual branches: V1 normalises before each, V2 after."""
+
+    checkpointing = False  # recompute each branch in backward
+    drops_whole = False  # with no `keep`, draw once for both branches
 
     def __init__(
-        self, arch: Architecture, level: int, shifted: bool, drop: Drop, dropout: float, path: str
+        self, arch: Architecture, stage: int, shifted: bool, drop: Drop, dropout: float
     ) -> None:
         super().__init__()
-        dim = arch.levels[level].dim
+        dim = arch.stages[stage].dim
         self.post_norm = arch.version == 2
         attention = CosineAttention if arch.version == 2 else DotProductAttention
-        self.norm1 = LayerNorm(dim, path)
-        self.attn = attention(arch, level, shifted, dropout, path)
-        self.norm2 = LayerNorm(dim, path)
-        self.mlp = Mlp(dim, arch.hidden_dim(dim), dropout, path)
+        self.norm1 = LayerNorm(dim)
+        self.attn = attention(arch, stage, shifted, dropout)
+        self.norm2 = LayerNorm(dim)
+        self.mlp = Mlp(dim, arch.hidden_dim(dim), dropout)
         self.drop_path = drop
         if self.post_norm:  # a fresh V2 block is the identity
             nn.init.zeros_(self.norm1.weight)
             nn.init.zeros_(self.norm2.weight)
+
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        """`keep` is [batch, 2]: 1 where a sample runs the attention, and the MLP."""
+        if keep is None and self.drops_whole and self.drop_path.is_active:
+            keep = self.drop_path.draw(x)[:, None].expand(-1, 2)
+        first, second = (None, None) if keep is None else keep.unbind(1)
+        return self.mlp_half(self.attention_half(x, first), second)
 
     def attention_half(self, x: Tensor, keep: Tensor | None) -> Tensor:
         return self._residual(self.attn, self.norm1, x, keep)
@@ -86,15 +102,20 @@ class Block(nn.Module):
         def branch(x: Tensor) -> Tensor:
             return norm(layer(x).to(x.dtype)) if self.post_norm else layer(norm(x))
 
-        return self.drop_path(branch, x, keep, add=True, owners=(layer, norm))
+        def residual(x: Tensor) -> Tensor:
+            return self.drop_path(branch, x, keep, add=True, owners=(layer, norm))
+
+        if self.checkpointing and self.training and torch.is_grad_enabled():
+            return checkpoint(residual, x, use_reentrant=False)
+        return residual(x)
 
 
 class PatchMerging(nn.Module):
-    def __init__(self, dim: int, post_norm: bool, path: str) -> None:
+    def __init__(self, dim: int, post_norm: bool) -> None:
         super().__init__()
         self.post_norm = post_norm
-        self.reduction = Linear(4 * dim, 2 * dim, path, bias=False)
-        self.norm = LayerNorm(2 * dim if post_norm else 4 * dim, path)
+        self.reduction = Linear(4 * dim, 2 * dim, bias=False)
+        self.norm = LayerNorm(2 * dim if post_norm else 4 * dim)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1] % 2 or x.shape[2] % 2:
@@ -108,17 +129,26 @@ class PatchMerging(nn.Module):
         return self.reduction(self.norm(x)).to(x.dtype)
 
 
-class Resolution(nn.Module):
+class Stage(nn.Module):
     """The blocks at one map size, and the merge that leads to the next."""
 
-    def __init__(
-        self, arch: Architecture, level: int, drops: list[Drop], dropout: float, path: str
-    ) -> None:
+    def __init__(self, arch: Architecture, stage: int, drops: list[Drop], dropout: float) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(
-            Block(arch, level, index % 2 == 1, drop, dropout, path)
-            for index, drop in enumerate(drops)
+            Block(arch, stage, index % 2 == 1, drop, dropout) for index, drop in enumerate(drops)
         )
-        is_last = level == len(arch.depths) - 1
-        dim = arch.levels[level].dim
-        self.downsample = None if is_last else PatchMerging(dim, arch.version == 2, path)
+        is_last = stage == len(arch.depths) - 1
+        dim = arch.stages[stage].dim
+        self.downsample = None if is_last else PatchMerging(dim, arch.version == 2)
+
+    def forward(self, x: Tensor, keep: Tensor | None = None, return_map: bool = False) -> Any:
+        """`keep` is [batch, 2 * blocks]. `return_map` adds the map from before the merge."""
+        for index, block in enumerate(self.blocks):
+            x = call(block, x, None if keep is None else keep[:, 2 * index : 2 * index + 2])
+        merged = x if self.downsample is None else self.downsample(x)
+        return (merged, x) if return_map else merged
+
+
+def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
+    """A user's module in the place of ours gets x alone. Blocks inside it draw their own masks."""
+    return module(x, keep=keep) if isinstance(module, (Block, Stage)) else module(x)

@@ -1,4 +1,4 @@
-"""The Swin Transformer, under Microsoft's parameter names, as a list of units."""
+"""The Swin Transformer, under Microsoft's parameter names."""
 
 from __future__ import annotations
 
@@ -8,23 +8,16 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from swin import compat
+from swin.architecture.drop import DropSchedule
+from swin.architecture.shape import Architecture
 from swin.model.basic import LayerNorm
 from swin.model.drop import Drop, LayerDropout, ambient_generator
-from swin.model.layers import PatchEmbed, Resolution
-from swin.spec.architecture import Architecture
-from swin.spec.drop import DropSchedule
+from swin.model.kernels import SETTINGS, Layer
+from swin.model.layers import Block, PatchEmbed, Stage, call
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
-
-# How the same mathematics is carried out.
-PATHS = {
-    "native": "tuned, with compiled CPU kernels",
-    "fused": "tuned, with fused attention",
-    "gather": "tuned, with torch operations only",
-    "plain": "plain roll and matmul attention",
-}
 
 
 class Unit(NamedTuple):
@@ -41,6 +34,10 @@ def run_units(units: Sequence[Unit], x: Tensor, keep: Tensor | None) -> Tensor:
 
 
 class SwinTransformer(nn.Module):
+    # `swin.load_model` gives these.
+    classes: list[str]
+    transform: Callable[[Any], Tensor]
+
     def __init__(
         self,
         arch: Architecture,
@@ -48,29 +45,25 @@ class SwinTransformer(nn.Module):
         drop_class: type[Drop] = LayerDropout,
         dropout: float = 0.0,
         checkpointing: bool = False,
-        path: str = "native",
+        kernels: str = "auto",
     ) -> None:
         super().__init__()
-        if path not in PATHS:
-            raise ValueError(f"path is {path!r}; use one of {', '.join(PATHS)}.")
         self.arch = arch
         self.drop = drop or DropSchedule()
-        self.checkpointing = checkpointing
-        self.path = path
 
-        first, last = arch.levels[0], arch.levels[-1]
-        tokens = first.size[0] * first.size[1]
+        first, last = arch.stages[0], arch.stages[-1]
+        self._grid = first.size
         self.absolute_pos_embed = (
-            nn.Parameter(0.02 * torch.randn(1, tokens, first.dim)) if arch.ape else None
+            nn.Parameter(0.02 * torch.randn(1, first.tokens, first.dim)) if arch.ape else None
         )
-        self.patch_embed = PatchEmbed(arch, path)
+        self.patch_embed = PatchEmbed(arch)
         self.pos_drop = nn.Dropout(dropout)
         rates = iter(self.drop.block_rates(arch.depth))
         self.layers = nn.ModuleList()
-        for level, depth in enumerate(arch.depths):
+        for stage, depth in enumerate(arch.depths):
             drops = [drop_class(next(rates), rescale=self.drop.rescale) for _ in range(depth)]
-            self.layers.append(Resolution(arch, level, drops, dropout, path))
-        self.norm = LayerNorm(last.dim, path)
+            self.layers.append(Stage(arch, stage, drops, dropout))
+        self.norm = LayerNorm(last.dim)
         self.head = nn.Linear(last.dim, arch.num_classes)
 
         for module in self.modules():
@@ -78,62 +71,94 @@ class SwinTransformer(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+            elif isinstance(module, Block):
+                module.checkpointing, module.drops_whole = checkpointing, self.drop.whole_blocks
+        self.use_kernels(kernels)
+
+    def use_kernels(self, setting: str) -> None:
+        if setting not in SETTINGS:
+            raise ValueError(f"kernels is {setting!r}; use one of {', '.join(SETTINGS)}.")
+        self.kernels = setting
+        for module in self.modules():
+            if isinstance(module, Layer):
+                module.kernels = setting
 
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
         """[batch, channels, height, width] -> logits. `keep` is as `DropSchedule.draw` makes it."""
-        return run_units(self.units(), images, self._mask_for(images, keep))
+        return self.head(self.embed(images, keep))
+
+    def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        """[batch, width]: what the head sees."""
+        x = self._stem(images)
+        for stage, own in zip(self.layers, self._stage_masks(images, keep)):
+            x = call(stage, x, own)
+        return self._pool(x)
 
     def forward_features(self, images: Tensor, keep: Tensor | None = None) -> list[Tensor]:
         """Each stage's map as [batch, channels, height, width], before it is merged or normed."""
-        keep = self._mask_for(images, keep)
-        x, maps = images, []
-        for unit in self.units()[:-1]:
-            if unit.name == "norm" or unit.name.endswith("downsample"):
-                maps.append(x.permute(0, 3, 1, 2))
-            x = unit.run(x, keep)
+        x, maps = self._stem(images), []
+        for stage, own in zip(self.layers, self._stage_masks(images, keep)):
+            x, unmerged = stage(x, keep=own, return_map=True)
+            maps.append(unmerged.permute(0, 3, 1, 2))
         return maps
 
     def units(self) -> list[Unit]:
-        steps: list[Step] = [self._embed]
-        column = 0
-        layer: Any
-        for layer in self.layers:
-            for block in layer.blocks:
-                for half in (block.attention_half, block.mlp_half):
-                    steps.append(partial(self._run_half, half, column))
-                    column += 1
-            if layer.downsample is not None:
-                steps.append(partial(_without_mask, layer.downsample))
-        steps += [self._pool, partial(_without_mask, self.head)]
-        return [Unit(name, step) for name, step in zip(self.arch.unit_names, steps)]
+        """The smallest pieces, as `arch.units` lists them."""
+        return [self._unit(name) for name in self.arch.unit_names]
 
-    def _mask_for(self, images: Tensor, keep: Tensor | None) -> Tensor | None:
-        if keep is not None or not self.training or self.drop.rate == 0:
-            return keep
-        return torch.from_numpy(self.drop.draw(self.arch.depth, len(images), ambient_generator()))
+    def section(self, units: range) -> list[Unit]:
+        """The fewest pieces that run those units. Only a stage or block that is cut comes apart."""
+        names = self.arch.unit_names
+        outside = names[: units.start] + names[units.stop :]
 
-    def _embed(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        def largest_holder(name: str) -> str:
+            stage, block = (".".join(name.split(".")[:parts]) for parts in (2, 4))
+            for holder in (stage, block):
+                if not any(other.startswith(f"{holder}.") for other in outside):
+                    return holder
+            return name
+
+        holders = dict.fromkeys(largest_holder(names[index]) for index in units)
+        return [self._unit(name) for name in holders]
+
+    def _unit(self, name: str) -> Unit:
+        branches = [unit for unit in self.arch.unit_names if unit.endswith((".attn", ".mlp"))]
+        columns = [n for n, unit in enumerate(branches) if f"{unit}.".startswith(f"{name}.")]
+        own = slice(columns[0], columns[-1] + 1) if columns else None
+        return Unit(name, partial(self._run_unit, name, own))
+
+    def _run_unit(self, name: str, columns: slice | None, x: Tensor, keep: Tensor | None) -> Tensor:
+        keep = None if keep is None or columns is None else keep[:, columns]
+        if name == "patch_embed":
+            return self._stem(x)
+        if name == "norm":
+            return self._pool(x)
+        holder, _, last = name.rpartition(".")
+        if last in ("attn", "mlp"):
+            block: Any = self.get_submodule(holder)
+            half = block.attention_half if last == "attn" else block.mlp_half
+            return half(x, None if keep is None else keep[:, 0])
+        return call(self.get_submodule(name), x, keep)
+
+    def _stage_masks(self, images: Tensor, keep: Tensor | None) -> Sequence[Tensor | None]:
+        if keep is None and self.training and self.drop.rate > 0 and not compat.is_capturing():
+            drawn = self.drop.draw(self.arch.depth, len(images), ambient_generator())
+            keep = torch.from_numpy(drawn)
+        if keep is None:
+            return [None] * len(self.layers)
+        return keep.split([2 * depth for depth in self.arch.depths], 1)
+
+    def _stem(self, images: Tensor) -> Tensor:
         x = self.patch_embed(images)
         if self.absolute_pos_embed is not None:
-            positions = self.absolute_pos_embed.reshape(1, *self.arch.levels[0].size, -1)
+            positions = self.absolute_pos_embed.reshape(1, *self._grid, -1)
             if positions.shape[1:3] != x.shape[1:3]:
                 positions = resize_map(positions, x.shape[1:3])
             x = x + positions
         return self.pos_drop(x)
 
-    def _run_half(self, half: Step, column: int, x: Tensor, keep: Tensor | None) -> Tensor:
-        kept = None if keep is None else keep[:, column]
-        if self.checkpointing and self.training and torch.is_grad_enabled():
-            draws = keep is None or self.pos_drop.p > 0
-            return checkpoint(half, x, kept, use_reentrant=False, preserve_rng_state=draws)
-        return half(x, kept)
-
-    def _pool(self, x: Tensor, keep: Tensor | None) -> Tensor:
+    def _pool(self, x: Tensor) -> Tensor:
         return self.norm(x).mean((1, 2))
-
-
-def _without_mask(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
-    return module(x)
 
 
 def resize_map(x: Tensor, size: Sequence[int]) -> Tensor:

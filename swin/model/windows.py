@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin.spec.architecture import Size, padded_size, shift_for
+from swin.architecture.shape import Size, padded_size, shift_for
 
 MASKED = -100.0  # not -inf: published weights were trained with this value
 
@@ -32,7 +32,7 @@ class Windows(nn.Module):
         tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
         # The roll carries the first rows and columns round to the far edge.
         regions = 2 * (tokens // width < self.shift[0]) + (tokens % width < self.shift[1])
-        mask = (regions[:, :, None] != regions[:, None]) * MASKED if any(self.shift) else None
+        mask = region_mask(regions) if any(self.shift) else None
         self.register_buffer("tokens", tokens.contiguous(), persistent=False)
         self.register_buffer("places", tokens.flatten().argsort(), persistent=False)
         self.register_buffer("regions", regions.contiguous(), persistent=False)
@@ -80,6 +80,21 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return grads[0].index_select(1, ctx.inverse), None, None
+
+
+def region_mask(regions: Tensor) -> Tensor:
+    return (regions[:, :, None] != regions[:, None]) * MASKED
+
+
+def attend_in_place(
+    qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float
+) -> Tensor:
+    """In plain torch, what a kernel computes that reads its windows straight from the map."""
+    windows = qkv.flatten(1, 2)[:, tokens].unflatten(-1, (3, len(bias), -1))
+    q, k, v = windows.permute(3, 0, 1, 4, 2, 5)  # each [batch, windows, heads, N, head width]
+    scores = (q * scale) @ k.transpose(-2, -1) + bias + region_mask(regions)[:, None]
+    x = (scores.softmax(-1).to(v.dtype) @ v).transpose(2, 3).flatten(3).flatten(1, 2)
+    return x[:, tokens.flatten().argsort()].unflatten(1, qkv.shape[1:3])
 
 
 def relative_position_index(window: Size) -> Tensor:

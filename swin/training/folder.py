@@ -6,21 +6,23 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import json
 import logging
 import os
 import shutil
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from swin import disk
 from swin.errors import DamagedFile, InputError, RunError
+from swin.training.progress import Progress
 from swin.weights import checkpoint
 from swin.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class Found(NamedTuple):
+class ResumePoint(NamedTuple):
     path: Path
     checkpoint: Checkpoint
     damaged: tuple[Path, ...] = ()  # newer files that failed
@@ -60,9 +62,7 @@ class RunFolder:
 
     def _take(self, descriptor: int) -> None:
         try:
-            fcntl.lockf(
-                descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB
-            )  # forked workers do not inherit it
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forks do not inherit it
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise InputError(
@@ -72,6 +72,15 @@ class RunFolder:
                 f"{self.path} cannot be locked ({error.strerror}); start only one job in it."
             )
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line cut by a kill
+                record = json.loads(line)
+                if record["split"] in ("train", "val") and record["step"] >= 0:
+                    records.append(record)
+        return records
+
     def earlier(self) -> list[Path]:
         """The newest first."""
         return sorted(self._earlier.glob("before-[0-9]*.pth"), reverse=True)
@@ -79,22 +88,22 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         return [path for path in (self.last, *self.earlier(), self.best) if path.exists()]
 
-    def newest(self) -> Found | None:
-        """The newest checkpoint that is sound; None in a folder that has none at all."""
+    def newest(self) -> ResumePoint | None:
+        """The newest checkpoint that is valid; None in a folder that has none at all."""
         damaged: dict[Path, DamagedFile] = {}
         for path in self.checkpoints():
             try:
-                found = Found(path, checkpoint.read_resumable(path), tuple(damaged))
+                found = ResumePoint(path, checkpoint.read_resumable(path), tuple(damaged))
             except DamagedFile as error:
                 damaged[path] = error
                 continue
             for damage in damaged.values():
                 reason = str(damage).rpartition(". ")[0]
-                log.warning(f"{reason}. Going on from {path} instead.")
+                log.warning(f"{reason}. Resuming from {path} instead.")
             return found
         if damaged:
             raise InputError(
-                f"No checkpoint in {self.path} is sound: {next(iter(damaged.values()))} "
+                f"No checkpoint in {self.path} is valid: {next(iter(damaged.values()))} "
                 "Pass it as --resume, or start a new run with another --tag."
             )
         return None
@@ -132,7 +141,7 @@ class RunFolder:
     def save_best(self, content: Checkpoint) -> None:
         checkpoint.write(content, self.best)
 
-    def take_over(self, resumed: Found) -> None:
+    def take_over(self, resumed: ResumePoint) -> None:
         """Makes a checkpoint this folder's newest. The run that was here goes to `replaced-N/`."""
         if self.last.exists() and self.last.samefile(resumed.path):
             return
@@ -145,7 +154,9 @@ class RunFolder:
             log.warning(f"--resume replaces the run in {self.path}, which is kept in {shelf}.")
         best = self._best_of(resumed)
         if best is None:
-            resumed.checkpoint["progress"].update(best_step=0, best_top1=0.0)
+            progress = Progress.of(resumed.checkpoint)
+            progress.forget_best()
+            resumed.checkpoint["progress"] = progress.stored()
             self.best.unlink(missing_ok=True)
         elif best != self.best:
             disk.copy(best, self.best)
@@ -162,14 +173,14 @@ class RunFolder:
                 f"Scores on other images do not compare, so the best so far goes to {kept}."
             )
 
-    def _best_of(self, resumed: Found) -> Path | None:
+    def _best_of(self, resumed: ResumePoint) -> Path | None:
         """The best checkpoint of the resumed run, if it is at hand."""
-        progress, folder = resumed.checkpoint["progress"], resumed.path.parent
-        wanted = progress["best_step"], progress["best_top1"]
+        progress, folder = Progress.of(resumed.checkpoint), resumed.path.parent
+        wanted = progress.best_step, progress.best_score
         for path in (self.best, resumed.path, folder / "best.pth", folder.parent / "best.pth"):
             with contextlib.suppress(InputError):
                 other = checkpoint.read_resumable(path)
-                if wanted[0] and (other["step"], other["progress"]["best_top1"]) == wanted:
+                if wanted[0] and (other["step"], Progress.of(other).best_score) == wanted:
                     return path
         return None
 

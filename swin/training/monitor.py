@@ -1,23 +1,24 @@
-"""What a person sees while a run trains: a bar on a terminal, plain lines in a pipe."""
+"""What a person sees while a run trains: a bar, or in a pipe plain lines."""
 
 from __future__ import annotations
 
 import datetime
 import logging
-import sys
 import time
 from typing import Any, Iterable, Iterator, Mapping, TypeVar
+
+from swin.training.bars import open_bar
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _REFRESH_SECONDS = 0.2
-_STARVED_SHARE, _STARVED_AFTER_SECONDS = 0.25, 20
+_STARVED_FRACTION, _STARVED_AFTER_SECONDS = 0.25, 20
 
 
 class Stopwatch:
-    """Speed, and the share of it spent waiting for data. Evaluation and saving do not count."""
+    """Speed, and the fraction of it spent waiting for data. Evaluation and saving do not count."""
 
     def __init__(self) -> None:
         self.images = 0
@@ -56,7 +57,7 @@ class Monitor:
         self._calls = 0
         self._has_advised = False
         self._drawn_at = 0.0
-        self._bar = _start_bar(steps) if shows and sys.stdout.isatty() else None
+        self._bar = open_bar(steps) if shows else None
 
     def advance(
         self, step: int, epoch: int, loss: float, updates: int, waiting: float, working: float
@@ -73,14 +74,8 @@ class Monitor:
             status = (
                 f"loss {loss:.3f}  {self._overall.images_per_s:,.1f} images/s  {self._left(step)}"
             )
-            self._bar.update(
-                self._bar.task_ids[0],
-                completed=step,
-                description=f"epoch {epoch}/{self._epochs}",
-                status=status,
-                refresh=True,
-            )
-        starved = self._overall.data_wait > _STARVED_SHARE and self._calls > 1
+            self._bar.update(f"epoch {epoch}/{self._epochs}", step, status)
+        starved = self._overall.data_wait > _STARVED_FRACTION and self._calls > 1
         if starved and self._overall.seconds > _STARVED_AFTER_SECONDS and not self._has_advised:
             self._has_advised = True
             log.warning(
@@ -106,25 +101,8 @@ class Monitor:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            self._bar.close()
 
     def _left(self, step: int) -> str:
         images = max(0, self._steps - step) * self._global_batch
         return f"{datetime.timedelta(seconds=round(images / self._overall.images_per_s))} left"
-
-
-def _start_bar(steps: int) -> Any:
-    from rich import progress
-
-    # No refreshing thread: loader workers are forked, and could inherit a lock that it held.
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(bar_width=None),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.fields[status]}"),
-        auto_refresh=False,
-        transient=True,
-    )
-    bar.add_task("starting", total=steps, status="")
-    bar.start()
-    return bar

@@ -7,35 +7,37 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Mapping
+from typing import Any, Callable, Dict, Mapping, Sequence
 
 import torch
 
 from swin.backends.base import Backend, Outcome, Update
 from swin.data.batch import Batch
 from swin.data.loader import EvaluationLoader, Problems, TrainingLoader, UnreadableImages
-from swin.errors import RunError
+from swin.errors import RunError, StopTraining
 from swin.inference.evaluation import evaluate
+from swin.optim.schedule import Schedule
 from swin.seeding import Stream, derived_seed
 from swin.training.folder import RunFolder
 from swin.training.monitor import Monitor, timed
 from swin.training.profiling import profiling
 from swin.training.progress import Progress
 from swin.training.records import Records
-from swin.training.schedule import Schedule
 from swin.training.signals import Signals
 from swin.weights.checkpoint import first_non_finite
 
 log = logging.getLogger(__name__)
 
+Callback = Callable[[Dict[str, Any]], object]
+
 _ADVICE = (
     "Try a lower TRAIN.BASE_LR, a longer TRAIN.WARMUP_EPOCHS, a lower TRAIN.CLIP_GRAD, "
-    "or PRECISION [float, float]. The checkpoints on disk are sound."
+    "or PRECISION [float, float]. The checkpoints on disk are valid."
 )
 
 
 @dataclass(frozen=True)
-class Habits:
+class TrainerOptions:
     """When to log, save and give up. None of it changes the weights."""
 
     print_steps: int = 10
@@ -43,9 +45,10 @@ class Habits:
     save_steps: int = 0
     save_minutes: float = 0
     skips_in_a_row: int = 5
-    unreadable_share: float = 0.05
+    max_unreadable: float = 0.05
     max_steps: int | None = None
     profile: bool = False
+    callbacks: Sequence[Callback] = ()  # called on the main rank
 
 
 @dataclass
@@ -55,32 +58,33 @@ class Trainer:
     validation: EvaluationLoader
     schedule: Schedule
     folder: RunFolder
-    habits: Habits
+    options: TrainerOptions
     progress: Progress
-    about: Mapping[str, Any]  # what every checkpoint of this run says about it
+    metadata: Mapping[str, Any]  # what every checkpoint of this run says about it
 
     def run(self) -> int:
         """Returns the number of the signal that stopped it early, or 0."""
-        habits, progress, ranks = self.habits, self.progress, self.backend.ranks
-        end = min(self.schedule.steps, habits.max_steps or self.schedule.steps)
+        options, progress, ranks = self.options, self.progress, self.backend.ranks
+        end = min(self.schedule.steps, options.max_steps or self.schedule.steps)
         per_call = self.backend.updates_per_call
         calls = max(0, -(-(end - progress.step) // per_call))
-        self._unreadable = UnreadableImages(self.training.split, habits.unreadable_share)
-        self._unreadable_val = UnreadableImages(self.validation.split, habits.unreadable_share)
+        self._unreadable = UnreadableImages(self.training.split, options.max_unreadable)
+        self._unreadable_val = UnreadableImages(self.validation.split, options.max_unreadable)
         self._signals, self._stop = Signals(), 0
+        self._callback_stops = False
         self._saved, self._saved_at = asdict(progress), time.monotonic()
         epochs = self.schedule.steps // self.training.steps_per_epoch
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signals.listening())
-            self._records = Records(self.folder, progress) if ranks.leads else None
+            self._records = Records(self.folder, progress) if ranks.is_main else None
             if self._records:
                 stack.callback(self._records.close)
             self._monitor = Monitor(
-                end, epochs, self.training.global_batch, self.training.share.workers, ranks.leads
+                end, epochs, self.training.global_batch, self.training.shard.workers, ranks.is_main
             )
             stack.callback(self._monitor.close)
-            trace = self.folder.path / "trace.json" if habits.profile and ranks.leads else None
+            trace = self.folder.path / "trace.json" if options.profile and ranks.is_main else None
             profiled = stack.enter_context(profiling(trace, calls))
 
             self._end_epoch()  # a stop may have come between an epoch and its evaluation
@@ -88,7 +92,7 @@ class Trainer:
             batches = self.training.batches(steps, per_call)
             stack.callback(batches.close)
             for (batch, problems), waited in timed(self.backend.prefetch(batches)):
-                if self._stop:
+                if self._should_end():
                     break
                 if self._records and progress.step == steps.start:
                     self._records.add_images(progress.step, batch.images)
@@ -96,14 +100,19 @@ class Trainer:
                 self._step(batch, waited)
                 del batch
                 profiled()
-                save_asked = self._confer(problems)
+                save_asked = self._sync_flags(problems)
                 self._end_epoch()
-                if save_asked or _crosses(before, progress.step, habits.save_steps):
+                if save_asked or _crosses(before, progress.step, options.save_steps):
                     self._save_last()
-                if self._stop:
+                if self._should_end():
                     break
             self._save_last(even_in_a_streak=True)
         return self._stop
+
+    def _should_end(self) -> bool:
+        if self.options.callbacks:
+            self._callback_stops = bool(self.backend.ranks.max([self._callback_stops])[0])
+        return bool(self._stop) or self._callback_stops
 
     def _epoch_of(self, step: int) -> int:
         """Counted from 1, for the update that brought the count to `step`."""
@@ -121,20 +130,25 @@ class Trainer:
         speed = None
         for update in updates:
             progress.step += 1
-            if progress.step % self.habits.print_steps == 0:
+            if progress.step % self.options.print_steps == 0:
                 speed = speed or self._monitor.take_speed()
                 values = {"loss": update.loss, "lr": lr, "grad_norm": update.grad_norm}
                 self._monitor.report(self._record("train", **values, **speed))
-            self._judge(update, batch)
+            self._check_update(update, batch)
 
     def _record(self, split: str, **values: Any) -> dict[str, Any]:
         step = self.progress.step
         record = {"split": split, "step": step, "epoch": self._epoch_of(step), **values}
         if self._records:
-            self._records.add(record)
+            line = self._records.add(record)
+            for callback in self.options.callbacks:
+                try:
+                    callback(dict(line))
+                except StopTraining:
+                    self._callback_stops = True
         return record
 
-    def _judge(self, update: Update, batch: Batch) -> None:
+    def _check_update(self, update: Update, batch: Batch) -> None:
         progress = self.progress
         if update.outcome is Outcome.APPLIED:
             progress.skipped_in_a_row = 0
@@ -149,7 +163,7 @@ class Trainer:
         what = "gradient" if math.isfinite(update.loss) else "loss"
         if (
             update.outcome is Outcome.NOT_FINITE
-            and progress.skipped_in_a_row < self.habits.skips_in_a_row
+            and progress.skipped_in_a_row < self.options.skips_in_a_row
         ):
             log.warning(
                 f"The {what} of update {progress.step} is not finite, so it is skipped "
@@ -162,22 +176,23 @@ class Trainer:
             if unit
             else "Every unit's output is finite, so the fault is in the loss or the backward pass."
         )
-        streak = f", {progress.skipped_in_a_row} times in a row" * (progress.skipped_in_a_row > 1)
+        times = progress.skipped_in_a_row
+        streak = f", {times} times in a row" if times > 1 else ""
         raise RunError(
             f"Training diverged at update {progress.step}: the {what} is not finite{streak}. "
             f"{where} {_ADVICE}"
         )
 
-    def _confer(self, problems: Problems) -> bool:
+    def _sync_flags(self, problems: Problems) -> bool:
         """The ranks agree on stopping and on unreadable images. Returns whether to save now."""
-        ranks, minutes = self.backend.ranks, self.habits.save_minutes
+        ranks, minutes = self.backend.ranks, self.options.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
         stop, save, any_problem = ranks.max(
             [self._signals.stop, self._signals.save or overdue, bool(problems)]
         )
         self._stop = int(stop)
         if any_problem:
-            for found in ranks.exchange(problems):
+            for found in ranks.all_gather(problems):
                 self._unreadable.note(found)
         return bool(save)
 
@@ -195,20 +210,20 @@ class Trainer:
         if scores is None:
             return
         progress.evaluated_step = progress.step
-        self._record("val", loss=scores.loss, top1=scores.top1, images=scores.images)
-        is_best = math.isfinite(scores.loss) and (
-            scores.top1 > progress.best_top1 or not progress.best_step
+        self._record("val", **scores.values, images=scores.images)
+        name, metric = next(iter(scores.metrics.items()))
+        score, is_finite = scores.values[name], math.isfinite(scores.values["loss"])
+        gain = (
+            score - progress.best_score if metric.higher_is_better else progress.best_score - score
         )
-        log.info(
-            f"epoch {self._epoch_of(progress.step)}  validation: {scores}{'  (best)' * is_best}"
-        )
+        is_best = is_finite and (gain > 0 or not progress.best_step)
+        mark = "  (best)" if is_best else ""
+        log.info(f"epoch {self._epoch_of(progress.step)}  validation: {scores}{mark}")
         if is_best:
-            progress.best_step, progress.best_top1 = progress.step, scores.top1
+            progress.best_step, progress.best_score = progress.step, score
             if content := self._checkpoint():
                 self.folder.save_best(content)
-        if _crosses(before, progress.step, per_epoch * self.habits.save_epochs) and math.isfinite(
-            scores.loss
-        ):
+        if is_finite and _crosses(before, progress.step, per_epoch * self.options.save_epochs):
             self._save_last()
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
@@ -223,7 +238,7 @@ class Trainer:
             self._saved, self._saved_at = asdict(self.progress), time.monotonic()
 
     def _checkpoint(self) -> dict[str, Any] | None:
-        """None on all ranks but the first."""
+        """None on all ranks but the main one."""
         state = self.backend.state()
         if not self._records:
             return None
@@ -234,10 +249,10 @@ class Trainer:
             )
         self._records.sync()
         return {
-            **self.about,
+            **self.metadata,
             "step": self.progress.step,
             "model": state.pop("model"),
-            "progress": asdict(self.progress),
+            "progress": self.progress.stored(),
             "backend": state,
         }
 

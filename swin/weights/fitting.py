@@ -10,9 +10,9 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from swin.architecture.shape import Architecture, Size
 from swin.errors import InputError, some_of
 from swin.model.transformer import SwinTransformer, resize_map
-from swin.spec.architecture import Architecture, Size
 from swin.weights import imagenet
 from swin.weights.layouts import State
 from swin.weights.opened import Weights
@@ -100,11 +100,11 @@ def _resize_positions(state: State, arch: Architecture, source: Architecture | N
             stage = int(key.split(".")[1])
             if stage >= len(arch.depths):
                 continue
-            target = _offsets(arch.levels[stage].window)
+            target = _offsets(arch.stages[stage].window)
             knows = source and stage < len(source.depths)
-            known = _offsets(source.levels[stage].window) if source and knows else None
+            known = _offsets(source.stages[stage].window) if source and knows else None
         elif key == "absolute_pos_embed":
-            target, known = arch.levels[0].size, source.levels[0].size if source else None
+            target, known = arch.stages[0].size, source.stages[0].size if source else None
         else:
             continue
         places = value.shape[-2]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from swin.spec.architecture import Architecture, Level
+from swin.architecture.shape import Architecture, StageShape
 
 LIBRARIES = {
     "official": "Microsoft's model",
@@ -17,9 +17,9 @@ LIBRARIES = {
 def differences(arch: Architecture, layout: str) -> list[str]:
     """Empty when the library gives our logits."""
     found = list(_options(arch, layout))
-    for index, level in enumerate(arch.levels):
-        if problem := _windows(arch, level, index == len(arch.depths) - 1, layout):
-            height, width = level.size
+    for index, stage in enumerate(arch.stages):
+        if problem := _windows(arch, stage, index == len(arch.depths) - 1, layout):
+            height, width = stage.size
             found.append(
                 f"stage {index} has a {height} x {width} map and a window of {arch.window_size}, "
                 f"{problem}"
@@ -28,8 +28,8 @@ def differences(arch: Architecture, layout: str) -> list[str]:
 
 
 def _options(arch: Architecture, layout: str) -> Iterator[str]:
-    widths = [level.dim // level.heads for level in arch.levels]
-    windows = [(arch.pretrained_window(n), level.window) for n, level in enumerate(arch.levels)]
+    widths = [stage.dim // stage.heads for stage in arch.stages]
+    windows = [(arch.pretrained_window(n), stage.window) for n, stage in enumerate(arch.stages)]
     lacking = {
         "QK_SCALE": (
             arch.qk_scale is not None and any(arch.qk_scale != width**-0.5 for width in widths),
@@ -51,11 +51,11 @@ def _options(arch: Architecture, layout: str) -> Iterator[str]:
         yield "it rounds down the map of an image that the patch size does not divide"
 
 
-def _windows(arch: Architecture, level: Level, is_last: bool, layout: str) -> str | None:
-    shrunk, padded = level.window != (arch.window_size,) * 2, level.padded != level.size
-    shifts = level.depth > 1 and any(level.shift)
-    one_axis_only = level.window[0] != level.window[1] or (shifts and not all(level.shift))
-    odd = not is_last and any(side % 2 for side in level.size)
+def _windows(arch: Architecture, stage: StageShape, is_last: bool, layout: str) -> str | None:
+    shrunk, padded = stage.window != (arch.window_size,) * 2, stage.padded != stage.size
+    shifts = stage.depth > 1 and any(stage.shift)
+    one_axis_only = stage.window[0] != stage.window[1] or (shifts and not all(stage.shift))
+    odd = not is_last and any(side % 2 for side in stage.size)
     if layout == "torchvision" and shrunk:
         return "and it pads the map where we shrink the window"
     if layout == "hf" and shrunk and arch.version == 1:
@@ -68,6 +68,6 @@ def _windows(arch: Architecture, level: Level, is_last: bool, layout: str) -> st
         return "and it rolls before it pads, where we pad first"
     if layout in ("timm", "hf") and odd:
         return "and it rounds the size of the next map down"
-    if layout != "torchvision" and arch.version == 2 and 1 in level.window:
+    if layout != "torchvision" and arch.version == 2 and 1 in stage.window:
         return "and its position network gives NaN there"
     return None

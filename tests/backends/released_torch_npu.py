@@ -72,21 +72,23 @@ def one_step(config, precision):
     from torch._subclasses import FakeTensor, FakeTensorMode
 
     import swin
-    from swin.backends.ranks import Ranks
-    from swin.build import backends
-    from swin.build.layout import build_layout
+    from swin.builders import backends
+    from swin.builders.layout import build_layout
+    from swin.builders.resolve import choose_precision
     from swin.data.batch import Batch
+    from swin.devices.opening import open_device
+    from swin.parallel.ranks import Ranks
 
     opts = ["MODEL.DEVICE", "npu", "PRECISION", precision, "DATA.PIN_MEMORY", False]
     cfg = swin.load_config(config, opts)
-    device = backends.open_device("npu", Ranks())
+    device = open_device("npu", Ranks())
     dist.init_process_group(
         device.collectives, f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1
     )
     assert "torch_npu" in device.versions()
     scaler = device.scaler(256.0)  # fake tensors cannot take it through a step
     assert scaler.get_scale() == 256 and "dynamic" in scaler.state_dict()
-    model, chosen = swin.build_model(cfg), backends.choose_precision(cfg, device)
+    model, chosen = swin.build_model(cfg), choose_precision(cfg, device)
 
     def fake_tensors(module, place):
         """`Module.to` cannot swap real tensors for fake ones."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import swin as package
-from swin.spec.architecture import unit_of
+from swin.architecture.shape import unit_of
 from tests.support import SGD, STANDINS, V2, Job, distance, swin
 
 # Two stages, two replicas and three micro-batches of two: the tiny config's global batch of 12.
@@ -28,7 +28,7 @@ def poptorch(monkeypatch):
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(package.__path__, "swin.")]
-    assert "swin.backends.pipeline" in names
+    assert "swin.parallel.pipeline" in names
     for name in names:
         if name != "swin.__main__":
             importlib.import_module(name)

@@ -72,9 +72,9 @@ def test_ranks_agree_on_overflow(project, layout):
 
 
 def watch_stage():
-    from swin.backends.pipeline import PipelineBackend
+    from swin.backends.eager import EagerBackend
 
-    step = PipelineBackend.step
+    step = EagerBackend.step
 
     def watched(self, batch, lr):
         updates = step(self, batch, lr)
@@ -83,7 +83,7 @@ def watch_stage():
         print(f"holds {self.ranks.rank} {held} {state}\n", end="", flush=True)
         return updates
 
-    PipelineBackend.step = watched
+    EagerBackend.step = watched
 
 
 def test_a_stage_holds_only_its_own_weights(project):
@@ -98,19 +98,19 @@ def test_a_stage_holds_only_its_own_weights(project):
 def count_reductions():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    from swin.backends.eager import EagerBackend
+    from swin.parallel.data_parallel import DataParallel
 
-    connect = EagerBackend._connect
+    connect = DataParallel.connect
 
     def hook(group, bucket):
         print("all-reduce\n" * bucket.is_last(), end="", flush=True)
         return allreduce_hook(group, bucket)
 
-    def connected(self):
-        connect(self)
-        self._runner.register_comm_hook(None, hook)
+    def connected(self, *arguments):
+        connect(self, *arguments)
+        self.module.register_comm_hook(None, hook)
 
-    EagerBackend._connect = connected
+    DataParallel.connect = connected
 
 
 def test_one_reduction_per_update(project):

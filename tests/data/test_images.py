@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from swin.backends.objective import Normalise
 from swin.data.decode import Photo
+from swin.data.normalize import Normalize
 from swin.data.preprocess import Preprocessing, as_tensor
 from swin.data.stores import Unreadable
 from tests.support import picture
@@ -105,5 +105,5 @@ def test_the_evaluation_transform_is_microsofts_pixel_for_pixel(seed):
     ]
     ours = Preprocessing((size, size), 3, mean, std, crop_pct=0.875 if crops else None)
     assert torch.equal(
-        Normalise(mean, std)(as_tensor(ours.fit(image))), transforms.Compose(steps)(image)
+        Normalize(mean, std)(as_tensor(ours.fit(image))), transforms.Compose(steps)(image)
     )

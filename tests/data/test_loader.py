@@ -7,15 +7,15 @@ import torch
 from PIL import Image
 from timm.data.transforms import RandomResizedCropAndInterpolation
 
+from swin.architecture.drop import DropSchedule
 from swin.data import augment, builtin
 from swin.data.augment import Augmentation, Augmenter, Draws
 from swin.data.batch import Batch
 from swin.data.decode import Photo
 from swin.data.folders import read_class_folders
-from swin.data.loader import Share, TrainingLoader
+from swin.data.loader import Shard, TrainingLoader
 from swin.data.mixing import Mixing
 from swin.data.preprocess import Preprocessing, as_tensor
-from swin.spec.drop import DropSchedule
 
 PREPROCESSING = Preprocessing((32, 32), 3, (0.5,) * 3, (0.25,) * 3, crop_pct=None)
 FULL = Augmentation(policy="rand-m9-mstd0.5-inc1", erase_chance=0.5, shift=2)
@@ -26,7 +26,7 @@ def loader(split, share=None, augmentation=FULL, mixing=None, size=15, seed=0):
     mixing = mixing or Mixing(0.8, 1.0, mode="elem")
     drop = DropSchedule(0.5)
     return TrainingLoader(
-        split, PREPROCESSING, share or Share(), augmentation, mixing, drop, 4, size, seed
+        split, PREPROCESSING, share or Shard(), augmentation, mixing, drop, 4, size, seed
     )
 
 
@@ -45,7 +45,7 @@ def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers
     recipe = dataclasses.replace(NONE, hflip=0.5, shift=2, erase_chance=0.5) if in_memory else FULL
     whole = batch_at(loader(split, augmentation=recipe), 4)
     parts = [
-        batch_at(loader(split, Share(n, copies, True, workers), recipe), 4) for n in range(copies)
+        batch_at(loader(split, Shard(n, copies, True, workers), recipe), 4) for n in range(copies)
     ]
     assert all(map(torch.equal, whole, Batch.joined(parts)))
     assert not torch.equal(
@@ -67,16 +67,16 @@ def test_an_epoch_sees_each_image_once_in_a_new_order(images):
 @pytest.mark.parametrize("options", [{"mixup": 0.8}, {"cutmix": 1.0}, {"cutmix_sides": (0.2, 0.8)}])
 def test_the_target_is_mixed_as_much_as_the_pixels(mode, options):
     batch = Batch.blank(7, (1, 20, 30))
-    batch.labels[:] = torch.arange(7)[:, None]
-    batch.images[:] = 40 * batch.labels[:, 0].reshape(-1, 1, 1, 1)
+    batch.targets[:] = torch.arange(7)[:, None]
+    batch.images[:] = 40 * batch.targets[:, 0].reshape(-1, 1, 1, 1)
     batch.weights[:6] = 1
     batch.weights[3] = 0
     for step in range(10):
         mixed = Mixing(mode=mode, **options).apply(batch, range(7), 7, 0, step)
-        expected = 40 * (mixed.share * mixed.labels[:, 0] + (1 - mixed.share) * mixed.labels[:, 1])
+        expected = 40 * (mixed.lam * mixed.targets[:, 0] + (1 - mixed.lam) * mixed.targets[:, 1])
         assert (mixed.images.float().mean((1, 2, 3)) - expected).abs().max() <= 0.501
-        assert mixed.labels[:, 1].tolist() == [1, 0, 3, 2, 5, 4, 5] and mixed.share[2] == 1
-    assert mixed.share[0] < 1
+        assert mixed.targets[:, 1].tolist() == [1, 0, 3, 2, 5, 4, 5] and mixed.lam[2] == 1
+    assert mixed.lam[0] < 1
 
 
 def smooth_jpeg(width, height):
@@ -98,7 +98,7 @@ def test_the_random_crop_is_timms(reduced, monkeypatch):
     draws = Draws(0, 0, range(12))
     for row in range(12):
         ours = augmenter.one(Photo.open(content, False, 10**6), draws, row)
-        augment._seed_libraries(draws.seeds[row][0])
+        augment.seed_libraries(draws.seeds[row][0])
         theirs = RandomResizedCropAndInterpolation(32, interpolation="bicubic")(
             Image.open(io.BytesIO(content))
         )

@@ -14,7 +14,7 @@ from torchvision import transforms
 
 import swin as package
 from swin.inference.analysis import Outcomes
-from swin.inference.heatmaps import evidence
+from swin.inference.heatmaps import class_activation_map
 from tests.support import COLOURS, swin, write_classes
 
 ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '[red]\x1b[2J"&']
@@ -55,7 +55,7 @@ def test_predict_refuses_what_holds_no_image(best, tmp_path):
 def test_the_evidence_adds_up_to_the_logit(best):
     model, image = package.load_model(best), torch.randn(3, 32, 32)
     logits = model(image[None])[0]
-    assert evidence(model, image, 1).mean().item() == pytest.approx(
+    assert class_activation_map(model, image, 1).mean().item() == pytest.approx(
         (logits[1] - logits.mean()).item(), abs=1e-5
     )
 

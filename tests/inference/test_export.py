@@ -9,12 +9,12 @@ import transformers
 from PIL import Image
 
 import swin as package
+from swin.architecture.shape import Architecture
 from swin.data.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.inference import export_onnx
 from swin.inference.export import Exported, export
 from swin.model import SwinTransformer
-from swin.spec.architecture import Architecture
 from tests.model.test_paths import random_architecture
 from tests.support import randomised, relative, swin
 from tests.weights.peers import BUILDERS, logits_of

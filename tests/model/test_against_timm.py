@@ -4,22 +4,22 @@ from timm.models.swin_transformer import SwinTransformer as TimmV1
 from timm.models.swin_transformer_v2 import SwinTransformerV2 as TimmV2
 
 import swin
+from swin.architecture.shape import Architecture
 from swin.model import SwinTransformer
-from swin.model.transformer import PATHS
-from swin.spec.architecture import Architecture
+from swin.model.kernels import KERNELS
 from swin.weights.layouts import to_timm
 from tests.support import randomised, relative
 
 SHAPE = {"embed_dim": 16, "depths": (2, 2, 2), "num_heads": (2, 2, 4), "num_classes": 7}
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("size, window", [((56, 56), 7), ((32, 64), 4)])
 def test_logits_and_every_gradient(version, path, size, window):
     shape = SHAPE if window == 4 else {**SHAPE, "depths": (2, 2), "num_heads": (2, 4)}
     ours = randomised(
-        SwinTransformer(Architecture(version, size, window_size=window, **shape), path=path)
+        SwinTransformer(Architecture(version, size, window_size=window, **shape), kernels=path)
     )
     theirs = (TimmV1, TimmV2)[version - 1](size, window_size=window, drop_path_rate=0, **shape)
     theirs.load_state_dict(to_timm(ours.state_dict()))

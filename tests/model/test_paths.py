@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from swin import host
+from swin.architecture.shape import Architecture
 from swin.checking.compare import Target, compare
-from swin.model import SwinTransformer, native
-from swin.model.native import library, operations
-from swin.spec.architecture import Architecture
+from swin.model import SwinTransformer
+from swin.model.kernels import cpu
+from swin.model.kernels.cpu import library, operations
 from tests.support import ROOT, assert_equal, randomised, relative
 
 needs_kernels = pytest.mark.skipif(
@@ -45,7 +46,7 @@ def random_architecture(seed):
 
 
 def errors(arch, path, target=None):
-    plain, fast = (randomised(SwinTransformer(arch, path=name)) for name in ("plain", path))
+    plain, fast = (randomised(SwinTransformer(arch, kernels=name)) for name in ("plain", path))
     images = torch.randn(2, *arch.boundary_shapes[0], generator=torch.Generator().manual_seed(0))
     return compare(plain, [images], target or Target(), fast)
 
@@ -64,7 +65,7 @@ def instruction_set(request, monkeypatch):
 
 @needs_kernels
 def test_kernels_on_any_shape(instruction_set):
-    assert native.why_unavailable() is None
+    assert cpu.why_unavailable() is None
     for seed in range(12):
         assert max(errors(random_architecture(seed), "native")) < 1e-4, seed
 
@@ -90,13 +91,13 @@ def test_products_of_any_shape_stride_and_thread_count(instruction_set):
         rows, columns, depth = (rng.choice([1, 2, 7, 48, 65, 400, 1100]) for _ in range(3))
         a = torch.randn(rows, depth) if rng.random() < 0.5 else torch.randn(depth, rows).t()
         b = torch.randn(depth, columns) if rng.random() < 0.5 else torch.randn(columns, depth).t()
-        brief = library.has_brief_products() and rng.random() < 0.5
+        bf16 = library.has_bf16_matmul() and rng.random() < 0.5
         start, bias = torch.randn(rows, columns), rng.choice([None, torch.randn(columns)])
         adds = bias is None and rng.random() < 0.5
-        left, right = (m.bfloat16().double() if brief else m.double() for m in (a, b))
+        left, right = (m.bfloat16().double() if bf16 else m.double() for m in (a, b))
         expected = left @ right + (start if adds else 0 if bias is None else bias)
         torch.set_num_threads(rng.choice([1, 2, 3]))
-        found = operations.product(a, b, start.clone(), brief, bias, adds)
+        found = operations.matmul(a, b, start.clone(), bf16, bias, adds)
         torch.set_num_threads(threads)
         assert (found - expected).abs().max() < 1e-5 * depth, (rows, columns, depth)
 
@@ -106,12 +107,12 @@ def test_products_of_any_shape_stride_and_thread_count(instruction_set):
 def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(
     rows, columns, monkeypatch
 ):
-    monkeypatch.setattr(operations, "has_own_products", lambda: True)
+    monkeypatch.setattr(operations, "has_own_matmul", lambda: True)
     a, b, threads = torch.randn(rows, 3000), torch.randn(3000, columns), torch.get_num_threads()
     results = []
     for count in [1, *[2, 3, 7] * 10]:
         torch.set_num_threads(count)
-        results.append(operations.product(a, b, torch.empty(rows, columns), False))
+        results.append(operations.matmul(a, b, torch.empty(rows, columns), False))
     torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
 
@@ -121,12 +122,12 @@ def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(
 def test_a_norms_output_is_remade_in_backward_unless_it_was_changed(changed_in_place):
     shapes = [(5, 8), (8,), (8,), (16, 8), (16,), (8, 16), (8,)]
     x, weight, bias, w1, b1, w2, b2 = inputs = [torch.randn(s, requires_grad=True) for s in shapes]
-    ours, theirs = native.layer_norm(x, weight, bias, 1e-5), F.layer_norm(x, (8,), weight, bias)
+    ours, theirs = cpu.layer_norm(x, weight, bias, 1e-5), F.layer_norm(x, (8,), weight, bias)
     if changed_in_place:
         ours.mul_(2), theirs.mul_(2)
     normed, stored = ours.data_ptr(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: stored.append(t) or t, lambda t: t):
-        ours = native.mlp(ours, w1, b1, w2, b2)
+        ours = cpu.mlp(ours, w1, b1, w2, b2)
     theirs = F.linear(F.gelu(F.linear(theirs, w1, b1)), w2, b2)
     assert (normed in [tensor.data_ptr() for tensor in stored]) == changed_in_place
     found, expected = (torch.autograd.grad(out.square().sum(), inputs) for out in (ours, theirs))
@@ -143,7 +144,7 @@ def test_a_long_input_takes_the_mlp_in_several_runs():
 @pytest.mark.parametrize("path", ["native", "gather"])
 def test_gradients_repeat_to_the_bit_on_several_threads(path):
     arch = Architecture(1, (56, 56), embed_dim=96, depths=(2,), num_heads=(24,), num_classes=3)
-    model, images = randomised(SwinTransformer(arch, path=path)), torch.randn(2, 3, 56, 56)
+    model, images = randomised(SwinTransformer(arch, kernels=path)), torch.randn(2, 3, 56, 56)
     threads, runs = torch.get_num_threads(), []
     torch.set_num_threads(4)
     for _ in range(3):

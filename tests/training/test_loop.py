@@ -17,9 +17,9 @@ from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torchvision import datasets, transforms
 
 import swin as package
+from swin.optim.groups import parameter_groups
+from swin.optim.schedule import Schedule
 from swin.training import monitor
-from swin.training.groups import parameter_groups
-from swin.training.schedule import Schedule
 from swin.weights.layouts import to_timm
 from tests.support import ROOT, SGD, Job, assert_equal, distance, swin
 

@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
+from swin.architecture.shape import Architecture
 from swin.data import builtin
 from swin.model import SwinTransformer
-from swin.spec.architecture import Architecture
 from swin.weights.fitting import head_rows, load_adapted
 from swin.weights.opened import Weights
 from tests.support import V2, randomised, relative, swin, write_classes

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from yacs.config import CfgNode
 
 import swin as package
-from swin.spec.architecture import Architecture
+from swin.architecture.shape import Architecture
 from tests.support import V2, randomised, relative, swin
 from tests.weights.peers import BUILDERS, hf_model, logits_of, timm_model
 

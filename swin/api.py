@@ -1,0 +1,153 @@
+"""What the commands do, as calls. Each raises instead of exiting, and can be repeated.
+
+`cfg` is a path, a shipped name or a `CfgNode`; `opts` is `KEY VALUE ...` or a dict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterator, Sequence, Union
+
+from swin import config, console
+from swin.config.load import Opts, as_words
+from swin.errors import InputError
+
+if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
+    from yacs.config import CfgNode
+
+    from swin.model import SwinTransformer
+    from swin.objectives.base import Loss
+    from swin.runs.predict import Predictor
+    from swin.runs.train import Run
+    from swin.training.trainer import Callback
+
+    Place = Union[str, os.PathLike[str]]
+    Config = Union[Place, CfgNode]
+
+
+def load_config(path: Config, opts: Opts = ()) -> CfgNode:
+    """A checked, frozen config."""
+    return config.load_config(path, opts)
+
+
+def train(
+    cfg: Config,
+    opts: Opts = (),
+    *,
+    data: Any = None,
+    val_data: Any = None,
+    output: Place | None = None,
+    tag: str | None = None,
+    pretrained: Place | None = None,
+    max_steps: int | None = None,
+    loss: Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+    pipeline: bool = False,
+    profile: bool = False,
+) -> Run:
+    """Trains, or resumes the run in that folder.
+
+    `data` and `val_data` are paths, or map-style Datasets of (PIL image or uint8 array, target).
+    `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
+    of `metrics.jsonl`, and may raise `swin.StopTraining`.
+    """
+    path, dataset = _path_or_dataset(data)
+    keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
+    loaded = load_config(cfg, _with_keys(opts, keys))
+    if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
+        raise InputError(f"max_steps is {max_steps!r}; it must be a whole number of at least 1.")
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, callbacks if loss is None else [*callbacks, loss])):
+        raise InputError(
+            f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
+        )
+    with _call():
+        from swin.runs.train import Request, train
+
+        request = Request(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
+        return train(loaded, request)
+
+
+def evaluate(
+    checkpoint: Place,
+    data: Any = None,
+    *,
+    cfg: Config | None = None,
+    opts: Opts = (),
+    report: Place | None = None,
+) -> dict[str, Any]:
+    """The scores, as `swin eval --json` prints them. `report` is a folder."""
+    path, dataset = _path_or_dataset(data)
+    with _call():
+        from swin.builders.trained import open_trained
+        from swin.runs.evaluate import evaluate
+
+        trained = open_trained(checkpoint, cfg, _with_keys(opts, {"DATA.DATA_PATH": path}))
+        return evaluate(trained, dataset, Path(report).expanduser() if report else None)
+
+
+def export(
+    checkpoint: Place, format: str, out: Place, *, cfg: Config | None = None, opts: Opts = ()
+) -> None:
+    """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`."""
+    with _call():
+        from swin.builders.trained import open_trained
+        from swin.runs.export import export
+
+        export(open_trained(checkpoint, cfg, opts), format, Path(out).expanduser())
+
+
+def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
+    with _call():
+        from swin.builders.trained import open_trained
+        from swin.runs.predict import Predictor
+
+        return Predictor(open_trained(checkpoint, cfg, opts))
+
+
+def load_model(
+    checkpoint: Place, cfg: Config | None = None, *, opts: Opts = (), num_classes: int | None = None
+) -> SwinTransformer:
+    """On the CPU, in eval mode, with `classes` and `transform`. `num_classes` resets the head."""
+    with _call():
+        from swin.builders.trained import open_trained
+
+        trained = open_trained(checkpoint, cfg, opts)
+        return trained.model() if num_classes is None else trained.with_fresh_head(num_classes)
+
+
+def build_model(cfg: Config, pretrained: bool = False) -> SwinTransformer:
+    """On the CPU, with random weights from torch's generator, or else `MODEL.PRETRAINED`."""
+    loaded = load_config(cfg)
+    from swin.builders import models, trained
+
+    if pretrained:
+        return trained.pretrained_model(loaded)
+    if loaded.MODEL.PRETRAINED:
+        warnings.warn(
+            f"This model has random weights. To load MODEL.PRETRAINED ({loaded.MODEL.PRETRAINED}), "
+            "pass pretrained=True.",
+            stacklevel=2,
+        )
+    return models.build_model(loaded)
+
+
+@contextlib.contextmanager
+def _call() -> Iterator[None]:
+    from swin.seeding import keeping_random_state
+
+    with console.logging_to_console(), keeping_random_state():
+        yield
+
+
+def _path_or_dataset(data: Any) -> tuple[Any, Any]:
+    return (data, None) if isinstance(data, (str, os.PathLike)) else (None, data)
+
+
+def _with_keys(opts: Opts, keys: dict[str, Any]) -> list[Any]:
+    return as_words({key: value for key, value in keys.items() if value is not None}) + as_words(
+        opts
+    )

@@ -1,0 +1,44 @@
+"""What a device must hold in order to train some units."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from swin.architecture.units import UnitSpec
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """An estimate: it leaves out code, temporaries and the allocator's waste."""
+
+    micro_batch: int = 1
+    accumulation: int = 1
+    weight_bytes: int = 4
+    activation_bytes: int = 4
+    optimizer_bytes: float = 8  # per parameter
+    recomputes: bool = False  # the IPU's pipeline keeps a stage's input and runs the stage again
+    checkpointing: bool = False
+
+    def breakdown(self, units: Sequence[UnitSpec], device: int, devices: int) -> dict[str, int]:
+        parameters = sum(unit.parameters for unit in units)
+        stored = sum(unit.activations for unit in units)
+        later = devices - 1 - device
+        if self.recomputes and devices > 1:
+            parts = 2 if self.checkpointing else 1
+            values = (2 * later + 1) * parts * units[0].inputs + stored // parts
+        else:
+            in_flight = min(later + 1, self.accumulation)  # one forward, one backward
+            if self.checkpointing:
+                largest = max(unit.activations for unit in units)
+                values = in_flight * sum(unit.inputs for unit in units) + largest
+            else:
+                values = in_flight * stored
+        return {
+            "weights": 2 * parameters * self.weight_bytes,  # with their gradients
+            "optimizer": int(parameters * self.optimizer_bytes),
+            "activations": values * self.micro_batch * self.activation_bytes,
+        }
+
+    def total(self, units: Sequence[UnitSpec], device: int, devices: int) -> int:
+        return sum(self.breakdown(units, device, devices).values())

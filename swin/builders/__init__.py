@@ -1,0 +1,1 @@
+"""Settles the config once, then makes objects of it. Nothing here writes, or sets a global."""

@@ -1,0 +1,108 @@
+"""Config -> backend."""
+
+from __future__ import annotations
+
+import logging
+
+from yacs.config import CfgNode
+
+from swin import compat, host
+from swin.architecture.shape import Architecture, ceil_div
+from swin.backends.base import Backend, OptimOptions, RuntimeOptions
+from swin.backends.eager import EagerBackend
+from swin.backends.ipu import IpuBackend
+from swin.backends.ipu_options import IpuSettings
+from swin.builders.layout import Layout
+from swin.builders.loaders import build_preprocessing
+from swin.builders.objectives import build_objective
+from swin.builders.resolve import Setup
+from swin.devices.base import Device
+from swin.devices.capabilities import Precision
+from swin.devices.ipu import Ipu
+from swin.model import SwinTransformer
+from swin.objectives.base import Objective
+from swin.optim.groups import parameter_groups
+from swin.optim.optimizers import OptimizerRecipe
+from swin.parallel.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+# A chunk's stored activations, in values: enough that passing over the weights is a small cost.
+_CHUNK_PER_PARAMETER, _SMALLEST_CHUNK = 6, 30_000_000
+
+
+def backend_for(
+    setup: Setup, model: SwinTransformer, objective: Objective | None = None, training: bool = True
+) -> Backend:
+    where = setup.device, setup.ranks, setup.layout, setup.precision
+    return build_backend(setup.cfg, model, *where, training, objective)
+
+
+def build_backend(
+    cfg: CfgNode,
+    model: SwinTransformer,
+    device: Device,
+    ranks: Ranks,
+    layout: Layout,
+    precision: Precision,
+    training: bool = True,
+    objective: Objective | None = None,
+) -> Backend:
+    if cfg.TRAIN.COMPILE:
+        compat.require(compat.MODULE_COMPILE, "TRAIN.COMPILE", "2.2")
+    if layout.pipelined:
+        compat.require(compat.PIPELINING, "--pipeline", "2.7")
+    if device.emulates(precision):
+        log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
+    objective, preprocessing = objective or build_objective(cfg), build_preprocessing(cfg)
+    runtime = RuntimeOptions(
+        precision=precision,
+        mean=preprocessing.mean,
+        std=preprocessing.std,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.accumulation,
+        chunk=_chunk(cfg, model.arch) if device.runs_on_host else 0,
+        stages=layout.stages if layout.pipelined or device.capabilities.whole_programs else (),
+        compile=cfg.TRAIN.COMPILE,
+        pin_memory=cfg.DATA.PIN_MEMORY,
+    )
+    optim = _optim_options(cfg, model) if training else None
+    if isinstance(device, Ipu):
+        return IpuBackend(model, objective, device, runtime, _ipu_settings(cfg, precision), optim)
+    return EagerBackend(model, objective, device, ranks, runtime, optim)
+
+
+def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
+    train, optimizer = cfg.TRAIN, cfg.TRAIN.OPTIMIZER
+    groups = parameter_groups(model, train.WEIGHT_DECAY, train.LAYER_DECAY)
+    betas = (optimizer.BETAS[0], optimizer.BETAS[1])
+    return OptimOptions(
+        optimizer=OptimizerRecipe(optimizer.NAME, groups, betas, optimizer.EPS, optimizer.MOMENTUM),
+        max_grad_norm=train.CLIP_GRAD or None,
+        ema_decay=train.EMA_DECAY,
+        loss_scale=train.LOSS_SCALING,
+    )
+
+
+def _chunk(cfg: CfgNode, arch: Architecture) -> int:
+    batch = cfg.DATA.BATCH_SIZE
+    if cfg.TRAIN.CHUNK_SIZE:
+        return min(batch, cfg.TRAIN.CHUNK_SIZE)
+    budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
+    largest = max(1, budget // sum(unit.activations for unit in arch.units))
+    return ceil_div(batch, ceil_div(batch, largest))
+
+
+def _ipu_settings(cfg: CfgNode, precision: Precision) -> IpuSettings:
+    ipu, cache = cfg.IPU, cfg.IPU.EXECUTABLE_CACHE
+    return IpuSettings(
+        replicas=ipu.NUM_LOCALREPLICA,
+        device_iterations=ipu.DEVICE_ITERATIONS,
+        memory_proportion=ipu.AMP,
+        stochastic_rounding=ipu.STOCHASTIC_ROUNDING,
+        partials=precision.weights if ipu.PARTIALS == "auto" else ipu.PARTIALS,
+        shard_optimizer=cfg.TRAIN.OPTIMIZER.RTS,
+        recompute_midway=cfg.TRAIN.USE_CHECKPOINT,
+        cache=str(host.cache_folder() / "ipu") if cache == "auto" else cache,
+        seed=cfg.SEED,
+    )

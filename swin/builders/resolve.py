@@ -1,0 +1,75 @@
+"""The one step that settles a config, from the weights, the data and the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping, NamedTuple
+
+from yacs.config import CfgNode
+
+from swin.builders import loaders, models
+from swin.builders.layout import Layout, build_layout, configured_precision, sets_own_accumulation
+from swin.config import with_overrides
+from swin.config.read import architecture
+from swin.data.split import Split
+from swin.devices.base import Device
+from swin.devices.capabilities import Precision
+from swin.errors import InputError
+from swin.parallel.ranks import Ranks
+
+
+class Origin(NamedTuple):
+    """The weights that a run starts from, as far as they decide its config."""
+
+    name: str
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    cfg: CfgNode
+    device: Device
+    ranks: Ranks
+    layout: Layout
+    precision: Precision
+    workers: int
+
+    def as_config(self) -> CfgNode:
+        """As `--cfg`, it repeats this run."""
+        values = {
+            "MODEL.DEVICE": self.device.name,
+            "MODEL.RESUME": "",
+            "PRECISION": list(self.precision),
+            "DATA.NUM_WORKERS": self.workers,
+        }
+        if sets_own_accumulation(self.cfg) and not self.device.capabilities.whole_programs:
+            values["IPU.NUM_LOCALREPLICA"] = 1
+        return with_overrides(self.cfg, values, "this run")
+
+
+def resolve(
+    cfg: CfgNode,
+    device: Device,
+    ranks: Ranks,
+    *,
+    origin: Origin | None = None,
+    split: Split | None = None,
+    pipeline: bool = False,
+    training: bool = True,
+) -> Setup:
+    if origin:
+        cfg = models.with_weights_settings(cfg, origin.settings, origin.name)
+    layout = build_layout(cfg, device.name, ranks.world_size, pipeline, training)
+    precision, workers = choose_precision(cfg, device), 0
+    if split is not None:
+        loaders.check_channels(cfg, split, training)
+        workers = loaders.worker_count(cfg, device, split, ranks.local_world_size)
+    return Setup(cfg, device, ranks, layout, precision, workers)
+
+
+def choose_precision(cfg: CfgNode, device: Device) -> Precision:
+    precision = configured_precision(cfg) or device.default_precision(architecture(cfg).embed_dim)
+    if reason := device.lacks(precision):
+        offered = [str(p) for p in device.capabilities.precisions if not device.lacks(p)]
+        raise InputError(f"PRECISION is {precision}, but {reason}; use {' or '.join(offered)}.")
+    return precision

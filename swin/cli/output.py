@@ -1,0 +1,69 @@
+"""What commands print beside the log: JSON, tables, and lines to type next."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shlex
+import sys
+from typing import Any, Sequence
+
+from swin.console import is_main_rank
+
+
+def write_json(value: Any) -> None:
+    if is_main_rank():
+        print(json.dumps(_finite(value)), flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no inf or NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: Sequence[int]
+) -> str:
+    """As text, so that it can be logged. All but `text_columns` are aligned to the right."""
+    from rich import box
+    from rich.console import Console as RichConsole
+    from rich.table import Table
+
+    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column, heading in enumerate(headings):
+        drawn.add_column(heading, justify="left" if column in text_columns else "right")
+    for row in rows:
+        drawn.add_row(*row)
+    screen = RichConsole(width=200, color_system=None, markup=False)
+    with screen.capture() as captured:
+        screen.print(drawn)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def command(name: str, *arguments: object) -> str:
+    """A line to type next, spelled the way that this one was started."""
+    started = os.path.basename(sys.argv[0])
+    python = _shortest(sys.executable)
+    if started in ("train.py", "eval.py") and name in ("train", "eval"):
+        words = [python, _shortest(os.path.join(os.path.dirname(sys.argv[0]), f"{name}.py"))]
+    else:
+        words = [program("swin"), name] if started == "swin" else [python, "-m", "swin", name]
+    return shlex.join([*words, *map(str, arguments)])
+
+
+def program(name: str) -> str:
+    """One that was installed beside this Python."""
+    beside = os.path.join(os.path.dirname(sys.executable), name)
+    return _shortest(beside) if os.path.exists(beside) else name
+
+
+def _shortest(path: str) -> str:
+    folder, name = os.path.split(os.path.abspath(path))
+    if folder in os.get_exec_path()[:1]:
+        return name
+    return min(os.path.abspath(path), os.path.relpath(path), key=len)

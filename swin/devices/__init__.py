@@ -1,0 +1,1 @@
+"""The devices: what each can do, and the only imports of a vendor's package."""

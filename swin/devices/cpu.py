@@ -1,0 +1,65 @@
+"""The CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+from typing import Iterator
+
+import torch
+
+from swin import compat, host
+from swin.devices.base import Device
+from swin.devices.capabilities import BFLOAT16, FLOAT, MIXED_HALF, Precision
+from swin.errors import counted
+from swin.parallel.ranks import Ranks
+
+_NARROWEST_FOR_BFLOAT16 = 96  # below this, the casts cost a CPU more than the matmuls gain
+
+
+class Cpu(Device):
+    name = "cpu"
+    runs_on_host = True
+
+    def __init__(self, ranks: Ranks) -> None:
+        cores = max(1, host.cores() // ranks.local_world_size)
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        self.threads = torch.get_num_threads()
+        if asked == "1" and ranks.local_world_size > 1:  # torchrun's doing, not the user's
+            self.threads = cores
+        elif not asked:
+            self.threads = min(cores, self.threads)
+
+    @contextlib.contextmanager
+    def configured(self, deterministic: bool = False) -> Iterator[None]:
+        """It is always deterministic."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            with host.keeping_freed_memory():
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    def describe(self) -> str:
+        return f"cpu ({platform.machine()}, {counted(self.threads, 'thread')})"
+
+    def default_precision(self, width: int) -> Precision:
+        gains = self.has_fast_bfloat16() and width >= _NARROWEST_FOR_BFLOAT16
+        return BFLOAT16 if gains else FLOAT
+
+    def lacks(self, precision: Precision) -> str | None:
+        if precision == MIXED_HALF and not compat.CPU_HALF:
+            return f"torch {torch.__version__} has no float16 on the CPU"
+        return None
+
+    def emulates(self, precision: Precision) -> bool:
+        return precision == MIXED_HALF or (precision == BFLOAT16 and not self.has_fast_bfloat16())
+
+    def has_fast_bfloat16(self) -> bool:
+        return host.has_native_bfloat16()
+
+    def adamw_options(self, scaled: bool) -> dict[str, bool]:
+        # With torch_npu imported, leaving `foreach` open would start the NPU.
+        return {"fused": True} if compat.CPU_FUSED_ADAMW else {"foreach": False}

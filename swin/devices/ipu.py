@@ -1,0 +1,39 @@
+"""The Graphcore IPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from typing import Any, ContextManager
+
+from swin.devices.base import Device
+from swin.errors import DeviceMissing
+
+
+class Ipu(Device):
+    """The host's side of it: tensors stay on the CPU until PopTorch takes them."""
+
+    name = "ipu"
+
+    def __init__(self, offline: bool = False) -> None:
+        self.offline = offline
+        try:
+            self.poptorch: Any = importlib.import_module("poptorch")
+        except (ImportError, AssertionError, OSError) as error:
+            absent = isinstance(error, ModuleNotFoundError) and error.name == "poptorch"
+            reason = "is not installed" if absent else f"cannot start ({str(error).strip()})"
+            remedy = "Enable Graphcore's Poplar SDK and install its poptorch wheel"
+            raise DeviceMissing("ipu", f"poptorch {reason}", remedy) from None
+        if not offline and not self.poptorch.ipuHardwareIsAvailable():
+            remedy = "Check `gc-monitor`, compile without one with --compile-only"
+            raise DeviceMissing("ipu", "poptorch finds no IPU", remedy)
+
+    def describe(self) -> str:
+        return "ipu (offline target)" if self.offline else "ipu"
+
+    def configured(self, deterministic: bool = False) -> ContextManager[None]:  # type: ignore[override]
+        """It is always deterministic."""
+        return contextlib.nullcontext()
+
+    def versions(self) -> dict[str, str]:
+        return {"poptorch": str(self.poptorch.__version__)}

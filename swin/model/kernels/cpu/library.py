@@ -1,0 +1,113 @@
+"""Compiles the kernels once per machine, and calls them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from swin import host
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
+
+
+class _Unavailable(Exception):
+    pass
+
+
+def _instruction_flags() -> list[str]:
+    if platform.system() != "Linux":
+        # Elsewhere the compiler's OpenMP runtime is not torch's, and two in a process can crash.
+        raise _Unavailable("the kernels are for Linux")
+    if not {"avx2", "fma"} <= host.cpu_features():
+        raise _Unavailable("the kernels are for x86 CPUs with AVX2")
+    wide = {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+    sets = {"avx2", "fma"}
+    if wide <= host.cpu_features():
+        sets |= wide | (host.cpu_features() & {"avx512_bf16"})
+    return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
+
+
+def _compile(command: list[str], target: Path) -> None:
+    if not shutil.which(command[0]):
+        raise _Unavailable(f"there is no C compiler `{command[0]}`; install gcc or set CC")
+    # Ranks may compile at once, so each builds apart and renames.
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        built = Path(scratch, target.name)
+        sources = sorted(map(str, _FOLDER.glob("*.c")))
+        done = subprocess.run(
+            [*command, "-shared", *sources, "-lm", "-o", str(built)], capture_output=True, text=True
+        )
+        if done.returncode:
+            errors = (line for line in done.stderr.splitlines() if "error" in line)
+            raise _Unavailable(f"`{command[0]}` could not build the kernels: {next(errors, '')}")
+        built.replace(target)
+
+
+@functools.lru_cache(maxsize=None)
+def _library() -> ctypes.CDLL | str:
+    """The loaded kernels, or the reason why there are none."""
+    try:
+        command = [*shlex.split(os.environ.get("CC") or "gcc"), *_FLAGS, *_instruction_flags()]
+        digest = hashlib.sha256(repr((command, platform.libc_ver())).encode())
+        for source in sorted(_FOLDER.glob("*.[ch]")):
+            digest.update(source.read_bytes())
+        target = host.cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _compile(command, target)
+        return ctypes.CDLL(str(target))
+    except (_Unavailable, OSError) as error:
+        return str(error)
+
+
+def why_unavailable() -> str | None:
+    library = _library()
+    return library if isinstance(library, str) else None
+
+
+def takes(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and why_unavailable() is None
+
+
+def multiplies_in(autocast: torch.dtype | None) -> bool:
+    return autocast is None or (autocast == torch.bfloat16 and has_bf16_matmul())
+
+
+def lanes() -> int:
+    """Floats in one of the kernels' vectors."""
+    return _library().lanes()  # type: ignore[union-attr]
+
+
+def has_own_matmul() -> bool:
+    """On AMD's CPUs. A choice by timing could make a resumed run differ."""
+    return "sse4a" in host.cpu_features()
+
+
+def has_bf16_matmul() -> bool:
+    """Whether our own matmul can round its inputs to bfloat16."""
+    return has_own_matmul() and "avx512_bf16" in host.cpu_features()
+
+
+def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
+    """A tensor is passed as its address, an int as `long`, a float as `double`."""
+    converted: list[object] = []
+    for value in (torch.get_num_threads(), *arguments):
+        if isinstance(value, int):
+            converted.append(ctypes.c_long(value))
+        elif isinstance(value, float):
+            converted.append(ctypes.c_double(value))
+        else:
+            converted.append(ctypes.c_void_p(None if value is None else value.data_ptr()))
+    if getattr(_library(), kernel)(*converted):
+        raise MemoryError(f"the {kernel} kernel could not allocate its workspace")

@@ -1,0 +1,260 @@
+/* Matrix products for AMD's CPUs, on which MKL is slower.
+   Inputs and results are float32. With `bf16` set, the inputs are rounded to bfloat16 as they are
+   packed, two steps of the depth to a word, and the sums stay in float32.
+   Each result is summed in the order of the depth, whatever the threads and the other rows. */
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "vector.h"
+
+/* Three quarters of the registers hold a tile's sums, and a packed block of b fits the L2 cache. */
+#if LANES == 16
+#define TILE_ROWS 6
+#define PANEL 4         /* vectors across a tile */
+#define PANEL_FITS_L1 0 /* if so, the tiles go down a panel of b before they go across */
+#else
+#define TILE_ROWS 4
+#define PANEL 3
+#define PANEL_FITS_L1 1
+#endif
+#define BLOCK_WORDS 256 /* of the depth */
+#define BLOCK_ROWS 48
+#define BLOCK_COLUMNS 384
+#define LINE 16                       /* floats in a cache line */
+#define BETWEEN_FETCHES (256 / LANES) /* words */
+#define A_STRIDE (BLOCK_WORDS + LANES)
+
+/* Element (i, k) is at data[i * across + k * along], and one of the two strides is 1. */
+typedef struct {
+    const float *data;
+    long across, along;
+} Operand;
+
+/* The lines of an operand's next block, which are fetched a few at a time between tiles. */
+typedef struct {
+    const float *run;
+    long stride, runs, length, at;
+} Ahead;
+
+#ifdef __AVX512BF16__
+INLINE vec rounded_along(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+
+INLINE vec rounded_across(vec first, vec second) {
+    static const int16_t turns[32] = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (vec)_mm512_permutexvar_epi16(_mm512_loadu_si512(turns), (__m512i)rounded_along(first, second));
+}
+
+INLINE vec add_rounded(vec sum, vec x, vec y) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y); }
+#else /* `bf16` is never set */
+#define rounded_along(first, second) (__builtin_trap(), first)
+#define rounded_across rounded_along
+#define add_rounded(sum, x, y) (__builtin_trap(), sum)
+#endif
+
+/* A vector of words that follow one another in the depth, of which `left` steps remain. */
+INLINE vec words_along(const int bf16, const float *from, long left) {
+    vec first = load_some(from, left);
+    return bf16 ? rounded_along(first, load_some(from + LANES, left - LANES)) : first;
+}
+
+/* One word of the depth for each of `count` neighbours. */
+INLINE vec words_across(const int bf16, const float *from, long along, long count, long left) {
+    vec first = load_some(from, count);
+    return bf16 ? rounded_across(first, load_some(from + along, left > 1 ? count : 0)) : first;
+}
+
+/* to[word][vectors * LANES], padded with zeros. */
+INLINE void pack_across(const int bf16, Operand x, long count, long depth, long vectors, float *to) {
+    const long steps = 1 + bf16, width = vectors * LANES;
+    if (x.across == 1) {
+        for (long k = 0; k < depth; k += steps, to += width)
+            for (long i = 0; i < width; i += LANES) {
+                __builtin_prefetch(x.data + (k + 8) * x.along + i);
+                if (bf16) __builtin_prefetch(x.data + (k + 9) * x.along + i);
+                AT(to + i) = words_across(bf16, x.data + k * x.along + i, x.along, count - i, depth - k);
+            }
+        return;
+    }
+    for (long i = 0; i < width; i += LANES)
+        for (long k = 0; k < depth; k += steps * LANES) {
+            vec block[LANES];
+            UNROLL for (long j = 0; j < LANES; j++) {
+                const float *from = x.data + (i + j) * x.across + k;
+                __builtin_prefetch(from + LANES * x.across);
+                if (bf16) __builtin_prefetch(from + LANES * x.across + LANES);
+                block[j] = words_along(bf16, from, i + j < count ? depth - k : 0);
+            }
+            transpose_block((float *)block, LANES, to + k / steps * width + i, width);
+        }
+}
+
+/* to[row][A_STRIDE] */
+INLINE void pack_along(const int bf16, Operand x, long count, long depth, float *to) {
+    const long steps = 1 + bf16;
+    for (long i = 0; i < ROUND_UP(count, TILE_ROWS); i++)
+        for (long k = 0; k < depth; k += steps * LANES)
+            AT(to + i * A_STRIDE + k / steps) =
+                words_along(bf16, x.data + i * x.across + k, i < count ? depth - k : 0);
+}
+
+/* Given an intrinsic, GCC moves the sums from register to register. */
+INLINE vec add_product(vec sum, vec x, vec y) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+}
+
+INLINE void add_word(const int bf16, const int vectors, vec sum[TILE_ROWS][PANEL], const float *a,
+                     long a_row, const float *b) {
+    vec y[PANEL];
+    UNROLL for (int j = 0; j < vectors; j++) y[j] = AT(b + j * LANES);
+    UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+        vec x = splat(a[i * a_row]);
+        UNROLL for (int j = 0; j < vectors; j++)
+            sum[i][j] = bf16 ? add_rounded(sum[i][j], x, y[j]) : add_product(sum[i][j], x, y[j]);
+    }
+}
+
+typedef struct {
+    const float *a, *b, *bias;
+    float *out;
+    long words, rows, columns, stride, adds;
+} Tile;
+
+INLINE void tile(const int bf16, const int vectors, const long a_row, const long a_word,
+                 const Tile *t, Ahead *ahead) {
+    vec sum[TILE_ROWS][PANEL];
+    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        UNROLL for (int j = 0; j < vectors; j++) {
+            sum[i][j] = splat(0.0f);
+            __builtin_prefetch(t->out + i * t->stride + j * LANES, 1);
+        }
+    const float *a = t->a, *b = t->b;
+    for (long done = 0; done < t->words;) {
+        if (ahead->runs > 0) {
+            __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+            __builtin_prefetch(ahead->run + ahead->at + LINE, 0, 2);
+            if ((ahead->at += 2 * LINE) >= ahead->length)
+                ahead->at = 0, ahead->run += ahead->stride, ahead->runs--;
+        }
+        const long end = MIN(done + BETWEEN_FETCHES, t->words);
+        for (; done + 4 <= end; done += 4, a += 4 * a_word, b += 4 * vectors * LANES)
+            UNROLL for (int w = 0; w < 4; w++)
+                add_word(bf16, vectors, sum, a + w * a_word, a_row, b + w * vectors * LANES);
+        for (; done < end; done++, a += a_word, b += vectors * LANES)
+            add_word(bf16, vectors, sum, a, a_row, b);
+    }
+    UNROLL for (int j = 0; j < vectors; j++) {
+        const long count = t->columns - j * LANES;
+        const vec bias = t->bias ? load_some(t->bias + j * LANES, count) : splat(0.0f);
+        UNROLL for (int i = 0; i < TILE_ROWS; i++)
+            if (i < t->rows) {
+                float *out = t->out + i * t->stride + j * LANES;
+                vec before = t->adds ? load_some(out, count) : bias;
+                store_some(out, count, sum[i][j] + before);
+            }
+    }
+}
+
+#define TILE_OF(name, bf16, a_row, a_word)                                        \
+    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) {          \
+        if (t->columns > 3 * LANES) tile(bf16, PANEL, a_row, a_word, t, a);       \
+        else if (t->columns > 2 * LANES) tile(bf16, 3, a_row, a_word, t, a);      \
+        else if (t->columns > LANES) tile(bf16, 2, a_row, a_word, t, a);          \
+        else tile(bf16, 1, a_row, a_word, t, a);                                  \
+    }
+TILE_OF(tile_along, 0, A_STRIDE, 1)
+TILE_OF(tile_across, 0, 1, BLOCK_ROWS)
+TILE_OF(bf16_tile_along, 1, A_STRIDE, 1)
+TILE_OF(bf16_tile_across, 1, 1, BLOCK_ROWS)
+
+INLINE Operand from(Operand x, long i, long k) {
+    return (Operand){x.data + i * x.across + k * x.along, x.across, x.along};
+}
+
+/* The size of even parts, in whole units, when none may be above `most`. */
+INLINE long even_part(long size, long most, long unit) {
+    return ROUND_UP(CEIL_DIV(size, CEIL_DIV(size, most)), unit);
+}
+
+/* A rectangle of the result. Its work is a list of tickets, one for each block of the depth and
+   block of rows, so that a thread with nothing left can help a slower one. */
+typedef struct {
+    Operand a, b;
+    long rows, columns, depth, adds, stride;
+    const float *bias;
+    float *out;
+    atomic_long *next_ticket, *depth_done; /* the latter for each block of rows */
+} Rectangle;
+
+INLINE void take_tickets(const int bf16, const Rectangle r, float *packed_a, float *packed_b) {
+    const long steps = 1 + bf16, deep = even_part(r.depth, steps * BLOCK_WORDS, steps * LANES);
+    const long panel = even_part(r.columns, PANEL * LANES, LANES), along = r.a.along == 1;
+    const long blocks = CEIL_DIV(r.rows, BLOCK_ROWS), tickets = blocks * CEIL_DIV(r.depth, deep);
+    for (long ticket, packed = -1; (ticket = (*r.next_ticket)++) < tickets;) {
+        const long k = ticket / blocks * deep, now = MIN(deep, r.depth - k);
+        const long top = ticket % blocks * BLOCK_ROWS, high = MIN(BLOCK_ROWS, r.rows - top);
+        for (long j = 0; packed != k && j < r.columns; j += panel) {
+            const long count = MIN(panel, r.columns - j);
+            pack_across(bf16, from(r.b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS);
+        }
+        packed = k;
+        if (along) pack_along(bf16, from(r.a, top, k), high, now, packed_a);
+        else pack_across(bf16, from(r.a, top, k), high, now, BLOCK_ROWS / LANES, packed_a);
+        const float *next = (top + high == r.rows ? from(r.a, 0, k + now) : from(r.a, top + high, k)).data;
+        Ahead ahead = along ? (Ahead){next, r.a.across, BLOCK_ROWS, now, 0}
+                            : (Ahead){next, r.a.along, now, BLOCK_ROWS, 0};
+
+        while (r.depth_done[ticket % blocks] != k) sched_yield(); /* keeps the order of the sums */
+        for (long i = 0, j = 0; i < high && j < r.columns;) {
+            Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS,
+                      r.bias ? r.bias + j : NULL, r.out + (top + i) * r.stride + j,
+                      CEIL_DIV(now, steps), high - i, MIN(panel, r.columns - j), r.stride, r.adds || k};
+            if (bf16) (along ? bf16_tile_along : bf16_tile_across)(&t, &ahead);
+            else (along ? tile_along : tile_across)(&t, &ahead);
+            if (PANEL_FITS_L1 && (i += TILE_ROWS) >= high) i = 0, j += panel;
+            if (!PANEL_FITS_L1 && (j += panel) >= r.columns) j = 0, i += TILE_ROWS;
+        }
+        r.depth_done[ticket % blocks] = k + now;
+    }
+}
+
+/* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or
+   else plus bias[columns] if there is one. Returns 1 when memory runs out. */
+int matmul(long threads, long bf16, long rows, long columns, long depth, const float *a_data,
+            long a_row, long a_step, const float *b_data, long b_step, long b_column,
+            const float *bias, long adds, float *out) {
+    const Operand a = {a_data, a_row, a_step}, b = {b_data, b_column, b_step};
+    /* Each rectangle packs its own operands, so the threads divide the longer side. */
+    long across = CEIL_DIV(columns, BLOCK_COLUMNS), down = 1;
+    while (across * down % threads)
+        if (rows / down > columns / across) down++;
+        else across++;
+    const long wide = ROUND_UP(CEIL_DIV(columns, across), LANES);
+    const long high = ROUND_UP(CEIL_DIV(rows, down), TILE_ROWS), jobs = across * down;
+    const long counters_apart = LINE + CEIL_DIV(high, BLOCK_ROWS);
+    atomic_long *counters = calloc(jobs * counters_apart, sizeof *counters);
+    if (!counters) return 1;
+    int failed = 0;
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(| : failed)
+    for (long thread = 0; thread < threads; thread++) {
+        static _Thread_local float *memory; /* kept, so that it stays in this core's cache */
+        const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_COLUMNS + PANEL * LANES);
+        failed |= !(memory = memory ? memory : scratch(a_size + b_size));
+        /* Its own rectangles, and then its neighbour's from the far end. */
+        const long own = jobs / threads, first = thread * own;
+        for (long turn = 0; memory && turn < 2 * own; turn++) {
+            const long job = turn < own ? first + turn : (jobs + first + own - 1 - turn) % jobs;
+            const long i = job / across * high, j = job % across * wide;
+            if (i >= rows || j >= columns) continue;
+            atomic_long *counter = counters + job * counters_apart;
+            const Rectangle r = {from(a, i, 0), from(b, j, 0), MIN(high, rows - i), MIN(wide, columns - j),
+                                 depth, adds, columns, bias ? bias + j : NULL, out + i * columns + j,
+                                 counter, counter + 1};
+            if (bf16) take_tickets(1, r, memory, memory + a_size);
+            else take_tickets(0, r, memory, memory + a_size);
+        }
+    }
+    free(counters);
+    return failed;
+}

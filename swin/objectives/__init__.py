@@ -1,0 +1,6 @@
+"""A file for each task: its targets, mixing, loss, metrics, and what a prediction means."""
+
+# MODEL.TASK -> its subclass of `base.Objective`. Named, so that checking a config needs no torch.
+OBJECTIVES = {
+    "classification": "swin.objectives.classification.Classification",
+}

@@ -1,0 +1,1 @@
+"""Optimizers, their parameter groups, the schedule and the EMA."""

@@ -1,0 +1,111 @@
+"""Optimizers from a recipe, and their state by parameter name, which no layout changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Group(NamedTuple):
+    names: Sequence[str]
+    lr_scale: float
+    weight_decay: float
+    hidden_matrices: bool  # which Muon orthogonalises
+
+
+@dataclass(frozen=True)
+class OptimizerRecipe:
+    name: str
+    groups: Sequence[Group]
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    momentum: float = 0.9
+
+    def groups_among(self, parameters: Mapping[str, nn.Parameter]) -> list[Group]:
+        groups = (g._replace(names=[n for n in g.names if n in parameters]) for g in self.groups)
+        return [group for group in groups if group.names]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that torch's, timm's and PopTorch's classes all spell alike."""
+        if self.name == "sgd":
+            return {"lr": 0.0, "momentum": self.momentum, "nesterov": self.momentum > 0}
+        return {"lr": 0.0, "betas": self.betas, "eps": self.eps}
+
+
+def torch_groups(
+    groups: Sequence[Group], parameters: Mapping[str, nn.Parameter]
+) -> list[dict[str, Any]]:
+    return [
+        {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
+        for group in groups
+    ]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, groups: Sequence[Group], lr: float) -> None:
+    for settings, group in zip(optimizer.param_groups, groups):
+        settings["lr"] = lr * group.lr_scale
+
+
+class NamedOptimizer:
+    """A torch optimizer over the parameters that this rank holds."""
+
+    def __init__(
+        self,
+        recipe: OptimizerRecipe,
+        parameters: Mapping[str, nn.Parameter],
+        adamw_options: Mapping[str, Any],
+        fast_bfloat16: bool,
+    ) -> None:
+        self._groups = recipe.groups_among(parameters)
+        self._names = [name for group in self._groups for name in group.names]
+        groups = torch_groups(self._groups, parameters)
+        self.torch: torch.optim.Optimizer
+        if recipe.name == "adamw":
+            self.torch = torch.optim.AdamW(groups, **recipe.arguments, **adamw_options)
+        elif recipe.name == "sgd":
+            foreach = adamw_options.get("foreach")
+            self.torch = torch.optim.SGD(groups, **recipe.arguments, foreach=foreach)
+        elif recipe.name == "lamb":
+            from timm.optim import Lamb
+
+            self.torch = Lamb(groups, **recipe.arguments, max_grad_norm=None)  # we clip
+        else:
+            from swin.optim.muon import Float32Muon, Muon
+
+            for settings, group in zip(groups, self._groups):
+                settings["use_fallback"] = not group.hidden_matrices
+            muon = Muon if fast_bfloat16 else Float32Muon
+            self.torch = muon(groups, **recipe.arguments, momentum=recipe.momentum, nesterov=True)
+
+    def set_learning_rate(self, lr: float) -> None:
+        set_learning_rate(self.torch, self._groups, lr)
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        state = {}
+        for settings, group in zip(self.torch.param_groups, self._groups):
+            shared = {"group_step": settings["step"]} if "step" in settings else {}  # LAMB's
+            for name, parameter in zip(group.names, settings["params"]):
+                values = {**self.torch.state.get(parameter, {}), **shared}
+                state[name] = {
+                    key: value.detach().cpu() if isinstance(value, Tensor) else value
+                    for key, value in values.items()
+                    if value is not None
+                }
+        return state
+
+    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        """Keeps the present hyper-parameters."""
+        packed = self.torch.state_dict()
+        for settings in packed["param_groups"]:
+            for index in settings["params"]:
+                values = dict(state[self._names[index]])
+                if "group_step" in values:
+                    step = values.pop("group_step")
+                    settings["step"] = step.clone() if isinstance(step, Tensor) else step
+                if values:
+                    packed["state"][index] = values
+        self.torch.load_state_dict(packed)

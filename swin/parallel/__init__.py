@@ -1,0 +1,1 @@
+"""Collectives, and the two ways in which ranks divide an update."""

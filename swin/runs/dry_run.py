@@ -1,0 +1,110 @@
+"""Ways to try a config without a run: the rehearsal, and compiling for the IPU."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+from yacs.config import CfgNode
+
+from swin.backends.base import Outcome
+from swin.backends.ipu import IpuBackend
+from swin.builders import data, loaders, models
+from swin.builders.backends import backend_for
+from swin.builders.layout import build_layout, fewest_micro_batches
+from swin.builders.resolve import Origin, resolve
+from swin.builders.training import build_schedule
+from swin.config import with_overrides
+from swin.config.load import COMMAND_LINE
+from swin.data import builtin
+from swin.devices.capabilities import CAPABILITIES
+from swin.devices.cpu import Cpu
+from swin.devices.ipu import Ipu
+from swin.devices.opening import open_device
+from swin.errors import DeviceMissing, InputError, RunError
+from swin.parallel.ranks import Ranks
+from swin.weights.opened import open_weights
+
+log = logging.getLogger(__name__)
+
+UPDATES = 3
+_LARGEST_MICRO_BATCH = 4
+
+
+def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
+    """The same model and split, with the smallest global batch that will do."""
+    stages = len(build_layout(cfg, device, training=False).stages)
+    values: dict[str, Any] = {
+        "DATA.BATCH_SIZE": min(cfg.DATA.BATCH_SIZE, _LARGEST_MICRO_BATCH),
+        "IPU.NUM_LOCALREPLICA": 1,
+        "IPU.DEVICE_ITERATIONS": 1,
+        "TRAIN.ACCUMULATION_STEPS": (
+            fewest_micro_batches(device, stages)
+            if pipelined or CAPABILITIES[device].whole_programs
+            else 1
+        ),
+    }
+    return with_overrides(cfg, values, COMMAND_LINE)
+
+
+def rehearse(cfg: CfgNode, pipeline: bool) -> None:
+    """A few real updates on the bundled sample. Writes nothing."""
+    ranks = Ranks.from_environment()
+    try:
+        device = open_device(cfg.MODEL.DEVICE, ranks)
+    except DeviceMissing as error:
+        log.info(f"The rehearsal runs on the CPU in float32, as {error.reason}.")
+        cfg = with_overrides(cfg, {"MODEL.DEVICE": "cpu", "PRECISION": "float"}, "the rehearsal")
+        device = Cpu(ranks)
+    if cfg.MODEL.PRETRAINED or cfg.MODEL.RESUME:
+        log.info("It starts from random weights; only a real run opens the ones that you named.")
+    full = build_layout(cfg, device.name, ranks.world_size, pipeline)
+    sample = builtin.fashion(builtin.SAMPLE, training=True)
+    sample = replace(sample, labels=sample.labels % cfg.MODEL.NUM_CLASSES)
+    cfg = shrunk(cfg, device.name, pipeline)
+    setup = resolve(cfg, device, ranks, split=sample, pipeline=pipeline)
+    schedule = build_schedule(cfg, full, max(1, len(sample) // full.global_batch))
+
+    torch.manual_seed(cfg.SEED)
+    model, global_batch = models.build_model(cfg, device.name), setup.layout.global_batch
+    log.info(
+        f"Taking {UPDATES} updates of {global_batch} images from {sample.source}, on "
+        f"{device.describe()} in {setup.precision}."
+    )
+    with device.configured(cfg.TRAIN.DETERMINISTIC), ranks.joined(device.collectives):
+        backend = backend_for(setup, model)
+        loader = loaders.training_loader(cfg, sample, loaders.shard_of(backend, 0), global_batch)
+        with contextlib.closing(backend):
+            for step, (batch, _) in enumerate(backend.prefetch(loader.batches(range(UPDATES)))):
+                start = time.perf_counter()
+                (update,) = backend.step(batch, schedule(step))
+                seconds = time.perf_counter() - start
+                log.info(f"update {step + 1}/{UPDATES}  loss {update.loss:.4f}  {seconds:.1f} s")
+                if update.outcome in (Outcome.NOT_FINITE, Outcome.SPOILED):
+                    raise RunError("That update is not finite. `swin check` can show where.")
+
+
+def compile_for_ipu(cfg: CfgNode) -> None:
+    """Fills the executable cache. It needs the SDK, but no IPU."""
+    if cfg.MODEL.DEVICE != "ipu":
+        raise InputError(f"--compile-only is for the IPU, and MODEL.DEVICE is {cfg.MODEL.DEVICE}.")
+    if not cfg.IPU.EXECUTABLE_CACHE:
+        log.warning("IPU.EXECUTABLE_CACHE is empty, so the executables will not be kept.")
+    device = Ipu(offline=True)
+    if not data.names_no_data(cfg):
+        cfg, _ = data.training_data(cfg)  # the head's size is part of the executable
+    weights = open_weights(cfg.MODEL.PRETRAINED) if cfg.MODEL.PRETRAINED else None
+    origin = Origin(weights.name, models.settings_of(weights)) if weights else None
+    setup = resolve(cfg, device, Ranks(), origin=origin)
+    backend = backend_for(setup, models.build_model(setup.cfg))
+    assert isinstance(backend, IpuBackend)
+    with contextlib.closing(backend):
+        backend.compile()
+    log.info(
+        f"Compiled training and evaluation for {cfg.MODEL.NUM_CLASSES:,} classes and a global "
+        f"batch of {setup.layout.describe_batch()}."
+    )

@@ -1,0 +1,123 @@
+"""Finds the checkpoint to resume from, and notices when it belongs to another run."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from yacs.config import CfgNode
+
+from swin.builders.layout import Layout
+from swin.builders.resolve import Setup
+from swin.config import flatten
+from swin.config.defaults import DELIBERATE, FIXED, KEYS
+from swin.devices.capabilities import CAPABILITIES
+from swin.errors import InputError, some_of
+from swin.training.folder import ResumePoint, RunFolder
+from swin.weights.checkpoint import read_resumable
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
+    if cfg.MODEL.RESUME:
+        path = Path(cfg.MODEL.RESUME).expanduser()
+        if not path.is_file():
+            raise InputError(f"--resume is {path}, which is not a file. Give a run's last.pth.")
+        return ResumePoint(path, read_resumable(path))
+    if folder.checkpoints() and not cfg.TRAIN.AUTO_RESUME:
+        raise InputError(
+            f"{folder.path} holds a run already, and TRAIN.AUTO_RESUME is False. "
+            f"Pass --resume {folder.last} to resume, or another --tag to restart."
+        )
+    return folder.newest()
+
+
+def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
+    """Refuses a run that differs, unless `--resume` allows it."""
+    stored, path = point.checkpoint, point.path
+    refused = fixed = list(_fixed_changes(stored, metadata, setup.layout))
+    other = list(_other_changes(stored, metadata))
+    if not setup.cfg.MODEL.RESUME:
+        refused = fixed + other
+    if refused:
+        way_on = f"resume under the new ones with --resume {path}"
+        if fixed:
+            way_on = f"start from its weights under another --tag with --pretrained {path}"
+        listed = "".join(f"\n  - {change}" for change in refused)
+        raise InputError(
+            f"{path} belongs to a run that differs from this one:{listed}\n"
+            f"You can restore the earlier settings, {way_on}, or restart under another --tag."
+        )
+    for change in other:
+        log.warning(f"Resuming although {change}.")
+
+
+def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    state = {**point.checkpoint["backend"], "model": point.checkpoint["model"]}
+    if _crosses_ipu(point.checkpoint, metadata):
+        del state["optimizer"]
+    return state
+
+
+def _fixed_changes(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
+) -> Iterator[str]:
+    yield from _changed_keys(stored, metadata, FIXED)
+    if stored["classes"] != metadata["classes"]:
+        odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))
+        yield f"the dataset's classes differ in {some_of(odd) if odd else 'their order'}"
+    before, per_pass = stored["run"]["global_batch"], layout.micro_batch * layout.dp_size
+    if before != layout.global_batch:
+        if before % layout.dp_size:
+            remedy = f"{layout.dp_size} copies cannot share it evenly"
+        elif before % per_pass:
+            sizes = range(layout.micro_batch, 0, -1)
+            size = next(size for size in sizes if before // layout.dp_size % size == 0)
+            steps = before // layout.dp_size // size
+            remedy = f"--batch-size {size} --accumulation-steps {steps} would restore it"
+        else:
+            remedy = f"--accumulation-steps {before // per_pass} would restore it"
+        yield f"the global batch was {before} and is now {layout.global_batch}; {remedy}"
+
+
+def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator[str]:
+    yield from _changed_keys(stored, metadata, DELIBERATE)
+    before, now = stored["run"], metadata["run"]
+    if before["data"] != now["data"]:
+        yield "the training data has other images or labels"
+    if before.get("loss") != now.get("loss"):
+        losses = [run.get("loss", "the task's own") for run in (before, now)]
+        yield f"the loss was {losses[0]} and is now {losses[1]}"
+    if validates_on_other_images(stored, metadata):
+        yield (
+            "other images are held out now: some may have trained it, which inflates its score"
+            if now["held_out"]
+            else "the validation data has other images or labels"
+        )
+    if _crosses_ipu(stored, metadata):
+        yield (
+            f"it ran on the {before['device']}, and between the IPU and other devices only the "
+            "weights carry over: the optimizer restarts"
+        )
+
+
+def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    return stored["run"]["validation"] != metadata["run"]["validation"]
+
+
+def _changed_keys(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], on_resume: str
+) -> Iterator[str]:
+    """A key that is newer than the checkpoint had its default there."""
+    earlier, now = flatten(stored["config"]), flatten(metadata["config"])
+    for name, key in KEYS.items():
+        before = earlier.get(name, key.default)
+        if key.on_resume == on_resume and before != now[name]:
+            yield f"{name} was {before!r} and is now {now[name]!r}"
+
+
+def _crosses_ipu(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (CAPABILITIES[side["run"]["device"]] for side in (stored, metadata))
+    return before.whole_programs != now.whole_programs

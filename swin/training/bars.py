@@ -1,0 +1,54 @@
+"""Progress bars. Neither has a thread: loader workers are forked, and could inherit its lock."""
+
+from __future__ import annotations
+
+import sys
+
+
+def open_bar(steps: int) -> _TerminalBar | _NotebookBar | None:
+    if hasattr(sys.stdout, "parent_header"):  # a Jupyter kernel's stream
+        return _NotebookBar(steps)
+    return _TerminalBar(steps) if sys.stdout and sys.stdout.isatty() else None
+
+
+class _TerminalBar:
+    def __init__(self, steps: int) -> None:
+        from rich import progress
+
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(bar_width=None),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.fields[status]}"),
+            auto_refresh=False,
+            transient=True,
+        )
+        self._task = self._bar.add_task("starting", total=steps, status="")
+        self._bar.start()
+
+    def update(self, title: str, step: int, status: str) -> None:
+        self._bar.update(self._task, completed=step, description=title, status=status, refresh=True)
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+class _NotebookBar:
+    """One output that is updated in place. rich's own needs ipywidgets."""
+
+    def __init__(self, steps: int) -> None:
+        from IPython.display import display
+
+        self._steps = steps
+        self._output = display({"text/plain": "starting"}, raw=True, display_id=True)
+
+    def update(self, title: str, step: int, status: str) -> None:
+        bar = f'<progress value="{step}" max="{self._steps}"></progress>'
+        forms = {
+            "text/plain": f"{title}  {status}",
+            "text/html": f"<pre>{title} {bar} {status}</pre>",
+        }
+        self._output.update(forms, raw=True)
+
+    def close(self) -> None:
+        """It stays, with the last figures."""
