@@ -56,11 +56,20 @@ wait_for() {
   done
 }
 
+# What Ascend advises for training. Only torch_npu reads these, so they do no harm elsewhere.
+advise_npu() {
+  export TASK_QUEUE_ENABLE=${TASK_QUEUE_ENABLE-2} CPU_AFFINITY_CONF=${CPU_AFFINITY_CONF-2}
+  if [ -z "${PYTORCH_ALLOC_CONF+set}" ]; then # torch_npu refuses to start with both
+    export PYTORCH_NPU_ALLOC_CONF=${PYTORCH_NPU_ALLOC_CONF-expandable_segments:True}
+  fi
+}
+
 # launch CARDS PROGRAM ARGUMENTS...: runs train.py or eval.py under torchrun, and exits as it did.
 launch() {
   local cards=$1 program=$2 torchrun stopped_with='' ranks_code
   shift 2
   source_first "${CANN_SET_ENV:-}" /usr/local/Ascend/{cann,ascend-toolkit}/set_env.sh
+  advise_npu
   export TORCH_DEVICE_BACKEND_AUTOLOAD=0 # torchrun imports torch too, and needs no NPU
   SWIN_EXIT_CODE_FILE=$(mktemp)
   export SWIN_EXIT_CODE_FILE
