@@ -79,7 +79,7 @@ launch() {
   set -m
   (
     trap '' USR1 # it would kill torchrun; the ranks install their own handler
-    exec "$PYTHON" -m torch.distributed.run --nproc-per-node "$cards" \
+    exec "$PYTHON" "$root/scripts/lib/patient_torchrun.py" --nproc-per-node "$cards" \
       --nnodes "${NODES:-1}" --node-rank "${NODE_RANK:-0}" --max-restarts "${MAX_RESTARTS:-0}" \
       --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-$(free_port)}" \
       "$root/$program" "$@" </dev/null
@@ -96,5 +96,7 @@ launch() {
 
   [ "$status" -ne 0 ] || exit 0
   ranks_code=$(grep -v '^0$' "$SWIN_EXIT_CODE_FILE" | tail -n 1 || true)
+  # train_slurm.sh must tell ranks that stopped in order from ones that the signal killed.
+  [ "$ranks_code" != 143 ] || exit "${SWIN_SAVED_CODE:-143}"
   exit "${ranks_code:-${stopped_with:-1}}"
 }
