@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
+import torch
 from torch import Tensor
 
 from swin.data.batch import Batch
@@ -33,6 +34,7 @@ class RuntimeOptions:
     stages: Sequence[range] = ()  # each device's units, where the model is split
     compile: bool = False
     pin_memory: bool = True
+    pixels: torch.dtype = torch.uint8
 
 
 @dataclass(frozen=True)

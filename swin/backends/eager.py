@@ -122,7 +122,9 @@ class EagerBackend(Backend):
             for parameter in self._parameters.values():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         self.model.train()
-        blank = self.objective.blank(self.parallel.chunk, arch.input_shape, 2 * arch.depth)
+        blank = self.objective.blank(
+            self.parallel.chunk, arch.input_shape, 2 * arch.depth, self.runtime.pixels
+        )
         self.parallel.connect(self._section, self._scaled, self._move(blank))
         self.model.zero_grad(set_to_none=not self._keeps_gradients)
 

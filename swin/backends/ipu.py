@@ -133,7 +133,7 @@ class IpuBackend(Backend):
 
     def _blank(self, samples: int) -> Batch:
         arch = self._model.arch
-        return self.objective.blank(samples, arch.input_shape, 2 * arch.depth)
+        return self.objective.blank(samples, arch.input_shape, 2 * arch.depth, self._runtime.pixels)
 
     def _compile_trainer(self) -> None:
         options = ipu_options.training_options(self._ipu, self._runtime, self._settings)

@@ -6,15 +6,15 @@ import logging
 
 from yacs.config import CfgNode
 
-from swin import compat, host
+from swin import compat
 from swin.architecture.shape import Architecture, ceil_div
 from swin.backends.base import Backend, OptimOptions, RuntimeOptions
 from swin.backends.eager import EagerBackend
 from swin.backends.ipu import IpuBackend
-from swin.backends.ipu_options import IpuSettings
+from swin.builders.ipu import ipu_settings
 from swin.builders.layout import Layout
-from swin.builders.loaders import build_preprocessing
 from swin.builders.objectives import build_objective
+from swin.builders.pixels import build_preprocessing
 from swin.builders.resolve import Setup
 from swin.devices.base import Device
 from swin.devices.capabilities import Precision
@@ -65,10 +65,13 @@ def build_backend(
         stages=layout.stages if layout.pipelined or device.capabilities.whole_programs else (),
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
+        pixels=preprocessing.dtype,
     )
     optim = _optim_options(cfg, model) if training else None
     if isinstance(device, Ipu):
-        return IpuBackend(model, objective, device, runtime, _ipu_settings(cfg, precision), optim)
+        return IpuBackend(
+            model, objective, device, runtime, ipu_settings(cfg, precision, objective), optim
+        )
     return EagerBackend(model, objective, device, ranks, runtime, optim)
 
 
@@ -91,18 +94,3 @@ def _chunk(cfg: CfgNode, arch: Architecture) -> int:
     budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
     largest = max(1, budget // sum(unit.activations for unit in arch.units))
     return ceil_div(batch, ceil_div(batch, largest))
-
-
-def _ipu_settings(cfg: CfgNode, precision: Precision) -> IpuSettings:
-    ipu, cache = cfg.IPU, cfg.IPU.EXECUTABLE_CACHE
-    return IpuSettings(
-        replicas=ipu.NUM_LOCALREPLICA,
-        device_iterations=ipu.DEVICE_ITERATIONS,
-        memory_proportion=ipu.AMP,
-        stochastic_rounding=ipu.STOCHASTIC_ROUNDING,
-        partials=precision.weights if ipu.PARTIALS == "auto" else ipu.PARTIALS,
-        shard_optimizer=cfg.TRAIN.OPTIMIZER.RTS,
-        recompute_midway=cfg.TRAIN.USE_CHECKPOINT,
-        cache=str(host.cache_folder() / "ipu") if cache == "auto" else cache,
-        seed=cfg.SEED,
-    )

@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple
 
 from yacs.config import CfgNode
 
-from swin.builders import loaders, models
+from swin.builders import loaders, models, pixels
 from swin.builders.layout import Layout, build_layout, configured_precision, sets_own_accumulation
 from swin.config import with_overrides
 from swin.config.read import architecture
@@ -62,7 +62,7 @@ def resolve(
     layout = build_layout(cfg, device.name, ranks.world_size, pipeline, training)
     precision, workers = choose_precision(cfg, device), 0
     if split is not None:
-        loaders.check_channels(cfg, split, training)
+        pixels.check_channels(cfg, split, training)
         workers = loaders.worker_count(cfg, device, split, ranks.local_world_size)
     return Setup(cfg, device, ranks, layout, precision, workers)
 

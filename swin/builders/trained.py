@@ -13,8 +13,8 @@ from swin.backends.base import Backend
 from swin.builders import models
 from swin.builders.backends import backend_for
 from swin.builders.layout import configured_precision
-from swin.builders.loaders import build_preprocessing
 from swin.builders.objectives import build_objective
+from swin.builders.pixels import build_preprocessing
 from swin.builders.resolve import Setup, resolve
 from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
 from swin.config.load import Opts

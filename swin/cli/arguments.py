@@ -161,6 +161,10 @@ def _parser() -> _Parser:
     )
     export.add_argument("--out", required=True, metavar="PATH", help="a file; for hf, a folder")
 
+    data = command("data", "Show what training would read, without training.")
+    data.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
+    data.add_argument("--report", metavar="DIR", help="write a page with images of each class")
+
     batch_flags(
         command("plan", "Check a config and show what each device carries."), accumulation=True
     )

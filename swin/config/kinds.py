@@ -5,6 +5,7 @@ A kind takes a value and returns it parsed, or raises ValueError with what would
 
 from __future__ import annotations
 
+import codecs
 import math
 import re
 from typing import Any, Callable
@@ -120,6 +121,31 @@ def interval(kind: Kind) -> Kind:
         return [low, high]
 
     return parse
+
+
+def value_range(value: Any) -> list[float]:
+    try:
+        low, high = list_of(number(-math.inf), 2)(value)
+    except ValueError:
+        low = high = 0
+    if low >= high:
+        raise ValueError("[low, high], such as [0, 4095]")
+    return [low, high]
+
+
+def names(value: Any) -> list[str]:
+    """A list, or text with commas. A name may hold spaces."""
+    if isinstance(value, (list, tuple)):
+        return [text(item) for item in value]
+    items = (item.strip().strip("'\"") for item in text(value).strip().strip("[]").split(","))
+    return [item for item in items if item]
+
+
+def encoding(value: Any) -> str:
+    try:
+        return word(value) and codecs.lookup(word(value)).name
+    except LookupError:
+        raise ValueError("an encoding's name, such as utf-8, cp1252 or gbk") from None
 
 
 def size(value: Any) -> int | list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    images: Tensor  # uint8 [samples, channels, height, width]; the device normalises them
+    images: Tensor  # [samples, channels, height, width], 0 to 255: uint8, or float32 if deeper
     # [samples, 2, ...]: the sample's own target, and that of the image mixed into it.
     # Only the objective reads them, and its `prepare` may put others in their place.
     targets: Tensor
@@ -18,10 +18,12 @@ class Batch(NamedTuple):
     keep: Tensor  # float32 [samples, branches]: the drop mask
 
     @classmethod
-    def blank(cls, samples: int, shape: Sequence[int], branches: int = 0) -> Batch:
+    def blank(
+        cls, samples: int, shape: Sequence[int], branches: int = 0, dtype: torch.dtype = torch.uint8
+    ) -> Batch:
         """Black images of weight 0, with no branch dropped."""
         return cls(
-            torch.zeros(samples, *shape, dtype=torch.uint8),
+            torch.zeros(samples, *shape, dtype=dtype),
             torch.zeros(samples, 2, dtype=torch.int64),
             torch.ones(samples),
             torch.zeros(samples),

@@ -86,7 +86,8 @@ class _Reader:
         shape = self.preprocessing.shape if self.shard.reads_images else (0, 0, 0)
         labels = torch.from_numpy(self.split.labels[indices])
         labels = labels if labels.is_floating_point() else labels.long()
-        batch = Batch.blank(len(indices), shape)._replace(targets=torch.stack([labels, labels], 1))
+        batch = Batch.blank(len(indices), shape, dtype=self.preprocessing.dtype)
+        batch = batch._replace(targets=torch.stack([labels, labels], 1))
         problems: Problems = {}
         if not self.shard.reads_images:
             return Loaded(batch, problems)

@@ -65,6 +65,10 @@ class Preprocessing:
         return (self.channels, *self.size)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    @property
     def evaluation_filter(self) -> str:
         return "bilinear" if self.interpolation == "random" else self.interpolation
 

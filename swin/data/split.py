@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 32
 
+TARGETS = ("class", "tags", "numbers", "none", "class or none")
+
 
 def class_name(text: str) -> str:
     """macOS stores accents apart from their letters; everyone else composes them."""

@@ -59,9 +59,8 @@ class WindowAttention(kernels.Layer):
             x = F.pad(x, (0, 0, 0, windows.padded[1] - width, 0, windows.padded[0] - height))
         bias, chosen = self.position_bias(), kernels.choose(self.kernels, x)
 
-        if chosen == "native":
-            qkv, bias = self.project(x, padded).float(), bias.float()
-            x = kernels.cpu.attention(qkv, bias, windows.tokens, windows.regions, self.scale)
+        if chosen in kernels.READING_THE_MAP:
+            x = kernels.attention(chosen, self.project(x, padded), bias, windows, self.scale)
         elif chosen == "plain":
             x = windows.join(self._attend(windows.split(x), bias, windows))
         else:
@@ -87,6 +86,8 @@ class WindowAttention(kernels.Layer):
             q, k, v = (t.reshape(-1, len(bias) * self.heads, tokens, head_dim) for t in (q, k, v))
             if not math.isclose(self.scale, head_dim**-0.5):
                 q = q * (self.scale * head_dim**0.5)  # torch 2.0 has no `scale=`
+            # V2's bias lies near 16, where bfloat16 is coarse. A softmax ignores the shift.
+            bias = bias - bias.detach().amax(-1, keepdim=True)
             bias = bias.reshape(1, -1, tokens, tokens).to(v.dtype).contiguous()
             x = F.scaled_dot_product_attention(q, k, v, bias)
             x = TwiceDifferentiable.apply(x, _plain_attention, q, k, v, bias)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from swin import compat
@@ -39,15 +40,18 @@ class Objective(nn.Module):
     """`forward` and `infer` may be compiled for an IPU: fixed shapes, and no `.item()`."""
 
     metrics: Mapping[str, Metric] = {"loss": LOSS}  # `best.pth` follows the first
+    targets = "class"  # what the data must give: one of `swin.data.split.TARGETS`
 
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
         self.mixing = task.mixing
 
-    def blank(self, samples: int, shape: Sequence[int], branches: int = 0) -> Batch:
+    def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
         """As the loader would give it, to compile or warm up on."""
-        return self.prepare(Batch.blank(samples, shape, branches), Position(0, 0, range(samples)))
+        return self.prepare(
+            Batch.blank(samples, shape, branches, dtype), Position(0, 0, range(samples))
+        )
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
         """In the loader, after mixing. On a pipeline's later stages the images have no pixels."""

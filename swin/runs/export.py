@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from swin.builders.loaders import build_preprocessing
+from swin.builders.pixels import build_preprocessing
 from swin.builders.trained import Trained
 from swin.config import as_plain
 from swin.errors import InputError, some_of

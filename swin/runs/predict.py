@@ -8,7 +8,7 @@ from typing import Any, Generator, Sequence
 
 from torch import Tensor
 
-from swin.builders.loaders import build_preprocessing, check_channels
+from swin.builders.pixels import build_preprocessing, check_channels
 from swin.builders.trained import Trained, inference_backend, inference_setup
 from swin.devices.opening import open_device
 from swin.errors import InputError

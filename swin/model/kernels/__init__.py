@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from swin import compat
 from swin.model.kernels import cpu
+from swin.model.windows import Windows
 
 KERNELS = {
     "native": "tuned, with compiled CPU kernels",
@@ -16,6 +17,7 @@ KERNELS = {
 }
 # A setting is one of KERNELS, `auto` for the fastest, or `torch` for the fastest of torch's own.
 SETTINGS = ("auto", "torch", *KERNELS)
+READING_THE_MAP = ("native",)  # these need no roll and no partition
 
 
 class Layer(nn.Module):
@@ -42,6 +44,11 @@ def is_native(setting: str, x: Tensor) -> bool:
 
 def is_native_matmul(setting: str, x: Tensor) -> bool:
     return is_native(setting, x) and cpu.multiplies_in(compat.cpu_autocast_dtype())
+
+
+def attention(chosen: str, qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
+    """qkv [batch, height, width, 3 * channels] and bias [heads, N, N] -> the attended map."""
+    return cpu.attention(qkv.float(), bias.float(), windows.tokens, windows.regions, scale)
 
 
 def describe(setting: str, device: torch.device) -> str:
