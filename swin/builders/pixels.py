@@ -6,7 +6,7 @@ from yacs.config import CfgNode
 
 from swin.config.read import architecture, image_size, shape_section
 from swin.data.augment import Augmentation
-from swin.data.decode import MODES
+from swin.data.pixel_check import check_pixels
 from swin.data.preprocess import LARGEST_UNCROPPED, Preprocessing
 from swin.data.split import Split
 from swin.data.stores import Noise
@@ -29,20 +29,23 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         crop_pct=cfg.TEST.CROP_PCT if crops else None,
         exif_rotate=cfg.DATA.EXIF_ROTATE,
         max_pixels=cfg.DATA.MAX_PIXELS,
+        pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,
     )
 
 
 def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = False) -> None:
-    channels, key = architecture(cfg).in_chans, f"{shape_section(cfg)}.IN_CHANS"
-    if split is not None and isinstance(split.store, Noise):
+    """Whether the split's images, going by a sample, reach the model as they should."""
+    if split is None or isinstance(split.store, Noise):
         return
-    if channels not in MODES:
-        raise InputError(f"{key} is {channels}, but image files have 1 to 4 channels.")
-    if training and channels in (2, 4) and build_augmentation(cfg).recolours:
+    preprocessing, key = build_preprocessing(cfg), f"{shape_section(cfg)}.IN_CHANS"
+    channels, in_bytes = preprocessing.channels, not preprocessing.full_depth
+    if training and in_bytes and channels in (2, 4) and build_augmentation(cfg).recolours:
         raise InputError(
             f"{key} is {channels}, but colour augmentation needs 1 or 3 channels. "
-            "Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0."
+            "Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0; or, if every channel is a band, "
+            "DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
         )
+    check_pixels(split, preprocessing, key, cfg.DATA.MAX_UNREADABLE)
 
 
 def build_augmentation(cfg: CfgNode) -> Augmentation:

@@ -14,6 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from swin import compat
+from swin.data import recolour
+from swin.data.bands import Bands, Picture
 from swin.data.decode import Photo
 from swin.data.preprocess import FILTERS, Preprocessing, as_tensor, resize
 from swin.seeding import Stream, seed_libraries, uniforms
@@ -58,18 +60,17 @@ class Augmenter:
     def one(self, photo: Photo, draws: Draws, sample: int) -> Tensor:
         """Crop, flip and recolour, in timm's order. Raises Unreadable."""
         seed_libraries(draws.seeds[sample][0])
-        channels = self.preprocessing.channels
         if self.recipe.crops:
             image = self._random_crop(photo)
         else:
-            image = self.preprocessing.fit(photo.decode(channels))
+            image = self.preprocessing.fit(self.preprocessing.decode(photo))
         if draws.flip[sample] < self.recipe.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        if self.recipe.recolours and channels == 3:
-            image = self._recolour(image)
-        elif self.recipe.recolours:
-            image = self._recolour(image.convert("RGB")).convert("L")
-        return as_tensor(image)
+        if not self.recipe.recolours:
+            return as_tensor(image)
+        if isinstance(image, Bands) or image.mode == "RGB":
+            return as_tensor(self._recolour(image))
+        return as_tensor(self._recolour(image.convert("RGB")).convert("L"))
 
     def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
         """All that `one` does, for a recipe that neither crops nor recolours."""
@@ -88,7 +89,7 @@ class Augmenter:
             self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
         return images
 
-    def _random_crop(self, photo: Photo) -> Image.Image:
+    def _random_crop(self, photo: Photo) -> Picture:
         from timm.data.transforms import RandomResizedCropAndInterpolation
 
         size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
@@ -99,7 +100,7 @@ class Augmenter:
         if interpolation == "random":
             interpolation = random.choice(("bilinear", "bicubic"))
         spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
-        image = photo.decode(self.preprocessing.channels, spare)
+        image = self.preprocessing.decode(photo, spare)
         scale = image.width / photo.width
         left, top = (
             min(round(left * scale), image.width - 1),
@@ -110,13 +111,16 @@ class Augmenter:
         return _resize_crop(image.crop((left, top, right, bottom)), size, interpolation)
 
     @functools.cached_property
-    def _recolour(self) -> Callable[[Image.Image], Image.Image]:
+    def _recolour(self) -> Callable[[Any], Any]:
         from timm.data import auto_augment_transform, rand_augment_transform
         from torchvision.transforms import ColorJitter
 
+        full_depth, mean = self.preprocessing.full_depth, self.preprocessing.mean
+        if self.recipe.policy == "none" and full_depth:
+            return functools.partial(recolour.jitter, self.recipe.colour_jitter)
         if self.recipe.policy == "none":
             return ColorJitter(*[self.recipe.colour_jitter] * 3)
-        fill = tuple(round(255 * value) for value in (self.preprocessing.mean * 3)[:3])
+        fill = tuple(round(255 * value) for value in (mean if full_depth else (mean * 3)[:3]))
         options: dict[str, Any] = {
             "translate_const": int(min(self.preprocessing.size) * 0.45),
             "img_mean": fill,
@@ -125,7 +129,8 @@ class Augmenter:
             options["interpolation"] = FILTERS[self.preprocessing.interpolation]
         is_random = self.recipe.policy.startswith("rand")
         build = rand_augment_transform if is_random else auto_augment_transform
-        return build(self.recipe.policy, options)
+        policy = build(self.recipe.policy, options)
+        return recolour.for_bands(policy) if full_depth else policy
 
     @functools.cached_property
     def _eraser(self) -> Callable[[_Erasable], object]:
@@ -137,7 +142,7 @@ class Augmenter:
 
 @dataclass
 class _Erasable:
-    """timm erases by assigning normalised values to a tensor; this stores the nearest bytes."""
+    """timm erases by assigning normalised values to a tensor; this stores them as pixels."""
 
     pixels: np.ndarray
     preprocessing: Preprocessing
@@ -149,11 +154,12 @@ class _Erasable:
     def __setitem__(self, box: tuple[slice, ...], values: Tensor) -> None:
         scales = [self.preprocessing.mean, self.preprocessing.std]
         mean, std = 255 * np.array(scales, np.float32)[..., None, None]
-        self.pixels[box] = np.rint(values.numpy() * std + mean).clip(0, 255)
+        pixels = (values.numpy() * std + mean).clip(0, 255)
+        self.pixels[box] = np.rint(pixels) if self.pixels.dtype == np.uint8 else pixels
 
 
-def _resize_crop(image: Image.Image, size: tuple[int, int], interpolation: str) -> Image.Image:
-    if not (
+def _resize_crop(image: Picture, size: tuple[int, int], interpolation: str) -> Picture:
+    if isinstance(image, Bands) or not (
         compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")
     ):
         return resize(image, size, interpolation)

@@ -87,7 +87,7 @@ def _blend(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, lam: np.n
         values = np.subtract(images[samples], others, dtype=np.float32)
         values *= lam[samples, None, None, None]
         values += others
-        images[samples] = np.rint(values, out=values)
+        images[samples] = np.rint(values, out=values) if images.dtype == np.uint8 else values
 
 
 def _paste(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, boxes: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Normalize(nn.Module):
-    """uint8 pixels -> the model's input, on the device."""
+    """Pixels from 0 to 255, bytes or floats -> the model's input, on the device."""
 
     mean: Tensor
     std: Tensor

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +14,32 @@ from PIL import Image
 from torch import Tensor
 
 from swin.architecture.shape import Size
-from swin.data.decode import Photo
+from swin.data.bands import Bands, Picture
+from swin.data.decode import MODES, Photo
 from swin.data.normalize import Normalize
-from swin.data.stores import Arrays, Items, Noise, Store
+from swin.data.stores import Arrays, Items, Noise, Store, Unreadable
+from swin.errors import InputError
+
+log = logging.getLogger(__name__)
 
 FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
 LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
+NEARLY_BLACK = 32  # of 255: the top of 13 bits in a file of 16
 _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
 
 
-def as_tensor(image: Image.Image) -> Tensor:
-    """uint8 [channels, height, width]"""
+def as_tensor(image: Picture) -> Tensor:
+    """[channels, height, width]: uint8, or float32 from `Bands`."""
+    if isinstance(image, Bands):
+        return torch.from_numpy(image.values())
     # Pillow separates the channels several times faster than torch does.
     planes = bytearray().join(band.tobytes() for band in image.split())
     return torch.frombuffer(planes, dtype=torch.uint8).reshape(-1, image.height, image.width)
 
 
 def as_image(pixels: Tensor) -> Image.Image:
+    if pixels.is_floating_point():
+        pixels = pixels.round().clamp(0, 255).byte()
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
 
 
@@ -38,13 +49,14 @@ def as_viewable(pixels: Tensor) -> Image.Image:
 
 
 def resize(
-    image: Image.Image,
+    image: Picture,
     size: Size,
     interpolation: str,
     box: tuple[float, float, float, float] | None = None,
-) -> Image.Image:
-    if image.mode in ("LA", "RGBA"):  # Pillow would multiply the other channels by the last
-        bands = [resize(band, size, interpolation, box) for band in image.split()]
+) -> Picture:
+    if isinstance(image, Image.Image) and image.mode in ("LA", "RGBA"):
+        # Pillow would multiply the other channels by the last.
+        bands = [band.resize(size[::-1], FILTERS[interpolation], box) for band in image.split()]
         return Image.merge(image.mode, bands)
     return image.resize(size[::-1], FILTERS[interpolation], box)
 
@@ -59,14 +71,19 @@ class Preprocessing:
     crop_pct: float | None = 0.875  # None resizes the whole image
     exif_rotate: bool = True
     max_pixels: int = 100_000_000
+    pixel_range: tuple[float, float] | None = None  # the stored values that mean 0 and 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return (self.channels, *self.size)
 
     @property
+    def full_depth(self) -> bool:
+        return self.pixel_range is not None or self.channels not in MODES
+
+    @property
     def dtype(self) -> torch.dtype:
-        return torch.uint8
+        return torch.float32 if self.full_depth else torch.uint8
 
     @property
     def evaluation_filter(self) -> str:
@@ -79,21 +96,43 @@ class Preprocessing:
             return Photo.of(store.dataset[row][0], self.exif_rotate, store.location(row))
         return Photo.open(store.read(row), self.exif_rotate, self.max_pixels)
 
+    def decode(self, photo: Photo, reduction: float = 1) -> Picture:
+        if self.full_depth:
+            return photo.decode_bands(self.channels, self.pixel_range, reduction)
+        return photo.decode(self.channels, reduction)
+
     def load(self, store: Store, row: int) -> Tensor:
         """An image as the model sees it in evaluation. Raises Unreadable."""
         if isinstance(store, Noise):
-            return torch.from_numpy(store.pixels(row, self.shape))
-        return self.pixels(self.open(store, row))
+            return torch.from_numpy(store.pixels(row, self.shape)).to(self.dtype)
+        return as_tensor(self.fit(self.decode(self.open(store, row))))
 
     def pixels(self, photo: Photo) -> Tensor:
-        return as_tensor(self.fit(photo.decode(self.channels)))
+        """As `load`, for an image of no split, whose range nothing has checked."""
+        pixels = as_tensor(self.fit(self.decode(photo)))
+        unscaled = self.pixel_range is None and not photo.is_plain
+        if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
+            self._warned.append(True)
+            log.warning(
+                "An image of more than 8 bits comes out nearly black, as the model has no "
+                "DATA.PIXEL_RANGE. If its training images were brighter, set that key: "
+                "[0, 4095] for 12 bits."
+            )
+        return pixels
+
+    @functools.cached_property
+    def _warned(self) -> list[bool]:
+        return []
 
     def transform(self, image: Any) -> Tensor:
-        """A PIL image or uint8 array -> the model's input."""
-        pixels = self.pixels(Photo.of(image, self.exif_rotate, "The image"))
+        """A PIL image or an array -> the model's input."""
+        try:
+            pixels = self.pixels(Photo.of(image, self.exif_rotate, "The image"))
+        except Unreadable as reason:
+            raise InputError(f"The image cannot be read: {reason}.") from None
         return Normalize(self.mean, self.std)(pixels)
 
-    def fit(self, image: Image.Image) -> Image.Image:
+    def fit(self, image: Picture) -> Picture:
         """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""
         interpolation = self.evaluation_filter
         if self.crop_pct is None:
@@ -112,8 +151,8 @@ class Preprocessing:
         return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
 
     def load_all(self, store: Arrays) -> Tensor:
-        """uint8 [images, channels, height, width], with grey channels sharing their memory."""
+        """[images, channels, height, width], with grey channels sharing their memory."""
         pixels = store.pixels
         if pixels.shape[1:] != self.size or self.crop_pct is not None:
             pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
-        return torch.from_numpy(pixels)[:, None].expand(-1, self.channels, -1, -1)
+        return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)

@@ -45,6 +45,8 @@ def write_onnx(
         "crop_pct": preprocessing.crop_pct,
         "exif_rotate": preprocessing.exif_rotate,
     }
+    if preprocessing.pixel_range:
+        described["pixel_range"] = preprocessing.pixel_range
     graph.metadata_props.add(key="classes", value=json.dumps(list(classes)))
     graph.metadata_props.add(key="preprocessing", value=json.dumps(described))
     content = graph.SerializeToString()
