@@ -6,7 +6,7 @@ from yacs.config import CfgNode
 
 from swin.config.read import architecture, image_size, shape_section
 from swin.data.augment import Augmentation
-from swin.data.pixel_check import check_pixels
+from swin.data.pixel_check import check_pixels, check_readable
 from swin.data.preprocess import LARGEST_UNCROPPED, Preprocessing
 from swin.data.split import Split
 from swin.data.stores import Noise
@@ -46,6 +46,13 @@ def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = Fa
             "DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
         )
     check_pixels(split, preprocessing, key, cfg.DATA.MAX_UNREADABLE)
+
+
+def check_validation(cfg: CfgNode, split: Split) -> None:
+    """Formats and bands, which would otherwise stop the run after its first epoch."""
+    if not isinstance(split.store, Noise):
+        key = f"{shape_section(cfg)}.IN_CHANS"
+        check_readable(split, build_preprocessing(cfg), key, cfg.DATA.MAX_UNREADABLE)
 
 
 def build_augmentation(cfg: CfgNode) -> Augmentation:

@@ -117,6 +117,14 @@ class Photo:
         return not (isinstance(image, Raster) or self._abridged or _is_deep(image))
 
     @property
+    def has_doubtful_alpha(self) -> bool:
+        """GDAL and tifffile mark any fourth band as alpha, unless told otherwise."""
+        image = self._image
+        if isinstance(image, Raster):
+            return image.alpha
+        return image.mode == "RGBA" and (self._abridged or image.format == "TIFF")
+
+    @property
     def has_bands_after_rgb(self) -> bool:
         """Other than alpha. A model of 1 or 3 channels goes without them."""
         image = self._image
@@ -129,7 +137,7 @@ class Photo:
         image = self._image
         if self._refusal:
             raise InputError(self._refusal)
-        if isinstance(image, Raster) or (channels in (2, 4) and self.has_bands_after_rgb):
+        if isinstance(image, Raster) or (channels == 4 and self.has_bands_after_rgb):
             values = np.rint(self._channels(channels, None)).astype(np.uint8)
             return Image.fromarray(values[0] if channels == 1 else values.transpose(1, 2, 0))
         with _reading():
@@ -151,10 +159,10 @@ class Photo:
         return Bands.of(self._channels(channels, pixel_range))
 
     def stored(self) -> np.ndarray:
-        """The values in the file, without alpha: [bands, height, width]."""
+        """The values in the file: [bands, height, width]."""
         raster = self._raster()
         with _reading():
-            return raster.read()[: raster.colours if raster.alpha else None]
+            return raster.read()
 
     def _raster(self) -> Raster:
         image = self._image
@@ -187,9 +195,12 @@ class Photo:
         values = scaled(stored, *pixel_range)
         if bands == channels:
             return values
-        opaque = np.iinfo(stored.dtype).max if stored.dtype.kind in "ui" else 1
-        alpha = scaled(stored[colours:], 0, opaque) if raster.alpha else None
+        alpha = scaled(stored[colours:], 0, opaque(stored)) if raster.alpha else None
         return with_channels(values[:colours], alpha, channels)
+
+
+def opaque(values: np.ndarray) -> int:
+    return np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
 
 
 def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
@@ -207,6 +218,8 @@ def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
 
 
 def _identify(content: bytes) -> Image.Image | Raster:
+    if content.startswith(rasters.BIG_ENDIAN_BIGTIFF):
+        return rasters.read_tiff(content)
     is_heic = _HEIC.match(content)
     if is_heic and "HEIF" not in Image.OPEN:
         rasters.from_extra("pi_heif", "heic", "a HEIC photo").register_heif_opener()

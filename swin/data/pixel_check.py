@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from swin.data.bands import scaled
-from swin.data.decode import MODES, NoScale, Photo, WrongBands, default_range
+from swin.data.decode import MODES, NoScale, Photo, WrongBands, default_range, opaque
 from swin.data.preprocess import NEARLY_BLACK, Preprocessing, as_tensor
 from swin.data.rasters import Unsupported
 from swin.data.split import Split
@@ -30,12 +30,19 @@ _MAX_CLIPPED = 0.01
 class _Seen:
     bands: Counter[int] = field(default_factory=Counter)  # of the images that the model can take
     hidden: int = 0  # the most bands of an image that is cut down to RGB
+    veiled: int = 0  # the bands of an image whose alpha looks like a measurement
     stored: list[np.ndarray] = field(default_factory=list)  # [bands, values] of each deep image
     levels: list[np.ndarray] = field(default_factory=list)  # the same, from 0 to 255
 
 
 def check_pixels(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> None:
     """`key` sets the model's channels, and `allowed` is the share that may be unreadable."""
+    seen = check_readable(split, preprocessing, key, allowed)
+    _check_bands(seen, split.source, preprocessing.channels, key)
+    _check_range(seen, split.source, preprocessing)
+
+
+def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> _Seen:
     seen = _Seen()
     for share, indices in _by_extension(split):
         failures: list[tuple[int, int, Unsupported]] = []
@@ -67,8 +74,7 @@ def check_pixels(split: Split, preprocessing: Preprocessing, key: str, allowed: 
         if failing >= 0.25 and share * failing * len(split) > allowed * split.whole_size:
             raise InputError(message)
         log.warning(message)
-    _check_bands(seen, split.source, preprocessing.channels, key)
-    _check_range(seen, split.source, preprocessing)
+    return seen
 
 
 def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
@@ -84,7 +90,8 @@ def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
 
 def _look(photo: Photo, preprocessing: Preprocessing, seen: _Seen) -> None:
     """Raises what the loader would. An ordinary image is not decoded."""
-    if photo.is_plain and preprocessing.channels in MODES:
+    flattened = photo.has_doubtful_alpha and preprocessing.channels in (1, 3)
+    if photo.is_plain and preprocessing.channels in MODES and not flattened:
         seen.bands[photo.bands] += 1
         return
     try:
@@ -100,7 +107,11 @@ def _look(photo: Photo, preprocessing: Preprocessing, seen: _Seen) -> None:
     except Unsupported:  # without the extra, Pillow still gives the upper byte of 16-bit colour
         if seen.hidden:
             return
-        stored = _some(as_tensor(decoded).numpy()).astype(np.uint16) * 257
+        stored, flattened = _some(as_tensor(decoded).numpy()).astype(np.uint16) * 257, False
+    if flattened:
+        stored, alpha = stored[:-1], stored[-1]
+        if np.mean((alpha > 0) & (alpha < opaque(alpha))) > 0.5:
+            seen.veiled = photo.bands
     if stored.dtype != np.uint8:
         seen.stored.append(stored)
         seen.levels.append(scaled(stored, *(preprocessing.pixel_range or default_range(stored))))
@@ -117,6 +128,11 @@ def _check_bands(seen: _Seen, source: str, channels: int, key: str) -> None:
         log.warning(
             f"Images in {source} have {seen.hidden} bands, and those after the third are left "
             f"out. Set {key} {seen.hidden} to use them."
+        )
+    elif seen.veiled:
+        log.warning(
+            f"The last band of images in {source} is marked as alpha, so it fades the others to "
+            f"white. If it is a measurement, such as near infrared, set {key} {seen.veiled}."
         )
     elif channels in (2, 4) and seen.stored and not seen.bands.keys() & {2, 4}:
         bands = max(seen.bands, default=1)

@@ -114,7 +114,7 @@ class Preprocessing:
         if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
             self._warned.append(True)
             log.warning(
-                "An image of more than 8 bits comes out nearly black, as the model has no "
+                "A deep or many-band image comes out nearly black, as the model has no "
                 "DATA.PIXEL_RANGE. If its training images were brighter, set that key: "
                 "[0, 4095] for 12 bits."
             )

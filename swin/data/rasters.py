@@ -6,7 +6,7 @@ import importlib
 import io
 import logging
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 import numpy as np
 from PIL import Image
@@ -14,11 +14,13 @@ from PIL import TiffImagePlugin as tiff
 
 from swin.data.stores import Unreadable
 
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for an ordinary TIFF
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
 ORIENTATION = 0x0112
 
 _EXTRAS = {"tiff": "tifffile imagecodecs", "heic": "pi-heif"}
-_WHITE_IS_ZERO, _RGB, _YCBCR = 0, 2, 6
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
+_JPEG = 7  # whose decoder gives RGB
 _STACK_MARKS = ('{"shape"', "ImageJ=", "<?xml")  # of tifffile, ImageJ and OME
 
 # They log what they then raise or get past, once for each file.
@@ -66,13 +68,18 @@ def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     return values[:, ::-1] if orientation in (3, 4, 7, 8) else values
 
 
-def tiff_tags(content: bytes) -> Mapping[int, Any]:
-    """Of the first page, whether or not Pillow has a mode for it."""
-    header = content[: 16 if b"+" in content[:4] else 8]
-    tags, file = tiff.ImageFileDirectory_v2(header), io.BytesIO(content)
+def _describe_tiff(content: bytes) -> str:
+    """Without the extra. Pillow reads the tags even where it has no mode for the pixels."""
+    if content.startswith(BIG_ENDIAN_BIGTIFF):
+        return "a big-endian BigTIFF"
+    tags = tiff.ImageFileDirectory_v2(content[: 16 if content.startswith(b"II+") else 8])
+    file = io.BytesIO(content)
     file.seek(tags.next or 0)
     tags.load(file)
-    return tags
+    if tiff.IMAGEWIDTH not in tags:
+        raise Image.UnidentifiedImageError
+    samples, bits = tags.get(tiff.SAMPLESPERPIXEL, 1), tags.get(tiff.BITSPERSAMPLE, (1,))[0]
+    return f"a TIFF of {samples} bands of {bits} bits" if samples > 1 else "a scientific TIFF"
 
 
 def pillow_misreads(image: Any) -> bool:
@@ -81,9 +88,9 @@ def pillow_misreads(image: Any) -> bool:
     bits, samples = tags.get(tiff.BITSPERSAMPLE, (1,))[0], tags.get(tiff.SAMPLESPERPIXEL, 1)
     unsigned = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
     compressed = tags.get(tiff.COMPRESSION, 1) != 1
-    if samples == 1 and image.is_animated:
-        if str(tags.get(tiff.IMAGEDESCRIPTION)).startswith(_STACK_MARKS):
-            return True  # it gives the first band
+    is_stack = image.is_animated and str(tags.get(tiff.IMAGEDESCRIPTION)).startswith(_STACK_MARKS)
+    if samples == 1 and is_stack:
+        return True  # it gives the first band
     if samples > len(image.getbands()) and image.mode != "RGB":
         return True
     if bits <= 8:
@@ -123,10 +130,8 @@ def holds_32_bit_integers(image: Any) -> bool:
 def pillow_values(image: Any) -> np.ndarray:
     """[bands, height, width]"""
     values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-    if holds_32_bit_integers(image) and image.format == "TIFF":
-        if image.tag_v2.get(tiff.SAMPLEFORMAT, (1,))[0] == 1:
-            return values.view(np.uint32)
-    return values
+    unsigned = image.format == "TIFF" and image.tag_v2.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
+    return values.view(np.uint32) if unsigned and image.mode == "I" else values
 
 
 def read_png(content: bytes, orientation: int) -> Raster:
@@ -135,17 +140,17 @@ def read_png(content: bytes, orientation: int) -> Raster:
 
 
 def read_tiff(content: bytes) -> Raster:
-    tags = tiff_tags(content)
-    if tiff.IMAGEWIDTH not in tags or tiff.IMAGELENGTH not in tags:
-        raise Image.UnidentifiedImageError
-    samples, bits = tags.get(tiff.SAMPLESPERPIXEL, 1), tags.get(tiff.BITSPERSAMPLE, (1,))[0]
-    what = f"a TIFF of {samples} bands of {bits} bits" if samples > 1 else "a scientific TIFF"
+    what = _describe_tiff(content)
     from_extra("imagecodecs", "tiff", what)
     series = from_extra("tifffile", "tiff", what).TiffFile(io.BytesIO(content)).series[0]
-    page, orientation = series.keyframe, tags.get(ORIENTATION, 1)
+    page, samples = series.keyframe, series.keyframe.samplesperpixel
+    orientation = page.tags.valueof(ORIENTATION, 1)
     source = series if series.ndim <= 3 and samples == 1 else page
     if (samples == 1 and series.ndim > 3) or source.ndim > 3 or page.dtype.kind not in "uif":
         raise Unsupported(f"it holds {page.dtype} {series.shape}, not one image of real bands")
+    is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression == _JPEG)
+    if not is_rgb and page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO):
+        raise Unsupported("its colours are coded in a way that Pillow cannot read; save it as RGB")
     # tifffile saves a bare array of [height, width, bands] as `height` narrow pages.
     narrow_pages = source.axes == "QYX" and source.shape[2] < min(source.shape[:2])
     bands_last = source.axes == "YXS" or narrow_pages
@@ -160,7 +165,7 @@ def read_tiff(content: bytes) -> Raster:
         return 255 - values if inverted else values
 
     bands, height, width = arranged(np.broadcast_to(np.uint8(0), source.shape)).shape
-    colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
+    colours = 3 if is_rgb else 1
     alpha = bands == colours + 1 and any(page.extrasamples)
     if colours == 1 and bands > 1 + alpha:
         colours = 0

@@ -1,0 +1,302 @@
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import swin as api
+from swin.data import recolour
+from swin.data.augment import Augmentation, Augmenter, Draws
+from swin.data.bands import Bands
+from swin.data.batch import Batch
+from swin.data.decode import Photo
+from swin.data.mixing import Mixing
+from swin.data.preprocess import Preprocessing, as_tensor, as_viewable
+from swin.data.stores import Unreadable
+from swin.errors import InputError
+from tests.support import ROOT, TINY, Project, picture, swin, write_classes
+
+tifffile = pytest.importorskip("tifffile")
+imagecodecs = pytest.importorskip("imagecodecs")
+
+HEIC = (ROOT / "tests/fixtures/turned.heic").read_bytes()  # orange beside blue, to be turned right
+PLAIN = [
+    *("AUG.AUTO_AUGMENT", "none", "AUG.COLOR_JITTER", 0, "AUG.MIXUP", 0, "AUG.CUTMIX", 0),
+    *("AUG.REPROB", 0, "MODEL.DROP_PATH_RATE", 0),
+]
+
+
+def tiff(values, planar=False, **options):
+    """From [height, width, bands]."""
+    options.setdefault("photometric", "minisblack")
+    if values.shape[2] == 1:
+        values = values[..., 0]
+    else:
+        options["planarconfig"] = "separate" if planar else "contig"
+        values = values.transpose(2, 0, 1) if planar else values
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
+def preprocessing(channels, pixel_range=None, size=(20, 24)):
+    mean, std = (0.5,) * channels, (0.25,) * channels
+    return Preprocessing(size, channels, mean, std, crop_pct=None, pixel_range=pixel_range)
+
+
+def pixels(content, *arguments, **options):
+    return preprocessing(*arguments, **options).pixels(Photo.open(content, True, 10_000)).numpy()
+
+
+def assert_levels(found, values, low, high):
+    expected = (values.transpose(2, 0, 1).astype(float).clip(low, high) - low) / (high - low) * 255
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def twelve_bits(bands, seed=0):
+    return np.random.default_rng(seed).integers(0, 4096, (20, 24, bands)).astype("uint16")
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"])
+@pytest.mark.parametrize("bands", [1, 2, 3, 4, 13])
+def test_every_layout_of_a_tiff_gives_its_stored_values(dtype, bands):
+    rng = np.random.default_rng(bands)
+    low, high = {"i1": (-128, 127), "u2": (0, 65535), "u4": (0, 4e9)}.get(dtype, (-1024, 3071))
+    values = rng.uniform(low, high, (20, 24, bands)).astype(dtype)
+    for _ in range(16):
+        options = {
+            "planar": rng.random() < 0.5,
+            "byteorder": str(rng.choice(["<", ">"])),
+            "compression": [None, "lzw", "zlib", "zstd"][rng.integers(4)],
+            "tile": (16, 16) if rng.random() < 0.3 else None,
+            "photometric": "rgb" if bands >= 3 and rng.random() < 0.5 else "minisblack",
+            "bigtiff": rng.random() < 0.2,
+        }
+        assert_levels(pixels(tiff(values, **options), bands, (low, high)), values, low, high)
+
+
+@pytest.mark.parametrize("bands", [1, 2, 3, 4])
+def test_a_16_bit_png_keeps_its_depth(bands):
+    values = twelve_bits(bands)
+    assert_levels(pixels(imagecodecs.png_encode(values), bands, (0, 4095)), values, 0, 4095)
+
+
+@pytest.mark.parametrize("axes, options", [("YXC", {}), ("CYX", {}), ("CYX", {"imagej": True})])
+def test_bands_may_be_saved_as_pages(axes, options):
+    values, file = twelve_bits(6), io.BytesIO()
+    tifffile.imwrite(file, values if axes == "YXC" else values.transpose(2, 0, 1), **options)
+    assert_levels(pixels(file.getvalue(), 6, (0, 4095)), values, 0, 4095)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_many_bands_are_turned_as_pillow_turns_one(orientation):
+    values, tag = twelve_bits(5), [(0x0112, "H", 1, orientation)]
+    one = Image.open(io.BytesIO(tiff(values[..., :1], extratags=tag, compression="lzw")))
+    photo = Photo.open(tiff(values, extratags=tag), True, 10_000)
+    assert np.array_equal(photo.stored()[0], np.asarray(one))
+    assert (photo.height, photo.width) == photo.stored().shape[1:]
+
+
+def test_no_data_is_black_and_values_outside_the_range_are_clipped():
+    values = np.zeros((20, 24, 1), "float32")
+    values[0, :6, 0] = np.nan, -np.inf, -3.4e38, 5, 11, np.inf
+    assert pixels(tiff(values), 1, (0, 10))[0, 0, :6].tolist() == [0, 0, 0, 127.5, 255, 255]
+
+
+def test_without_a_range_16_bits_round_as_they_always_did():
+    values = twelve_bits(3) * 16
+    assert np.array_equal(pixels(tiff(values[..., :1]), 1)[0], np.rint(values[..., 0] / 257))
+    for content in imagecodecs.png_encode(values), tiff(values, photometric="rgb"):
+        assert np.array_equal(pixels(content, 3), values.transpose(2, 0, 1) >> 8)
+
+
+def test_bytes_keep_their_scale_and_signed_bytes_are_shifted():
+    values = (twelve_bits(1) >> 4).astype("uint8")
+    assert np.array_equal(pixels(tiff(values), 3, (0, 4095)), pixels(tiff(values), 3))
+    signed = (values.astype(int) - 128).astype("int8")
+    assert np.array_equal(pixels(tiff(signed), 3), pixels(tiff(values), 3))
+
+
+def test_32_bit_integers_that_would_come_out_black_are_refused():
+    values = (twelve_bits(1) >> 4).astype("int32")
+    with pytest.raises(Unreadable, match="DATA.PIXEL_RANGE"):
+        pixels(tiff(values), 3)
+    assert_levels(pixels(tiff(values), 1, (0, 255)), values, 0, 255)
+
+
+def test_a_heic_photo_is_read_upright():
+    pytest.importorskip("pi_heif")
+    image = np.asarray(Photo.open(HEIC, True, 10_000).decode(3)).astype(int)
+    assert image.shape == (48, 32, 3)
+    assert np.abs(image[[4, -4], 16] - [(200, 120, 40), (40, 60, 200)]).max() < 8
+
+
+def test_every_operation_of_timm_does_to_floats_what_it_does_to_bytes():
+    from timm.data.auto_augment import NAME_TO_OP, AugmentOp, RandAugment
+
+    from swin.seeding import seed_libraries
+
+    image = picture((150, 120, 90), np.random.default_rng(0), (64, 64)).resize((128, 128))
+    bands = Bands(band.convert("F") for band in image.split())
+    for name in NAME_TO_OP:
+        results = []
+        for adapt, given in ((lambda policy: policy, image), (recolour.for_bands, bands)):
+            seed_libraries(0)
+            policy = adapt(RandAugment([AugmentOp(name, prob=1, magnitude=7)], 1))
+            results.append(as_tensor(policy(given)).float())
+        expected = as_tensor(image) if name.startswith("Posterize") else results[0]
+        assert (results[1] - expected).abs().mean() < 1.5, name
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "original", "none"])
+@pytest.mark.parametrize("bands", [1, 4, 13])
+def test_no_augmentation_rounds_to_bytes(policy, bands):
+    recipe = Augmentation(policy=policy, colour_jitter=0.4, erase_chance=0.5, shift=1)
+    augmenter, draws = Augmenter(recipe, preprocessing(bands, (0, 4095))), Draws(0, 0, range(24))
+    photo = Photo.open(tiff(twelve_bits(bands) // 4 + 1500), True, 10_000)
+    images = augmenter.finish(
+        torch.stack([augmenter.one(photo, draws, n) for n in range(24)]), draws
+    )
+    batch = Batch.blank(24, images.shape[1:])._replace(images=images, weights=torch.ones(24))
+    mixed = Mixing(0.8, 1.0, mode="elem").apply(batch, range(24), 24, 0, 0).images
+    for image in [*images, *mixed]:
+        assert image.min() >= 0 and image.max() <= 255
+        assert (image != image.round()).float().mean() > 0.1
+    assert as_viewable(mixed[0]).mode == "RGB"
+
+
+def project_of(folder, make, count=24):
+    """`make(class, generator)` gives a file's content."""
+    rng = np.random.default_rng(0)
+    for split in ("train", "val"):
+        for number in range(count):
+            path = folder / "data" / split / str(number % 2) / f"{number}.tif"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(make(number % 2, rng))
+    (folder / "tiny.yaml").write_text(TINY)
+    return Project(folder / "tiny.yaml", folder / "data", folder / "output")
+
+
+def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
+    def make(label, rng):
+        values = rng.normal(2000, 300, (32, 32, 13))
+        values[..., 12] += 600 * label
+        return tiff(values.astype("uint16"), planar=True, compression="lzw")
+
+    project = project_of(tmp_path, make)
+    project.train().refused("13 band", "MODEL.SWIN.IN_CHANS 13")
+    opts = ["MODEL.SWIN.IN_CHANS", 13, "DATA.PIXEL_RANGE", "[0,4095]", "TRAIN.EPOCHS", 10]
+    assert "warning" not in project.train(opts=opts + PLAIN).ok().err
+    assert project.metrics("val")[-1]["top1"] == 100
+
+    last, file = project.folder() / "last.pth", project.data / "val/1/1.tif"
+    given = ["--checkpoint", last]
+    report = ["--data-path", project.data, "--report", tmp_path / "report", "--json"]
+    assert swin("eval", *given, *report).json()["top1"] == 100
+    answer = swin("predict", *given, file, "--json", "--heatmaps", tmp_path / "maps").json()
+    model = api.load_model(last)
+    chances = model(model.transform(tifffile.imread(file).transpose(1, 2, 0))[None]).softmax(1)
+    assert answer["predictions"][0]["label"] == "1"
+    assert answer["predictions"][0]["probability"] == pytest.approx(chances[0, 1].item(), abs=1e-4)
+    with pytest.raises(InputError, match="3 band"):
+        model.transform(Image.new("RGB", (32, 32)))
+
+
+def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
+    tmp_path, monkeypatch
+):
+    def make(label, rng):
+        return tiff(rng.normal(1020 + 20 * label, 4, (32, 32, 1)).astype("uint16"))
+
+    project = project_of(tmp_path, make)
+    said = project.train(tag="plain", opts=["TRAIN.EPOCHS", 1]).ok().err
+    assert "nearly constant" in said
+    advice = said.split("Set DATA.PIXEL_RANGE ")[1].split(", or")[0]
+    result = project.train(opts=["DATA.PIXEL_RANGE", advice, "TRAIN.EPOCHS", 6, *PLAIN]).ok()
+    assert "warning" not in result.err
+    assert project.metrics("val")[-1]["top1"] == 100
+
+    monkeypatch.setattr("swin.compat.DYNAMO_ONNX", False)  # the older exporter is much quicker
+    onnx, out = pytest.importorskip("onnx"), tmp_path / "model.onnx"
+    swin(
+        "export", "--checkpoint", project.folder() / "last.pth", "--format", "onnx", "--out", out
+    ).ok()
+    described = {entry.key: entry.value for entry in onnx.load(out).metadata_props}
+    assert json.loads(described["preprocessing"])["pixel_range"] == json.loads(advice)
+
+
+def checked(folder, caplog, content, name="x.tif", *opts):
+    from swin.builders.pixels import check_channels
+    from swin.data.split import Split
+    from swin.data.stores import Files
+
+    (folder / name).write_bytes(content)
+    (store := Files(folder)).names.append(name)
+    cfg = api.load_config(ROOT / "configs/base/small_images.yaml", [str(word) for word in opts])
+    check_channels(cfg, Split("data", store, np.zeros(1, np.int32), ["a"]))
+    return " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
+
+
+RGBN = (twelve_bits(4) >> 4).astype("uint8")
+RANGE, THREE = ["DATA.PIXEL_RANGE", "[0,4095]"], ["MODEL.SWIN.IN_CHANS", 3]
+WARNINGS = {
+    "16 bits": (tiff(twelve_bits(1) * 16), [], ""),
+    "12 bits with their range": (tiff(twelve_bits(1)), RANGE, ""),
+    "8 bits": (tiff(RGBN[..., :1]), [], ""),
+    "12 bits": (tiff(twelve_bits(1)), [], "DATA.PIXEL_RANGE [0,4095]"),
+    "12 bits in colour": (imagecodecs.png_encode(twelve_bits(3)), [], "DATA.PIXEL_RANGE [0,4095]"),
+    "offset": (tiff(twelve_bits(1) // 4 + 32768), [], "nearly constant"),
+    "clipped": (tiff(twelve_bits(1) * 2), RANGE, "clipped"),
+    "a range for bytes": (tiff(RGBN[..., :1]), RANGE, "no effect"),
+    "a band left out": (tiff(RGBN, photometric="rgb", extrasamples=[0]), THREE, "IN_CHANS 4"),
+    "a band as alpha": (tiff(RGBN, photometric="rgb", extrasamples=[2]), THREE, "IN_CHANS 4"),
+    "a band too few": (
+        tiff(twelve_bits(3), photometric="rgb"),
+        [*RANGE, THREE[0], 4],
+        "IN_CHANS 3",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WARNINGS)
+def test_what_would_be_lost_is_said(kind, tmp_path, caplog):
+    content, opts, words = WARNINGS[kind]
+    said = checked(tmp_path, caplog, content, "x.tif", *opts)
+    assert words in said if words else not said
+
+
+def test_values_without_a_scale_are_refused_with_a_range_that_passes_over_no_data(tmp_path, caplog):
+    values = np.random.default_rng(0).uniform(-1, 1, (20, 24, 1)).astype("float32")
+    values[:2], values[2:4] = np.nan, -9999
+    with pytest.raises(InputError, match=r"DATA.PIXEL_RANGE \[-1\.\d,1\.\d\]"):
+        checked(tmp_path, caplog, tiff(values))
+
+
+@pytest.mark.parametrize(
+    "content, words",
+    [
+        (HEIC, "pip install pi-heif"),
+        (tiff(twelve_bits(13)), "pip install tifffile imagecodecs"),
+        (bytes(128) + b"DICM" + bytes(99), "DICOM.*pip install pydicom"),
+    ],
+    ids=["HEIC", "TIFF", "DICOM"],
+)
+def test_a_format_without_its_reader_is_refused_up_front(
+    content, words, tmp_path, caplog, monkeypatch
+):
+    for module in ("pi_heif", "tifffile", "imagecodecs"):
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
+    with pytest.raises(InputError, match=words):
+        checked(tmp_path, caplog, content, "image")
+
+
+def test_one_unsupported_file_among_many_is_named_before_training(tmp_path):
+    write_classes(tmp_path / "data/train", 48)
+    write_classes(tmp_path / "data/val", 6, seed=1)
+    (tmp_path / "data/train/red/IMG.HEIC").write_bytes(HEIC[:24] + bytes(500))
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    project = Project(tmp_path / "tiny.yaml", tmp_path / "data", tmp_path / "output")
+    assert "About 1 of" in project.train(opts=["TRAIN.EPOCHS", 1]).ok().err
