@@ -52,8 +52,8 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
                 photo = preprocessing.open(split.store, split.row(index))
                 bands = photo.bands
                 _look(photo, preprocessing, seen)
-            except Unsupported as reason:
-                failures.append((index, bands, reason))
+            except Unsupported as error:
+                failures.append((index, bands, error))
             except Unreadable:
                 continue  # the loader names and counts damaged files
         if not failures:
