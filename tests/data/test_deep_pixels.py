@@ -175,7 +175,8 @@ def project_of(folder, make, count=24):
             path = folder / "data" / split / str(number % 2) / f"{number}.tif"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(make(number % 2, rng))
-    (folder / "tiny.yaml").write_text(TINY)
+    shallow = TINY.replace("[2, 2, 2], NUM_HEADS: [1, 2, 2]", "[1], NUM_HEADS: [1]")
+    (folder / "tiny.yaml").write_text(shallow)
     return Project(folder / "tiny.yaml", folder / "data", folder / "output")
 
 
@@ -204,9 +205,7 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
         model.transform(Image.new("RGB", (32, 32)))
 
 
-def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
-    tmp_path, monkeypatch
-):
+def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(tmp_path):
     def make(label, rng):
         return tiff(rng.normal(1020 + 20 * label, 4, (32, 32, 1)).astype("uint16"))
 
@@ -218,7 +217,6 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
     assert "warning" not in result.err
     assert project.metrics("val")[-1]["top1"] == 100
 
-    monkeypatch.setattr("swin.compat.DYNAMO_ONNX", False)  # the older exporter is much quicker
     onnx, out = pytest.importorskip("onnx"), tmp_path / "model.onnx"
     swin(
         "export", "--checkpoint", project.folder() / "last.pth", "--format", "onnx", "--out", out
