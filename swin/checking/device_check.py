@@ -13,6 +13,7 @@ from swin.architecture.shape import unit_of
 from swin.backends.base import Backend
 from swin.checking.compare import Target, compare, relative_error
 from swin.data.batch import Batch
+from swin.devices.base import Device
 from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, MIXED_HALF, Precision
 from swin.model import SwinTransformer, Unit
 
@@ -40,6 +41,10 @@ class Row(NamedTuple):
             "tolerance": self.tolerance,
             "passed": self.passes,
         }
+
+
+def tolerance_on(device: Device, precision: Precision) -> float:
+    return max([_TOLERANCE[precision], *device.approximations().values()])
 
 
 @torch.no_grad()
@@ -70,7 +75,7 @@ class _OneUnit(nn.Module):
 
 
 def check_units(
-    reference: SwinTransformer, model: SwinTransformer, target: Target, precision: Precision
+    reference: SwinTransformer, model: SwinTransformer, target: Target, tolerance: float
 ) -> Iterator[Row]:
     """Each unit gets the reference's input, so that an error stays with the unit that made it."""
     arch = reference.arch
@@ -82,16 +87,16 @@ def check_units(
         errors = compare(
             _OneUnit(reference, expected, keep), [x], target, _OneUnit(model, found, keep)
         )
-        yield Row(expected.name, *errors, _TOLERANCE[precision])
+        yield Row(expected.name, *errors, tolerance)
         with torch.no_grad():
             x = expected.run(x, keep)
 
 
 def check_updates(
-    expected: Backend, found: Backend, batches: Sequence[Batch], precision: Precision
+    expected: Backend, found: Backend, batches: Sequence[Batch], unit_tolerance: float
 ) -> Iterator[Row]:
     """An update's forward error is that of its loss, and its backward error that of its norm."""
-    tolerance, pair = _WHOLE_MODEL * _TOLERANCE[precision], (expected, found)
+    tolerance, pair = _WHOLE_MODEL * unit_tolerance, (expected, found)
     logits = []
     for backend in pair:
         with backend.predicting() as predict:

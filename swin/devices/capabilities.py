@@ -18,10 +18,15 @@ BFLOAT16 = Precision("bfloat16", "float")
 MIXED_HALF = Precision("half", "float")
 HALF = Precision("half", "half")
 
+# Ways to fall short of float32, each with a bound on the relative error that it gives one unit.
+TANH_GELU = {"tanh GELU": 1e-3}
+HALF_PRODUCTS = {"float32 multiplied in float16": 1e-2}
+
 
 class Capabilities(NamedTuple):
     precisions: tuple[Precision, ...] = (FLOAT, BFLOAT16, MIXED_HALF)
     optimizers: tuple[str, ...] = ("adamw", "sgd", "lamb", "muon")
+    clipping: tuple[str, ...] = optimizers  # those whose gradients it can clip
     static_shapes: bool = False
     compiles: bool = False  # with torch.compile
     whole_programs: bool = False  # one process drives every chip, through a compiler of its own
@@ -34,6 +39,7 @@ CAPABILITIES = {
     "ipu": Capabilities(
         precisions=(FLOAT, HALF),
         optimizers=("adamw", "sgd", "lamb"),
+        clipping=("adamw",),  # its LAMB takes no limit, and its SGD clips the momentum
         static_shapes=True,
         whole_programs=True,
     ),

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from typing import Any
+import os
+from typing import Any, Iterator
 
 import torch
 
+from swin import host
 from swin.devices.base import Device, claim
-from swin.devices.capabilities import BFLOAT16, MIXED_HALF, Precision
+from swin.devices.capabilities import BFLOAT16, HALF_PRODUCTS, MIXED_HALF, TANH_GELU, Precision
 from swin.errors import DeviceMissing
 from swin.parallel.ranks import Ranks
 
@@ -26,16 +29,41 @@ class Npu(Device):
         self.torch_device = claim(self._npu, "npu", ranks)
         # bfloat16 came with the 910B, as did prebuilt kernels as the default and fused AdamW.
         self._is_910b_or_later = bool(self._npu.is_bf16_supported())
+        self._chip = self._npu.get_device_name(self.torch_device.index)
+        # Older releases have no such switch, and a user may prefer the vendor's own kernels.
+        self._matches_torch = (
+            hasattr(self._npu, "use_compatible_impl")
+            and os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "1") == "1"
+        )
+
+    @contextlib.contextmanager
+    def configured(self, deterministic: bool = False) -> Iterator[None]:
+        """By default convolutions use HF32 and GELU is the tanh form; `float` must mean float32."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(host.setting(self._npu.conv, "allow_hf32", False))
+            if self._matches_torch:
+                stack.callback(
+                    self._npu.use_compatible_impl, self._npu.are_compatible_impl_enabled()
+                )
+                self._npu.use_compatible_impl(True)
+            stack.enter_context(super().configured(deterministic))
+            yield
 
     def describe(self) -> str:
-        return f"{self.torch_device} ({self._npu.get_device_name(self.torch_device.index)})"
+        return f"{self.torch_device} ({'; '.join([self._chip, *self.approximations()])})"
+
+    def approximations(self) -> dict[str, float]:
+        return {
+            **({} if self._is_910b_or_later else HALF_PRODUCTS),
+            **({} if self._matches_torch else TANH_GELU),
+        }
 
     def default_precision(self, width: int) -> Precision:
         return BFLOAT16 if self._is_910b_or_later else MIXED_HALF
 
     def lacks(self, precision: Precision) -> str | None:
         if precision == BFLOAT16 and not self._is_910b_or_later:
-            return f"{self.describe()} has no bfloat16"
+            return f"{self.torch_device} ({self._chip}) has no bfloat16"
         return None
 
     def scaler(self, first_scale: float) -> Any:

@@ -60,9 +60,10 @@ def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     device_check.randomise(reference, precision)
     model.load_state_dict(reference.state_dict())
     rows: list[device_check.Row] = []
+    tolerance = device_check.tolerance_on(device, precision)
     if not device.capabilities.whole_programs:
         target = Target(device.torch_device, torch.float32, lambda: device.autocast(precision))
-        rows += device_check.check_units(reference, model, target, precision)
+        rows += device_check.check_units(reference, model, target, tolerance)
 
     setup = resolve(cfg, device, ranks)
     expected = backend_for(resolve(reference_cfg, Cpu(ranks), ranks), reference)
@@ -71,7 +72,7 @@ def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     loader = loaders.training_loader(cfg, noise, loaders.shard_of(expected, 0), global_batch)
     batches = [loaded.batch for loaded in loader.batches(range(UPDATES))]
     with contextlib.closing(backend_for(setup, model)) as found:
-        rows += device_check.check_updates(expected, found, batches, precision)
+        rows += device_check.check_updates(expected, found, batches, tolerance)
 
     failure = next((row.name for row in rows if not row.passes), None)
     return {

@@ -86,6 +86,15 @@ def one_step(config, precision):
         device.collectives, f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1
     )
     assert "torch_npu" in device.versions()
+    assert ("float16" in device.describe()) == (os.environ["EMPTY_CANN_CHIP"] == "Ascend910A")
+
+    def flags():
+        return torch.npu.conv.allow_hf32, torch.npu.are_compatible_impl_enabled()
+
+    assert flags() == (True, False)
+    with device.configured():
+        assert flags() == (False, True)
+    assert flags() == (True, False)
     scaler = device.scaler(256.0)  # fake tensors cannot take it through a step
     assert scaler.get_scale() == 256 and "dynamic" in scaler.state_dict()
     model, chosen = swin.build_model(cfg), choose_precision(cfg, device)

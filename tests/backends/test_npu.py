@@ -89,6 +89,21 @@ def test_check_names_the_unit_of_a_faulty_operator(tiny, fault, unit):
     result.refused(unit, code=1) if unit else result.ok()
 
 
+@pytest.mark.parametrize(
+    "environment, caveat",
+    [
+        ({"SIMULATED_CHIP": "910A"}, "float32 multiplied in float16"),
+        ({"TORCH_NPU_USE_COMPATIBLE_IMPL": "0"}, "tanh GELU"),
+    ],
+)
+def test_check_allows_for_what_cannot_be_turned_off(tiny, environment, caveat):
+    command = ["check", "--cfg", tiny, "--device", "npu", "--json", "--opts", *FLOAT]
+    healthy = on_npu(*command, **environment).json()
+    assert caveat in healthy["device"]
+    assert max(row["backward"] or 0 for row in healthy["units"]) > 1e-4
+    on_npu(*command, **environment, SIMULATED_FAULT="gelu").refused("blocks.0.mlp", code=1)
+
+
 def test_without_torch_npu(project):
     project.train("--device", "npu").refused("torch-npu is not installed", "--device cpu")
 

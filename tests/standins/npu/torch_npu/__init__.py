@@ -4,10 +4,14 @@ As on hardware, an operator refuses a tensor that was left on the host. It also 
 and a tensor whose copy on a side stream nobody has waited for. Importing it cannot be undone, so
 tests do that in another process.
 
-SIMULATED_CHIP=910A takes bfloat16 away. SIMULATED_FAULT names an operator to make 5% wrong.
+It has the vendor's defaults: convolutions round their operands to HF32, and GELU is the tanh form.
+
+SIMULATED_CHIP=910A takes bfloat16 away, and multiplies float32 in float16. SIMULATED_FAULT names an
+operator to make 5% wrong.
 """
 
 import ctypes
+import functools
 import os
 
 import torch
@@ -24,6 +28,8 @@ _CPU, _NPU = 1, 12  # DLPack's device types
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ALSO = ("convolution", "convolution_backward", "native_layer_norm")
 _LOW_PRECISION = ("linear", "matmul", "conv2d")
+_CONVOLUTIONS = ("convolution", "convolution_backward")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *_CONVOLUTIONS)
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -53,6 +59,32 @@ def _to_device(tensor):
     return _relabel(tensor, _NPU)
 
 
+def _to_hf32(tensor):
+    """With 11 of float32's 23 bits of mantissa."""
+    return ((tensor.view(torch.int32) + 2**11) & -(2**12)).view(torch.float32)
+
+
+@functools.lru_cache(maxsize=None)
+def _honours_approximate(name):
+    """The vendor's kernel asks at its first call, and keeps the answer in a static variable."""
+    return npu.are_compatible_impl_enabled()
+
+
+def _with_vendor_arithmetic(name, arguments):
+    if name in ("gelu", "gelu_backward") and not _honours_approximate(name):
+        return {**arguments, "approximate": "tanh"}
+    if name in _PRODUCTS and npu.get_device_name() == "Ascend910A":
+        rounded = lambda tensor: tensor.half().float()  # noqa: E731
+    elif name in _CONVOLUTIONS and npu.conv.allow_hf32:
+        rounded = _to_hf32
+    else:
+        return arguments
+    return {
+        key: rounded(value) if key != "out" and getattr(value, "dtype", 0) == torch.float else value
+        for key, value in arguments.items()
+    }
+
+
 def _kernel(operator):
     arguments = operator._schema.arguments
     written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
@@ -65,8 +97,8 @@ def _kernel(operator):
             host["device"] = torch.device("cpu")
         unsized = [n for n in written if isinstance(host[n], torch.Tensor) and not host[n].numel()]
         host.update({name: host[name].clone() for name in unsized})  # so that it can grow
-        values = list(host.values())
-        result = operator(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+        given = list(_with_vendor_arithmetic(operator._opname, host).items())
+        result = operator(*(value for _, value in given[: len(args)]), **dict(given[len(args) :]))
         for name in unsized:
             named[name].data = _to_device(host[name])
         originals = {id(a): b for a, b in zip(tree_leaves(host), tree_leaves(named))}

@@ -81,6 +81,18 @@ class GradScaler:
         self._scale, _ = state_dict["scale"], state_dict["dynamic"]
 
 
+conv = types.SimpleNamespace(allow_hf32=True)
+_options = {"compatible": os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"}
+
+
+def use_compatible_impl(is_enable):
+    _options["compatible"] = is_enable
+
+
+def are_compatible_impl_enabled():
+    return _options["compatible"]
+
+
 amp = types.SimpleNamespace(GradScaler=GradScaler)
 utils = types.SimpleNamespace(get_cann_version=lambda module="CANN": "")
 
