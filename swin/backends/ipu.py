@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 from typing import Any, Iterator, Mapping
 
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from swin.backends import ipu_options
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
+from swin.backends.ipu_optimizers import IpuOptimizer
 from swin.backends.ipu_options import IpuSettings
 from swin.data.batch import Batch
 from swin.data.normalize import Normalize
 from swin.devices.base import DTYPES
-from swin.devices.capabilities import HALF
 from swin.devices.ipu import Ipu
 from swin.model import SwinTransformer
 from swin.model.transformer import run_units
@@ -24,8 +25,7 @@ from swin.optim.ema import EMA
 from swin.optim.optimizers import set_learning_rate, torch_groups
 from swin.parallel.ranks import Ranks
 
-_HALF_LOSS_SCALE = 128.0
-_DEVICE_STATE = ("ipu_state", "ipu_param")
+log = logging.getLogger(__name__)
 
 
 class _Program(nn.Module):
@@ -47,8 +47,8 @@ class _Program(nn.Module):
         self.recompute_midway = recompute_midway
         # A mark holds until the next one, so an identity can open a stage between any two units.
         self.marks = nn.ModuleList(
-            ipu.poptorch.BeginBlock(nn.Identity(), f"stage{index}", ipu_id=index)
-            for index in range(len(self.stages))
+            ipu.poptorch.BeginBlock(nn.Identity(), name, ipu_id=index)
+            for name, index in ipu_options.placement(runtime).items()
         )
         self.mark_loss = ipu.poptorch.identity_loss
         self.store = ipu.poptorch.recomputationCheckpoint
@@ -99,6 +99,7 @@ class IpuBackend(Backend):
         self.objective = objective
         self._program = _Program(ipu, model, objective, runtime, settings.recompute_midway)
         model.to(self._dtype)
+        _narrow_indices(model)
         self._program.normalize.to(self._dtype)
         parameters = dict(model.named_parameters())
         self._ema = EMA(parameters, optim.ema_decay if optim else 0)
@@ -107,23 +108,8 @@ class IpuBackend(Backend):
         self._random_state: list[int] | None = None
         if optim:
             self._groups = optim.optimizer.groups_among(parameters)
-            self._optimizer = self._make_optimizer(optim, torch_groups(self._groups, parameters))
-
-    def _make_optimizer(self, optim: OptimOptions, groups: list[dict[str, Any]]) -> Any:
-        vendor, recipe = self._ipu.poptorch.optim, optim.optimizer
-        default_scale = _HALF_LOSS_SCALE if self._runtime.precision == HALF else 1.0
-        arguments = {
-            **recipe.arguments,
-            "weight_decay": 0.0,  # each group has its own
-            "loss_scaling": optim.loss_scale or default_scale,
-            "accum_type": self._dtype,
-        }
-        if recipe.name == "lamb":
-            return vendor.LAMB(groups, **arguments, bias_correction=True)
-        arguments["max_grad_norm"] = optim.max_grad_norm  # 0 would be a real limit
-        if recipe.name == "sgd":  # only a separate accumulator gives torch's mathematics
-            return vendor.SGD(groups, **arguments, use_combined_accum=False)
-        return vendor.AdamW(groups, **arguments, first_order_momentum_accum_type=self._dtype)
+            groups = torch_groups(self._groups, parameters)
+            self._optimizer = IpuOptimizer(ipu, optim, groups, self._dtype)
 
     def compile(self) -> None:
         """Both executables, into the cache."""
@@ -138,10 +124,15 @@ class IpuBackend(Backend):
     def _compile_trainer(self) -> None:
         options = ipu_options.training_options(self._ipu, self._runtime, self._settings)
         self._program.train()
-        self._trainer = self._ipu.poptorch.trainingModel(self._program, options, self._optimizer)
+        optimizer = self._optimizer.poptorch
+        self._trainer = self._ipu.poptorch.trainingModel(self._program, options, optimizer)
         self._trainer.compile(*self._inputs(self._blank(self._samples_per_call)))
         if self._random_state:
-            self._trainer.rng_state = self._random_state
+            try:
+                self._trainer.rng_state = self._random_state
+            except self._ipu.poptorch.Error:  # after the seed comes a part for every tile
+                self._trainer.rng_state = self._random_state[:1]
+                log.info("The saved random state is of other IPUs, so only its seed is kept.")
 
     def _compile_predictor(self) -> None:
         options = ipu_options.inference_options(self._ipu, self._runtime, self._settings)
@@ -162,8 +153,8 @@ class IpuBackend(Backend):
         self._program.train()
         # Attaching restores the saved learning rate, so the new one must be sent after it.
         _attach(self._trainer)
-        set_learning_rate(self._optimizer, self._groups, lr)
-        self._trainer.setOptimizer(self._optimizer)
+        set_learning_rate(self._optimizer.poptorch, self._groups, lr)
+        self._trainer.setOptimizer(self._optimizer.poptorch)
         losses = self._trainer(*self._inputs(batch)).float().reshape(self.updates_per_call, -1)
         if self._ema.decay:
             self._trainer.copyWeightsToHost()
@@ -195,7 +186,11 @@ class IpuBackend(Backend):
     def _weights(self) -> dict[str, Tensor]:
         """Only the wrapped module's own `state_dict` is free of PopTorch's classes."""
         state = self._program.state_dict()
-        return {name[len("model.") :]: value.detach().float() for name, value in state.items()}
+        return {
+            name[len("model.") :]: value.detach().float()
+            for name, value in state.items()
+            if name.startswith("model.")
+        }
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         """On the host. The update has happened by now, so this shows where it spread."""
@@ -211,24 +206,31 @@ class IpuBackend(Backend):
         return None
 
     def state(self) -> dict[str, Any]:
-        optimizer = self._optimizer.state_dict()
         random_state = self._random_state if self._trainer is None else self._trainer.rng_state
         return {
             **self._ema.state(self._weights()),
-            "optimizer": {key: optimizer[key] for key in _DEVICE_STATE},
+            "optimizer": self._optimizer.state(),
             "random_state": random_state,
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._model.load_state_dict(self._ema.load(state))
         if "optimizer" in state:
-            self._optimizer.load_state_dict({**self._optimizer.state_dict(), **state["optimizer"]})
+            self._optimizer.load(state["optimizer"])
         self._random_state = state.get("random_state")
 
     def close(self) -> None:
         for executor in (self._predictor, self._trainer):
             if executor is not None:
                 executor.destroy()
+
+
+def _narrow_indices(model: nn.Module) -> None:
+    """The IPU has no int64, and PopTorch warns of every buffer that it converts."""
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.dtype == torch.int64:
+                setattr(module, name, buffer.int())
 
 
 def _attach(executor: Any) -> None:

@@ -14,6 +14,10 @@ from swin.devices.ipu import Ipu
 
 _SMALLEST_SHARDED = 1024  # elements; sharding a smaller tensor costs more code than it saves
 
+# PopART's enums, which PopTorch takes as numbers.
+_OVERLAP_MEMORY_OPTIMIZED = 3  # AccumulateOuterFragmentSchedule
+_JUST_IN_TIME = 1  # SubgraphCopyingStrategy
+
 
 @dataclass(frozen=True)
 class IpuSettings:
@@ -26,6 +30,18 @@ class IpuSettings:
     recompute_midway: bool = False
     cache: str = ""
     seed: int = 0
+    version: int = 2  # of an offline target
+
+
+def placement(runtime: RuntimeOptions) -> dict[str, int]:
+    """Each stage's name and its IPU within a replica.
+
+    Hardware comes in powers of two, but an offline target ends at the last IPU in use, and the
+    count is part of the cache's hash. So the last stage takes the last of the reserved IPUs.
+    """
+    last = len(runtime.stages) - 1
+    ipus = [*range(last), 2 ** last.bit_length() - 1]
+    return {f"stage{number}": index for number, index in enumerate(ipus)}
 
 
 def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
@@ -42,6 +58,10 @@ def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -
         location.useReplicatedTensorSharding(True)
         location.minElementsForReplicatedTensorSharding(_SMALLEST_SHARDED)
         options.TensorLocations.setOptimizerLocation(location)
+        for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
+            options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
+    options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
+    options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
     return options
 
 
@@ -62,16 +82,21 @@ def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) ->
     options = poptorch.Options()
     options.replicationFactor(settings.replicas)
     options.autoRoundNumIPUs(True)
-    options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.SameAsIpu))
+    stages = placement(runtime)
+    options.setExecutionStrategy(poptorch.PipelinedExecution(*stages))
     options.setAvailableMemoryProportion(
-        {f"IPU{index}": settings.memory_proportion for index in range(len(runtime.stages))}
+        {f"IPU{index}": settings.memory_proportion for index in stages.values()}
     )
+    options._Popart.set("defaultBufferingDepth", 3)
+    options._Popart.set("subgraphCopyingStrategy", _JUST_IN_TIME)
+    options._Popart.setPatterns({"UpdateInplacePrioritiesForIpu": True})
     options.outputMode(poptorch.OutputMode.All)  # the default gives the last micro-batch only
     options.Precision.setPartialsType(DTYPES[settings.partials])
     with torch.random.fork_rng(devices=[]):  # this call also reseeds the host
         options.randomSeed(settings.seed)
-    if settings.cache:
+    if settings.cache and not ipu.emulated:
         options.enableExecutableCaching(settings.cache)
     if ipu.offline:
-        options.useOfflineIpuTarget()
+        options.useIpuModel(False)  # whatever the environment says
+        options.useOfflineIpuTarget(settings.version)
     return options

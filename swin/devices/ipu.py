@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 from typing import Any, ContextManager
 
 from swin.devices.base import Device
+from swin.devices.capabilities import TANH_GELU
 from swin.errors import DeviceMissing
+
+_EMULATOR_SWITCHES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
 
 
 class Ipu(Device):
@@ -17,6 +21,9 @@ class Ipu(Device):
 
     def __init__(self, offline: bool = False) -> None:
         self.offline = offline
+        self.emulated = not offline and any(
+            os.getenv(name, "0") != "0" for name in _EMULATOR_SWITCHES
+        )
         try:
             self.poptorch: Any = importlib.import_module("poptorch")
         except (ImportError, AssertionError, OSError) as error:
@@ -24,12 +31,17 @@ class Ipu(Device):
             reason = "is not installed" if absent else f"cannot start ({str(error).strip()})"
             remedy = "Enable Graphcore's Poplar SDK and install its poptorch wheel"
             raise DeviceMissing("ipu", f"poptorch {reason}", remedy) from None
-        if not offline and not self.poptorch.ipuHardwareIsAvailable():
+        if not (offline or self.emulated) and not self.poptorch.ipuHardwareIsAvailable():
             remedy = "Check `gc-monitor`, compile without one with --compile-only"
             raise DeviceMissing("ipu", "poptorch finds no IPU", remedy)
 
     def describe(self) -> str:
+        if self.emulated:
+            return "ipu (Graphcore's emulator, on the CPU)"
         return "ipu (offline target)" if self.offline else "ipu"
+
+    def approximations(self) -> dict[str, float]:
+        return dict(TANH_GELU)
 
     def configured(self, deterministic: bool = False) -> ContextManager[None]:  # type: ignore[override]
         """It is always deterministic."""

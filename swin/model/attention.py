@@ -137,7 +137,8 @@ class CosineAttention(WindowAttention):
         q, k, v = self.qkv(x).chunk(3, -1)
         if self.q_bias is not None and self.v_bias is not None:
             q, v = q + self.q_bias.to(q.dtype), v + self.v_bias.to(v.dtype)
-        temperature = self.logit_scale.clamp(max=math.log(100)).exp().reshape(self.heads, 1)
+        # PopTorch cannot clamp a parameter from above only. At the lower bound, exp is 0 already.
+        temperature = self.logit_scale.clamp(-1e4, math.log(100)).exp().reshape(self.heads, 1)
         q, k = self._unit_heads(q, padded) * temperature, self._unit_heads(k, padded)
         return torch.cat([q.flatten(-2).to(v.dtype), k.flatten(-2).to(v.dtype), v], -1)
 

@@ -92,6 +92,11 @@ def compile_for_ipu(cfg: CfgNode) -> None:
     """Fills the executable cache. It needs the SDK, but no IPU."""
     if cfg.MODEL.DEVICE != "ipu":
         raise InputError(f"--compile-only is for the IPU, and MODEL.DEVICE is {cfg.MODEL.DEVICE}.")
+    if (replicas := cfg.IPU.NUM_LOCALREPLICA) & (replicas - 1):
+        raise InputError(
+            f"IPU.NUM_LOCALREPLICA is {replicas}. Hardware is reserved in powers of two, so no run "
+            "would find what --compile-only builds for that count; make it a power of two."
+        )
     if not cfg.IPU.EXECUTABLE_CACHE:
         log.warning("IPU.EXECUTABLE_CACHE is empty, so the executables will not be kept.")
     device = Ipu(offline=True)
@@ -106,5 +111,5 @@ def compile_for_ipu(cfg: CfgNode) -> None:
         backend.compile()
     log.info(
         f"Compiled training and evaluation for {cfg.MODEL.NUM_CLASSES:,} classes and a global "
-        f"batch of {setup.layout.describe_batch()}."
+        f"batch of {setup.layout.describe_batch()}, on IPUs of version {cfg.IPU.VERSION}."
     )

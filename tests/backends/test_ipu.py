@@ -4,18 +4,31 @@ import importlib
 import pkgutil
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import swin as package
 from swin.architecture.shape import unit_of
-from tests.support import SGD, STANDINS, V2, Job, distance, swin
+from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
+from swin.builders.objectives import build_objective
+from swin.config.defaults import KEYS
+from swin.devices.capabilities import CAPABILITIES, FLOAT
+from tests import support
+from tests.support import STANDINS, V2, Job, distance, swin
 
 # Two stages, two replicas and three micro-batches of two: the tiny config's global batch of 12.
 PIPELINE = ["IPU.LAYERS_PER_IPU", "3,3", "IPU.NUM_LOCALREPLICA", 2, "DATA.BATCH_SIZE", 2]
 IPU = ["MODEL.DEVICE", "ipu", *PIPELINE, "IPU.GRADIENT_ACCUMULATION_STEPS", 3]
+SGD = [*support.SGD, "TRAIN.CLIP_GRAD", 0]
+LAMB = ["TRAIN.OPTIMIZER.NAME", "lamb", "TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.CLIP_GRAD", 0]
 LOSSES = ("loss", "lr")
+
+
+def changed(opts, changes):
+    values = {**dict(zip(opts[::2], opts[1::2])), **changes}
+    return [word for pair in values.items() for word in pair]
 
 
 @pytest.fixture
@@ -38,12 +51,13 @@ def test_every_module_imports():
     "opts",
     [
         SGD,
-        [*SGD, *V2, "TRAIN.CLIP_GRAD", 0],
+        [*SGD, *V2],
+        changed(V2, {"MODEL.SWINV2.WINDOW_SIZE": 3, "TRAIN.OPTIMIZER.EPS": 1e-4}),
         ["TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.EMA_DECAY", 0.9, "TRAIN.LAYER_DECAY", 0.7],
-        ["TRAIN.OPTIMIZER.NAME", "lamb", "TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.CLIP_GRAD", 0],
+        LAMB,
         [*SGD, "MODEL.FREEZE_STAGES", 1],
     ],
-    ids=["sgd", "v2", "adamw", "lamb", "frozen"],
+    ids=["sgd", "v2", "v2 with padded windows", "adamw", "lamb", "frozen"],
 )
 def test_training_matches_the_cpu(poptorch, project, opts):
     project.train(opts=opts, tag="cpu").ok()
@@ -52,10 +66,20 @@ def test_training_matches_the_cpu(poptorch, project, opts):
     training, inference = poptorch.seen_executors
     assert (training.seen_training_flag, inference.seen_training_flag) == (True, False)
     assert training.seen_rates == pytest.approx([r["lr"] for r in project.metrics("train")])
+    assert training.seen_warnings == inference.seen_warnings == []
+
+
+def test_sgd_with_clipping_is_refused_as_it_would_make_another_update(
+    poptorch, project, monkeypatch
+):
+    project.train(opts=[*support.SGD, *IPU]).refused("TRAIN.CLIP_GRAD", "sgd", "use 0", "adamw")
+    monkeypatch.setitem(CAPABILITIES, "ipu", CAPABILITIES["ipu"]._replace(clipping=("sgd",)))
+    project.train("--max-steps", 3, opts=[*support.SGD, *IPU]).ok()
+    project.train("--max-steps", 3, opts=support.SGD, tag="cpu").ok()
+    assert distance(project.checkpoint()["model"], project.checkpoint("cpu")["model"]) > 1e-3
 
 
 def test_an_unreadable_image_weighs_nothing(poptorch, project, tmp_path):
-
     project.data = shutil.copytree(project.data, tmp_path / "copy")
     next(project.data.glob("train/red/*")).write_bytes(b"broken")
     project.train(opts=SGD, tag="cpu").ok()
@@ -70,6 +94,93 @@ def test_resume_is_exact(poptorch, project, stop):
     project.train("--max-steps", stop, opts=opts).ok()
     project.train(opts=opts).ok()
     project.assert_same_run("default", "whole")
+
+
+@pytest.mark.parametrize(
+    "opts, first, second",
+    [
+        ([], "float,float", "half,half"),
+        ([], "half,half", "float,float"),
+        (SGD, "half,half", "float"),
+    ],
+    ids=["to half", "to float", "sgd, whose velocity has the loss scale"],
+)
+def test_a_resume_in_the_other_precision_keeps_the_momentum(poptorch, project, opts, first, second):
+    project.train("--max-steps", 2, opts=[*opts, *IPU, "PRECISION", first]).ok()
+    resume, moved = ["--resume", project.folder() / "last.pth", "--max-steps", 3], {}
+    start = project.checkpoint()["model"]
+    for tag, precision in (("same", first), ("other", second)):
+        project.train(*resume, opts=[*opts, *IPU, "PRECISION", precision], tag=tag).ok()
+        moved[tag] = {
+            name: end - start[name] for name, end in project.checkpoint(tag)["model"].items()
+        }
+    assert distance(moved["other"], moved["same"]) < 0.15  # half rounds a gain by a tenth of a step
+
+
+def test_a_resume_on_more_ipus(poptorch, project):
+    project.train("--max-steps", 3, opts=[*SGD, *IPU], tag="whole").ok()
+    project.train("--max-steps", 2, opts=[*SGD, *IPU]).ok()
+    more = changed(IPU, {"IPU.NUM_LOCALREPLICA": 4, "DATA.BATCH_SIZE": 1})
+    project.train("--max-steps", 3, opts=[*SGD, *more]).ok()
+    assert [executor.seen_target[1] for executor in poptorch.seen_executors] == [4, 4, 8]
+    assert distance(project.checkpoint()["model"], project.checkpoint("whole")["model"]) < 1e-5
+
+
+@pytest.mark.parametrize("other", [["MODEL.LABEL_SMOOTHING", 0.5], ["MODEL.SWIN.QK_SCALE", 30]])
+def test_the_cache_serves_no_program_with_other_constants(poptorch, project, other):
+    for tag, opts in (("first", IPU), ("second", [*IPU, *other]), ("cpu", other)):
+        project.train("--max-steps", 1, opts=[*SGD, *opts], tag=tag).ok()
+    project.assert_close_runs("second", "cpu", keys=LOSSES)
+
+
+def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
+    cfg = package.load_config(tiny)
+
+    def folder(objective):
+        return ipu_settings(cfg, FLOAT, objective).cache
+
+    folders = {folder(build_objective(cfg))}
+    for middle in (1.0, 1.00001):  # a repr would show neither
+        objective = build_objective(cfg)
+        objective.register_buffer("weights", torch.ones(5001), persistent=False)
+        objective.weights[2500] = middle
+        folders.add(folder(objective))
+    cfg.defrost()
+    cfg.AUG.NEW_KEY = 1
+    folders.add(folder(build_objective(cfg)))
+    assert len(folders) == 4 and all(folders)
+
+    class Own(type(objective)):
+        pass
+
+    assert folder(Own(objective.task)) == folder(build_objective(cfg, loss=torch.sub)) == ""
+    assert NOT_COMPILED_IN.issubset(KEYS)
+
+
+@pytest.mark.parametrize("version, split, ipus", [(21, "3,3", 4), (2, "2,2,2", 8)], ids=str)
+def test_a_run_finds_what_compile_only_built(poptorch, project, monkeypatch, version, split, ipus):
+    monkeypatch.setattr(poptorch._devices, "HARDWARE_VERSION", version)
+    opts = changed(IPU, {"IPU.LAYERS_PER_IPU": split, "IPU.GRADIENT_ACCUMULATION_STEPS": 6})
+    target = ["MODEL.NUM_CLASSES", 3, *(["IPU.VERSION", version] if version != 2 else [])]
+    swin("train", "--cfg", project.cfg, "--compile-only", "--opts", *opts, *target).ok()
+    project.train(opts=[*opts, "TRAIN.EPOCHS", 1, "TRAIN.BASE_LR", 1e-3]).ok()
+    assert {executor.seen_target for executor in poptorch.seen_executors} == {(version, ipus)}
+    assert [e.seen_cache_hit for e in poptorch.seen_executors] == [False, False, True, True]
+
+
+def test_compile_only_refuses_a_count_that_it_cannot_build_for(poptorch, project):
+    opts = changed(IPU, {"IPU.NUM_LOCALREPLICA": 3})
+    project.train("--compile-only", opts=opts).refused("IPU.NUM_LOCALREPLICA is 3", "power of two")
+
+
+@pytest.mark.parametrize("name", ["POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"])
+def test_the_emulator_is_accepted_and_named(poptorch, project, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    assert "emulator" in project.train("--max-steps", 1, opts=IPU).ok().out
+    project.train("--compile-only", opts=IPU).ok()
+    emulated, offline, _ = poptorch.seen_executors
+    assert (emulated.seen_target, emulated.seen_warnings) == (("model", 4), [])
+    assert offline.seen_target == (2, 4) and offline.seen_options["cache"]
 
 
 def test_eval_pads_the_last_batch_and_the_checkpoint_opens_anywhere(poptorch, project):
@@ -105,7 +216,12 @@ def test_options_and_half_precision(poptorch, project, tmp_path):
     training, inference = poptorch.seen_executors
     options = training.seen_options
     assert (options["replicas"], options["accumulation"], options["seed"]) == (2, 3, 5)
-    assert (options["memory"], options["cache"]) == ({"IPU0": 0.3, "IPU1": 0.3}, str(tmp_path))
+    assert options["memory"] == {"IPU0": 0.3, "IPU1": 0.3}
+    assert Path(options["cache"]).parent == tmp_path
+    assert (
+        options["defaultBufferingDepth"] == options["accumulateOuterFragmentSettings.schedule"] == 3
+    )
+    assert options["replicatedCollectivesSettings.mergeAllReduceCollectives"]
     assert options["partials"] == torch.half and options["optimizer_location"].seen_sharding
     assert options["stochastic_rounding"] and not inference.seen_options["stochastic_rounding"]
     fixed = training.seen_optimizer.seen_fixed

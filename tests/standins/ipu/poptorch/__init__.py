@@ -4,7 +4,7 @@ It has only real names with their real signatures, except for what begins with `
 tests read. It proves nothing about Poplar's compiler, memory, speed or rounding.
 """
 
-from . import optim
+from . import _devices, optim
 from ._executor import Error, PoplarExecutor, seen_executors, tracing
 from ._options import (
     AutoStage,
@@ -32,7 +32,7 @@ __version__ = "3.4.0+stand-in"
 
 
 def ipuHardwareIsAvailable(num_ipus=1):
-    return True
+    return not _devices.emulated({})
 
 
 def BeginBlock(layer_to_call, user_id=None, ipu_id=None):

@@ -3,9 +3,11 @@ import copy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import _devices, _updates
 from ._options import OutputMode, ReductionType
 
 seen_executors = []
+_executables = {}  # the cache on disk: (folder, hash) -> the program, with its constants
 
 
 class Error(Exception):
@@ -31,6 +33,11 @@ class _Tracing(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if any(word in operation.__name__ for word in self.REFUSED):
             raise Error(f"{operation} is not supported in forward")
+        name = operation.__name__.partition(".")[0]
+        only_max = name == "clamp_max" or (name == "clamp" and args[1] is None)
+        if only_max and args[0].data_ptr() in self.names:
+            # clampHandler asks the node of its input for its only output. A parameter's has many.
+            raise Error("outputs_.size() == 1 INTERNAL ASSERT FAILED")
         self.operations.append(operation.__name__)
         for value in args:
             if isinstance(value, torch.Tensor) and value.data_ptr() in self.names:
@@ -60,6 +67,7 @@ class PoplarExecutor:
                 raise Error("the model is wrapped already")
             model.state_dict = self._state_dict
             optimizer._read_from_device = self._read_optimizer
+            self._sent, self._described = None, None
             self.setOptimizer(optimizer)
         seen_executors.append(self)
 
@@ -83,6 +91,9 @@ class PoplarExecutor:
         ipus = [0, *tracing.blocks.values()]
         stages = 1 + sum(a != b for a, b in zip(ipus, ipus[1:]))
         reserved = (max(ipus) + 1) * options["replicas"]
+        numbers = {0, *(options["strategy"]._stage(*block) for block in tracing.blocks.items())}
+        if numbers != set(range(len(numbers))):
+            raise Error(f"pipeline stages are missing from {numbers}")
         if trains and options["accumulation"] < 2 * stages - 1:
             raise Error(f"{stages} stages need a gradientAccumulation of {2 * stages - 1}")
         if not trains and options["iterations"] < stages:
@@ -91,13 +102,46 @@ class PoplarExecutor:
             raise Error(f"{reserved} IPUs cannot be reserved")
         if trains and len(tracing.losses) != 1:
             raise Error("there must be exactly one final loss")
+        if _devices.emulated(options) and "offline" in options:
+            raise Error("useOfflineIpuTarget not supported for the IPU model")
+        self.seen_target = _devices.target(options, reserved)
+        self.seen_warnings = [
+            f"Type coerced from Long to Int for {name}"
+            for name, buffer in self._host.named_buffers()
+            if buffer.dtype == torch.int64
+        ]
+        self._use_cache()
         if trains:
-            twin = dict(zip(self._host.parameters(), self._device.parameters()))
-            groups = self.seen_optimizer.param_groups
-            groups = [{**group, "params": [twin[p] for p in group["params"]]} for group in groups]
-            self._optimizer = self.seen_optimizer._on_device(groups, 0.0)
+            self._lay_out_optimizer()
         if "offline" not in options:
             self.attachToDevice()
+
+    def _use_cache(self):
+        """PopART's hash has the operators, shapes, types and device, but no constant's value."""
+        folder, self.seen_cache_hit = self.seen_options.get("cache"), False
+        if folder and _devices.emulated(self.seen_options):
+            self.seen_warnings.append("enableExecutableCaching doesn't work with the IPU model")
+        elif folder:
+            weights = _signature(self._host.parameters())
+            key = folder, repr((self._operations, self._inputs, weights, self.seen_target))
+            self.seen_cache_hit = key in _executables
+            self._device = copy.deepcopy(_executables.setdefault(key, self._device))
+
+    def _lay_out_optimizer(self):
+        names = {weight: name for name, weight in self._host.named_parameters()}
+        optimizer, weights = self.seen_optimizer, dict(self._device.named_parameters())
+        self._groups = [{} for _ in optimizer.param_groups]
+        self._fixed = dict(optimizer.seen_fixed)
+        self._weights = [
+            (names[weight], weights[names[weight]], settings)
+            for group, settings in zip(optimizer.param_groups, self._groups)
+            for weight in group["params"]
+        ]
+        self._state = {
+            f"{kind}___{name}": torch.zeros(() if kind == "Step" else weight.shape, dtype=dtype)
+            for name, weight, _ in self._weights
+            for kind, dtype in optimizer._state_types.items()
+        }
 
     def _micro_batches(self, args):
         count = 1
@@ -128,7 +172,7 @@ class PoplarExecutor:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.rng_state[0])
             losses = self._train(self._micro_batches(args))
-            self._random = [int(torch.randint(2**31, ()))]
+            self._random = torch.randint(2**31, (1 + self.seen_target[1],)).tolist()
         self._host_is_stale = True
         return torch.stack(losses) if self.seen_options["output"] is OutputMode.All else losses[-1]
 
@@ -140,56 +184,62 @@ class PoplarExecutor:
     def _train(self, parts):
         per_update, losses = len(parts) // self.seen_options["iterations"], []
         share = 1 / per_update if self.seen_options["reduction"] is ReductionType.Mean else 1
-        limit = self.seen_optimizer.seen_fixed.get("max_grad_norm")
         for number, part in enumerate(parts, 1):
             losses.append(self._forward(part).detach())
             if tracing.operations != self._operations:
                 raise Error("forward took another path than the compiled one")
+            _updates.unguard_norms(tracing.losses[0])
             (tracing.losses[0] * share).backward()
             if number % per_update == 0:
-                if limit is not None:
-                    torch.nn.utils.clip_grad_norm_(self._device.parameters(), limit)
-                self.seen_rates.append(max(group["lr"] for group in self._optimizer.param_groups))
-                self._optimizer.step()
-                self._optimizer.zero_grad()
-                for host, device in zip(self._host.parameters(), self._device.parameters()):
-                    device.data.copy_(device.data.to(host.dtype))
+                self._update()
         return losses
+
+    @torch.no_grad()
+    def _update(self):
+        self.seen_rates.append(max(group["lr"] for group in self._groups))
+        state = {name: value.float() for name, value in self._state.items()}
+        self.seen_optimizer._update(self._weights, state, self._fixed)
+        for name, value in state.items():
+            self._state[name].copy_(value)
+        for host, device in zip(self._host.parameters(), self._device.parameters()):
+            device.copy_(device.to(host.dtype))
+        self._device.zero_grad()
 
     def setOptimizer(self, optimizer):
         described = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-        if described != getattr(self, "_described", None):  # else nothing is sent
+        if described != self._described:  # else nothing is sent
             self._described = self._sent = described
 
     def _take_sent(self):
-        for group, sent in zip(self._optimizer.param_groups, self._sent):
+        if self._sent:
+            self._fixed.update(self.seen_optimizer.seen_fixed)
+        for group, sent in zip(self._groups, self._sent):
             group.update(sent)
         self._sent = []
 
+    def _parameters(self):
+        """The streams of hyper-parameters, each with where the device keeps it."""
+        half = next(self._host.parameters()).dtype == torch.half
+        yield "lossScaling_FLOAT16" if half else "lossScaling_FLOAT", self._fixed, "loss_scaling"
+        for number, group in enumerate(self._groups):
+            yield f"lr___{number}", group, "lr"
+
     def _read_optimizer(self):
         if self._attached:
-            packed = copy.deepcopy(self._optimizer.state_dict())
-            state = {
-                f"{key}___{n}": v for n, own in packed["state"].items() for key, v in own.items()
+            self.seen_optimizer._saved = {
+                "ipu_state": copy.deepcopy(self._state),
+                "ipu_param": {name: torch.tensor(at[key]) for name, at, key in self._parameters()},
             }
-            rates = {
-                f"lr___{n}": torch.tensor(g["lr"]) for n, g in enumerate(packed["param_groups"])
-            }
-            state = {name: value for name, value in state.items() if value is not None}
-            self.seen_optimizer._saved = {"ipu_state": state, "ipu_param": rates}
 
     def _write_optimizer(self):
-        """The saved learning rate wins, which is the less convenient of two possibilities."""
+        """The saved hyper-parameters win, which is the less convenient of two possibilities."""
         self._take_sent()
-        saved, packed = self.seen_optimizer._saved, self._optimizer.state_dict()
+        saved = self.seen_optimizer._saved
         if saved["ipu_state"] is not None:
-            packed["state"] = {}
-            for name, value in saved["ipu_state"].items():
-                key, number = name.split("___")
-                packed["state"].setdefault(int(number), {})[key] = value.clone()
-            for group, rate in zip(packed["param_groups"], saved["ipu_param"].values()):
-                group["lr"] = float(rate)
-            self._optimizer.load_state_dict(packed)
+            for name, value in self._state.items():
+                value.copy_(_updates.read_from_address(saved["ipu_state"][name], value))
+            for name, at, key in self._parameters():
+                at[key] = float(saved["ipu_param"].get(name, at[key]))
 
     @property
     def rng_state(self):
@@ -199,6 +249,8 @@ class PoplarExecutor:
     @rng_state.setter
     def rng_state(self, state):
         assert self._device is not None, "rng_state needs a compiled model"
+        if len(state) not in (1, 1 + self.seen_target[1]):  # the seed, then each IPU's state
+            raise Error(f"Devicex::setRngStateValue received rngState of size {len(state) - 1}")
         self._random = list(state)
 
     def isAttachedToDevice(self):

@@ -10,7 +10,10 @@ MeanReductionStrategy = enum.Enum("MeanReductionStrategy", "Running Post PostAnd
 
 class PipelinedExecution:
     def __init__(self, *args):
-        assert args == (AutoStage.SameAsIpu,), "the stand-in knows no other staging"
+        self._names = None if args == (AutoStage.SameAsIpu,) else args
+
+    def _stage(self, user_id, ipu_id):
+        return ipu_id if self._names is None else self._names.index(user_id)
 
 
 class TensorLocationSettings:
@@ -63,11 +66,33 @@ class _TensorLocations(_Section):
         return self._set("optimizer_location", location, TensorLocationSettings)
 
 
+class _Popart(_Section):
+    """The real one checks its keys only as it compiles. These are some of SessionOptions.cpp's."""
+
+    _KEYS = (
+        ("accumulateOuterFragmentSettings.schedule", int),
+        ("defaultBufferingDepth", int),
+        ("replicatedCollectivesSettings.mergeAllReduceCollectives", bool),
+        ("replicatedCollectivesSettings.prepareScheduleForMergingCollectives", bool),
+        ("scheduleNonWeightUpdateGradientConsumersEarly", bool),
+        ("subgraphCopyingStrategy", int),
+    )
+
+    def set(self, key, value):
+        assert (key, type(value)) in self._KEYS, f"Unknown {type(value).__name__} option {key}"
+        return self._set(key, value, int)
+
+    def setPatterns(self, patterns, level=2):
+        return self._set("patterns", patterns, dict)
+
+
 class Options(_Section):
     def __init__(self):
         counts = dict.fromkeys(("replicas", "iterations", "accumulation"), 1)
         modes = {"reduction": ReductionType.Mean, "output": OutputMode.Default}
-        super().__init__({"frozen": False, **counts, **modes})
+        strategy = PipelinedExecution(AutoStage.SameAsIpu)
+        super().__init__({"frozen": False, "strategy": strategy, **counts, **modes})
+        self._Popart = _Popart(self.seen_values)
         self.Training = _Training(self.seen_values)
         self.Precision = _Precision(self.seen_values)
         self.TensorLocations = _TensorLocations(self.seen_values)
@@ -97,6 +122,9 @@ class Options(_Section):
 
     def outputMode(self, output_mode, output_return_period=None):
         return self._set("output", output_mode, OutputMode)
+
+    def useIpuModel(self, use_model):
+        return self._set("use_model", use_model, bool)
 
     def useOfflineIpuTarget(self, ipu_version=2):
         return self._set("offline", ipu_version, int)

@@ -2,6 +2,8 @@
 
 import torch
 
+from . import _updates
+
 
 class Optimizer(torch.optim.Optimizer):
     def _describe(self, params, per_group, **fixed):
@@ -49,8 +51,9 @@ class SGD(Optimizer):
             accum_type=accum_type,
             max_grad_norm=max_grad_norm,
         )
+        self._state_types = {"Accl1": velocity_accum_type}
 
-    _on_device = torch.optim.SGD
+    _update = staticmethod(_updates.sgd)
 
 
 class AdamW(Optimizer):
@@ -70,21 +73,29 @@ class AdamW(Optimizer):
             first_order_momentum_accum_type=first_order_momentum_accum_type,
             max_grad_norm=max_grad_norm,
         )
+        self._state_types = _adam_types(
+            first_order_momentum_accum_type, second_order_momentum_accum_type
+        )
 
-    _on_device = torch.optim.AdamW
+    _update = staticmethod(_updates.adam)
 
 
 class LAMB(Optimizer):
     def __init__(
         self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01,
-        bias_correction=True, loss_scaling=1.0, max_weight_norm=None, accum_type=None,
+        bias_correction=True, loss_scaling=1.0, max_weight_norm=65500.0, accum_type=None,
         first_order_momentum_accum_type=None, second_order_momentum_accum_type=None,
     ):  # fmt: skip
         per_group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        per_group["max_weight_norm"] = max_weight_norm
+        assert bias_correction
         self._describe(params, per_group, loss_scaling=loss_scaling, accum_type=accum_type)
+        self._state_types = _adam_types(
+            first_order_momentum_accum_type, second_order_momentum_accum_type
+        )
 
-    @staticmethod
-    def _on_device(groups, lr):
-        from timm.optim import Lamb
+    _update = staticmethod(_updates.adam)
 
-        return Lamb(groups, lr, max_grad_norm=None)
+
+def _adam_types(first, second):
+    return {"Accl1": first, "Accl2": second, "Step": torch.float32}
