@@ -150,8 +150,11 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
     if optimizer not in can.optimizers:
         offered = ", ".join(can.optimizers)
         yield f"TRAIN.OPTIMIZER.NAME is {optimizer}; the {device} has only {offered}."
-    if can.whole_programs and optimizer == "lamb" and cfg.TRAIN.CLIP_GRAD:
-        yield f"TRAIN.CLIP_GRAD is {cfg.TRAIN.CLIP_GRAD}, but the IPU's LAMB cannot clip; use 0."
+    elif cfg.TRAIN.CLIP_GRAD and optimizer not in can.clipping:
+        yield (
+            f"TRAIN.CLIP_GRAD is {cfg.TRAIN.CLIP_GRAD}, but the {device} cannot clip the gradients "
+            f"of {optimizer}; use 0, or TRAIN.OPTIMIZER.NAME {' or '.join(can.clipping)}."
+        )
     if can.static_shapes and cfg.MODEL.DROP.TYPE == "layer_dropout":
         yield (
             f"MODEL.DROP.TYPE is layer_dropout, whose shapes vary, and the {device} needs fixed "

@@ -158,6 +158,7 @@ KEYS: dict[str, Key] = {
     "IPU.AMP": Key(0.12, number(0, 1, above=True), "Available memory proportion: each IPU's share for temporaries.", FREE),
     "IPU.STOCHASTIC_ROUNDING": Key(True, flag, "Round half-precision results stochastically in training.", FREE),
     "IPU.PARTIALS": Key("auto", one_of("auto", "float", "half"), "Type of partial sums in matrix products. `auto`: that of the weights.", FREE),
+    "IPU.VERSION": Key(2, integer(1, 99), "What `--compile-only` builds for: 2 for Mk2 and Bow, 21 for the C600.", FREE),
     "IPU.EXECUTABLE_CACHE": Key("auto", text, "Folder for compiled executables. `auto`: in the user's cache folder. Empty: none.", FREE),
 }
 

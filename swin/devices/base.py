@@ -58,6 +58,10 @@ class Device:
         """Why this very chip cannot do a precision that its kind can."""
         return None
 
+    def approximations(self) -> dict[str, float]:
+        """Where it cannot be made to compute as torch does, with the error that each may cause."""
+        return {}
+
     def emulates(self, precision: Precision) -> bool:
         return False
 

@@ -19,6 +19,8 @@ OPTS = [
     "colour",
     "AUG.AUTO_AUGMENT",
     "none",
+    "TRAIN.CLIP_GRAD",
+    0,
     "TRAIN.EPOCHS",
     4,
 ]
