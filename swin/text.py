@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
+import io
+import itertools
 import re
 from pathlib import Path
-from typing import TextIO
+from typing import IO, Iterator, TextIO
+
+import charset_normalizer
 
 from swin.errors import InputError
 
+# Among all code pages, a few class names are too little to go by: `niño` comes back as `nińo`.
+_DETECTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if start[1:2] == b"\0" or start[:1] == b"\0":
-            return "utf-16-le" if start[0] else "utf-16-be"
+@contextlib.contextmanager
+def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
+    """With any line ending. An empty `encoding` is detected. No byte is ever replaced."""
+    if not encoding:
+        words = iter(lambda: file.read(4), b"")  # so that the sample ends between two characters
+        sample = file.read(_SAMPLE_BYTES)
+        sample += b"".join(itertools.takewhile(lambda word: not word.isascii(), words))
+        found = charset_normalizer.from_bytes(sample, cp_isolation=_DETECTED).best()
+        if found is None:
+            raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
+        encoding = found.encoding
         file.seek(0)
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            for block in iter(lambda: file.read(2**20), b""):
-                decoder.decode(block)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
-
-
-def open_text(path: Path) -> TextIO:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark, or else Windows-1252; any line ending."""
     try:
-        return path.open(encoding=_encoding_of(path), errors="replace")
+        yield io.TextIOWrapper(file, "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding)
+    except UnicodeError:
+        raise InputError(f"{name} is not text in the encoding {encoding}. {remedy}") from None
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open("rb") as file, decoded(file, path, "", "Save it as UTF-8.") as text:
+            yield text
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 

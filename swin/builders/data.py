@@ -4,24 +4,42 @@ from __future__ import annotations
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Mapping
 
+import numpy as np
 from yacs.config import CfgNode
 
 from swin.config import origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
-from swin.data import builtin
+from swin.data import builtin, leftovers, sides
 from swin.data.datasets import read_dataset
-from swin.data.discover import TEST, TRAIN, VAL, DataFolder, check_apart, find_validation
-from swin.data.overlap import training_marks, warn_of_training_images
-from swin.data.split import Split, look_alikes
+from swin.data.description import Description
+from swin.data.discover import TRAIN, DataFolder, is_table
+from swin.data.overlap import check_apart, training_marks, warn_of_training_images
+from swin.data.split import Split, look_alikes, unlabelled_split
 from swin.errors import InputError, some_of
+
+__all__ = [
+    "Data",
+    "check_unseen",
+    "evaluation_data",
+    "image_column",
+    "is_table",
+    "listed_images",
+    "names_no_data",
+    "training_data",
+]
 
 log = logging.getLogger(__name__)
 
 _PATH = "DATA.DATA_PATH"
+_TABLE_KEYS = ("LABEL_COLUMNS", "SPLIT_COLUMN", "GROUP_COLUMN")
+_DESCRIBING_KEYS = (
+    *("TRAIN", "VAL", "IMAGE_DIRS", "IMAGE_COLUMN", "LABEL_SEPARATOR", "VAL_VALUE", "ENCODING"),
+    *_TABLE_KEYS,
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,8 @@ class Data:
     train: Split
     val: Split
     identity: dict[str, Any]  # by which a checkpoint knows this data again
+    notes: dict[str, str] = field(default_factory=dict)  # for the run's summary
+    ignored: list[dict[str, Any]] = field(default_factory=list)
 
 
 def names_no_data(cfg: CfgNode) -> bool:
@@ -48,90 +68,183 @@ def _data_path(cfg: CfgNode) -> Path | None:
     return None
 
 
-def training_data(cfg: CfgNode, data: Any = None, val_data: Any = None) -> tuple[CfgNode, Data]:
+def _describe(
+    cfg: CfgNode, targets: str, checkpoint: Mapping[str, Any] | None, path: Path | None
+) -> Description:
+    keys = {key.lower(): cfg.DATA[key] for key in _DESCRIBING_KEYS}
+    separator = keys["label_separator"]
+    keys["label_separator"] = {"space": " ", "tab": "\t"}.get(separator, separator)
+    if keys["val_value"] and not keys["split_column"]:
+        raise InputError("DATA.VAL_VALUE is set, so DATA.SPLIT_COLUMN must name its column.")
+    said = Description("class" if targets == "class or none" else targets, **keys)
+    if not checkpoint:
+        return said
+    said = replace(said, known_classes=frozenset(checkpoint.get("classes") or ()))
+    before = checkpoint.get("config", {}).get("DATA", {})
+    if path and before.get("DATA_PATH") and path.resolve() == Path(before["DATA_PATH"]).resolve():
+        return replace(said, finds_split_column=not checkpoint.get("run", {}).get("held_out"))
+    same = [key.lower() for key in _DESCRIBING_KEYS if cfg.DATA[key] == before.get(key)]
+    return replace(said, inherited=frozenset(same))
+
+
+def training_data(
+    cfg: CfgNode,
+    data: Any = None,
+    val_data: Any = None,
+    targets: str = "class",
+    stored: Mapping[str, Any] | None = None,
+) -> tuple[CfgNode, Data]:
     """Also returns the config with the data's place and number of classes.
 
     `data` is a user's Dataset, in the place of the data path. `val_data` is one too, or a path.
+    `stored` is the checkpoint that is being resumed, whose order of images and classes is kept.
     """
     path, dataset = _data_path(cfg) if data is None else None, cfg.DATA.DATASET
+    said, folder = _describe(cfg, targets, stored, path), None
     val: Split | None
     if data is not None:
-        whole, val, dataset = read_dataset(data), None, "imagenet"
+        whole, val, dataset = read_dataset(data, targets), None, "imagenet"
     elif dataset == "synthetic":
         if path:
             raise InputError(
                 f"DATA.DATASET is synthetic, which reads nothing from {path}; keep one."
             )
-        whole, val = _synthetic(cfg, True), _synthetic(cfg, False)
+        whole, val = (_synthetic(cfg, training, targets) for training in (True, False))
     elif path is None or (dataset == "fashion_mnist" and builtin.idx_folder(path)):
-        idx = (path and builtin.idx_folder(path)) or builtin.SAMPLE
-        whole, val = builtin.fashion(idx, True), builtin.fashion(idx, False)
+        whole, val = (_fashion(path, training, targets) for training in (True, False))
     else:
         if dataset == "fashion_mnist":
             log.warning(
                 f"{path} holds no Fashion-MNIST idx files, so it is read as labelled images."
             )
             dataset = "imagenet"
-        whole, val = _labelled_images(cfg, path)
+        if builtin.idx_folder(path):
+            raise InputError(f"{path} holds idx files. Read them with DATA.DATASET fashion_mnist.")
+        folder = DataFolder(path, cfg.DATA.ZIP_MODE, said)
+        whole, val = sides.training_and_validation(folder, targets, finds_val=val_data is None)
+        _check_keys_are_used(cfg, said, whole)
+        whole = _as_stored(whole, stored) or _settled(cfg, whole).in_standard_order()
     if val_data is not None:
-        val = _given_validation(val_data).matched_to(whole.classes, "the training data")
+        val = _given_validation(val_data, said, targets)
+    if val is not None and (folder or val_data is not None):
+        val = val.matched_to(whole.classes, "the training data")
         check_apart(whole, val)
+    if folder:
+        leftovers.report(folder, [whole] if val is None else [whole, val])
 
     train, held_out = whole, val is None
     if val is None:
-        train, val = whole.hold_out(cfg.DATA.VAL_SHARE, cfg.SEED)
-        log.info(
-            f"{whole.source} has no validation split, so {len(val):,} of its {len(whole):,} images "
-            f"are held out (DATA.VAL_SHARE {cfg.DATA.VAL_SHARE:g} of each class, by SEED)."
-        )
-        if lone := sorted(set(train.labels.tolist()) - set(val.labels.tolist())):
-            names = some_of([train.classes[label] for label in lone])
-            log.warning(f"These classes have one image, and so none for validation: {names}.")
-    _check_classes(cfg, train)
+        train, val = _hold_out(cfg, whole)
+        if folder and folder.hold_out_warning:
+            log.warning(folder.hold_out_warning)
     identity: dict[str, Any] = {"data": whole.fingerprint(), "validation": val.fingerprint()}
     identity["held_out"] = held_out
     identity["training_marks"] = training_marks(train)
-    found_out: dict[str, Any] = {"DATA.DATASET": dataset, "MODEL.NUM_CLASSES": len(train.classes)}
+    found_out: dict[str, Any] = {"DATA.DATASET": dataset}
+    if train.classes:
+        _check_classes(cfg, train)
+        found_out["MODEL.NUM_CLASSES"] = len(train.classes)
     if path or data is not None:
         found_out[_PATH] = str(path or "")
-    return with_overrides(cfg, found_out, "the data"), Data(train, val, identity)
+    notes = {"training images": train.source, "validation images": val.source}
+    if note := _encoding_note(said, train):
+        notes["encoding"] = note
+    settled = with_overrides(cfg, found_out, "the data")
+    return settled, Data(train, val, identity, notes, said.findings.ignored)
 
 
-def _given_validation(data: Any) -> Split:
-    if not isinstance(data, (str, os.PathLike)):
-        return read_dataset(data)
-    folder = DataFolder(Path(os.path.abspath(os.path.expanduser(data))))
-    return find_validation(folder) or folder.whole()
+def _check_keys_are_used(cfg: CfgNode, said: Description, train: Split) -> None:
+    unused = [f"DATA.{key}" for key in _TABLE_KEYS if cfg.DATA[key]]
+    if unused and not any(train.source.startswith(table) for table in said.findings.tables):
+        raise InputError(
+            f"{unused[0]} is set, but {train.source} is not a table. Name one with DATA.TRAIN."
+        )
 
 
-def _synthetic(cfg: CfgNode, training: bool) -> Split:
-    return builtin.synthetic(cfg.DATA.SYNTHETIC_IMAGES, cfg.MODEL.NUM_CLASSES, cfg.SEED, training)
+def _encoding_note(said: Description, split: Split) -> str:
+    read = ", ".join(f"{name} as {code}" for name, code in said.findings.encodings.items())
+    names = some_of(sorted(split.classes, key=str.isascii), 3)
+    return read and f"{read}, which gives {names}. If that is wrong, set DATA.ENCODING."
 
 
-def _labelled_images(cfg: CfgNode, path: Path) -> tuple[Split, Split | None]:
-    if builtin.idx_folder(path):
-        raise InputError(f"{path} holds idx files. Read them with DATA.DATASET fashion_mnist.")
-    folder = DataFolder(path, cfg.DATA.ZIP_MODE)
-    train = folder.find(TRAIN)
-    if train is None:
-        if folder.has(VAL) or folder.has(TEST):
-            raise InputError(
-                f"{path} has a validation split but no train/, train.csv or train.zip."
-            )
-        return folder.whole(), None
-    if cfg.DATA.DATASET == "imagenet22K" and train.numbered:  # some of its numbers have no image
+def _settled(cfg: CfgNode, train: Split) -> Split:
+    """How many outputs numbered classes get."""
+    if not (train.numbered and train.labels.ndim == 1):
+        return train
+    if cfg.DATA.DATASET == "imagenet22K":  # some of its numbers have no image
         unused = map(str, range(len(train.classes), cfg.MODEL.NUM_CLASSES))
-        train = replace(train, classes=[*train.classes, *unused])
-    val = find_validation(folder)
-    if val is not None:
-        val = val.matched_to(train.classes, "the training data")
-        check_apart(train, val)
+        return replace(train, classes=[*train.classes, *unused])
+    counts = np.bincount(train.labels, minlength=len(train.classes))
+    used = np.count_nonzero(counts)
+    if used == len(counts) or any(train.classes[n] != str(n) for n in np.flatnonzero(counts == 0)):
+        return train
+    wanted = cfg.MODEL.NUM_CLASSES if origin_of(cfg, "MODEL.NUM_CLASSES") else None
+    if used < 2 or wanted == used or (len(counts) > 2 * used + 10 and wanted != len(counts)):
+        log.info(f"{train.source}: its {used:,} numbers are taken as names, in ascending order.")
+        return train.without_unused_classes()
+    log.info(f"{train.source}: the number n is output n, so {len(counts) - used:,} have no image.")
+    return train
+
+
+def _as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
+    """The data in the order that trained `checkpoint`, or None if it is other data."""
+    if not (checkpoint and "data" in checkpoint.get("run", {})):
+        return None
+    try:
+        whole = whole.matched_to(checkpoint.get("classes") or (), "the checkpoint")
+    except InputError:
+        return None
+    # Earlier versions kept the order of the table or the archive.
+    if whole.fingerprint() != checkpoint["run"]["data"]:
+        whole = whole.in_standard_order()
+    return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
+
+
+def _hold_out(cfg: CfgNode, whole: Split) -> tuple[Split, Split]:
+    train, val = whole.hold_out(cfg.DATA.VAL_SHARE, cfg.SEED)
+    has_classes = whole.labels.ndim == 1 and whole.classes
+    share = f"DATA.VAL_SHARE {cfg.DATA.VAL_SHARE:g}{' of each class' if has_classes else ''}"
+    groups = "" if whole.groups is None else f", in whole groups of {cfg.DATA.GROUP_COLUMN!r}"
+    log.info(
+        f"{whole.source} has no validation split, so {len(val):,} of its {len(whole):,} images "
+        f"are held out ({share}{groups}, by SEED)."
+    )
+    if has_classes and len(lone := np.setdiff1d(train.labels, val.labels)):
+        names = some_of([train.classes[label] for label in lone])
+        unit = "image" if whole.groups is None else "group"
+        log.warning(f"These classes have one {unit}, and so none for validation: {names}.")
     return train, val
+
+
+def _given_validation(data: Any, said: Description, targets: str) -> Split:
+    if not isinstance(data, (str, os.PathLike)):
+        return read_dataset(data, targets)
+    inherited = frozenset(key.lower() for key in _DESCRIBING_KEYS)
+    said = replace(said, train="", val="", inherited=inherited)
+    folder = DataFolder(Path(os.path.abspath(os.path.expanduser(data))), said=said)
+    return sides.validation(folder, targets) or sides.training(folder, targets)
+
+
+def _synthetic(cfg: CfgNode, training: bool, targets: str) -> Split:
+    classes = cfg.MODEL.NUM_CLASSES
+    split = builtin.synthetic(cfg.DATA.SYNTHETIC_IMAGES, max(classes, 1), cfg.SEED, training)
+    return _built_in(split, targets)
+
+
+def _fashion(path: Path | None, training: bool, targets: str) -> Split:
+    folder = (path and builtin.idx_folder(path)) or builtin.SAMPLE
+    return _built_in(builtin.fashion(folder, training), targets)
+
+
+def _built_in(split: Split, targets: str) -> Split:
+    if targets == "none":
+        return unlabelled_split(split.source, split.store, len(split))
+    return split.one_hot() if targets in ("tags", "numbers") else split
 
 
 def _check_classes(cfg: CfgNode, train: Split) -> None:
     count, origin = len(train.classes), origin_of(cfg, "MODEL.NUM_CLASSES")
-    if count < 2:
+    if count < 2 and train.labels.ndim == 1:
         raise InputError(
             f"{train.source} has only the class {some_of(train.classes)}; training needs two or "
             "more. Give the folder that holds a folder for each class."
@@ -145,42 +258,85 @@ def _check_classes(cfg: CfgNode, train: Split) -> None:
         )
 
 
-def evaluation_data(cfg: CfgNode, checkpoint: Mapping[str, Any] | None, data: Any = None) -> Split:
+def evaluation_data(
+    cfg: CfgNode,
+    checkpoint: Mapping[str, Any] | None,
+    data: Any = None,
+    targets: str = "class",
+    split: str = "val",
+) -> Split:
     """`checkpoint` is one of ours, which knows what it was trained on. `data` is a Dataset."""
-    run, stored = (checkpoint.get("run", {}), checkpoint["config"]) if checkpoint else ({}, {})
+    training = split == "train"
     if data is not None:
-        whole = read_dataset(data)
-        return _held_out_part(whole, run, stored) or whole
+        whole = read_dataset(data, targets)
+        return _side_of_hold_out(whole, checkpoint, training) or whole
     path = _data_path(cfg)
     if path is None and cfg.DATA.DATASET == "synthetic":
-        return _synthetic(cfg, False)
+        return _synthetic(cfg, training, targets)
     if path is None or builtin.idx_folder(path):
-        return builtin.fashion((path and builtin.idx_folder(path)) or builtin.SAMPLE, False)
-    folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, _PATH) != COMMAND_LINE)
-    if (val := find_validation(folder)) is not None:
-        return val
+        return _fashion(path, training, targets)
+    said = _describe(cfg, targets, checkpoint, path)
+    folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, _PATH) != COMMAND_LINE, said)
+    found = _evaluated(folder, checkpoint, targets, training)
+    if note := _encoding_note(said, found):
+        log.info(f"Read {note}")
+    return found
 
-    whole = folder.find(TRAIN) or folder.whole()
-    if held_out := _held_out_part(whole, run, stored):
-        return held_out
-    if run.get("held_out") and path.resolve() == Path(stored["DATA"]["DATA_PATH"]).resolve():
+
+def _evaluated(
+    folder: DataFolder, checkpoint: Mapping[str, Any] | None, targets: str, training: bool
+) -> Split:
+    path, known = folder.path, sorted(folder.said.known_classes)
+    if not training and (val := sides.validation(folder, targets, known)) is not None:
+        return val
+    whole = sides.training(folder, targets)
+    if whole.sides is not None:
+        return sides.divided(whole)[0 if training else 1]
+    if part := _side_of_hold_out(whole, checkpoint, training):
+        return part
+    if checkpoint and checkpoint.get("run", {}).get("held_out"):
+        if path.resolve() == Path(checkpoint["config"]["DATA"]["DATA_PATH"]).resolve():
+            raise InputError(
+                f"{path} has changed since training, so its held-out images cannot be told from "
+                "the training images. Pass --data-path with images that the model has not seen."
+            )
+    if not training and folder.has(TRAIN) and not folder.is_whole:
         raise InputError(
-            f"{path} has changed since training, so its held-out images cannot be told from the "
-            "training images. Pass --data-path with images that the model has not seen."
-        )
-    if folder.has(TRAIN):
-        raise InputError(
-            f"{path} has a training split but no val/, val.csv or val.zip. "
+            f"{path} has a training split but no val/, val.csv or val.zip. Name one with DATA.VAL. "
             f"To score the training images, pass --data-path {whole.source}."
         )
     return whole
 
 
-def _held_out_part(whole: Split, run: Mapping[str, Any], stored: Mapping[str, Any]) -> Split | None:
-    if not run.get("held_out") or whole.fingerprint() != run["data"]:
+def _side_of_hold_out(
+    whole: Split, checkpoint: Mapping[str, Any] | None, training: bool
+) -> Split | None:
+    if not (checkpoint and checkpoint.get("run", {}).get("held_out")):
         return None
-    log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
-    return whole.hold_out(stored["DATA"]["VAL_SHARE"], stored["SEED"])[1]
+    if (same := _as_stored(whole, checkpoint)) is None:
+        return None
+    if not training:
+        log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
+    stored = checkpoint["config"]
+    return same.hold_out(stored["DATA"]["VAL_SHARE"], stored["SEED"])[0 if training else 1]
+
+
+def listed_images(cfg: CfgNode, table: Path) -> list[tuple[str, str]]:
+    """Each row's id as written, and its file's path, in the table's order."""
+    return sides.listed_images(_table_folder(cfg, table))[1]
+
+
+def image_column(cfg: CfgNode, table: Path) -> str:
+    """The title of the column that `listed_images` reads; `path` if the table has no header."""
+    return sides.listed_images(_table_folder(cfg, table))[0]
+
+
+def _table_folder(cfg: CfgNode, table: Path) -> DataFolder:
+    """Keys that a checkpoint brings were set for its training table, and hold where they fit."""
+    typed = {key for key in _DESCRIBING_KEYS if origin_of(cfg, f"DATA.{key}") == COMMAND_LINE}
+    inherited = frozenset(key.lower() for key in _DESCRIBING_KEYS if key not in typed)
+    said = replace(_describe(cfg, "none", None, None), inherited=inherited)
+    return DataFolder(Path(os.path.abspath(table)), said=said)
 
 
 def check_unseen(split: Split, checkpoint: Mapping[str, Any] | None, name: str) -> None:

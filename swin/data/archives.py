@@ -1,119 +1,114 @@
-"""Indexes of zip files and of tar shards in WebDataset's layout."""
+"""The index of a zip or tar file."""
 
 from __future__ import annotations
 
-import json
+import contextlib
+import functools
 import posixpath
 import tarfile
 import zipfile
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import IO
 
-from swin.data.folders import has_image_name, is_junk
-from swin.data.lists import read_rows
-from swin.data.split import NamedLabels, NumberedLabels, Split
-from swin.data.stores import TarMembers, ZipMembers
+from swin.data import stores
+from swin.data.filenames import is_junk
+from swin.data.stores import Container, Member
 from swin.errors import InputError
 
-_MAX_LABEL_BYTES = 2**20
+_ZIP_KINDS = {zipfile.ZIP_STORED: stores.STORED, zipfile.ZIP_DEFLATED: stores.DEFLATED}
+_ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
+_LARGEST_RECORD = 2**20
+_DEEPEST = 100
 
 
-def _is_content(member: str) -> bool:
-    return not any(is_junk(part) for part in member.split("/") if part != ".")
-
-
-def _folder_of(member: str, archive: Path) -> str:
-    folder = posixpath.basename(posixpath.dirname(member))
-    if folder in ("", ".", archive.stem):
-        beside = f"{archive.stem}_map.txt" if archive.suffix == ".zip" else "a .cls file"
-        raise InputError(
-            f"{archive}: {member!r} has no label. It needs {beside} beside it, or a class folder."
-        )
-    return folder
-
-
-def read_zip(archive: Path, label_map: Path | None, names: Sequence[str]) -> Split:
-    """With Microsoft's map of `path<tab>number`, or else with class folders inside."""
-    try:
-        with zipfile.ZipFile(archive) as opened:
-            members = {info.filename.replace("\\", "/"): info for info in opened.infolist()}
-    except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
-        raise InputError(f"{archive} is not a whole zip file ({error}). Copy it again.") from None
-    store = ZipMembers(archive)
-
-    def add(name: str) -> None:
-        info = members.get(name) or members.get(f"{archive.stem}/{name}")
-        if info is None:
-            store.add(name, store.MISSING, 0, False, 0)
-        elif (
-            info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and ~info.flag_bits & 1
-        ):
-            deflated = info.compress_type == zipfile.ZIP_DEFLATED
-            store.add(name, info.header_offset, info.compress_size, deflated, info.CRC)
-        else:
+class Archive:
+    def __init__(self, path: Path, encoding: str = "") -> None:
+        self.members: dict[str, Member] = {}  # by path, without junk
+        self.spelling: dict[str, str] = {}  # where the archive has another, such as `./a.jpg`
+        self.is_zip = path.suffix.lower() == ".zip"
+        try:
+            self.file = Container(path)
+            with self.file.open() as file:
+                if self.is_zip:
+                    self._index_zip(file, encoding)
+                else:
+                    self._index_tar(file)
+        except InputError:
+            raise
+        except Exception as error:  # both libraries raise almost anything on a damaged header
+            reason = str(error) or type(error).__name__
             raise InputError(
-                f"{archive}: {name!r} is encrypted or compressed in a way that we cannot read. "
-                "Pack it again with `zip -0 -r`."
-            )
+                f"{path} is not a whole zip file ({reason}). Copy it again."
+                if self.is_zip
+                else f"{path} is not a whole, uncompressed tar file ({reason}). Copy it again, "
+                "or decompress it: members are read by their place in the file."
+            ) from None
 
-    if label_map:
-        numbered, where = NumberedLabels(names), str(label_map)
-        for name, number in read_rows(label_map, archive.parent):
-            add(name.lstrip("/"))
-            numbered.append(number, name, where)
-        return numbered.split(str(archive), store)
-    named = NamedLabels()
-    for name in sorted(members):
-        if has_image_name(name) and _is_content(name):
-            add(name)
-            named.append(_folder_of(name, archive))
-    return named.split(str(archive), store)
+    @functools.cached_property
+    def folders(self) -> dict[str, tuple[set[str], list[str]]]:
+        """Path -> the names of its folders and of its files."""
+        found: dict[str, tuple[set[str], list[str]]] = {"": (set(), [])}
+        for path in self.members:
+            folder, _, name = path.rpartition("/")
+            is_new = folder not in found
+            found.setdefault(folder, (set(), []))[1].append(name)
+            while is_new and folder:
+                folder, _, name = folder.rpartition("/")
+                found.setdefault(folder, (set(), []))[0].add(name)
+        return found
+
+    def _add(self, name: str, member: Member) -> None:
+        path = _plain(name)
+        *folders, file = path.split("/")
+        if len(folders) > _DEEPEST or not 0 <= min(member) <= max(member) < 2**63:
+            raise ValueError(f"the entry of {name[:80]!r} is impossible")
+        if file and not (is_junk(file) or any(is_junk(part, folder=True) for part in folders)):
+            self.members[path] = member
+            if path != name:
+                self.spelling[path] = name
+
+    def _index_zip(self, file: IO[bytes], encoding: str) -> None:
+        with zipfile.ZipFile(file) as opened:
+            for info in opened.infolist():
+                name = info.filename
+                if not info.flag_bits & _UTF8:  # many tools write UTF-8 and do not say so
+                    with contextlib.suppress(UnicodeError):
+                        name = name.encode("cp437").decode(encoding or "utf-8")
+                kind = _ZIP_KINDS.get(info.compress_type, stores.UNSUPPORTED)
+                if info.flag_bits & _ENCRYPTED:
+                    kind = stores.UNSUPPORTED
+                if not name.endswith(("/", "\\")):
+                    member = Member(kind, info.header_offset, info.compress_size, info.CRC)
+                    self._add(name.replace("\\", "/"), member)
+
+    def _index_tar(self, file: IO[bytes]) -> None:
+        links = {}
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as opened:
+            for info in opened:
+                if opened.offset <= info.offset or info.size < 0:  # tarfile would go round for ever
+                    raise tarfile.ReadError("a member has a negative size")
+                if info.isfile():
+                    kind = stores.UNSUPPORTED if info.issparse() else stores.IN_TAR
+                    self._add(info.name, Member(kind, info.offset_data, info.size))
+                elif info.islnk() or info.issym():
+                    start = posixpath.dirname(info.name) if info.issym() else ""
+                    links[info.name] = _plain(posixpath.join(start, info.linkname))
+            _check_end(file, opened.offset)
+        for name, target in links.items():
+            self._add(name, self.members.get(target, Member()))
 
 
-def read_tars(shards: Sequence[Path], names: Sequence[str]) -> Split:
-    """An image's class is in the `.cls` or `.json` member that shares its key."""
-    store, named, numbered = TarMembers(shards), NamedLabels(), NumberedLabels(names)
-    all_numbers = True
-    for number, shard in enumerate(shards):
-        for image, label in _samples(shard):
-            store.add(image.name, number, image.offset_data, image.size)
-            named.append(label or _folder_of(image.name, shard))
-            all_numbers = all_numbers and label.isdecimal()
-            if all_numbers:
-                numbered.append(label, image.name, str(shard))
-    source = str(shards[0]) + (f" and {len(shards) - 1} more shards" if len(shards) > 1 else "")
-    return (numbered if all_numbers else named).split(source, store)
+def _plain(name: str) -> str:
+    return posixpath.normpath("/" + name).lstrip("/")
 
 
-def _samples(shard: Path) -> Iterator[tuple[tarfile.TarInfo, str]]:
-    images: list[tuple[str, tarfile.TarInfo]] = []
-    labels: dict[str, dict[str, str]] = {"cls": {}, "json": {}}
-    try:
-        with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as opened:
-            for member in opened:
-                key, _, kind = member.name.rpartition(".")
-                if not (member.isfile() and _is_content(member.name)):
-                    continue
-                if has_image_name(member.name):
-                    images.append((key, member))
-                elif kind in labels and member.size < _MAX_LABEL_BYTES:
-                    file.seek(member.offset_data)
-                    labels[kind][key] = _label(file.read(member.size), kind)
-            # tarfile takes a cut between two members, or a damaged header, for the end.
-            file.seek(opened.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it has no end mark")
-    except (tarfile.TarError, OSError, ValueError) as error:
-        raise InputError(
-            f"{shard} is not a whole, uncompressed tar file ({error}). "
-            "Shards are read by index, so decompress them first."
-        ) from None
-    for key, image in images:
-        yield image, labels["cls"].get(key) or labels["json"].get(key, "")
-
-
-def _label(content: bytes, kind: str) -> str:
-    if kind == "cls":
-        return content.decode("utf-8-sig").strip()
-    record = json.loads(content)
-    return str(record.get("label", record.get("cls", ""))) if isinstance(record, dict) else ""
+def _check_end(file: IO[bytes], end: int) -> None:
+    """tarfile takes a cut, a damaged header or the zeros of a stopped download for the end."""
+    file.seek(end)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it has no end mark")
+    size = file.seek(0, 2)
+    # Two empty blocks end a tar, and padding fills its last record, which `tar -b` may enlarge.
+    record = max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD))
+    if size - end >= record + 2 * tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"its members end at byte {end:,} of {size:,}")

@@ -2,44 +2,89 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from swin.data.decode import Photo
-from swin.data.split import NamedLabels, NumberedLabels, Split
+from swin.data.split import Column, Split, named_split, unlabelled_split
 from swin.data.stores import Items
-from swin.errors import InputError
+from swin.data.targets import MAX_CLASSES
+from swin.errors import InputError, counted
 
 _CHECKED_ITEMS = 32
 
 
-def read_dataset(dataset: Any) -> Split:
-    """A target is a class's name, or its number in `dataset.classes`."""
+def read_dataset(dataset: Any, targets: str = "class") -> Split:
+    """A target is a class's name or its number in `dataset.classes`, a vector, or absent."""
     source, store = f"the {type(dataset).__name__}", Items(dataset)
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
             f"The data is a {type(dataset).__name__} without items to index. Give a path, or a "
             "map-style Dataset of (image, target) that is not empty."
         )
-    targets = _targets(store)
-    if all(isinstance(target, str) for target in targets):
-        named = NamedLabels()
-        for target in targets:
-            named.append(target)
-        return named.split(source, store)
+    if targets in ("none", "class or none") and not isinstance(dataset[0], (tuple, list)):
+        store = Items(_WithoutTargets(dataset), type(dataset).__name__)
+    if targets in ("none", "class or none"):
+        if _target(store, 0) is None or targets == "none":
+            return unlabelled_split(source, store, len(dataset))
+    found = _targets(store)
     while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
         dataset = dataset.dataset
-    numbered = NumberedLabels([str(name) for name in getattr(dataset, "classes", ())])
-    for row, target in enumerate(targets):
-        number = (
-            operator.index(target)
-            if np.asarray(target).dtype.kind in "iub" and np.ndim(target) == 0
-            else repr(target)
-        )
-        numbered.append(number, store.location(row), source)
-    return numbered.split(source, store)
+    names = [str(name) for name in getattr(dataset, "classes", ())]
+    if targets in ("tags", "numbers"):
+        return _vectors(source, store, found, names, targets)
+    if all(isinstance(target, str) for target in found):
+        column = Column(found)
+        return named_split(source, store, column.values, column.codes)
+    limit = len(names) or MAX_CLASSES
+    for row, target in enumerate(found):
+        is_whole = _as_array(target).dtype.kind in "iub" and np.ndim(target) == 0
+        if not (is_whole and 0 <= target < limit):
+            raise InputError(
+                f"{source}: the class of {store.location(row)!r} is {target!r}; it must be a "
+                f"number from 0 to {limit - 1:,}. For a vector of 0 and 1, set MODEL.TASK "
+                "multilabel; for real numbers, MODEL.TASK regression."
+            )
+    labels = np.array([int(target) for target in found], np.int32)
+    return Split(source, store, labels, names or list(map(str, range(labels.max() + 1))), True)
+
+
+class _WithoutTargets:
+    def __init__(self, images: Any) -> None:
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, row: int) -> tuple[Any, None]:
+        return self.images[row], None
+
+
+def _as_array(target: Any) -> np.ndarray:
+    try:
+        return np.asarray(target)
+    except ValueError:  # a ragged list
+        return np.asarray(None)
+
+
+def _vectors(source: str, store: Items, found: list[Any], names: list[str], targets: str) -> Split:
+    width = len(names) or _as_array(found[0]).size
+    labels = np.empty((len(found), width), np.float32)
+    for row, target in enumerate(found):
+        values = _as_array(target)
+        fits = values.dtype.kind in "iubf" and values.ndim < 2 and values.size == width > 0
+        if fits:
+            labels[row] = values
+            known = labels[row][~np.isnan(labels[row])]
+            fits = (np.isin(known, (0, 1)) if targets == "tags" else np.isfinite(known)).all()
+        if not fits:
+            each = "0, 1 or NaN" if targets == "tags" else "finite or NaN"
+            raise InputError(
+                f"{source}: the target of {store.location(row)} is {target!r}; it must be "
+                f"{counted(width, 'number')}, one for each of `dataset.classes`, each {each}."
+            )
+    return Split(source, store, labels, names or list(map(str, range(width))), not names)
 
 
 def _targets(store: Items) -> list[Any]:

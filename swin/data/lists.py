@@ -1,192 +1,248 @@
-"""Label lists: a path and a class per row, as CSV, TSV, text, or Microsoft's 22k JSON."""
+"""A table of images and their labels as a split."""
 
 from __future__ import annotations
 
-import csv
 import itertools
-import json
-import logging
-import posixpath
 import re
-from pathlib import Path
-from typing import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Iterator, Sequence
 
 import numpy as np
 
-from swin.data.folders import has_image_name
-from swin.data.split import NamedLabels, NumberedLabels, Split
-from swin.data.stores import Files
-from swin.errors import InputError
-from swin.text import open_text
-
-log = logging.getLogger(__name__)
-
-_LOOK_AHEAD = 50  # lines in which to find the separator and the header
-_SEPARATORS = ("\t", ";", ",", "|", " ")
-_CLASS_HEADERS = ("class", "label", "classname", "labelname", "category", "target", "y")
-_WHOLE_DECIMAL = re.compile(r"(\d+)[.,]0{1,2}")  # how spreadsheets may save the class 3
-_JSON_PAIR = re.compile(r'[\s,\[]*\[\s*("(?:[^"\\]|\\.)*")\s*,\s*"?(-?\d+)"?\s*\]')
+from swin.data import filenames, targets
+from swin.data.columns import GROUP, IS_TRAINING, IS_VALIDATION, Columns, plain
+from swin.data.description import Description, Unlabelled, opts
+from swin.data.filenames import TEST, TRAIN, VAL, has_image_name, matches
+from swin.data.lookup import Lookup, tidy
+from swin.data.parquet import ParquetTable
+from swin.data.places import Place
+from swin.data.split import LEFT_OUT, TRAINS, VALIDATES, Column, Split, unlabelled_split
+from swin.data.stores import Encoded, Names
+from swin.data.tables import Table, TextTable
+from swin.errors import InputError, counted, some_of
 
 
-def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    """One list per line. With spaces, the path runs to its extension and the class is the rest."""
-    for line in lines:
-        if separator == " " and '"' not in line:
-            words = line.split()
-            ends = [n for n, word in enumerate(words, 1) if has_image_name(word)]
-            cut = ends[0] if ends else len(words) - 1
-            yield [" ".join(words[:cut]), " ".join(words[cut:])]
-        elif '"' in line:
-            row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            yield [cell.strip() for cell in row]
-        else:
-            yield [cell.strip() for cell in line.split(separator)]
+def open_table(places: Sequence[Place], said: Description) -> Table:
+    if all(place.name.lower().endswith(".parquet") for place in places):
+        return ParquetTable(places)
+    if len(places) > 1:
+        raise InputError(f"{some_of(map(str, places))}: a split is one table. Name one of them.")
+    return TextTable(places[0], said)
 
 
-def _tidy(path: str) -> str:
-    path = path.replace("\\", "/")
-    return posixpath.normpath(path) if "./" in path or "//" in path else path
+class LabelList:
+    """`own` are the folders and archives that are named after the table's split."""
 
+    def __init__(
+        self, places: Sequence[Place], root: Place, own: Sequence[Place], said: Description
+    ) -> None:
+        self.said, self.table = said, open_table(places, said)
+        self.source = str(places[0]) + (f" and {len(places) - 1} more" if len(places) > 1 else "")
+        self.lookup = Lookup(places[0], root, own, said)
+        self.embedded = self.table.image_titles if isinstance(self.table, ParquetTable) else []
+        tests = [has_image_name, self.lookup.knows]
+        self.columns = Columns(self.table, said, tests, self.embedded)
 
-class _Table:
-    """The separator and columns of a list, found from its first lines."""
-
-    def __init__(self, path: Path, lines: Sequence[str], root: Path) -> None:
-        self.path, self.root = path, root
-        for separator in _SEPARATORS:
-            rows = list(_cells(lines, separator))
-            for start, row in enumerate(rows):
-                paths = [column for column, cell in enumerate(row) if self.is_path(cell)]
-                if paths and sum(map(bool, row)) > 1:
-                    self.separator, self.start, self.path_column = separator, start, paths[0]
-                    self.class_column = self._class_column(rows)
-                    self.width = max(len(row) for row in rows[max(start - 1, 0) : start + 1])
-                    self._refuse_skipped(lines[:start])
-                    return
-        raise InputError(
-            f"{path}: none of its first {_LOOK_AHEAD} lines has an image's path and a class. "
-            f"A row should read like `photos/1.jpg,cat`, with the path relative to {root}."
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each image's line number and cells."""
+        columns, head = self.columns, self.table.head
+        image, width, above = columns.image, len(columns.titles), head[: columns.start]
+        rows = enumerate(
+            itertools.islice(self.table.rows(), columns.start, None), columns.start + 1
         )
+        if self.embedded:
+            yield from rows
+            return
+        for number, row in enumerate(above, 1):
+            words = re.split(r'[\s;,|"]+', " ".join(row))
+            if row and not row[0].startswith("#") and any(map(has_image_name, words)):
+                raise self._bad_row(number, row)
+        by_name = all(map(has_image_name, columns.cells(image)[:1]))
+        for number, row in rows:
+            if not (len(row) == width and has_image_name(row[image])):
+                if not any(row) or row in above:
+                    continue
+                cells = row + [""] * (width - len(row))
+                is_image = has_image_name(cells[image]) or self.lookup.is_file(cells[image])
+                if row[0].startswith("#") and not is_image:
+                    continue
+                if any(row[width:]) or not (is_image or (cells[image] and not by_name)):
+                    raise self._bad_row(number, row)
+                row = cells
+            yield number, row
 
-    def is_path(self, cell: str) -> bool:
-        if has_image_name(cell):
-            return True
-        try:
-            return bool(cell) and (self.root / _tidy(cell)).is_file()
-        except (OSError, ValueError):
-            return False
-
-    def _class_column(self, rows: list[list[str]]) -> int:
-        header = next((row for row in reversed(rows[: self.start]) if any(row)), [])
-        titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
-        for title in _CLASS_HEADERS:
-            if title in titles and titles.index(title) != self.path_column and len(titles) > 1:
-                return titles.index(title)
-        filled = [n for n, cell in enumerate(rows[self.start]) if cell and n != self.path_column]
-        if len(filled) > 1:
-            raise InputError(
-                f"{self.path}, line {self.start + 1}: {len(filled)} columns could be the class. "
-                "Add a header that calls one of them `label`."
-            )
-        return filled[0]
-
-    def _refuse_skipped(self, lines: Sequence[str]) -> None:
-        """A title or a header may come before the first row; an image without a class may not."""
-        for number, line in enumerate(lines, 1):
-            cells = re.split(r'[\s;,|"]+', line)
-            if not line.startswith("#") and any(map(has_image_name, cells)):
-                raise self.bad_row(number, line.strip())
-
-    def bad_row(self, number: int, found: str) -> InputError:
+    def _bad_row(self, number: int, row: Sequence[str]) -> InputError:
+        separator = self.table.separator
         return InputError(
-            f"{self.path}, line {number}: found {found[:120]!r}; expected one path and one class, "
-            f"separated by {self.separator!r}. Quote a value that contains the separator."
+            f"{self.table.place}, line {number}: found {separator.join(row)[:120]!r}; expected an "
+            f"image and its label, in {len(self.columns.titles)} cells separated by {separator!r}. "
+            "Quote a value that contains the separator."
         )
 
+    def store(self, names: Names) -> Encoded:
+        if not len(names):
+            raise InputError(f"{self.source} has no rows.")
+        if isinstance(self.table, ParquetTable) and self.embedded:
+            return self.table.store(self.columns.titles[self.columns.image], names)
+        return self.lookup.store(names)
 
-def read_rows(path: Path, root: Path) -> Iterator[tuple[str, str]]:
-    """(path, class) of each row."""
-    with open_text(path) as file:
-        head = list(itertools.islice(file, _LOOK_AHEAD))
-        try:
-            table = _Table(path, head, root)
-            headings = list(_cells(head[: table.start], table.separator))
-            rows = _cells(itertools.chain(head[table.start :], file), table.separator)
-            needed = max(table.path_column, table.class_column)
-            for number, row in enumerate(rows, table.start + 1):
-                if not any(row) or row in headings:
-                    continue
-                if row[0].startswith("#") and not table.is_path(row[0]):
-                    continue
-                if len(row) <= needed or any(row[table.width :]):
-                    raise table.bad_row(number, table.separator.join(row))
-                name, label = row[table.path_column], row[table.class_column]
-                if not (label and table.is_path(name)):
-                    raise table.bad_row(number, table.separator.join(row))
-                whole = _WHOLE_DECIMAL.fullmatch(label)
-                yield _tidy(name), whole.group(1) if whole else label
-        except csv.Error as error:
-            raise InputError(f"{path} is not a label list: {error}.") from None
+    def read(self, class_names: targets.ClassNames, within: Place | None = None) -> Split:
+        """`within` keeps only the rows whose images lie there."""
+        columns, said = self.columns, self.said
+        chosen = columns.labels()
+        wanted = [*chosen, *(n for n in (columns.split, columns.group) if n is not None)]
+        cells = {n: Column(title=columns.titles[n]) for n in wanted}
+        names, image, blanks = Names(), columns.image, {}
+        appends = [(n, column.append) for n, column in cells.items()]
+        required = chosen[0] if said.targets == "class" and len(chosen) == 1 else None
+        for number, row in self.rows():
+            if required is not None and not row[required]:
+                blanks[len(names)] = number
+            names.append(tidy(row[image]))
+            for n, append in appends:
+                append(row[n])
+        store = self.store(names)
+        said.findings.tables.add(str(self.table.place))
 
+        sides, is_kept = None, np.ones(len(names), bool)
+        if columns.split is not None:
+            sides = self._sides(cells[columns.split], [cells[n] for n in chosen], store)
+            is_kept = sides != LEFT_OUT
+        if within:
+            is_kept &= [store.location(row).startswith(f"{within}/") for row in range(len(names))]
+        if not is_kept.any():
+            raise Unlabelled(f"{self.source} has no labels for {within or 'any training image'}.")
+        blank_lines = [line for row, line in blanks.items() if is_kept[row]]
+        if 0 < len(blank_lines) < is_kept.sum():
+            raise InputError(
+                f"{self.source}, line {blank_lines[0]}: the image has no class. Give it one, or "
+                f"remove the row ({counted(len(blank_lines), 'row')} in all)."
+            )
+        if not is_kept.all():
+            rows = np.flatnonzero(is_kept)
+            store, cells = store.only(rows.tolist()), {n: c.only(rows) for n, c in cells.items()}
+            sides = None if sides is None else sides[rows]
 
-def read_json_rows(path: Path) -> Iterator[tuple[str, str]]:
-    """`[[path, number], ...]`, in pieces: parsed whole, 14 million rows take gigabytes."""
-    with open_text(path) as file:
-        text = ""
-        for block in iter(lambda: file.read(2**20), ""):
-            text, at = text + block, 0
-            while pair := _JSON_PAIR.match(text, at):
-                quoted, at = pair.group(1), pair.end()
-                yield _tidy(json.loads(quoted) if "\\" in quoted else quoted[1:-1]), pair.group(2)
-            text = text[at:]
-            if len(text) > 2**20:
-                break
-    if text.strip() != "]":
-        raise InputError(f"{path}: expected `[[path, number], ...]`, but found {text[:60]!r}.")
+        split = self._labelled(store, [cells[n] for n in chosen], class_names)
+        if sides is not None and len(np.unique(sides)) > 1:
+            split = replace(split, sides=sides)
+        if columns.group is not None:
+            split = replace(split, groups=self._groups(cells[columns.group], store))
+        if not self.embedded:
+            self._check_repeats(split, store)
+        return split
 
+    def _labelled(
+        self, store: Encoded, labels: Sequence[Column], names: targets.ClassNames
+    ) -> Split:
+        source, said = self.source, self.said
+        if not labels:
+            return unlabelled_split(source, store, len(store.names))
+        if labels[0].title in self.table.class_names:
+            names = self.table.class_names[labels[0].title].copy
+        targets.check_size(source, len(store.names), len(labels))
+        if said.targets == "numbers":
+            return targets.number_split(source, store, labels, self.table.separator)
+        if said.targets == "tags":
+            return targets.tag_split(source, store, labels, names(), said)
+        if len(labels) > 1:
+            return targets.one_hot_split(source, store, labels)
+        is_list = not self.columns.has_header or "_map" in self.table.place.name
+        return targets.class_split(source, store, labels[0], names, said, by_folder=is_list)
 
-def read_list(path: Path, root: Path, beside: Path | None, names: Sequence[str] | None) -> Split:
-    """Paths are relative to `root`, or else to `beside`, the folder named after the split.
-
-    With `names`, which may be empty, the list's classes are numbers.
-    """
-    with open_text(path) as file:
-        is_json = re.match(r"\s*\[\s*\[", file.read(200)) is not None
-    store, named, numbered = Files(root), NamedLabels(), NumberedLabels(names or ())
-    is_numbered, where = is_json or names is not None, str(path)
-    for name, label in read_json_rows(path) if is_json else read_rows(path, root):
-        store.names.append(name)
-        if is_numbered:
-            numbered.append(label, name, where)
+    def _sides(self, column: Column, labels: Sequence[Column], store: Encoded) -> np.ndarray:
+        values = [targets.whole(value).lower() for value in column.values]
+        wanted, title = targets.whole(self.said.val_value).lower(), plain(column.title)
+        flags = [targets.FLAGS.get(value) for value in values]
+        if wanted in values and wanted:
+            validates = [value == wanted for value in values]
+        elif wanted and "val_value" not in self.said.inherited:
+            raise InputError(
+                f"DATA.VAL_VALUE is {self.said.val_value!r}, but the column {column.title!r} of "
+                f"{self.source} holds {some_of(column.values, 10)}."
+            )
+        elif matches(f"{IS_VALIDATION}|{IS_TRAINING}", title) and None not in flags:
+            validates = [flag == matches(IS_VALIDATION, title) for flag in flags]
+        elif all(matches(f"{TRAIN}|{VAL}|dev|.*{TEST}", value) for value in values):
+            validates = [matches(f"{VAL}|dev", value) for value in values]
+            if not any(validates):
+                validates = [
+                    _is_test(value) and _has_labels(labels, column.codes == code)
+                    for code, value in enumerate(values)
+                ]
+                if any(validates) and not all(validates):
+                    self.said.findings.warn(
+                        f"{self.source} has no validation rows, so its test rows serve as those."
+                    )
         else:
-            named.append(label)
-    split = (numbered if is_numbered else named).split(where, store)
-    for store.root in filter(None, (root, beside)):
-        if split.sampled_files():
-            _check_repeats(split, store)
-            return split
-    raise InputError(
-        f"{path} lists files that are not there, such as {root / store.names[0]}. "
-        f"Its paths must be relative to {root}."
+            keys = opts("DATA.SPLIT_COLUMN", column.title, "DATA.VAL_VALUE", column.values[-1])
+            raise InputError(
+                f"{self.source}: the column {column.title!r} holds {some_of(column.values, 10)}. "
+                f"Say which rows validate, such as with {keys}."
+            )
+        table = [
+            VALIDATES if validate else LEFT_OUT if _is_test(value) else TRAINS
+            for value, validate in zip(values, validates)
+        ]
+        sides = np.array(table, np.int8)[column.codes]
+        if len(rows := np.flatnonzero(sides == LEFT_OUT)):
+            self.said.findings.ignore(f"{self.source}: test rows", "kept for a test", len(rows))
+            self.said.findings.explained.update(filenames.stem(store.names[row]) for row in rows)
+        return sides
+
+    def _groups(self, column: Column, store: Encoded) -> np.ndarray:
+        if "" in column.values:
+            raise InputError(
+                f"{self.source}: {store.location(column.first_row(''))} has no {column.title!r}, "
+                "which is DATA.GROUP_COLUMN. Give it one."
+            )
+        return column.codes
+
+    def hold_out_warning(self) -> str:
+        """What to say if images are held out at random, although a column suggests otherwise."""
+        for title in self.columns.unused_sides():
+            keys = ["DATA.GROUP_COLUMN", title]
+            if not matches(GROUP, plain(title)):
+                value = self.columns.cells(self.columns.titles.index(title))[-1]
+                keys = ["DATA.SPLIT_COLUMN", title, "DATA.VAL_VALUE", value]
+            return (
+                f"{self.source}: the column {title!r} is ignored, and images are held out at "
+                f"random. To go by it, pass {opts(*keys)}."
+            )
+        return ""
+
+    def _check_repeats(self, split: Split, store: Encoded) -> None:
+        hashes = np.fromiter(map(hash, store.names), np.int64, len(split))
+        hashes.sort()
+        repeated = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+        firsts: dict[str, int] = {}
+        repeats = 0
+        for row, name in enumerate(store.names if repeated else ()):
+            if hash(name) in repeated and (first := firsts.setdefault(name, row)) != row:
+                repeats += 1
+                if split.labels[first].tobytes() != split.labels[row].tobytes():
+                    raise InputError(f"{self.source} lists {name!r} {_twice(split, first, row)}")
+        if repeats:
+            self.said.findings.warn(
+                f"{self.source} repeats {repeats:,} rows, such as {next(iter(firsts))!r}. "
+                "Each repeat counts as an image."
+            )
+
+
+def _twice(split: Split, first: int, second: int) -> str:
+    if split.labels.ndim > 1:
+        return "twice, with different labels. Give each image one row."
+    one, other = (split.classes[split.labels[row]] for row in (first, second))
+    return (
+        f"as {one!r} and as {other!r}. An image has one class; keep one row. For several labels, "
+        f"put them in one cell and pass {opts('MODEL.TASK', 'multilabel', 'DATA.LABEL_SEPARATOR', '|')}."
     )
 
 
-def _check_repeats(split: Split, store: Files) -> None:
-    hashes = np.fromiter(map(hash, store.names), np.int64, len(split))
-    order = np.argsort(hashes, kind="stable")
-    repeats = np.flatnonzero(np.diff(hashes[order]) == 0)
-    for first, second in zip(order[repeats], order[repeats + 1]):
-        if (
-            split.labels[first] != split.labels[second]
-            and store.names[first] == store.names[second]
-        ):
-            one, other = (split.classes[split.labels[row]] for row in (first, second))
-            raise InputError(
-                f"{split.source} lists {store.names[first]!r} as {one!r} and as {other!r}. "
-                "An image has one class; keep one row."
-            )
-    if len(repeats):
-        log.warning(
-            f"{split.source} repeats {len(repeats):,} rows, such as "
-            f"{store.names[order[repeats[0]]]!r}. Each repeat counts as an image."
-        )
+def _is_test(value: str) -> bool:
+    return matches(f".*{TEST}", value)
+
+
+def _has_labels(labels: Sequence[Column], rows: np.ndarray) -> bool:
+    found = {cells.values[code] for cells in labels for code in np.unique(cells.codes[rows])[:3]}
+    return not labels or not found <= {"", "-1"}

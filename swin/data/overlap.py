@@ -1,18 +1,73 @@
-"""Recognises a model's training images in other data, from marks of a few of them."""
+"""Finds training images among those that are to be scored."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import logging
+import os
 from typing import Iterator, Sequence
 
+import numpy as np
+
 from swin.data.split import Split
-from swin.data.stores import Encoded, Unreadable
+from swin.data.stores import Encoded, Files, Unreadable
+from swin.errors import InputError, counted, some_of
 
 log = logging.getLogger(__name__)
 
 _MARKED_IMAGES = 256
+_COMPARED_PAIRS = 200
+_FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are followed
+
+
+def check_apart(train: Split, val: Split) -> None:
+    """Refuses a file that is in both splits, and warns of copies under the same name."""
+    if not (isinstance(train.store, Encoded) and isinstance(val.store, Encoded)):
+        return
+    in_val = {path: index for index, path in enumerate(_real_paths(val))}
+    by_name = {
+        (val.location(index).rpartition("/")[2], val.labels[index].tobytes()): index
+        for index in range(len(val))
+    }
+    names, compared, copies = {name for name, _ in by_name}, 0, []
+    for index, path in enumerate(_real_paths(train)):
+        if path in in_val:
+            one, other = train.location(index), val.location(in_val[path])
+            raise InputError(
+                f"{one} is in both {train.source} and {val.source}"
+                f"{'' if one == other else f' (as {other})'}, so accuracy would be measured on "
+                "training images. Keep the splits apart, or remove the validation split to have "
+                "one held out."
+            )
+        if compared < _COMPARED_PAIRS and (name := path.rpartition("/")[2]) in names:
+            if (twin := by_name.get((name, train.labels[index].tobytes()))) is not None:
+                compared += 1
+                with contextlib.suppress(Unreadable):
+                    if train.store.read(train.row(index)) == val.store.read(val.row(twin)):
+                        copies.append(val.location(twin))
+    if copies:
+        log.warning(
+            "These validation images are copies of training images, so accuracy will look "
+            f"better than it is: {some_of(copies, 3)}."
+        )
+    if train.store is val.store and train.groups is not None and val.groups is not None:
+        if shared := len(np.intersect1d(train.groups, val.groups)):
+            log.warning(f"{counted(shared, 'group')} of DATA.GROUP_COLUMN are in both splits.")
+
+
+def _real_paths(split: Split) -> Iterator[str]:
+    real_folder = functools.lru_cache(maxsize=None)(os.path.realpath)
+    follows_files = len(split) <= _FOLLOWED_FILES
+    for path in map(split.location, range(len(split))):
+        if not isinstance(split.store, Files) or "\0" in path:
+            yield path
+        elif follows_files and os.path.islink(path):
+            yield os.path.realpath(path)
+        else:
+            folder, _, name = path.rpartition("/")
+            yield f"{real_folder(folder)}/{name}"
 
 
 def training_marks(split: Split) -> list[list[str]]:

@@ -8,7 +8,7 @@ import logging
 import unicodedata
 from array import array
 from dataclasses import dataclass, replace
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
 
@@ -20,11 +20,15 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 32
 
+TRAINS, VALIDATES, LEFT_OUT = range(3)  # a row's side
+
 TARGETS = ("class", "tags", "numbers", "none", "class or none")
 
 
 def class_name(text: str) -> str:
     """macOS stores accents apart from their letters; everyone else composes them."""
+    # Under LC_ALL=C, the bytes of a folder's name may arrive undecoded.
+    text = text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
     return unicodedata.normalize("NFC", text.strip())
 
 
@@ -41,10 +45,14 @@ def look_alikes(classes: Sequence[str]) -> list[str]:
 class Split:
     source: str  # for messages
     store: Store
-    labels: np.ndarray  # int32 [images]: places in `classes`
+    labels: np.ndarray  # int32 [images]: places in `classes`; or float32 [images, classes]
     classes: list[str]
     numbered: bool = False  # the source gave numbers, so the order of `classes` is its own
     rows: np.ndarray | None = None  # the store's rows that belong to this split; None: all
+    groups: np.ndarray | None = None  # [images]: a hold-out keeps equal values on one side
+    sides: np.ndarray | None = None  # [images]: from a table's split column
+    unnamed: float = np.nan  # the target for a column that is not in `classes`; 0 for listed tags
+    reordered: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -70,98 +78,159 @@ class Split:
 
     def fingerprint(self) -> str:
         """Follows the names, the labels and a sample of the content, but not the place on disk."""
-        digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
+        digest = hashlib.sha256(np.ascontiguousarray(self.labels, self._stored_type).data)
+        if self.reordered:
+            digest.update(b"reordered")
+        if self.groups is not None:
+            digest.update(self._group_numbers().astype("<i4").tobytes())
         if isinstance(self.store, Encoded):
             digest.update(self.store.names.buffer)
         digest.update(b"".join(self.sampled_files()))
         return digest.hexdigest()[:16]
 
+    @property
+    def _stored_type(self) -> str:
+        return "<i4" if self.labels.ndim == 1 else "<f4"
+
+    @property
+    def _strata(self) -> np.ndarray:
+        return self.labels if self.labels.ndim == 1 else np.zeros(len(self), np.int32)
+
+    def part(self, indices: np.ndarray, note: str = "") -> Split:
+        return replace(
+            self,
+            source=self.source + note,
+            labels=self.labels[indices],
+            rows=indices if self.rows is None else self.rows[indices],
+            groups=None if self.groups is None else self.groups[indices],
+            sides=None if self.sides is None else self.sides[indices],
+        )
+
+    def in_standard_order(self) -> Split:
+        """By class and then by name, so that a run does not depend on how its data is packed."""
+        if not isinstance(self.store, Encoded):
+            return self
+        order = np.argsort(self._strata, kind="stable")
+        for block in np.split(order, np.cumsum(np.bincount(self._strata))[:-1]):
+            if len(block) > 1 and self.rows is None:
+                block[:] = self.store.names.in_folder_order(block)
+            elif len(block) > 1 and self.rows is not None:  # which ascend, as the source has them
+                rows = self.store.names.in_folder_order(self.rows[block])
+                block[:] = np.searchsorted(self.rows, rows)
+        if (order[1:] > order[:-1]).all():
+            return self
+        return replace(self.part(order), reordered=True)
+
+    def one_hot(self) -> Split:
+        is_set = self.labels[:, None] == np.arange(len(self.classes))
+        return replace(self, labels=is_set.astype(np.float32), unnamed=0)
+
+    def without_unused_classes(self) -> Split:
+        used, labels = np.unique(self.labels, return_inverse=True)
+        classes = [self.classes[label] for label in used]
+        return replace(self, labels=labels.astype(np.int32), classes=classes, numbered=False)
+
     def matched_to(self, classes: Sequence[str], whose: str) -> Split:
         """Matches by name. Numbers that come with no known name are places in `classes`."""
+        if not (self.classes and classes):
+            return self
         place = {name: index for index, name in enumerate(classes)}
-        used = np.flatnonzero(np.bincount(self.labels))
-        unknown = [self.classes[label] for label in used if self.classes[label] not in place]
         table = np.array([place.get(name, -1) for name in self.classes], np.int32)
+        if self.labels.ndim == 1:
+            used = np.flatnonzero(np.bincount(self.labels))
+        else:
+            used = np.flatnonzero((self.labels != self.unnamed).any(axis=0))
+        unknown = [self.classes[label] for label in used if table[label] < 0]
+        only_numbers = self.numbered and len(unknown) == len(used) > 0
         nameless = all(self.classes[label] == str(label) for label in used)
-        if self.numbered and nameless and len(unknown) == len(used) and used[-1] < len(classes):
+        if only_numbers and all(str(label) in place for label in used):
+            table[used] = [place[str(label)] for label in used]
+        elif only_numbers and nameless and used[-1] < len(classes):
             log.info(f"{self.source} numbers its classes: 0 is {classes[0]!r}, and so on in order.")
-            table = np.arange(len(self.classes), dtype=np.int32)
+            table[used] = used
         elif unknown:
             raise InputError(
                 f"{self.source} has classes that {whose} lacks: {some_of(unknown)}. "
                 f"Classes are matched by name, and {whose} has {some_of(classes)}. "
                 "Rename or remove the others."
             )
-        return replace(self, labels=table[self.labels], classes=list(classes))
+        if self.labels.ndim == 1:
+            return replace(self, labels=table[self.labels], classes=list(classes))
+        labels = np.full((len(self), len(classes)), self.unnamed, np.float32)
+        labels[:, table[used]] = self.labels[:, used]
+        return replace(self, labels=labels, classes=list(classes))
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
-        """A fraction of each class, but at least one image from any class that has two."""
-        order = generator(seed, Stream.HOLD_OUT).permutation(len(self))
-        order = order[np.argsort(self.labels[order], kind="stable")]
-        counts = np.bincount(self.labels)
-        held = np.minimum(np.maximum(np.round(counts * fraction), 1), counts - 1)
-        rank_in_class = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
-        is_held = rank_in_class < np.repeat(held, counts)
+        """A fraction of each class, but at least one image or group from any class that has two."""
+        if self.groups is None:
+            is_held, unit = _held(self._strata, fraction, seed), "images"
+        else:
+            groups, unit = self._group_numbers(), "groups"
+            strata = self._strata[np.unique(groups, return_index=True)[1]]
+            is_held = _held(strata, fraction, seed)[groups]
         if not is_held.any():
             raise InputError(
-                f"{self.source} has no validation split, and no class with two images "
+                f"{self.source} has no validation split, and no class with two {unit} "
                 "from which to hold one out. Add images, or a val/ folder."
             )
-        return self._part(order[~is_held], ""), self._part(order[is_held], " (held out)")
+        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        return self.part(kept), self.part(held, " (held out)")
 
-    def _part(self, rows: np.ndarray, note: str) -> Split:
-        rows = np.sort(rows)
-        return replace(self, source=self.source + note, labels=self.labels[rows], rows=rows)
+    def _group_numbers(self) -> np.ndarray:
+        """In the order in which the groups first appear."""
+        assert self.groups is not None
+        _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first))[inverse]
 
 
-class NamedLabels:
-    """Collects one class name per image."""
+def _held(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    order = generator(seed, Stream.HOLD_OUT).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    counts = np.bincount(strata)
+    held = np.minimum(np.maximum(np.round(counts * fraction), 1), counts - 1)
+    rank_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(counts) - counts, counts)
+    is_held = np.empty(len(strata), bool)
+    is_held[order] = rank_in_class < np.repeat(held, counts)
+    return is_held
 
-    def __init__(self) -> None:
+
+class Column:
+    """A text for each image, with each distinct text kept once."""
+
+    def __init__(self, texts: Iterable[str] = (), title: str = "") -> None:
+        self.title = title
         self._ids: dict[str, int] = {}
-        self._labels = array("i")
+        self._codes = array("i")
+        for text in texts:
+            self.append(text)
 
-    def append(self, name: str) -> None:
-        self._labels.append(self._ids.setdefault(name, len(self._ids)))
+    def append(self, text: str) -> None:
+        self._codes.append(self._ids.setdefault(text, len(self._ids)))
 
-    def split(self, source: str, store: Store) -> Split:
-        """Classes are sorted, as torchvision sorts them."""
-        names = [class_name(name) for name in self._ids]
-        classes = sorted(set(names))
-        place = {name: index for index, name in enumerate(classes)}
-        table = np.array([place[name] for name in names], np.int32)
-        return Split(source, store, table[np.frombuffer(self._labels, np.int32)], classes)
+    @property
+    def values(self) -> list[str]:
+        return list(self._ids)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """int32 [images]: places in `values`."""
+        return np.frombuffer(self._codes, np.int32)
+
+    def only(self, rows: np.ndarray) -> Column:
+        return Column(map(self.values.__getitem__, self.codes[rows].data), self.title)
+
+    def first_row(self, value: str) -> int:
+        return self._codes.index(self._ids[value])
 
 
-class NumberedLabels:
-    """Collects one class number per image, from a format that numbers its classes."""
+def named_split(source: str, store: Store, names: Sequence[str], codes: np.ndarray) -> Split:
+    """`codes` are places in `names`. Classes are sorted, as torchvision sorts them."""
+    names = [class_name(name) for name in names]
+    classes = sorted(set(names))
+    place = {name: index for index, name in enumerate(classes)}
+    table = np.array([place[name] for name in names], np.int32)
+    return Split(source, store, table[codes], classes)
 
-    LIMIT = 10_000_000
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
-        self._given = list(names)
-        self._labels = array("i")
-        self._folders: dict[int, str] = {}
-        self._folders_agree = True
-
-    def append(self, number: object, path: str, where: str) -> None:
-        limit = len(self._given) or self.LIMIT
-        if not (str(number).isdecimal() and int(str(number)) < limit):
-            raise InputError(
-                f"{where}: the class of {path!r} is {number!r}; "
-                f"it must be a number from 0 to {limit - 1:,}."
-            )
-        label = int(str(number))
-        self._labels.append(label)
-        folder = path.rpartition("/")[0].rpartition("/")[2]
-        if not folder or self._folders.setdefault(label, folder) != folder:
-            self._folders_agree = False
-
-    def split(self, source: str, store: Store) -> Split:
-        """Where each number has a folder of its own, the folder names the class."""
-        labels = np.frombuffer(self._labels, np.int32)
-        distinct = len(set(self._folders.values()))
-        named = self._folders if self._folders_agree and distinct == len(self._folders) > 1 else {}
-        count = int(labels.max(initial=-1)) + 1
-        classes = self._given or [class_name(named.get(n, str(n))) for n in range(count)]
-        return Split(source, store, labels, classes, numbered=True)
+def unlabelled_split(source: str, store: Store, images: int) -> Split:
+    return Split(source, store, np.zeros(images, np.int32), [])

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 import struct
+import sys
 import zlib
 from array import array
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from swin.errors import RunError
 from swin.seeding import Stream, generator, keeping_random_state, seed_libraries
 
 MAX_FILE_BYTES = 2**30
+_ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
 
 
 class Unreadable(Exception):
@@ -23,9 +28,11 @@ class Unreadable(Exception):
 class Names:
     """A list of strings in one buffer."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str] = ()) -> None:
         self.buffer = bytearray()
         self._ends = array("q", [0])
+        for name in names:
+            self.append(name)
 
     def append(self, name: str) -> None:
         self.buffer += name.encode("utf-8", "surrogateescape")
@@ -39,6 +46,19 @@ class Names:
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
+
+    def in_folder_order(self, rows: np.ndarray) -> np.ndarray:
+        """Sorted as folders are walked: by name, and a folder's files before its subfolders."""
+        ends = np.frombuffer(self._ends, np.int64)
+        starts, stops = ends[rows], ends[1:][rows]
+
+        def keys() -> Iterator[bytes]:
+            for start, stop in zip(starts.data, stops.data):
+                folder, _, name = self.buffer[start:stop].rpartition(b"/")
+                yield b"\1".join((folder.replace(b"/", b"\2"), name))
+
+        width = min(int((stops - starts).max(initial=0)) + 1, 512)
+        return rows[np.argsort(np.fromiter(keys(), f"S{width}", len(rows)), kind="stable")]
 
 
 class Store:
@@ -57,6 +77,11 @@ class Encoded(Store):
     def __init__(self) -> None:
         self.names = Names()
 
+    def only(self, rows: Sequence[int]) -> Encoded:
+        kept = copy.copy(self)
+        kept.names = Names(self.names[row] for row in rows)
+        return kept
+
 
 class Files(Encoded):
     def __init__(self, root: Path) -> None:
@@ -64,10 +89,15 @@ class Files(Encoded):
         self.root = root
 
     def location(self, row: int) -> str:
-        return os.path.join(self.root, self.names[row])
+        return on_disk(os.path.join(self.root, self.names[row]))
 
     def read(self, row: int) -> bytes:
         return read_file(self.location(row))
+
+
+def on_disk(path: str) -> str:
+    """Under LC_ALL=C, Python may refuse to open a name that a UTF-8 table gives."""
+    return os.fsdecode(path.encode("utf-8", "surrogateescape")) if _ASCII_LOCALE else path
 
 
 def read_file(path: str) -> bytes:
@@ -86,64 +116,95 @@ def _check_length(length: int) -> None:
         raise Unreadable(f"it has {length:,} bytes; an image may have {MAX_FILE_BYTES:,}")
 
 
-class TarMembers(Encoded):
-    def __init__(self, shards: Sequence[Path]) -> None:
-        super().__init__()
-        self.shards = list(shards)
-        self._entries = array("q")  # shard, offset and length of each member
+class Container:
+    """A file of many images. They are found by their place in it, so it must not change."""
 
-    def add(self, name: str, shard: int, offset: int, length: int) -> None:
-        self.names.append(name)
-        self._entries.extend((shard, offset, length))
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        found = path.stat()
+        self._stamp = found.st_size, found.st_mtime_ns
 
-    def location(self, row: int) -> str:
-        return f"{self.shards[self._entries[3 * row]]}/{self.names[row]}"
-
-    def read(self, row: int) -> bytes:
-        shard, offset, length = self._entries[3 * row : 3 * row + 3]
-        _check_length(length)
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         try:
-            with self.shards[shard].open("rb") as file:
-                file.seek(offset)
-                return file.read(length)
-        except OSError as error:
-            raise Unreadable(error.strerror) from None
+            with self.path.open("rb") as file:
+                try:
+                    yield file
+                finally:
+                    found = os.fstat(file.fileno())
+                    if (found.st_size, found.st_mtime_ns) != self._stamp:
+                        raise self._changed() from None
+        except FileNotFoundError:
+            raise self._changed() from None
+
+    def _changed(self) -> RunError:
+        return RunError(
+            f"{self.path} was changed or removed while in use, so its images no longer match "
+            "their labels. Put it back, or start a new run on the new data."
+        )
 
 
-class ZipMembers(Encoded):
-    """Read by offset: an open `ZipFile` would hold an object per member in every worker."""
+MISSING, IN_TAR, STORED, DEFLATED, UNSUPPORTED = range(5)
 
-    MISSING = -1
 
-    def __init__(self, archive: Path) -> None:
-        super().__init__()
-        self.archive = archive
-        self._entries = array("q")  # header offset, stored length, whether deflated, CRC-32
+class Member(NamedTuple):
+    kind: int = MISSING
+    offset: int = 0  # of the content in a tar, and of the header in a zip
+    length: int = 0
+    crc: int = 0
 
-    def add(self, name: str, offset: int, length: int, deflated: bool, crc: int) -> None:
-        self.names.append(name)
-        self._entries.extend((offset, length, deflated, crc))
-
-    def location(self, row: int) -> str:
-        return f"{self.archive}/{self.names[row]}"
-
-    def read(self, row: int) -> bytes:
-        offset, length, deflated, crc = self._entries[4 * row : 4 * row + 4]
-        if offset == self.MISSING:
+    def read(self, archive: Container) -> bytes:
+        if self.kind == MISSING:
             raise Unreadable("the archive has no such member")
-        _check_length(length)
+        if self.kind == UNSUPPORTED:
+            raise Unreadable("it is encrypted, or compressed in a way that we cannot read")
+        _check_length(self.length)
         try:
-            with self.archive.open("rb") as file:
-                file.seek(offset + 26)  # the lengths of the header's name and extra field
-                file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
-                content = file.read(length)
-            if deflated:
+            with archive.open() as file:
+                file.seek(self.offset)
+                if self.kind != IN_TAR:  # the header ends in the lengths of two fields that follow
+                    file.seek(sum(struct.unpack("<26xHH", file.read(30))), os.SEEK_CUR)
+                content = file.read(self.length)
+            if self.kind == DEFLATED:
                 content = zlib.decompressobj(-15).decompress(content, MAX_FILE_BYTES)
-        except (OSError, struct.error, zlib.error) as error:
+        except (OSError, ValueError, struct.error, zlib.error) as error:
             raise Unreadable(str(error)) from None
-        if zlib.crc32(content) != crc:
+        if self.kind != IN_TAR and zlib.crc32(content) != self.crc:
             raise Unreadable("it fails the archive's checksum")
         return content
+
+
+class Members(Encoded):
+    """Read by offset: an open `ZipFile` would hold an object per member in every worker."""
+
+    def __init__(self, inside: str = "") -> None:
+        super().__init__()
+        self._inside = inside  # the folder in the archive at which the names start
+        self._archives: list[Container] = []
+        self._entries = array("q")  # the archive's number, and then the Member
+
+    def add(self, name: str, archive: Container, member: Member) -> None:
+        if not self._archives or self._archives[-1] is not archive:
+            self._archives.append(archive)
+        self.names.append(name)
+        self._entries.extend((len(self._archives) - 1, *member))
+
+    def only(self, rows: Sequence[int]) -> Members:
+        kept = Members(self._inside)
+        for row in rows:
+            kept.add(self.names[row], *self._member(row))
+        return kept
+
+    def location(self, row: int) -> str:
+        return os.path.normpath(f"{self._member(row)[0].path}/{self._inside}/{self.names[row]}")
+
+    def read(self, row: int) -> bytes:
+        archive, member = self._member(row)
+        return member.read(archive)
+
+    def _member(self, row: int) -> tuple[Container, Member]:
+        number, *member = self._entries[5 * row : 5 * row + 5]
+        return self._archives[number], Member(*member)
 
 
 class Arrays(Store):
@@ -163,11 +224,12 @@ class Arrays(Store):
 class Items(Store):
     """A user's map-style Dataset of (image, target)."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, name: str = "") -> None:
         self.dataset = dataset
+        self.name = name or type(dataset).__name__
 
     def location(self, row: int) -> str:
-        return f"{type(self.dataset).__name__}[{row}]"
+        return f"{self.name}[{row}]"
 
     def read(self, row: int) -> bytes:
         with keeping_random_state():

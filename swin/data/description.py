@@ -1,0 +1,62 @@
+"""What the user has said about the data, and what reading it has left over."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Sequence
+
+from swin.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Unlabelled(InputError):
+    """Images without labels, which some tasks can use and a test split may be."""
+
+
+@dataclass
+class Findings:
+    ignored: list[dict[str, Any]] = field(default_factory=list)
+    encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
+    explained: set[str] = field(default_factory=set)  # images that a table sets aside, by stem
+    tables: set[str] = field(default_factory=set)  # those that were read
+    _warned: set[str] = field(default_factory=set)
+
+    def ignore(self, what: object, why: str, files: int = 1) -> None:
+        entry = {"what": str(what), "why": why, "files": files}
+        if entry not in self.ignored:
+            self.ignored.append(entry)
+
+    def warn(self, message: str) -> None:
+        """Once, though a table may be read for each split."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
+
+
+@dataclass(frozen=True)
+class Description:
+    """The DATA keys of the same names. Conventions settle what is empty."""
+
+    targets: str = "class"
+    train: str = ""
+    val: str = ""
+    image_dirs: Sequence[str] = ()
+    image_column: str = ""
+    label_columns: Sequence[str] = ()
+    label_separator: str = ""
+    split_column: str = ""
+    val_value: str = ""
+    group_column: str = ""
+    encoding: str = ""
+    known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
+    inherited: frozenset[str] = frozenset()  # keys set for other data, which hold where they fit
+    finds_split_column: bool = True
+    findings: Findings = field(default_factory=Findings)
+
+
+def opts(*words: object) -> str:
+    """Keys and values, ready to paste."""
+    return f"`--opts {shlex.join(map(str, words))}`"

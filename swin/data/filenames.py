@@ -1,0 +1,67 @@
+"""What a name says about a file or a folder."""
+
+from __future__ import annotations
+
+import re
+
+TRAIN, VAL, TEST = "train(ing)?", "val(id|idation)?", "test(ing)?"
+ANY_SPLIT = f"{TRAIN}|{VAL}|{TEST}"
+TABLE = r"\.(csv|tsv|txt|jsonl|parquet)"
+TAR = r"\.(tar(\.\w+)?|tgz)"
+ARCHIVE = rf"(\.zip|{TAR})"
+
+_JUNK_FOLDER = re.compile(
+    r"\..*|__MACOSX|__pycache__|@eaDir|#recycle|\$RECYCLE\.BIN|(?-i:RECYCLER)"
+    r"|System Volume Information|lost\+found|PaxHeaders?(\.\d+)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_JUNK_FILE = re.compile(
+    r"\..*|Thumbs\.db|ehthumbs\.db|desktop\.ini|Icon\r|~\$.*|.*~"
+    r"|.*Zone\.Identifier|.*\.(bak|tmp|part|crdownload)",
+    re.IGNORECASE | re.DOTALL,
+)
+IMAGE_EXTENSION = (
+    r"\.(?:jpe?g|jpe|jfif|png|apng|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|j2k|p[bgpn]m|tga)"
+)
+_IMAGE_NAME = re.compile(IMAGE_EXTENSION + "$", re.IGNORECASE)
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP"
+    rb"|.{4}ftyp(avi[fs]|hei[cx]|mif1)|\0\0\0\x0cjP  |P[1-6]\s+[\d#]",
+    re.DOTALL,
+)
+_NOTES = r".*\.(txt|csv|tsv|jsonl?|xml|md|cls|ya?ml|html?|log|py|ipynb|xmp|aae)|(readme|licen).*"
+
+
+def matches(pattern: str, name: str) -> bool:
+    return re.fullmatch(pattern, name, re.IGNORECASE | re.DOTALL) is not None
+
+
+def mentions(split: str) -> str:
+    """A pattern for names such as `seg_train`, `Training Data`, `train2017` and `trainset`."""
+    return rf"(.*[_. -])?({split})(set|data|images|imgs|labels|[_. \d-].*)?"
+
+
+def is_junk(name: str, folder: bool = False) -> bool:
+    """What operating systems, editors and archivers leave behind."""
+    return (_JUNK_FOLDER if folder else _JUNK_FILE).fullmatch(name) is not None
+
+
+def has_image_name(name: str) -> bool:
+    return _IMAGE_NAME.search(name) is not None
+
+
+def without_image_extension(name: str) -> str:
+    return _IMAGE_NAME.sub("", name)
+
+
+def stem(path: str) -> str:
+    return without_image_extension(path.rpartition("/")[2])
+
+
+def starts_as_image(content: bytes) -> bool:
+    return _IMAGE_START.match(content) is not None
+
+
+def is_note(name: str) -> bool:
+    """Text that lies beside images in ordinary data."""
+    return matches(_NOTES, name)

@@ -1,0 +1,146 @@
+"""`swin data`: what training would read."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+from yacs.config import CfgNode
+
+from swin import disk
+from swin.builders.data import Data, training_data
+from swin.builders.objectives import objective_class
+from swin.builders.pixels import build_augmentation, build_preprocessing, check_channels
+from swin.data.augment import Augmenter, Draws
+from swin.data.split import Split
+from swin.data.stores import Noise, Unreadable
+from swin.data.survey import Survey, duplicates, survey
+from swin.errors import counted, some_of
+from swin.inference import pages
+from swin.seeding import keeping_random_state
+
+log = logging.getLogger(__name__)
+
+_SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
+_HARMFUL_COPIES = {
+    "across_splits": "in both splits, so accuracy will look better than it is",
+    "under_two_labels": "under two labels",
+}
+
+
+def inspect_data(cfg: CfgNode, report: Path | None) -> dict[str, Any]:
+    """What `swin data --json` prints. `report` is a folder for the page."""
+    targets = objective_class(cfg.MODEL.TASK).targets
+    with _collected_warnings() as warnings:
+        cfg, data = training_data(cfg, targets=targets)
+        check_channels(cfg, data.train, training=report is not None)
+        if report:
+            disk.make_folder(report)
+        splits, preprocessing = {"train": data.train, "val": data.val}, build_preprocessing(cfg)
+        log.info(f"Reading {len(data.train) + len(data.val):,} images.")
+        surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
+        copies = duplicates(list(splits.values()), list(surveys.values()))
+        unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
+        if unreadable:
+            path, why = next(iter(unreadable.items()))
+            log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {path}: {why}.")
+        for kind, harm in _HARMFUL_COPIES.items():
+            if copies[kind]:
+                example = some_of(copies[kind][0], 3)
+                log.warning(f"{counted(len(copies[kind]), 'image')} {harm}, such as {example}.")
+
+    mean, std = surveys["train"].mean_and_std()
+    found = {
+        "splits": {name: _about(split, surveys[name]) for name, split in splits.items()},
+        "classes": data.train.classes or data.val.classes,
+        "counts": {name: _counts(split, targets) for name, split in splits.items()},
+        "ignored": data.ignored,
+        "warnings": warnings,
+        "encoding": data.notes.get("encoding"),
+        "unreadable": unreadable,
+        "duplicates": copies,
+        "mean": mean,
+        "std": std,
+    }
+    if report:
+        with keeping_random_state():
+            _write_page(report / "data.html", cfg, data, found)
+    return found
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    handler = Collector(logging.WARNING)
+    logging.getLogger("swin").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("swin").removeHandler(handler)
+
+
+def _about(split: Split, found: Survey) -> dict[str, Any]:
+    sizes = sorted(found.sizes.elements(), key=lambda size: size[0] * size[1])
+    places = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    return {
+        "images": len(split),
+        "source": split.source,
+        "sizes": {name: list(sizes[place]) for name, place in places.items()},
+    }
+
+
+def _counts(split: Split, targets: str) -> dict[str, int]:
+    """The images of each class or tag; for numbers, those that have one."""
+    if split.labels.ndim == 1:
+        counts = np.bincount(split.labels, minlength=len(split.classes))
+    else:
+        counts = (split.labels == 1 if targets == "tags" else ~np.isnan(split.labels)).sum(axis=0)
+    return dict(zip(split.classes, counts.tolist()))
+
+
+def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
+    """Some images from the start to the end of each class."""
+    has_classes = split.classes and targets != "numbers"
+    for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
+        indices = np.arange(len(split))
+        if has_classes:
+            is_tags = split.labels.ndim > 1
+            indices = indices[split.labels[:, label] == 1 if is_tags else split.labels == label]
+        count = min(len(indices), _SHOWN_IMAGES if has_classes else 4 * _SHOWN_IMAGES)
+        yield name, indices[np.linspace(0, len(indices) - 1, count).astype(int)].tolist()
+
+
+def _write_page(path: Path, cfg: CfgNode, data: Data, found: dict[str, Any]) -> None:
+    split, preprocessing = data.train, build_preprocessing(cfg)
+    augmenter = Augmenter(build_augmentation(cfg), preprocessing)
+
+    def pictures(index: int) -> Iterator[tuple[str, str, str]]:
+        with contextlib.suppress(Unreadable):
+            before = after = preprocessing.load(split.store, split.row(index))
+            if not isinstance(split.store, Noise):
+                draws = Draws(cfg.SEED, index, range(1))
+                photo = preprocessing.open(split.store, split.row(index))
+                after = augmenter.finish(augmenter.one(photo, draws, 0)[None], draws)[0]
+            yield split.location(index), pages.thumbnail(before), pages.thumbnail(after)
+
+    examples = [
+        (name, [picture for index in indices for picture in pictures(index)])
+        for name, indices in _examples(split, objective_class(cfg.MODEL.TASK).targets)
+    ]
+    figures = {
+        "training images": f"{len(data.train):,}",
+        "validation images": f"{len(data.val):,}",
+        "classes": f"{len(found['classes']):,}",
+        "unreadable": f"{len(found['unreadable']):,}",
+    }
+    page = pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)
+    disk.write_text(path, page)
+    log.info(f"Wrote {path}.")
