@@ -17,13 +17,16 @@ def is_main_rank() -> bool:
 
 class Console(logging.Handler):
     all_to_stderr = False
+    failure: OSError | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
         text = ("warning: " if warns else "") + record.getMessage()
         # A closed terminal or pipe must not end a run that has its own log.
-        with contextlib.suppress(OSError):
+        try:
             write(text, to_stderr=warns or self.all_to_stderr)
+        except OSError as error:
+            self.failure = error
 
 
 @contextlib.contextmanager
@@ -50,4 +53,8 @@ def write(text: str, to_stderr: bool = False) -> None:
     stream = sys.stderr if to_stderr else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
-    print(text, file=stream, flush=True)
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        error.filename = "standard error" if to_stderr else "standard output"
+        raise

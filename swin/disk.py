@@ -30,27 +30,50 @@ def make_folder(path: Path) -> None:
         raise write_failure(path, error) from None
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, or a name for an open descriptor, which cannot be renamed over."""
+    if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
+        return True
+    return os.path.exists(path) and not (path.is_file() or path.is_dir())
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
-    make_folder(path.parent)
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    """A file that takes the place and the mode of `path` once it is complete and on the disk."""
     try:
-        with partial.open("wb") as file:
+        with path.open("ab") if is_stream(path) else _renamed_over(path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        _sync_folder(path.parent)
     except OSError as error:
         raise write_failure(path, error) from None
     except RuntimeError as error:  # torch.save hides a failed write behind its own complaint
         if isinstance(error.__context__, OSError):
             raise write_failure(path, error.__context__) from None
         raise
+
+
+@contextlib.contextmanager
+def _renamed_over(path: Path) -> Iterator[IO[bytes]]:
+    target = Path(os.path.realpath(path))
+    make_folder(target.parent)
+    partial = _partial(target)
+    try:
+        partial.unlink(missing_ok=True)  # a kill may have left a link to another file there
+        with partial.open("wb") as file:
+            if target.exists():
+                with contextlib.suppress(PermissionError):  # some file systems have no modes
+                    shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+        _sync_folder(target.parent)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name[-50:]}{PARTIAL}")  # a name may have only 255 bytes
 
 
 def write_text(path: Path, text: str) -> None:
@@ -62,7 +85,9 @@ def duplicate(source: Path, target: Path) -> None:
     """Without taking more space, where the file system has hard links."""
     make_folder(target.parent)
     try:
-        os.link(source, target)
+        os.link(source, _partial(target))
+        _partial(target).replace(target)
+        _sync_folder(target.parent)
     except OSError:
         copy(source, target)
 

@@ -2,6 +2,10 @@
 
 from typing import Iterable, Sequence
 
+OUT_OF_MEMORY = (
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc"  # as torch says it
+)
+
 
 class InputError(ValueError):
     """A config, flag, file or device that cannot work. The command exits with 2."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import os
 import platform
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -19,10 +22,15 @@ _USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
-def cores() -> int:
+def cpus() -> frozenset[int]:
+    """Those that this thread may use."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def cores() -> int:
+    return len(cpus())
 
 
 @functools.lru_cache(maxsize=None)
@@ -44,7 +52,16 @@ def has_native_bfloat16() -> bool:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swin"
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return scratch_folder() if cache.startswith("~") else Path(cache, "swin")  # "~": no home
+
+
+@functools.lru_cache(maxsize=None)
+def scratch_folder() -> Path:
+    """Private to this process, and gone with it."""
+    folder = tempfile.mkdtemp(prefix="swin-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @contextlib.contextmanager

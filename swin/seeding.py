@@ -21,6 +21,9 @@ class Stream(enum.IntEnum):
     DROPOUT = 5
     SYNTHETIC = 6
     HOLD_OUT = 7
+    CLASSES = 8
+    MASK = 9
+    FOLDS = 10
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

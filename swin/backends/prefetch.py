@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Iterator
 
-from swin.data.batch import Batch
-from swin.data.loader import Loaded
+from swin.data.batch import Batch, Loaded
 
 
 def one_ahead(

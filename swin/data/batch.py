@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Dict, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -47,3 +47,9 @@ class Position(NamedTuple):
 
 
 Prepare = Callable[[Batch, Position], Batch]
+Problems = Dict[int, str]  # index in the split -> why the image is unreadable
+
+
+class Loaded(NamedTuple):
+    batch: Batch
+    problems: Problems

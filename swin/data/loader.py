@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import math
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Callable, Dict, Generator, NamedTuple, Sequence
+from typing import Any, Callable, Generator, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -16,25 +17,19 @@ from torch import Tensor
 from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.augment import Augmentation, Augmenter, Draws
-from swin.data.batch import Batch, Position, Prepare
+from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
 from swin.data.mixing import Mixing
 from swin.data.preprocess import Preprocessing
 from swin.data.split import Split
 from swin.data.stores import Arrays, Items, Noise, Unreadable
-from swin.errors import InputError
+from swin.errors import InputError, RunError
 from swin.seeding import Stream, generator, seed_libraries
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
-Problems = Dict[int, str]  # index in the split -> why the image is unreadable
-
 _SAMPLES_PER_JOB = 32
 _LARGEST_CACHE = 2**29  # bytes
-
-
-class Loaded(NamedTuple):
-    batch: Batch
-    problems: Problems
 
 
 class Shard(NamedTuple):
@@ -44,6 +39,7 @@ class Shard(NamedTuple):
     dp_size: int = 1
     reads_images: bool = True  # a later pipeline stage gets samples of weight 0 without pixels
     workers: int = 0
+    cpus: frozenset[int] = frozenset()  # where the workers may run; empty: wherever we do
 
 
 class UnreadableImages:
@@ -57,7 +53,7 @@ class UnreadableImages:
     def note(self, problems: Problems) -> None:
         for index in sorted(problems.keys() - self.indices):
             self.indices.add(index)
-            log.warning(f"Skipping {self.split.location(index)}: {problems[index]}.")
+            log.warning(printable(f"Skipping {self.split.location(index)}: {problems[index]}."))
             if len(self.indices) > self.max_fraction * self.split.whole_size:
                 raise InputError(
                     f"{len(self.indices):,} or more images in {self.split.source} are unreadable, "
@@ -81,6 +77,13 @@ class _Reader:
             return self.preprocessing.load_all(store)
         return None
 
+    def _in_order(
+        self, load: Callable[[Any], Loaded], jobs: Iterable[Any], samples: int, ahead: int = 0
+    ) -> Generator[Loaded, None, None]:
+        """A job has at most `samples` images, of up to four bytes a value."""
+        job_bytes = 4 * samples * math.prod(self.preprocessing.shape)
+        return workers.in_order(load, jobs, self.shard.workers, job_bytes, ahead, self.shard.cpus)
+
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
         """`load(place in the batch, row of the store)`; None gives the evaluation transform."""
         shape = self.preprocessing.shape if self.shard.reads_images else (0, 0, 0)
@@ -95,15 +98,25 @@ class _Reader:
         rows = indices if self.split.rows is None else self.split.rows[indices]
         if load is None and self._cache is not None:
             return Loaded(batch._replace(images=self._cache[torch.from_numpy(rows)]), {})
+        read = load or (lambda place, row: self.preprocessing.load(self.split.store, row))
         for place, row in enumerate(rows.tolist()):
             try:
-                pixels = (
-                    load(place, row) if load else self.preprocessing.load(self.split.store, row)
-                )
-                batch.images[place] = pixels
+                batch.images[place] = self._persistently(functools.partial(read, place, row))
             except Unreadable as reason:
                 batch.weights[place], problems[int(indices[place])] = 0, str(reason)
         return Loaded(batch, problems)
+
+    def _persistently(self, read: Callable[[], Tensor]) -> Tensor:
+        """Only a fault of the image itself may cost it its weight, and not one of its disk."""
+        try:
+            return read()
+        except Unreadable as reason:
+            if not self.split.sampled_files():
+                raise RunError(
+                    f"{self.split.source} can no longer be read ({reason}). Nothing was learned "
+                    "from blank images. When it is back, run the same command again."
+                ) from None
+        return read()
 
 
 @dataclass
@@ -120,7 +133,7 @@ class EvaluationLoader(_Reader):
         jobs = (
             self.indices[start : start + samples] for start in range(0, len(self.indices), samples)
         )
-        with closing(workers.in_order(self._load, jobs, self.shard.workers)) as loaded:
+        with closing(self._in_order(self._load, jobs, samples)) as loaded:
             yield from loaded
 
     def _load(self, indices: range) -> Loaded:
@@ -139,6 +152,7 @@ class TrainingLoader(_Reader):
     global_batch: int
     seed: int
     prepare: Prepare | None = None
+    sample_weights: np.ndarray | None = None  # how often to draw each image; None: once an epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -154,7 +168,7 @@ class TrainingLoader(_Reader):
         parts = [samples[start : start + per_job] for start in range(0, count, per_job)]
         jobs = ((step, part, self._indices(step, part)) for step in steps for part in parts)
         per_batch = len(parts) * steps_per_batch
-        with closing(workers.in_order(self._load, jobs, self.shard.workers, per_batch)) as loaded:
+        with closing(self._in_order(self._load, jobs, len(parts[0]), per_batch)) as loaded:
             for first in steps[::steps_per_batch]:
                 pieces = list(itertools.islice(loaded, per_batch))
                 keep = self._masks(range(first, first + steps_per_batch), samples)
@@ -175,8 +189,25 @@ class TrainingLoader(_Reader):
     def _indices(self, step: int, samples: range) -> np.ndarray:
         epoch, within = divmod(step, self.steps_per_epoch)
         loaded = self.mixing.with_partners(samples, self.global_batch)
-        order = _order(self.seed, epoch, len(self.split))[within * self.global_batch :]
+        order = self._order(epoch)[within * self.global_batch :]
         return order[loaded.start : loaded.stop].copy()
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if epoch not in self._orders:
+            rng, images = generator(self.seed, Stream.ORDER, epoch), len(self.split)
+            order = rng.permutation(images)
+            if self.sample_weights is not None:
+                # Evenly spaced draws, so that each image comes within one of its expected count.
+                reach = self.sample_weights[order].cumsum()
+                marks = (np.arange(images) + rng.random()) * reach[-1] / images
+                order = rng.permutation(order[reach.searchsorted(marks).clip(max=images - 1)])
+            self._orders.clear()
+            self._orders[epoch] = order
+        return self._orders[epoch]
+
+    @functools.cached_property
+    def _orders(self) -> dict[int, np.ndarray]:
+        return {}
 
     @functools.cached_property
     def _augmenter(self) -> Augmenter:
@@ -212,8 +243,3 @@ class TrainingLoader(_Reader):
             images = augmenter.flip_all(batch.images, draws)
             batch = batch._replace(images=augmenter.finish(images, draws))
         return Loaded(batch, problems)
-
-
-@functools.lru_cache(maxsize=1)
-def _order(seed: int, epoch: int, images: int) -> np.ndarray:
-    return generator(seed, Stream.ORDER, epoch).permutation(images)

@@ -1,62 +1,118 @@
-"""Runs loading jobs in order, here or in worker processes."""
+"""Runs loading jobs in order, here or in worker processes.
+
+torch's DataLoader waits for ever when /dev/shm or the file descriptors run out. Here pixels come
+back through anonymous shared memory, which needs neither, and a dead worker closes its pipe.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import itertools
+import mmap
+import multiprocessing
+import os
 import signal
-from typing import Any, Callable, Generator, Generic, Iterable, TypeVar
+import traceback
+from typing import Any, Callable, Collection, Generator, Iterable, Iterator
 
-from torch.utils.data import DataLoader, Dataset
+import torch
 
 from swin import host
-from swin.errors import WorkerDied
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+from swin.data.batch import Batch, Loaded
+from swin.errors import InputError, RunError, WorkerDied
 
 # A scheduler sends these to every process of a job. Only the trainer may act on them.
-_SAVE_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-
-
-class _Jobs(Dataset, Generic[Job, Result]):
-    def __init__(self, load: Callable[[Job], Result]) -> None:
-        self.load = load
-
-    def __getitem__(self, job: Job) -> Result:
-        return self.load(job)
-
-
-def _unchanged(result: Any) -> Any:
-    return result
-
-
-def _start_worker(number: int) -> None:
-    host.die_with_parent()
+_SAVE_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_DEEPEST = 16  # jobs in hand for each worker: so few always fit its pipe
 
 
 def in_order(
-    load: Callable[[Job], Result], jobs: Iterable[Job], workers: int, ahead: int = 0
-) -> Generator[Result, None, None]:
-    """`ahead` is the number of results that workers should have ready."""
+    load: Callable[[Any], Loaded],
+    jobs: Iterable[Any],
+    workers: int,
+    job_bytes: int,
+    ahead: int = 0,
+    cpus: Collection[int] = (),
+) -> Generator[Loaded, None, None]:
+    """A job's images take at most `job_bytes`. Workers should have `ahead` results ready."""
     if not workers:
         yield from map(load, jobs)
         return
-    loader = DataLoader(
-        _Jobs(load),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        worker_init_fn=_start_worker,
-        prefetch_factor=max(2, -(-ahead // workers)),
-    )
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SAVE_SIGNALS)
-    try:
-        results = iter(loader)  # the workers inherit the blocked signals
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    try:
-        yield from results
-    except (EOFError, ConnectionError, FileNotFoundError):  # it died while handing a batch over
-        raise WorkerDied from None
-    finally:
-        results._shutdown_workers()  # type: ignore[attr-defined]
+    depth, jobs = min(_DEEPEST, max(2, -(-ahead // workers))), iter(jobs)
+    first = list(itertools.islice(jobs, workers * depth))
+    with contextlib.ExitStack() as stack:
+        pool = []
+        for _ in range(min(workers, len(first))):
+            pool.append(_Worker(load, depth, job_bytes, cpus))
+            stack.callback(pool[-1].close)
+        busy = collections.deque(
+            worker.give(job) for worker, job in zip(itertools.cycle(pool), first)
+        )
+        while busy:
+            worker = busy.popleft()
+            result = worker.take()
+            busy.extend(worker.give(job) for job in itertools.islice(jobs, 1))
+            yield result
+
+
+class _Worker:
+    def __init__(
+        self, load: Callable[[Any], Loaded], depth: int, job_bytes: int, cpus: Collection[int]
+    ) -> None:
+        size = -(-job_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = torch.frombuffer(mmap.mmap(-1, depth * size), dtype=torch.uint8)
+        self._slots: Iterator[torch.Tensor] = itertools.cycle(memory.split(size))
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=self._serve, args=(load, theirs, cpus), daemon=True)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _SAVE_SIGNALS)
+        try:
+            self._process.start()  # it inherits the blocked signals
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            theirs.close()
+
+    def give(self, job: Any) -> _Worker:
+        with contextlib.suppress(OSError):  # `take` reports a death
+            self._pipe.send(job)
+        return self
+
+    def take(self) -> Loaded:
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            raise WorkerDied from None
+        if isinstance(answer, Exception):
+            raise answer
+        shape, dtype, others, problems = answer
+        images = self._next_slot(shape, dtype).clone()
+        return Loaded(Batch(images, *map(torch.from_numpy, others)), problems)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join(1)  # one that is stuck on a disk cannot even die
+        self._pipe.close()
+
+    def _next_slot(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        return next(self._slots).view(dtype)[: shape.numel()].view(shape)
+
+    def _serve(self, load: Callable[[Any], Loaded], pipe: Any, cpus: Collection[int]) -> None:
+        host.die_with_parent()
+        self._pipe.close()
+        torch.set_num_threads(1)
+        if cpus and hasattr(os, "sched_setaffinity"):  # torch_npu pins the thread that forked us
+            os.sched_setaffinity(0, cpus)
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                pipe.send(self._answer(load, pipe.recv()))
+
+    def _answer(self, load: Callable[[Any], Loaded], job: Any) -> Any:
+        try:
+            (images, *others), problems = load(job)
+            self._next_slot(images.shape, images.dtype).copy_(images)
+            return images.shape, images.dtype, [field.numpy() for field in others], problems
+        except (InputError, RunError, MemoryError, OSError) as error:
+            return error
+        except Exception:  # which may not survive pickling
+            return RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}")

@@ -38,12 +38,12 @@ def _instruction_flags() -> list[str]:
     return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
 
 
-def _compile(command: list[str], target: Path) -> None:
+def _compile(command: list[str]) -> bytes:
+    """The library, followed by its hash, which the loader ignores."""
     if not shutil.which(command[0]):
         raise _Unavailable(f"there is no C compiler `{command[0]}`; install gcc or set CC")
-    # Ranks may compile at once, so each builds apart and renames.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        built = Path(scratch, target.name)
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, "kernels.so")
         sources = sorted(map(str, _FOLDER.glob("*.c")))
         done = subprocess.run(
             [*command, "-shared", *sources, "-lm", "-o", str(built)], capture_output=True, text=True
@@ -51,7 +51,27 @@ def _compile(command: list[str], target: Path) -> None:
         if done.returncode:
             errors = (line for line in done.stderr.splitlines() if "error" in line)
             raise _Unavailable(f"`{command[0]}` could not build the kernels: {next(errors, '')}")
-        built.replace(target)
+        content = built.read_bytes()
+    return content + hashlib.sha256(content).digest()
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that is cut short kills the process."""
+    content = path.read_bytes() if os.access(path, os.R_OK) else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _store(content: bytes, target: Path) -> Path:
+    """Ranks may compile at once, so each writes apart and renames."""
+    own = target.with_suffix(f".{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        own.write_bytes(content)
+        return own.replace(target)
+    except OSError:  # a read-only home: each process then compiles for itself
+        target = host.scratch_folder() / target.name
+        target.write_bytes(content)
+        return target
 
 
 @functools.lru_cache(maxsize=None)
@@ -63,9 +83,8 @@ def _library() -> ctypes.CDLL | str:
         for source in sorted(_FOLDER.glob("*.[ch]")):
             digest.update(source.read_bytes())
         target = host.cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
-        if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _compile(command, target)
+        if not _is_whole(target):
+            target = _store(_compile(command), target)
         return ctypes.CDLL(str(target))
     except (_Unavailable, OSError) as error:
         return str(error)

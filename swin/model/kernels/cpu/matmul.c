@@ -2,6 +2,7 @@
    Inputs and results are float32. With `bf16` set, the inputs are rounded to bfloat16 as they are
    packed, two steps of the depth to a word, and the sums stay in float32.
    Each result is summed in the order of the depth, whatever the threads and the other rows. */
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -219,6 +220,17 @@ INLINE void take_tickets(const int bf16, const Rectangle r, float *packed_a, flo
     }
 }
 
+static pthread_key_t workspaces;
+
+__attribute__((constructor)) static void make_key(void) { pthread_key_create(&workspaces, free); }
+
+/* Kept until its thread ends, so that it stays in that core's cache. */
+static float *workspace(long floats) {
+    float *memory = pthread_getspecific(workspaces);
+    if (!memory) pthread_setspecific(workspaces, memory = scratch(floats));
+    return memory;
+}
+
 /* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or
    else plus bias[columns] if there is one. Returns 1 when memory runs out. */
 int matmul(long threads, long bf16, long rows, long columns, long depth, const float *a_data,
@@ -238,9 +250,9 @@ int matmul(long threads, long bf16, long rows, long columns, long depth, const f
     int failed = 0;
 #pragma omp parallel for num_threads(threads) schedule(static) reduction(| : failed)
     for (long thread = 0; thread < threads; thread++) {
-        static _Thread_local float *memory; /* kept, so that it stays in this core's cache */
         const long a_size = BLOCK_ROWS * A_STRIDE, b_size = BLOCK_WORDS * (BLOCK_COLUMNS + PANEL * LANES);
-        failed |= !(memory = memory ? memory : scratch(a_size + b_size));
+        float *memory = workspace(a_size + b_size);
+        failed |= !memory;
         /* Its own rectangles, and then its neighbour's from the far end. */
         const long own = jobs / threads, first = thread * own;
         for (long turn = 0; memory && turn < 2 * own; turn++) {
