@@ -16,7 +16,11 @@ Checkpoint = Dict[str, Any]
 FORMAT_VERSION = 1
 
 _KINDS = {"model": dict, "config": dict, "classes": list, "step": int}
-_FOR_RESUMING = ("run", "progress", "backend")
+_FOR_RESUMING: dict[str, set[str]] = {
+    "run": {"device", "global_batch", "held_out", "data", "validation"},
+    "progress": {"step", "evaluated_step", "best_step", "best_top1"},
+    "backend": set(),
+}
 
 
 def is_checkpoint(content: Any) -> bool:
@@ -36,14 +40,36 @@ def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
     return content
 
 
-def read_resumable(path: Path) -> Checkpoint:
-    content = read_file(path)
+def read(path: Path, is_ours: bool = False) -> Checkpoint:
+    """One that a run wrote. `is_ours`: it lies in the run's own folder."""
+    content = read_file(path, is_ours)
     if is_checkpoint(content):
         checked(content, path)
         if all(isinstance(content.get(key), dict) for key in _FOR_RESUMING):
+            for section, keys in _FOR_RESUMING.items():
+                if lacking := keys - content[section].keys():
+                    raise DamagedFile(
+                        f"{path} is damaged: it lacks `{section}.{min(lacking)}`. Use another copy."
+                    )
             return content
     raise InputError(
         f"{path} holds no training state of ours, so there is nothing to resume. "
+        "To start from its weights, pass it as --pretrained."
+    )
+
+
+def state_beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.state")
+
+
+def read_resumable(path: Path, is_ours: bool = False) -> Checkpoint:
+    content, beside = read(path, is_ours), state_beside(path)
+    if content["backend"]:
+        return content
+    if beside.exists() and (whole := read(beside, is_ours))["progress"] == content["progress"]:
+        return whole
+    raise DamagedFile(
+        f"{path} cannot be resumed without the {beside.name} that was written beside it. "
         "To start from its weights, pass it as --pretrained."
     )
 
@@ -56,7 +82,10 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 def first_non_finite(state: Any, name: str = "") -> str | None:
     """The name of a tensor, at any depth, that holds inf or NaN."""
     if isinstance(state, torch.Tensor):
-        return name if state.is_floating_point() and not state.isfinite().all() else None
+        if not (state.is_floating_point() and state.numel()):
+            return None
+        # The extremes show any inf or NaN, and need no second tensor of this size.
+        return None if torch.stack(state.float().aminmax()).isfinite().all() else name
     if isinstance(state, Mapping):
         for key, value in state.items():
             if found := first_non_finite(value, f"{name}.{key}" if name else str(key)):

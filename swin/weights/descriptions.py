@@ -13,6 +13,10 @@ from swin.weights.layouts import State, version_of
 
 Settings = Dict[str, Any]  # KEY.PATH -> value
 
+PROBLEM_TYPES = {
+    "multilabel": "multi_label_classification",
+    "regression": "regression",
+}  # transformers'
 _TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
 _HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
@@ -68,7 +72,8 @@ def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
             f"{section}.{key}" for key in ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
         ]
         keys += [
-            f"DATA.{key}" for key in ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE")
+            f"DATA.{key}"
+            for key in ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
         ]
         return _present(
             {key: _look_up(config, key) for key in [*keys, "TEST.CROP", "TEST.CROP_PCT"]}
@@ -148,6 +153,11 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
 
 def _present(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def task_of(described: Mapping[str, Any]) -> str | None:
+    tasks = {theirs: ours for ours, theirs in PROBLEM_TYPES.items()}
+    return tasks.get(str(described.get("problem_type")))
 
 
 def class_names(described: Mapping[str, Any], count: int) -> list[str] | None:

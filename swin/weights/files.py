@@ -1,8 +1,9 @@
-"""Opens a weights file without running any code from it."""
+"""Opens a weights file, allowing only tensors and plain values in it."""
 
 from __future__ import annotations
 
 import argparse
+import logging
 import re
 import warnings
 import zipfile
@@ -10,17 +11,27 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from swin import compat
-from swin.errors import DamagedFile, InputError
+from swin.errors import OUT_OF_MEMORY, DamagedFile, InputError
 
-# Microsoft's and Graphcore's checkpoints hold a yacs config, and timm's its arguments.
-_ALLOWED: list[Any] = [(OrderedDict, "yacs.config.CfgNode"), argparse.Namespace]
+log = logging.getLogger(__name__)
+
+# Microsoft's and Graphcore's checkpoints hold a yacs config, timm's its arguments, and many a
+# score as a NumPy number.
+_ALLOWED: list[Any] = [(OrderedDict, "yacs.config.CfgNode"), argparse.Namespace, np.dtype]
+_ALLOWED += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
+_ALLOWED += [
+    (np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")
+]
+_DIRECTORY = 0x10  # among a zip member's attributes
 _REFUSED_NAME = re.compile(r"(?:GLOBAL|Unsupported class) (\S+)")
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path, is_ours: bool = False) -> Any:
+    """`is_ours`: this very run wrote it."""
     try:
         with path.open("rb") as file:
             start = file.read(16)
@@ -36,6 +47,11 @@ def read_file(path: Path) -> Any:
         return _read_safetensors(path)
     elif not start.startswith(b"\x80"):
         raise _damaged(path, "it does not begin like a .pth or .safetensors file")
+    if not (compat.PICKLE_ALLOW_LIST or is_ours):
+        log.warning(
+            f"Below torch 2.6, a crafted file can run code as it is opened (CVE-2025-32434), and "
+            f"{path} is not safetensors. Open only files that you trust."
+        )
     return _unpickle(path)
 
 
@@ -49,6 +65,9 @@ def _verify_checksums(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             has_checksums = any(member.CRC for member in archive.infolist())
             failed = archive.testzip() if has_checksums else None
+            for member in archive.infolist():  # torch's reader would leave its tensor unfilled
+                if member.file_size and member.external_attr & _DIRECTORY:
+                    raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
     except MemoryError:
         raise
     except Exception as error:
@@ -78,6 +97,8 @@ def _unpickle(path: Path) -> Any:
     except MemoryError:
         raise
     except Exception as error:
+        if re.search(OUT_OF_MEMORY, str(error)):
+            raise MemoryError from None
         refused = _REFUSED_NAME.search(str(error))
         if not refused:
             lines = str(error).strip().splitlines() or [type(error).__name__]

@@ -16,10 +16,11 @@ from swin.model.transformer import SwinTransformer, resize_map
 from swin.weights import imagenet
 from swin.weights.layouts import State
 from swin.weights.opened import Weights
+from swin.weights.splines import resize_geometrically
 
 log = logging.getLogger(__name__)
 
-_HEAD = ("head.weight", "head.bias")
+_OF_THE_TASK = ("head.", "mask_token")
 _STEM = "patch_embed.proj.weight"
 
 
@@ -59,21 +60,31 @@ def load_adapted(
         state[_STEM] = _adapt_stem(state[_STEM], channels)
         resized.append(_STEM)
 
-    rows = head_rows(weights, classes)
-    fresh = {key: wanted[key].clone() for key in _HEAD}
-    if rows and all(
-        key in state and state[key].shape[1:] == wanted[key].shape[1:] for key in _HEAD
-    ):
-        for key in _HEAD:
-            fresh[key][list(rows)] = state[key][list(rows.values())]
-    load_exactly(model, {**state, **fresh}, weights.name)
+    own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
+    theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}
+    if model.arch.reconstructs:
+        fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in own)
+        state.update({key: theirs[key] if fits else wanted[key] for key in own})
+        head = f"{'kept' if fits else 'reset'} the mask token and the decoder"
+    else:
+        rows = head_rows(weights, classes)
+        if rows and all(
+            key in theirs and theirs[key].shape[1:] == wanted[key].shape[1:] for key in own
+        ):
+            for key in own:
+                wanted[key][list(rows)] = theirs[key][list(rows.values())]
+        state.update({key: wanted[key] for key in own})
+        head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
+        if not rows:
+            head = f"reset the head for {len(classes):,} classes"
+        elif len(rows) < len(classes):
+            head += ", reset the others"
+    load_exactly(model, state, weights.name)
+    return [f"kept {len(wanted) - len(resized) - len(own)} tensors", *lines, head]
 
-    head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
-    if len(rows) < len(classes):
-        head = (
-            f"{head}, reset the others" if rows else f"reset the head for {len(classes):,} classes"
-        )
-    return [f"kept {len(wanted) - len(resized) - len(_HEAD)} tensors", *lines, head]
+
+def without_task(state: Mapping[str, Tensor]) -> State:
+    return {key: value for key, value in state.items() if not key.startswith(_OF_THE_TASK)}
 
 
 def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
@@ -110,7 +121,9 @@ def _resize_positions(state: State, arch: Architecture, source: Architecture | N
         places = value.shape[-2]
         size = known if known and math.prod(known) == places else (math.isqrt(places),) * 2
         if size != target and math.prod(size) == places:
-            grid = resize_map(value.reshape(1, *size, -1), target)
+            is_simmims = "mask_token" in state and key.endswith("bias_table")
+            resize = resize_geometrically if is_simmims else resize_map
+            grid = resize(value.reshape(1, *size, -1), target)
             state[key] = grid.reshape(*value.shape[:-2], -1, value.shape[-1])
             resized.append(key)
     return resized

@@ -9,6 +9,8 @@ from typing import Any, Sequence
 CLASSES_1K, CLASSES_21K = 1000, 21_841
 # ImageNet-22k lacks the teddy bear. Microsoft takes the row of a garment with a similar name.
 TEDDY_BEAR, TEDDY_BEAR_ROW = "n04399382", 5564
+# Google's list is two longer. Microsoft's has its last two, chipboard and knothole, in these rows.
+_REFILLED_ROWS = (9205, 15027)
 
 
 @functools.lru_cache(maxsize=None)
@@ -21,7 +23,12 @@ def _info(classes: int) -> Any:
 
 def synsets(classes: int) -> list[str] | None:
     """The usual order of a head of this size, if it is one of ImageNet's."""
-    return _info(classes).label_names()[:classes] if classes in (CLASSES_1K, CLASSES_21K) else None
+    if classes not in (CLASSES_1K, CLASSES_21K):
+        return None
+    names = list(_info(classes).label_names())
+    for row, name in zip(_REFILLED_ROWS, names[classes:]):
+        names[row] = name
+    return names[:classes]
 
 
 def is_synset(name: str) -> bool:

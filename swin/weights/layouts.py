@@ -36,6 +36,7 @@ _HF: Renames = [
     ("mlp.fc2.", "output.dense."),
     ("head.", "classifier."),
 ]
+_SIMMIM: Renames = [("head.proj.", "decoder.0."), ("cpb_mlp.", "rpe_mlp.")]
 # How transformers spells V1 in memory, and on disk.
 _HF_IN_MEMORY: Renames = [
     *((f"attention.{part[0]}_proj.", f"attention.self.{part}.") for part in _PARTS),
@@ -72,6 +73,10 @@ def version_of(state: Mapping[str, Tensor]) -> int:
 def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
     """Also names the layout that it found. A key that it does not know is left for the caller."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
+    if any(name.endswith("mask_token") for name in state):
+        state = _renamed(
+            {re.sub(r"^encoder\.", "", k): v for k, v in state.items()}, _SIMMIM, back=True
+        )
     if any(name.startswith("features.0.0.") for name in state):
         return _from_torchvision(state), "torchvision"
     if any("embeddings.patch_embeddings." in name for name in state):
@@ -116,6 +121,9 @@ def _from_hf(state: State) -> State:
     state = {re.sub(r"^swin(v2)?\.", "", name): value for name, value in state.items()}
     state = _renamed(_renamed(state, _HF_IN_MEMORY), _HF, back=True)
     state = {re.sub(r"^layernorm\.", "norm.", name): value for name, value in state.items()}
+    state = {
+        re.sub(r"^embeddings\.(?=mask_token)", "", name): value for name, value in state.items()
+    }
     for kind in ("weight", "bias"):
         for attention in _owners(state, f"query.{kind}"):
             names = [f"{attention}{part}.{kind}" for part in _PARTS]

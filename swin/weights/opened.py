@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from torch import Tensor
@@ -20,6 +20,8 @@ class Weights:
     settings: descriptions.Settings  # of a foreign file; ours has its whole config
     classes: list[str] | None
     checkpoint: checkpoint.Checkpoint | None = None
+    task: str | None = None  # where a foreign file says
+    objective: Mapping[str, Any] = field(default_factory=dict)  # that task's state
 
     @property
     def head_rows(self) -> int:
@@ -38,7 +40,15 @@ def open_weights(name: str) -> Weights:
     if checkpoint.is_checkpoint(content):
         checkpoint.checked(content, name)
         kept = {key: value for key, value in content.items() if key != "backend"}
-        weights = Weights(name, content["model"], "swin", {}, content["classes"], kept)
+        weights = Weights(
+            name,
+            content["model"],
+            "swin",
+            {},
+            content["classes"],
+            kept,
+            objective=content.get("objective", {}),
+        )
     else:
         weights = _foreign(name, content, located)
     if spoiled := checkpoint.first_non_finite(weights.state):
@@ -70,4 +80,9 @@ def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
     elif found is not content:
         settings.update(descriptions.from_training_file(content, state))
     classes = descriptions.class_names(located.config or content, len(state.get("head.weight", ())))
-    return Weights(name, state, layout, settings, classes)
+    described = located.config or content
+    task = "simmim" if "head.proj.weight" in state else descriptions.task_of(described)
+    thresholds = (
+        {"thresholds": described["thresholds"]} if task and "thresholds" in described else {}
+    )
+    return Weights(name, state, layout, settings, classes, task=task, objective=thresholds)

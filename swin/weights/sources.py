@@ -16,7 +16,7 @@ from swin.errors import InputError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")
-_HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)")
+_HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
 
 
@@ -38,7 +38,7 @@ def locate(typed: str) -> Located:
         return Located(path, *(_read_json(found.get(name)) for name in _DESCRIPTIONS))
     hub = _HUB_NAME.fullmatch(typed)
     if hub and not typed.endswith(_FILE_ENDINGS):
-        return _from_folder(typed, lambda name: _from_hub(hub["name"], name))
+        return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
     raise InputError(
         f"There are no weights at {typed!r}. Give a file, a saved folder, a URL, or a hub name "
         "such as timm/swin_tiny_patch4_window7_224.ms_in22k."
@@ -48,7 +48,9 @@ def locate(typed: str) -> Located:
 def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
     weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
     if weights:
-        return Located(weights, *(_read_json(get(name)) for name in _DESCRIPTIONS))
+        config = _read_json(get("config.json"))
+        is_timms = "architecture" in config  # whose config holds the preprocessing too
+        return Located(weights, config, {} if is_timms else _read_json(get(_DESCRIPTIONS[1])))
     own = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
     raise InputError(
         f"{typed} holds neither {' nor '.join(_WEIGHT_FILES)}."
@@ -56,37 +58,39 @@ def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
     )
 
 
-def _from_hub(repository: str, name: str) -> Path | None:
+def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
+    """None only where the hub has said that there is no such file, or it is not needed."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.utils import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(repository, name))
-    except LocalEntryNotFoundError as error:
-        # Offline. A cache that holds the weights and their config stands for the whole repository.
-        cached = {
-            n
-            for n in (*_WEIGHT_FILES, "config.json")
-            if _is_path(try_to_load_from_cache(repository, n))
-        }
-        if "config.json" in cached and len(cached) > 1:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except LocalEntryNotFoundError as error:  # offline, or an error of the hub's
+        own, older = (
+            try_to_load_from_cache(repository, n, revision=revision)
+            for n in (name, _WEIGHT_FILES[1])
+        )
+        is_known_absent = own is not None
+        if is_known_absent or (name == _WEIGHT_FILES[0] and isinstance(older, str)):
             return None
-        raise _unreachable(repository, error) from None
+        raise _unreachable(repository, name, error.__cause__ or error) from None
     except EntryNotFoundError:
         return None
+    except GatedRepoError:
+        raise InputError(
+            f"{repository} is gated on the Hugging Face hub. Accept its terms there, and set "
+            "HF_TOKEN to a token of that account."
+        ) from None
     except Exception as error:  # each HTTP library that the hub has used raises its own
-        raise _unreachable(repository, error) from None
+        raise _unreachable(repository, name, error) from None
 
 
-def _is_path(cached: object) -> bool:
-    return isinstance(cached, str)
-
-
-def _unreachable(repository: str, error: Exception) -> InputError:
+def _unreachable(repository: str, name: str, error: BaseException) -> InputError:
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
     return InputError(
-        f"{repository} is not a file here, and could not be fetched from the Hugging Face hub "
-        f"({cause.rstrip('.')}). Check the name and the network, or give a downloaded folder."
+        f"{repository} is not a file here, and its {name} could not be fetched from the Hugging "
+        f"Face hub ({cause.rstrip('.')}). Check the name and the network, or give a "
+        "downloaded folder."
     )
 
 

@@ -1,0 +1,39 @@
+"""How SimMIM resizes a table of relative positions: near offsets stay, and far ones spread."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def resize_geometrically(table: Tensor, size: Sequence[int]) -> Tensor:
+    """[1, height, width, heads], by cubic splines. Sides are odd."""
+    down, across = (_spline_matrix(*sides) for sides in zip(table.shape[1:3], size))
+    return torch.einsum("iy,jx,byxh->bijh", down, across, table.double()).float()
+
+
+def geometric_offsets(side: int, target: int) -> np.ndarray:
+    """Where a table's entries come to lie: each gap is a fixed factor above the one before."""
+    low, high, powers = 1.01, 1.5, np.arange(side // 2)
+    while high - low > 1e-6:
+        factor = (low + high) / 2
+        low, high = (low, factor) if (factor**powers).sum() > target // 2 else (factor, high)
+    outward = (factor**powers).cumsum()
+    return np.concatenate([-outward[::-1], [0], outward])
+
+
+def _spline_matrix(side: int, target: int) -> Tensor:
+    """[target, side]. The spline has no knot at the second point from either end."""
+    if side == target:
+        return torch.eye(side, dtype=torch.float64)
+    known = geometric_offsets(side, target)
+    wanted = (np.arange(target) - target // 2).clip(known[0], known[-1])
+
+    def basis(x: np.ndarray) -> np.ndarray:
+        powers = x[:, None] ** np.arange(min(4, side))
+        return np.hstack([powers, (x[:, None] - known[2:-2]).clip(min=0) ** 3])
+
+    return torch.from_numpy(np.linalg.solve(basis(known).T, basis(wanted).T).T)
