@@ -35,7 +35,7 @@ class MemoryModel:
             else:
                 values = in_flight * stored
         return {
-            "weights": 2 * parameters * self.weight_bytes,  # with their gradients
+            "weights": (parameters + sum(unit.working for unit in units)) * self.weight_bytes,
             "optimizer": int(parameters * self.optimizer_bytes),
             "activations": values * self.micro_batch * self.activation_bytes,
         }

@@ -61,6 +61,8 @@ class Architecture:
     ape: bool = False
     patch_norm: bool = True
     pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
+    sampled_classes: int = 0  # rows of the head in one update; 0: all
+    reconstructs: bool = False  # SimMIM: a mask token, and a head that gives pixels
 
     @property
     def depth(self) -> int:
@@ -70,12 +72,16 @@ class Architecture:
     def stages(self) -> list[StageShape]:
         stages = []
         for index, (depth, heads) in enumerate(zip(self.depths, self.num_heads)):
-            stride = self.patch_size * 2**index
+            stride = self.stride(index)
             size = ceil_div(self.img_size[0], stride), ceil_div(self.img_size[1], stride)
             window = min(size[0], self.window_size), min(size[1], self.window_size)
             dim = self.embed_dim * 2**index
             stages.append(StageShape(size, window, shift_for(size, window), dim, heads, depth))
         return stages
+
+    def stride(self, stage: int) -> int:
+        """Pixels along one token's side."""
+        return self.patch_size * 2**stage
 
     def pretrained_window(self, stage: int) -> int:
         sizes = self.pretrained_window_sizes
@@ -105,7 +111,7 @@ class Architecture:
 def unit_of(parameter: str) -> str:
     """The unit that owns a parameter."""
     parts = parameter.split(".")
-    if parts[0] == "absolute_pos_embed":
+    if parts[0] in ("absolute_pos_embed", "mask_token"):
         return "patch_embed"
     if parts[0] != "layers":
         return parts[0]

@@ -20,6 +20,7 @@ class UnitSpec(NamedTuple):
     parameters: int
     flops: int  # of the forward pass's matmuls, counting a multiply-add as two
     activations: int  # values that plain autograd keeps for backward
+    working: int  # values beside the parameters: their gradients, or the sampled rows and theirs
 
 
 class _Cost(NamedTuple):
@@ -35,7 +36,7 @@ def describe_units(arch: Architecture) -> list[UnitSpec]:
 
     def add(name: str, shape: tuple[int, ...], cost: _Cost) -> None:
         inputs = math.prod(units[-1].shape if units else arch.input_shape)
-        units.append(UnitSpec(name, index, layer, shape, inputs, *cost))
+        units.append(UnitSpec(name, index, layer, shape, inputs, *cost, cost.parameters))
 
     add("patch_embed", (*stages[0].size, stages[0].dim), _patch_embed(arch, stages[0]))
     for index, stage in enumerate(stages):
@@ -48,15 +49,29 @@ def describe_units(arch: Architecture) -> list[UnitSpec]:
             merged = stages[index + 1]
             add(f"layers.{index}.downsample", (*merged.size, merged.dim), _merge(arch, merged))
     layer += 1
-    dim, classes = stages[-1].dim, arch.num_classes
-    add("norm", (dim,), _Cost(2 * dim, 0, stages[-1].tokens * dim))
-    add("head", (classes,), _Cost((dim + 1) * classes, 2 * dim * classes, dim + 2 * classes))
+    last, dim = stages[-1], stages[-1].dim
+    norm = _Cost(2 * dim, 0, last.tokens * dim)
+    if arch.reconstructs:
+        values = arch.in_chans * arch.stride(index) ** 2  # that a token gives
+        add("norm", (*last.size, dim), norm)
+        cost = _Cost(
+            (dim + 1) * values, 2 * last.tokens * dim * values, last.tokens * (dim + 2 * values)
+        )
+        add("head", (arch.in_chans, *(side * arch.stride(index) for side in last.size)), cost)
+    else:
+        classes, used = arch.num_classes, arch.sampled_classes or arch.num_classes
+        add("norm", (dim,), norm)
+        add("head", (classes,), _Cost((dim + 1) * classes, 2 * dim * used, dim + 2 * used))
+        if arch.sampled_classes:
+            units[-1] = units[-1]._replace(working=2 * (dim + 1) * used)
     return units
 
 
 def _patch_embed(arch: Architecture, stage: StageShape) -> _Cost:
     patch, values = arch.in_chans * arch.patch_size**2, stage.tokens * stage.dim
     parameters = (patch + (3 if arch.patch_norm else 1)) * stage.dim + (values if arch.ape else 0)
+    if arch.reconstructs:
+        parameters += stage.dim
     return _Cost(parameters, 2 * patch * values, math.prod(arch.input_shape) + values)
 
 

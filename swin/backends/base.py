@@ -10,15 +10,14 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, N
 import torch
 from torch import Tensor
 
-from swin.data.batch import Batch
-from swin.data.loader import Loaded
+from swin.data.batch import Batch, Loaded
 from swin.devices.capabilities import Precision
 from swin.objectives.base import Objective
 from swin.optim.optimizers import OptimizerRecipe
 from swin.parallel.ranks import Ranks
 
-# uint8 [samples, channels, height, width] -> float32 [samples, width], both on the host
-Infer = Callable[[Tensor], Tensor]
+# (images) or (images, targets) -> float32 [samples, width], all on the host
+Infer = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,10 @@ class Backend(ABC):
 
     @abstractmethod
     def first_non_finite_unit(self, batch: Batch) -> str | None: ...
+
+    def is_finite_on(self, batch: Batch) -> bool:
+        """A last look at a run that ends unevaluated. It is worth no second compilation."""
+        return True
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing that needs it)
         """Releases the device."""

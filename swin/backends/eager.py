@@ -5,62 +5,33 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
+from typing import Any, ContextManager, Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swin import host
 from swin.architecture.shape import unit_of
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
 from swin.backends.prefetch import one_ahead
-from swin.data.batch import Batch
-from swin.data.loader import Loaded
+from swin.backends.section import Section
+from swin.data.batch import Batch, Loaded
 from swin.data.normalize import Normalize
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.layers import Block
-from swin.model.transformer import run_units
 from swin.objectives.base import Objective
+from swin.objectives.many_classes import Sampled
 from swin.optim.ema import EMA
 from swin.optim.optimizers import NamedOptimizer
+from swin.optim.rows import RowOptimizer
 from swin.parallel.data_parallel import DataParallel
 from swin.parallel.pipeline import Pipeline
 from swin.parallel.ranks import Ranks
 
 _FIRST_SCALE = 65536.0
 _COMPILED_VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
-
-
-class _Section(nn.Module):
-    """A rank's units: from pixels or activations, to activations or weighted losses."""
-
-    def __init__(
-        self,
-        model: SwinTransformer,
-        objective: Objective,
-        normalize: Normalize,
-        units: range,
-        autocast: Callable[[], ContextManager[Any]],
-    ) -> None:
-        super().__init__()
-        self.model, self.objective, self.autocast = model, objective, autocast
-        self.normalize = normalize if units.start == 0 else nn.Identity()
-        self.has_head = units.stop == len(model.arch.units)
-        self.body = model.section(units[:-1] if self.has_head else units)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        with self.autocast():
-            x = run_units(self.body, self.normalize(x), batch.keep)
-            if self.has_head:
-                return self.objective(self.model.head, x, batch) * batch.weights
-        return x.float()
-
-    def infer(self, x: Tensor) -> Tensor:
-        with self.autocast():
-            x = run_units(self.body, self.normalize(x), None)
-            return (self.objective.infer(self.model.head, x) if self.has_head else x).float()
 
 
 class EagerBackend(Backend):
@@ -90,9 +61,15 @@ class EagerBackend(Backend):
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
         normalize = Normalize(runtime.mean, runtime.std)
         autocast = functools.partial(device.autocast, runtime.precision)
-        self._section = _Section(model, objective, normalize, parallel.units, autocast)
+        self._section = Section(model, objective, normalize, parallel.units, autocast)
         self._section.to(device.torch_device)
         self._parameters = {name: p for name, p in model.named_parameters() if p.numel()}
+        self._rows: RowOptimizer | None = None
+        if optim and isinstance(objective, Sampled) and self._section.has_head:
+            model.head.requires_grad_(False)
+            self._rows = RowOptimizer(
+                optim.optimizer, model.head, objective.rows, bool(optim.ema_decay)
+            )
         self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
         if optim:
             self._prepare_updates(optim)
@@ -101,7 +78,14 @@ class EagerBackend(Backend):
         runtime, arch = self.runtime, self.model.arch
         if len(runtime.stages) > 1:
             sizes = runtime.micro_batch, runtime.accumulation
-            return Pipeline(self.ranks, arch, runtime.stages, *sizes, self.device.torch_device)
+            return Pipeline(
+                self.ranks,
+                arch,
+                runtime.stages,
+                *sizes,
+                self.device.torch_device,
+                self.objective.needs_images,
+            )
         return DataParallel(
             self.ranks, range(len(arch.units)), runtime.chunk or runtime.micro_batch
         )
@@ -113,27 +97,36 @@ class EagerBackend(Backend):
         self._scaler = device.scaler(optim.loss_scale or _FIRST_SCALE) if scaled else None
         self._optimizer = NamedOptimizer(
             optim.optimizer,
-            self._parameters,
+            {name: p for name, p in self._parameters.items() if p.requires_grad},
             device.adamw_options(scaled),
             fast_bfloat16=precision != FLOAT and device.has_fast_bfloat16(),
         )
+        self._optimizers = [
+            o for o in (self._optimizer.torch, self._rows) if o and o.param_groups[0]["params"]
+        ]
+        self._trained = [p for p in self._section.parameters() if p.requires_grad]
         if self._keeps_gradients:
             # Made during backward, they would lie among the freed activations and split that space.
-            for parameter in self._parameters.values():
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            for parameter in self._trained:
+                parameter.grad = torch.zeros_like(parameter)
         self.model.train()
         blank = self.objective.blank(
             self.parallel.chunk, arch.input_shape, 2 * arch.depth, self.runtime.pixels
         )
         self.parallel.connect(self._section, self._scaled, self._move(blank))
-        self.model.zero_grad(set_to_none=not self._keeps_gradients)
+        self._section.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
         if not self.model.training:
             self.model.train()
+        if isinstance(self.objective, Sampled):
+            ids, batch = self.objective.choose_rows(batch, self.ranks)
+            if self._rows:
+                self._rows.choose(ids)
+                self._rows.param_groups[0]["lr"] = lr
         batch = self._move(batch)
         loss_sum = self._accumulate(batch)
-        grads = [p.grad for p in self._parameters.values() if p.grad is not None]
+        grads = [p.grad for p in self._trained if p.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads)).norm()
         # The step's one wait for the device.
         local_loss, local_weight, local_norm = (
@@ -154,8 +147,11 @@ class EagerBackend(Backend):
         self._optimizer.set_learning_rate(lr)
         outcome = self._apply(grads, to_mean, loss, grad_norm)
         if outcome is Outcome.APPLIED:
-            self._ema.update()
-        self._optimizer.torch.zero_grad(set_to_none=not self._keeps_gradients)
+            kept = self._ema.update()
+            if self._rows:
+                self._rows.write_back(kept)
+        for optimizer in self._optimizers:
+            optimizer.zero_grad(set_to_none=not self._keeps_gradients)
         return [Update(loss, grad_norm, outcome)]
 
     def _accumulate(self, batch: Batch) -> Tensor:
@@ -171,14 +167,16 @@ class EagerBackend(Backend):
         if finite and factor != 1:
             torch._foreach_mul_(grads, factor)
         if not self._scaler:
-            if finite:
-                self._optimizer.torch.step()
+            for optimizer in self._optimizers if finite else ():
+                optimizer.step()
             return Outcome.APPLIED if finite else Outcome.NOT_FINITE
 
         if not finite:  # perhaps on another stage, where this rank's scaler cannot see it
-            grads[0].fill_(math.inf)
+            for grad in (grads[0], grads[-1]):  # one for each optimizer
+                grad.fill_(math.inf)
         scale = self._scaler.get_scale()
-        self._scaler.step(self._optimizer.torch)
+        for optimizer in self._optimizers:
+            self._scaler.step(optimizer)
         self._scaler.update()
         if finite and self._scaler.get_scale() >= scale:
             return Outcome.APPLIED
@@ -201,34 +199,48 @@ class EagerBackend(Backend):
     @contextlib.contextmanager
     def predicting(self) -> Iterator[Infer]:
         self.model.eval()
-        with torch.no_grad(), self._ema.swapped_in():
+        rows = self._rows.ema_swapped_in() if self._rows else contextlib.nullcontext()
+        with torch.no_grad(), self._ema.swapped_in(), rows:
             yield self._predict
 
-    def _predict(self, images: Tensor) -> Tensor:
-        samples = len(images)
-        if self.device.capabilities.static_shapes and samples < self.eval_batch_size:
-            padding = images.new_zeros(self.eval_batch_size - samples, *images.shape[1:])
-            images = torch.cat([images, padding])
-        parts = self._to_device(images).split(self.parallel.chunk)
-        outputs = [self.parallel.relay(part, self._section.infer) for part in parts]
+    def _predict(self, images: Tensor, targets: Tensor | None = None) -> Tensor:
+        samples = size = len(images)
+        if self.device.capabilities.static_shapes:
+            size = max(size, self.eval_batch_size)
+        batch = Batch.blank(size, ())._replace(images=_padded(images, size))
+        if self.objective.needs_targets:
+            if targets is None:
+                targets = self.objective.blank(samples, (), 0, images.dtype).targets
+            given = _padded(targets, size)
+            batch = self.parallel.share(self._move(batch._replace(targets=given)))
+        else:
+            batch = batch._replace(images=self._to_device(batch.images))
+        outputs = [
+            self.parallel.relay(part.images, functools.partial(self._section.infer, batch=part))
+            for part in batch.split(self.parallel.chunk)
+        ]
         return torch.cat(outputs).cpu()[:samples]
+
+    def is_finite_on(self, batch: Batch) -> bool:
+        self.model.eval()
+        return self.first_non_finite_unit(batch) is None
 
     @torch.no_grad()
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         found: set[str] = set()
         units = self.model.units()
 
-        def watch(x: Tensor, keep: Tensor) -> Tensor:
-            x = self._section.normalize(x)
+        def watch(x: Tensor, part: Batch) -> Tensor:
+            x = self._section.enter(x, part)
             with self._section.autocast():
                 for index in self.parallel.units:
-                    x = units[index].run(x, keep)
+                    x = units[index].run(x, part.keep)
                     if not x.isfinite().all():
                         found.add(units[index].name)
-            return x.float()
+            return x.float().flatten(1) if self._section.has_head else x.float()
 
         for part in self._move(batch).split(self.parallel.chunk):
-            self.parallel.relay(part.images, functools.partial(watch, keep=part.keep))
+            self.parallel.relay(part.images, functools.partial(watch, part=part))
         found = set().union(*self.ranks.all_gather(found))
         return next((name for name in self.model.arch.unit_names if name in found), None)
 
@@ -237,11 +249,14 @@ class EagerBackend(Backend):
 
     def _own_state(self) -> dict[str, Any]:
         weights = {name: parameter.detach().cpu() for name, parameter in self._parameters.items()}
-        return {
+        state = {
             **self._ema.state(weights),
             "optimizer": self._optimizer.state(),
             "scaler": self._scaler.state_dict() if self._scaler else {},
         }
+        if self._rows:
+            self._rows.add_state(state)
+        return state
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Any]) -> None:
@@ -250,12 +265,19 @@ class EagerBackend(Backend):
             parameter.copy_(weights[name])
         if "optimizer" in state:
             self._optimizer.load(state["optimizer"])
+        if self._rows:
+            self._rows.load(state)
         if self._scaler and state.get("scaler"):
             # The NPU's scaler has a key more than torch's.
             self._scaler.load_state_dict({**self._scaler.state_dict(), **state["scaler"]})
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _padded(values: Tensor, size: int) -> Tensor:
+    """With copies of the last one."""
+    return torch.cat([values, values[-1:].expand(size - len(values), *values.shape[1:])])
 
 
 def _compiling(model: SwinTransformer) -> ContextManager[None]:

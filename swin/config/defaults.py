@@ -21,6 +21,7 @@ class Key(NamedTuple):
 
 
 _COUNT, _POSITIVE = integer(1), number(above=True)
+_EPOCHS = number(0, 1e6)
 _FRACTION, _RATE = number(0, 1), number(0, 1, below=True)
 
 # fmt: off
@@ -69,20 +70,25 @@ KEYS: dict[str, Key] = {
     "DATA.REDUCED_DECODE": Key(True, flag, "In training, decode large JPEGs at 1/2, 1/4 or 1/8, never below the crop's resolution."),
     "DATA.MAX_PIXELS": Key(100_000_000, integer(1, 2**40), "A larger image is refused before it is decoded, and counts as unreadable."),
     "DATA.MAX_UNREADABLE": Key(0.05, _FRACTION, "Stop when more than this fraction of a split is unreadable.", FREE),
+    "DATA.MASK_PATCH_SIZE": Key(32, integer(1, 1024), "SimMIM: side of a masked cell, in pixels."),
+    "DATA.MASK_RATIO": Key(0.6, number(0, 1, above=True, below=True), "SimMIM: fraction of the cells that are masked."),
     "DATA.ZIP_MODE": Key(False, flag, "Read `train.zip` and `val.zip` even where folders lie beside them.", FREE),
-    "DATA.NUM_WORKERS": Key(8, integer(0, 1024), "Loader processes per rank. Unless you set it, it is lowered to suit the cores.", FREE),
+    "DATA.NUM_WORKERS": Key(8, integer(0, 1024), "Loader processes per rank. Unless you set it, it follows the cores: up to 8 on a CPU, and 32 beside a card.", FREE),
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
     "MODEL.TYPE": Key("swin", one_of("swin", "swinv2"), "`swin` reads `MODEL.SWIN.*`; `swinv2` reads `MODEL.SWINV2.*`.", FIXED),
-    "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`.", FIXED),
+    "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
     "MODEL.KERNELS": Key("auto", one_of("auto", "torch", "plain", "triton"), "`auto`: the fastest path. `triton`: our window attention on CUDA. `torch`: no compiled kernels. `plain`: roll and matmul attention.", FREE),
     "MODEL.PRETRAINED": Key("", text, "Weights to start from: a file, folder, URL or hub name."),
     "MODEL.RESUME": Key("", text, "Checkpoint to resume from, in place of the run's newest.", FREE),
     "MODEL.NUM_CLASSES": Key(1000, integer(1, 10_000_000), "Counted from the data. If you set it, it must agree.", FREE),
-    "MODEL.FREEZE_STAGES": Key(0, integer(), "Freeze the stem and this many stages. All of them: a linear probe.", FIXED),
+    "MODEL.HEAD.SAMPLED_CLASSES": Key(0, integer(0, 10_000_000), "Classes that take part in an update; 0: all.", FIXED),
+    "MODEL.SIMMIM.NORM_TARGET.ENABLE": Key(False, flag, "SimMIM: predict each pixel normalised within its surroundings."),
+    "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE": Key(47, kinds.odd, "SimMIM: side of those surroundings."),
+    "MODEL.FREEZE_STAGES": Key(0, integer(), "Freeze the stem and this many stages.", FIXED),
     "MODEL.LABEL_SMOOTHING": Key(0.1, _RATE, "Fraction of the target spread over all classes."),
     "MODEL.DROP_RATE": Key(0.0, _RATE, "Element dropout."),
     "MODEL.DROP_PATH_RATE": Key(0.1, _RATE, "Stochastic depth: the last block's drop rate."),
@@ -97,12 +103,19 @@ KEYS: dict[str, Key] = {
     "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the present one.", FIXED),
 
     "TRAIN.EPOCHS": Key(300, _COUNT, "Length of the schedule."),
-    "TRAIN.WARMUP_EPOCHS": Key(20.0, number(), "Linear warm-up; may be a fraction."),
+    "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),
+    "TRAIN.EVAL_FREQ": Key(1, integer(), "Evaluate every this many epochs, and at the end. 0: as often as keeps evaluation a small part of the run.", FREE),
+    "TRAIN.PROBE": Key("none", one_of("none", "first", "only"), "Fit the head to the frozen model's features: `first`, before the updates, or `only`, in their place."),
+    "TRAIN.BALANCE": Key("none", one_of("none", "loss", "sampler"), "Make rare classes count as much as common ones: in the `loss`, or by the `sampler`."),
+    "TRAIN.DISTILL.TEACHER": Key("", text, "Weights to learn from: any that `--checkpoint` takes, or a timm model.", FREE),
+    "TRAIN.DISTILL.WEIGHT": Key(0.5, number(0, 1, above=True), "The teacher's part of the loss. With 1, the images need no labels."),
+    "TRAIN.DISTILL.TEMPERATURE": Key(1.0, number(0.01, 100), "Divides both models' logits before they are compared."),
+    "TRAIN.WARMUP_EPOCHS": Key(20.0, _EPOCHS, "Linear warm-up; may be a fraction."),
     "TRAIN.BASE_LR": Key(5e-4, number(), "Peak learning rate, per `LR_REFERENCE_BATCH` images."),
     "TRAIN.WARMUP_LR": Key(5e-7, number(), "First learning rate, scaled alike."),
     "TRAIN.MIN_LR": Key(5e-6, number(), "Where the cosine ends, scaled alike."),
     "TRAIN.LR_REFERENCE_BATCH": Key(512, integer(), "Learning rates scale by global batch / this; 0 turns that off."),
-    "TRAIN.WEIGHT_DECAY": Key(0.05, number(), "Not applied to biases, norms or position parameters."),
+    "TRAIN.WEIGHT_DECAY": Key(0.05, number(0, 1e3), "Not applied to biases, norms or position parameters."),
     "TRAIN.LAYER_DECAY": Key(1.0, number(0, 1, above=True), "Each block learns at this times the rate of the next."),
     "TRAIN.CLIP_GRAD": Key(5.0, optional(number()), "Largest gradient norm; 0 turns clipping off."),
     "TRAIN.ACCUMULATION_STEPS": Key(1, _COUNT, "Micro-batches per update.", FREE),
@@ -111,7 +124,9 @@ KEYS: dict[str, Key] = {
     "TRAIN.COMPILE": Key(False, flag, "Put attention and MLP layers through `torch.compile` (CPU, CUDA).", FREE),
     "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use repeatable kernels. The CPU always does.", FREE),
     "TRAIN.EMA_DECAY": Key(0.0, _RATE, "Decay of an EMA of the weights, which is then the model evaluated and saved. 0: none."),
-    "TRAIN.LOSS_SCALING": Key(None, optional(_POSITIVE), "Fixed on the IPU (empty: 128 for `half`); elsewhere the first scale for `half` (empty: 65,536).", FREE),
+    "TRAIN.BEST_METRIC": Key("", kinds.word, "The score that `best.pth` follows; the loss breaks a tie. Empty: the task's first."),
+    "TRAIN.PATIENCE": Key(0, integer(), "Stop after this many evaluations without a new best; 0: never.", FREE),
+    "TRAIN.LOSS_SCALING": Key(None, optional(number(2**-32, 2**64)), "Fixed on the IPU (empty: 128 for `half`); elsewhere the first scale for `half` (empty: 65,536).", FREE),
     "TRAIN.AUTO_RESUME": Key(True, flag, "Resume from the run folder's newest checkpoint. False refuses a folder that has one.", FREE),
     "TRAIN.SAVE_STEPS": Key(0, integer(), "Also save every this many updates; 0: never.", FREE),
     "TRAIN.SAVE_MINUTES": Key(15.0, number(), "Also save when the last save is this old; 0: never.", FREE),
@@ -119,9 +134,9 @@ KEYS: dict[str, Key] = {
     "TRAIN.MAX_SKIPPED_STEPS": Key(5, _COUNT, "This many non-finite updates in a row end the run.", FREE),
     "TRAIN.LR_SCHEDULER.NAME": Key("cosine", one_of("cosine", "linear", "step", "multistep"), "`cosine`, `linear` (down to a hundredth of the peak), `step` or `multistep`."),
     "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": Key(True, flag, "The cosine starts when warm-up ends, rather than at step 0."),
-    "TRAIN.LR_SCHEDULER.DECAY_EPOCHS": Key(30.0, _POSITIVE, "`step`: epochs between decays."),
+    "TRAIN.LR_SCHEDULER.DECAY_EPOCHS": Key(30.0, number(0, 1e6, above=True), "`step`: epochs between decays."),
     "TRAIN.LR_SCHEDULER.DECAY_RATE": Key(0.1, _FRACTION, "`step`: factor of each decay."),
-    "TRAIN.LR_SCHEDULER.MULTISTEPS": Key([], list_of(number()), "`multistep`: epochs at which to decay."),
+    "TRAIN.LR_SCHEDULER.MULTISTEPS": Key([], list_of(_EPOCHS), "`multistep`: epochs at which to decay."),
     "TRAIN.LR_SCHEDULER.GAMMA": Key(0.1, _FRACTION, "`multistep`: factor of each decay."),
     "TRAIN.OPTIMIZER.NAME": Key("adamw", one_of("adamw", "sgd", "lamb", "muon", fused_adam="adamw", fused_lamb="lamb"), "`adamw`, `sgd` (Nesterov), `lamb` or `muon`.", FIXED),
     "TRAIN.OPTIMIZER.EPS": Key(1e-8, _POSITIVE, "Epsilon of AdamW and LAMB."),
@@ -130,7 +145,7 @@ KEYS: dict[str, Key] = {
     "TRAIN.OPTIMIZER.RTS": Key(False, flag, "IPU: shard the optimizer's state over the replicas.", FREE),
 
     "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop."),
-    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(_POSITIVE), "Width over height of a random crop."),
+    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(number(1e-3, 1e3)), "Width over height of a random crop."),
     "AUG.SHIFT": Key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images."),
     "AUG.HFLIP": Key(0.5, _FRACTION, "Chance of a mirror image."),
     "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", kinds.policy, "A timm RandAugment or AutoAugment policy, or `none`."),
@@ -162,19 +177,18 @@ KEYS: dict[str, Key] = {
     "IPU.EXECUTABLE_CACHE": Key("auto", text, "Folder for compiled executables. `auto`: in the user's cache folder. Empty: none.", FREE),
 }
 
-# Keys of Microsoft's repository for things that we lack: the values that ask for nothing, and
+# Other trainers' keys for things that we lack: the values that ask for nothing, and
 # what to do instead. A name covers the keys beneath it.
 LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "DATA.CACHE_MODE": (("no", "false"), "archives are read by index, and the operating system caches them"),
-    "DATA.MASK_PATCH_SIZE": ((), "SimMIM pre-training is not implemented"),
-    "DATA.MASK_RATIO": ((), "SimMIM pre-training is not implemented"),
-    "MODEL.SIMMIM": ((), "SimMIM pre-training is not implemented"),
     "MODEL.SWIN_MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
     "MODEL.SWIN_MLP": ((), "Swin-MLP is not implemented; the model types are swin and swinv2"),
     "TRAIN.MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
     "TRAIN.START_EPOCH": (("0",), "a run takes its position from the checkpoint; use --resume"),
     "TEST.SEQUENTIAL": (("true", "false"), "evaluation always counts each image once, in order"),
     "TEST.SHUFFLE": (("false",), "evaluation always counts each image once, in order"),
+    "TRAIN.EARLY_STOPPING": ((), "set TRAIN.PATIENCE"),
+    **dict.fromkeys(("WANDB", "MLFLOW"), ((), "feed a tracker from a callback of `swin.train`")),
     "ENABLE_AMP": (("false",), "set PRECISION"),
     "AMP_OPT_LEVEL": (("",), "set PRECISION"),
     "EVAL_MODE": (("false",), "use `swin eval`"),
@@ -185,4 +199,12 @@ LACKING: dict[str, tuple[tuple[str, ...], str]] = {
 }
 # fmt: on
 
+# What `MODEL.TASK simmim` takes for the keys that a config leaves unset: Microsoft's input.
+SIMMIM_DEFAULTS = {
+    "DATA.INTERPOLATION": "bilinear",
+    "AUG.CROP_SCALE": [0.67, 1.0],
+    "AUG.AUTO_AUGMENT": "none",
+    **dict.fromkeys(("AUG.COLOR_JITTER", "AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"), 0.0),
+}
+SIMMIM_KEYS = ("DATA.MASK_", "MODEL.SIMMIM.")
 DATASET_CLASSES = {"fashion_mnist": 10, "imagenet22K": 21_841}

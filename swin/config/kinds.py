@@ -13,6 +13,7 @@ from typing import Any, Callable
 Kind = Callable[[Any], Any]
 
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_LARGEST = 1e30  # leaves room for a few factors below float32's limit
 _NOTHING = ("", "~", "none", "null")
 
 
@@ -60,6 +61,8 @@ def number(
         at_open_end = (above and parsed == low) or (below and parsed == high)
         if not (math.isfinite(parsed) and low <= parsed <= high) or at_open_end:
             raise ValueError(expected)
+        if abs(parsed) > _LARGEST:
+            raise ValueError(f"{expected}, and at most {_LARGEST:g}")
         return parsed
 
     return parse
@@ -77,6 +80,12 @@ def integer(low: int = 0, high: int = 2**31 - 1) -> Kind:
         return int(parsed)
 
     return parse
+
+
+def odd(value: Any) -> int:
+    if integer(3, 1023)(value) % 2 == 0:
+        raise ValueError("an odd number")
+    return integer()(value)
 
 
 def one_of(*choices: str, **aliases: str) -> Kind:
@@ -182,6 +191,10 @@ def precision(value: Any) -> list[str]:
 def policy(value: Any) -> str:
     name = "none" if _word(value) in _NOTHING + _FALSE else _word(value)
     option = r"(m|mmax|n|inc)\d+|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)"
-    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd[\d.]+)?", name):
+    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd\d+(\.\d+)?)?", name):
         raise ValueError("none, or a timm policy such as rand-m9-mstd0.5-inc1, v0 or original")
+    # timm draws weighted operations without replacement.
+    most = 3 if "-t3aw" in name else 13 if "-tweights" in name else 100
+    if any(int(count) > most for count in re.findall(r"-n(\d+)", name)):
+        raise ValueError(f"a policy with at most {most} operations for each image (n{most})")
     return name

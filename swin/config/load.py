@@ -14,7 +14,7 @@ import yaml
 from yacs.config import CfgNode
 
 from swin.config import files
-from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING
+from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING, SIMMIM_DEFAULTS, SIMMIM_KEYS
 from swin.config.validate import conflicts
 from swin.errors import InputError, raise_all
 
@@ -24,7 +24,7 @@ COMMAND_LINE = "the command line"
 ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
 
 _MAX_FILES = 100
-_SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2)} - KEYS.keys()
+_SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2, 3)} - KEYS.keys()
 
 
 class Source(NamedTuple):
@@ -59,6 +59,10 @@ def from_sources(
         origins.update(dict.fromkeys(parsed, source.name))
     if "MODEL.NUM_CLASSES" not in origins:
         values["MODEL.NUM_CLASSES"] = DATASET_CLASSES.get(values["DATA.DATASET"], 1000)
+    if "MODEL.TASK" not in origins and any(key.startswith(SIMMIM_KEYS) for key in origins):
+        values["MODEL.TASK"] = "simmim"
+    if values["MODEL.TASK"] == "simmim":
+        values.update({key: value for key, value in SIMMIM_DEFAULTS.items() if key not in origins})
 
     # A refused value leaves another in its place, which must not be blamed for a conflict.
     for key, problem, others in conflicts(_frozen(values, origins), origins):
@@ -96,6 +100,12 @@ def origin_of(cfg: CfgNode, key: str) -> str | None:
     return cfg.__dict__.get("origins", {}).get(key)
 
 
+def is_set_later(cfg: CfgNode, key: str, other: str) -> bool:
+    """Whether a later source set `key` than the one that set `other`."""
+    order = [None, *dict.fromkeys(cfg.__dict__.get("origins", {}).values())]
+    return order.index(origin_of(cfg, key)) > order.index(origin_of(cfg, other))
+
+
 def stored_source(name: str, stored: Mapping[str, Any], leave_out: Sequence[str] = ()) -> Source:
     """The config in a checkpoint, as a source."""
     values = flatten(stored)
@@ -114,12 +124,12 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def as_plain(cfg: CfgNode) -> dict[str, Any]:
+def as_plain(cfg: Mapping[str, Any]) -> dict[str, Any]:
     """Nested dicts, which `torch.load(weights_only=True)` can open."""
     return _nest(flatten(cfg))
 
 
-def dump(cfg: CfgNode) -> str:
+def dump(cfg: Mapping[str, Any]) -> str:
     return yaml.dump(as_plain(cfg), Dumper=_Dumper, allow_unicode=True)
 
 
@@ -204,7 +214,11 @@ def _unknown(key: str, value: Any) -> str | None:
     longer = [name for name in KEYS if name.endswith(f"_{last}")]
     if longer and not close:  # LR could be any of several, and the closest spelling is no guide
         return f"{key} is not a config key. It may be {' or '.join(longer)}."
-    close = difflib.get_close_matches(key, close or list(KEYS), 1, cutoff=0)
+    endings = difflib.get_close_matches(last, [name.rsplit(".", 1)[-1] for name in KEYS], 1, 0.65)
+    close = close or [name for name in KEYS if name.rsplit(".", 1)[-1] in endings]
+    if not close:
+        return f"{key} is not a config key, nor near to one. docs/config.md lists them."
+    close = difflib.get_close_matches(key, close, 1, cutoff=0)
     return f"{key} is not a config key. The nearest is {close[0]}."
 
 

@@ -25,7 +25,14 @@ def architecture(cfg: CfgNode) -> Architecture:
         for key, value in cfg.MODEL[cfg.MODEL.TYPE.upper()].items()
     }
     version = 2 if cfg.MODEL.TYPE == "swinv2" else 1
-    return Architecture(version, image_size(cfg), num_classes=cfg.MODEL.NUM_CLASSES, **shape)
+    return Architecture(
+        version,
+        image_size(cfg),
+        num_classes=cfg.MODEL.NUM_CLASSES,
+        sampled_classes=min(cfg.MODEL.HEAD.SAMPLED_CLASSES, cfg.MODEL.NUM_CLASSES),
+        reconstructs=cfg.MODEL.TASK == "simmim",
+        **shape,
+    )
 
 
 def drop_schedule(cfg: CfgNode) -> DropSchedule:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Tuple
+import functools
+from typing import Any, Iterator, Mapping, Tuple
 
 from yacs.config import CfgNode
 
@@ -13,6 +14,13 @@ from swin.config.read import architecture, shape_section
 # The key at fault, the rest of the sentence, and the other keys that the rule read.
 Conflict = Tuple[str, str, Tuple[str, ...]]
 
+_ONLY_FOR = {
+    "MODEL.HEAD.SAMPLED_CLASSES": ("classification",),
+    "TRAIN.DISTILL.TEACHER": ("classification",),
+    "TRAIN.BALANCE": ("classification", "multilabel"),
+    "TRAIN.PROBE": ("classification", "multilabel", "regression"),
+}
+
 
 def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
     section = shape_section(cfg)
@@ -20,6 +28,8 @@ def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
     for key, problem in _model(cfg, section, origins):
         yield key, problem, shape_keys
     yield from _training(cfg)
+    for key, problem in _task(cfg):
+        yield key, problem, ("MODEL.TASK",)
 
 
 def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -70,6 +80,43 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         key = f"MODEL.{other}.{name}"
         if value != KEYS[key].default and order.index(origins[key]) >= type_set_at:
             yield key, f"has no effect, as MODEL.TYPE is {cfg.MODEL.TYPE}; set {section}.{name}."
+
+
+def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
+    task, train, values = cfg.MODEL.TASK, cfg.TRAIN, _chosen(cfg)
+    for key, tasks in _ONLY_FOR.items():
+        if values[key] != KEYS[key].default and task not in tasks:
+            yield (
+                key,
+                f"is {values[key]!r}, but MODEL.TASK is {task}; it is for {' and '.join(tasks)}.",
+            )
+    if cfg.MODEL.HEAD.SAMPLED_CLASSES:
+        for key in ("TRAIN.PROBE", "TRAIN.DISTILL.TEACHER"):
+            if values[key] != KEYS[key].default:
+                yield (
+                    key,
+                    f"cannot go with MODEL.HEAD.SAMPLED_CLASSES; make it {KEYS[key].default!r}.",
+                )
+        if train.OPTIMIZER.NAME not in ("adamw", "sgd"):
+            yield (
+                "TRAIN.OPTIMIZER.NAME",
+                f"is {train.OPTIMIZER.NAME}; MODEL.HEAD.SAMPLED_CLASSES needs adamw or sgd.",
+            )
+    if train.PROBE == "only" and train.DISTILL.TEACHER:
+        yield (
+            "TRAIN.DISTILL.TEACHER",
+            "has no effect, as TRAIN.PROBE only makes no updates; keep one.",
+        )
+    patch = architecture(cfg).patch_size
+    if task == "simmim" and cfg.DATA.MASK_PATCH_SIZE % patch:
+        yield (
+            "DATA.MASK_PATCH_SIZE",
+            f"is {cfg.DATA.MASK_PATCH_SIZE}; it must be a multiple of a patch, {patch}.",
+        )
+
+
+def _chosen(cfg: CfgNode) -> dict[str, Any]:
+    return {key: functools.reduce(getattr, key.split("."), cfg) for key in _ONLY_FOR}
 
 
 def _training(cfg: CfgNode) -> Iterator[Conflict]:

@@ -129,6 +129,18 @@ class PatchMerging(nn.Module):
         return self.reduction(self.norm(x)).to(x.dtype)
 
 
+class PixelDecoder(nn.Module):
+    """SimMIM's head: each token of the last map gives the pixels that it covers."""
+
+    def __init__(self, dim: int, channels: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.proj = nn.Conv2d(dim, channels * stride**2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pixel_shuffle(self.proj(x.permute(0, 3, 1, 2)).contiguous(), self.stride)
+
+
 class Stage(nn.Module):
     """The blocks at one map size, and the merge that leads to the next."""
 

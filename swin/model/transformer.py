@@ -15,7 +15,7 @@ from swin.architecture.shape import Architecture
 from swin.model.basic import LayerNorm
 from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.kernels import SETTINGS, Layer
-from swin.model.layers import Block, PatchEmbed, Stage, call
+from swin.model.layers import Block, PatchEmbed, PixelDecoder, Stage, call
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
 
@@ -27,7 +27,7 @@ class Unit(NamedTuple):
     run: Step
 
 
-def run_units(units: Sequence[Unit], x: Tensor, keep: Tensor | None) -> Tensor:
+def run_units(units: Sequence[Unit], x: Any, keep: Tensor | None) -> Tensor:
     for unit in units:
         x = unit.run(x, keep)
     return x
@@ -64,7 +64,13 @@ class SwinTransformer(nn.Module):
             drops = [drop_class(next(rates), rescale=self.drop.rescale) for _ in range(depth)]
             self.layers.append(Stage(arch, stage, drops, dropout))
         self.norm = LayerNorm(last.dim)
-        self.head = nn.Linear(last.dim, arch.num_classes)
+        self.head: Any
+        self.mask_token = None
+        if arch.reconstructs:
+            self.head = PixelDecoder(last.dim, arch.in_chans, arch.stride(len(arch.depths) - 1))
+            self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, first.dim))
+        else:
+            self.head = nn.Linear(last.dim, arch.num_classes)
 
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -83,16 +89,24 @@ class SwinTransformer(nn.Module):
             if isinstance(module, Layer):
                 module.kernels = setting
 
-    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """[batch, channels, height, width] -> logits. `keep` is as `DropSchedule.draw` makes it."""
-        return self.head(self.embed(images, keep))
+    def forward(
+        self, images: Tensor, keep: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """[batch, channels, height, width] -> logits. `keep` is as `DropSchedule.draw` makes it.
+
+        A SimMIM model gives pixels. Its `mask` is [batch, rows, columns], 1 for a hidden patch.
+        """
+        return self.head(self._norm(self._last_map(images, keep, mask)))
 
     def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """[batch, width]: what the head sees."""
-        x = self._stem(images)
+        """[batch, width]: what a linear head sees."""
+        return self.norm(self._last_map(images, keep)).mean((1, 2))
+
+    def _last_map(self, images: Tensor, keep: Tensor | None, mask: Tensor | None = None) -> Tensor:
+        x = self._stem(images, mask)
         for stage, own in zip(self.layers, self._stage_masks(images, keep)):
             x = call(stage, x, own)
-        return self._pool(x)
+        return x
 
     def forward_features(self, images: Tensor, keep: Tensor | None = None) -> list[Tensor]:
         """Each stage's map as [batch, channels, height, width], before it is merged or normed."""
@@ -127,12 +141,12 @@ class SwinTransformer(nn.Module):
         own = slice(columns[0], columns[-1] + 1) if columns else None
         return Unit(name, partial(self._run_unit, name, own))
 
-    def _run_unit(self, name: str, columns: slice | None, x: Tensor, keep: Tensor | None) -> Tensor:
+    def _run_unit(self, name: str, columns: slice | None, x: Any, keep: Tensor | None) -> Tensor:
         keep = None if keep is None or columns is None else keep[:, columns]
         if name == "patch_embed":
-            return self._stem(x)
+            return self._stem(*x) if isinstance(x, tuple) else self._stem(x)
         if name == "norm":
-            return self._pool(x)
+            return self._norm(x)
         holder, _, last = name.rpartition(".")
         if last in ("attn", "mlp"):
             block: Any = self.get_submodule(holder)
@@ -148,8 +162,11 @@ class SwinTransformer(nn.Module):
             return [None] * len(self.layers)
         return keep.split([2 * depth for depth in self.arch.depths], 1)
 
-    def _stem(self, images: Tensor) -> Tensor:
+    def _stem(self, images: Tensor, mask: Tensor | None = None) -> Tensor:
         x = self.patch_embed(images)
+        if mask is not None and self.mask_token is not None:
+            hidden = mask[..., None].to(x.dtype)
+            x = x * (1 - hidden) + self.mask_token * hidden
         if self.absolute_pos_embed is not None:
             positions = self.absolute_pos_embed.reshape(1, *self._grid, -1)
             if positions.shape[1:3] != x.shape[1:3]:
@@ -157,8 +174,8 @@ class SwinTransformer(nn.Module):
             x = x + positions
         return self.pos_drop(x)
 
-    def _pool(self, x: Tensor) -> Tensor:
-        return self.norm(x).mean((1, 2))
+    def _norm(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.arch.reconstructs else self.norm(x).mean((1, 2))
 
 
 def resize_map(x: Tensor, size: Sequence[int]) -> Tensor:

@@ -3,4 +3,7 @@
 # MODEL.TASK -> its subclass of `base.Objective`. Named, so that checking a config needs no torch.
 OBJECTIVES = {
     "classification": "swin.objectives.classification.Classification",
+    "multilabel": "swin.objectives.multilabel.Multilabel",
+    "regression": "swin.objectives.regression.Regression",
+    "simmim": "swin.objectives.simmim.SimMIM",
 }

@@ -5,49 +5,110 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from swin.data.batch import Batch
-from swin.objectives.base import LOSS, Metric, Objective, Records
+from swin.objectives import metrics
+from swin.objectives.base import LOSS, Metric, Objective, Records, Task
 from swin.weights import imagenet
+
+_MOST_PROBABILITIES = 50_000_000  # images x classes that are kept for AUROC: ImageNet's
+_WIDEST_ROW = 1000
 
 
 class Classification(Objective):
-    metrics = {"top1": Metric("top-1"), "top5": Metric("top-5"), "loss": LOSS}
+    metrics = {
+        "top1": Metric("top-1"),
+        "top5": Metric("top-5"),
+        "balanced_accuracy": Metric("balanced"),
+        "macro_f1": Metric("macro F1"),
+        "auroc": Metric("AUROC"),
+        "loss": LOSS,
+    }
+    class_weights: Tensor | None
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.register_buffer("class_weights", None, persistent=False)
+
+    def study(self, labels: np.ndarray) -> None:
+        if self.task.balances_loss:
+            self.class_weights = torch.from_numpy(self._evening_weights(labels)).float()
+
+    def sample_weights(self, labels: np.ndarray) -> np.ndarray:
+        return self._evening_weights(labels)[labels]
+
+    def _evening_weights(self, labels: np.ndarray) -> np.ndarray:
+        """For each class. Their mean over the images is 1."""
+        counts = np.bincount(labels, minlength=len(self.task.classes))
+        return len(labels) / np.count_nonzero(counts) / counts.clip(min=1)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Cross entropy against mixed, smoothed targets, which are never built."""
-        log_probabilities, smoothing = outputs.log_softmax(-1), self.task.label_smoothing
-        chosen = log_probabilities.gather(1, batch.targets)
-        likelihood = batch.lam * chosen[:, 0] + (1 - batch.lam) * chosen[:, 1]
-        if smoothing:
-            likelihood = (1 - smoothing) * likelihood + smoothing * log_probabilities.mean(-1)
-        return -likelihood
+        log_probabilities = outputs.log_softmax(-1)
+        mean = log_probabilities.mean(-1) if self.task.label_smoothing else None
+        return self._cross_entropy(log_probabilities.gather(1, batch.targets), mean, batch)
 
-    def accumulate(self, outputs: Tensor, batch: Batch) -> Records:
-        """An image with a logit that is not finite hits nothing."""
-        labels, predicted = batch.targets[:, 0], outputs.argmax(1)
-        finite = outputs.isfinite().all(1)
+    def _cross_entropy(self, chosen: Tensor, mean: Tensor | None, batch: Batch) -> Tensor:
+        """From the log-probabilities of both labels and their mean over all classes."""
+        own, other, smoothing = batch.lam, 1 - batch.lam, self.task.label_smoothing
+        if self.class_weights is not None:
+            weights = self.class_weights[batch.targets[:, :2]]
+            own, other = own * weights[:, 0], other * weights[:, 1]
+            mean = None if mean is None else mean * (own + other)
+        likelihood = own * chosen[:, 0] + other * chosen[:, 1]
+        return -likelihood if mean is None else -((1 - smoothing) * likelihood + smoothing * mean)
+
+    def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        labels = batch.targets[:, 0]
         best_five = outputs.topk(min(5, outputs.shape[1])).indices
-        return {
+        records = {
             "label": labels,
-            "predicted": predicted,
-            "confidence": outputs.softmax(1).amax(1).nan_to_num(),
+            "predicted": outputs.argmax(1),
+            "confidence": outputs.softmax(1).amax(1),
             "loss": -outputs.log_softmax(1).gather(1, labels[:, None])[:, 0],
-            "top1": (predicted == labels) & finite,
-            "top5": ((predicted == labels) | (best_five == labels[:, None]).any(1)) & finite,
+            "among_five": (best_five == labels[:, None]).any(1),
         }
+        if images * outputs.shape[1] <= _MOST_PROBABILITIES:
+            records["probabilities"] = outputs.double().softmax(1)
+        return records
 
     def summarize(self, records: Records) -> dict[str, float]:
+        labels, predicted = records["label"].numpy(), records["predicted"].numpy()
+        hits = {"top1": labels == predicted}
+        if len(self.task.classes) > 5:
+            hits["top5"] = hits["top1"] | records["among_five"].numpy()
         scores = super().summarize(records)
-        for name in ("top1", "top5") if len(self.task.classes) > 5 else ("top1",):
-            scores[name] = 100 * int(records[name].sum()) / len(records[name])
+        scores.update({name: 100 * int(hit.sum()) / len(labels) for name, hit in hits.items()})
+        scores["balanced_accuracy"] = 100 * metrics.balanced_accuracy(labels, predicted)
+        scores["macro_f1"] = 100 * metrics.macro_f1(labels, predicted)
+        present = np.unique(labels)
+        if "probabilities" in records and len(present) > 1:  # each class against the rest
+            columns = records["probabilities"].numpy().T
+            scores["auroc"] = 100 * float(
+                np.mean([metrics.auroc(labels == n, columns[n]) for n in present])
+            )
         return scores
 
+    def likeliest(self, output: Tensor, count: int) -> list[tuple[int, float]]:
+        """Classes, with their probabilities."""
+        best = output.softmax(0).topk(min(count, len(output)))
+        return list(zip(best.indices.tolist(), best.values.tolist()))
+
     def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        best = output.softmax(0).topk(min(top_k, len(output)))
-        pairs = zip(best.indices.tolist(), best.values.tolist())
-        return {"predictions": [{"label": self._names[n], "probability": p} for n, p in pairs]}
+        best = self.likeliest(output, top_k)
+        return {"predictions": [{"label": self._names[n], "probability": p} for n, p in best]}
+
+    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
+        classes, ((best, probability),) = self.task.classes, self.likeliest(output, 1)
+        if len(classes) > _WIDEST_ROW:
+            return [("label", classes[best]), ("probability", probability)]
+        every = sorted(self.likeliest(output, len(classes)))
+        return [("label", classes[best]), *((classes[n], p) for n, p in every)]
+
+    def top_output(self, output: Tensor) -> int:
+        return self.likeliest(output, 1)[0][0]
 
     @cached_property
     def _names(self) -> list[str]:

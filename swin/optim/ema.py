@@ -19,7 +19,8 @@ class EMA:
         self._averages = {name: _copy(p) for name, p in self._parameters.items()}
 
     @torch.no_grad()
-    def update(self, updates: int = 1) -> None:
+    def update(self, updates: int = 1) -> float:
+        """Returns the fraction of the average that was kept."""
         kept = 1.0
         for _ in range(updates):
             self.updates += 1
@@ -28,6 +29,7 @@ class EMA:
         if self._averages:
             weights = [parameter.data.float() for parameter in self._parameters.values()]
             torch._foreach_lerp_(list(self._averages.values()), weights, 1 - kept)
+        return kept
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

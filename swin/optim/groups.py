@@ -6,7 +6,13 @@ from swin.architecture.shape import unit_of
 from swin.model import SwinTransformer
 from swin.optim.optimizers import Group
 
-_POSITIONAL = ("absolute_pos_embed", "relative_position_bias_table", "cpb_mlp", "logit_scale")
+_NOT_DECAYED = (
+    "absolute_pos_embed",
+    "relative_position_bias_table",
+    "cpb_mlp",
+    "logit_scale",
+    "mask_token",
+)
 
 
 def freeze_stages(model: SwinTransformer, stages: int) -> None:
@@ -23,7 +29,7 @@ def parameter_groups(
     names: dict[tuple[float, float, bool], list[str]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decays = parameter.dim() > 1 and not any(word in name for word in _POSITIONAL)
+            decays = parameter.dim() > 1 and not any(word in name for word in _NOT_DECAYED)
             hidden = decays and name.startswith("layers.")
             lr_scale = layer_decay ** below_top[unit_of(name)]
             names.setdefault((lr_scale, weight_decay if decays else 0.0, hidden), []).append(name)

@@ -62,7 +62,7 @@ class NamedOptimizer:
     ) -> None:
         self._groups = recipe.groups_among(parameters)
         self._names = [name for group in self._groups for name in group.names]
-        groups = torch_groups(self._groups, parameters)
+        groups = torch_groups(self._groups, parameters) or [{"params": []}]  # a sampled head alone
         self.torch: torch.optim.Optimizer
         if recipe.name == "adamw":
             self.torch = torch.optim.AdamW(groups, **recipe.arguments, **adamw_options)

@@ -46,6 +46,10 @@ class DataParallel:
             total += loss.detach()
         return total
 
+    def share(self, batch: Batch) -> Batch:
+        """The batch with all that the head's rank needs of it."""
+        return batch
+
     def relay(self, images: Tensor, run: Transform) -> Tensor:
         """The whole model's output, where `run` is this rank's part of it."""
         return run(images)

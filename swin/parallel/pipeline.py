@@ -38,8 +38,10 @@ class Pipeline:
         micro_batch: int,
         micro_batches: int,
         device: torch.device,
+        shares_images: bool,
     ) -> None:
         self._ranks, self._device, self._micro_batches = ranks, device, micro_batches
+        self._shares_images, self._image_shape = shares_images, arch.input_shape
         self._stages = count = len(stages)
         self.dp_rank, self._index = divmod(ranks.rank, count)
         self.dp_size = ranks.world_size // count
@@ -79,9 +81,21 @@ class Pipeline:
         self._loss_sum += loss.detach()
         return self._scaled(loss / (self.chunk * self._micro_batches))
 
-    def accumulate(self, batch: Batch) -> Tensor:
-        for field in (batch.targets, batch.lam, batch.weights):  # only the first stage has them
+    def share(self, batch: Batch) -> Batch:
+        """Only the first stage reads the data."""
+        fields = [batch.targets, batch.lam, batch.weights]
+        if self._shares_images:
+            if not self.reads_images:
+                batch = batch._replace(
+                    images=batch.images.new_empty(len(batch.images), *self._image_shape)
+                )
+            fields.append(batch.images)
+        for field in fields:
             dist.broadcast(field, self._first_rank, self._pipeline)
+        return batch
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        batch = self.share(batch)
         self.module.parts = iter(batch.split(self.chunk))
         self._loss_sum: Tensor = batch.weights.new_zeros(())
         self._scaled(self._loss_sum)  # starts the scaler's step on the stages that have no loss

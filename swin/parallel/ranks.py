@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
@@ -27,6 +27,8 @@ class Ranks:
     world_size: int = 1
     local_rank: int = 0
     local_world_size: int = 1
+    # Asked before a device is opened, as torch_npu may then pin this thread to one core.
+    cpus: frozenset[int] = field(default_factory=host.cpus, compare=False)
 
     @classmethod
     def from_environment(cls) -> Ranks:

@@ -1,0 +1,52 @@
+"""A Swin's feature maps, for a detector or a segmenter."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from torch import Tensor, nn
+
+from swin.errors import InputError
+from swin.model.transformer import SwinTransformer
+
+
+class Backbone(nn.Module):
+    """Images of any size -> a list of [batch, channels, height, width], as timm's `features_only`.
+
+    It keeps only the parts of the model that those maps need, so every parameter gets a gradient.
+    """
+
+    def __init__(self, model: SwinTransformer, out_indices: Sequence[int] | None = None) -> None:
+        from timm.models import FeatureInfo
+
+        super().__init__()
+        arch, stages = model.arch, range(len(model.arch.depths))
+        try:
+            self.out_indices = tuple(
+                stages[n] for n in (stages if out_indices is None else out_indices)
+            )
+            last = max(self.out_indices)
+        except (IndexError, TypeError, ValueError):
+            raise InputError(
+                f"out_indices is {out_indices!r}; it must list stages from 0 to {stages[-1]}."
+            ) from None
+        described = [
+            {
+                "num_chs": arch.stages[n].dim,
+                "reduction": arch.stride(n),
+                "module": f"model.layers.{n}",
+            }
+            for n in stages
+        ]
+        self.feature_info = FeatureInfo(described, self.out_indices)
+        self.transform = getattr(model, "transform", None)
+        parts: Any = model
+        del parts.layers[last + 1 :]
+        parts.layers[last].downsample = parts.mask_token = None
+        parts.norm = parts.head = nn.Identity()
+        self.model = model
+        self.train(model.training)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.model.forward_features(images)
+        return [maps[index] for index in self.out_indices]

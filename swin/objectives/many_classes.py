@@ -1,0 +1,111 @@
+"""Classification without all logits: streamed in evaluation, and sampled in training."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swin import compat
+from swin.data.batch import Batch, Position
+from swin.objectives.base import Records, Task
+from swin.objectives.classification import Classification
+from swin.parallel.ranks import Ranks
+from swin.seeding import Stream, derived_seed
+
+_CLASSES_AT_ONCE = 2**14
+
+
+class Streamed(Classification):
+    """An output is the label's log-probability, the best classes', and those classes."""
+
+    metrics = {name: m for name, m in Classification.metrics.items() if name != "auroc"}
+    needs_targets = True
+
+    def infer(self, head: Any, features: Tensor, batch: Batch | None = None) -> Tensor:
+        assert batch is not None
+        with compat.without_autocast(features.device.type):
+            features, labels = features.float(), batch.targets[:, 0]
+            total = features.new_full((len(features), 1), -math.inf)
+            best, classes = features[:, :0], labels.new_empty(len(features), 0)
+            for start in range(0, len(head.weight), _CLASSES_AT_ONCE):
+                block = slice(start, start + _CLASSES_AT_ONCE)
+                logits = F.linear(features, head.weight[block], head.bias[block])
+                total = torch.cat([total, logits], 1).logsumexp(1, keepdim=True)
+                top = logits.topk(min(self.top_k, logits.shape[1]))
+                best, classes = (
+                    torch.cat([best, top.values], 1),
+                    torch.cat([classes, top.indices + start], 1),
+                )
+                best, kept = best.topk(min(self.top_k, best.shape[1]))
+                classes = classes.gather(1, kept)
+            own = (features * head.weight[labels]).sum(1) + head.bias[labels]
+            # float32 holds whole numbers up to 16 million.
+            return torch.cat([own[:, None] - total, best - total, classes.float()], 1)
+
+    def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        labels, (best, classes) = batch.targets[:, 0], outputs[:, 1:].chunk(2, 1)
+        return {
+            "label": labels,
+            "predicted": classes[:, 0].long(),
+            "confidence": best[:, 0].exp(),
+            "loss": -outputs[:, 0],
+            "among_five": (classes[:, :5] == labels[:, None]).any(1),
+        }
+
+    def likeliest(self, output: Tensor, count: int) -> list[tuple[int, float]]:
+        best, classes = output[1:].chunk(2)
+        return list(zip(classes.long().tolist(), best.exp().tolist()))[:count]
+
+    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
+        ((best, probability),) = self.likeliest(output, 1)
+        return [("label", self.task.classes[best]), ("probability", probability)]
+
+
+class Sampled(Streamed):
+    """An update trains copies of some rows of the head, which the backend fills and writes back.
+
+    Targets are [samples, 5]: both labels, the seed of the step's draw, and both labels' rows.
+    """
+
+    chances: Tensor  # that each row's class had of being in the set
+
+    def __init__(self, task: Task, count: int, width: int) -> None:
+        super().__init__(task)
+        self.rows = nn.ParameterDict(
+            {"weight": torch.zeros(count, width), "bias": torch.zeros(count)}
+        )
+        self.register_buffer("chances", torch.ones(count), persistent=False)
+
+    def prepare(self, batch: Batch, position: Position) -> Batch:
+        more = torch.zeros(len(batch.targets), 3, dtype=torch.int64)
+        more[:, 0] = derived_seed(position.seed, Stream.CLASSES, position.step or 0)
+        return batch._replace(targets=torch.cat([batch.targets, more], 1))
+
+    def choose_rows(self, batch: Batch, ranks: Ranks) -> tuple[Tensor, Batch]:
+        """The same on every rank: the classes of the global batch, then others at random."""
+        targets = batch.targets.cpu().numpy().copy()
+        own = targets[batch.weights.cpu().numpy() > 0, 0]  # a partner is some sample's own, too
+        present = np.unique(np.concatenate(ranks.all_gather(own)))
+        others, wanted = len(self.task.classes) - len(present), len(self.chances) - len(present)
+        drawn = np.sort(np.random.default_rng(targets[0, 2]).choice(others, wanted, replace=False))
+        drawn += np.searchsorted(present - np.arange(len(present)), drawn, "right")  # skips those
+        self.chances.fill_(wanted / max(others, 1))[: len(present)] = 1
+        # A label that is absent counts for nothing, and may point at any row.
+        targets[:, 3:] = present.searchsorted(targets[:, :2]).clip(max=len(self.chances) - 1)
+        batch = batch._replace(targets=torch.from_numpy(targets).to(batch.targets.device))
+        return torch.from_numpy(np.concatenate([present, drawn])), batch
+
+    def forward(self, head: nn.Module, features: Tensor, batch: Batch) -> Tensor:
+        logits = F.linear(features, self.rows["weight"], self.rows["bias"]).float()
+        with compat.without_autocast(logits.device.type):
+            # A class stands for 1 / chance of them, in the partition function and in the mean.
+            total = (logits - self.chances.log()).logsumexp(1, keepdim=True)
+            mean = None
+            if self.task.label_smoothing:
+                mean = (logits / self.chances).sum(1) / (1 / self.chances).sum() - total[:, 0]
+            return self._cross_entropy(logits.gather(1, batch.targets[:, 3:]) - total, mean, batch)

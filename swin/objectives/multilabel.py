@@ -1,0 +1,90 @@
+"""Any number of labels for each image."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swin.data.batch import Batch
+from swin.objectives import metrics
+from swin.objectives.base import LOSS, Metric, Records, Task
+from swin.objectives.columns import Columns
+
+
+class Multilabel(Columns):
+    metrics = {
+        "map": Metric("mAP"),
+        "macro_f1": Metric("macro F1"),
+        "auroc": Metric("AUROC"),
+        "loss": LOSS,
+    }
+    targets = "tags"
+    positive_weights: Tensor
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.thresholds = [0.5] * len(task.classes)
+        self.register_buffer("positive_weights", torch.ones(len(task.classes)), persistent=False)
+
+    def study(self, labels: np.ndarray) -> None:
+        if self.task.balances_loss:
+            negatives, positives = ((labels == value).sum(0).clip(min=1) for value in (0, 1))
+            self.positive_weights = torch.from_numpy(negatives / positives).float()
+
+    def sample_weights(self, labels: np.ndarray) -> np.ndarray:
+        """By the image's rarest label. Having none counts as one."""
+        has = np.column_stack([labels == 1, ~(labels == 1).any(1)])
+        return (has / has.sum(0).clip(min=1)).max(1)
+
+    def state(self) -> dict[str, Any]:
+        return {"thresholds": self.thresholds}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.thresholds = list(state.get("thresholds", self.thresholds))
+
+    def entry_losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        smoothing = self.task.label_smoothing
+        soft = values * (1 - smoothing) + smoothing / 2
+        losses = -soft * F.logsigmoid(outputs) - (1 - soft) * F.logsigmoid(-outputs)
+        return losses * (1 + values * (self.positive_weights - 1))
+
+    def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        values, known = batch.targets[:, 0].unbind(1)
+        losses = F.binary_cross_entropy_with_logits(outputs, values, known, reduction="none")
+        targets = self.plain_targets(batch, 0)
+        return {"loss": losses.mean(1), "targets": targets, "outputs": outputs.double().sigmoid()}
+
+    def calibrate(self, records: Records) -> None:
+        self.thresholds = [0.5] * len(self.thresholds)
+        for column, targets, scores in self.known_pairs(records):
+            if 0 < targets.sum() < len(targets):
+                self.thresholds[column] = metrics.best_threshold(targets == 1, scores)
+
+    def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
+        found = {}
+        for column, targets, scores in self.known_pairs(records):
+            found[column] = {
+                "map": 100 * metrics.average_precision(targets == 1, scores),
+                "macro_f1": 100 * metrics.f1(targets == 1, scores >= self.thresholds[column]),
+            }
+            if 0 < targets.sum() < len(targets):
+                found[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
+        return found
+
+    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        """`labels` are those that reach their thresholds."""
+        pairs = list(zip(self.task.classes, output.double().sigmoid().tolist()))
+        best = sorted(pairs, key=lambda pair: -pair[1])[:top_k]
+        return {
+            "labels": [name for (name, p), least in zip(pairs, self.thresholds) if p >= least],
+            "predictions": [{"label": name, "probability": p} for name, p in best],
+        }
+
+    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
+        separator = "|" if any(" " in name for name in self.task.classes) else " "
+        labels = separator.join(self.interpret(output, 1)["labels"])
+        return [("labels", labels), *zip(self.task.classes, output.double().sigmoid().tolist())]

@@ -1,0 +1,85 @@
+"""Numbers for each image. The head learns them standardised; the user sees their own units."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin.data.batch import Batch
+from swin.errors import InputError
+from swin.objectives import metrics
+from swin.objectives.base import LOSS, Metric, Records, Task
+from swin.objectives.columns import Columns
+
+
+class Regression(Columns):
+    metrics = {
+        "mae": Metric("MAE", higher_is_better=False, form="{:.4g}"),
+        "rmse": Metric("RMSE", higher_is_better=False, form="{:.4g}"),
+        "r2": Metric("R2", form="{:.4f}"),
+        "loss": LOSS,
+    }
+    targets = "numbers"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.load({})
+
+    def study(self, labels: np.ndarray) -> None:
+        for name, column in zip(self.task.classes, labels.T):
+            if np.isnan(column).all():
+                raise InputError(
+                    f"No training image has a {name!r}. Leave it out of DATA.LABEL_COLUMNS."
+                )
+        mean, std = np.nanmean(labels, 0, np.float64), np.nanstd(labels, 0, np.float64)
+        self.load({"mean": mean, "std": np.where(std > 0, std, 1)})
+
+    def state(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "std": self.std.tolist()}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """These stay on the host."""
+        ones = np.ones(len(self.task.classes))
+        self.mean = torch.tensor(state.get("mean", 0 * ones), dtype=torch.float64)
+        self.std = torch.tensor(state.get("std", ones), dtype=torch.float64)
+
+    @torch.no_grad()
+    def fold_into(self, head: Any) -> None:
+        head.weight.copy_(head.weight * self.std[:, None])
+        head.bias.copy_(self.decode(head.bias))
+
+    def encode(self, targets: Tensor) -> Tensor:
+        return ((targets - self.mean) / self.std).float()
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        return outputs * self.std + self.mean
+
+    def entry_losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        return (outputs - values) ** 2
+
+    def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        targets = self.decode(self.plain_targets(batch, 0))
+        return {
+            "loss": self.loss(outputs, batch),
+            "targets": targets,
+            "outputs": self.decode(outputs),
+        }
+
+    def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
+        return {
+            column: {
+                "mae": float(np.abs(outputs - targets).mean()),
+                "rmse": float(np.sqrt(np.square(outputs - targets).mean())),
+                "r2": metrics.r2(targets, outputs),
+            }
+            for column, targets, outputs in self.known_pairs(records)
+        }
+
+    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        return super().interpret(self.decode(output), top_k)
+
+    def top_output(self, output: Tensor) -> int:
+        return 0
