@@ -18,7 +18,6 @@ from swin.errors import InputError
 if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
     from yacs.config import CfgNode
 
-    from swin.model import SwinTransformer
     from swin.objectives.base import Loss
     from swin.runs.predict import Predictor
     from swin.runs.train import Run
@@ -65,7 +64,8 @@ def train(
             f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
         )
     with _call():
-        from swin.runs.train import Request, train
+        from swin.runs.start import Request
+        from swin.runs.train import train
 
         request = Request(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
         return train(loaded, request)
@@ -78,6 +78,8 @@ def evaluate(
     cfg: Config | None = None,
     opts: Opts = (),
     report: Place | None = None,
+    split: str = "val",
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """The scores, as `swin eval --json` prints them. `report` is a folder."""
     path, dataset = _path_or_dataset(data)
@@ -86,18 +88,37 @@ def evaluate(
         from swin.runs.evaluate import evaluate
 
         trained = open_trained(checkpoint, cfg, _with_keys(opts, {"DATA.DATA_PATH": path}))
-        return evaluate(trained, dataset, Path(report).expanduser() if report else None)
+        return evaluate(
+            trained, dataset, Path(report).expanduser() if report else None, split, overwrite
+        )
+
+
+def inspect_data(
+    cfg: Config, opts: Opts = (), *, data: Place | None = None, report: Place | None = None
+) -> dict[str, Any]:
+    """What training would read, as `swin data --json` prints it. `report` is a folder."""
+    loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
+    with _call():
+        from swin.runs.data import inspect_data
+
+        return inspect_data(loaded, Path(report).expanduser() if report else None)
 
 
 def export(
-    checkpoint: Place, format: str, out: Place, *, cfg: Config | None = None, opts: Opts = ()
+    checkpoint: Place,
+    format: str,
+    out: Place,
+    *,
+    cfg: Config | None = None,
+    opts: Opts = (),
+    overwrite: bool = False,
 ) -> None:
     """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`."""
     with _call():
         from swin.builders.trained import open_trained
         from swin.runs.export import export
 
-        export(open_trained(checkpoint, cfg, opts), format, Path(out).expanduser())
+        export(open_trained(checkpoint, cfg, opts), format, Path(out).expanduser(), overwrite)
 
 
 def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
@@ -109,30 +130,52 @@ def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()
 
 
 def load_model(
-    checkpoint: Place, cfg: Config | None = None, *, opts: Opts = (), num_classes: int | None = None
-) -> SwinTransformer:
-    """On the CPU, in eval mode, with `classes` and `transform`. `num_classes` resets the head."""
+    checkpoint: Place,
+    cfg: Config | None = None,
+    *,
+    opts: Opts = (),
+    num_classes: int | None = None,
+    features_only: bool = False,
+    out_indices: Sequence[int] | None = None,
+) -> Any:
+    """On the CPU, in eval mode, with `classes` and `transform`. `num_classes` resets the head.
+
+    `features_only` or `out_indices` give a backbone, as in timm.
+    """
     with _call():
         from swin.builders.trained import open_trained
+        from swin.model.backbone import Backbone
 
         trained = open_trained(checkpoint, cfg, opts)
-        return trained.model() if num_classes is None else trained.with_fresh_head(num_classes)
+        if features_only or out_indices is not None:
+            return Backbone(trained.with_fresh_head(1), out_indices)
+        return (
+            trained.standalone_model()
+            if num_classes is None
+            else trained.with_fresh_head(num_classes)
+        )
 
 
-def build_model(cfg: Config, pretrained: bool = False) -> SwinTransformer:
+def build_model(
+    cfg: Config,
+    pretrained: bool = False,
+    *,
+    features_only: bool = False,
+    out_indices: Sequence[int] | None = None,
+) -> Any:
     """On the CPU, with random weights from torch's generator, or else `MODEL.PRETRAINED`."""
     loaded = load_config(cfg)
     from swin.builders import models, trained
+    from swin.model.backbone import Backbone
 
-    if pretrained:
-        return trained.pretrained_model(loaded)
-    if loaded.MODEL.PRETRAINED:
+    if loaded.MODEL.PRETRAINED and not pretrained:
         warnings.warn(
             f"This model has random weights. To load MODEL.PRETRAINED ({loaded.MODEL.PRETRAINED}), "
             "pass pretrained=True.",
             stacklevel=2,
         )
-    return models.build_model(loaded)
+    model = trained.pretrained_model(loaded) if pretrained else models.build_model(loaded)
+    return Backbone(model, out_indices) if features_only or out_indices is not None else model
 
 
 @contextlib.contextmanager

@@ -92,6 +92,15 @@ def build_layout(
             f"TRAIN.ACCUMULATION_STEPS (IPU.GRADIENT_ACCUMULATION_STEPS) is {accumulation}; "
             f"a pipeline of {len(stages)} stages on the {device} needs at least {fewest}."
         )
+    sampled, global_batch = (
+        cfg.MODEL.HEAD.SAMPLED_CLASSES,
+        cfg.DATA.BATCH_SIZE * accumulation * dp_size,
+    )
+    if training and 0 < sampled < min(global_batch, cfg.MODEL.NUM_CLASSES):
+        problems.append(
+            f"MODEL.HEAD.SAMPLED_CLASSES is {sampled:,}, but a global batch can hold "
+            f"{global_batch:,} classes. Make it at least that, and better several times that."
+        )
     raise_all(problems)
     return Layout(device, layers, stages, pipelined, cfg.DATA.BATCH_SIZE, accumulation, dp_size)
 
@@ -144,8 +153,23 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield f"PRECISION is {precision}, which the {device} cannot do; use {offered}."
     if cfg.TRAIN.COMPILE and not can.compiles:
         yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
+    if can.whole_programs and cfg.MODEL.TASK == "simmim":
+        yield (
+            f"MODEL.TASK is simmim, but the {device}'s program takes no mask in evaluation. "
+            "Pre-train on another device; fine-tuning the result works here."
+        )
     if not training:
         return
+    if can.whole_programs and cfg.MODEL.HEAD.SAMPLED_CLASSES:
+        yield (
+            f"MODEL.HEAD.SAMPLED_CLASSES needs an optimizer for single rows, which the {device} "
+            "lacks. Make it 0, and give the head a device of its own with IPU.MAPPING_FOR_21K."
+        )
+    if can.whole_programs and cfg.TRAIN.DISTILL.TEACHER:
+        yield (
+            f"TRAIN.DISTILL.TEACHER is set, but the {device}'s split has no room for a second "
+            "model. Distil on another device."
+        )
     optimizer = cfg.TRAIN.OPTIMIZER.NAME
     if optimizer not in can.optimizers:
         offered = ", ".join(can.optimizers)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+
 from yacs.config import CfgNode
 
-from swin import host
 from swin.backends.base import Backend
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_augmentation, build_preprocessing
@@ -14,25 +15,42 @@ from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.stores import Encoded, Items
 from swin.devices.base import Device
+from swin.errors import counted
 from swin.objectives.base import Objective
+from swin.parallel.ranks import Ranks
 
-_CORES_PER_CPU_WORKER = 4
+log = logging.getLogger(__name__)
+
+_CORES_PER_CPU_WORKER, _MOST_WORKERS = 4, 32
+_CROWDED = 3  # processes for each core
 
 
-def worker_count(cfg: CfgNode, device: Device, split: Split, ranks_on_node: int) -> int:
+def worker_count(cfg: CfgNode, device: Device, split: Split, ranks: Ranks) -> int:
+    cores = max(1, len(ranks.cpus) // ranks.local_world_size)
     if origin_of(cfg, "DATA.NUM_WORKERS"):
-        return cfg.DATA.NUM_WORKERS
-    cores = max(1, host.cores() // ranks_on_node)
-    if not device.runs_on_host:
-        return min(cfg.DATA.NUM_WORKERS, max(1, cores - 1))
-    # Here a worker takes a core from the model, whose threads then all wait for that one.
-    decodes = isinstance(split.store, (Encoded, Items))
-    return min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER) if decodes else 0
+        workers = cfg.DATA.NUM_WORKERS
+    elif not device.runs_on_host:
+        workers = min(_MOST_WORKERS, max(1, cores - 1))
+    elif isinstance(split.store, (Encoded, Items)):
+        # Here a worker takes a core from the model, whose threads then all wait for that one.
+        workers = min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER)
+    else:
+        workers = 0
+    processes = ranks.local_world_size * (1 + workers)
+    if processes > _CROWDED * len(ranks.cpus):
+        log.warning(
+            f"{processes} processes ({counted(ranks.local_world_size, 'rank')}, each with "
+            f"{counted(workers, 'loader worker')}) share {counted(len(ranks.cpus), 'core')}. Ask "
+            "for more cores (Slurm: --cpus-per-task), or lower DATA.NUM_WORKERS."
+        )
+    return workers
 
 
 def shard_of(backend: Backend, workers: int) -> Shard:
     reads = backend.reads_images
-    return Shard(backend.dp_rank, backend.dp_size, reads, workers if reads else 0)
+    return Shard(
+        backend.dp_rank, backend.dp_size, reads, workers if reads else 0, backend.ranks.cpus
+    )
 
 
 def evaluation_loader(
@@ -56,4 +74,7 @@ def training_loader(
         global_batch=global_batch,
         seed=cfg.SEED,
         prepare=objective.prepare,
+        sample_weights=objective.sample_weights(split.labels)
+        if cfg.TRAIN.BALANCE == "sampler"
+        else None,
     )

@@ -16,7 +16,7 @@ from swin.optim.groups import freeze_stages
 from swin.weights.fitting import load_adapted
 from swin.weights.opened import Weights
 
-_COLOURS = ("DATA.MEAN", "DATA.STD")
+_COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
 _FRAMING = ("DATA.INTERPOLATION", "TEST.CROP", "TEST.CROP_PCT")
 _SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
 

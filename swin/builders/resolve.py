@@ -7,9 +7,11 @@ from typing import Any, Mapping, NamedTuple
 
 from yacs.config import CfgNode
 
+from swin.architecture.shape import ceil_div
 from swin.builders import loaders, models, pixels
 from swin.builders.layout import Layout, build_layout, configured_precision, sets_own_accumulation
 from swin.config import with_overrides
+from swin.config.load import is_set_later
 from swin.config.read import architecture
 from swin.data.split import Split
 from swin.devices.base import Device
@@ -59,12 +61,24 @@ def resolve(
 ) -> Setup:
     if origin:
         cfg = models.with_weights_settings(cfg, origin.settings, origin.name)
+    if split is not None and cfg.TRAIN.PROBE == "only":  # whose batches are only for inference
+        size = max(1, min(cfg.DATA.BATCH_SIZE, len(split) // ranks.world_size))
+        cfg = with_overrides(cfg, {"DATA.BATCH_SIZE": size}, "the data")
     layout = build_layout(cfg, device.name, ranks.world_size, pipeline, training)
     precision, workers = choose_precision(cfg, device), 0
     if split is not None:
         pixels.check_channels(cfg, split, training)
-        workers = loaders.worker_count(cfg, device, split, ranks.local_world_size)
+        workers = loaders.worker_count(cfg, device, split, ranks)
+        if training:
+            cfg = _fitted_to_size(cfg, len(split) // layout.global_batch)
     return Setup(cfg, device, ranks, layout, precision, workers)
+
+
+def _fitted_to_size(cfg: CfgNode, steps_per_epoch: int) -> CfgNode:
+    epochs = ceil_div(cfg.TRAIN.MIN_STEPS, max(1, steps_per_epoch))
+    if epochs <= cfg.TRAIN.EPOCHS or is_set_later(cfg, "TRAIN.EPOCHS", "TRAIN.MIN_STEPS"):
+        return cfg
+    return with_overrides(cfg, {"TRAIN.EPOCHS": epochs}, "the data")
 
 
 def choose_precision(cfg: CfgNode, device: Device) -> Precision:

@@ -13,7 +13,7 @@ from swin.backends.base import Backend
 from swin.builders import models
 from swin.builders.backends import backend_for
 from swin.builders.layout import configured_precision
-from swin.builders.objectives import build_objective
+from swin.builders.objectives import inference_objective
 from swin.builders.pixels import build_preprocessing
 from swin.builders.resolve import Setup, resolve
 from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
@@ -24,17 +24,19 @@ from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.errors import InputError, some_of
 from swin.model import SwinTransformer
+from swin.objectives.base import Objective
+from swin.objectives.embedding import Embedding
 from swin.parallel.ranks import Ranks
 from swin.weights import geometry, imagenet
-from swin.weights.fitting import head_rows, load_exactly
+from swin.weights.fitting import head_rows, load_exactly, without_task
 from swin.weights.opened import Weights, open_weights
 
 log = logging.getLogger(__name__)
 
-# What a checkpoint's config says about the machine that trained it.
-_OF_THAT_MACHINE = (
+# What a checkpoint's config says about the machine and the way that trained it.
+_OF_THAT_RUN = (
     *("MODEL.DEVICE", "MODEL.PRETRAINED", "MODEL.FREEZE_STAGES", "PRECISION", "AMP_ENABLE"),
-    *("DATA.NUM_WORKERS", "TRAIN.COMPILE", "TRAIN.DETERMINISTIC"),
+    *("DATA.NUM_WORKERS", "TRAIN.COMPILE", "TRAIN.DETERMINISTIC", "TRAIN.DISTILL.", "TRAIN.PROBE"),
 )
 
 
@@ -48,12 +50,22 @@ class Trained:
         load_exactly(model, self.weights.state, self.weights.name)
         return self.described(model, self.class_names()).eval()
 
-    def with_fresh_head(self, classes: int) -> SwinTransformer:
-        model = models.build_model(
-            with_overrides(self.cfg, {"MODEL.NUM_CLASSES": classes}, "num_classes"), "cpu"
-        )
+    def objective(self, can_stream: bool = False) -> Objective:
+        objective = inference_objective(self.cfg, self.class_names(), can_stream)
+        objective.load(self.weights.objective)
+        return objective
+
+    def standalone_model(self) -> SwinTransformer:
+        """One whose outputs need no objective to be read."""
+        model = self.model()
+        self.objective().fold_into(model.head)
+        return model
+
+    def with_fresh_head(self, classes: int, device: str = "cpu") -> SwinTransformer:
+        changes = {"MODEL.NUM_CLASSES": classes, "MODEL.TASK": "classification"}
+        model = models.build_model(with_overrides(self.cfg, changes, "num_classes"), device)
         head = {f"head.{name}": value for name, value in model.head.state_dict().items()}
-        load_exactly(model, {**self.weights.state, **head}, self.weights.name)
+        load_exactly(model, {**without_task(self.weights.state), **head}, self.weights.name)
         return self.described(model, [str(number) for number in range(classes)]).eval()
 
     def described(self, model: SwinTransformer, classes: list[str]) -> SwinTransformer:
@@ -73,8 +85,11 @@ def open_trained(checkpoint: str | os.PathLike[str], given: Any = None, opts: Op
     if weights.checkpoint:
         if cfg is not None:
             log.warning(f"{name} brings its own config, so the given one is unused; use --opts.")
-        stored = stored_source(name, weights.checkpoint["config"], _OF_THAT_MACHINE)
-        return Trained(from_sources([stored], opts), weights)
+        stored = stored_source(name, weights.checkpoint["config"], _OF_THAT_RUN)
+        values = dict(stored.values)
+        if values.get("MODEL.KERNELS") == "triton":
+            del values["MODEL.KERNELS"]
+        return Trained(from_sources([stored._replace(values=values)], opts), weights)
 
     if cfg is None:
         cfg = from_sources([], opts)
@@ -84,6 +99,8 @@ def open_trained(checkpoint: str | os.PathLike[str], given: Any = None, opts: Op
                 "size. Pass their config with --cfg, such as --cfg swin_t."
             )
     cfg = _with_its_head(models.with_weights_settings(cfg, weights.settings, name), weights)
+    if weights.task:
+        cfg = with_overrides(cfg, {"MODEL.TASK": weights.task}, name, underneath=True)
     for difference in geometry.differences(architecture(cfg), weights.layout):
         library = geometry.LIBRARIES[weights.layout]
         log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")
@@ -156,5 +173,11 @@ def inference_setup(trained: Trained, device: Device, ranks: Ranks, split: Split
 
 def inference_backend(trained: Trained, setup: Setup) -> Backend:
     log.info(f"Running {trained.weights.name} on {setup.device.describe()} in {setup.precision}.")
-    model = trained.model(setup.device.name)
-    return backend_for(setup, model, build_objective(setup.cfg, model.classes), training=False)
+    objective = trained.objective(can_stream=not setup.device.capabilities.whole_programs)
+    return backend_for(setup, trained.model(setup.device.name), objective, training=False)
+
+
+def embedding_backend(trained: Trained, setup: Setup) -> Backend:
+    return backend_for(
+        setup, trained.with_fresh_head(1, setup.device.name), Embedding(), training=False
+    )

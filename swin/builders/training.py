@@ -6,6 +6,7 @@ from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
+from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
 from swin.builders import loaders
 from swin.builders.data import Data
@@ -27,6 +28,11 @@ def steps_per_epoch(train: Split, layout: Layout) -> int:
             f"{layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
         )
     return len(train) // layout.global_batch
+
+
+def evaluation_epochs(cfg: CfgNode, data: Data) -> int:
+    """An image costs a third as much to evaluate as to learn, so 0 gives at most a sixth more."""
+    return cfg.TRAIN.EVAL_FREQ or ceil_div(2 * len(data.val), len(data.train))
 
 
 def build_schedule(cfg: CfgNode, layout: Layout, per_epoch: int) -> Schedule:
@@ -71,6 +77,9 @@ def build_trainer(
             save_minutes=cfg.TRAIN.SAVE_MINUTES,
             skips_in_a_row=cfg.TRAIN.MAX_SKIPPED_STEPS,
             max_unreadable=cfg.DATA.MAX_UNREADABLE,
+            best_metric=cfg.TRAIN.BEST_METRIC,
+            patience=cfg.TRAIN.PATIENCE,
+            eval_epochs=evaluation_epochs(cfg, data),
             **options,
         ),
         progress,

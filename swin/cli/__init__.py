@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import getpass
 import importlib
 import multiprocessing
 import os
@@ -21,7 +22,10 @@ def main(arguments: Sequence[str]) -> int:
             handler.all_to_stderr = args.json or args.command == "predict"
             # torch would import torch_npu by itself, and fail without CANN. We import it on demand.
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-            return importlib.import_module(f"swin.cli.{args.command}").run(args)
+            code = importlib.import_module(f"swin.cli.{args.command}").run(args)
+            if handler.failure and args.command != "train":  # whose result is its folder
+                raise handler.failure
+            return code
         except SystemExit as stop:  # --help
             return int(stop.code or 0)
         except (Exception, KeyboardInterrupt) as error:
@@ -32,9 +36,21 @@ def run(command: str | None = None) -> NoReturn:
     """The entry point of a process."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until training starts there is nothing to save
     try:
+        getpass.getuser()
+    except (KeyError, OSError):  # a uid without an account; torch names its caches after the user
+        os.environ["USER"] = str(os.getuid())
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, so the next file opened would get its number
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    try:
         code = main([command, *sys.argv[1:]] if command else sys.argv[1:])
     finally:
         for worker in multiprocessing.active_children():  # they ignore SIGTERM
             worker.kill()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and print a traceback
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     failures.tell_launcher(code)
     sys.exit(code)

@@ -63,7 +63,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if words and words[0].startswith(("--local-rank=", "--local_rank=")):  # put first by a launcher
         words = words[1:]
     args, unknown = _parser().parse_known_args(words)
-    if args.command == "predict":  # files may stand on both sides of a flag
+    if args.command in ("predict", "embed"):  # files may stand on both sides of a flag
         args.images += [word for word in unknown if not word.startswith("-")]
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
@@ -97,6 +97,8 @@ def _parser() -> _Parser:
         if weights:
             sub.add_argument("--checkpoint", required=True, metavar="WEIGHTS", help=_WEIGHTS)
             sub.add_argument("--cfg", help="a config, only for foreign weights that bring none")
+            meaning = "replace a file that is no earlier output of the same kind"
+            sub.add_argument("--overwrite", action="store_true", help=meaning)
         else:
             meaning = "a YAML file, or a shipped config's name (default: quickstart)"
             sub.add_argument("--cfg", default="quickstart", help=meaning)
@@ -110,7 +112,7 @@ def _parser() -> _Parser:
         )
         if json:
             sub.key("--device", "MODEL.DEVICE", "NAME", "cpu, cuda, npu or ipu")
-        if json and name != "train":
+        if json and name not in ("train", "embed"):
             sub.add_argument(
                 "--json", action="store_true", help="print only JSON on standard output"
             )
@@ -146,11 +148,17 @@ def _parser() -> _Parser:
         train.add_argument(flag, nargs="?", action=_Replaced, help=argparse.SUPPRESS)
     evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
 
-    predict = command("predict", "Name the classes of images.", weights=True)
-    predict.add_argument(
-        "images", nargs="+", metavar="PATH", help="image files, or folders of them"
-    )
-    batch_flags(predict)
+    meaning = "train: the training images; the report then lists labels that look wrong"
+    evaluate.add_argument("--split", choices=("val", "train"), default="val", help=meaning)
+
+    predict = command("predict", "Give a model's answers for images.", weights=True)
+    embed = command("embed", "Write what the head sees of each image.", weights=True)
+    for sub in (predict, embed):
+        meaning = "image files, folders of them, or one table that lists them"
+        sub.add_argument("images", nargs="+", metavar="PATH", help=meaning)
+        batch_flags(sub)
+    embed.add_argument("--out", required=True, metavar="FILE.npz", help="for paths and embeddings")
+    predict.add_argument("--wide", action="store_true", help="make --csv one row per image")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes per image")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
     predict.add_argument("--heatmaps", metavar="DIR", help="show what drove each prediction")

@@ -9,7 +9,14 @@ from swin.cli import output
 
 
 def run(args: argparse.Namespace) -> int:
-    scores = api.evaluate(args.checkpoint, cfg=args.cfg, opts=args.opts, report=args.report)
+    scores = api.evaluate(
+        args.checkpoint,
+        cfg=args.cfg,
+        opts=args.opts,
+        report=args.report,
+        split=args.split,
+        overwrite=args.overwrite,
+    )
     if args.json:
         output.write_json(scores)
     return 0

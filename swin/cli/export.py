@@ -8,5 +8,12 @@ from swin import api
 
 
 def run(args: argparse.Namespace) -> int:
-    api.export(args.checkpoint, args.format, args.out, cfg=args.cfg, opts=args.opts)
+    api.export(
+        args.checkpoint,
+        args.format,
+        args.out,
+        cfg=args.cfg,
+        opts=args.opts,
+        overwrite=args.overwrite,
+    )
     return 0

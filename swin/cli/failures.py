@@ -7,11 +7,10 @@ import errno
 import os
 import re
 import signal
-import sys
 import time
 
 from swin import console
-from swin.errors import InputError, RunError, Stopped, WorkerDied
+from swin.errors import OUT_OF_MEMORY, InputError, RunError, Stopped
 
 _AGAIN = "The same command resumes from the last checkpoint."
 _MEMORY = (
@@ -20,11 +19,7 @@ _MEMORY = (
 )
 # What torch says -> what we say
 _KNOWN = {
-    r"out of memory|can't allocate memory|not enough memory|bad_alloc": _MEMORY,
-    r"shared memory|torch_shm|\(shm\)": (
-        "Loader workers ran out of shared memory. Enlarge /dev/shm, or lower DATA.NUM_WORKERS."
-    ),
-    r"DataLoader worker \(pid": str(WorkerDied()),
+    OUT_OF_MEMORY: _MEMORY,
     r"Connection (closed|reset) by (remote )?peer|gloo/transport|NCCL.*remote process": (
         f"Another rank has failed or was killed, so this one stops. {_AGAIN}"
     ),
@@ -39,7 +34,6 @@ def report(error: BaseException) -> int:
         console.write("Interrupted.", to_stderr=True)
         return 128 + signal.SIGINT
     if isinstance(error, BrokenPipeError):  # as with `swin predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     message, code = _explain(error), 2 if isinstance(error, InputError) else 1
     if message is None:
@@ -48,7 +42,8 @@ def report(error: BaseException) -> int:
         # When all ranks fail alike, the first one speaks and torchrun ends the others.
         time.sleep(_HEAD_START_SECONDS)
     rank = "" if console.is_main_rank() else f" on rank {os.environ['RANK']}"
-    console.write(f"error{rank}: {message}", to_stderr=True)
+    with contextlib.suppress(OSError):
+        console.write(f"error{rank}: {message}", to_stderr=True)
     return code
 
 
@@ -63,6 +58,10 @@ def _explain(error: BaseException) -> str | None:
         for pattern, message in _KNOWN.items():
             if re.search(pattern, str(error)):
                 return message
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return (
+            "Too many files are open. Raise the limit with `ulimit -n`, or lower DATA.NUM_WORKERS."
+        )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return None

@@ -9,12 +9,12 @@ import shlex
 import sys
 from typing import Any, Sequence
 
-from swin.console import is_main_rank
+from swin.console import is_main_rank, write
 
 
 def write_json(value: Any) -> None:
     if is_main_rank():
-        print(json.dumps(_finite(value)), flush=True)
+        write(json.dumps(_finite(value)))
 
 
 def _finite(value: Any) -> Any:

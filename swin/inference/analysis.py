@@ -25,6 +25,15 @@ class Bin(NamedTuple):
     accuracy: float
 
 
+class Suspects(NamedTuple):
+    """Images by how little their labels fit, the worst first."""
+
+    indices: np.ndarray
+    losses: np.ndarray
+    answers: list[object]  # of the judge
+    note: str  # who judged
+
+
 @dataclass(frozen=True)
 class Outcomes:
     indices: np.ndarray  # places in the split

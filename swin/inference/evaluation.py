@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 
 import torch
+from torch import Tensor
 
 from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
-from swin.data.batch import Batch
-from swin.data.loader import EvaluationLoader, Problems, UnreadableImages
+from swin.data.batch import Batch, Loaded, Problems
+from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.errors import InputError
 from swin.objectives.base import Metric, Records
+
+# Waits for the next batch, if there is one, and says whether all ranks are to stop.
+Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Scores:
     values: dict[str, float]
     metrics: Mapping[str, Metric]
     records: Records  # on the main rank: the objective's, and each image's `index` in the split
+    pictures: Tensor | None = None
 
     def shown(self) -> dict[str, str]:
         """Each value as text, under its title."""
@@ -42,25 +47,30 @@ def evaluate(
     backend: Backend,
     loader: EvaluationLoader,
     unreadable: UnreadableImages,
-    should_stop: Callable[[], bool] = lambda: False,
+    fetch: Fetch = lambda batches: (next(batches, None), False),
+    calibrates: bool = False,
 ) -> Scores | None:
-    """None if it was stopped. `should_stop` is called equally often on every rank."""
+    """None if it was stopped. `fetch` is called equally often on every rank."""
     size, objective, ranks = backend.eval_batch_size, backend.objective, backend.ranks
     parts: list[Records] = []
     problems: Problems = {}
-    start = loader.indices.start
+    start, pictures = loader.indices.start, None
     with backend.predicting() as infer, contextlib.closing(loader.batches(size)) as batches:
         for _ in range(ceil_div(ceil_div(len(loader.split), backend.dp_size), size)):
-            if should_stop():
+            loaded, is_stopped = fetch(batches)
+            if is_stopped:
                 return None
-            loaded = next(batches, None)
             if loaded is None:
                 continue
-            outputs, real = infer(loaded.batch.images), loaded.batch.weights > 0
+            inputs = loaded.batch[: 2 if objective.needs_targets else 1]
+            outputs, real = infer(*inputs), loaded.batch.weights > 0
             if real.any():
                 batch = Batch(*(field[real] for field in loaded.batch))
                 indices = torch.arange(start, start + len(real))[real]
-                parts.append({"index": indices, **objective.accumulate(outputs[real], batch)})
+                if not parts:
+                    pictures = objective.illustrate(outputs[real], batch)
+                records = objective.accumulate(outputs[real], batch, len(loader.split))
+                parts.append({"index": indices, **records})
             start += len(real)
             problems.update(loaded.problems)
             if ranks.world_size == 1:
@@ -74,8 +84,10 @@ def evaluate(
     if not images:
         raise InputError(f"None of the images in {loader.split.source} can be read.")
     records = _joined(ranks.gather(_joined(parts)))
+    if calibrates and ranks.is_main:
+        objective.calibrate(records)
     values = ranks.broadcast(lambda: objective.summarize(records))
-    return Scores(images, skipped, values, objective.metrics, records)
+    return Scores(images, skipped, values, objective.metrics, records, pictures)
 
 
 def _joined(parts: list[Records]) -> Records:

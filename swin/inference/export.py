@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from swin import disk
 from swin.data.preprocess import FILTERS, Preprocessing
 from swin.errors import InputError
-from swin.inference.export_onnx import write_onnx
+from swin.inference.export_onnx import onnx_graph
 from swin.model import SwinTransformer
 from swin.model.attention import CosineAttention, WindowAttention
+from swin.outputs import Outputs
 from swin.weights import geometry, layouts
+
+_HF_FILES = ("model.safetensors", "config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -26,31 +28,58 @@ class Exported:
     classes: list[str]
     preprocessing: Preprocessing
     config: Mapping[str, Any]  # as plain values
+    task: Mapping[str, Any] = field(default_factory=dict)  # what says how to read the outputs
 
 
-def export(source: Exported, layout: str, out: Path) -> None:
-    model = source.model
-    if layout != "hf" and out.is_dir():
-        raise InputError(f"--out is the folder {out}; the {layout} format needs a file's name.")
+def check_destination(layout: str, out: Path, outputs: Outputs) -> None:
+    if layout == "hf" and any(Path(name).resolve() == out.resolve() for name in outputs.inputs):
+        raise InputError(f"We never overwrite an input, as {out} is. Give another path.")
+    for path in [out / name for name in _HF_FILES] if layout == "hf" else [out]:
+        outputs.check(path, f"{layout} export")
+
+
+def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = None) -> None:
+    model, outputs, kind = source.model, outputs or Outputs(overwrite=True), f"{layout} export"
     if layout == "onnx":
-        write_onnx(model, source.classes, source.preprocessing, out)
+        content = onnx_graph(model, source.classes, source.preprocessing, source.task)
+        with outputs.open(out, kind) as file:
+            file.write(content)
         return
     if differences := geometry.differences(model.arch, layout):
         raise InputError(
             f"{geometry.LIBRARIES[layout]} cannot represent this model: {'; '.join(differences)}. "
             "--format onnx can."
         )
-    state = dict(model.state_dict())
+    if layout == "hf" and source.preprocessing.pixel_range:
+        raise InputError(
+            "transformers' image processors cannot apply DATA.PIXEL_RANGE. "
+            "--format onnx describes this model's input."
+        )
+    state, described = dict(model.state_dict()), None
     if layout == "hf":
-        _write_hf_folder(source, layouts.to_hf(state), out)
+        state, out, folder = layouts.to_hf(state), out / _HF_FILES[0], out
     elif layout == "timm":
-        _write_state(layouts.to_timm(state), out)
+        state = layouts.to_timm(state)
     elif layout == "torchvision":
-        _write_state(layouts.to_torchvision({**state, **dict(_buffers(model, layout))}), out)
+        state = layouts.to_torchvision({**state, **dict(_buffers(model, layout))})
     else:
         state.update(_buffers(model, layout))
-        described = {"model": state, "config": source.config, "classes": source.classes}
-        _write_state(state, out, described)
+        described = {
+            "model": state,
+            "config": source.config,
+            "classes": source.classes,
+            **source.task,
+        }
+    with outputs.open(out, kind) as file:
+        if out.suffix == ".safetensors":
+            from safetensors.torch import save
+
+            file.write(save({k: v.contiguous() for k, v in state.items()}, {"format": "pt"}))
+        else:
+            torch.save(described or state, file)
+    if layout == "hf":
+        for name, description in zip(_HF_FILES[1:], _hf_descriptions(source)):
+            outputs.write_text(folder / name, kind, json.dumps(description, indent=2))
 
 
 def _buffers(model: SwinTransformer, layout: str) -> Iterator[tuple[str, Tensor]]:
@@ -72,17 +101,7 @@ def _buffers(model: SwinTransformer, layout: str) -> Iterator[tuple[str, Tensor]
                 yield f"{name}_mask", windows.mask
 
 
-def _write_state(state: layouts.State, out: Path, wrapped: Mapping[str, Any] | None = None) -> None:
-    with disk.replacing(out) as file:
-        if out.suffix == ".safetensors":
-            from safetensors.torch import save
-
-            file.write(save({k: v.contiguous() for k, v in state.items()}, {"format": "pt"}))
-        else:
-            torch.save(wrapped or state, file)
-
-
-def _write_hf_folder(source: Exported, state: layouts.State, out: Path) -> None:
+def _hf_descriptions(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
     arch, preprocessing = source.model.arch, source.preprocessing
     height, width = arch.img_size
     family = "Swinv2" if arch.version == 2 else "Swin"
@@ -121,6 +140,4 @@ def _write_hf_folder(source: Exported, state: layouts.State, out: Path) -> None:
         preprocessor["size"] = {
             "shortest_edge": math.floor(min(height, width) / preprocessing.crop_pct)
         }
-    _write_state(state, out / "model.safetensors")
-    disk.write_text(out / "config.json", json.dumps(config, indent=2))
-    disk.write_text(out / "preprocessor_config.json", json.dumps(preprocessor, indent=2))
+    return {**config, **source.task}, preprocessor

@@ -8,12 +8,11 @@ import io
 import json
 import logging
 import warnings
-from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 
-from swin import compat, disk
+from swin import compat
 from swin.data.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.model import SwinTransformer
@@ -25,9 +24,12 @@ _CHECKED_BATCHES = (1, 3)  # neither is the traced one
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-def write_onnx(
-    model: SwinTransformer, classes: Sequence[str], preprocessing: Preprocessing, out: Path
-) -> None:
+def onnx_graph(
+    model: SwinTransformer,
+    classes: Sequence[str],
+    preprocessing: Preprocessing,
+    task: Mapping[str, Any],
+) -> bytes:
     needed = ["onnx", "onnxruntime", *(["onnxscript"] if compat.DYNAMO_ONNX else [])]
     if absent := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
@@ -49,10 +51,11 @@ def write_onnx(
         described["pixel_range"] = preprocessing.pixel_range
     graph.metadata_props.add(key="classes", value=json.dumps(list(classes)))
     graph.metadata_props.add(key="preprocessing", value=json.dumps(described))
+    for key, value in task.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
     _check(content, model, preprocessing.shape)
-    with disk.replacing(out) as file:
-        file.write(content)
+    return content
 
 
 def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:

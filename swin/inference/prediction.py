@@ -16,10 +16,12 @@ from swin.data.decode import Photo
 from swin.data.folders import images_under
 from swin.data.preprocess import Preprocessing
 from swin.data.stores import Unreadable, read_file
-from swin.errors import InputError
+from swin.errors import InputError, RunError
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
+DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlier checkpoint."
 _LARGEST_BATCH = 32
 
 
@@ -35,7 +37,7 @@ def read_samples(
     skip_unreadable: bool = False,
     leave_out: Path | None = None,
 ) -> Iterator[Sample]:
-    """`images` are files, folders, PIL images or uint8 arrays."""
+    """`images` are files, folders, PIL images or arrays."""
     typed = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
     for path in typed:
         if isinstance(path, str) and not os.path.exists(path):
@@ -52,7 +54,7 @@ def read_samples(
         except Unreadable as reason:
             if not skip_unreadable:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
-            log.warning(f"Skipping {path or name}: {reason}.")
+            log.warning(printable(f"Skipping {path or name}: {reason}."))
 
 
 def _walk(typed: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
@@ -77,4 +79,9 @@ def infer_each(
     infer: Infer, samples: Iterator[Sample], batch_size: int
 ) -> Iterator[tuple[Sample, Tensor]]:
     while batch := list(itertools.islice(samples, min(_LARGEST_BATCH, batch_size))):
-        yield from zip(batch, infer(torch.stack([sample.pixels for sample in batch])))
+        for sample, output in zip(batch, infer(torch.stack([sample.pixels for sample in batch]))):
+            if not output.isfinite().all():
+                raise RunError(
+                    f"The model's output for {sample.path or sample.name} is not finite. {DIVERGED}"
+                )
+            yield sample, output

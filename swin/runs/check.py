@@ -23,7 +23,7 @@ from swin.devices.cpu import Cpu
 from swin.devices.opening import open_device
 from swin.model import kernels
 from swin.parallel.ranks import Ranks
-from swin.runs.dry_run import UPDATES, shrunk
+from swin.runs.dry_run import UPDATES, shrunk, with_made_up_targets
 from swin.version import __version__
 
 # With its usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
@@ -44,6 +44,7 @@ def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     comparable = {
         "MODEL.DROP_RATE": 0,  # each device has its own random numbers
         "TRAIN.EMA_DECAY": 0,
+        "MODEL.HEAD.SAMPLED_CLASSES": 0,  # its outputs are ranks, which rounding may swap
         "TRAIN.OPTIMIZER.EPS": _EPS,
         "TRAIN.LOSS_SCALING": _LOSS_SCALE if precision.compute == "half" else None,
         "IPU.STOCHASTIC_ROUNDING": False,
@@ -69,7 +70,9 @@ def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     expected = backend_for(resolve(reference_cfg, Cpu(ranks), ranks), reference)
     global_batch = setup.layout.global_batch
     noise = builtin.synthetic(UPDATES * global_batch, cfg.MODEL.NUM_CLASSES, cfg.SEED, True)
-    loader = loaders.training_loader(cfg, noise, loaders.shard_of(expected, 0), global_batch)
+    loader = loaders.training_loader(
+        cfg, with_made_up_targets(cfg, noise), loaders.shard_of(expected, 0), global_batch
+    )
     batches = [loaded.batch for loaded in loader.batches(range(UPDATES))]
     with contextlib.closing(backend_for(setup, model)) as found:
         rows += device_check.check_updates(expected, found, batches, tolerance)

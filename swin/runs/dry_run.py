@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from yacs.config import CfgNode
 
@@ -16,17 +17,20 @@ from swin.backends.ipu import IpuBackend
 from swin.builders import data, loaders, models
 from swin.builders.backends import backend_for
 from swin.builders.layout import build_layout, fewest_micro_batches
+from swin.builders.objectives import targets_of
 from swin.builders.resolve import Origin, resolve
 from swin.builders.training import build_schedule
 from swin.config import with_overrides
 from swin.config.load import COMMAND_LINE
 from swin.data import builtin
+from swin.data.split import Split
 from swin.devices.capabilities import CAPABILITIES
 from swin.devices.cpu import Cpu
 from swin.devices.ipu import Ipu
 from swin.devices.opening import open_device
 from swin.errors import DeviceMissing, InputError, RunError
 from swin.parallel.ranks import Ranks
+from swin.runs.start import Request, settle
 from swin.weights.opened import open_weights
 
 log = logging.getLogger(__name__)
@@ -48,7 +52,17 @@ def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
             else 1
         ),
     }
-    return with_overrides(cfg, values, COMMAND_LINE)
+    return with_overrides(
+        cfg, {**values, "TRAIN.PROBE": "none", "TRAIN.BALANCE": "none"}, COMMAND_LINE
+    )
+
+
+def with_made_up_targets(cfg: CfgNode, split: Split) -> Split:
+    """From its classes, in the form that the task takes."""
+    labels = split.labels % cfg.MODEL.NUM_CLASSES
+    if targets_of(cfg) in ("tags", "numbers"):
+        labels = (labels[:, None] == np.arange(cfg.MODEL.NUM_CLASSES)).astype(np.float32)
+    return replace(split, labels=labels)
 
 
 def rehearse(cfg: CfgNode, pipeline: bool) -> None:
@@ -63,8 +77,7 @@ def rehearse(cfg: CfgNode, pipeline: bool) -> None:
     if cfg.MODEL.PRETRAINED or cfg.MODEL.RESUME:
         log.info("It starts from random weights; only a real run opens the ones that you named.")
     full = build_layout(cfg, device.name, ranks.world_size, pipeline)
-    sample = builtin.fashion(builtin.SAMPLE, training=True)
-    sample = replace(sample, labels=sample.labels % cfg.MODEL.NUM_CLASSES)
+    sample = with_made_up_targets(cfg, builtin.fashion(builtin.SAMPLE, training=True))
     cfg = shrunk(cfg, device.name, pipeline)
     setup = resolve(cfg, device, ranks, split=sample, pipeline=pipeline)
     schedule = build_schedule(cfg, full, max(1, len(sample) // full.global_batch))
@@ -100,16 +113,18 @@ def compile_for_ipu(cfg: CfgNode) -> None:
     if not cfg.IPU.EXECUTABLE_CACHE:
         log.warning("IPU.EXECUTABLE_CACHE is empty, so the executables will not be kept.")
     device = Ipu(offline=True)
-    if not data.names_no_data(cfg):
-        cfg, _ = data.training_data(cfg)  # the head's size is part of the executable
-    weights = open_weights(cfg.MODEL.PRETRAINED) if cfg.MODEL.PRETRAINED else None
-    origin = Origin(weights.name, models.settings_of(weights)) if weights else None
-    setup = resolve(cfg, device, Ranks(), origin=origin)
-    backend = backend_for(setup, models.build_model(setup.cfg))
+    if data.names_no_data(cfg):
+        weights = open_weights(cfg.MODEL.PRETRAINED) if cfg.MODEL.PRETRAINED else None
+        origin = Origin(weights.name, models.settings_of(weights)) if weights else None
+        setup, objective = resolve(cfg, device, Ranks(), origin=origin), None
+    else:  # the head's size and the classes' weights are part of the executable
+        start = settle(cfg, device, Ranks(), Request(), None)
+        setup, objective = start.setup, start.objective
+    backend = backend_for(setup, models.build_model(setup.cfg), objective)
     assert isinstance(backend, IpuBackend)
     with contextlib.closing(backend):
         backend.compile()
     log.info(
-        f"Compiled training and evaluation for {cfg.MODEL.NUM_CLASSES:,} classes and a global "
+        f"Compiled training and evaluation for {setup.cfg.MODEL.NUM_CLASSES:,} classes and a global "
         f"batch of {setup.layout.describe_batch()}, on IPUs of version {cfg.IPU.VERSION}."
     )

@@ -10,12 +10,14 @@ from yacs.config import CfgNode
 
 from swin.builders.layout import Layout
 from swin.builders.resolve import Setup
-from swin.config import flatten
+from swin.config import files, flatten, origin_of, with_overrides
 from swin.config.defaults import DELIBERATE, FIXED, KEYS
 from swin.devices.capabilities import CAPABILITIES
-from swin.errors import InputError, some_of
+from swin.errors import DamagedFile, InputError, some_of
+from swin.model import SwinTransformer
 from swin.training.folder import ResumePoint, RunFolder
-from swin.weights.checkpoint import read_resumable
+from swin.training.progress import Progress
+from swin.weights.checkpoint import first_non_finite, read_resumable
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,59 @@ def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
             f"Pass --resume {folder.last} to resume, or another --tag to restart."
         )
     return folder.newest()
+
+
+def with_its_own_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
+    """The shipped `finetune` has changed since 0.1.0. A run that began then keeps its values."""
+    if "PROBE" in stored["config"].get("TRAIN", {}):
+        return cfg
+    shipped, earlier = (files.SHIPPED / "finetune.yaml").resolve(), flatten(stored["config"])
+    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
+    values = {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
+    return with_overrides(cfg, values, "the checkpoint")
+
+
+def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
+    stored, wanted = point.checkpoint, dict(model.named_parameters())
+    backend = stored["backend"]
+    for name, parameter in wanted.items():
+        value = stored["model"].get(name)
+        lacking = None
+        if getattr(value, "shape", None) != parameter.shape:
+            lacking = f"{name} of shape {list(parameter.shape)}"
+        elif (
+            parameter.requires_grad
+            and not {name, "ipu_state"} & backend.get("optimizer", {}).keys()
+        ):
+            lacking = f"the optimizer's state for {name}"
+        if lacking:
+            raise DamagedFile(f"{point.path} is damaged: it lacks {lacking}. Use another copy.")
+    if spoiled := first_non_finite(stored["model"]):
+        raise DamagedFile(f"{point.path}: {spoiled} holds inf or NaN. Use an earlier checkpoint.")
+
+
+def progress_with_best(
+    point: ResumePoint, folder: RunFolder, metadata: Mapping[str, Any]
+) -> Progress:
+    """The best so far is the one on the disk, even if a kill left it ahead of the checkpoint."""
+    progress, best = Progress.of(point.checkpoint), folder.read_best()
+    if best and _scores_compare(best, metadata):
+        progress.take_best(Progress.of(best))
+        return progress
+    if best:
+        kept = folder.set_best_aside("earlier-best-{}.pth")
+        log.warning(
+            f"Other images or another metric do not compare, so the best so far goes to {kept}."
+        )
+    elif folder.best.exists():
+        log.info(f"The damaged best.pth is kept as {folder.set_best_aside('best.pth.damaged-{}')}.")
+    progress.take_best(Progress())
+    return progress
+
+
+def _scores_compare(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (side["config"]["TRAIN"].get("BEST_METRIC", "") for side in (stored, metadata))
+    return before == now and not validates_on_other_images(stored, metadata)
 
 
 def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
@@ -90,6 +145,8 @@ def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> It
     if before.get("loss") != now.get("loss"):
         losses = [run.get("loss", "the task's own") for run in (before, now)]
         yield f"the loss was {losses[0]} and is now {losses[1]}"
+    if before.get("teacher") != now.get("teacher"):
+        yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
     if validates_on_other_images(stored, metadata):
         yield (
             "other images are held out now: some may have trained it, which inflates its score"

@@ -6,48 +6,32 @@ import contextlib
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
-from swin import disk, host
+from swin import host
 from swin.builders import models
 from swin.builders.backends import backend_for
-from swin.builders.data import Data, check_unseen, training_data
 from swin.builders.layout import build_layout
-from swin.builders.objectives import build_objective
-from swin.builders.resolve import Origin, Setup, choose_precision, resolve
-from swin.builders.training import build_schedule, build_trainer, steps_per_epoch
-from swin.config import as_plain, dump
+from swin.builders.resolve import choose_precision
+from swin.builders.training import build_schedule, build_trainer, evaluation_epochs, steps_per_epoch
+from swin.config import dump
 from swin.devices.base import Device
 from swin.devices.opening import open_device
 from swin.errors import Stopped
 from swin.model import SwinTransformer
-from swin.objectives.base import Loss
 from swin.parallel.ranks import Ranks
 from swin.runs import resume, summary
-from swin.training.folder import ResumePoint, RunFolder
+from swin.runs.probe import fit_head
+from swin.runs.start import Request, Start, settle
+from swin.training.folder import RunFolder
 from swin.training.logfile import LogFile
 from swin.training.progress import Progress
-from swin.training.trainer import Callback
-from swin.version import __version__
-from swin.weights.opened import Weights, open_weights
+from swin.weights import checkpoint
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Request:
-    """What is asked for that is no config key."""
-
-    data: Any = None  # a Dataset, in the place of DATA.DATA_PATH
-    val_data: Any = None
-    loss: Loss | None = None
-    callbacks: Sequence[Callback] = ()
-    max_steps: int | None = None
-    pipeline: bool = False
-    profile: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,9 +53,15 @@ def train(cfg: CfgNode, request: Request) -> Run:
         stack.enter_context(device.configured(cfg.TRAIN.DETERMINISTIC))
         log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
         stack.enter_context(ranks.joined(device.collectives))
-        cfg, data = training_data(cfg, request.data, request.val_data)
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
-        signal = _train(_Start.find(cfg, data, device, ranks, folder, request), log_file)
+        start = settle(
+            cfg,
+            device,
+            ranks,
+            request,
+            ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder)),
+        )
+        signal = _train(start, folder, log_file)
         metrics = ranks.broadcast(folder.read_metrics)
     host.release_freed_memory()
     if signal:
@@ -91,99 +81,40 @@ def _open_device(cfg: CfgNode, ranks: Ranks, pipeline: bool) -> Device:
     return device
 
 
-@dataclass
-class _Start:
-    """A settled run, and the weights or the checkpoint that it starts from."""
-
-    request: Request
-    setup: Setup
-    data: Data
-    folder: RunFolder
-    metadata: dict[str, Any]  # what every checkpoint of the run says about it
-    point: ResumePoint | None
-    pretrained: Weights | None
-
-    @classmethod
-    def find(
-        cls,
-        cfg: CfgNode,
-        data: Data,
-        device: Device,
-        ranks: Ranks,
-        folder: RunFolder,
-        request: Request,
-    ) -> _Start:
-        point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
-        origin = pretrained = None
-        if cfg.MODEL.PRETRAINED and point:
-            origin = Origin(str(point.path), models.stored_settings(point.checkpoint["config"]))
-        elif cfg.MODEL.PRETRAINED:
-            pretrained = open_weights(cfg.MODEL.PRETRAINED)
-            origin = Origin(pretrained.name, models.settings_of(pretrained))
-            check_unseen(data.val, pretrained.checkpoint, pretrained.name)
-        setup = resolve(
-            cfg, device, ranks, origin=origin, split=data.train, pipeline=request.pipeline
-        )
-        run = {
-            **data.identity,
-            "device": device.name,
-            "global_batch": setup.layout.global_batch,
-            "swin_version": __version__,
-        }
-        if request.loss is not None:
-            run["loss"] = getattr(request.loss, "__name__", type(request.loss).__name__)
-        config, classes = as_plain(setup.as_config()), list(data.train.classes)
-        metadata = {"config": config, "classes": classes, "run": run}
-        if point:
-            resume.check_same_run(setup, metadata, point)
-        return cls(request, setup, data, folder, metadata, point, pretrained)
-
-    def claim_folder(self, model: SwinTransformer) -> Progress:
-        cfg, folder, point = self.setup.cfg, self.folder, self.point
-        folder.tidy(point.damaged if point else ())
-        folder.check_space(_checkpoint_bytes(cfg, model))
-        if point and cfg.MODEL.RESUME:
-            folder.take_over(point)
-        elif point and not folder.last.exists():
-            disk.copy(point.path, folder.last)
-        disk.write_text(folder.config, dump(self.setup.as_config()))
-        progress = Progress.of(point.checkpoint) if point else Progress()
-        if point and resume.validates_on_other_images(point.checkpoint, self.metadata):
-            folder.set_best_aside()
-            progress.forget_best()
-        return progress
-
-
-def _train(start: _Start, log_file: LogFile | None) -> int:
+def _train(start: Start, folder: RunFolder, log_file: LogFile | None) -> int:
     """Returns the number of the signal that stopped it, or 0."""
-    setup, data, folder, request = start.setup, start.data, start.folder, start.request
+    setup, data, request, cfg = start.setup, start.data, start.request, start.setup.cfg
     per_epoch = steps_per_epoch(data.train, setup.layout)
-    schedule = build_schedule(setup.cfg, setup.layout, per_epoch)
-    objective = build_objective(setup.cfg, data.train.classes, request.loss)
+    schedule = build_schedule(cfg, setup.layout, per_epoch)
+    ending = summary.Ending(
+        cfg, folder, start.objective, schedule.steps, per_epoch * evaluation_epochs(cfg, data)
+    )
     if start.point and not start.point.damaged:
         progress = Progress.of(start.point.checkpoint)
-        is_evaluated = progress.evaluated_step // per_epoch == progress.step // per_epoch
-        if is_evaluated and progress.step >= min(
-            schedule.steps, request.max_steps or schedule.steps
-        ):
-            log.info(summary.closing(folder, progress, schedule.steps, objective, trained=False))
+        if ending.leaves_nothing_to_do(progress, request.max_steps):
+            if not setup.ranks.broadcast(lambda: folder.read_best() is not None):
+                progress.take_best(Progress())
+            log.info(ending.words(progress, trained=False))
             return 0
 
-    torch.manual_seed(setup.cfg.SEED)
-    model = models.build_model(setup.cfg, setup.device.name)
-    facts = summary.opening(setup, model, data, schedule)
-    if request.loss is not None:
-        facts["loss"] = f"{start.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
+    torch.manual_seed(cfg.SEED)
+    model = models.build_model(cfg, setup.device.name)
+    facts = summary.opening(start, model, schedule)
     if start.pretrained:
         facts["pretrained"] = models.load_pretrained(model, data.train.classes, start.pretrained)
     if start.point:
-        facts["resuming"] = f"{start.point.path}, after step {start.point.checkpoint['step']}"
-    progress = setup.ranks.broadcast(lambda: start.claim_folder(model))
+        resume.check_complete(start.point, model)
+    progress = setup.ranks.broadcast(lambda: _claim_folder(start, folder, model))
     if log_file:
         log_file.open(folder.log)
     log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
+    summary.warn_of_weak_data(start, ending.steps > ending.period)
 
-    with contextlib.closing(backend_for(setup, model, objective)) as backend:
+    if cfg.TRAIN.PROBE != "none" and not start.point:
+        fit_head(setup, model, data.train, request.loss)
+        if cfg.TRAIN.PROBE == "only":
+            progress.step = schedule.steps  # the fit stands for them all
+    with contextlib.closing(backend_for(setup, model, start.objective)) as backend:
         if start.point:
             backend.load(resume.state_to_load(start.point, start.metadata))
         start.point = start.pretrained = None
@@ -198,8 +129,22 @@ def _train(start: _Start, log_file: LogFile | None) -> int:
             profile=request.profile,
             callbacks=request.callbacks,
         ).run()
-    log.info(summary.closing(folder, progress, schedule.steps, objective, signal))
+    log.info(ending.words(progress, signal))
     return signal
+
+
+def _claim_folder(start: Start, folder: RunFolder, model: SwinTransformer) -> Progress:
+    cfg, point = start.setup.cfg, start.point
+    folder.tidy(point.damaged if point else ())
+    folder.check_space(_checkpoint_bytes(cfg, model))
+    if point and cfg.MODEL.RESUME:
+        folder.take_over(point)
+    elif point and not folder.last.exists():
+        checkpoint.write(point.checkpoint, folder.last)
+    folder.write_config(
+        dump(start.metadata["config"]), dump(point.checkpoint["config"]) if point else None
+    )
+    return resume.progress_with_best(point, folder, start.metadata) if point else Progress()
 
 
 def _checkpoint_bytes(cfg: CfgNode, model: SwinTransformer) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 
@@ -27,10 +28,14 @@ class _TerminalBar:
         self._bar.start()
 
     def update(self, title: str, step: int, status: str) -> None:
-        self._bar.update(self._task, completed=step, description=title, status=status, refresh=True)
+        with contextlib.suppress(OSError):  # the terminal was closed
+            self._bar.update(
+                self._task, completed=step, description=title, status=status, refresh=True
+            )
 
     def close(self) -> None:
-        self._bar.stop()
+        with contextlib.suppress(OSError):
+            self._bar.stop()
 
 
 class _NotebookBar:

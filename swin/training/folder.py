@@ -33,32 +33,48 @@ class RunFolder:
         self.path = path
         self.keep = keep
         self.last, self.best = path / "last.pth", path / "best.pth"
+        self.best_state = checkpoint.state_beside(self.best)
         self.config, self.log = path / "config.yaml", path / "train.log"
         self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
-        self._earlier = path / "checkpoints"
+        self._earlier, self._lock = path / "checkpoints", path / ".lock"
+        self._descriptor: int | None = None
+        self._best_progress: dict[str, Any] | None = None  # of the `best_state` that we wrote
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies. A folder left empty is removed."""
         made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
         disk.make_folder(self.path)
-        lock = self.path / ".lock"
+        lock = self._lock
         try:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise disk.write_failure(self.path, error) from None
         try:
             self._take(descriptor)
+            self._descriptor = descriptor
             try:
                 yield
             finally:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, RunError):
+                    self.check_owned()
                     if os.listdir(self.path) == [lock.name]:
                         lock.unlink()
                         for folder in made:
                             folder.rmdir()
         finally:
             os.close(descriptor)
+
+    def check_owned(self) -> None:
+        if self._descriptor is None:
+            return
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._descriptor), self._lock.stat()):
+                return
+        raise RunError(
+            f"{self.path} was removed or replaced during the run, and may be another job's now. "
+            "Nothing more was written there."
+        )
 
     def _take(self, descriptor: int) -> None:
         try:
@@ -86,14 +102,20 @@ class RunFolder:
         return sorted(self._earlier.glob("before-[0-9]*.pth"), reverse=True)
 
     def checkpoints(self) -> list[Path]:
-        return [path for path in (self.last, *self.earlier(), self.best) if path.exists()]
+        return [
+            path
+            for path in (self.last, *self.earlier(), self.best_state, self.best)
+            if path.exists()
+        ]
 
     def newest(self) -> ResumePoint | None:
         """The newest checkpoint that is valid; None in a folder that has none at all."""
         damaged: dict[Path, DamagedFile] = {}
         for path in self.checkpoints():
             try:
-                found = ResumePoint(path, checkpoint.read_resumable(path), tuple(damaged))
+                found = ResumePoint(
+                    path, checkpoint.read_resumable(path, is_ours=True), tuple(damaged)
+                )
             except DamagedFile as error:
                 damaged[path] = error
                 continue
@@ -118,8 +140,8 @@ class RunFolder:
             log.info(f"The damaged {path.name} is kept as {aside}.")
 
     def check_space(self, checkpoint_bytes: int) -> None:
-        """`last`, `best`, the earlier ones and one being written must fit at once."""
-        needed = checkpoint_bytes * max(1, self.keep + 3 - len(self.checkpoints()))
+        """`last`, the best and its state, the earlier ones and one being written must fit at once."""
+        needed = checkpoint_bytes * max(1, self.keep + 4 - len(self.checkpoints()))
         free = shutil.disk_usage(self.path).free
         if free < needed:
             raise RunError(
@@ -130,16 +152,32 @@ class RunFolder:
 
     def save_last(self, content: Checkpoint) -> None:
         """At no moment is the folder without its newest whole checkpoint."""
+        self.check_owned()
         earlier = self.earlier()
         if self.keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
             serial = int(earlier[0].stem.split("-")[1]) + 1 if earlier else 1
             disk.duplicate(self.last, self._earlier / f"before-{serial:08d}.pth")
-        checkpoint.write(content, self.last)
+        if content["progress"] == self._best_progress:
+            disk.duplicate(self.best_state, self.last)
+        else:
+            checkpoint.write(content, self.last)
         for old in self.earlier()[self.keep :]:
             old.unlink()
 
     def save_best(self, content: Checkpoint) -> None:
-        checkpoint.write(content, self.best)
+        """`best.pth` is the one that gets copied about, so it holds no training state."""
+        self.check_owned()
+        checkpoint.write(content, self.best_state)
+        checkpoint.write({**content, "backend": {}}, self.best)
+        self._best_progress = content["progress"]
+
+    def write_config(self, text: str, ours: str | None) -> None:
+        """`ours` is what an earlier attempt wrote. Anything else there is a user's, and is kept."""
+        if self.config.exists() and self.config.read_text("utf-8", "replace") not in (text, ours):
+            kept = _unused(self.path, "config.earlier-{}.yaml")
+            disk.copy(self.config, kept)
+            log.info(f"Each run rewrites {self.config}; the one that was there is kept as {kept}.")
+        disk.write_text(self.config, text)
 
     def take_over(self, resumed: ResumePoint) -> None:
         """Makes a checkpoint this folder's newest. The run that was here goes to `replaced-N/`."""
@@ -153,35 +191,44 @@ class RunFolder:
                 disk.duplicate(path, shelf / path.relative_to(self.path))
             log.warning(f"--resume replaces the run in {self.path}, which is kept in {shelf}.")
         best = self._best_of(resumed)
-        if best is None:
-            progress = Progress.of(resumed.checkpoint)
-            progress.forget_best()
-            resumed.checkpoint["progress"] = progress.stored()
+        if best is None or best[0] != self.best:
             self.best.unlink(missing_ok=True)
-        elif best != self.best:
-            disk.copy(best, self.best)
+            self.best_state.unlink(missing_ok=True)
+            if best and best[1]["backend"]:
+                self.save_best(best[1])
+            elif best:
+                checkpoint.write(best[1], self.best)
         checkpoint.write(resumed.checkpoint, self.last)
         for path in self.earlier():
             if not path.samefile(resumed.path):
                 path.unlink()
 
-    def set_best_aside(self) -> None:
-        if self.best.exists():
-            kept = _unused(self.path, "earlier-best-{}.pth")
-            disk.duplicate(self.best, kept)
-            log.warning(
-                f"Scores on other images do not compare, so the best so far goes to {kept}."
-            )
+    def read_best(self) -> Checkpoint | None:
+        """None, with a warning, if it is damaged."""
+        try:
+            return checkpoint.read(self.best, is_ours=True) if self.best.exists() else None
+        except DamagedFile as error:
+            log.warning(f"{str(error).rpartition('. ')[0]}, so the best weights so far are lost.")
+            return None
 
-    def _best_of(self, resumed: ResumePoint) -> Path | None:
+    def set_best_aside(self, pattern: str) -> Path:
+        kept = _unused(self.path, pattern)
+        self.best.rename(kept)
+        return kept
+
+    def _best_of(self, resumed: ResumePoint) -> tuple[Path, Checkpoint] | None:
         """The best checkpoint of the resumed run, if it is at hand."""
         progress, folder = Progress.of(resumed.checkpoint), resumed.path.parent
         wanted = progress.best_step, progress.best_score
         for path in (self.best, resumed.path, folder / "best.pth", folder.parent / "best.pth"):
             with contextlib.suppress(InputError):
-                other = checkpoint.read_resumable(path)
+                other = (
+                    resumed.checkpoint
+                    if path == resumed.path
+                    else checkpoint.read(path, is_ours=True)
+                )
                 if wanted[0] and (other["step"], Progress.of(other).best_score) == wanted:
-                    return path
+                    return path, other
         return None
 
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import datetime
 import logging
 import time
-from typing import Any, Iterable, Iterator, Mapping, TypeVar
+from typing import Any, Mapping
 
 from swin.training.bars import open_bar
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _REFRESH_SECONDS = 0.2
 _STARVED_FRACTION, _STARVED_AFTER_SECONDS = 0.25, 20
@@ -37,14 +35,6 @@ class Stopwatch:
     @property
     def data_wait(self) -> float:
         return self.waiting / max(self.seconds, 1e-9)
-
-
-def timed(items: Iterable[T]) -> Iterator[tuple[T, float]]:
-    """Each item, with the seconds that it took to arrive."""
-    start = time.perf_counter()
-    for item in items:
-        yield item, time.perf_counter() - start
-        start = time.perf_counter()
 
 
 class Monitor:

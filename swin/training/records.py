@@ -50,15 +50,17 @@ class Records:
             self._draw(line)
         return line
 
-    def add_images(self, step: int, images: Tensor) -> None:
-        """A grid of uint8 images, as the model is about to see them."""
+    def add_images(
+        self, step: int, images: Tensor, tag: str = "train/augmented", columns: int = 8
+    ) -> None:
+        """As a grid."""
         from torchvision.utils import make_grid
 
         framed = F.pad(images[:_GRID_IMAGES].cpu(), (1, 1, 1, 1), value=255)
-        grid = as_viewable(make_grid(framed, padding=0, pad_value=255))
+        grid = as_viewable(make_grid(framed, columns, padding=0, pad_value=255))
         grid.thumbnail((1024, 1024))
         with self._writing():
-            self._board.add_image("train/augmented", as_tensor(grid), step)
+            self._board.add_image(tag, as_tensor(grid), step)
 
     def sync(self) -> None:
         """Before a checkpoint, which must never be ahead of the record."""

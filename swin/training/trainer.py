@@ -7,19 +7,19 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Callable, Dict, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 import torch
 
 from swin.backends.base import Backend, Outcome, Update
-from swin.data.batch import Batch
-from swin.data.loader import EvaluationLoader, Problems, TrainingLoader, UnreadableImages
-from swin.errors import RunError, StopTraining
+from swin.data.batch import Batch, Loaded, Problems
+from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
+from swin.errors import InputError, RunError, StopTraining
 from swin.inference.evaluation import evaluate
 from swin.optim.schedule import Schedule
 from swin.seeding import Stream, derived_seed
 from swin.training.folder import RunFolder
-from swin.training.monitor import Monitor, timed
+from swin.training.monitor import Monitor
 from swin.training.profiling import profiling
 from swin.training.progress import Progress
 from swin.training.records import Records
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 Callback = Callable[[Dict[str, Any]], object]
 
+_FEW_IMAGES = 4  # so many of a small batch may be unreadable by chance
 _ADVICE = (
     "Try a lower TRAIN.BASE_LR, a longer TRAIN.WARMUP_EPOCHS, a lower TRAIN.CLIP_GRAD, "
     "or PRECISION [float, float]. The checkpoints on disk are valid."
@@ -46,6 +47,9 @@ class TrainerOptions:
     save_minutes: float = 0
     skips_in_a_row: int = 5
     max_unreadable: float = 0.05
+    best_metric: str = ""  # empty: the objective's first
+    patience: int = 0
+    eval_epochs: int = 1
     max_steps: int | None = None
     profile: bool = False
     callbacks: Sequence[Callback] = ()  # called on the main rank
@@ -87,32 +91,65 @@ class Trainer:
             trace = self.folder.path / "trace.json" if options.profile and ranks.is_main else None
             profiled = stack.enter_context(profiling(trace, calls))
 
-            self._end_epoch()  # a stop may have come between an epoch and its evaluation
+            self._evaluate_if_due()  # a stop may have come between an epoch and its evaluation
             steps = range(progress.step, progress.step + calls * per_call)
-            batches = self.training.batches(steps, per_call)
-            stack.callback(batches.close)
-            for (batch, problems), waited in timed(self.backend.prefetch(batches)):
-                if self._should_end():
-                    break
-                if self._records and progress.step == steps.start:
-                    self._records.add_images(progress.step, batch.images)
-                before = progress.step
-                self._step(batch, waited)
-                del batch
-                profiled()
-                save_asked = self._sync_flags(problems)
-                self._end_epoch()
-                if save_asked or _crosses(before, progress.step, options.save_steps):
-                    self._save_last()
-                if self._should_end():
-                    break
+            batches = stack.enter_context(
+                contextlib.closing(self.training.batches(steps, per_call))
+            )
+            self._loop(self.backend.prefetch(batches), profiled)
             self._save_last(even_in_a_streak=True)
+            ranks.sum([0])  # no rank stops listening while the main one saves
         return self._stop
+
+    def _loop(self, batches: Iterator[Loaded], profiled: Callable[[], None]) -> None:
+        progress, sample = self.progress, None
+        while not self._should_end():
+            start = time.perf_counter()
+            loaded = self._signals.next_unless_stopped(batches)
+            waited = time.perf_counter() - start
+            if self._sync_flags(loaded.problems if loaded else {}):
+                self._save_last()
+            if loaded is None or self._stop:
+                break
+            if self._records and sample is None:
+                self._records.add_images(progress.step, loaded.batch.images)
+            before, sample = progress.step, loaded.batch.split(1)[0]
+            sample = Batch(*(field.clone() for field in sample))
+            self._step(loaded.batch, waited)
+            del loaded
+            profiled()
+            self._evaluate_if_due()
+            periods = (
+                self.options.save_steps,
+                self.options.save_epochs * self.training.steps_per_epoch,
+            )
+            if any(_crosses(before, progress.step, period) for period in periods):
+                self._save_last()
+        if sample is not None and not self._stop:
+            self._check_result(sample)
+
+    def _check_result(self, sample: Batch) -> None:
+        """Weights may be finite and still give nothing that is."""
+        progress = self.progress
+        if progress.skipped == progress.step >= self.schedule.steps:
+            raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
+        if progress.evaluated_step < progress.step and not self.backend.is_finite_on(sample):
+            raise self._diverged("the model's outputs are")
+
+    def _diverged(self, what: str) -> RunError:
+        return RunError(
+            f"Training diverged by update {self.progress.step}: {what} not finite. {_ADVICE}"
+        )
 
     def _should_end(self) -> bool:
         if self.options.callbacks:
             self._callback_stops = bool(self.backend.ranks.max([self._callback_stops])[0])
-        return bool(self._stop) or self._callback_stops
+        stale = self.progress.evaluations_without_gain(self._evaluation_period)
+        return bool(self._stop) or self._callback_stops or 0 < self.options.patience <= stale
+
+    @property
+    def _evaluation_period(self) -> int:
+        return self.options.eval_epochs * self.training.steps_per_epoch
 
     def _epoch_of(self, step: int) -> int:
         """Counted from 1, for the update that brought the count to `step`."""
@@ -140,6 +177,7 @@ class Trainer:
         step = self.progress.step
         record = {"split": split, "step": step, "epoch": self._epoch_of(step), **values}
         if self._records:
+            self.folder.check_owned()
             line = self._records.add(record)
             for callback in self.options.callbacks:
                 try:
@@ -184,47 +222,66 @@ class Trainer:
         )
 
     def _sync_flags(self, problems: Problems) -> bool:
-        """The ranks agree on stopping and on unreadable images. Returns whether to save now."""
+        """Before an update, ranks agree on stopping and on unreadable images. True: save now."""
         ranks, minutes = self.backend.ranks, self.options.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
         stop, save, any_problem = ranks.max(
             [self._signals.stop, self._signals.save or overdue, bool(problems)]
         )
         self._stop = int(stop)
-        if any_problem:
-            for found in ranks.all_gather(problems):
-                self._unreadable.note(found)
+        if any_problem and not stop:
+            found = {
+                index: why for part in ranks.all_gather(problems) for index, why in part.items()
+            }
+            self._unreadable.note(found)
+            if len(found) > max(
+                _FEW_IMAGES, self.training.global_batch * self.backend.updates_per_call // 2
+            ):
+                raise RunError(
+                    f"{len(found):,} images of update {self.progress.step + 1} cannot be read, "
+                    "which is most of them, so it was not made. Check their disk, and run the "
+                    "same command again."
+                )
         return bool(save)
 
-    def _should_stop(self) -> bool:
+    def _fetch_for_evaluation(self, batches: Iterator[Loaded]) -> tuple[Loaded | None, bool]:
+        loaded = self._signals.next_unless_stopped(batches)
         self._stop = int(self.backend.ranks.max([self._signals.stop])[0])
-        return bool(self._stop)
+        return loaded, bool(self._stop)
 
-    def _end_epoch(self) -> None:
-        """Evaluates and saves, if an epoch has ended since the last evaluation."""
-        progress, per_epoch = self.progress, self.training.steps_per_epoch
-        before = progress.evaluated_step
-        if not _crosses(before, progress.step, per_epoch):
+    def _evaluate_if_due(self) -> None:
+        """Evaluates, and keeps the best, if an evaluation is due."""
+        progress = self.progress
+        if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
             return
-        scores = evaluate(self.backend, self.validation, self._unreadable_val, self._should_stop)
+        scores = evaluate(
+            self.backend,
+            self.validation,
+            self._unreadable_val,
+            self._fetch_for_evaluation,
+            calibrates=True,
+        )
         if scores is None:
             return
-        progress.evaluated_step = progress.step
         self._record("val", **scores.values, images=scores.images)
-        name, metric = next(iter(scores.metrics.items()))
-        score, is_finite = scores.values[name], math.isfinite(scores.values["loss"])
-        gain = (
-            score - progress.best_score if metric.higher_is_better else progress.best_score - score
-        )
-        is_best = is_finite and (gain > 0 or not progress.best_step)
+        if self._records and scores.pictures is not None:
+            self._records.add_images(progress.step, scores.pictures, "val/reconstructed", columns=6)
+        name, loss = self.options.best_metric or next(iter(scores.metrics)), scores.values["loss"]
+        if not math.isfinite(loss):
+            raise self._diverged("the validation loss is")
+        if name not in scores.values:
+            raise InputError(
+                f"TRAIN.BEST_METRIC is {name}, which {self.validation.split.source} cannot give; "
+                f"use one of {', '.join(scores.values)}."
+            )
+        progress.evaluated_step, score = progress.step, scores.values[name]
+        is_best = progress.is_beaten_by(score, loss, scores.metrics[name].higher_is_better)
         mark = "  (best)" if is_best else ""
         log.info(f"epoch {self._epoch_of(progress.step)}  validation: {scores}{mark}")
         if is_best:
-            progress.best_step, progress.best_score = progress.step, score
+            progress.best_step, progress.best_score, progress.best_loss = progress.step, score, loss
             if content := self._checkpoint():
                 self.folder.save_best(content)
-        if is_finite and _crosses(before, progress.step, per_epoch * self.options.save_epochs):
-            self._save_last()
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
         """During a streak of skips, saving would push out the checkpoints from before it."""
@@ -243,16 +300,14 @@ class Trainer:
         if not self._records:
             return None
         if spoiled := first_non_finite(state):
-            raise RunError(
-                f"Training diverged by update {self.progress.step}: {spoiled} is not finite. "
-                + _ADVICE
-            )
+            raise self._diverged(f"{spoiled} is")
         self._records.sync()
         return {
             **self.metadata,
             "step": self.progress.step,
             "model": state.pop("model"),
             "progress": self.progress.stored(),
+            "objective": self.backend.objective.state(),
             "backend": state,
         }
 
