@@ -23,9 +23,10 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
     """With any line ending. An empty `encoding` is detected. No byte is ever replaced."""
     if not encoding:
-        words = iter(lambda: file.read(4), b"")  # so that the sample ends between two characters
+        # The sample must end between two characters.
+        words: Iterator[bytes] = iter(lambda: file.read(4), b"")
         sample = file.read(_SAMPLE_BYTES)
-        sample += b"".join(itertools.takewhile(lambda word: not word.isascii(), words))
+        sample += b"".join(itertools.takewhile(lambda word: not bytes(word).isascii(), words))
         found = charset_normalizer.from_bytes(sample, cp_isolation=_DETECTED).best()
         if found is None:
             raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")

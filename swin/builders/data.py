@@ -16,7 +16,7 @@ from swin.config.load import COMMAND_LINE
 from swin.data import builtin, leftovers, sides
 from swin.data.datasets import read_dataset
 from swin.data.description import Description
-from swin.data.discover import TRAIN, DataFolder, is_table
+from swin.data.discover import TRAIN, VAL, DataFolder, is_table
 from swin.data.overlap import check_apart, training_marks, warn_of_training_images
 from swin.data.split import Split, look_alikes, unlabelled_split
 from swin.errors import InputError, some_of
@@ -68,6 +68,11 @@ def _data_path(cfg: CfgNode) -> Path | None:
     return None
 
 
+def _is_its_data(checkpoint: Mapping[str, Any] | None, path: Path | None) -> bool:
+    before = (checkpoint or {}).get("config", {}).get("DATA", {}).get("DATA_PATH")
+    return bool(path and before and path.resolve() == Path(before).resolve())
+
+
 def _describe(
     cfg: CfgNode, targets: str, checkpoint: Mapping[str, Any] | None, path: Path | None
 ) -> Description:
@@ -81,8 +86,8 @@ def _describe(
         return said
     said = replace(said, known_classes=frozenset(checkpoint.get("classes") or ()))
     before = checkpoint.get("config", {}).get("DATA", {})
-    if path and before.get("DATA_PATH") and path.resolve() == Path(before["DATA_PATH"]).resolve():
-        return replace(said, finds_split_column=not checkpoint.get("run", {}).get("held_out"))
+    if _is_its_data(checkpoint, path):
+        return replace(said, conventions=checkpoint.get("run", {}).get("conventions", 1))
     same = [key.lower() for key in _DESCRIBING_KEYS if cfg.DATA[key] == before.get(key)]
     return replace(said, inherited=frozenset(same))
 
@@ -101,6 +106,9 @@ def training_data(
     """
     path, dataset = _data_path(cfg) if data is None else None, cfg.DATA.DATASET
     said, folder = _describe(cfg, targets, stored, path), None
+    if stored:  # though the data may have moved
+        conventions = stored.get("run", {}).get("conventions", 1)
+        said = replace(said, conventions=conventions, inherited=frozenset())
     val: Split | None
     if data is not None:
         whole, val, dataset = read_dataset(data, targets), None, "imagenet"
@@ -123,7 +131,7 @@ def training_data(
         folder = DataFolder(path, cfg.DATA.ZIP_MODE, said)
         whole, val = sides.training_and_validation(folder, targets, finds_val=val_data is None)
         _check_keys_are_used(cfg, said, whole)
-        whole = _as_stored(whole, stored) or _settled(cfg, whole).in_standard_order()
+        whole = sides.as_stored(whole, stored) or _settled(cfg, whole).in_standard_order()
     if val_data is not None:
         val = _given_validation(val_data, said, targets)
     if val is not None and (folder or val_data is not None):
@@ -139,6 +147,7 @@ def training_data(
             log.warning(folder.hold_out_warning)
     identity: dict[str, Any] = {"data": whole.fingerprint(), "validation": val.fingerprint()}
     identity["held_out"] = held_out
+    identity["conventions"] = said.conventions
     identity["training_marks"] = training_marks(train)
     found_out: dict[str, Any] = {"DATA.DATASET": dataset}
     if train.classes:
@@ -184,20 +193,6 @@ def _settled(cfg: CfgNode, train: Split) -> Split:
         return train.without_unused_classes()
     log.info(f"{train.source}: the number n is output n, so {len(counts) - used:,} have no image.")
     return train
-
-
-def _as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
-    """The data in the order that trained `checkpoint`, or None if it is other data."""
-    if not (checkpoint and "data" in checkpoint.get("run", {})):
-        return None
-    try:
-        whole = whole.matched_to(checkpoint.get("classes") or (), "the checkpoint")
-    except InputError:
-        return None
-    # Earlier versions kept the order of the table or the archive.
-    if whole.fingerprint() != checkpoint["run"]["data"]:
-        whole = whole.in_standard_order()
-    return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
 
 
 def _hold_out(cfg: CfgNode, whole: Split) -> tuple[Split, Split]:
@@ -287,19 +282,26 @@ def _evaluated(
     folder: DataFolder, checkpoint: Mapping[str, Any] | None, targets: str, training: bool
 ) -> Split:
     path, known = folder.path, sorted(folder.said.known_classes)
-    if not training and (val := sides.validation(folder, targets, known)) is not None:
+    held_out = checkpoint and checkpoint.get("run", {}).get("held_out")
+    held_out = held_out and _is_its_data(checkpoint, path)
+    whole = None
+    if _is_its_data(checkpoint, path) and not folder.has(VAL) and folder.has(TRAIN):
+        whole = sides.training(
+            folder, targets
+        )  # it tells whether a test table is needed and labelled
+    is_divided = whole is not None and whole.sides is not None
+    if not (training or is_divided) and (val := sides.validation(folder, targets, known)):
         return val
-    whole = sides.training(folder, targets)
+    whole = whole or sides.training(folder, targets)
     if whole.sides is not None:
         return sides.divided(whole)[0 if training else 1]
     if part := _side_of_hold_out(whole, checkpoint, training):
         return part
-    if checkpoint and checkpoint.get("run", {}).get("held_out"):
-        if path.resolve() == Path(checkpoint["config"]["DATA"]["DATA_PATH"]).resolve():
-            raise InputError(
-                f"{path} has changed since training, so its held-out images cannot be told from "
-                "the training images. Pass --data-path with images that the model has not seen."
-            )
+    if held_out:
+        raise InputError(
+            f"{path} has changed since training, so its held-out images cannot be told from the "
+            "training images. Pass --data-path with images that the model has not seen."
+        )
     if not training and folder.has(TRAIN) and not folder.is_whole:
         raise InputError(
             f"{path} has a training split but no val/, val.csv or val.zip. Name one with DATA.VAL. "
@@ -313,7 +315,7 @@ def _side_of_hold_out(
 ) -> Split | None:
     if not (checkpoint and checkpoint.get("run", {}).get("held_out")):
         return None
-    if (same := _as_stored(whole, checkpoint)) is None:
+    if (same := sides.as_stored(whole, checkpoint)) is None:
         return None
     if not training:
         log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")

@@ -48,14 +48,13 @@ class Columns:
         self._images = {*candidates, self.image} if embedded else {self.image}
         self.group = self.named("group_column", said.group_column)
         self.split = self.named("split_column", said.split_column)
-        if self.split is None and said.finds_split_column:
+        if self.split is None and said.conventions > 1:
             self.split = self._split_column()
 
     def _find_header(self, tests: Sequence[Callable[[str], bool]]) -> list[int]:
         """Returns the columns that name images."""
         head = [[] if _is_comment(row) else row for row in self.table.head]
-        wanted = self.said.image_column if "image_column" not in self.said.inherited else ""
-        for is_image in tests[-1:] if wanted else tests:
+        for is_image in tests:
             found = [{n for n, cell in enumerate(row) if cell and is_image(cell)} for row in head]
             if any(found):
                 break
@@ -85,7 +84,7 @@ class Columns:
             len({row[n] for row, columns in zip(head, found) if n in columns})
             for n in range(len(titles))
         ]
-        if is_image is tests[0] and not wanted:
+        if is_image is tests[0]:
             return [n for n, count in enumerate(distinct) if count]
         return [n for n, count in enumerate(distinct) if count == max(distinct)]
 
@@ -126,20 +125,22 @@ class Columns:
         return [row[column] for row in self.rows]
 
     def _image_column(self, candidates: Sequence[int]) -> int:
-        local = [n for n in candidates if "://" not in "".join(self.cells(n)[:1])] or candidates
-        usual = [n for n in self.titled(_IMAGE) if n in local]
-        if len(local) == 1 or len(usual) == 1:
-            return (usual or local)[0]
-        if local and all(map(has_image_name, self.cells(local[0]))):
-            return local[0]
+        usual = [n for n in self.titled(_IMAGE) if n in candidates]
+        if len(candidates) == 1 or len(usual) == 1:
+            return (usual or candidates)[0]
+        if any(map(has_image_name, self.cells(candidates[0]))):
+            return candidates[0]
+        titles = [self.titles[n] for n in usual or candidates]
         raise InputError(
-            f"{self.place}: the images could be in {some_of(self.titles[n] for n in local)}. Name "
-            f"the column, such as {opts('DATA.IMAGE_COLUMN', self.titles[(usual or local)[0]])}."
+            f"{self.place}: the images could be in {some_of(titles)}. Name the column, such as "
+            f"with {opts('DATA.IMAGE_COLUMN', titles[0])}."
         )
 
     def _split_column(self) -> int | None:
         labels = self.titled(f"{_LABEL}|{_OTHER_LABEL}")
-        for n, title in enumerate(self.titles if len(self.titles) > 2 else ()):
+        for n, title in enumerate(self.titles):
+            if len(self.titles) < 3 and n not in self.titled("split"):
+                continue
             if n in labels or title in self.said.label_columns or not self.rows:
                 continue
             if matches(f"{IS_VALIDATION}|{IS_TRAINING}", plain(title)):
@@ -153,9 +154,7 @@ class Columns:
         """Titles of the columns that look as if they should decide the validation split."""
         if self.split is not None or self.group is not None:
             return []
-        found = [
-            n for n in self.titled(f"{_SPLIT}|{FOLD}") if plain(self.titles[n]) != "dataset"
-        ]
+        found = [n for n in self.titled(f"{_SPLIT}|{FOLD}") if plain(self.titles[n]) != "dataset"]
         found += [n for n in self.titled(GROUP) if len(set(self.cells(n))) < len(self.rows)]
         return [self.titles[n] for n in found if n != self.image]
 
@@ -180,6 +179,9 @@ class Columns:
                 f"{self.place} holds swin's own predictions, which are not labels. If you have "
                 "checked them, remove the column `probability`."
             )
+        expected = {plain(title) for title in said.expected_columns}
+        if expected and self.has_header and not self.titled("|".join([_LABEL, *expected])):
+            raise Unlabelled(f"{self.place} has no column {some_of(said.expected_columns)}.")
         given = [self.named("label_columns", title) for title in said.label_columns]
         if given and None not in given:
             return [n for n in given if n is not None]
@@ -190,6 +192,8 @@ class Columns:
         if not self.titled("x"):  # or else it is a box's or a point's
             alike += [n for n in self.titled("y") if n in others]
         alike = list(dict.fromkeys(alike))
+        if said.conventions == 1:
+            usual = self.titled("class")[:1] or usual or alike[:1]
         if len(usual) == 1:
             if rivals := [self.titles[n] for n in alike if not self._agree(n, usual[0])]:
                 said.findings.warn(
@@ -201,10 +205,10 @@ class Columns:
             raise Unlabelled(f"{self.place} names images, but has no labels for them.")
         if self.place.name == "val_annotations.txt" and not self.has_header:  # Tiny ImageNet
             return others[:1]
-        if said.targets != "numbers" and len(others) > 1 and self.has_header:
-            if all(is_flag(cell) for n in others for cell in self.cells(n)):
-                return others
-        if len(others) == 1:
+        are_flags = self.has_header and all(is_flag(c) for n in others for c in self.cells(n))
+        if len(others) == 1 or (
+            are_flags and said.targets != "numbers" and not self._has_label_among(alike)
+        ):
             return others
         if alike and not usual and all(self._agree(n, alike[0]) for n in alike):
             return alike[:1]
@@ -214,6 +218,10 @@ class Columns:
             f"{some_of((self.titles[n] for n in columns), 20)}. Choose, such as with "
             f"{opts('DATA.LABEL_COLUMNS', ','.join(self.likely_labels(columns)))}."
         )
+
+    def _has_label_among(self, alike: Sequence[int]) -> bool:
+        """`target` beside `is_smoker` is a class of 0 or 1, not a column of a one-hot row."""
+        return any(plain(self.titles[n]) != "y" for n in alike)
 
     def _agree(self, one: int, other: int) -> bool:
         cells = self.cells(one), self.cells(other)

@@ -23,11 +23,11 @@ def read_dataset(dataset: Any, targets: str = "class") -> Split:
             f"The data is a {type(dataset).__name__} without items to index. Give a path, or a "
             "map-style Dataset of (image, target) that is not empty."
         )
-    if targets in ("none", "class or none") and not isinstance(dataset[0], (tuple, list)):
+    may_lack_labels = targets in ("none", "class or none")
+    if may_lack_labels and not isinstance(dataset[0], (tuple, list)):
         store = Items(_WithoutTargets(dataset), type(dataset).__name__)
-    if targets in ("none", "class or none"):
-        if _target(store, 0) is None or targets == "none":
-            return unlabelled_split(source, store, len(dataset))
+    if may_lack_labels and (_target(store, 0) is None or targets == "none"):
+        return unlabelled_split(source, store, len(dataset))
     found = _targets(store)
     while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
         dataset = dataset.dataset
@@ -77,7 +77,7 @@ def _vectors(source: str, store: Items, found: list[Any], names: list[str], targ
         if fits:
             labels[row] = values
             known = labels[row][~np.isnan(labels[row])]
-            fits = (np.isin(known, (0, 1)) if targets == "tags" else np.isfinite(known)).all()
+            fits = all(np.isin(known, (0, 1)) if targets == "tags" else np.isfinite(known))
         if not fits:
             each = "0, 1 or NaN" if targets == "tags" else "finite or NaN"
             raise InputError(

@@ -11,6 +11,9 @@ from swin.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# Version 1 knew no split column and no table in a subfolder, and put `class` before `label`.
+CONVENTIONS = 2
+
 
 class Unlabelled(InputError):
     """Images without labels, which some tasks can use and a test split may be."""
@@ -22,6 +25,7 @@ class Findings:
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
     explained: set[str] = field(default_factory=set)  # images that a table sets aside, by stem
     tables: set[str] = field(default_factory=set)  # those that were read
+    label_columns: list[str] = field(default_factory=list)  # of the last table with a header
     _warned: set[str] = field(default_factory=set)
 
     def ignore(self, what: object, why: str, files: int = 1) -> None:
@@ -53,7 +57,8 @@ class Description:
     encoding: str = ""
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # keys set for other data, which hold where they fit
-    finds_split_column: bool = True
+    conventions: int = CONVENTIONS  # a run keeps those with which it began
+    expected_columns: Sequence[str] = ()  # a test table without them has no labels
     findings: Findings = field(default_factory=Findings)
 
 

@@ -22,6 +22,7 @@ _LIST = r"\.(csv|tsv|txt)"
 _META = "meta|metadata|annotations?|labels|lists|splits"
 _IN_FOLDER = rf"(metadata|_classes|labels?|val_annotations){TABLE}"
 _NOT_A_CLASS = rf"{mentions(ANY_SPLIT)}|(.*[_. -])?(pred\w*|unlabell?ed)|{_META}"
+_MOST_TABLES = 50
 _KEYS = {TRAIN: "DATA.TRAIN", VAL: "DATA.VAL", TEST: "DATA.VAL"}
 
 
@@ -38,9 +39,11 @@ class DataFolder:
         self._file: Place | None = None  # where the data path is one split's file
         self.root = Place(path, None, self.said.encoding)
         if not path.is_dir():
-            self._file, self.root = self.root, self.root / ".."
-            if self._file.is_archive and not self._map_of(self._file):
-                self._file, self.root = None, self._file.opened
+            file = self.root
+            if file.is_archive and not self._map_of(file):
+                self.root = file.opened
+            else:
+                self._file, self.root = file, file / ".."
         self._top = self.root
         if not (self._file or self._given(TRAIN, strict=False)):
             self.root = self._unwrapped(self.root)
@@ -62,6 +65,8 @@ class DataFolder:
             if len(inside.folders()) != 1 or inside.has_images():
                 break
             inside = inside.folders()[0]
+            if class_name(inside.name) in self.said.known_classes:
+                break
         return folder
 
     def find(self, split: str) -> Split | None:
@@ -143,7 +148,8 @@ class DataFolder:
         tables = self._usable(root.files(lists))
         if not tables and not archive:
             tables = root.files(rf"({split})_map\.txt")
-        tables = tables or [table for f in root.folders(_META) for table in f.files(lists)]
+        if not tables and self.said.conventions > 1:
+            tables = [table for meta in root.folders(_META) for table in meta.files(lists)]
         if table := self._only(tables, split):
             yield [table]
         if folder := self._only(root.folders(split) or self._named_loosely(split), split):
@@ -153,9 +159,9 @@ class DataFolder:
         shards = rf"(.*[_.-])?({split})([_.\d-].*)?"
         data = [root, *root.folders("data")]
         for pattern in (shards + TAR, shards + r"\.parquet"):
-            if found := [place for folder in data for place in folder.files(pattern)]:
-                if not (matches(f".*{TAR}", found[0].name) and self._tars_are_classes):
-                    yield found
+            found = [place for folder in data for place in folder.files(pattern)]
+            if found and not (found[0].is_archive and self._tars_are_classes):
+                yield found
         if not (table or folder) and split != TEST:
             loose = self._usable(root.files(f"{mentions(split)}{_LIST}"))
             if len(loose) == 1 and not root.folders(TRAIN) and leftovers.is_list(loose[0], self):
@@ -203,7 +209,8 @@ class DataFolder:
         found = self._read(places, split)
         if self.said.targets != "none" and found.source not in self.said.findings.tables:
             leftovers.check_tables(found, self, places, split)
-            leftovers.check_folder_names(found, self, places)
+            if split in ("", TRAIN):
+                leftovers.check_folder_names(found, self, places)
         return found
 
     def _read(self, places: Sequence[Place], split: str) -> Split:
@@ -221,49 +228,53 @@ class DataFolder:
         if len(places) > 1 and not all(place.is_folder or place.is_archive for place in places):
             raise InputError(f"{some_of(map(str, places))} mix folders and other files.")
         if len(places) == 1:
-            places = [first := first.opened]
-            if table := self._table_in(first, split):
-                return self.read_table([table], [first])
-            packed = first.files(f".*{ARCHIVE}") or first.files(r".*\.parquet")
-            if packed and not first.folders() and not first.has_images():
+            places = [inner := first.opened]
+            if [place.name for place in inner.folders()] == [first.stem] and not inner.files():
+                inner = inner.folders()[0]  # a doubled folder
+            if table := self._table_in(inner, split):
+                return self.read_table([table], [inner])
+            packed = inner.files(f".*{ARCHIVE}") or inner.files(r".*\.parquet")
+            if packed and not inner.folders() and not inner.has_images():
                 return self._read(packed, split)
         return self._read_folders(places)
 
     def _table_in(self, folder: Place, split: str) -> Place | None:
-        """Unless DATA.TRAIN asks for the class folders that lie beside it."""
+        """Among class folders, a table gives the labels only if it says that it has some."""
         table = self._only(self._usable(folder.files(_IN_FOLDER)), split or TRAIN)
-        if table and len(folder.folders()) > 1 and not self.said.label_columns:
-            is_given = any(folder.path == place.path for place in self._given(TRAIN))
-            if is_given or not leftovers.has_label_column(table, self):
-                return None
-        return table
+        if table is None or len(folder.folders()) < 2 or self.said.label_columns:
+            return table
+        is_labels = self.said.conventions > 1 and leftovers.has_label_column(table, self)
+        return table if is_labels else None
 
     def _read_folders(self, places: Sequence[Place]) -> Split:
         said = self.said
         try:
-            if said.targets == "numbers" and not any(p.is_archive or p.archive for p in places):
+            if said.targets == "numbers":
                 raise Unlabelled(f"{places[0]} has no table, and folders give no numbers.")
             found = read_folders(places, said, self._class_names)
         except Unlabelled:
-            tables = [t for t in self.tables_near(places) if leftovers.is_list(t, self, places)]
-            if len(tables) > 1:
-                keys = opts("DATA.TRAIN", self.relative(tables[0]))
-                raise Unlabelled(
-                    f"{some_of(map(str, tables))} could each label {places[0]}. Name the one, "
-                    f"such as with {keys}."
-                ) from None
-            if not tables:
-                raise
-            is_part = len(places) == 1 and places[0].path != self.root.path
-            return self.read_table(tables, places, places[0] if is_part else None)
+            if listed := self._by_any_table(places):
+                return listed
+            raise
+        if len(found.classes) == 1 and (listed := self._by_any_table(places)):  # such as images/
+            return listed
         if not found.sampled_files():
             raise InputError(f"{found.source} holds no image that can be read.")
-        if said.targets == "numbers":
-            raise Unlabelled(f"{found.source} has no table, and folders give no numbers.")
         if said.targets == "tags":
             targets.check_size(found.source, len(found), len(found.classes))
             return found.one_hot()
         return found
+
+    def _by_any_table(self, places: Sequence[Place]) -> Split | None:
+        """For images that have no class folders, the one table that labels them."""
+        tables = [t for t in self.tables_near(places) if leftovers.is_list(t, self, places)]
+        if len(tables) > 1:
+            raise Unlabelled(
+                f"{some_of(map(str, tables))} could each label {places[0]}. Name the one, "
+                f"such as with {opts('DATA.TRAIN', self.relative(tables[0]))}."
+            )
+        is_part = len(places) == 1 and places[0].path != self.root.path
+        return self.read_table(tables, places, places[0] if is_part else None) if tables else None
 
     def read_table(
         self, places: Sequence[Place], own: Sequence[Place], within: Place | None = None
@@ -288,6 +299,9 @@ class DataFolder:
         """Those that could hold labels."""
         folders = [self.root, *self.root.folders(_META), *(p for p in places if p.is_folder)]
         found = {str(table): table for folder in folders for table in folder.files(f".*{TABLE}")}
+        if len(found) > _MOST_TABLES:  # a caption or a list of boxes for each image
+            named = rf"(?!\D*\d{{2}})({mentions(ANY_SPLIT)}|labels?|metadata){TABLE}"
+            found = {path: table for path, table in found.items() if matches(named, table.name)}
         harmless = r"(classes|readme|licen|synset|wnids|words|.*submission).*"
         return self._usable([t for t in found.values() if not matches(harmless, t.name)])
 

@@ -11,8 +11,8 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from swin.data import stores, webdataset
-from swin.data.description import Description, Unlabelled
-from swin.data.filenames import ANY_SPLIT, has_image_name, is_note, matches, mentions
+from swin.data.description import Description, Unlabelled, opts
+from swin.data.filenames import ANY_SPLIT, TRAIN, has_image_name, is_note, matches, mentions
 from swin.data.places import Place, entries
 from swin.data.split import Column, Split, class_name, named_split, unlabelled_split
 from swin.data.stores import Encoded, Files, Members
@@ -172,25 +172,27 @@ def read_folders(places: Sequence[Place], said: Description, names: ClassNames =
     depth = _wrappers(paths, said)
     labels = [path[depth] if len(path) > depth else "" for path in paths]
     if not any(labels):
+        is_named_as_split = matches(TRAIN, places[0].name)
         raise Unlabelled(
             f"{source} holds images but no class folders, so they have no labels. Put them in a "
             f"folder per class, or list paths and classes in {places[0].stem}.csv beside it."
+            + (f" If it is a class, pass {opts('DATA.TRAIN', '.')}." if is_named_as_split else "")
         )
     codes = listing.folders.codes
     if isinstance(store, Files):
         _check_links(store, codes, labels, listing.links)
     if "" in labels:
         is_loose = np.array([not label for label in labels])[codes]
-        loose = [store.names[row] for row in np.flatnonzero(is_loose)]
+        loose = [store.names[row] for row in np.flatnonzero(is_loose).tolist()]
         said.findings.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
         said.findings.warn(f"{source}: left out, as they lie in no class folder: {some_of(loose)}.")
         store = store.only(np.flatnonzero(~is_loose).tolist())
         used, codes = np.unique(codes[~is_loose], return_inverse=True)
         labels = [labels[code] for code in used]
-    if len(places) == 1 and not depth and isinstance(store, Files):
-        if empty := sorted({folder.name for folder in places[0].folders()} - set(labels)):
-            said.findings.ignore(f"{source}: {some_of(empty)}", "no images", 0)
-            said.findings.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
+    inside = places[0].folders() if len(places) == 1 and not depth else []
+    if empty := sorted({folder.name for folder in inside} - {*labels, places[0].stem}):
+        said.findings.ignore(f"{source}: {some_of(empty)}", "no images", 0)
+        said.findings.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
     return named_split(source, store, labels, codes)
 
 

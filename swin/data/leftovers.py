@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from swin.data import filenames
 from swin.data.description import Description, Findings, opts
 from swin.data.filenames import ANY_SPLIT, TEST, TRAIN, VAL, has_image_name, matches, mentions
-from swin.data.lists import LabelList
+from swin.data.folders import image_names
+from swin.data.lists import LabelList, open_table
 from swin.data.lookup import Index, tidy
 from swin.data.places import Place, entries
 from swin.data.split import Split
@@ -37,17 +39,38 @@ def holds_predictions(table: Place, said: Description) -> bool:
     return True
 
 
-def _open(table: Place, folder: DataFolder, own: Sequence[Place] = ()) -> LabelList | None:
-    """None for a file that names no images. Its own oddities go unmentioned."""
-    said = Description(encoding=folder.said.encoding, image_dirs=folder.said.image_dirs)
+def _open(
+    table: Place, folder: DataFolder, own: Sequence[Place] = (), splits: Sequence[Split] = ()
+) -> LabelList | None:
+    """None for a file that names no images. `splits` spare a second listing of large folders."""
+    given = folder.said
+    said = Description(
+        image_dirs=given.image_dirs,
+        image_column=given.image_column,
+        encoding=given.encoding,
+        inherited=given.inherited | {"image_column"},
+    )
     try:
-        return LabelList([table], folder.root, own, said)
+        knows = None
+        if sum(map(len, splits)) > _LARGEST_LISTING:
+            knows = _among(splits, open_table([table], said).head)
+        return LabelList([table], folder.root, own, said, knows)
     except InputError as error:
         if "DATA.ENCODING" in str(error) and not table.name.lower().endswith(".txt"):
             raise
-        if "DATA.IMAGE_COLUMN" in str(error):
-            raise
+        if "DATA.IMAGE_COLUMN" in str(error) or "pip install" in str(error):
+            given.findings.warn(f"A table is not read. {error}")
         return None
+
+
+def _among(splits: Sequence[Split], head: Sequence[Sequence[str]]) -> Callable[[str], bool]:
+    @functools.lru_cache(maxsize=None)
+    def stems() -> set[str]:
+        cells = {filenames.stem(cell) for row in head for cell in row}
+        names = (s.store.names for s in splits if isinstance(s.store, Encoded))
+        return cells.intersection(map(filenames.stem, itertools.chain.from_iterable(names)))
+
+    return lambda cell: filenames.stem(cell) in stems()
 
 
 def has_label_column(table: Place, folder: DataFolder) -> bool:
@@ -101,7 +124,7 @@ def check_tables(split: Split, folder: DataFolder, places: Sequence[Place], name
     if said.known_classes and set(split.classes) <= said.known_classes:
         return
     for table in folder.tables_near(places):
-        listed = _open(table, folder, places)
+        listed = _open(table, folder, places, [split])
         rows = _labelled_rows(listed, split) if listed else []
         if not (listed and rows):
             continue
@@ -186,27 +209,40 @@ def report(folder: DataFolder, splits: Sequence[Split]) -> None:
             with contextlib.suppress(InputError):
                 _report_table(table, folder, splits)
     _report_unlisted([split for split in splits if _is_listed(split, findings)], findings)
-    sample = [
+    if folder.path.is_dir() or folder.root.archive:
+        _report_folders(folder, splits)
+
+
+def _report_folders(folder: DataFolder, splits: Sequence[Split]) -> None:
+    said, start, images = folder.said, f"{folder.root}/", sum(map(len, splits))
+    paths = (
         split.location(index)
         for split in splits
-        for index in range(0, len(split), max(1, len(split) // 2000))
-    ]
-    for place in folder.root.folders(mentions(ANY_SPLIT)) if folder.path.is_dir() else ():
-        if not any(path.startswith(f"{place}/") for path in sample):
-            findings.ignore(place, "neither the training nor the validation split", 0)
-            if not matches(mentions(TEST), place.name) and not (
-                folder.said.train or folder.said.val
-            ):
-                findings.warn(f"{place} is left out. DATA.TRAIN and DATA.VAL name the splits.")
+        for index in range(0, len(split), 1 + images // _LARGEST_LISTING)
+    )
+    used = {path[len(start) :].partition("/")[0] for path in paths if path.startswith(start)}
+    used.update(splits[0].classes)
+    left_out = []
+    for place in folder.root.folders(mentions(ANY_SPLIT) if images > _LARGEST_LISTING else ".*"):
+        if place.name not in used and next(image_names(place), None):
+            said.findings.ignore(place, "neither the training nor the validation split", 0)
+            if not matches(rf"{mentions(TEST)}|.*(pred\w*|unlabell?ed)", place.name):
+                left_out.append(place.name)
+    if left_out and not (said.train or said.val or said.image_dirs):
+        said.findings.warn(
+            f"{folder.root}: the images in {some_of(left_out)} are left out. DATA.TRAIN and "
+            "DATA.VAL name the splits; DATA.TRAIN . takes every folder as a class."
+        )
 
 
 def _report_table(table: Place, folder: DataFolder, splits: Sequence[Split]) -> None:
-    findings, listed = folder.said.findings, _open(table, folder)
+    findings, listed = folder.said.findings, _open(table, folder, (), splits)
     if listed is None:
         return
     findings.explained.update(filenames.stem(name) for name, _ in _first_rows(listed))
     findings.ignore(table, "not the training or the validation split")
-    is_chosen = folder.said.train or matches(f"{mentions(TEST)}", table.name.rpartition(".")[0])
+    is_chosen = folder.said.train and splits[0].source.startswith(tuple(findings.tables))
+    is_chosen = is_chosen or matches(mentions(TEST), table.name.rpartition(".")[0])
     if not is_chosen and (count := sum(len(_labelled_rows(listed, split)) for split in splits)):
         findings.warn(
             f"{table} names {counted(count, 'image')} of this data, but is not read. "

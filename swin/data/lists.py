@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -34,13 +35,18 @@ class LabelList:
     """`own` are the folders and archives that are named after the table's split."""
 
     def __init__(
-        self, places: Sequence[Place], root: Place, own: Sequence[Place], said: Description
+        self,
+        places: Sequence[Place],
+        root: Place,
+        own: Sequence[Place],
+        said: Description,
+        knows: Callable[[str], bool] | None = None,
     ) -> None:
         self.said, self.table = said, open_table(places, said)
         self.source = str(places[0]) + (f" and {len(places) - 1} more" if len(places) > 1 else "")
         self.lookup = Lookup(places[0], root, own, said)
         self.embedded = self.table.image_titles if isinstance(self.table, ParquetTable) else []
-        tests = [has_image_name, self.lookup.knows]
+        tests = [_is_local_image, knows or self.lookup.knows]
         self.columns = Columns(self.table, said, tests, self.embedded)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
@@ -57,7 +63,7 @@ class LabelList:
             words = re.split(r'[\s;,|"]+', " ".join(row))
             if row and not row[0].startswith("#") and any(map(has_image_name, words)):
                 raise self._bad_row(number, row)
-        by_name = all(map(has_image_name, columns.cells(image)[:1]))
+        by_name = any(map(has_image_name, columns.cells(image)))
         for number, row in rows:
             if not (len(row) == width and has_image_name(row[image])):
                 if not any(row) or row in above:
@@ -103,6 +109,8 @@ class LabelList:
                 append(row[n])
         store = self.store(names)
         said.findings.tables.add(str(self.table.place))
+        if columns.has_header:
+            said.findings.label_columns = [columns.titles[n] for n in chosen]
 
         sides, is_kept = None, np.ones(len(names), bool)
         if columns.split is not None:
@@ -140,6 +148,8 @@ class LabelList:
             return unlabelled_split(source, store, len(store.names))
         if labels[0].title in self.table.class_names:
             names = self.table.class_names[labels[0].title].copy
+        elif "_map" not in self.table.place.name:
+            names = functools.partial(_unless_numbers, names)
         targets.check_size(source, len(store.names), len(labels))
         if said.targets == "numbers":
             return targets.number_split(source, store, labels, self.table.separator)
@@ -185,7 +195,7 @@ class LabelList:
             for value, validate in zip(values, validates)
         ]
         sides = np.array(table, np.int8)[column.codes]
-        if len(rows := np.flatnonzero(sides == LEFT_OUT)):
+        if rows := np.flatnonzero(sides == LEFT_OUT).tolist():
             self.said.findings.ignore(f"{self.source}: test rows", "kept for a test", len(rows))
             self.said.findings.explained.update(filenames.stem(store.names[row]) for row in rows)
         return sides
@@ -232,11 +242,22 @@ class LabelList:
 def _twice(split: Split, first: int, second: int) -> str:
     if split.labels.ndim > 1:
         return "twice, with different labels. Give each image one row."
+    keys = opts("MODEL.TASK", "multilabel", "DATA.LABEL_SEPARATOR", "|")
     one, other = (split.classes[split.labels[row]] for row in (first, second))
     return (
         f"as {one!r} and as {other!r}. An image has one class; keep one row. For several labels, "
-        f"put them in one cell and pass {opts('MODEL.TASK', 'multilabel', 'DATA.LABEL_SEPARATOR', '|')}."
+        f"put them in one cell and pass {keys}."
     )
+
+
+def _unless_numbers(class_names: targets.ClassNames) -> Sequence[str]:
+    """A classes.txt of 1, 2 and 3 lists the labels themselves, so the label 1 is not its `2`."""
+    names = class_names()
+    return [] if all(map(str.isdecimal, names)) else names
+
+
+def _is_local_image(cell: str) -> bool:
+    return has_image_name(cell) and "://" not in cell
 
 
 def _is_test(value: str) -> bool:

@@ -189,7 +189,7 @@ class Lookup:
             files.names = names
             return files
         members = Members(base.inside)
-        for name in names:
+        for name in (name.lstrip("/") for name in names):
             member = base.archive.members.get(posixpath.join(base.inside, name), Member())
             check_readable(member, f"{base}/{name}")
             members.add(name, base.archive.file, member)

@@ -41,19 +41,21 @@ def check_apart(train: Split, val: Split) -> None:
                 "training images. Keep the splits apart, or remove the validation split to have "
                 "one held out."
             )
-        if compared < _COMPARED_PAIRS and (name := path.rpartition("/")[2]) in names:
-            if (twin := by_name.get((name, train.labels[index].tobytes()))) is not None:
-                compared += 1
-                with contextlib.suppress(Unreadable):
-                    if train.store.read(train.row(index)) == val.store.read(val.row(twin)):
-                        copies.append(val.location(twin))
+        name = path.rpartition("/")[2]
+        twin = by_name.get((name, train.labels[index].tobytes())) if name in names else None
+        if twin is not None and compared < _COMPARED_PAIRS:
+            compared += 1
+            with contextlib.suppress(Unreadable):
+                if train.store.read(train.row(index)) == val.store.read(val.row(twin)):
+                    copies.append(val.location(twin))
     if copies:
         log.warning(
             "These validation images are copies of training images, so accuracy will look "
             f"better than it is: {some_of(copies, 3)}."
         )
     if train.store is val.store and train.groups is not None and val.groups is not None:
-        if shared := len(np.intersect1d(train.groups, val.groups)):
+        shared = len(np.intersect1d(train.groups, val.groups))
+        if shared:
             log.warning(f"{counted(shared, 'group')} of DATA.GROUP_COLUMN are in both splits.")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from swin.data.lookup import tidy
 from swin.data.places import Place
 from swin.data.split import TRAINS, VALIDATES, Split, unlabelled_split
 from swin.data.stores import Files, Names
-from swin.errors import InputError
+from swin.errors import InputError, some_of
 
 
 @contextlib.contextmanager
-def _without_labels(folder: DataFolder) -> Iterator[None]:
-    said, folder.said = folder.said, replace(folder.said, targets="none")
+def _described(folder: DataFolder, **changes: Any) -> Iterator[None]:
+    said, folder.said = folder.said, replace(folder.said, **changes)
     try:
         yield
     finally:
@@ -34,7 +34,7 @@ def training(folder: DataFolder, targets: str) -> Split:
     except Unlabelled:
         if targets != "class or none":
             raise
-        with _without_labels(folder):
+        with _described(folder, targets="none"):
             return folder.find(TRAIN) or folder.whole()
     is_known = set(found.classes) <= folder.said.known_classes
     if targets == "class or none" and len(found.classes) < 2 and not is_known:  # such as images/
@@ -46,15 +46,17 @@ def validation(folder: DataFolder, targets: str, classes: Sequence[str] = ()) ->
     """A test split serves where there is no other, if it has labels. `classes` are the model's."""
     findings, needs_labels = folder.said.findings, targets != "class or none" or bool(classes)
     for name in (VAL, TEST):
+        expected = (findings.label_columns or folder.said.label_columns) if name == TEST else ()
         try:
-            found = folder.find(name)
+            with _described(folder, expected_columns=expected):
+                found = folder.find(name)
         except Unlabelled as error:
             if needs_labels and name == VAL:
                 raise
             if needs_labels:
                 findings.ignore(f"{folder.root}: the test split", str(error).split(". ")[0], 0)
                 return None
-            with _without_labels(folder):
+            with _described(folder, targets="none"):
                 found = folder.find(name)
         if found is None:
             continue
@@ -91,9 +93,28 @@ def training_and_validation(
     train, val = training(folder, targets), None
     if train.sides is not None:
         train, val = divided(train)
-    if finds_val and (val is None or folder.said.val):
+        if finds_val and folder.has(VAL):
+            folder.said.findings.warn(f"{val.source} are left out, as there is a validation split.")
+        elif train.labels.ndim == 1 and len(lacking := np.setdiff1d(val.labels, train.labels)):
+            names = some_of(train.classes[label] for label in lacking)
+            folder.said.findings.warn(f"{train.source} have no image of the classes {names}.")
+    if finds_val and (val is None or folder.has(VAL)):
         val = validation(folder, targets, train.classes)
     return train, val
+
+
+def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
+    """The data in the order that trained `checkpoint`, or None if it is other data."""
+    if not (checkpoint and "data" in checkpoint.get("run", {})):
+        return None
+    try:
+        whole = whole.matched_to(checkpoint.get("classes") or (), "the checkpoint")
+    except InputError:
+        return None
+    # Earlier versions kept the order of the table or the archive.
+    if whole.fingerprint() != checkpoint["run"]["data"]:
+        whole = whole.in_standard_order()
+    return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
 
 
 def listed_images(folder: DataFolder) -> tuple[str, list[tuple[str, str]]]:

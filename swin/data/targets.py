@@ -40,8 +40,9 @@ def is_number(text: str) -> bool:
 
 
 def _bad_cell(source: str, store: Store, column: Column, value: str, why: str) -> InputError:
-    image, title = store.location(column.first_row(value)), column.title or "label"
-    return InputError(f"{source}: the {title!r} of {image} is {value.replace(ITEM, ', ')!r}{why}")
+    image = store.location(column.first_row(value))
+    title = "label" if column.title.isdecimal() or not column.title else repr(column.title)
+    return InputError(f"{source}: the {title} of {image} is {value.replace(ITEM, ', ')!r}{why}")
 
 
 def _column_keys(columns: Sequence[Column]) -> list[str]:
@@ -67,7 +68,7 @@ def class_split(
     if "-1" in values and all(map(_PLACE.fullmatch, set(values) - {"-1"})) and class_names():
         raise _bad_cell(source, store, column, "-1", ", which marks no label. Remove its row.")
     names = class_names() if are_places else []
-    if are_places and not set(values) <= set(names):
+    if are_places:
         numbers = np.array([int(value) for value in values])
         if names and numbers.max() >= len(names):
             why = f"; with {len(names):,} class names, it must be from 0 to {len(names) - 1:,}."

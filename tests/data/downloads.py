@@ -1,0 +1,113 @@
+"""Small data sets, and what training reads from them."""
+
+import io
+import json
+import re
+import shlex
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swin import InputError, load_config
+from swin.builders.data import training_data
+
+PETS = ("cat", "dog", "fox")
+
+
+def image(number):
+    """A PNG that no other number gives."""
+    pixels = np.random.default_rng(number).integers(0, 256, (8, 8, 3), np.uint8)
+    Image.fromarray(pixels).save(out := io.BytesIO(), "PNG")
+    return out.getvalue()
+
+
+def pets(count=12, start=0):
+    """(number, class) pairs."""
+    return [(number, PETS[number % 3]) for number in range(start, start + count)]
+
+
+def images(pattern, rows):
+    return {pattern.format(n=number, c=name): image(number) for number, name in rows}
+
+
+def table(header, pattern, rows):
+    lines = [pattern.format(n=number, c=name, k=number % 3) for number, name in rows]
+    return "".join(f"{line}\n" for line in [header, *lines] if line)
+
+
+def _bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(_bytes(content))
+    return root
+
+
+def zipped(files):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return out.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(_bytes(content))
+            archive.addfile(member, io.BytesIO(_bytes(content)))
+    return out.getvalue()
+
+
+def parquet(rows, names=PETS, labelled=True):
+    """As `datasets` writes an Image and a ClassLabel."""
+    pyarrow, files = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    columns = {
+        "image": [{"bytes": image(number), "path": f"{number}.png"} for number, _ in rows],
+        "label": [names.index(name) if labelled else -1 for _, name in rows],
+    }
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    files.write_table(pyarrow.table(columns, metadata=metadata), out := io.BytesIO(), 5)
+    return out.getvalue()
+
+
+def config(path, *opts):
+    return load_config("swin_t", ["DATA.DATA_PATH", str(path), *opts])
+
+
+def read(path, *opts, **options):
+    return training_data(config(path, *opts), **options)[1]
+
+
+def refusal(path, *opts, **options):
+    with pytest.raises(InputError) as caught:
+        read(path, *opts, **options)
+    return str(caught.value)
+
+
+def offered(message):
+    """The keys that a message gives to paste."""
+    return [shlex.split(keys) for keys in re.findall("`--opts (.*?)`", message)]
+
+
+def contents(*splits):
+    """Each image's bytes and its class or targets, in order."""
+    return [
+        (
+            split.store.read(split.row(index)),
+            split.classes[label] if label.ndim == 0 and split.classes else label.tolist(),
+        )
+        for split in splits
+        for index, label in enumerate(split.labels)
+    ]
+
+
+def expected(rows):
+    return sorted((image(number), name) for number, name in rows)
