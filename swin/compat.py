@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import re
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Iterator
 
 import torch
 
@@ -18,6 +19,7 @@ CPU_HALF = _VERSION >= (2, 3)
 CPU_FUSED_ADAMW = _VERSION >= (2, 4)
 PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
 PIPELINING = _VERSION >= (2, 7)
+TRITON_OPERATORS = _VERSION >= (2, 7)
 DYNAMO_ONNX = _VERSION >= (2, 9)
 
 
@@ -26,15 +28,42 @@ def require(present: bool, feature: str, version: str) -> None:
         raise InputError(f"{feature} needs torch {version} or later; found {torch.__version__}.")
 
 
+def has_triton() -> bool:
+    """Each torch brings its own Triton, so the one's version settles the other's."""
+    return TRITON_OPERATORS and importlib.util.find_spec("triton") is not None
+
+
 def is_capturing() -> bool:
     """Whether a compiler, a tracer or a transform of `torch.func` is at work."""
-    if _VERSION >= (2, 3) and torch.compiler.is_compiling():
-        return True
+    return (_VERSION >= (2, 3) and torch.compiler.is_compiling()) or _is_transforming()
+
+
+def is_only_compiling() -> bool:
+    """Whether that is `torch.compile` alone, whose graph stays in this process."""
+    if _VERSION < (2, 7) or not torch.compiler.is_compiling():  # older ones cannot tell export
+        return False
+    # The flag itself, as some versions trace `is_exporting()` to True under `torch.compile` too.
+    return not (torch.compiler._is_exporting_flag or _is_transforming())
+
+
+def _is_transforming() -> bool:
     return (
         torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    if _VERSION < (2, 3) or not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def cpu_autocast_dtype() -> torch.dtype | None:

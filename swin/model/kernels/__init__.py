@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin import compat
-from swin.model.kernels import cpu
+from swin.model.kernels import cpu, triton_attention
 from swin.model.windows import Windows
 
 KERNELS = {
@@ -15,9 +16,10 @@ KERNELS = {
     "gather": "tuned, with torch operations only",
     "plain": "plain roll and matmul attention",
 }
-# A setting is one of KERNELS, `auto` for the fastest, or `torch` for the fastest of torch's own.
-SETTINGS = ("auto", "torch", *KERNELS)
-READING_THE_MAP = ("native",)  # these need no roll and no partition
+# A setting is one of KERNELS, which run anywhere, `triton`, which needs CUDA, `auto` for the
+# fastest, or `torch` for the fastest of torch's own.
+SETTINGS = ("auto", "torch", "triton", *KERNELS)
+READING_THE_MAP = ("native", "triton")  # these need no roll and no partition
 
 
 class Layer(nn.Module):
@@ -27,13 +29,16 @@ class Layer(nn.Module):
 
 
 def choose(setting: str, x: Tensor) -> str:
-    """One of KERNELS. Whatever records or transforms the computation can only see plain torch."""
-    if compat.is_capturing() or type(x) is not Tensor:
+    """`triton` or one of KERNELS. Export, tracing and `torch.func` can only see plain torch."""
+    compiling = compat.is_only_compiling()
+    if (compat.is_capturing() and not compiling) or type(x) is not Tensor:
         return "plain"
-    if setting in ("fused", "gather", "plain"):
+    if setting in ("triton", "fused", "gather", "plain"):
         return setting
     if x.is_cuda:
         return "fused"
+    if compiling:
+        return "plain"
     # Any float mask sends the NPU's fused attention down the matmul path, so it gains nothing.
     return "native" if setting != "torch" and cpu.takes(x) else "gather"
 
@@ -48,10 +53,25 @@ def is_native_matmul(setting: str, x: Tensor) -> bool:
 
 def attention(chosen: str, qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
     """qkv [batch, height, width, 3 * channels] and bias [heads, N, N] -> the attended map."""
+    if chosen == "triton":
+        return triton_attention.attention(qkv, bias, windows, scale)
     return cpu.attention(qkv.float(), bias.float(), windows.tokens, windows.regions, scale)
 
 
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """torch's own, on [batch, heads, N, head width]."""
+    if compat.is_capturing():
+        return F.scaled_dot_product_attention(q, k, v, bias)
+    # A frozen bias admits cuDNN, which builds a plan for each batch size of `LayerDropout`.
+    with compat.without_cudnn_attention():
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+
 def describe(setting: str, device: torch.device) -> str:
+    if setting == "triton":
+        triton_attention.require_device(device)
+        where = "Triton's interpreter" if triton_attention.is_interpreted() else "Triton"
+        return f"tuned, with window attention in {where}"
     chosen = choose(setting, torch.empty(1, device=device))
     if chosen == "gather" and device.type == "cpu" and setting in ("auto", "native"):
         return f"{KERNELS[chosen]} ({cpu.why_unavailable()})"

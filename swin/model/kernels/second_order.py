@@ -38,6 +38,7 @@ class TwiceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if needs_plain(grads[0]):
+        # A compiled graph has no second derivative, whatever is in it.
+        if not compat.is_only_compiling() and needs_plain(grads[0]):
             return (None, None, *plain_gradients(ctx.plain, ctx.saved_tensors, grads[0]))
         return (grads[0], *[None] * (len(ctx.needs_input_grad) - 1))
