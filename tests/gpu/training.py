@@ -1,0 +1,100 @@
+"""The commands on a GPU: parity with the CPU, resuming, and NCCL."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from swin import build_model, load_config
+from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
+from tests.support import randomised, relative, swin
+
+PRECISIONS = ["float", "[bfloat16, float]", "[half, float]"]
+
+
+def small(version):
+    """Opts for a model with the published head width, and shifted windows."""
+    kind = "swin" if version == 1 else "swinv2"
+    size, window, depths, heads = (
+        (56, 6 + version, "2,2", "1,2") if ON_GPU else ("[8, 16]", 2, "[2]", "[1]")
+    )
+    shape = {"EMBED_DIM": 32, "WINDOW_SIZE": window, "DEPTHS": depths, "NUM_HEADS": heads}
+    opts = ["MODEL.TYPE", kind, "DATA.IMG_SIZE", size, "DATA.BATCH_SIZE", 4 if ON_GPU else 2]
+    for key, value in shape.items():
+        opts += [f"MODEL.{kind.upper()}.{key}", value]
+    return opts
+
+
+def check(cfg, *opts):
+    """`swin check` holds each unit, the logits and three updates to float32 on the CPU."""
+    found = swin("check", "--cfg", cfg, "--device", DEVICE, "--json", "--opts", *opts).json()
+    assert found["passed"] and found["device"].lower().startswith(DEVICE), found
+    return found
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("drop", ["layer_dropout", "npu_drop_path"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_parity_with_the_cpu(tiny, version, drop, precision):
+    found = check(tiny, *small(version), "PRECISION", precision, "MODEL.DROP.TYPE", drop)
+    assert ("fused" in found["kernels"]) == ON_GPU
+
+
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=needs_gpu)])
+@pytest.mark.parametrize(
+    "precision", ["[half, float]", *(pytest.param(p, marks=needs_gpu) for p in PRECISIONS[:2])]
+)
+def test_parity_in_triton(tiny, version, precision):
+    found = check(tiny, *small(version), "PRECISION", precision, "MODEL.KERNELS", "triton")
+    assert "Triton" in found["kernels"]
+
+
+@needs_gpu
+@pytest.mark.parametrize("version, kernels", [(1, "auto"), (2, "triton")])
+def test_parity_when_compiled(tiny, version, kernels):
+    check(tiny, *small(version), "TRAIN.COMPILE", True, "MODEL.KERNELS", kernels)
+
+
+@needs_gpu
+@pytest.mark.parametrize("cfg, kernels", [("swin_t", "triton"), ("swinv2_t", "auto")])
+def test_parity_at_full_size(cfg, kernels):
+    check(cfg, "MODEL.KERNELS", kernels)
+
+
+@pytest.mark.parametrize(
+    "precision, kernels",
+    [
+        ("float", "auto"),
+        pytest.param("[half, float]", "auto", marks=needs_gpu),
+        pytest.param("[bfloat16, float]", "auto", marks=needs_gpu),
+        pytest.param("[bfloat16, float]", "triton", marks=needs_gpu),
+    ],
+)
+def test_a_resumed_run_is_the_same_to_the_bit(project, precision, kernels):
+    opts = ["MODEL.DEVICE", DEVICE, "PRECISION", precision, "MODEL.KERNELS", kernels]
+    opts += ["TRAIN.DETERMINISTIC", True, "TRAIN.EMA_DECAY", 0.9]
+    project.train(opts=opts, tag="whole").ok()
+    project.train("--max-steps", 3, opts=opts, tag="resumed").ok()
+    project.train(opts=opts, tag="resumed").ok()
+    project.assert_same_run("whole", "resumed")
+
+
+def test_collectives_with_one_rank(project, tmp_path):
+    """`swin train` sends nothing with one rank, so the model goes through DDP here by itself."""
+    model = randomised(build_model(load_config(project.cfg, small(1)))).to(DEVICE).eval()
+    alone, images = copy.deepcopy(model), torch.randn(2, 3, 32, 32, device=DEVICE)
+    backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        parallel(images).square().sum().backward()
+        on_host = torch.tensor([1.5], dtype=torch.float64)
+        dist.all_reduce(on_host)
+        project.train("--max-steps", 2, opts=["MODEL.DEVICE", DEVICE]).ok()
+    finally:
+        dist.destroy_process_group()
+    alone(images).square().sum().backward()
+    grads = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, alone)]
+    assert relative(*grads) < 1e-4 and on_host.item() == 1.5
+    assert len(project.metrics("train")) == 2
