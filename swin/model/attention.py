@@ -89,7 +89,7 @@ class WindowAttention(kernels.Layer):
             # V2's bias lies near 16, where bfloat16 is coarse. A softmax ignores the shift.
             bias = bias - bias.detach().amax(-1, keepdim=True)
             bias = bias.reshape(1, -1, tokens, tokens).to(v.dtype).contiguous()
-            x = F.scaled_dot_product_attention(q, k, v, bias)
+            x = kernels.fused_attention(q, k, v, bias)
             x = TwiceDifferentiable.apply(x, _plain_attention, q, k, v, bias)
         else:
             scores = ((q * self.scale) @ k.transpose(-2, -1)).reshape(-1, *bias.shape) + bias
