@@ -25,6 +25,12 @@ MODELS: dict[str, Any] = {
     "swin_t": ("swin_tiny_patch4_window7_224", 96, [2, 2, 6, 2], [3, 6, 12, 24], 0.2),
     "swin_b": ("swin_base_patch4_window7_224", 128, [2, 2, 18, 2], [4, 8, 16, 32], 0.5),
 }
+HEADS = {
+    "1,000 classes": [],
+    "1,000,000 classes, 8,192 sampled": [
+        *("MODEL.NUM_CLASSES", 10**6, "MODEL.HEAD.SAMPLED_CLASSES", 8192)
+    ],
+}
 WARM_UP = 1
 _LOADER_BATCH = 24
 
@@ -65,7 +71,7 @@ def logits_of(model: Any, images: torch.Tensor, side: str) -> torch.Tensor:
 
 def train(args: argparse.Namespace) -> float:
     if args.side in OURS:
-        return _train_with_the_real_command(args)
+        return _train_with_the_real_command(args, OURS[args.side])
     model = peer(args.side, args.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05)
     images, labels = torch.randn(args.batch, 3, 224, 224), torch.randint(1000, (args.batch,))
@@ -80,18 +86,25 @@ def train(args: argparse.Namespace) -> float:
     return per_second(step, args.batch, args.repeats)
 
 
-def _train_with_the_real_command(args: argparse.Namespace) -> float:
+def epoch(args: argparse.Namespace) -> float:
+    """The updates end an epoch, so an evaluation and both checkpoints follow."""
+    images = args.batch * (WARM_UP + args.repeats)
+    return _train_with_the_real_command(args, [*HEADS[args.side], "DATA.SYNTHETIC_IMAGES", images])
+
+
+def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> float:
     """Making and mixing the images counts against us; the peers are handed theirs."""
     from swin.cli import main
 
     with tempfile.TemporaryDirectory() as output:
         flags = ["--cfg", args.model, "--device", "cpu", "--batch-size", args.batch]
         flags += ["--output", output, "--max-steps", WARM_UP + args.repeats]
-        opts = ["DATA.DATASET", "synthetic", "PRINT_FREQ", 1, "SEED", args.seed, *OURS[args.side]]
+        opts = ["DATA.DATASET", "synthetic", "PRINT_FREQ", 1, "SEED", args.seed, *more]
         if main(["train", *map(str, [*flags, "--opts", *opts])]):
             sys.exit(1)
         lines = next(Path(output).rglob("metrics.jsonl")).read_text().splitlines()
-    return args.repeats / sum(1 / json.loads(line)["images_per_s"] for line in lines[WARM_UP:])
+    timed = lines[WARM_UP : WARM_UP + args.repeats]
+    return args.repeats / sum(1 / json.loads(line)["images_per_s"] for line in timed)
 
 
 def infer(args: argparse.Namespace) -> float:
@@ -159,7 +172,7 @@ def multiply(args: argparse.Namespace) -> float:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (train, infer, load, multiply)}
+    tasks = {task.__name__: task for task in (train, epoch, infer, load, multiply)}
     args = argparse.Namespace(**json.loads(sys.argv[1]))
     args.photos = Path(args.photos)
     torch.manual_seed(args.seed)

@@ -2,6 +2,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import signal
 import threading
 
@@ -161,13 +162,30 @@ def test_bad_input_raises(tiny, images, tmp_path, given, words):
         swin.train(tiny, output=tmp_path, **{"data": images, **given})
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_manuals_folds_feed_a_tracker(images, best, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(images / "train", "folds/images")
+    paths = sorted(tmp_path.glob("folds/images/*/*"))
+    rows = [f"images/{p.parent.name}/{p.name},{p.parent.name},{n % 3}" for n, p in enumerate(paths)]
+    (tmp_path / "folds/train.csv").write_text("\n".join(["image,label,fold", *rows]))
+    tracked = {}
+    namespace = {"weights": best, "track": tracked.update}
+    exec(*examples("finetuning.md"), namespace)
+    assert namespace["scores"] == [tracked[f"fold{n}/val/top1"] for n in range(3)]
+    assert namespace["run"].metrics[-1]["images"] == 16
+
+
 def test_the_manuals_examples_run_twice(images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").symlink_to(images)
-    cells = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     namespace, scores = {}, []
     for _ in range(2):
-        for cell in cells:
+        for cell in examples("python.md"):
             exec(cell, namespace)
         scores.append(namespace["scores"])
     assert scores[0] == scores[1] and scores[0]["top1"] > 80
+    assert all(p.grad is not None for p in namespace["backbone"].parameters())
