@@ -74,12 +74,12 @@ def progress_with_best(
         progress.take_best(Progress.of(best))
         return progress
     if best:
-        kept = folder.set_best_aside("earlier-best-{}.pth")
+        kept = folder.set_best_aside()
         log.warning(
             f"Other images or another metric do not compare, so the best so far goes to {kept}."
         )
-    elif folder.best.exists():
-        log.info(f"The damaged best.pth is kept as {folder.set_best_aside('best.pth.damaged-{}')}.")
+    elif progress.best_step:
+        log.warning(f"{folder.best} is lost, so the next evaluation starts a new best.")
     progress.take_best(Progress())
     return progress
 

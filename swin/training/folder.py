@@ -120,8 +120,7 @@ class RunFolder:
                 damaged[path] = error
                 continue
             for damage in damaged.values():
-                reason = str(damage).rpartition(". ")[0]
-                log.warning(f"{reason}. Resuming from {path} instead.")
+                log.warning(f"{_reason(damage)}. Resuming from {path} instead.")
             return found
         if damaged:
             raise InputError(
@@ -135,9 +134,7 @@ class RunFolder:
         for partial in self.path.rglob(f".*{disk.PARTIAL}"):
             partial.unlink()
         for path in damaged:
-            aside = _unused(self.path, f"{path.name}.damaged-{{}}")
-            path.rename(aside)
-            log.info(f"The damaged {path.name} is kept as {aside}.")
+            self._set_damaged_aside(path)
 
     def check_space(self, checkpoint_bytes: int) -> None:
         """`last`, the best and its state, the earlier ones and one being written must fit at once."""
@@ -204,17 +201,31 @@ class RunFolder:
                 path.unlink()
 
     def read_best(self) -> Checkpoint | None:
-        """None, with a warning, if it is damaged."""
+        """First writes it anew from its state, where damage or a kill has left it behind that."""
+        best, state = self._valid_or_set_aside(self.best), self._valid_or_set_aside(self.best_state)
+        if state and not (best and best["step"] >= state["step"]):
+            best = {**state, "backend": {}}
+            checkpoint.write(best, self.best)
+            log.warning(f"{self.best} is restored from {self.best_state.name}.")
+        return best
+
+    def _valid_or_set_aside(self, path: Path) -> Checkpoint | None:
         try:
-            return checkpoint.read(self.best, is_ours=True) if self.best.exists() else None
+            return checkpoint.read(path, is_ours=True) if path.exists() else None
         except DamagedFile as error:
-            log.warning(f"{str(error).rpartition('. ')[0]}, so the best weights so far are lost.")
+            log.warning(f"{_reason(error)}, so it is not used.")
+            self._set_damaged_aside(path)
             return None
 
-    def set_best_aside(self, pattern: str) -> Path:
-        kept = _unused(self.path, pattern)
-        self.best.rename(kept)
-        return kept
+    def _set_damaged_aside(self, path: Path) -> None:
+        aside = path.rename(_unused(self.path, f"{path.name}.damaged-{{}}"))
+        log.info(f"The damaged {path.name} is kept as {aside}.")
+
+    def set_best_aside(self) -> Path:
+        kept = _unused(self.path, "earlier-best-{}.pth")
+        if self.best_state.exists():
+            self.best_state.rename(checkpoint.state_beside(kept))
+        return self.best.rename(kept)
 
     def _best_of(self, resumed: ResumePoint) -> tuple[Path, Checkpoint] | None:
         """The best checkpoint of the resumed run, if it is at hand."""
@@ -230,6 +241,11 @@ class RunFolder:
                 if wanted[0] and (other["step"], Progress.of(other).best_score) == wanted:
                     return path, other
         return None
+
+
+def _reason(damage: DamagedFile) -> str:
+    """Without its last sentence, the remedy."""
+    return str(damage).rpartition(". ")[0]
 
 
 def _unused(folder: Path, pattern: str) -> Path:

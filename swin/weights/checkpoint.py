@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 
 _KINDS = {"model": dict, "config": dict, "classes": list, "step": int}
 _FOR_RESUMING: dict[str, set[str]] = {
+    "config": {"MODEL", "TRAIN"},
     "run": {"device", "global_batch", "held_out", "data", "validation"},
     "progress": {"step", "evaluated_step", "best_step", "best_top1"},
     "backend": set(),
