@@ -63,17 +63,24 @@ def _verify_checksums(path: Path) -> None:
     """torch writes a CRC-32 for every tensor, and never looks at it."""
     try:
         with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                _check_entry(member)
             has_checksums = any(member.CRC for member in archive.infolist())
             failed = archive.testzip() if has_checksums else None
-            for member in archive.infolist():  # torch's reader would leave its tensor unfilled
-                if member.file_size and member.external_attr & _DIRECTORY:
-                    raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
     except MemoryError:
         raise
     except Exception as error:
         raise _damaged(path, error) from None
     if failed:
         raise _damaged(path, f"{failed} fails its checksum")
+
+
+def _check_entry(member: zipfile.ZipInfo) -> None:
+    """What Python's reader lets pass, and torch's would act on."""
+    if member.file_size and member.external_attr & _DIRECTORY:  # its tensor would stay unfilled
+        raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+    if member.compress_type == zipfile.ZIP_STORED and member.file_size != member.compress_size:
+        raise zipfile.BadZipFile(f"{member.filename} has two lengths")
 
 
 def _read_safetensors(path: Path) -> Any:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import http.client
 import json
+import os
 import re
+import socket
 import sys
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
@@ -18,6 +21,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")
 _HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
+_SILENT_SECONDS = 60  # after which a download is given up
 
 
 class Located(NamedTuple):
@@ -29,7 +33,7 @@ class Located(NamedTuple):
 def locate(typed: str) -> Located:
     if re.match("https?://", typed):
         return Located(_download(typed), {}, {})
-    path = Path(typed).expanduser()
+    path = Path(os.path.expanduser(typed))
     if typed and path.is_dir():
         return _from_folder(typed, lambda name: path / name if (path / name).is_file() else None)
     if path.is_file():
@@ -61,7 +65,12 @@ def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
 def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
     """None only where the hub has said that there is no such file, or it is not needed."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
+    from huggingface_hub.utils import (
+        EntryNotFoundError,
+        GatedRepoError,
+        LocalEntryNotFoundError,
+        RevisionNotFoundError,
+    )
 
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
@@ -76,6 +85,11 @@ def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
         raise _unreachable(repository, name, error.__cause__ or error) from None
     except EntryNotFoundError:
         return None
+    except RevisionNotFoundError:
+        raise InputError(
+            f"{repository} has no revision {revision!r} on the Hugging Face hub. After the @, "
+            "give a branch, a tag or a commit."
+        ) from None
     except GatedRepoError:
         raise InputError(
             f"{repository} is gated on the Hugging Face hub. Accept its terms there, and set "
@@ -98,10 +112,14 @@ def _download(url: str) -> Path:
     target = host.cache_folder() / "weights" / hashlib.sha256(url.encode()).hexdigest()[:24]
     if not target.exists():
         disk.make_folder(target.parent)
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(before or _SILENT_SECONDS)  # torch's call takes none
         try:
             torch.hub.download_url_to_file(url, str(target), progress=sys.stderr.isatty())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             raise InputError(f"{url} could not be downloaded: {error}.") from None
+        finally:
+            socket.setdefaulttimeout(before)
     return target
 
 
