@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 from pathlib import Path
@@ -41,7 +42,7 @@ def is_stream(path: Path) -> bool:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place and the mode of `path` once it is complete and on the disk."""
     try:
-        with path.open("ab") if is_stream(path) else _renamed_over(path) as file:
+        with _streamed(path) if is_stream(path) else _renamed_over(path) as file:
             yield file
     except OSError as error:
         raise write_failure(path, error) from None
@@ -49,6 +50,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         if isinstance(error.__context__, OSError):
             raise write_failure(path, error.__context__) from None
         raise
+
+
+@contextlib.contextmanager
+def _streamed(path: Path) -> Iterator[IO[bytes]]:
+    """Through memory, as a writer may seek. It appends, so that a shell's `>>` holds."""
+    content = io.BytesIO()
+    yield content
+    with path.open("ab") as file:
+        file.write(content.getvalue())
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -50,11 +51,16 @@ class Outputs:
         except OSError as error:
             raise disk.write_failure(path, error) from None
 
+    @functools.cached_property
+    def _input_inodes(self) -> set[tuple[int, int]]:
+        paths = (os.path.expanduser(name) for name in self.inputs)
+        return {_inode(path) for path in paths if os.path.exists(path)}
+
     def _check_replaceable(self, path: Path, target: Path, kind: str) -> None:
-        inputs = {Path(os.path.realpath(os.path.expanduser(name))) for name in self.inputs if name}
         is_ours = not target.stat().st_size or _is_earlier_output(target, kind)
-        is_named = any(name.exists() and name.samefile(target) for name in inputs)
-        if is_named or (not is_ours and inputs.intersection(target.parents)):
+        # An earlier output may lie in an input folder. Anything else there is the user's data.
+        places = [target] if is_ours else [target, *target.parents]
+        if self._input_inodes.intersection(map(_inode, places)):
             raise InputError(f"We never overwrite an input, as {path} is. Give another path.")
         if not (is_ours or self.overwrite):
             raise InputError(
@@ -68,9 +74,7 @@ class Outputs:
         with disk.replacing(path) as file:
             yield file
         if not (disk.is_stream(path) or _is_evident(path, kind)):
-            with contextlib.suppress(
-                OSError
-            ):  # without the note, the next run asks for --overwrite
+            with contextlib.suppress(OSError):  # then the next run asks for --overwrite
                 note = _note_of(path, kind)
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
@@ -78,6 +82,11 @@ class Outputs:
     def write_text(self, path: Path, kind: str, text: str) -> None:
         with self.open(path, kind) as file:
             file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _inode(path: str | Path) -> tuple[int, int]:
+    found = os.stat(path)
+    return found.st_dev, found.st_ino
 
 
 def _beginning(path: Path) -> bytes:
@@ -94,6 +103,8 @@ def _belongs_to_a_run(path: Path) -> bool:
 
 
 def _is_earlier_output(path: Path, kind: str) -> bool:
+    if kind == "heat map" and not path.name.endswith(".heatmap.png"):
+        return False
     return _is_evident(path, kind) or _note_of(path, kind).exists()
 
 
