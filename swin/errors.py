@@ -2,9 +2,8 @@
 
 from typing import Iterable, Sequence
 
-OUT_OF_MEMORY = (
-    r"out of memory|can't allocate memory|not enough memory|bad_alloc"  # as torch says it
-)
+# As torch and the system say it
+OUT_OF_MEMORY = r"out of memory|(can't|Cannot) allocate memory|not enough memory|bad_alloc"
 
 
 class InputError(ValueError):

@@ -14,16 +14,19 @@ from swin import console
 from swin.cli import failures
 from swin.cli.arguments import parse
 
+_WRITE_FILES = ("train", "embed", "export")  # so their result does not depend on the log
+
 
 def main(arguments: Sequence[str]) -> int:
     with console.logging_to_console() as handler:
         try:
             args = parse(arguments)
-            handler.all_to_stderr = args.json or args.command == "predict"
+            writes_to_stdout = getattr(args, "out", None) in ("/dev/stdout", "/dev/fd/1")
+            handler.all_to_stderr = args.json or args.command == "predict" or writes_to_stdout
             # torch would import torch_npu by itself, and fail without CANN. We import it on demand.
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
             code = importlib.import_module(f"swin.cli.{args.command}").run(args)
-            if handler.failure and args.command != "train":  # whose result is its folder
+            if handler.failure and args.command not in _WRITE_FILES and not handler.all_to_stderr:
                 raise handler.failure
             return code
         except SystemExit as stop:  # --help

@@ -17,11 +17,21 @@ _MEMORY = (
     "Out of memory. Lower --batch-size and raise --accumulation-steps to match, pass "
     "--use-checkpoint, or lower DATA.NUM_WORKERS. What was saved before is intact."
 )
-# What torch says -> what we say
+_FILES = "Too many files are open. Raise the limit with `ulimit -n`, or lower DATA.NUM_WORKERS."
+_PROCESSES = (
+    "The system refuses another process or thread. Raise the limit (`ulimit -u`, or Docker's "
+    "--pids-limit), or lower DATA.NUM_WORKERS."
+)
+_LIMITS = {errno.ENOMEM: _MEMORY, errno.EMFILE: _FILES, errno.ENFILE: _FILES}
+# What torch or Python says -> what we say
 _KNOWN = {
     OUT_OF_MEMORY: _MEMORY,
     r"Connection (closed|reset) by (remote )?peer|gloo/transport|NCCL.*remote process": (
         f"Another rank has failed or was killed, so this one stops. {_AGAIN}"
+    ),
+    "can't start new thread": _PROCESSES,
+    "Could not determine home directory|Can't determine home directory": (
+        "A path begins with ~, and that home folder is unknown. Set HOME, or give the whole path."
     ),
 }
 _HEAD_START_SECONDS = 3
@@ -31,7 +41,8 @@ def report(error: BaseException) -> int:
     if isinstance(error, Stopped):  # the run has said so
         return 128 + error.signal
     if isinstance(error, KeyboardInterrupt):
-        console.write("Interrupted.", to_stderr=True)
+        with contextlib.suppress(OSError):
+            console.write("Interrupted.", to_stderr=True)
         return 128 + signal.SIGINT
     if isinstance(error, BrokenPipeError):  # as with `swin predict ... | head`
         return 128 + signal.SIGPIPE
@@ -48,22 +59,31 @@ def report(error: BaseException) -> int:
 
 
 def _explain(error: BaseException) -> str | None:
+    if limit := _limit_behind(error):
+        return limit
     if isinstance(error, (InputError, RunError)):
         return str(error)
     if type(error).__module__.startswith("poptorch"):
         return f"PopTorch failed: {error}"
-    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+    if isinstance(error, MemoryError):
         return _MEMORY
     if isinstance(error, RuntimeError):
         for pattern, message in _KNOWN.items():
             if re.search(pattern, str(error)):
                 return message
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        return (
-            "Too many files are open. Raise the limit with `ulimit -n`, or lower DATA.NUM_WORKERS."
-        )
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, BlockingIOError):  # from fork
+        return _PROCESSES
+    return None
+
+
+def _limit_behind(error: BaseException | None) -> str | None:
+    """A limit of the system is the cause, whichever file was being opened when it was met."""
+    while error:
+        if isinstance(error, OSError) and error.errno in _LIMITS:
+            return _LIMITS[error.errno]
+        error = error.__context__
     return None
 
 

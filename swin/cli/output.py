@@ -40,9 +40,8 @@ def table(
     for row in rows:
         drawn.add_row(*row)
     screen = RichConsole(width=200, color_system=None, markup=False)
-    with screen.capture() as captured:
-        screen.print(drawn)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    text = "".join(segment.text for segment in screen.render(drawn))
+    return "\n".join(line.rstrip() for line in text.splitlines())
 
 
 def command(name: str, *arguments: object) -> str:

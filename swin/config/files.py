@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -27,14 +29,16 @@ def shipped_names() -> list[str]:
 def find(name: str, beside: Path | None = None) -> Path:
     """A path, relative to the file `beside` if given, or else the name of a shipped config."""
     folder = beside.parent if beside else Path()
-    path = Path(name.replace("\\", "/") if beside else name).expanduser()
+    path = Path(name.replace("\\", "/") if beside else name)
+    with contextlib.suppress(RuntimeError, ValueError):  # no such home
+        path = path.expanduser()
     candidates = [folder / path]
     if path.parent in (Path(), Path("configs")):
         candidates += [SHIPPED / path.name, SHIPPED / f"{path.name}.yaml"]
-    for candidate in candidates:
+    for candidate in filter(os.path.isfile, candidates):
         # `BASE: swin_t.yaml` in a user's own swin_t.yaml means ours.
         is_itself = beside and candidate.resolve() == beside.resolve()
-        if candidate.is_file() and not (is_itself and (SHIPPED / path.name).is_file()):
+        if not (is_itself and (SHIPPED / path.name).is_file()):
             return candidate
     close = difflib.get_close_matches(path.stem, shipped_names(), 1)
     raise InputError(

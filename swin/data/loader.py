@@ -29,6 +29,7 @@ from swin.text import printable
 log = logging.getLogger(__name__)
 
 _SAMPLES_PER_JOB = 32
+_MOST_PER_JOB = 1024  # so that the indices of a worker's jobs fit its pipe
 _LARGEST_CACHE = 2**29  # bytes
 
 
@@ -165,6 +166,7 @@ class TrainingLoader(_Reader):
         samples = range(self.shard.dp_rank * count, (self.shard.dp_rank + 1) * count)
         # Small images go in larger jobs, as their cost is in the calls.
         per_job = _SAMPLES_PER_JOB * max(1, 2**15 // int(np.prod(self.preprocessing.size)))
+        per_job = min(per_job, _MOST_PER_JOB)
         parts = [samples[start : start + per_job] for start in range(0, count, per_job)]
         jobs = ((step, part, self._indices(step, part)) for step in steps for part in parts)
         per_batch = len(parts) * steps_per_batch
