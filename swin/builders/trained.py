@@ -17,6 +17,7 @@ from swin.builders.objectives import inference_objective
 from swin.builders.pixels import build_preprocessing
 from swin.builders.resolve import Setup, resolve
 from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
+from swin.config.defaults import KEYS
 from swin.config.load import Opts
 from swin.config.read import architecture
 from swin.data.split import Split
@@ -44,6 +45,11 @@ _OF_THAT_RUN = (
 class Trained:
     cfg: CfgNode
     weights: Weights
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the weights and the config files, which no output may replace."""
+        return [self.weights.name, *{origin_of(self.cfg, key) or "" for key in KEYS}]
 
     def model(self, device: str = "cpu") -> SwinTransformer:
         model = models.build_model(self.cfg, device)

@@ -42,7 +42,7 @@ def evaluate(
     setup = inference_setup(trained, device, ranks, split)
     if part == "val":
         check_unseen(split, checkpoint, name)
-    outputs = Outputs([name, setup.cfg.DATA.DATA_PATH], overwrite)
+    outputs = Outputs([*trained.inputs, setup.cfg.DATA.DATA_PATH], overwrite)
     lists_suspects = bool(report) and part == "train" and targets != "none"
     if report and ranks.is_main:
         check_report(report, outputs, lists_suspects)

@@ -26,7 +26,7 @@ def export(trained: Trained, layout: str, out: Path, overwrite: bool) -> None:
             f"{trained.weights.name} is pre-trained and has no classifier to export. Train from "
             "it first, with --cfg finetune --pretrained."
         )
-    outputs = Outputs([trained.weights.name], overwrite)
+    outputs = Outputs(trained.inputs, overwrite)
     formats.check_destination(layout, out, outputs)
     model, preprocessing = trained.standalone_model(), build_preprocessing(trained.cfg)
     task = {}

@@ -54,7 +54,7 @@ def predict_files(
     if wide and not csv:
         raise InputError("--wide shapes the CSV, and none was asked for. Add --csv FILE.")
     images, trained = _images(predictor, typed), predictor.trained
-    outputs = Outputs([trained.weights.name, *typed, *images.paths], overwrite)
+    outputs = Outputs([*trained.inputs, *typed, *images.paths], overwrite)
     if csv:
         outputs.check(csv, _TABLE)
     maps = (
@@ -108,7 +108,7 @@ def _ranked(name: str | None, predictions: Sequence[dict[str, Any]], has_header:
 
 def embed_files(predictor: Predictor, typed: Sequence[str], out: Path, overwrite: bool) -> None:
     images = _images(predictor, typed)
-    outputs = Outputs([predictor.trained.weights.name, *typed, *images.paths], overwrite)
+    outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
     outputs.check(out, _EMBEDDINGS)
     found = [
         (sample.path, row) for sample, row in predictor.features(images.paths, images.ids is None)
