@@ -94,14 +94,19 @@ def evaluate(
 
 
 def inspect_data(
-    cfg: Config, opts: Opts = (), *, data: Place | None = None, report: Place | None = None
+    cfg: Config,
+    opts: Opts = (),
+    *,
+    data: Place | None = None,
+    report: Place | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """What training would read, as `swin data --json` prints it. `report` is a folder."""
     loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
     with _call():
         from swin.runs.data import inspect_data
 
-        return inspect_data(loaded, Path(report).expanduser() if report else None)
+        return inspect_data(loaded, Path(report).expanduser() if report else None, overwrite)
 
 
 def export(

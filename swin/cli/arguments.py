@@ -172,6 +172,7 @@ def _parser() -> _Parser:
     data = command("data", "Show what training would read, without training.")
     data.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
     data.add_argument("--report", metavar="DIR", help="write a page with images of each class")
+    data.add_argument("--overwrite", action="store_true", help="replace a file that is no report")
 
     batch_flags(
         command("plan", "Check a config and show what each device carries."), accumulation=True

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
 
     from swin.runs.data import inspect_data  # after the config's checks, as torch is slow
 
-    found = inspect_data(cfg, Path(args.report) if args.report else None)
+    found = inspect_data(cfg, Path(args.report) if args.report else None, args.overwrite)
     if args.json:
         output.write_json(found)
     else:

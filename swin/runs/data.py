@@ -10,7 +10,6 @@ from typing import Any, Iterator
 import numpy as np
 from yacs.config import CfgNode
 
-from swin import disk
 from swin.builders.data import Data, training_data
 from swin.builders.objectives import objective_class
 from swin.builders.pixels import build_augmentation, build_preprocessing, check_channels
@@ -20,6 +19,7 @@ from swin.data.stores import Noise, Unreadable
 from swin.data.survey import Survey, duplicates, survey
 from swin.errors import counted, some_of
 from swin.inference import pages
+from swin.outputs import Outputs
 from swin.seeding import keeping_random_state
 
 log = logging.getLogger(__name__)
@@ -31,14 +31,15 @@ _HARMFUL_COPIES = {
 }
 
 
-def inspect_data(cfg: CfgNode, report: Path | None) -> dict[str, Any]:
+def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
     """What `swin data --json` prints. `report` is a folder for the page."""
     targets = objective_class(cfg.MODEL.TASK).targets
+    outputs = Outputs([cfg.DATA.DATA_PATH], overwrite)
     with _collected_warnings() as warnings:
         cfg, data = training_data(cfg, targets=targets)
         check_channels(cfg, data.train, training=report is not None)
         if report:
-            disk.make_folder(report)
+            outputs.check(report / "data.html", "report")
         splits, preprocessing = {"train": data.train, "val": data.val}, build_preprocessing(cfg)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
@@ -67,7 +68,7 @@ def inspect_data(cfg: CfgNode, report: Path | None) -> dict[str, Any]:
     }
     if report:
         with keeping_random_state():
-            _write_page(report / "data.html", cfg, data, found)
+            _write_page(report / "data.html", outputs, cfg, data, found)
     return found
 
 
@@ -118,7 +119,9 @@ def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
         yield name, indices[np.linspace(0, len(indices) - 1, count).astype(int)].tolist()
 
 
-def _write_page(path: Path, cfg: CfgNode, data: Data, found: dict[str, Any]) -> None:
+def _write_page(
+    path: Path, outputs: Outputs, cfg: CfgNode, data: Data, found: dict[str, Any]
+) -> None:
     split, preprocessing = data.train, build_preprocessing(cfg)
     augmenter = Augmenter(build_augmentation(cfg), preprocessing)
 
@@ -142,5 +145,5 @@ def _write_page(path: Path, cfg: CfgNode, data: Data, found: dict[str, Any]) -> 
         "unreadable": f"{len(found['unreadable']):,}",
     }
     page = pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)
-    disk.write_text(path, page)
+    outputs.write_text(path, "report", page)
     log.info(f"Wrote {path}.")
