@@ -61,7 +61,7 @@ def read(path: Path, problems: list[str]) -> dict[str, Any]:
         root = yaml.compose(content, Loader=yaml.SafeLoader)
     except RecursionError:
         raise InputError(f"{path} nests deeper than {MAX_NESTING} levels.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # as from "\UFFFFFFFF"
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]

@@ -63,6 +63,8 @@ def number(
             raise ValueError(expected)
         if abs(parsed) > _LARGEST:
             raise ValueError(f"{expected}, and at most {_LARGEST:g}")
+        if above and 0 < parsed < 1 / _LARGEST:  # which float32 would take for 0
+            raise ValueError(f"{expected}, and at least {1 / _LARGEST:g}")
         return parsed
 
     return parse
@@ -152,8 +154,9 @@ def names(value: Any) -> list[str]:
 
 def encoding(value: Any) -> str:
     try:
+        "a".encode(word(value) or "utf-8")  # a codec such as base64 is not for text
         return word(value) and codecs.lookup(word(value)).name
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise ValueError("an encoding's name, such as utf-8, cp1252 or gbk") from None
 
 

@@ -124,8 +124,8 @@ class RunFolder:
             return found
         if damaged:
             raise InputError(
-                f"No checkpoint in {self.path} is valid: {next(iter(damaged.values()))} "
-                "Pass it as --resume, or start a new run with another --tag."
+                f"No checkpoint in {self.path} is valid: {_reason(next(iter(damaged.values())))}. "
+                "Pass another copy as --resume, or start a new run with another --tag."
             )
         return None
 
@@ -137,7 +137,7 @@ class RunFolder:
             self._set_damaged_aside(path)
 
     def check_space(self, checkpoint_bytes: int) -> None:
-        """`last`, the best and its state, the earlier ones and one being written must fit at once."""
+        """`last`, the best and its state, the earlier ones and one being written must all fit."""
         needed = checkpoint_bytes * max(1, self.keep + 4 - len(self.checkpoints()))
         free = shutil.disk_usage(self.path).free
         if free < needed:

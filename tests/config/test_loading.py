@@ -83,6 +83,8 @@ BOMB = "A0: &a0 [1, 1, 1]\n" + "".join(f"A{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" fo
         ("MODEL: {SWINV2: {WINDOW_SIZE: 8}}", ["no effect", "MODEL.SWIN.WINDOW_SIZE"]),
         ("SEED: x\nTAG: ''\nPRINT: 1", ["3 problems", "SEED", "TAG", "PRINT_FREQ"]),
         ("DATA:\n\tIMG_SIZE: 3", ["line 2", "tabs"]),
+        ('TAG: "\\UFFFFFFFF"', ["not valid YAML"]),
+        ("BASE: " + "x" * 300, ["neither a file"]),
         ("#" * 300_000, ["262,144"]),
         (BOMB, ["aliases"]),
     ],

@@ -17,6 +17,8 @@ from tests.support import Job, swin
         (["AUG.AUTO_AUGMENT", "rand-n99-t3aw"], ["AUG.AUTO_AUGMENT", "at most 3"]),
         (["TRAIN.LOSS_SCALING", "1e300"], ["TRAIN.LOSS_SCALING", "at most"]),
         (["TRAIN.BASE_LR", "1e300"], ["TRAIN.BASE_LR", "at most"]),
+        (["TRAIN.OPTIMIZER.EPS", "1e-300"], ["TRAIN.OPTIMIZER.EPS", "at least 1e-30"]),
+        (["DATA.ENCODING", "base64"], ["DATA.ENCODING", "utf-8"]),
         (["TRAIN.EARLY_STOPPING", 3], ["TRAIN.PATIENCE"]),
         (["WANDB", True], ["callback"]),
         (["WANDB.PROJECT", "x"], ["callback"]),

@@ -140,8 +140,9 @@ def test_the_page_of_swin_data_is_an_output_too(desk, tiny, images):
     (page,) = (desk / "out").iterdir()
     swin(*command).ok()
     page.write_text("my notes")
-    swin(*command).refused(page.name)
+    swin(*command).refused(page.name, "--overwrite")
     assert page.read_text() == "my notes"
+    swin(*command, "--overwrite").ok()
 
 
 @pytest.mark.parametrize("line", ONE_FILE[:2])

@@ -9,7 +9,7 @@ import swin as package
 from swin.errors import RunError
 from swin.training.folder import RunFolder
 from swin.weights import checkpoint
-from tests.support import Project, assert_equal, swin
+from tests.support import Project, assert_equal, swin, wait_until
 from tests.training.test_resume import cut_short, snapshot
 
 
@@ -110,6 +110,8 @@ def test_a_run_stops_when_its_folder_is_removed(project, one_epoch, is_taken):
     left = []
 
     def remove(line):
+        (events,) = project.folder().glob("tensorboard/*")
+        wait_until(lambda: list(line)[-1].encode() in events.read_bytes())  # a thread writes them
         shutil.rmtree(project.folder())
         if is_taken:
             shutil.copytree(one_epoch.folder(), project.folder())
