@@ -7,12 +7,16 @@ import threading
 import time
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import __version__, constants, hf_hub_url
 
 from swin.errors import InputError
 from swin.weights.sources import locate
 
 PREPROCESSOR = "preprocessor_config.json"
+
+pytestmark = pytest.mark.skipif(
+    __version__.startswith("0."), reason="this client fixes its address as it is imported"
+)
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -48,11 +52,12 @@ def answers(tmp_path, monkeypatch):
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        assert hf_hub_url("owner/name", "a").startswith(url), "the client would ask another host"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
         server.answers = {"model.safetensors": {}, "config.json": {}, PREPROCESSOR: {"size": 32}}
