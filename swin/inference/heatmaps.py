@@ -30,7 +30,7 @@ _HOT = torch.tensor([255.0, 60.0, 0.0]).reshape(3, 1, 1)
 def class_activation_map(
     model: SwinTransformer, image: Tensor, chosen: int, is_relative: bool = True
 ) -> Tensor:
-    """[height, width] of the last map. Its mean is that output, less the mean output if relative."""
+    """[height, width] of the last map. Its mean is that output; if relative, less the mean."""
     tokens = model.norm(model.forward_features(image[None])[-1][0].permute(1, 2, 0))
     logits = model.head(tokens)
     return logits[..., chosen] - (logits.mean(-1) if is_relative else 0)

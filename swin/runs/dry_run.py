@@ -125,6 +125,6 @@ def compile_for_ipu(cfg: CfgNode) -> None:
     with contextlib.closing(backend):
         backend.compile()
     log.info(
-        f"Compiled training and evaluation for {setup.cfg.MODEL.NUM_CLASSES:,} classes and a global "
-        f"batch of {setup.layout.describe_batch()}, on IPUs of version {cfg.IPU.VERSION}."
+        f"Compiled training and evaluation for {setup.cfg.MODEL.NUM_CLASSES:,} classes and a "
+        f"global batch of {setup.layout.describe_batch()}, on IPUs of version {cfg.IPU.VERSION}."
     )

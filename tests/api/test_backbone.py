@@ -1,6 +1,6 @@
 import pytest
 import torch
-from timm.models import FeatureGetterNet
+from timm.models._features import FeatureGetterNet
 
 import swin
 from tests.weights.peers import timm_model

@@ -186,6 +186,6 @@ def test_the_manuals_examples_run_twice(images, tmp_path, monkeypatch):
     for _ in range(2):
         for cell in examples("python.md"):
             exec(cell, namespace)
-        scores.append(namespace["scores"])
-    assert scores[0] == scores[1] and scores[0]["top1"] > 80
+        scores.append(namespace["scores"]["top1"])
+    assert 80 < scores[0] <= scores[1]  # the second time resumes what the callback stopped
     assert all(p.grad is not None for p in namespace["backbone"].parameters())

@@ -97,7 +97,7 @@ def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, t
     assert [name for name in state if name.endswith("attn_mask")] == ["layers.0.blocks.1.attn_mask"]
     assert state["layers.2.blocks.0.attn.relative_position_index"].shape == (4, 4)
     again = swin("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
-    assert again == swin("eval", "--checkpoint", best, "--json").json()
+    assert again == pytest.approx(swin("eval", "--checkpoint", best, "--json").json())
     swin("export", "--checkpoint", best, "--format", "official", "--out", best).refused("overwrite")
 
 

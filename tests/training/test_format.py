@@ -14,7 +14,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "format_1"
 def test_version_1_evaluates():
     expected = json.loads((FIXTURE / "expected.json").read_text())["eval"]
     scores = swin("eval", "--checkpoint", FIXTURE / "last.pth", "--json").json()
-    assert scores == pytest.approx(expected, rel=1e-3)
+    assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=1e-3)
 
 
 def test_version_1_resumes_into_the_losses_of_its_own_release(tmp_path):

@@ -132,7 +132,8 @@ def test_a_pickled_config_opens_and_is_used(best, images, tmp_path, key):
     scores = swin(
         "eval", "--checkpoint", tmp_path / "theirs.pth", "--data-path", images, "--json"
     ).json()
-    assert scores == swin("eval", "--checkpoint", best, "--json").json()
+    # In batches of another size, for which MKL's products differ in the last bit.
+    assert scores == pytest.approx(swin("eval", "--checkpoint", best, "--json").json())
 
 
 def test_timms_training_file_opens(tmp_path):
