@@ -155,7 +155,7 @@ def training_data(
         found_out["MODEL.NUM_CLASSES"] = len(train.classes)
     if path or data is not None:
         found_out[_PATH] = str(path or "")
-    notes = {"training images": train.source, "validation images": val.source}
+    notes = {"validation": val.source} if cfg.DATA.VAL or val_data is not None else {}
     if note := _encoding_note(said, train):
         notes["encoding"] = note
     settled = with_overrides(cfg, found_out, "the data")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 from swin.errors import InputError
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Findings:
         """Once, though a table may be read for each split."""
         if message not in self._warned:
             self._warned.add(message)
-            log.warning(message)
+            log.warning(printable(message))
 
 
 @dataclass(frozen=True)

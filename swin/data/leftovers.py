@@ -208,7 +208,8 @@ def report(folder: DataFolder, splits: Sequence[Split]) -> None:
         if str(table) not in findings.tables:
             with contextlib.suppress(InputError):
                 _report_table(table, folder, splits)
-    _report_unlisted([split for split in splits if _is_listed(split, findings)], findings)
+    if all(split.whole_size <= _LARGEST_LISTING for split in splits):
+        _report_unlisted([split for split in splits if _is_listed(split, findings)], findings)
     if folder.path.is_dir() or folder.root.archive:
         _report_folders(folder, splits)
 
@@ -218,7 +219,7 @@ def _report_folders(folder: DataFolder, splits: Sequence[Split]) -> None:
     paths = (
         split.location(index)
         for split in splits
-        for index in range(0, len(split), 1 + images // _LARGEST_LISTING)
+        for index in range(0, len(split), 1 if images <= _LARGEST_LISTING else 1 + len(split) // 1000)
     )
     used = {path[len(start) :].partition("/")[0] for path in paths if path.startswith(start)}
     used.update(splits[0].classes)
@@ -252,7 +253,7 @@ def _report_table(table: Place, folder: DataFolder, splits: Sequence[Split]) -> 
 
 def _is_listed(split: Split, findings: Findings) -> bool:
     is_table = any(split.source.startswith(table) for table in findings.tables)
-    return is_table and isinstance(split.store, Files) and split.whole_size <= _LARGEST_LISTING
+    return is_table and isinstance(split.store, Files)
 
 
 def _report_unlisted(splits: Sequence[Split], findings: Findings) -> None:

@@ -22,6 +22,8 @@ from swin.data.stores import Encoded, Names
 from swin.data.tables import Table, TextTable
 from swin.errors import InputError, counted, some_of
 
+_BLOCK = 256  # rows; more would outlive the garbage collector's youngest generation
+
 
 def open_table(places: Sequence[Place], said: Description) -> Table:
     if all(place.name.lower().endswith(".parquet") for place in places):
@@ -99,14 +101,15 @@ class LabelList:
         wanted = [*chosen, *(n for n in (columns.split, columns.group) if n is not None)]
         cells = {n: Column(title=columns.titles[n]) for n in wanted}
         names, image, blanks = Names(), columns.image, {}
-        appends = [(n, column.append) for n, column in cells.items()]
         required = chosen[0] if said.targets == "class" and len(chosen) == 1 else None
-        for number, row in self.rows():
-            if required is not None and not row[required]:
-                blanks[len(names)] = number
-            names.append(tidy(row[image]))
-            for n, append in appends:
-                append(row[n])
+        unread = self.rows()
+        while block := list(itertools.islice(unread, _BLOCK)):
+            if required is not None:
+                numbered = enumerate(block, len(names))
+                blanks.update({at: line for at, (line, row) in numbered if not row[required]})
+            names.extend([tidy(row[image]) for _, row in block])
+            for n, column in cells.items():
+                column.extend([row[n] for _, row in block])
         store = self.store(names)
         said.findings.tables.add(str(self.table.place))
         if columns.has_header:

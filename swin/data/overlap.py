@@ -7,7 +7,7 @@ import functools
 import hashlib
 import logging
 import os
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,13 +26,19 @@ def check_apart(train: Split, val: Split) -> None:
     """Refuses a file that is in both splits, and warns of copies under the same name."""
     if not (isinstance(train.store, Encoded) and isinstance(val.store, Encoded)):
         return
-    in_val = {path: index for index, path in enumerate(_real_paths(val))}
+    in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
     by_name = {
-        (val.location(index).rpartition("/")[2], val.labels[index].tobytes()): index
+        (val.store.names[val.row(index)].rpartition("/")[2], val.labels[index].tobytes()): index
         for index in range(len(val))
     }
     names, compared, copies = {name for name, _ in by_name}, 0, []
-    for index, path in enumerate(_real_paths(train)):
+    suspects: Iterable[int] = range(len(train))
+    if len(train) > _FOLLOWED_FILES:
+        wanted = names | {path.rpartition("/")[2] for path in in_val}
+        is_named = (name.rpartition("/")[2] in wanted for name in train.store.names)
+        rows = np.fromiter(is_named, bool, train.whole_size)
+        suspects = np.flatnonzero(rows if train.rows is None else rows[train.rows]).data
+    for index, path in _real_paths(train, suspects):
         if path in in_val:
             one, other = train.location(index), val.location(in_val[path])
             raise InputError(
@@ -59,17 +65,18 @@ def check_apart(train: Split, val: Split) -> None:
             log.warning(f"{counted(shared, 'group')} of DATA.GROUP_COLUMN are in both splits.")
 
 
-def _real_paths(split: Split) -> Iterator[str]:
+def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str]]:
     real_folder = functools.lru_cache(maxsize=None)(os.path.realpath)
     follows_files = len(split) <= _FOLLOWED_FILES
-    for path in map(split.location, range(len(split))):
+    for index in indices:
+        path = split.location(index)
         if not isinstance(split.store, Files) or "\0" in path:
-            yield path
+            yield index, path
         elif follows_files and os.path.islink(path):
-            yield os.path.realpath(path)
+            yield index, os.path.realpath(path)
         else:
             folder, _, name = path.rpartition("/")
-            yield f"{real_folder(folder)}/{name}"
+            yield index, f"{real_folder(folder)}/{name}"
 
 
 def training_marks(split: Split) -> list[list[str]]:

@@ -50,7 +50,7 @@ class ParquetTable(Table):
 
     def _describe(self, place: Place) -> tuple[list[str], dict[str, list[str]], dict[str, Any]]:
         """Also, for each column, where its bytes and its text are; either may be empty."""
-        with _reading(place) as parquet, place.open() as file:
+        with place.open() as file, _reading(place) as parquet:
             schema = parquet.ParquetFile(file).schema_arrow
             leaves = {}
             for column in schema:
@@ -67,7 +67,7 @@ class ParquetTable(Table):
     def rows(self) -> Rows:
         texts = [text for _, text in self._leaves.values() if text]
         for place in self._places:
-            with _reading(place) as parquet, place.open() as file:
+            with place.open() as file, _reading(place) as parquet:
                 opened = parquet.ParquetFile(file, pre_buffer=False)
                 for batch in opened.iter_batches(4096, columns=texts, use_threads=False):
                     for record in batch.to_pylist() if texts else [{}] * batch.num_rows:

@@ -17,6 +17,7 @@ from swin.data.rasters import Unsupported
 from swin.data.split import Split
 from swin.data.stores import Unreadable
 from swin.errors import InputError
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
             continue
         index, bands, reason = failures[0]
         failing = len(failures) / len(indices)
-        message = (
+        message = printable(
             f"About {max(1, round(share * failing * len(split))):,} of the {len(split):,} images "
             f"in {split.source} cannot be read, such as {split.location(index)}: {reason}."
         )

@@ -207,6 +207,10 @@ class Column:
     def append(self, text: str) -> None:
         self._codes.append(self._ids.setdefault(text, len(self._ids)))
 
+    def extend(self, texts: Sequence[str]) -> None:
+        ids = self._ids
+        self._codes.extend([ids.setdefault(text, len(ids)) for text in texts])
+
     @property
     def values(self) -> list[str]:
         return list(self._ids)

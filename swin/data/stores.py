@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import os
 import struct
 import sys
@@ -18,6 +19,8 @@ from swin.errors import RunError
 from swin.seeding import Stream, generator, keeping_random_state, seed_libraries
 
 MAX_FILE_BYTES = 2**30
+_BLOCK = 4096  # names that are handled at once
+_SORTED_BYTES = 512  # of a name
 _ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
 
 
@@ -38,6 +41,15 @@ class Names:
         self.buffer += name.encode("utf-8", "surrogateescape")
         self._ends.append(len(self.buffer))
 
+    def extend(self, names: Sequence[str]) -> None:
+        text = "".join(names)
+        if not text.isascii():
+            for name in names:
+                self.append(name)
+            return
+        self._ends.extend(itertools.accumulate(map(len, names), initial=self._ends.pop()))
+        self.buffer += text.encode()
+
     def __len__(self) -> int:
         return len(self._ends) - 1
 
@@ -45,20 +57,32 @@ class Names:
         return self.buffer[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+        return itertools.chain.from_iterable(map(self._block, range(0, len(self), _BLOCK)))
+
+    def _block(self, first: int) -> Iterable[str]:
+        ends = self._ends[first : first + _BLOCK + 1]
+        content = self.buffer[ends[0] : ends[-1]]
+        if not content.isascii():
+            return map(self.__getitem__, range(first, first + len(ends) - 1))
+        text, start = content.decode(), ends[0]
+        return [text[a - start : b - start] for a, b in zip(ends, ends[1:])]
 
     def in_folder_order(self, rows: np.ndarray) -> np.ndarray:
         """Sorted as folders are walked: by name, and a folder's files before its subfolders."""
         ends = np.frombuffer(self._ends, np.int64)
         starts, stops = ends[rows], ends[1:][rows]
-
-        def keys() -> Iterator[bytes]:
-            for start, stop in zip(starts.data, stops.data):
-                folder, _, name = self.buffer[start:stop].rpartition(b"/")
-                yield b"\1".join((folder.replace(b"/", b"\2"), name))
-
-        width = min(int((stops - starts).max(initial=0)) + 1, 512)
-        return rows[np.argsort(np.fromiter(keys(), f"S{width}", len(rows)), kind="stable")]
+        content = np.frombuffer(self.buffer or b"/", np.uint8)
+        width = min(int((stops - starts).max(initial=0)) + 1, _SORTED_BYTES)
+        keys = np.empty((len(rows), width), np.uint8)
+        for block in (slice(at, at + _BLOCK) for at in range(0, len(rows), _BLOCK)):
+            places, key = starts[block, None] + np.arange(-1, width - 1), keys[block]
+            key[:] = content.take(places, mode="clip") * (places < stops[block, None])
+            # A key is `/a/b/name`, with 1 for its last slash and 2 for the others.
+            key[:, 0] = ord("/")
+            is_slash = key == ord("/")
+            key[is_slash] = 2
+            key[np.arange(len(key)), width - 1 - is_slash[:, ::-1].argmax(axis=1)] = 1
+        return rows[np.argsort(keys.view(f"S{width}")[:, 0], kind="stable")]
 
 
 class Store:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import io
 import itertools
 import json
 import re
@@ -18,10 +19,11 @@ from swin.errors import InputError
 LOOK_AHEAD = 50  # rows in which to find the separator, the header and the columns
 MAX_LINE = 2**20  # characters
 
+_BLOCK = 2**16  # characters
 _SEPARATORS = "\t;,|"
 _PATH_THEN_SPACE = re.compile(rf'(?:"[^"]*"|[^\t;,|"]*{IMAGE_EXTENSION}) +[^\s;,|]', re.IGNORECASE)
 _SPACED_ROW = re.compile(rf"\s*(.*?{IMAGE_EXTENSION})(?:\s+(.*?))?\s*$", re.IGNORECASE)
-_JSON_PAIR = re.compile(r'[\s,\[]*\[\s*("(?:[^"\\]|\\.)*")\s*,\s*"?(-?\d+)"?\s*\]')
+_JSON_PAIR = re.compile(r'[\s,\[]*\[\s*("[^"\\]*(?:\\.[^"\\]*)*")\s*,\s*"?(-?\d+)"?\s*\]')
 
 Rows = Generator["list[str]", None, None]
 
@@ -73,10 +75,15 @@ class TextTable(Table):
                 raise InputError(f"{self.place} is not a table: {error}.") from None
 
     def _lines(self, file: TextIO) -> Iterator[str]:
-        for line in iter(lambda: file.readline(MAX_LINE), ""):
-            if len(line) == MAX_LINE:
+        return itertools.chain.from_iterable(map(io.StringIO, self._blocks(file)))
+
+    def _blocks(self, file: TextIO) -> Iterator[str]:
+        """Of whole lines."""
+        while block := file.read(_BLOCK):
+            block += file.readline(MAX_LINE)
+            if len(block) - block.rfind("\n", 0, -1) > MAX_LINE:
                 raise InputError(f"{self.place} has a line of over {MAX_LINE:,} characters.")
-            yield line
+            yield block
 
     def _separated(self, file: TextIO) -> Iterator[list[str]]:
         reader = csv.reader(self._lines(file), delimiter=self.separator, skipinitialspace=True)
@@ -87,7 +94,7 @@ class TextTable(Table):
                 self._check_quotes(row, line)
                 yield from ([] for _ in range(reader.line_num - line))  # so that rows count lines
                 line = reader.line_num
-            yield list(map(str.strip, row))
+            yield [*map(str.strip, row)]
 
     def _check_quotes(self, row: Sequence[str], line: int) -> None:
         """A note may run over several lines, but a quote left open swallows the rows after it."""
@@ -143,13 +150,17 @@ def as_cell(value: Any) -> str:
 
 def _separator(lines: Sequence[str]) -> str:
     """The sniffer gets the plainest line, as a title or a short row would defeat it."""
-    unquoted = [re.sub(r'"[^"]*"|["\']', "", line[:4096]) for line in lines]
+    whole = [line for line in lines if line.count('"') % 2 == 0] or lines  # no part of a long note
+    unquoted = [re.sub(r'"[^"]*"|["\']', "", line[:4096]) for line in whole]
     separated = [line for line in reversed(unquoted) if set(line) & set(_SEPARATORS)]
     if not separated or 2 * sum(bool(_PATH_THEN_SPACE.match(line)) for line in lines) > len(lines):
         return " "
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
-    plainest = min(separated, key=lambda line: len(set(line) & set(_SEPARATORS)))
+    commonest = max(_SEPARATORS, key=lambda mark: sum(mark in line for line in separated))
+    plainest = min(
+        separated, key=lambda line: (commonest not in line, len(set(line) & set(_SEPARATORS)))
+    )
     return sniffer.sniff(plainest, _SEPARATORS).delimiter
 
 

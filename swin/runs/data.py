@@ -21,9 +21,11 @@ from swin.errors import counted, some_of
 from swin.inference import pages
 from swin.outputs import Outputs
 from swin.seeding import keeping_random_state
+from swin.text import printable
 
 log = logging.getLogger(__name__)
 
+_PAGE = "data.html"
 _SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
 _HARMFUL_COPIES = {
     "across_splits": "in both splits, so accuracy will look better than it is",
@@ -35,19 +37,19 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
     """What `swin data --json` prints. `report` is a folder for the page."""
     targets = objective_class(cfg.MODEL.TASK).targets
     outputs = Outputs([cfg.DATA.DATA_PATH], overwrite)
+    if report:
+        outputs.check(report / _PAGE, "report")
     with _collected_warnings() as warnings:
         cfg, data = training_data(cfg, targets=targets)
         check_channels(cfg, data.train, training=report is not None)
-        if report:
-            outputs.check(report / "data.html", "report")
         splits, preprocessing = {"train": data.train, "val": data.val}, build_preprocessing(cfg)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
         copies = duplicates(list(splits.values()), list(surveys.values()))
         unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
         if unreadable:
-            path, why = next(iter(unreadable.items()))
-            log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {path}: {why}.")
+            example = printable(": ".join(next(iter(unreadable.items()))))
+            log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {example}.")
         for kind, harm in _HARMFUL_COPIES.items():
             if copies[kind]:
                 example = some_of(copies[kind][0], 3)
@@ -68,7 +70,8 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
     }
     if report:
         with keeping_random_state():
-            _write_page(report / "data.html", outputs, cfg, data, found)
+            outputs.write_text(report / _PAGE, "report", _page(cfg, data, found))
+        log.info(f"Wrote {report / _PAGE}.")
     return found
 
 
@@ -119,9 +122,7 @@ def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
         yield name, indices[np.linspace(0, len(indices) - 1, count).astype(int)].tolist()
 
 
-def _write_page(
-    path: Path, outputs: Outputs, cfg: CfgNode, data: Data, found: dict[str, Any]
-) -> None:
+def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
     split, preprocessing = data.train, build_preprocessing(cfg)
     augmenter = Augmenter(build_augmentation(cfg), preprocessing)
 
@@ -144,6 +145,4 @@ def _write_page(
         "classes": f"{len(found['classes']):,}",
         "unreadable": f"{len(found['unreadable']):,}",
     }
-    page = pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)
-    outputs.write_text(path, "report", page)
-    log.info(f"Wrote {path}.")
+    return pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)
