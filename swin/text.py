@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import re
 from pathlib import Path
 from typing import IO, Iterator, TextIO
@@ -14,24 +13,32 @@ import charset_normalizer
 from swin.errors import InputError
 
 # Among all code pages, a few class names are too little to go by: `niño` comes back as `nińo`.
-_DETECTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NARROW = ["cp1252", "utf_16"]
+_WIDE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _detected(file: IO[bytes]) -> str:
+    # Whole words of four bytes, up to one of ASCII, so that no character is cut.
+    sample = bytearray(file.read(_SAMPLE_BYTES))
+    while not (word := file.read(4)).isascii():
+        sample += word
+    sample += word
+    file.seek(0)
+    is_wide = b"\0" in sample
+    if not is_wide and sample.decode(errors="ignore").encode() == sample:
+        return "utf-8"  # the detector takes many short UTF-8 files for Windows-1252
+    found = charset_normalizer.from_bytes(sample, cp_isolation=_WIDE if is_wide else _NARROW).best()
+    return found.encoding if found else ""
 
 
 @contextlib.contextmanager
 def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
     """With any line ending. An empty `encoding` is detected. No byte is ever replaced."""
+    encoding = encoding or _detected(file)
     if not encoding:
-        # The sample must end between two characters.
-        words: Iterator[bytes] = iter(lambda: file.read(4), b"")
-        sample = file.read(_SAMPLE_BYTES)
-        sample += b"".join(itertools.takewhile(lambda word: not bytes(word).isascii(), words))
-        found = charset_normalizer.from_bytes(sample, cp_isolation=_DETECTED).best()
-        if found is None:
-            raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
-        encoding = found.encoding
-        file.seek(0)
+        raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
     try:
         yield io.TextIOWrapper(file, "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding)
     except UnicodeError:

@@ -129,13 +129,15 @@ def training_data(
         if builtin.idx_folder(path):
             raise InputError(f"{path} holds idx files. Read them with DATA.DATASET fashion_mnist.")
         folder = DataFolder(path, cfg.DATA.ZIP_MODE, said)
-        whole, val = sides.training_and_validation(folder, targets, finds_val=val_data is None)
+        with said.findings.naming_encodings():
+            whole, val = sides.training_and_validation(folder, targets, val_data is None)
         _check_keys_are_used(cfg, said, whole)
         whole = sides.as_stored(whole, stored) or _settled(cfg, whole).in_standard_order()
     if val_data is not None:
         val = _given_validation(val_data, said, targets)
     if val is not None and (folder or val_data is not None):
-        val = val.matched_to(whole.classes, "the training data")
+        with said.findings.naming_encodings():
+            val = val.matched_to(whole.classes, "the training data")
         check_apart(whole, val)
     if folder:
         leftovers.report(folder, [whole] if val is None else [whole, val])
@@ -171,8 +173,7 @@ def _check_keys_are_used(cfg: CfgNode, said: Description, train: Split) -> None:
 
 
 def _encoding_note(said: Description, split: Split) -> str:
-    read = ", ".join(f"{name} as {code}" for name, code in said.findings.encodings.items())
-    names = some_of(sorted(split.classes, key=str.isascii), 3)
+    read, names = said.findings.encodings_used, some_of(sorted(split.classes, key=str.isascii), 3)
     return read and f"{read}, which gives {names}. If that is wrong, set DATA.ENCODING."
 
 
@@ -272,7 +273,8 @@ def evaluation_data(
         return _fashion(path, training, targets)
     said = _describe(cfg, targets, checkpoint, path)
     folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, _PATH) != COMMAND_LINE, said)
-    found = _evaluated(folder, checkpoint, targets, training)
+    with said.findings.naming_encodings():
+        found = _evaluated(folder, checkpoint, targets, training)
     if note := _encoding_note(said, found):
         log.info(f"Read {note}")
     return found
@@ -286,9 +288,8 @@ def _evaluated(
     held_out = held_out and _is_its_data(checkpoint, path)
     whole = None
     if _is_its_data(checkpoint, path) and not folder.has(VAL) and folder.has(TRAIN):
-        whole = sides.training(
-            folder, targets
-        )  # it tells whether a test table is needed and labelled
+        # It tells whether a test table is needed, and labelled.
+        whole = sides.training(folder, targets)
     is_divided = whole is not None and whole.sides is not None
     if not (training or is_divided) and (val := sides.validation(folder, targets, known)):
         return val

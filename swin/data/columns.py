@@ -205,7 +205,7 @@ class Columns:
             raise Unlabelled(f"{self.place} names images, but has no labels for them.")
         if self.place.name == "val_annotations.txt" and not self.has_header:  # Tiny ImageNet
             return others[:1]
-        are_flags = self.has_header and all(is_flag(c) for n in others for c in self.cells(n))
+        are_flags = self.has_header and all(map(self._holds_flags, others))
         if len(others) == 1 or (
             are_flags and said.targets != "numbers" and not self._has_label_among(alike)
         ):
@@ -218,6 +218,11 @@ class Columns:
             f"{some_of((self.titles[n] for n in columns), 20)}. Choose, such as with "
             f"{opts('DATA.LABEL_COLUMNS', ','.join(self.likely_labels(columns)))}."
         )
+
+    def _holds_flags(self, column: int) -> bool:
+        """A stray cell is refused later, by name."""
+        cells = self.cells(column)
+        return sum(not is_flag(cell) for cell in cells) <= min(1, len(cells) // 10)
 
     def _has_label_among(self, alike: Sequence[int]) -> bool:
         """`target` beside `is_smoker` is a class of 0 or 1, not a column of a one-hot row."""
@@ -234,7 +239,7 @@ class Columns:
             return 1 < len(set(self.cells(n))) < len(self.rows)
 
         titled = self.titled(f"{_OTHER_LABEL}|dx|diagnosis|species|breed")
-        flags = [n for n in columns if all(map(is_flag, self.cells(n)))]
+        flags = [n for n in columns if self._holds_flags(n)]
         numbers = [n for n in columns if all(map(is_number, self.cells(n)))]
         likely = [min(columns, key=lambda n: (n not in titled, not repeats(n), n in numbers))]
         if self.said.targets == "numbers":

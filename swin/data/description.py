@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from swin.errors import InputError
 from swin.text import printable
@@ -39,6 +40,22 @@ class Findings:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(printable(message))
+
+    @contextlib.contextmanager
+    def naming_encodings(self) -> Iterator[None]:
+        """A file that is not there, or an unknown class, may come of a wrong encoding."""
+        try:
+            yield
+        except InputError as error:
+            if not self.encodings or "DATA.ENCODING" in str(error):
+                raise
+            raise InputError(
+                f"{error} We read {self.encodings_used}; if that is wrong, set DATA.ENCODING."
+            ) from None
+
+    @property
+    def encodings_used(self) -> str:
+        return ", ".join(f"{name} as {code}" for name, code in self.encodings.items())
 
 
 @dataclass(frozen=True)

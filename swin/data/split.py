@@ -36,7 +36,7 @@ def look_alikes(classes: Sequence[str]) -> list[str]:
     """Names that differ only in letter case, width, spacing or a final full stop."""
     groups: dict[str, list[str]] = {}
     for name in classes:
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
         groups.setdefault(plain, []).append(name)
     return [name for group in groups.values() if len(group) > 1 for name in group]
 

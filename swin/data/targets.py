@@ -19,6 +19,7 @@ MAX_CLASSES = 10_000_000
 MAX_TARGETS = 2**30  # images x labels, at four bytes each
 
 _WHOLE_DECIMAL = re.compile(r"(\d+)[.,]0{1,2}")  # how spreadsheets may save the class 3
+_EXPONENT = re.compile(r"[0-9]\.[0-9]+[eE]\+0[0-6]")  # and how numpy.savetxt does
 _PLACE = re.compile(r"0|[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -27,6 +28,8 @@ FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 
 def whole(text: str) -> str:
+    if _EXPONENT.fullmatch(text) and float(text).is_integer():
+        return str(int(float(text)))
     found = _WHOLE_DECIMAL.fullmatch(text)
     return found.group(1) if found else text
 
