@@ -182,11 +182,17 @@ def _settled(cfg: CfgNode, train: Split) -> Split:
     if not (train.numbered and train.labels.ndim == 1):
         return train
     if cfg.DATA.DATASET == "imagenet22K":  # some of its numbers have no image
-        unused = map(str, range(len(train.classes), cfg.MODEL.NUM_CLASSES))
-        return replace(train, classes=[*train.classes, *unused])
+        more = map(str, range(len(train.classes), cfg.MODEL.NUM_CLASSES))
+        return replace(train, classes=[*train.classes, *more])
     counts = np.bincount(train.labels, minlength=len(train.classes))
     used = np.count_nonzero(counts)
-    if used == len(counts) or any(train.classes[n] != str(n) for n in np.flatnonzero(counts == 0)):
+    unused = np.flatnonzero(counts == 0).tolist()
+    if named := [train.classes[n] for n in unused if train.classes[n] != str(n)]:
+        log.warning(
+            f"{train.source} has no image of {some_of(named)}. The number 0 is taken as "
+            f"{train.classes[0]!r}, and so on in order."
+        )
+    if named or used == len(counts):
         return train
     wanted = cfg.MODEL.NUM_CLASSES if origin_of(cfg, "MODEL.NUM_CLASSES") else None
     if used < 2 or wanted == used or (len(counts) > 2 * used + 10 and wanted != len(counts)):

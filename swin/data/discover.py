@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from swin.data import leftovers, targets
+from swin.data import folder_names, leftovers, targets
 from swin.data.description import Description, Unlabelled, opts
 from swin.data.filenames import ANY_SPLIT, ARCHIVE, TABLE, TAR, TEST, TRAIN, VAL, matches, mentions
 from swin.data.folders import read_folders
@@ -90,7 +90,8 @@ class DataFolder:
     def is_whole(self) -> bool:
         """Whether DATA.TRAIN says that the folders at the top are classes."""
         given = self._given(TRAIN)
-        are_classes = len(given) > 1 and all(p.is_folder and not p.folders() for p in given)
+        tops = {self.relative(place).partition("/")[0] for place in given}
+        are_classes = len(tops) > 1 and all(p.is_folder and not p.folders() for p in given)
         return are_classes or any(place.path == self.root.path for place in given)
 
     @property
@@ -164,6 +165,7 @@ class DataFolder:
                 yield found
         if not (table or folder) and split != TEST:
             loose = self._usable(root.files(f"{mentions(split)}{_LIST}"))
+            loose = [table for table in loose if not matches(".*(split|test).*", table.name)]
             if len(loose) == 1 and not root.folders(TRAIN) and leftovers.is_list(loose[0], self):
                 yield loose
 
@@ -210,7 +212,7 @@ class DataFolder:
         if self.said.targets != "none" and found.source not in self.said.findings.tables:
             leftovers.check_tables(found, self, places, split)
             if split in ("", TRAIN):
-                leftovers.check_folder_names(found, self, places)
+                folder_names.check(found, self, places)
         return found
 
     def _read(self, places: Sequence[Place], split: str) -> Split:
@@ -307,6 +309,10 @@ class DataFolder:
 
     def relative(self, place: Place) -> str:
         return str(place)[len(str(self.root)) + 1 :] or "."
+
+    def glob_of(self, places: Sequence[Place]) -> str:
+        names = ",".join(map(self.relative, places))
+        return f"{{{names}}}" if len(places) > 1 else names
 
     def _usable(self, tables: Sequence[Place]) -> list[Place]:
         return [table for table in tables if not leftovers.holds_predictions(table, self.said)]

@@ -6,6 +6,7 @@ import re
 
 TRAIN, VAL, TEST = "train(ing)?", "val(id|idation)?", "test(ing)?"
 ANY_SPLIT = f"{TRAIN}|{VAL}|{TEST}"
+PART = r"(.*[_. -])?(k?fold|split|part|batch|shard|chunk)[_. -]?\d+"
 TABLE = r"\.(csv|tsv|txt|jsonl|parquet)"
 TAR = r"\.(tar(\.\w+)?|tgz)"
 ARCHIVE = rf"(\.zip|{TAR})"

@@ -81,13 +81,17 @@ class _Listing:
         root = Path(os.path.commonpath([place.path for place in places]))
         self.store: Encoded = Files(root) if all(on_disk) else Members()
         are_classes = self.several and all(p.is_folder and not p.folders() for p in places)
+        is_below_class = len({place.name for place in places}) == 1  # as in `*/images`
         for place in places:
+            label = (place.path.parent if is_below_class else place).name if are_classes else ""
             if all(on_disk):
-                self._add_folder(place, root, place.name if are_classes else "")
+                self._add_folder(place, root, label)
             elif place.is_archive and self.several:  # a copy, so that each index is freed in turn
-                self._add_members((place / ".").opened, not matches(_SHARD, place.stem))
+                self._add_members(
+                    (place / ".").opened, "" if matches(_SHARD, place.stem) else place.stem
+                )
             else:
-                self._add_members(place.opened, are_classes)
+                self._add_members(place.opened, label)
 
     def _add_folder(self, place: Place, root: Path, label: str) -> None:
         from_root, from_place = (len(os.path.join(path, "")) for path in (root, place.path))
@@ -103,7 +107,8 @@ class _Listing:
             else:
                 self._leave_out(entry.name)
 
-    def _add_members(self, place: Place, may_be_class: bool) -> None:
+    def _add_members(self, place: Place, label: str) -> None:
+        """`label` is the class, if the images lie in no folders of their own."""
         archive = place.archive
         assert archive and isinstance(self.store, Members)
         names, images = _member_names(place), []
@@ -120,8 +125,8 @@ class _Listing:
             self.store.add(archive.spelling.get(path, path), archive.file, archive.members[path])
             self.stated.append(stated.get(name, ""))
             folder = posixpath.dirname(name)
-            if tops == {place.stem} and may_be_class:
-                folder = place.stem
+            if tops == {place.stem} and label:
+                folder = label
             elif tops == {place.stem}:  # `train.zip` that holds `train/`
                 folder = folder.partition("/")[2]
             self.folders.append(folder)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from swin.data.discover import DataFolder
 
 _COMPARED_ROWS = 20_000
+_OPENED_FILES = 5
 _LARGEST_LISTING = 200_000  # rows; the folders of a longer table are not listed
-_PART = r"(.*[_. -])?(k?fold|split|part|batch|shard|chunk)[_. -]?\d+"
 
 
 def holds_predictions(table: Place, said: Description) -> bool:
@@ -134,7 +134,10 @@ def check_tables(split: Split, folder: DataFolder, places: Sequence[Place], name
                 f"{table} has the column {columns.titles[columns.split]!r}, which is ignored. "
                 f"To go by it, pass {opts('DATA.TRAIN', folder.relative(table))}."
             )
-        rivals = columns.titled("labels?") or columns.others()
+        # A column that tells many images of a class apart is an id or a measurement.
+        repeating = [n for n in columns.others() if len({row[n] for row, _ in rows}) < len(rows)]
+        others = repeating if len(rows) > 4 * classes else columns.others()
+        rivals = columns.titled("labels?") or others
         agrees = any(
             len({(row[n], label) for row, label in rows}) == len({r[n] for r, _ in rows}) == classes
             and all(
@@ -148,55 +151,18 @@ def check_tables(split: Split, folder: DataFolder, places: Sequence[Place], name
         elif rivals:
             key = "DATA.VAL" if name in (VAL, TEST) else "DATA.TRAIN"
             keys = [key, folder.relative(table)]
-            if len(rivals) > 1 and not said.label_columns:
+            if len(columns.titled("labels?") or columns.others()) > 1 and not said.label_columns:
                 keys += ["DATA.LABEL_COLUMNS", ",".join(columns.likely_labels(rivals))]
             raise InputError(
                 f"{table} names the images in {split.source}, but their folders "
                 f"({some_of(split.classes, 3)}) would give them other labels. For the table, pass "
                 f"{opts(*keys)}. For the folders, pass "
-                f"{opts(key, _all_of(folder, places))}."
+                f"{opts(key, folder.glob_of(places))}."
             )
 
 
 def _same(split: Split, name: str, label: bytes) -> bool:
     return split.labels.ndim > 1 or split.classes[int.from_bytes(label, "little")] == name
-
-
-def check_folder_names(split: Split, folder: DataFolder, places: Sequence[Place]) -> None:
-    """Refuses classes that look like splits, folds or parts."""
-    if len(places) > 1 or not split.classes or set(split.classes) <= folder.said.known_classes:
-        return
-    top, classes = places[0].opened, set(split.classes)
-    while len(top.folders()) == 1 and top.folders()[0].name not in classes:
-        top = top.folders()[0]
-    inside = [place for place in top.folders() if place.name in classes]
-    as_classes = f"If they are classes, pass {opts('DATA.TRAIN', folder.relative(places[0]))}."
-    suspects = [p for p in inside if matches(f"{mentions(ANY_SPLIT)}|{_PART}", p.name)]
-    nested = [place for place in suspects if place.folders()]
-    parts = [place for place in suspects if matches(_PART, place.name)]
-    if len(nested) > 1 or (nested and len(suspects) == len(inside)):
-        training = [place for place in nested if matches(mentions(TRAIN), place.name)]
-        val = next((place for place in reversed(nested) if place not in training), None)
-        keys = ["DATA.TRAIN", _all_of(folder, training or [p for p in nested if p is not val])]
-        keys += ["DATA.VAL", folder.relative(val)] if val else []
-        remedy = f"If so, say which is which, such as with {opts(*keys)}."
-    elif len(parts) == len(inside) > 1:
-        remedy = "If so, the labels need a table, which DATA.TRAIN names."
-    else:
-        suspects = [p for p in inside if matches(f"{VAL}|{TEST}|unlabell?ed", p.name)]
-        others = [place for place in inside if place not in suspects]
-        if not suspects or top.folders(TRAIN) or top.path != folder.root.path:
-            return
-        remedy = f"To leave that out, pass {opts('DATA.TRAIN', _all_of(folder, others))}."
-    raise InputError(
-        f"{top} holds {some_of(place.name for place in suspects)}, which may be splits or parts "
-        f"of the data, and not classes. {remedy} {as_classes}"
-    )
-
-
-def _all_of(folder: DataFolder, places: Sequence[Place]) -> str:
-    names = ",".join(map(folder.relative, places))
-    return f"{{{names}}}" if len(places) > 1 else names
 
 
 def report(folder: DataFolder, splits: Sequence[Split]) -> None:
@@ -212,6 +178,29 @@ def report(folder: DataFolder, splits: Sequence[Split]) -> None:
         _report_unlisted([split for split in splits if _is_listed(split, findings)], findings)
     if folder.path.is_dir() or folder.root.archive:
         _report_folders(folder, splits)
+        if not splits[0].source.startswith(tuple(findings.tables)):
+            _report_other_formats(folder, splits[0])
+
+
+def _report_other_formats(folder: DataFolder, split: Split) -> None:
+    """Spreadsheets, and JSON that names the images, beside class folders."""
+    for place in folder.root.files(r".*\.(xlsx?|ods|json)")[:_OPENED_FILES]:
+        if place.name.lower().endswith(".json"):
+            with contextlib.suppress(InputError), place.open() as file:
+                quoted = file.read(2**20).decode(errors="ignore").split('"')
+                stems = {filenames.stem(text) for text in quoted if has_image_name(text)}
+                if any(map(_among([split], [sorted(stems)]), stems)):
+                    _warn_of_format(place, folder)
+        elif not matches("(readme|licen).*", place.name):
+            _warn_of_format(place, folder)
+
+
+def _warn_of_format(place: Place, folder: DataFolder) -> None:
+    folder.said.findings.ignore(place, "not a format of table that is read")
+    folder.said.findings.warn(
+        f"{place} is not read, and the folders give the labels. If it has others, save it as CSV "
+        "and name that with DATA.TRAIN."
+    )
 
 
 def _report_folders(folder: DataFolder, splits: Sequence[Split]) -> None:
@@ -219,7 +208,9 @@ def _report_folders(folder: DataFolder, splits: Sequence[Split]) -> None:
     paths = (
         split.location(index)
         for split in splits
-        for index in range(0, len(split), 1 if images <= _LARGEST_LISTING else 1 + len(split) // 1000)
+        for index in range(
+            0, len(split), 1 if images <= _LARGEST_LISTING else 1 + len(split) // 1000
+        )
     )
     used = {path[len(start) :].partition("/")[0] for path in paths if path.startswith(start)}
     used.update(splits[0].classes)

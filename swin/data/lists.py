@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import re
 from dataclasses import replace
 from typing import Callable, Iterator, Sequence
@@ -13,14 +14,24 @@ import numpy as np
 from swin.data import filenames, targets
 from swin.data.columns import GROUP, IS_TRAINING, IS_VALIDATION, Columns, plain
 from swin.data.description import Description, Unlabelled, opts
-from swin.data.filenames import TEST, TRAIN, VAL, has_image_name, matches
+from swin.data.filenames import ANY_SPLIT, PART, TEST, TRAIN, VAL, has_image_name, matches
 from swin.data.lookup import Lookup, tidy
 from swin.data.parquet import ParquetTable
 from swin.data.places import Place
-from swin.data.split import LEFT_OUT, TRAINS, VALIDATES, Column, Split, unlabelled_split
+from swin.data.split import (
+    LEFT_OUT,
+    TRAINS,
+    VALIDATES,
+    Column,
+    Split,
+    named_split,
+    unlabelled_split,
+)
 from swin.data.stores import Encoded, Names
 from swin.data.tables import Table, TextTable
 from swin.errors import InputError, counted, some_of
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 256  # rows; more would outlive the garbage collector's youngest generation
 
@@ -97,7 +108,8 @@ class LabelList:
     def read(self, class_names: targets.ClassNames, within: Place | None = None) -> Split:
         """`within` keeps only the rows whose images lie there."""
         columns, said = self.columns, self.said
-        chosen = columns.labels()
+        by_folder = said.targets == "class" and len(columns.titles) == 1 and not columns.has_header
+        chosen = [] if by_folder else columns.labels()
         wanted = [*chosen, *(n for n in (columns.split, columns.group) if n is not None)]
         cells = {n: Column(title=columns.titles[n]) for n in wanted}
         names, image, blanks = Names(), columns.image, {}
@@ -134,7 +146,10 @@ class LabelList:
             store, cells = store.only(rows.tolist()), {n: c.only(rows) for n, c in cells.items()}
             sides = None if sides is None else sides[rows]
 
-        split = self._labelled(store, [cells[n] for n in chosen], class_names)
+        if by_folder:
+            split = self._by_folder(store)
+        else:
+            split = self._labelled(store, [cells[n] for n in chosen], class_names)
         if sides is not None and len(np.unique(sides)) > 1:
             split = replace(split, sides=sides)
         if columns.group is not None:
@@ -142,6 +157,15 @@ class LabelList:
         if not self.embedded:
             self._check_repeats(split, store)
         return split
+
+    def _by_folder(self, store: Encoded) -> Split:
+        """A bare list such as Food-101's, of `apple_pie/1005649`."""
+        folders = Column(name.rpartition("/")[0].rpartition("/")[2] for name in store.names)
+        no_class = rf"\d*|{PART}|{ANY_SPLIT}|images?[_-]?\d*"
+        if len(folders.values) < 2 or any(matches(no_class, name) for name in folders.values):
+            raise Unlabelled(f"{self.source} names images, but has no labels for them.")
+        log.info(f"{self.source} has no labels, so its images' folders give the classes.")
+        return named_split(self.source, store, folders.values, folders.codes)
 
     def _labelled(
         self, store: Encoded, labels: Sequence[Column], names: targets.ClassNames

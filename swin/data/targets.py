@@ -18,6 +18,7 @@ ITEM = "\x1f"  # between the items of a list in JSON or Parquet
 MAX_CLASSES = 10_000_000
 MAX_TARGETS = 2**30  # images x labels, at four bytes each
 
+_SPARSE_CLASSES = 2**20  # a few numbers that reach beyond are names, such as product codes
 _WHOLE_DECIMAL = re.compile(r"(\d+)[.,]0{1,2}")  # how spreadsheets may save the class 3
 _EXPONENT = re.compile(r"[0-9]\.[0-9]+[eE]\+0[0-6]")  # and how numpy.savetxt does
 _PLACE = re.compile(r"0|[1-9][0-9]{0,17}")
@@ -75,12 +76,18 @@ def class_split(
         numbers = np.array([int(value) for value in values])
         if names and numbers.max() >= len(names):
             why = f"; with {len(names):,} class names, it must be from 0 to {len(names) - 1:,}."
+            if numbers.min() == 1 and numbers.max() == len(names):
+                why += " For numbers that start at 1, begin classes.txt with a line such as `none`."
             raise _bad_cell(source, store, column, column.values[numbers.argmax()], why)
-        if numbers.max() < MAX_CLASSES:
+        most = max(_SPARSE_CLASSES, 2 * len(values), len(names), len(said.known_classes))
+        if numbers.max() < min(most, MAX_CLASSES):
             labels = numbers.astype(np.int32)[column.codes]
             folders = _folder_names(store, labels) if by_folder and not names else {}
             classes = list(names) or [folders.get(n, str(n)) for n in range(numbers.max() + 1)]
             return Split(source, store, labels, classes, numbered=True)
+        used, places = np.unique(numbers, return_inverse=True)
+        classes = [names[number] if names else str(number) for number in used.tolist()]
+        return Split(source, store, places.astype(np.int32)[column.codes], classes)
     problem = _not_single_labels(source, store, column, said)
     if problem and not set(map(class_name, values)) <= {*class_names(), *said.known_classes}:
         raise problem

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -13,7 +14,9 @@ from yacs.config import CfgNode
 from swin.builders.data import Data, training_data
 from swin.builders.objectives import objective_class
 from swin.builders.pixels import build_augmentation, build_preprocessing, check_channels
+from swin.config import with_overrides
 from swin.data.augment import Augmenter, Draws
+from swin.data.builtin import idx_folder
 from swin.data.split import Split
 from swin.data.stores import Noise, Unreadable
 from swin.data.survey import Survey, duplicates, survey
@@ -36,6 +39,9 @@ _HARMFUL_COPIES = {
 def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
     """What `swin data --json` prints. `report` is a folder for the page."""
     targets = objective_class(cfg.MODEL.TASK).targets
+    path = Path(os.path.expanduser(cfg.DATA.DATA_PATH))
+    if cfg.DATA.DATASET == "fashion_mnist" and cfg.DATA.DATA_PATH and not idx_folder(path):
+        cfg = with_overrides(cfg, {"DATA.DATASET": "imagenet"}, "the data")  # as with no --cfg
     outputs = Outputs([cfg.DATA.DATA_PATH], overwrite)
     if report:
         outputs.check(report / _PAGE, "report")

@@ -1,4 +1,4 @@
-"""`swin data`"""
+"""`swin data`, and what the other commands make of data."""
 
 import io
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from swin import train
 from tests.data.downloads import image, images, pets, write
 from tests.support import swin
 
@@ -38,3 +39,42 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     assert "Under two labels" in swin(*command, "--report", tmp_path / "report").ok().out
     page = (tmp_path / "report/data.html").read_text()
     assert page.count("data:image/jpeg") >= 20 and "<b>.png" not in page
+
+
+def test_the_page_replaces_only_an_earlier_one(tmp_path):
+    root = write(tmp_path / "data", images("{c}/{n}.png", pets(6)))
+    command = ["data", "--data-path", root, "--report", tmp_path]
+    for _ in range(2):
+        assert not swin(*command).ok().err
+    (tmp_path / "data.html").write_text("Mine")
+    swin(*command).refused("data.html exists")
+    assert (tmp_path / "data.html").read_text() == "Mine"
+
+
+def test_a_newline_in_a_name_starts_no_line_of_the_log(project, tmp_path):
+    files = {**images("{c}/{n}.png", pets(24)), "cat/a\nForged.png": "", "b\nForged/x.txt": ""}
+    project.data = write(tmp_path / "data", files)
+    shown = swin("data", "--cfg", project.cfg, "--data-path", project.data)
+    for result in (shown.ok(), project.train("--batch-size", 11).ok()):
+        assert "a\\nForged.png" in result.err
+        assert "\nForged" not in result.out + result.err
+
+
+def test_own_predictions_are_not_scored_as_labels(best, tmp_path):
+    root = write(tmp_path, images("{n}.png", pets(3)))
+    swin("predict", "--checkpoint", best, root, "--top-k", 1, "--csv", root / "val.csv").ok()
+    for path in (root, root / "val.csv"):
+        result = swin("eval", "--checkpoint", best, "--data-path", path)
+        assert result.code == 2 and "own predictions" in result.err
+
+
+@pytest.mark.parametrize(
+    "task, metric, targets",
+    [("multilabel", "map", [[0, 1], [1, 1], [1, 0]]), ("regression", "mae", [0.5, 2, -1])],
+)
+def test_a_dataset_trains_other_tasks(project, task, metric, targets):
+    dataset = [(Image.open(io.BytesIO(image(n))), targets[n % 3]) for n in range(15)]
+    opts = {"MODEL.TASK": task, "TRAIN.EPOCHS": 1}
+    run = train(project.cfg, opts, data=dataset, val_data=dataset[:3], output=project.output)
+    assert run.metrics[-1]["images"] == 3 and np.isfinite(run.metrics[-1][metric])
+    assert len(project.checkpoint()["model"]["head.bias"]) == np.size(targets[0])

@@ -1,15 +1,19 @@
 """Downloads as they come: read rightly and quietly, or refused with keys that then work."""
 
+import gc
 import json
 import os
 import random
 import subprocess
 import sys
+import tracemalloc
 
+import numpy as np
 import pytest
 
 from swin.builders.data import evaluation_data, image_column, listed_images, training_data
 from swin.data.discover import TRAIN, DataFolder
+from swin.data.stores import Names
 from swin.errors import InputError, RunError
 from tests.data.downloads import (
     PETS,
@@ -80,6 +84,11 @@ WITH_VALIDATION = {
         **images("val/{n}.png", B),
         "meta/train.txt": table("", "{c}/{n}.png {k}", A),
         "meta/val.txt": table("", "{n}.png {k}", B),
+    },
+    "Food-101": {
+        **images("images/{c}/{n}.png", A + B),
+        "meta/train.txt": table("", "{c}/{n}", A),
+        "meta/val.txt": table("", "{c}/{n}", B),
     },
     "Caffe": {
         **images("train/{c}/{n}.png", A),
@@ -211,6 +220,10 @@ UNCLEAR = {
         "labels.csv": table("file,x,y,species", "{n}.png,2,{k},{c}", A),
     },
     "a flat test among classes": {**images("{c}/{n}.png", A), **images("test/{n}.png", C)},
+    "splits with other names": {
+        **images("learn/{c}/{n}.png", A[:9]),
+        **images("holdout/{c}/{n}.png", A[9:]),
+    },
     "folds": {f"fold{n // 3}/{c}/{n}.png": image(n) for n, c in A},
     "two training tables": {
         **images("{n}.png", A),
@@ -247,6 +260,7 @@ def test_a_refusal_gives_keys_that_work(tmp_path, layout):
         ("bus", "test", "train"),
         ("bus", "freight_train", "test_tube"),
         ("bin", "recycler", "spare.part"),
+        ("freight_train", "steam_train", "toy_train"),
     ],
 )
 def test_classes_with_misleading_names(tmp_path, caplog, names):
@@ -260,6 +274,16 @@ def test_classes_with_misleading_names(tmp_path, caplog, names):
     [
         ({**CLASS_FOLDERS, "train/cat/1.dcm": "", "train/dog/2.dcm": ""}, "2 .dcm"),
         ({**CLASS_FOLDERS, **images("extra/{n}.png", C)}, "'extra' are left out"),
+        ({**CLASS_FOLDERS, "a.json": json.dumps({"0.png": "dog"})}, "a.json is not read"),
+        ({**CLASS_FOLDERS, "labels.xlsx": ""}, "labels.xlsx is not read"),
+        (
+            {
+                **images("{n}.png", A),
+                "labels.txt": table("", "{n}.png {k}", A),
+                "classes.txt": "cat\ndog\nfox\nowl",
+            },
+            "no image of 'owl'",
+        ),
         ({**images("{n}.png", A + C), "labels.csv": table("", "{n}.png,{c}", A)}, "6 images"),
         (
             {**images("{n}.png", A), "labels.csv": table("id,label,fold", "{n},{c},{k}", A)},
@@ -282,6 +306,88 @@ def test_what_is_left_over_is_said(tmp_path, caplog, files, words):
     data = read(write(tmp_path, files))
     assert words in caplog.text
     assert set(contents(data.train, data.val)) <= set(expected(A + B))
+
+
+@pytest.mark.parametrize("packing", [None, zipped])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**images("{c}/images/{n}.png", A), **images("{c}/masks/{n}.png", C)},
+        {**images("colour/{c}/{n}.png", A), **images("grey/{c}/{n}.png", C)},
+    ],
+)
+def test_folders_that_every_class_has_get_keys_that_leave_them_out(
+    tmp_path, caplog, files, packing
+):
+    read(path := packed(tmp_path, files, packing))
+    data = read(path, *offered(caplog.text)[0])
+    assert sorted(contents(data.train, data.val)) == expected(A)
+
+
+def test_classes_chosen_within_the_training_split_keep_the_validation_split(tmp_path):
+    data = read(write(tmp_path, CLASS_FOLDERS), "DATA.TRAIN", "train/*")
+    assert sorted(contents(data.val)) == expected(B)
+
+
+@pytest.mark.parametrize("pattern", ["{}2017", "images/{}"])
+def test_flat_splits_are_not_classes(tmp_path, pattern):
+    write(tmp_path, {"labels/notes.xml": ""})
+    for split, rows in (("train", A), ("val", B)):
+        write(tmp_path / pattern.format(split), images("{n}.png", rows))
+    assert "need a table" in refusal(tmp_path)
+
+
+def test_a_list_of_ids_and_flags_is_no_training_split(tmp_path):
+    files = {
+        "images.txt": table("", "1{n} {c}/{n}.png", pets(15)),
+        "train_test_split.txt": table("", "{n} 1", pets(15)),
+    }
+    write(tmp_path, {**images("images/{c}/{n}.png", pets(15)), **files})
+    assert "train_test_split.txt names the images" in refusal(tmp_path)
+    (tmp_path / "train_test_split.txt").unlink()
+    data = read(tmp_path)
+    assert sorted(contents(data.train, data.val)) == expected(pets(15))
+
+
+def test_splits_too_large_to_follow_each_link_are_still_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr("swin.data.overlap._FOLLOWED_FILES", 1)
+    write(tmp_path, {**CLASS_FOLDERS, "train.csv": table("", "train/{c}/{n}.png,{c}", A[::-1])})
+    assert len(read(tmp_path).val) == len(B)
+    (tmp_path / "val/dog/more").symlink_to(tmp_path / "train/dog")
+    assert "train/dog/1.png is in both" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_names_come_back_and_sort_as_folders_are_walked(seed, monkeypatch):
+    monkeypatch.setattr("swin.data.stores._BLOCK", 7)
+    draw = random.Random(seed)
+    words = ["a", "a b", "a.b", "ab", "B", "-", "é"][: 6 + seed % 2]
+    paths = ["/".join(draw.choices(words, k=draw.randint(1, 4))) for _ in range(60)]
+    names = Names(paths[:9])
+    names.extend(paths[9:])
+    assert list(names) == paths
+    walked = sorted(paths, key=lambda path: (path.split("/")[:-1], path.split("/")[-1]))
+    assert [paths[row] for row in names.in_folder_order(np.arange(60))] == walked
+
+
+def test_parquet_holds_one_row_group_of_its_images(tmp_path, monkeypatch):
+    pyarrow, rows = pytest.importorskip("pyarrow"), pets(100)
+    size = 50_000
+    monkeypatch.setattr("tests.data.downloads.image", lambda n: os.urandom(size))
+    write(tmp_path, {"train.parquet": parquet(rows)})
+    gc.collect()
+    before = pyarrow.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        train = read(tmp_path).train
+        for index in range(len(train)):
+            assert len(train.store.read(train.row(index))) == size
+            held = pyarrow.total_allocated_bytes() - before + tracemalloc.get_traced_memory()[0]
+            assert held < len(rows) * size / 3
+    finally:
+        tracemalloc.stop()
+    monkeypatch.setattr("swin.data.parquet.MAX_GROUP_BYTES", size)
+    assert "row_group_size" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

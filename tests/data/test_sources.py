@@ -56,6 +56,23 @@ def as_shards(root, split):
     shutil.rmtree(root / split)
 
 
+def as_tar(root, split):
+    with tarfile.open(root / f"{split}.tar", "w") as archive:
+        for path, _ in reversed(rows_of(root, split)) if split == "train" else rows_of(root, split):
+            archive.add(root / path, path)
+    shutil.rmtree(root / split)
+
+
+def as_parquet(root, split):
+    pyarrow, files = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [
+        {"image": {"bytes": (root / path).read_bytes(), "path": path}, "label": name}
+        for path, name in rows_of(root, split)
+    ]
+    files.write_table(pyarrow.Table.from_pylist(rows), root / f"{split}.parquet", 10)
+    shutil.rmtree(root / split)
+
+
 def as_22k_json(root, split):
     rows = [[f"all/{path}", CLASSES.index(name)] for path, name in rows_of(root, split)]
     (root / f"ILSVRC2011fall_whole_map_{split}.txt").write_text(json.dumps(rows))
@@ -112,7 +129,9 @@ def predictions(best, data, report):
     [
         as_csv,
         as_zip,
+        as_tar,
         as_shards,
+        as_parquet,
         as_22k_json,
         with_other_split_names,
         with_junk,

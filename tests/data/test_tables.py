@@ -73,6 +73,31 @@ def test_an_encoding_that_is_not_unicode_is_named_or_asked_for(tmp_path):
     assert read(tmp_path, *keys).train.classes == sorted("猫狗鸟")
 
 
+@pytest.mark.parametrize("name", ["−3", "≥5", "±1", "✓", "½", "猫", "α", "São€", "l’eau"])
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, name):
+    write(labelled(tmp_path, "file,label", "01"), {"classes.txt": f"{name}\ncat"})
+    data = read(tmp_path)
+    assert (data.train.classes, data.notes) == ([name, "cat"], {})
+
+
+def test_a_refusal_names_the_detected_encoding(tmp_path):
+    labelled(tmp_path, "file,label", ["niño", "crème|brûlée"], "cp1252")
+    assert "as cp1252; if that is wrong, set DATA.ENCODING" in refusal(tmp_path)
+
+
+def test_one_hot_rows_as_numpy_saves_them_and_with_a_stray_cell(tmp_path):
+    cells = [f"{1:.18e},{0:.18e}", f"{0:.18e},{1:.18e}"]
+    assert_targets(read(labelled(tmp_path, "file,b,a", cells)), ["a", "b"], ["b", "a"])
+    assert "'#REF!'" in refusal(labelled(tmp_path, "file,b,a", ["#REF!,0", *["0,1"] * 11]))
+
+
+def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
+    labelled(tmp_path, "file,label", ["cat", "x" * 2**21, *["dog"] * 10])
+    assert "1,048,576 characters" in refusal(tmp_path)
+    monkeypatch.setattr("swin.data.targets.MAX_TARGETS", 35)
+    assert "12 images and 3 labels" in refusal(labelled(tmp_path, "a,b", "xyz"), targets="tags")
+
+
 def test_a_quote_left_open_swallows_no_rows(tmp_path):
     labelled(tmp_path, "file,label,note", ["cat,", 'dog,"big', "cat,", 'dog,small"'])
     assert "line 3" in refusal(tmp_path)
@@ -84,6 +109,7 @@ def test_a_quote_left_open_swallows_no_rows(tmp_path):
         (["10", "2", "0.0"], [], [str(n) for n in range(11)]),
         (["1", "2"], ["MODEL.NUM_CLASSES", 2], ["1", "2"]),
         (["2019", "998"], [], ["998", "2019"]),
+        (["10000000000", "9999999"], [], ["9999999", "10000000000"]),
     ],
 )
 def test_a_number_is_its_outputs_place_unless_it_is_plainly_a_name(tmp_path, cells, opts, classes):
