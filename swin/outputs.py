@@ -57,7 +57,7 @@ class Outputs:
         return {_inode(path) for path in paths if os.path.exists(path)}
 
     def _check_replaceable(self, path: Path, target: Path, kind: str) -> None:
-        is_ours = not target.stat().st_size or _is_earlier_output(target, kind)
+        is_ours = not target.stat().st_size or is_earlier_output(target, kind)
         # An earlier output may lie in an input folder. Anything else there is the user's data.
         places = [target] if is_ours else [target, *target.parents]
         if self._input_inodes.intersection(map(_inode, places)):
@@ -102,7 +102,7 @@ def _belongs_to_a_run(path: Path) -> bool:
     return path.exists() and re.match(rb"PK.*format_version", _beginning(path), re.S) is not None
 
 
-def _is_earlier_output(path: Path, kind: str) -> bool:
+def is_earlier_output(path: Path, kind: str) -> bool:
     if kind == "heat map" and not path.name.endswith(".heatmap.png"):
         return False
     return _is_evident(path, kind) or _note_of(path, kind).exists()

@@ -20,6 +20,7 @@ from swin.data.discover import TRAIN, VAL, DataFolder, is_table
 from swin.data.overlap import check_apart, training_marks, warn_of_training_images
 from swin.data.split import Split, look_alikes, unlabelled_split
 from swin.errors import InputError, some_of
+from swin.outputs import is_earlier_output
 
 __all__ = [
     "Data",
@@ -35,6 +36,7 @@ __all__ = [
 log = logging.getLogger(__name__)
 
 _PATH = "DATA.DATA_PATH"
+_HASHED_BYTES = 2**26
 _TABLE_KEYS = ("LABEL_COLUMNS", "SPLIT_COLUMN", "GROUP_COLUMN")
 _DESCRIBING_KEYS = (
     *("TRAIN", "VAL", "IMAGE_DIRS", "IMAGE_COLUMN", "LABEL_SEPARATOR", "VAL_VALUE", "ENCODING"),
@@ -139,6 +141,7 @@ def training_data(
         with said.findings.naming_encodings():
             val = val.matched_to(whole.classes, "the training data")
         check_apart(whole, val)
+        _warn_of_predictions(val)
     if folder:
         leftovers.report(folder, [whole] if val is None else [whole, val])
 
@@ -283,7 +286,16 @@ def evaluation_data(
         found = _evaluated(folder, checkpoint, targets, training)
     if note := _encoding_note(said, found):
         log.info(f"Read {note}")
+    _warn_of_predictions(found)
     return found
+
+
+def _warn_of_predictions(split: Split) -> None:
+    """`predict --wide` writes what looks like any table of labels."""
+    path = Path(split.source)
+    is_small = os.path.isfile(path) and path.stat().st_size < _HASHED_BYTES
+    if is_small and is_earlier_output(path, "table of predictions"):
+        log.warning(f"{path} holds swin's own predictions, so a score against it means little.")
 
 
 def _evaluated(

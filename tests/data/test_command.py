@@ -49,6 +49,7 @@ def test_the_page_replaces_only_an_earlier_one(tmp_path):
     (tmp_path / "data.html").write_text("Mine")
     swin(*command).refused("data.html exists")
     assert (tmp_path / "data.html").read_text() == "Mine"
+    swin(*command, "--overwrite").ok()
 
 
 def test_a_newline_in_a_name_starts_no_line_of_the_log(project, tmp_path):
@@ -66,6 +67,8 @@ def test_own_predictions_are_not_scored_as_labels(best, tmp_path):
     for path in (root, root / "val.csv"):
         result = swin("eval", "--checkpoint", best, "--data-path", path)
         assert result.code == 2 and "own predictions" in result.err
+    swin("predict", "--checkpoint", best, root, "--wide", "--csv", root / "val.csv").ok()
+    assert "own predictions" in swin("eval", "--checkpoint", best, "--data-path", root).ok().err
 
 
 @pytest.mark.parametrize(
