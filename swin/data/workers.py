@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import itertools
 import mmap
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
+from concurrent.futures import CancelledError
 from typing import Any, Callable, Collection, Generator, Iterable, Iterator
 
 import torch
@@ -25,6 +28,13 @@ from swin.errors import InputError, RunError, WorkerDied
 # A scheduler sends these to every process of a job. Only the trainer may act on them.
 _SAVE_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _DEEPEST = 16  # jobs in hand for each worker: so few always fit its pipe
+_POLL_SECONDS = 0.1
+_give_up = contextvars.ContextVar("give_up", default=threading.Event())  # noqa: B039 (never set)
+
+
+def give_up_when(event: threading.Event) -> None:
+    """This thread's waits for a worker then end with the event, as no signal can end them."""
+    _give_up.set(event)
 
 
 def in_order(
@@ -80,6 +90,9 @@ class _Worker:
 
     def take(self) -> Loaded:
         try:
+            while not self._pipe.poll(_POLL_SECONDS):
+                if _give_up.get().is_set():
+                    raise CancelledError
             answer = self._pipe.recv()
         except (EOFError, OSError):
             raise WorkerDied from None
