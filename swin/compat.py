@@ -15,6 +15,7 @@ _VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2]
 
 UINT8_RESIZE = _VERSION >= (2, 1)
 MODULE_COMPILE = _VERSION >= (2, 2)
+QUEUED_UPDATES = _VERSION >= (2, 2)  # `_foreach_mul_` by a tensor
 CPU_HALF = _VERSION >= (2, 3)
 CPU_FUSED_ADAMW = _VERSION >= (2, 4)
 PICKLE_ALLOW_LIST = _VERSION >= (2, 6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Generator, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -75,6 +75,18 @@ class Backend(ABC):
     def step(self, batch: Batch, lr: float) -> list[Update]:
         """Forward, backward, clipping and the update, `updates_per_call` times."""
 
+    def queue(self, batch: Batch, lr: float) -> bool:
+        """Starts one update, and does not wait for it. Only `queue` or `collect` may follow.
+
+        True: it has started, and one that was queued before it has been applied.
+        False: nothing has started, as this backend cannot queue, or the one before is not finite.
+        """
+        return False
+
+    def collect(self) -> Update:
+        """Waits for the update that was queued last."""
+        raise NotImplementedError
+
     @abstractmethod
     def predicting(self) -> ContextManager[Infer]:
         """The objective's `infer`, in evaluation mode, with the EMA where there is one."""
@@ -90,9 +102,14 @@ class Backend(ABC):
     def load(self, state: Mapping[str, Any]) -> None:
         """Takes what `state` gave, or `model` alone. Call it before the first step."""
 
-    def prefetch(self, items: Iterable[Loaded]) -> Iterator[Loaded]:
-        """A chance to move each batch to the device ahead of its step."""
-        return iter(items)
+    def prefetch(
+        self, items: Iterable[Loaded], in_background: bool = False
+    ) -> Generator[Loaded, None, None]:
+        """A chance to move each batch to the device ahead of its step. Close it before `items`.
+
+        `in_background`: another thread may take the items, as they touch no global generator.
+        """
+        yield from items
 
     @abstractmethod
     def first_non_finite_unit(self, batch: Batch) -> str | None: ...

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, ContextManager, Iterable, Iterator, Mapping
+from typing import Any, ContextManager, Generator, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from swin import host
+from swin import compat, host
 from swin.architecture.shape import unit_of
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
-from swin.backends.prefetch import one_ahead
+from swin.backends.prefetch import prefetched
+from swin.backends.queued import UpdateQueue
 from swin.backends.section import Section
 from swin.data.batch import Batch, Loaded
 from swin.data.normalize import Normalize
@@ -71,6 +72,7 @@ class EagerBackend(Backend):
                 optim.optimizer, model.head, objective.rows, bool(optim.ema_decay)
             )
         self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
+        self._queue: UpdateQueue | None = None
         if optim:
             self._prepare_updates(optim)
 
@@ -104,6 +106,11 @@ class EagerBackend(Backend):
         self._optimizers = [
             o for o in (self._optimizer.torch, self._rows) if o and o.param_groups[0]["params"]
         ]
+        needs_host = scaled or isinstance(self.objective, Sampled)  # in every update
+        if device.streams and compat.QUEUED_UPDATES and not needs_host:
+            self._queue = UpdateQueue(
+                self._optimizer, self._ema, device, self.ranks.world_size, optim.max_grad_norm
+            )
         self._trained = [p for p in self._section.parameters() if p.requires_grad]
         if self._keeps_gradients:
             # Made during backward, they would lie among the freed activations and split that space.
@@ -117,21 +124,15 @@ class EagerBackend(Backend):
         self._section.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
-        if not self.model.training:
-            self.model.train()
+        if self.queue(batch, lr):
+            return [self.collect()]
         if isinstance(self.objective, Sampled):
             ids, batch = self.objective.choose_rows(batch, self.ranks)
             if self._rows:
                 self._rows.choose(ids)
                 self._rows.param_groups[0]["lr"] = lr
-        batch = self._move(batch)
-        loss_sum = self._accumulate(batch)
-        grads = [p.grad for p in self._trained if p.grad is not None]
-        norm = torch.stack(torch._foreach_norm(grads)).norm()
-        # The step's one wait for the device.
-        local_loss, local_weight, local_norm = (
-            torch.stack([loss_sum, batch.weights.sum(), norm]).cpu().tolist()
-        )
+        grads, sums = self._backward(batch)
+        local_loss, local_weight, local_norm = torch.stack(sums).cpu().tolist()
         loss, weight, square = self.ranks.sum(
             [
                 local_loss,
@@ -150,9 +151,38 @@ class EagerBackend(Backend):
             kept = self._ema.update()
             if self._rows:
                 self._rows.write_back(kept)
+        self._zero_grad()
+        return [Update(loss, grad_norm, outcome)]
+
+    def queue(self, batch: Batch, lr: float) -> bool:
+        if self._queue is None:
+            return False
+        read_earlier = self._queue.read_later()
+        grads, (loss, weight, norm) = self._backward(batch)
+        if is_free := read_earlier():
+            zero = torch.zeros_like(loss)
+            own = [loss, weight if self.reads_images else zero, zero if self.dp_rank else norm**2]
+            self._queue.start(grads, torch.stack(own), len(batch.weights) * self.dp_size, lr)
+        self._zero_grad()
+        return is_free
+
+    def collect(self) -> Update:
+        assert self._queue is not None
+        return self._queue.collect()
+
+    def _backward(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+        """The gradients; and this rank's sum of losses, sum of weights and gradient norm."""
+        if not self.model.training:
+            self.model.train()
+        batch = self._move(batch)
+        loss_sum = self._accumulate(batch)
+        grads = [p.grad for p in self._trained if p.grad is not None]
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        return grads, [loss_sum, batch.weights.sum(), norm]
+
+    def _zero_grad(self) -> None:
         for optimizer in self._optimizers:
             optimizer.zero_grad(set_to_none=not self._keeps_gradients)
-        return [Update(loss, grad_norm, outcome)]
 
     def _accumulate(self, batch: Batch) -> Tensor:
         return self.parallel.accumulate(batch)
@@ -192,9 +222,12 @@ class EagerBackend(Backend):
             return tensor.contiguous().pin_memory().to(self.device.torch_device, non_blocking=True)
         return tensor.to(self.device.torch_device)
 
-    def prefetch(self, items: Iterable[Loaded]) -> Iterator[Loaded]:
-        streams = self.device.streams
-        return one_ahead(items, self._move, streams) if streams else iter(items)
+    def prefetch(
+        self, items: Iterable[Loaded], in_background: bool = False
+    ) -> Generator[Loaded, None, None]:
+        if self.device.streams:
+            items = prefetched(items, self._move, self.device, self.ranks.cpus, in_background)
+        yield from items
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[Infer]:

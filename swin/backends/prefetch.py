@@ -1,29 +1,50 @@
-"""Copies the next batch to a GPU or NPU on a side stream while the present one is in use."""
+"""Takes batches to a GPU or NPU on a side stream, while the device is at work on the one before."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, Collection, Generator, Iterable
 
+from swin.data import workers
 from swin.data.batch import Batch, Loaded
+from swin.devices.base import Device
 
 
-def one_ahead(
-    items: Iterable[Loaded], move: Callable[[Batch], Batch], streams: Any
-) -> Iterator[Loaded]:
-    """`streams` is `torch.cuda` or `torch.npu`."""
-    side, source = streams.Stream(), iter(items)
+def prefetched(
+    items: Iterable[Loaded],
+    move: Callable[[Batch], Batch],
+    device: Device,
+    cpus: Collection[int],
+    in_background: bool,
+) -> Generator[Loaded, None, None]:
+    """Close it before `items`, which its thread may be inside."""
+    streams: Any = device.streams
+    side, source, closed = streams.Stream(), iter(items), threading.Event()
 
-    def start_next() -> Loaded | None:
+    def start_thread() -> None:
+        streams.set_device(device.torch_device.index)  # each thread has a current one
+        if hasattr(os, "sched_setaffinity"):  # torch_npu pins the thread that started this one
+            os.sched_setaffinity(0, cpus)
+        workers.give_up_when(closed)
+
+    def fetch() -> Loaded | None:
         item = next(source, None)
         with streams.stream(side):
             return item and item._replace(batch=move(item.batch))
 
-    ahead = start_next()
-    while ahead is not None:
-        ready, main = ahead, streams.current_stream()
-        main.wait_stream(side)
-        for tensor in ready.batch:
-            if not tensor.is_cpu:
-                tensor.record_stream(main)  # or the side stream could reuse its memory too soon
-        ahead = start_next()
-        yield ready
+    with ThreadPoolExecutor(1, "prefetch", start_thread) as thread:
+        try:
+            ready = fetch()  # here, as loader workers die with the thread that forked them
+            while ready is not None:
+                main = streams.current_stream()
+                main.wait_stream(side)
+                for tensor in ready.batch:
+                    if not tensor.is_cpu:
+                        tensor.record_stream(main)  # or the side stream could reuse it too soon
+                take_next = thread.submit(fetch).result if in_background else fetch
+                yield ready
+                ready = take_next()
+        finally:
+            closed.set()

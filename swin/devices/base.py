@@ -30,6 +30,7 @@ class Device:
     collectives = "gloo"
     streams: ModuleType | None = None  # `torch.cuda` or its like, where copies can overlap
     runs_on_host = False  # its arithmetic competes with the loader, and suits small chunks
+    fused_adamw_can_skip = False  # it honours `found_inf`, a flag on the device
 
     @property
     def capabilities(self) -> Capabilities:

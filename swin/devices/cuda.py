@@ -18,6 +18,7 @@ class Cuda(Device):
     name = "cuda"
     collectives = "cpu:gloo,cuda:nccl"
     streams = torch.cuda
+    fused_adamw_can_skip = True
 
     def __init__(self, ranks: Ranks) -> None:
         if not torch.cuda.is_available():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +84,36 @@ class NamedOptimizer:
     def set_learning_rate(self, lr: float) -> None:
         set_learning_rate(self.torch, self._groups, lr)
 
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.torch.defaults.get("fused"))
+
+    def step_unless(self, skip: Tensor) -> None:
+        """For a fused optimizer, which reads the flag on the device, as from a loss scaler."""
+        self.torch.found_inf = skip.float()  # type: ignore[attr-defined]
+        self.torch.step()
+
+    @torch.no_grad()
+    def snapshot(self) -> Callable[[], None]:
+        """Gives a function that puts the parameters and all state back as they are now."""
+        state = {parameter: dict(values) for parameter, values in self.torch.state.items()}
+        groups = [dict(settings) for settings in self.torch.param_groups]
+        values = [value for holder in (*state.values(), *groups) for value in holder.values()]
+        values += [parameter for settings in groups for parameter in settings["params"]]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        # Multiplying copies a whole list in a few kernels, if it is all on one device.
+        lists = [[t for t in tensors if t.is_cpu == on_host] for on_host in (False, True)]
+        pairs = [pair for own in lists if own for pair in zip(own, torch._foreach_mul(own, 1))]
+
+        def restore() -> None:
+            for tensor, copy in pairs:
+                tensor.detach().copy_(copy)
+            self.torch.state.clear()
+            self.torch.state.update(state)
+            self.torch.param_groups = groups
+
+        return restore
+
     def state(self) -> dict[str, dict[str, Any]]:
         state = {}
         for settings, group in zip(self.torch.param_groups, self._groups):
@@ -109,3 +139,6 @@ class NamedOptimizer:
                 if values:
                     packed["state"][index] = values
         self.torch.load_state_dict(packed)
+        if self.is_fused:  # torch 2.0 leaves the counts on the host, where the kernel cannot go
+            for parameter, values in self.torch.state.items():
+                values["step"] = values["step"].to(parameter.device)

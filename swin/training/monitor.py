@@ -47,11 +47,21 @@ class Monitor:
         self._calls = 0
         self._has_advised = False
         self._drawn_at = 0.0
+        self._loss = ""
         self._bar = open_bar(steps) if shows else None
 
     def advance(
-        self, step: int, epoch: int, loss: float, updates: int, waiting: float, working: float
+        self,
+        step: int,
+        epoch: int,
+        loss: float | None,
+        updates: int,
+        waiting: float,
+        working: float,
     ) -> None:
+        """The loss is None while the device is still at work on it."""
+        if loss is not None:
+            self._loss = f"loss {loss:.3f}  "
         self._lately.add(updates * self._global_batch, waiting, working)
         if self._calls == 1:  # the first call also started workers and compiled
             self._overall = Stopwatch()
@@ -61,9 +71,7 @@ class Monitor:
             time.monotonic() - self._drawn_at > _REFRESH_SECONDS or step >= self._steps
         ):
             self._drawn_at = time.monotonic()
-            status = (
-                f"loss {loss:.3f}  {self._overall.images_per_s:,.1f} images/s  {self._left(step)}"
-            )
+            status = f"{self._loss}{self._overall.images_per_s:,.1f} images/s  {self._left(step)}"
             self._bar.update(f"epoch {epoch}/{self._epochs}", step, status)
         starved = self._overall.data_wait > _STARVED_FRACTION and self._calls > 1
         if starved and self._overall.seconds > _STARVED_AFTER_SECONDS and not self._has_advised:

@@ -76,6 +76,7 @@ class Trainer:
         self._unreadable_val = UnreadableImages(self.validation.split, options.max_unreadable)
         self._signals, self._stop = Signals(), 0
         self._callback_stops = False
+        self._queued: Batch | None = None  # that of the last update, until its outcome is known
         self._saved, self._saved_at = asdict(progress), time.monotonic()
         epochs = self.schedule.steps // self.training.steps_per_epoch
 
@@ -96,7 +97,9 @@ class Trainer:
             batches = stack.enter_context(
                 contextlib.closing(self.training.batches(steps, per_call))
             )
-            self._loop(self.backend.prefetch(batches), profiled)
+            # Without workers, loading seeds the global generators, which dropout draws from.
+            ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
+            self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
             self._save_last(even_in_a_streak=True)
             ranks.sum([0])  # no rank stops listening while the main one saves
         return self._stop
@@ -125,6 +128,7 @@ class Trainer:
             )
             if any(_crosses(before, progress.step, period) for period in periods):
                 self._save_last()
+        self._collect()
         if sample is not None and not self._stop:
             self._check_result(sample)
 
@@ -156,14 +160,14 @@ class Trainer:
         return (min(step, self.schedule.steps) - 1) // self.training.steps_per_epoch + 1
 
     def _step(self, batch: Batch, waited: float) -> None:
-        progress, rank = self.progress, self.backend.ranks.rank
+        progress = self.progress
         start, lr = time.perf_counter(), self.schedule(progress.step)
-        torch.manual_seed(derived_seed(self.training.seed, Stream.DROPOUT, progress.step, rank))
-        updates = self.backend.step(batch, lr)
-        after, working = progress.step + len(updates), time.perf_counter() - start
-        self._monitor.advance(
-            after, self._epoch_of(after), updates[-1].loss, len(updates), waited, working
-        )
+        updates = self._update(batch, lr)
+        count, loss = (len(updates), updates[-1].loss) if updates else (1, None)
+        after, working = progress.step + count, time.perf_counter() - start
+        self._monitor.advance(after, self._epoch_of(after), loss, count, waited, working)
+        if not updates:
+            progress.step, self._queued = after, batch
         speed = None
         for update in updates:
             progress.step += 1
@@ -172,6 +176,27 @@ class Trainer:
                 values = {"loss": update.loss, "lr": lr, "grad_norm": update.grad_norm}
                 self._monitor.report(self._record("train", **values, **speed))
             self._check_update(update, batch)
+
+    def _update(self, batch: Batch, lr: float) -> list[Update]:
+        """Empty if the update is left queued, as nothing needs its outcome yet."""
+        progress, backend = self.progress, self.backend
+        seed = derived_seed(self.training.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
+        torch.manual_seed(seed)
+        if backend.queue(batch, lr):
+            self._queued = None
+            periods = self.options.print_steps, self.training.steps_per_epoch
+            is_due = any((progress.step + 1) % period == 0 for period in periods)
+            return [backend.collect()] if is_due or progress.skipped_in_a_row else []
+        if self._queued is not None:  # it is not finite, so this one begins again
+            self._collect()
+            torch.manual_seed(seed)
+        return backend.step(batch, lr)
+
+    def _collect(self) -> None:
+        """Comes before all that looks at the weights, or at the count of skipped updates."""
+        if self._queued is not None:
+            batch, self._queued = self._queued, None
+            self._check_update(self.backend.collect(), batch)
 
     def _record(self, split: str, **values: Any) -> dict[str, Any]:
         step = self.progress.step
@@ -254,6 +279,7 @@ class Trainer:
         progress = self.progress
         if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
             return
+        self._collect()
         scores = evaluate(
             self.backend,
             self.validation,
@@ -285,6 +311,7 @@ class Trainer:
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
         """During a streak of skips, saving would push out the checkpoints from before it."""
+        self._collect()
         if self.progress.skipped_in_a_row and not even_in_a_streak:
             return
         self._signals.save = False

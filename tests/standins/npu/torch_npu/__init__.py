@@ -4,6 +4,8 @@ As on hardware, an operator refuses a tensor that was left on the host. It also 
 and a tensor whose copy on a side stream nobody has waited for. Importing it cannot be undone, so
 tests do that in another process.
 
+`npu.counts` tells how often the host would have waited for the device to run out of work.
+
 It has the vendor's defaults: convolutions round their operands to HF32, and GELU is the tanh form.
 
 SIMULATED_CHIP=910A takes bfloat16 away, and multiplies float32 in float16. SIMULATED_FAULT names an
@@ -30,6 +32,8 @@ _ALSO = ("convolution", "convolution_backward", "native_layer_norm")
 _LOW_PRECISION = ("linear", "matmul", "conv2d")
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", *_CONVOLUTIONS)
+# The host needs their result, or its size, before it can go on.
+_WAITING = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount")
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -91,6 +95,9 @@ def _kernel(operator):
     is_faulty = operator._schema.name == f"aten::{os.environ.get('SIMULATED_FAULT')}"
 
     def run(*args, **kwargs):
+        npu.note_kernel()
+        if operator._opname in _WAITING:
+            npu.note_wait()
         named = {**dict(zip((a.name for a in arguments), args)), **kwargs}
         host = tree_map_only(torch.Tensor, _to_host, named)
         if "device" in host:
@@ -115,7 +122,12 @@ def _kernel(operator):
 
 def _copy(target, source, non_blocking=False):
     hosts = [tensor if tensor.is_cpu else _to_host(tensor) for tensor in (target, source)]
-    hosts[0].copy_(hosts[1])
+    if target.is_cpu != source.is_cpu and not non_blocking:
+        npu.note_wait()
+    if target.is_cpu and non_blocking:
+        npu.download_later(target, hosts[1].clone())
+    else:
+        hosts[0].copy_(hosts[1])
     if source.is_cpu and not target.is_cpu:
         npu.note_copy(target)
     return target

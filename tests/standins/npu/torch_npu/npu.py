@@ -2,12 +2,12 @@
 
 import contextlib
 import os
+import threading
 import types
 
 import torch
 
 _CHIP = os.environ.get("SIMULATED_CHIP", "910B")
-_chosen = []
 _owed = {}  # address of a tensor copied on a side stream -> what is still to be done for it
 
 
@@ -16,27 +16,66 @@ class Stream:
         pass
 
     def wait_stream(self, stream):
-        for owed in _owed.values():
+        for owed in list(_owed.values()):
             owed.discard("wait_stream")
 
 
-_streams = [Stream()]
+_default_stream = Stream()
+
+
+class _Thread(threading.local):
+    """Each thread has its own current device and stream."""
+
+    device, stream = None, _default_stream
+
+
+_thread = _Thread()
 
 
 def current_stream(device=None):
-    return _streams[-1]
+    return _thread.stream
 
 
 @contextlib.contextmanager
 def stream(stream):
-    _streams.append(stream)
+    before, _thread.stream = _thread.stream, stream
     yield
-    _streams.pop()
+    _thread.stream = before
+
+
+# On the default stream: the kernels launched, and the times that the host waited for all of them.
+counts = types.SimpleNamespace(kernels=0, waits=0)
+_downloads = []  # copies to the host that nobody has waited for
+
+
+def note_kernel():
+    counts.kernels += _thread.stream is _default_stream
+
+
+def note_wait():
+    counts.waits += _thread.stream is _default_stream
+
+
+def download_later(target, values):
+    """Until an event says otherwise, the host's memory holds nothing of use."""
+    _downloads.append((target.fill_(torch.nan), values))
+
+
+class Event:
+    def record(self, stream=None):
+        self._kernels, self._downloads = counts.kernels, _downloads.copy()
+        _downloads.clear()
+
+    def synchronize(self):
+        if self._kernels == counts.kernels:  # nothing is queued behind it, so the device idles
+            note_wait()
+        for target, values in self._downloads:
+            target.copy_(values)
 
 
 def note_copy(tensor):
-    assert _chosen, "call set_device first"
-    if len(_streams) > 1:
+    assert _thread.device is not None, "call set_device first"
+    if _thread.stream is not _default_stream:
         _owed[tensor.data_ptr()] = {"wait_stream", "record_stream"}
 
 
@@ -45,7 +84,7 @@ def note_record(tensor, stream):
 
 
 def check_arrived(tensor):
-    if len(_streams) == 1 and _owed.get(tensor.data_ptr()):
+    if _thread.stream is _default_stream and _owed.get(tensor.data_ptr()):
         raise RuntimeError(f"A prefetched tensor was used without {_owed[tensor.data_ptr()]}")
 
 
@@ -98,7 +137,7 @@ utils = types.SimpleNamespace(get_cann_version=lambda module="CANN": "")
 
 
 def set_device(device):
-    _chosen.append(device)
+    _thread.device = device
 
 
 def get_device_name(device_name=None):

@@ -1,0 +1,99 @@
+"""Updates that a GPU or NPU makes before the host knows whether they are finite.
+
+The host looks once the next update's forward and backward are queued, so the device never idles.
+An update that was not finite is then taken back.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swin.backends.base import Outcome, Update
+from swin.devices.base import Device
+from swin.optim.ema import EMA
+from swin.optim.optimizers import NamedOptimizer
+
+
+class _Unread(NamedTuple):
+    values: Tensor  # the loss and the gradient's norm, on the device
+    undo: Callable[[], None]
+
+
+class UpdateQueue:
+    """It holds at most one update."""
+
+    def __init__(
+        self,
+        optimizer: NamedOptimizer,
+        ema: EMA,
+        device: Device,
+        world_size: int,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._optimizer, self._ema, self._device = optimizer, ema, device
+        self._world_size, self._max_grad_norm = world_size, max_grad_norm
+        self._unread: _Unread | None = None
+        self._pinned: Tensor | None = None
+
+    def start(self, grads: list[Tensor], sums: Tensor, samples: int, lr: float) -> None:
+        """`sums` is this rank's part of the loss, the weight and the square of the norm."""
+        assert self._unread is None, "collect the queued update first"
+        if self._world_size > 1:
+            dist.all_reduce(sums)
+        loss, weight, square = sums.unbind()
+        weight = weight.clamp(min=1)
+        factor = samples / weight  # the gradients are a mean over samples, not yet over weight
+        norm = square.sqrt() * factor
+        values = torch.stack([loss / weight, norm])
+        if self._max_grad_norm:
+            factor = factor * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(grads, factor)
+
+        self._optimizer.set_learning_rate(lr)
+        if self._device.fused_adamw_can_skip and self._optimizer.is_fused:
+            self._optimizer.step_unless(~values.isfinite().all())
+            self._unread = _Unread(values, lambda: None)
+        else:
+            self._unread = _Unread(values, self._optimizer.snapshot())
+            self._optimizer.torch.step()
+
+    def read_later(self) -> Callable[[], bool]:
+        """Gives a function that waits for the work queued so far, and for none that follows.
+
+        That says whether the queue is empty. An update that is not finite stays, for `collect`.
+        """
+        if self._unread is None:
+            return lambda: True
+        if self._pinned is None:
+            self._pinned = torch.empty(2).pin_memory()
+        streams: Any = self._device.streams
+        pinned, copied = self._pinned.copy_(self._unread.values, non_blocking=True), streams.Event()
+        copied.record()
+
+        def read() -> bool:
+            copied.synchronize()
+            if all(map(math.isfinite, pinned.tolist())):
+                self._keep()
+            return self._unread is None
+
+        return read
+
+    def collect(self) -> Update:
+        """Waits for the device."""
+        assert self._unread is not None
+        loss, norm = self._unread.values.cpu().tolist()
+        if math.isfinite(loss) and math.isfinite(norm):
+            self._keep()
+            return Update(loss, norm, Outcome.APPLIED)
+        self._unread.undo()
+        self._unread = None
+        return Update(loss, norm, Outcome.NOT_FINITE)
+
+    def _keep(self) -> None:
+        self._ema.update()
+        self._unread = None

@@ -1,0 +1,179 @@
+"""Keeping a GPU or NPU fed: batches come from a thread, and outcomes are read a step late."""
+
+import functools
+import json
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from swin.backends.eager import EagerBackend
+from swin.data.loader import TrainingLoader
+from swin.devices.cpu import Cpu
+from swin.training.trainer import Trainer
+from swin.weights.checkpoint import first_non_finite
+from tests.backends.test_layouts import start
+from tests.backends.test_npu import FLOAT, install, on_npu
+from tests.support import SGD, assert_equal, distance, wait_until
+
+# An epoch has 12 updates, and every sixth is logged.
+SMALL = [
+    *("MODEL.SWIN.DEPTHS", 1, "MODEL.SWIN.NUM_HEADS", 1, "DATA.IMG_SIZE", 16, *FLOAT),
+    *("DATA.BATCH_SIZE", 4, "PRINT_FREQ", 6, "TRAIN.EMA_DECAY", 0.9, "TRAIN.OPTIMIZER.EPS", 1e-4),
+]
+NPU = ["MODEL.DEVICE", "npu", "DATA.NUM_WORKERS", 1]
+
+
+def watch():
+    """Prints each turn of the loop's waits. A batch can only be pinned inside the step before."""
+    install()
+    from torch_npu import npu
+
+    on_main, steps, turns = [], [], []
+    pin, accumulate, sync = torch.Tensor.pin_memory, EagerBackend._accumulate, Trainer._sync_flags
+
+    def pinning(tensor):
+        if tensor.dim() == 4 and tensor.any():  # images, and not the blank ones
+            wait_until(lambda: len(steps) == len(on_main), 30)
+            on_main.append(threading.current_thread() is threading.main_thread())
+        return pin(tensor)
+
+    def stepping(self, batch):
+        steps.append(None)
+        wait_until(lambda: len(on_main) == min(8, len(steps) + 1), 30)
+        return accumulate(self, batch)
+
+    def turning(self, problems):
+        turns.append(npu.counts.waits)
+        waits = [after - before for before, after in zip(turns, turns[1:])]
+        print("seen", json.dumps({"waits": waits, "on_main": on_main}))
+        return sync(self, problems)
+
+    torch.Tensor.pin_memory = pinning
+    EagerBackend._accumulate, Trainer._sync_flags = stepping, turning
+
+
+def test_an_ordinary_update_never_waits_and_the_next_batch_comes_meanwhile(project):
+    command = project.command("--max-steps", 8, opts=[*SMALL, *NPU])
+    seen = json.loads(on_npu(*command, prepare=watch).ok().out.split("seen ")[-1].splitlines()[0])
+    # The first update's images go to TensorBoard, and the sixth is logged.
+    assert seen["waits"][1:] == [0, 0, 0, 0, 1, 0, 0]
+    assert seen["on_main"] == [True] + [False] * 7
+
+
+def spoil(updates, patch=setattr):
+    """In those updates, counted from 1, one sample is NaN."""
+    load = TrainingLoader._load
+
+    def spoiled(self, job):
+        loaded = load(self, job)
+        if job[0] + 1 in updates:
+            loaded.batch.lam[0] = torch.nan
+        return loaded
+
+    patch(TrainingLoader, "_load", spoiled)
+
+
+def spoil_on_npu(updates):
+    install()
+    spoil(updates)
+
+
+def warnings(result):
+    return [line for line in result.err.splitlines() if "finite" in line]
+
+
+def assert_same_outcome(project, one, other):
+    project.assert_close_runs(one, other)
+    a, b = project.checkpoint(one), project.checkpoint(other)
+    assert a["progress"] == pytest.approx(b["progress"], rel=1e-5)
+    assert a["backend"]["updates"] == b["backend"]["updates"]
+    assert distance(a["backend"]["weights"], b["backend"]["weights"]) < 1e-5
+    saved = [torch.load(path, weights_only=True) for path in project.folder(one).rglob("*.pth")]
+    assert saved and not any(map(first_non_finite, saved))
+
+
+def test_skipping_stopping_and_resuming_on_the_npu_are_as_on_the_cpu(project, monkeypatch):
+    bad = {1, 4, 8, 10, 11}  # the first; one before another; the last of a call; a streak
+    opts = [*SMALL, "TRAIN.MAX_SKIPPED_STEPS", 2, "TRAIN.SAVE_STEPS", 5]
+    spoil(bad, monkeypatch.setattr)
+    for steps, code, saved in [(8, 0, 8), (12, 1, 8)]:
+        expected = project.train("--max-steps", steps, opts=opts, tag="cpu")
+        command = project.command("--max-steps", steps, opts=[*opts, *NPU])
+        found = on_npu(*command, prepare=functools.partial(spoil_on_npu, bad))
+        assert found.code == expected.code == code, found.err
+        assert warnings(found) == warnings(expected) != []
+        assert project.checkpoint()["step"] == saved
+        assert_same_outcome(project, "default", "cpu")
+    assert "diverged at update 11" in found.err
+
+
+class Event(torch.cpu.Event):
+    def record(self):
+        pass
+
+
+def queue_on_the_cpu(can_skip=False, bad=(), patch=setattr):
+    """The CPU's fused AdamW honours `found_inf` as CUDA's does, and gloo stands for NCCL."""
+    patch(Cpu, "streams", torch.cpu)
+    patch(Cpu, "fused_adamw_can_skip", can_skip)
+    patch(torch.cpu, "Event", Event)
+    patch(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    spoil(bad, patch)
+
+
+@pytest.mark.parametrize(
+    "name, can_skip",
+    [("adamw", True), ("adamw", False), ("sgd", True), ("lamb", True), ("muon", True)],
+)
+def test_every_optimizer_takes_an_update_back(project, monkeypatch, name, can_skip):
+    opts = [*SMALL, "TRAIN.OPTIMIZER.NAME", name, "MODEL.DROP_RATE", 0.1]
+    bad = {1, 3, 4, 8}
+    spoil(bad, monkeypatch.setattr)
+    expected = project.train("--max-steps", 10, opts=opts, tag="waiting").ok()
+    queue_on_the_cpu(can_skip, patch=monkeypatch.setattr)
+    found = project.train("--max-steps", 10, opts=opts).ok()
+    assert warnings(found) == warnings(expected) and len(warnings(found)) >= len(bad)
+    assert_same_outcome(project, "default", "waiting")
+
+    # When the outcomes are read, and where a run was cut, changes no bit.
+    for steps in (3, 10):
+        project.train("--max-steps", steps, opts=[*opts, "TRAIN.SAVE_STEPS", 1], tag="resumed").ok()
+    for part in ("model", "backend", "progress"):
+        assert_equal(project.checkpoint("resumed")[part], project.checkpoint()[part])
+
+
+def test_ranks_agree_on_a_queued_update(project, monkeypatch):
+    opts = [*SGD, "PRINT_FREQ", 3, "TRAIN.EMA_DECAY", 0.9]
+    spoil({1}, monkeypatch.setattr)
+    project.train("--max-steps", 3, opts=opts, tag="one").ok()
+    prepare = functools.partial(queue_on_the_cpu, bad={1})
+    start(
+        project, "2 stages x 2 replicas", "--max-steps", 3, opts=opts, prepare=prepare
+    ).wait().ok()
+    assert_same_outcome(project, "default", "one")
+
+
+def test_a_stop_ends_the_thread_and_a_stuck_worker(project, monkeypatch):
+    queue_on_the_cpu(patch=monkeypatch.setattr)
+    load, step = TrainingLoader._load, Trainer._step
+
+    def stuck(self, job):
+        return load(self, job) if job[0] < 2 else time.sleep(600)
+
+    def stopped(self, *arguments):
+        step(self, *arguments)
+        if self.progress.step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(TrainingLoader, "_load", stuck)
+    monkeypatch.setattr(Trainer, "_step", stopped)
+    children = set(psutil.Process().children())
+    assert project.train(opts=[*SMALL, "DATA.NUM_WORKERS", 1]).code == 128 + signal.SIGTERM
+    assert project.checkpoint()["step"] == 2
+    assert set(psutil.Process().children()) <= children
+    assert not any(thread.name.startswith("prefetch") for thread in threading.enumerate())
