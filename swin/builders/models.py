@@ -25,7 +25,9 @@ def build_model(cfg: CfgNode, device: str | None = None) -> SwinTransformer:
     """On the CPU, with random weights, in the form that suits `device` (default: the config's)."""
     device = device or cfg.MODEL.DEVICE.replace("auto", "cpu")
     can, drop_type = CAPABILITIES[device], cfg.MODEL.DROP.TYPE
-    static = can.static_shapes or (drop_type == "auto" and cfg.TRAIN.COMPILE)
+    static = can.static_shapes or (
+        drop_type == "auto" and (cfg.TRAIN.COMPILE or can.prefers_masking)
+    )
     model = SwinTransformer(
         architecture(cfg),
         drop_schedule(cfg),
@@ -37,6 +39,19 @@ def build_model(cfg: CfgNode, device: str | None = None) -> SwinTransformer:
     )
     freeze_stages(model, cfg.MODEL.FREEZE_STAGES)
     return model
+
+
+def with_drop_type(cfg: CfgNode, device: str, stored: Mapping[str, Any] | None) -> CfgNode:
+    """Where `auto` masks by preference, a run records its class, and keeps it when it resumes."""
+    if cfg.MODEL.DROP.TYPE != "auto" or not CAPABILITIES[device].prefers_masking:
+        return cfg
+    chosen = "npu_drop_path"
+    if stored and stored["run"]["device"] == device:
+        earlier = flatten(stored["config"])
+        chosen = earlier["MODEL.DROP.TYPE"]
+        if chosen == "auto":  # as 0.1.0 stored it, when it masked only to compile
+            chosen = "npu_drop_path" if earlier["TRAIN.COMPILE"] else "layer_dropout"
+    return with_overrides(cfg, {"MODEL.DROP.TYPE": chosen}, "this run")
 
 
 def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:

@@ -28,13 +28,14 @@ class Capabilities(NamedTuple):
     optimizers: tuple[str, ...] = ("adamw", "sgd", "lamb", "muon")
     clipping: tuple[str, ...] = optimizers  # those whose gradients it can clip
     static_shapes: bool = False
+    prefers_masking: bool = False  # skipping dropped samples would cost it more kernels
     compiles: bool = False  # with torch.compile
     whole_programs: bool = False  # one process drives every chip, through a compiler of its own
 
 
 CAPABILITIES = {
     "cpu": Capabilities(compiles=True),
-    "cuda": Capabilities(compiles=True),
+    "cuda": Capabilities(prefers_masking=True, compiles=True),
     "npu": Capabilities(static_shapes=True),
     "ipu": Capabilities(
         precisions=(FLOAT, HALF),
