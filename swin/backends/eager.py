@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, ContextManager, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generator, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from swin import compat, host
+from swin import compat
 from swin.architecture.shape import unit_of
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
+from swin.backends.compiling import compiling
 from swin.backends.prefetch import prefetched
 from swin.backends.queued import UpdateQueue
 from swin.backends.section import Section
@@ -21,7 +22,6 @@ from swin.data.normalize import Normalize
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
-from swin.model.layers import Block
 from swin.objectives.base import Objective
 from swin.objectives.many_classes import Sampled
 from swin.optim.ema import EMA
@@ -32,7 +32,6 @@ from swin.parallel.pipeline import Pipeline
 from swin.parallel.ranks import Ranks
 
 _FIRST_SCALE = 65536.0
-_COMPILED_VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
 
 
 class EagerBackend(Backend):
@@ -53,10 +52,10 @@ class EagerBackend(Backend):
         self._multiplies = any(isinstance(module, NpuDropPath) for module in model.modules())
         self._keeps_gradients = parallel.chunk < runtime.micro_batch
         self._cleanup = contextlib.ExitStack()
-        if runtime.compile:
-            self._cleanup.enter_context(_compiling(model))
-
         own = {model.arch.units[index].name for index in parallel.units}
+        if runtime.compile:
+            self._cleanup.enter_context(compiling(model, own))
+
         for name, parameter in model.named_parameters():
             if unit_of(name) not in own:
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
@@ -238,7 +237,7 @@ class EagerBackend(Backend):
 
     def _predict(self, images: Tensor, targets: Tensor | None = None) -> Tensor:
         samples = size = len(images)
-        if self.device.capabilities.static_shapes:
+        if self.device.capabilities.static_shapes or self.runtime.compile:
             size = max(size, self.eval_batch_size)
         batch = Batch.blank(size, ())._replace(images=_padded(images, size))
         if self.objective.needs_targets:
@@ -311,14 +310,3 @@ class EagerBackend(Backend):
 def _padded(values: Tensor, size: int) -> Tensor:
     """With copies of the last one."""
     return torch.cat([values, values[-1:].expand(size - len(values), *values.shape[1:])])
-
-
-def _compiling(model: SwinTransformer) -> ContextManager[None]:
-    """Layer by layer, so that blocks of one shape share their code and names stay as they are."""
-    import torch._dynamo
-
-    for block in model.modules():
-        if isinstance(block, Block):
-            block.attn.compile()
-            block.mlp.compile()
-    return host.setting(torch._dynamo.config, "cache_size_limit", _COMPILED_VARIANTS)

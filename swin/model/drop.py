@@ -43,6 +43,8 @@ def ambient_generator() -> np.random.Generator:
 class Drop(nn.Module):
     """What both classes share: the rate, and a mask of their own when they are given none."""
 
+    _scale: Tensor
+
     def __init__(
         self,
         rate: float,
@@ -56,6 +58,8 @@ class Drop(nn.Module):
             raise ValueError(f"The drop rate is {rate}; it must be from 0 to 1.")
         self.rate = rate
         self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
+        # A compiler takes a float for a constant, and would build a graph for each block's rate.
+        self.register_buffer("_scale", torch.tensor(self.scale), persistent=False)
         self.seed = seed
         self.drop_in_eval = drop_in_eval
         self._draws = 0
@@ -65,8 +69,16 @@ class Drop(nn.Module):
         return f"rate={self.rate:.4g}, scale={self.scale:.4g}"
 
     @property
+    def rate(self) -> float:
+        return self._rate
+
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        self._rate, self._drops = rate, bool(rate > 0)  # a compiler then depends on the flag alone
+
+    @property
     def is_active(self) -> bool:
-        return self.rate > 0 and (self.training or self.drop_in_eval)
+        return self._drops and (self.training or self.drop_in_eval)
 
     def draw(self, x: Tensor) -> Tensor:
         """A `keep` for the samples of x."""
@@ -98,6 +110,8 @@ class Drop(nn.Module):
         self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
         mask = keep.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))
+        if compat.is_only_compiling():
+            return x + branch(x).to(x.dtype) * (mask * self._scale)
         return torch.addcmul(x, branch(x).to(x.dtype), mask, value=self.scale)
 
     def _generator(self) -> np.random.Generator:

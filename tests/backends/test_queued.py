@@ -2,12 +2,12 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import signal
 import threading
 import time
 
-import psutil
 import pytest
 import torch
 
@@ -172,8 +172,8 @@ def test_a_stop_ends_the_thread_and_a_stuck_worker(project, monkeypatch):
 
     monkeypatch.setattr(TrainingLoader, "_load", stuck)
     monkeypatch.setattr(Trainer, "_step", stopped)
-    children = set(psutil.Process().children())
+    children = set(multiprocessing.active_children())
     assert project.train(opts=[*SMALL, "DATA.NUM_WORKERS", 1]).code == 128 + signal.SIGTERM
     assert project.checkpoint()["step"] == 2
-    assert set(psutil.Process().children()) <= children
+    assert set(multiprocessing.active_children()) <= children
     assert not any(thread.name.startswith("prefetch") for thread in threading.enumerate())

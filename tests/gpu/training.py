@@ -1,4 +1,4 @@
-"""The commands on a GPU: parity with the CPU, resuming, and NCCL."""
+"""The commands on a GPU: parity with the CPU, resuming, queued updates, and NCCL."""
 
 import copy
 
@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 
 from swin import build_model, load_config
+from swin.training.trainer import Trainer
+from tests.backends.test_queued import SMALL, queue_on_the_cpu, spoil, warnings
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
-from tests.support import randomised, relative, swin
+from tests.support import distance, randomised, relative, swin
 
 PRECISIONS = ["float", "[bfloat16, float]", "[half, float]"]
 
@@ -78,6 +80,38 @@ def test_a_resumed_run_is_the_same_to_the_bit(project, precision, kernels):
     project.train("--max-steps", 3, opts=opts, tag="resumed").ok()
     project.train(opts=opts, tag="resumed").ok()
     project.assert_same_run("whole", "resumed")
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])  # the one skips by itself; the other is undone
+def test_a_queued_update_is_skipped_as_on_the_cpu(project, monkeypatch, name):
+    opts = [*SMALL, "TRAIN.OPTIMIZER.NAME", name, "DATA.NUM_WORKERS", 1]
+    spoil({1, 4}, monkeypatch.setattr)
+    expected = project.train("--max-steps", 8, opts=opts, tag="cpu").ok()
+    if not ON_GPU:
+        queue_on_the_cpu(can_skip=True, patch=monkeypatch.setattr)
+    found = project.train("--max-steps", 8, opts=[*opts, "MODEL.DEVICE", DEVICE]).ok()
+    assert warnings(found) == warnings(expected) != []
+    assert distance(project.checkpoint()["model"], project.checkpoint("cpu")["model"]) < 1e-3
+
+
+@needs_gpu
+def test_an_ordinary_update_does_not_wait(project, monkeypatch):
+    step, watched = Trainer._step, []
+
+    def strict(self, *arguments):
+        if self.progress.step in (2, 3, 4):  # the next one is logged
+            watched.append(self.progress.step)
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            step(self, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Trainer, "_step", strict)
+    opts = ["MODEL.DEVICE", DEVICE, "DATA.NUM_WORKERS", 1, "DATA.BATCH_SIZE", 4, "PRINT_FREQ", 6]
+    project.train("--max-steps", 8, opts=opts).ok()
+    assert watched == [2, 3, 4]
+    assert project.checkpoint()["config"]["MODEL"]["DROP"]["TYPE"] == "npu_drop_path"
 
 
 def test_collectives_with_one_rank(project, tmp_path):

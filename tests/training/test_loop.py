@@ -137,7 +137,7 @@ def test_speed_and_memory_settings_change_no_result(project, opts):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_layers_change_no_result(project):
+def test_compiled_blocks_change_no_result(project):
     opts = [*SGD, "MODEL.SWIN.DEPTHS", 2, "MODEL.SWIN.NUM_HEADS", 2]
     project.train("--max-steps", 3, opts=opts, tag="usual").ok()
     Job(*project.command("--max-steps", 3, opts=[*opts, "TRAIN.COMPILE", True])).wait().ok()
@@ -172,13 +172,16 @@ def test_the_run_folder(finished, best):
     )
     assert events.Images("train/augmented")[0].width == 8 * 34
 
-    top = max(val, key=lambda record: record["top1"])
+    top = max(val, key=lambda record: (record["top1"], -record["loss"]))
     scores = swin("eval", "--checkpoint", best, "--json").json()
     assert scores == {
         "images": 101,
         "skipped": 0,
-        "loss": pytest.approx(top["loss"]),
         "top1": top["top1"],
+        **{
+            key: pytest.approx(top[key])
+            for key in ("loss", "balanced_accuracy", "macro_f1", "auroc")
+        },
     }
     assert top["top1"] > 90 and not package.load_model(best).training
 

@@ -1,0 +1,27 @@
+"""`TRAIN.COMPILE`: block by block, so that blocks of one shape share their code."""
+
+from __future__ import annotations
+
+from typing import Collection, ContextManager
+
+from swin import host
+from swin.model import NpuDropPath, SwinTransformer
+from swin.model.layers import Block
+
+_VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
+
+
+def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[None]:
+    """In place, so names stay as they are. `units` are those that this rank runs."""
+    import torch._dynamo
+
+    for name, block in model.named_modules():
+        if not isinstance(block, Block):
+            continue
+        is_whole = f"{name}.attn" in units and f"{name}.mlp" in units
+        if is_whole and isinstance(block.drop_path, NpuDropPath):
+            block.compile(dynamic=False)  # or the second stage's shape would make all sizes vary
+        else:  # no graph can hold a pipeline's cut, or the choice of the samples to skip
+            block.attn.compile()
+            block.mlp.compile()
+    return host.setting(torch._dynamo.config, "cache_size_limit", _VARIANTS)
