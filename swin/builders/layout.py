@@ -153,6 +153,8 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield f"PRECISION is {precision}, which the {device} cannot do; use {offered}."
     if cfg.TRAIN.COMPILE and not can.compiles:
         yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
+    if can.whole_programs and cfg.MODEL.KERNELS == "triton":
+        yield f"MODEL.KERNELS is triton, which needs a CUDA device, not the {device}; use auto."
     if can.whole_programs and cfg.MODEL.TASK == "simmim":
         yield (
             f"MODEL.TASK is simmim, but the {device}'s program takes no mask in evaluation. "
