@@ -37,7 +37,7 @@ def watch():
     pin, accumulate, sync = torch.Tensor.pin_memory, EagerBackend._accumulate, Trainer._sync_flags
 
     def pinning(tensor):
-        if tensor.dim() == 4 and tensor.any():  # images, and not the blank ones
+        if tensor.shape[1:] == (3, 16, 16) and tensor.any():  # images, and not the blank ones
             wait_until(lambda: len(steps) == len(on_main), 30)
             on_main.append(threading.current_thread() is threading.main_thread())
         return pin(tensor)

@@ -38,6 +38,10 @@ def test_the_cpu_refuses_it(project):
             module(IMAGES)
 
 
+def test_the_ipu_refuses_it(project):
+    project.train("--device", "ipu", opts=["MODEL.KERNELS", "triton"]).refused("KERNELS", "CUDA")
+
+
 @pytest.mark.parametrize(
     "name, value, words",
     [("has_triton", lambda: False, "not installed"), ("TRITON_OPERATORS", False, "torch 2.7")],
