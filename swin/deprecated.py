@@ -90,7 +90,7 @@ KEYWORDS = {
     "data.split:Split.hold_out": {"share": "fraction"},
     "model.kernels:is_native": {"path": "setting"},
     "model.kernels:is_native_matmul": {"path": "setting"},
-    "model.kernels.cpu.operations:matmul": {"brief": "bf16"},
+    "model.kernels.cpu.operations:matmul": {"brief": "rounding"},
     "model.transformer:SwinTransformer.__init__": {"path": "kernels"},
     "parallel.ranks:Ranks.__init__": {"count": "world_size", "local_count": "local_world_size"},
 }

@@ -117,7 +117,7 @@ def memory_model(cfg: CfgNode, device: str) -> MemoryModel:
         cfg.DATA.BATCH_SIZE,
         cfg.TRAIN.ACCUMULATION_STEPS,
         weight_bytes,
-        4 if precision == FLOAT else 2,
+        4 if precision.compute in ("float", "int16") else 2,
         optimizer_bytes,
         recomputes=CAPABILITIES[device].whole_programs,
         checkpointing=cfg.TRAIN.USE_CHECKPOINT,

@@ -14,11 +14,11 @@ from swin.backends.base import Backend
 from swin.checking.compare import Target, compare, relative_error
 from swin.data.batch import Batch
 from swin.devices.base import Device
-from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, MIXED_HALF, Precision
+from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Precision
 from swin.model import SwinTransformer, Unit
 
 # For one unit. Rounding alone stays several times below these.
-_TOLERANCE = {FLOAT: 1e-4, MIXED_HALF: 1e-2, HALF: 2e-2, BFLOAT16: 6e-2}
+_TOLERANCE = {FLOAT: 1e-4, INT16: 1e-2, MIXED_HALF: 1e-2, HALF: 2e-2, BFLOAT16: 6e-2}
 _WHOLE_MODEL = 5  # times that, where the errors of all units add up
 _ROWS, _LR = 3, 1e-3
 

@@ -44,7 +44,7 @@ KEYS: dict[str, Key] = {
     "SEED": Key(0, integer(0, 2**32 - 1), "Decides the first weights, the order, augmentation and drop masks."),
     "PRINT_FREQ": Key(10, _COUNT, "Log every this many updates.", FREE),
     "SAVE_FREQ": Key(1, _COUNT, "Write `last.pth` every this many epochs.", FREE),
-    "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`. Empty: what suits the device.", FREE),
+    "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`, `int16`. Empty: what suits the device.", FREE),
     "AMP_ENABLE": Key(True, flag, "False makes an empty `PRECISION` mean `[float, float]`.", FREE),
 
     "DATA.DATASET": Key("imagenet", one_of("imagenet", "imagenet22K", "fashion_mnist", "synthetic"), "`imagenet` (any labelled images), `imagenet22K`, `fashion_mnist` or `synthetic` (noise, for timing).", FREE),

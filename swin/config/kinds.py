@@ -182,7 +182,7 @@ def split(value: Any) -> str | list[int]:
 
 def precision(value: Any) -> list[str]:
     dtype = one_of(
-        "float", "bfloat16", "half",
+        "float", "bfloat16", "half", "int16",
         float32="float", fp32="float", bf16="bfloat16", float16="half", fp16="half",
     )  # fmt: skip
     pair = list_of(dtype)(value)

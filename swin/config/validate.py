@@ -126,6 +126,9 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
         yield "TRAIN.LR_SCHEDULER.MULTISTEPS", problem, ()
     if not cfg.AMP_ENABLE and cfg.PRECISION not in ([], ["float", "float"]):
         yield "AMP_ENABLE", f"is False, but PRECISION is {cfg.PRECISION}; keep one.", ()
+    if "int16" in cfg.PRECISION and (cfg.MODEL.KERNELS != "auto" or cfg.TRAIN.COMPILE):
+        problem = "is int16, which needs MODEL.KERNELS auto and TRAIN.COMPILE False."
+        yield "PRECISION", problem, ("MODEL.KERNELS", "TRAIN.COMPILE")
 
     split, devices = cfg.IPU.LAYERS_PER_IPU, cfg.IPU.IPUS
     if split == "auto" and not devices:

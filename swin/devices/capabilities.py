@@ -15,6 +15,7 @@ class Precision(NamedTuple):
 
 FLOAT = Precision("float", "float")
 BFLOAT16 = Precision("bfloat16", "float")
+INT16 = Precision("int16", "float")
 MIXED_HALF = Precision("half", "float")
 HALF = Precision("half", "half")
 
@@ -34,7 +35,7 @@ class Capabilities(NamedTuple):
 
 
 CAPABILITIES = {
-    "cpu": Capabilities(compiles=True),
+    "cpu": Capabilities(precisions=(FLOAT, BFLOAT16, MIXED_HALF, INT16), compiles=True),
     "cuda": Capabilities(prefers_masking=True, compiles=True),
     "npu": Capabilities(static_shapes=True),
     "ipu": Capabilities(

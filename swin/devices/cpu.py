@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
-from typing import Iterator
+from typing import Any, ContextManager, Iterator
 
 import torch
 
 from swin import compat, host
 from swin.devices.base import Device
-from swin.devices.capabilities import BFLOAT16, FLOAT, MIXED_HALF, Precision
+from swin.devices.capabilities import BFLOAT16, FLOAT, INT16, MIXED_HALF, Precision
 from swin.errors import counted
+from swin.model.kernels import cpu
+from swin.model.kernels.cpu.rounding import int16_products
 from swin.parallel.ranks import Ranks
 
 _NARROWEST_FOR_BFLOAT16 = 96  # below this, the casts cost a CPU more than the matmuls gain
@@ -52,7 +54,12 @@ class Cpu(Device):
     def lacks(self, precision: Precision) -> str | None:
         if precision == MIXED_HALF and not compat.CPU_HALF:
             return f"torch {torch.__version__} has no float16 on the CPU"
+        if precision == INT16 and (reason := cpu.why_unavailable()):
+            return f"that needs our compiled kernels, and {reason}"
         return None
+
+    def autocast(self, precision: Precision) -> ContextManager[Any]:
+        return int16_products() if precision == INT16 else super().autocast(precision)
 
     def emulates(self, precision: Precision) -> bool:
         return precision == MIXED_HALF or (precision == BFLOAT16 and not self.has_fast_bfloat16())

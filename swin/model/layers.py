@@ -14,6 +14,7 @@ from swin.model import kernels
 from swin.model.attention import CosineAttention, DotProductAttention
 from swin.model.basic import LayerNorm, Linear
 from swin.model.drop import Drop
+from swin.model.kernels.cpu.rounding import keeping_rounding
 
 
 class PatchEmbed(nn.Module):
@@ -106,7 +107,7 @@ class Block(nn.Module):
             return self.drop_path(branch, x, keep, add=True, owners=(layer, norm))
 
         if self.checkpointing and self.training and torch.is_grad_enabled():
-            return checkpoint(residual, x, use_reentrant=False)
+            return checkpoint(keeping_rounding(residual), x, use_reentrant=False)
         return residual(x)
 
 

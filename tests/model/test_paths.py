@@ -16,7 +16,8 @@ from swin.checking.compare import Target, compare
 from swin.model import SwinTransformer
 from swin.model.kernels import cpu
 from swin.model.kernels.cpu import library, operations
-from tests.support import ROOT, assert_equal, randomised, relative
+from swin.model.kernels.cpu.rounding import Rounding
+from tests.support import ROOT, SGD, assert_equal, distance, randomised, relative, swin
 
 needs_kernels = pytest.mark.skipif(
     "avx2" not in host.cpu_features() or not shutil.which("gcc"),
@@ -182,3 +183,53 @@ def test_training_without_a_compiler_says_so(project, tmp_path):
     command = [sys.executable, "-m", "swin", *project.command("--max-steps", 1)]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "with torch operations only (" in done.stdout, done.stderr
+
+
+def in_int16(a, b):
+    return operations.matmul(a, b, torch.empty(len(a), b.shape[1]), Rounding.INT16)
+
+
+@needs_kernels
+def test_int16_products_of_any_shape_scale_and_thread_count(instruction_set):
+    rng, threads = random.Random(0), torch.get_num_threads()
+    torch.manual_seed(0)
+    for _ in range(40):
+        rows, columns, depth = (rng.choice([1, 2, 7, 48, 65, 400, 1100]) for _ in range(3))
+        a = torch.randn(rows, depth) if rng.random() < 0.5 else torch.randn(depth, rows).t()
+        b = torch.randn(depth, columns) if rng.random() < 0.5 else torch.randn(columns, depth).t()
+        a *= 10 ** (4 * torch.randn(rows, 1)).clamp(-9, 9)
+        b *= 10 ** (4 * torch.randn(columns)).clamp(-9, 9)
+        found, unit = in_int16(a, b), a.abs().amax(1, keepdim=True) * b.abs().amax(0) / 2047
+        assert ((found - a.double() @ b.double()).abs() < 1.5 * depth**0.5 * unit).all()
+        torch.set_num_threads(3)
+        again = in_int16(a, b)
+        torch.set_num_threads(threads)
+        assert torch.equal(again, found)
+
+
+@needs_kernels
+def test_int16_neither_overflows_nor_hides_what_is_not_finite(instruction_set):
+    full = torch.ones(20, 4096)
+    torch.testing.assert_close(in_int16(full, -full.t()), torch.full((20, 20), -4096.0))
+    assert not in_int16(0 * full, full.t()).any()
+    for value in (torch.nan, torch.inf, -torch.inf):
+        for a in (torch.randn(20, 700), torch.randn(700, 20).t()):
+            a[3, 600] = value
+            for found in (
+                in_int16(a, torch.zeros(700, 5)),
+                in_int16(torch.zeros(5, 700), a.t()).t(),
+            ):
+                assert (~found.isfinite()).sum(1).tolist() == [5 * (n == 3) for n in range(20)]
+
+
+@needs_kernels
+def test_an_int16_run_is_near_float32_and_repeats_when_resumed_or_recomputed(project):
+    opts = [*SGD, "PRECISION", "int16"]
+    project.train(opts=SGD, tag="float").ok()
+    project.train(opts=opts, tag="whole").ok()
+    assert 0 < distance(*(project.checkpoint(tag)["model"] for tag in ("whole", "float"))) < 1e-3
+    project.train("--max-steps", 3, "--use-checkpoint", opts=opts).ok()
+    project.train(opts=opts).ok()
+    project.assert_same_run("default", "whole")
+    assert swin("check", "--cfg", project.cfg, "--json", "--opts", *opts).json()["passed"]
+    project.train(opts=[*opts, "MODEL.KERNELS", "torch"]).refused("PRECISION", "MODEL.KERNELS auto")

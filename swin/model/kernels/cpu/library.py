@@ -34,7 +34,7 @@ def _instruction_flags() -> list[str]:
     wide = {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
     sets = {"avx2", "fma"}
     if wide <= host.cpu_features():
-        sets |= wide | (host.cpu_features() & {"avx512_bf16"})
+        sets |= wide | (host.cpu_features() & {"avx512_bf16", "avx512_vnni"})
     return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
 
 

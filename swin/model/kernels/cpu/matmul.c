@@ -1,6 +1,8 @@
-/* Matrix products for AMD's CPUs, on which MKL is slower.
-   Inputs and results are float32. With `bf16` set, the inputs are rounded to bfloat16 as they are
-   packed, two steps of the depth to a word, and the sums stay in float32.
+/* Matrix products. Inputs and results are float32, and the inputs may be rounded as they are
+   packed, two steps of the depth to a word:
+   - BF16 sums in float32.
+   - INT16 scales each row of a and each column of b, within one block of the depth, to whole
+     numbers up to LARGEST. The block's sum is exact in 32 bits.
    Each result is summed in the order of the depth, whatever the threads and the other rows. */
 #include <pthread.h>
 #include <sched.h>
@@ -21,9 +23,14 @@
 #define BLOCK_WORDS 256 /* of the depth */
 #define BLOCK_ROWS 48
 #define BLOCK_COLUMNS 384
+#define MOST_ACROSS 64                /* of BLOCK_ROWS and a panel's columns */
 #define LINE 16                       /* floats in a cache line */
 #define BETWEEN_FETCHES (256 / LANES) /* words */
 #define A_STRIDE (BLOCK_WORDS + LANES)
+
+enum { FLOAT, BF16, INT16 };
+#define STEPS(type) ((type) == FLOAT ? 1 : 2) /* of the depth, in a word */
+#define LARGEST 2047                          /* 2 * BLOCK_WORDS * LARGEST^2 < 2^31 */
 
 /* Element (i, k) is at data[i * across + k * along], and one of the two strides is 1. */
 typedef struct {
@@ -47,33 +54,80 @@ INLINE vec rounded_across(vec first, vec second) {
 }
 
 INLINE vec add_rounded(vec sum, vec x, vec y) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y); }
-#else /* `bf16` is never set */
+#else /* BF16 is never asked for */
 #define rounded_along(first, second) (__builtin_trap(), first)
 #define rounded_across rounded_along
 #define add_rounded(sum, x, y) (__builtin_trap(), sum)
 #endif
 
+INLINE ivec whole(vec x) { return (ivec)WIDE(cvtps_epi32)(x); }
+
+INLINE vec whole_along(vec first, vec second) {
+    /* Packing works within each 128 bits. */
+#define UNPACKED(lane, half) ((lane) % (half) / 2 * 4 + (lane) / (half) * 2 + (lane) % 2)
+    vec words = (vec)WIDE(packs_epi32)((integers)whole(first), (integers)whole(second));
+    return SHUFFLE(words, words, UNPACKED, LANES / 2);
+}
+
+INLINE vec whole_across(vec first, vec second) {
+    return (vec)(((uvec)whole(first) & 0xFFFF) | (uvec)whole(second) << 16);
+}
+
+/* Compared as integers, so that NaN is the largest. */
+INLINE vec larger_size(vec size, vec x) {
+    return (vec)WIDE(max_epi32)((integers)size, (integers)((ivec)x & 0x7FFFFFFF));
+}
+
+/* What one unit of INT16 stands for in each of `count` rows. It is not finite if a value is not. */
+static void find_scales(Operand x, long count, long depth, float *scales) {
+    const vec least = splat(1e-30f); /* so that its inverse is finite */
+    for (long i = 0; i < count; i += LANES) AT(scales + i) = least;
+    for (long k = 0; x.along != 1 && k < depth; k++)
+        for (long i = 0; i < count; i += LANES)
+            AT(scales + i) = larger_size(AT(scales + i), load_some(x.data + k * x.along + i, count - i));
+    for (long i = 0; x.along == 1 && i < count; i++) {
+        const long width = depth;
+        vec size = least;
+        FOR_EACH_VECTOR(size = larger_size(size, READ(x.data + i * x.across));)
+#define TAKE_LARGER_SIZE(bit) size = larger_size(size, SHUFFLE(size, size, PARTNER, bit));
+        EACH_BIT(TAKE_LARGER_SIZE)
+        scales[i] = size[0];
+    }
+    for (long i = 0; i < count; i += LANES) AT(scales + i) *= 1.0f / LARGEST;
+}
+
 /* A vector of words that follow one another in the depth, of which `left` steps remain. */
-INLINE vec words_along(const int bf16, const float *from, long left) {
+INLINE vec words_along(const int type, const float *from, long left, float factor) {
     vec first = load_some(from, left);
-    return bf16 ? rounded_along(first, load_some(from + LANES, left - LANES)) : first;
+    if (type == FLOAT) return first;
+    vec second = load_some(from + LANES, left - LANES);
+    return type == BF16 ? rounded_along(first, second) : whole_along(first * factor, second * factor);
 }
 
 /* One word of the depth for each of `count` neighbours. */
-INLINE vec words_across(const int bf16, const float *from, long along, long count, long left) {
+INLINE vec words_across(const int type, const float *from, long along, long count, long left, vec factors) {
     vec first = load_some(from, count);
-    return bf16 ? rounded_across(first, load_some(from + along, left > 1 ? count : 0)) : first;
+    if (type == FLOAT) return first;
+    vec second = load_some(from + along, left > 1 ? count : 0);
+    return type == BF16 ? rounded_across(first, second) : whole_across(first * factors, second * factors);
 }
 
 /* to[word][vectors * LANES], padded with zeros. */
-INLINE void pack_across(const int bf16, Operand x, long count, long depth, long vectors, float *to) {
-    const long steps = 1 + bf16, width = vectors * LANES;
+INLINE void pack_across(const int type, Operand x, long count, long depth, long vectors, float *to,
+                        float *scales) {
+    const long steps = STEPS(type), width = vectors * LANES;
+    float factors[MOST_ACROSS] = {0};
+    if (type == INT16) {
+        find_scales(x, count, depth, scales);
+        for (long i = 0; i < count; i += LANES) AT(factors + i) = 1.0f / AT(scales + i);
+    }
     if (x.across == 1) {
         for (long k = 0; k < depth; k += steps, to += width)
             for (long i = 0; i < width; i += LANES) {
-                __builtin_prefetch(x.data + (k + 8) * x.along + i);
-                if (bf16) __builtin_prefetch(x.data + (k + 9) * x.along + i);
-                AT(to + i) = words_across(bf16, x.data + k * x.along + i, x.along, count - i, depth - k);
+                const float *from = x.data + k * x.along + i;
+                __builtin_prefetch(from + 8 * x.along);
+                if (steps > 1) __builtin_prefetch(from + 9 * x.along);
+                AT(to + i) = words_across(type, from, x.along, count - i, depth - k, AT(factors + i));
             }
         return;
     }
@@ -83,20 +137,23 @@ INLINE void pack_across(const int bf16, Operand x, long count, long depth, long 
             UNROLL for (long j = 0; j < LANES; j++) {
                 const float *from = x.data + (i + j) * x.across + k;
                 __builtin_prefetch(from + LANES * x.across);
-                if (bf16) __builtin_prefetch(from + LANES * x.across + LANES);
-                block[j] = words_along(bf16, from, i + j < count ? depth - k : 0);
+                if (steps > 1) __builtin_prefetch(from + LANES * x.across + LANES);
+                block[j] = words_along(type, from, i + j < count ? depth - k : 0, factors[i + j]);
             }
             transpose_block((float *)block, LANES, to + k / steps * width + i, width);
         }
 }
 
 /* to[row][A_STRIDE] */
-INLINE void pack_along(const int bf16, Operand x, long count, long depth, float *to) {
-    const long steps = 1 + bf16;
-    for (long i = 0; i < ROUND_UP(count, TILE_ROWS); i++)
+INLINE void pack_along(const int type, Operand x, long count, long depth, float *to, float *scales) {
+    const long steps = STEPS(type);
+    if (type == INT16) find_scales(x, count, depth, scales);
+    for (long i = 0; i < ROUND_UP(count, TILE_ROWS); i++) {
+        const float factor = type == INT16 && i < count ? 1.0f / scales[i] : 0;
         for (long k = 0; k < depth; k += steps * LANES)
             AT(to + i * A_STRIDE + k / steps) =
-                words_along(bf16, x.data + i * x.across + k, i < count ? depth - k : 0);
+                words_along(type, x.data + i * x.across + k, i < count ? depth - k : 0, factor);
+    }
 }
 
 /* Given an intrinsic, GCC moves the sums from register to register. */
@@ -105,24 +162,37 @@ INLINE vec add_product(vec sum, vec x, vec y) {
     return sum;
 }
 
-INLINE void add_word(const int bf16, const int vectors, vec sum[TILE_ROWS][PANEL], const float *a,
+INLINE vec add_whole(vec sum, vec x, const vec *y, const int is_last) {
+#ifdef __AVX512VNNI__
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(*y));
+#else
+    vec product; /* it takes the register that the last vector of b would have */
+    if (is_last) __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(x), "m"(*y));
+    else __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(x), "v"(*y));
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(product));
+#endif
+    return sum;
+}
+
+INLINE void add_word(const int type, const int vectors, vec sum[TILE_ROWS][PANEL], const float *a,
                      long a_row, const float *b) {
-    vec y[PANEL];
-    UNROLL for (int j = 0; j < vectors; j++) y[j] = AT(b + j * LANES);
+    const vec *y = (const vec *)b;
     UNROLL for (int i = 0; i < TILE_ROWS; i++) {
         vec x = splat(a[i * a_row]);
         UNROLL for (int j = 0; j < vectors; j++)
-            sum[i][j] = bf16 ? add_rounded(sum[i][j], x, y[j]) : add_product(sum[i][j], x, y[j]);
+            sum[i][j] = type == INT16  ? add_whole(sum[i][j], x, y + j, j == PANEL - 1)
+                        : type == BF16 ? add_rounded(sum[i][j], x, y[j])
+                                       : add_product(sum[i][j], x, y[j]);
     }
 }
 
 typedef struct {
-    const float *a, *b, *bias;
+    const float *a, *b, *a_scales, *b_scales, *bias;
     float *out;
     long words, rows, columns, stride, adds;
 } Tile;
 
-INLINE void tile(const int bf16, const int vectors, const long a_row, const long a_word,
+INLINE void tile(const int type, const int vectors, const long a_row, const long a_word,
                  const Tile *t, Ahead *ahead) {
     vec sum[TILE_ROWS][PANEL];
     UNROLL for (int i = 0; i < TILE_ROWS; i++)
@@ -141,9 +211,9 @@ INLINE void tile(const int bf16, const int vectors, const long a_row, const long
         const long end = MIN(done + BETWEEN_FETCHES, t->words);
         for (; done + 4 <= end; done += 4, a += 4 * a_word, b += 4 * vectors * LANES)
             UNROLL for (int w = 0; w < 4; w++)
-                add_word(bf16, vectors, sum, a + w * a_word, a_row, b + w * vectors * LANES);
+                add_word(type, vectors, sum, a + w * a_word, a_row, b + w * vectors * LANES);
         for (; done < end; done++, a += a_word, b += vectors * LANES)
-            add_word(bf16, vectors, sum, a, a_row, b);
+            add_word(type, vectors, sum, a, a_row, b);
     }
     UNROLL for (int j = 0; j < vectors; j++) {
         const long count = t->columns - j * LANES;
@@ -152,22 +222,25 @@ INLINE void tile(const int bf16, const int vectors, const long a_row, const long
             if (i < t->rows) {
                 float *out = t->out + i * t->stride + j * LANES;
                 vec before = t->adds ? load_some(out, count) : bias;
-                store_some(out, count, sum[i][j] + before);
+                vec found = sum[i][j];
+                if (type == INT16)
+                    found = __builtin_convertvector((ivec)found, vec) * t->a_scales[i] * AT(t->b_scales + j * LANES);
+                store_some(out, count, found + before);
             }
     }
 }
 
-#define TILE_OF(name, bf16, a_row, a_word)                                        \
-    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) {          \
-        if (t->columns > 3 * LANES) tile(bf16, PANEL, a_row, a_word, t, a);       \
-        else if (t->columns > 2 * LANES) tile(bf16, 3, a_row, a_word, t, a);      \
-        else if (t->columns > LANES) tile(bf16, 2, a_row, a_word, t, a);          \
-        else tile(bf16, 1, a_row, a_word, t, a);                                  \
+#define TILE_OF(name, type, a_row, a_word)                                   \
+    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) {    \
+        if (t->columns > 3 * LANES) tile(type, PANEL, a_row, a_word, t, a);  \
+        else if (t->columns > 2 * LANES) tile(type, 3, a_row, a_word, t, a); \
+        else if (t->columns > LANES) tile(type, 2, a_row, a_word, t, a);     \
+        else tile(type, 1, a_row, a_word, t, a);                             \
     }
-TILE_OF(tile_along, 0, A_STRIDE, 1)
-TILE_OF(tile_across, 0, 1, BLOCK_ROWS)
-TILE_OF(bf16_tile_along, 1, A_STRIDE, 1)
-TILE_OF(bf16_tile_across, 1, 1, BLOCK_ROWS)
+#define TILES_OF(type) TILE_OF(type##_along, type, A_STRIDE, 1) TILE_OF(type##_across, type, 1, BLOCK_ROWS)
+TILES_OF(FLOAT) TILES_OF(BF16) TILES_OF(INT16)
+static void (*const tiles[][2])(const Tile *, Ahead *) = {
+    {FLOAT_across, FLOAT_along}, {BF16_across, BF16_along}, {INT16_across, INT16_along}};
 
 INLINE Operand from(Operand x, long i, long k) {
     return (Operand){x.data + i * x.across + k * x.along, x.across, x.along};
@@ -188,8 +261,9 @@ typedef struct {
     atomic_long *next_ticket, *depth_done; /* the latter for each block of rows */
 } Rectangle;
 
-INLINE void take_tickets(const int bf16, const Rectangle r, float *packed_a, float *packed_b) {
-    const long steps = 1 + bf16, deep = even_part(r.depth, steps * BLOCK_WORDS, steps * LANES);
+INLINE void take_tickets(const int type, const Rectangle r, float *packed_a, float *packed_b) {
+    float a_scales[MOST_ACROSS], b_scales[BLOCK_COLUMNS + MOST_ACROSS];
+    const long steps = STEPS(type), deep = even_part(r.depth, steps * BLOCK_WORDS, steps * LANES);
     const long panel = even_part(r.columns, PANEL * LANES, LANES), along = r.a.along == 1;
     const long blocks = CEIL_DIV(r.rows, BLOCK_ROWS), tickets = blocks * CEIL_DIV(r.depth, deep);
     for (long ticket, packed = -1; (ticket = (*r.next_ticket)++) < tickets;) {
@@ -197,22 +271,22 @@ INLINE void take_tickets(const int bf16, const Rectangle r, float *packed_a, flo
         const long top = ticket % blocks * BLOCK_ROWS, high = MIN(BLOCK_ROWS, r.rows - top);
         for (long j = 0; packed != k && j < r.columns; j += panel) {
             const long count = MIN(panel, r.columns - j);
-            pack_across(bf16, from(r.b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS);
+            pack_across(type, from(r.b, j, k), count, now, CEIL_DIV(count, LANES), packed_b + j * BLOCK_WORDS,
+                        b_scales + j);
         }
         packed = k;
-        if (along) pack_along(bf16, from(r.a, top, k), high, now, packed_a);
-        else pack_across(bf16, from(r.a, top, k), high, now, BLOCK_ROWS / LANES, packed_a);
+        if (along) pack_along(type, from(r.a, top, k), high, now, packed_a, a_scales);
+        else pack_across(type, from(r.a, top, k), high, now, BLOCK_ROWS / LANES, packed_a, a_scales);
         const float *next = (top + high == r.rows ? from(r.a, 0, k + now) : from(r.a, top + high, k)).data;
         Ahead ahead = along ? (Ahead){next, r.a.across, BLOCK_ROWS, now, 0}
                             : (Ahead){next, r.a.along, now, BLOCK_ROWS, 0};
 
         while (r.depth_done[ticket % blocks] != k) sched_yield(); /* keeps the order of the sums */
         for (long i = 0, j = 0; i < high && j < r.columns;) {
-            Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS,
+            Tile t = {packed_a + i * (along ? A_STRIDE : 1), packed_b + j * BLOCK_WORDS, a_scales + i, b_scales + j,
                       r.bias ? r.bias + j : NULL, r.out + (top + i) * r.stride + j,
                       CEIL_DIV(now, steps), high - i, MIN(panel, r.columns - j), r.stride, r.adds || k};
-            if (bf16) (along ? bf16_tile_along : bf16_tile_across)(&t, &ahead);
-            else (along ? tile_along : tile_across)(&t, &ahead);
+            tiles[type][along](&t, &ahead);
             if (PANEL_FITS_L1 && (i += TILE_ROWS) >= high) i = 0, j += panel;
             if (!PANEL_FITS_L1 && (j += panel) >= r.columns) j = 0, i += TILE_ROWS;
         }
@@ -233,7 +307,7 @@ static float *workspace(long floats) {
 
 /* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or
    else plus bias[columns] if there is one. Returns 1 when memory runs out. */
-int matmul(long threads, long bf16, long rows, long columns, long depth, const float *a_data,
+int matmul(long threads, long type, long rows, long columns, long depth, const float *a_data,
             long a_row, long a_step, const float *b_data, long b_step, long b_column,
             const float *bias, long adds, float *out) {
     const Operand a = {a_data, a_row, a_step}, b = {b_data, b_column, b_step};
@@ -263,8 +337,9 @@ int matmul(long threads, long bf16, long rows, long columns, long depth, const f
             const Rectangle r = {from(a, i, 0), from(b, j, 0), MIN(high, rows - i), MIN(wide, columns - j),
                                  depth, adds, columns, bias ? bias + j : NULL, out + i * columns + j,
                                  counter, counter + 1};
-            if (bf16) take_tickets(1, r, memory, memory + a_size);
-            else take_tickets(0, r, memory, memory + a_size);
+            if (type == INT16) take_tickets(INT16, r, memory, memory + a_size);
+            else if (type == BF16) take_tickets(BF16, r, memory, memory + a_size);
+            else take_tickets(FLOAT, r, memory, memory + a_size);
         }
     }
     free(counters);

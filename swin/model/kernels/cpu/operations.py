@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin import compat
 from swin.model.kernels.cpu.library import (
     call,
     has_own_matmul,
     lanes,
 )
+from swin.model.kernels.cpu.rounding import Rounding, current_rounding
 from swin.model.kernels.second_order import needs_plain, plain_gradients
 from swin.model.windows import attend_in_place
 
@@ -43,7 +43,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not has_own_matmul():
+    if not _is_ours(current_rounding()):
         return F.linear(x, weight, bias)
     _expect(weight, len(weight), x.shape[-1])
     if bias is not None:
@@ -144,18 +144,27 @@ class _LayerNorm(torch.autograd.Function):
         return (grad_x, *sums.sum(0), None)
 
 
+def _is_ours(rounding: Rounding) -> bool:
+    return rounding == Rounding.INT16 or has_own_matmul()
+
+
 def matmul(
-    a: Tensor, b: Tensor, out: Tensor, bf16: bool, bias: Tensor | None = None, adds: bool = False
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    rounding: Rounding,
+    bias: Tensor | None = None,
+    adds: bool = False,
 ) -> Tensor:
-    """out = a @ b, plus a bias or plus itself. `bf16` rounds a and b to bfloat16."""
-    if not has_own_matmul():
+    """out = a @ b, plus a bias or plus itself."""
+    if not _is_ours(rounding):
         if adds:
             return out.addmm_(a, b)
         return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
     a, b = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (a, b))
     bias = None if bias is None else bias.contiguous()
     sizes = (*out.shape, len(b))
-    call("matmul", bf16, *sizes, a, *a.stride(), b, *b.stride(), bias, adds, out)
+    call("matmul", rounding, *sizes, a, *a.stride(), b, *b.stride(), bias, adds, out)
     return out
 
 
@@ -166,10 +175,10 @@ def _rows(x: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.bf16 = compat.cpu_autocast_dtype() is not None
+        ctx.rounding = current_rounding()
         _save(ctx, x, weight)
         out = x.new_empty(*x.shape[:-1], len(weight))
-        matmul(_rows(x), weight.t(), _rows(out), ctx.bf16, bias)
+        matmul(_rows(x), weight.t(), _rows(out), ctx.rounding, bias)
         return out
 
     @staticmethod
@@ -182,9 +191,9 @@ class _Linear(torch.autograd.Function):
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_x = torch.empty_like(x)
-            matmul(grad, weight, _rows(grad_x), ctx.bf16)
+            matmul(grad, weight, _rows(grad_x), ctx.rounding)
         if ctx.needs_input_grad[1]:
-            grad_weight = matmul(grad.t(), _rows(x), x.new_empty(weight.shape), ctx.bf16)
+            grad_weight = matmul(grad.t(), _rows(x), x.new_empty(weight.shape), ctx.rounding)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
 
 
@@ -203,7 +212,7 @@ class _Mlp(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, recording: bool
     ) -> Tensor:
-        ctx.bf16 = bf16 = compat.cpu_autocast_dtype() is not None
+        ctx.rounding = rounding = current_rounding()
         out = x.new_empty(*x.shape[:-1], len(w2))
         rows, out_rows = _rows(x), _rows(out)
         runs = _runs(len(rows), len(w1))
@@ -212,9 +221,9 @@ class _Mlp(torch.autograd.Function):
         buffer = x.new_empty(runs[0].stop, len(w1))
         for run in runs:
             active = buffer[: run.stop - run.start]
-            before = matmul(rows[run], w1.t(), hidden[run] if stores else active, bf16)
+            before = matmul(rows[run], w1.t(), hidden[run] if stores else active, rounding)
             call("gelu", _SLOTS, *active.shape, before, b1, active)
-            matmul(active, w2.t(), out_rows[run], bf16, b2)
+            matmul(active, w2.t(), out_rows[run], rounding, b2)
         _save(ctx, x, hidden, w1, b1, w2, b2)
         return out
 
@@ -225,14 +234,19 @@ class _Mlp(torch.autograd.Function):
         if plain:
             return (*plain_gradients(_plain_mlp, [x, w1, b1, w2, b2], grad), None)
         grad_x, grad_w1, grad_w2 = (t.new_empty(t.shape) for t in (x, w1, w2))
-        rows, grad, grad_rows, bf16 = _rows(x), _rows(grad.contiguous()), _rows(grad_x), ctx.bf16
+        rows, grad, grad_rows, rounding = (
+            _rows(x),
+            _rows(grad.contiguous()),
+            _rows(grad_x),
+            ctx.rounding,
+        )
         runs = _runs(len(rows), len(w1))
         buffers, grad_b1 = x.new_empty(2, runs[0].stop, len(w1)), x.new_zeros(_SLOTS, len(w1))
         for run in runs:
             active, inner = buffers[:, : run.stop - run.start]
-            matmul(grad[run], w2, inner, bf16)
+            matmul(grad[run], w2, inner, rounding)
             call("gelu_backward", _SLOTS, *inner.shape, hidden[run], b1, active, inner, grad_b1)
-            matmul(grad[run].t(), active, grad_w2, bf16, adds=run.start > 0)
-            matmul(inner.t(), rows[run], grad_w1, bf16, adds=run.start > 0)
-            matmul(inner, w1, grad_rows[run], bf16)
+            matmul(grad[run].t(), active, grad_w2, rounding, adds=run.start > 0)
+            matmul(inner.t(), rows[run], grad_w1, rounding, adds=run.start > 0)
+            matmul(inner, w1, grad_rows[run], rounding)
         return grad_x, grad_w1, grad_b1.sum(0), grad_w2, grad.sum(0), None

@@ -18,10 +18,12 @@
 #define LANES 16
 #define EACH_LANE(f, n) EIGHT(f, n, 0), EIGHT(f, n, 8)
 #define WIDE(name) _mm512_##name
+typedef __m512i integers;
 #else
 #define LANES 8
 #define EACH_LANE(f, n) EIGHT(f, n, 0)
 #define WIDE(name) _mm256_##name
+typedef __m256i integers;
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
