@@ -117,13 +117,15 @@ def export(
     cfg: Config | None = None,
     opts: Opts = (),
     overwrite: bool = False,
+    int8: bool = False,
 ) -> None:
-    """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`."""
+    """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`, which `int8` quantises."""
     with _call():
         from swin.builders.trained import open_trained
         from swin.runs.export import export
 
-        export(open_trained(checkpoint, cfg, opts), format, Path(out).expanduser(), overwrite)
+        trained = open_trained(checkpoint, cfg, opts)
+        export(trained, format, Path(out).expanduser(), overwrite, int8)
 
 
 def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()) -> Predictor:

@@ -168,6 +168,8 @@ def _parser() -> _Parser:
         "--format", required=True, choices=("official", "timm", "torchvision", "hf", "onnx")
     )
     export.add_argument("--out", required=True, metavar="PATH", help="a file; for hf, a folder")
+    export.add_argument("--int8", action="store_true", help="quantise the onnx format's products")
+    export.key("--data-path", "DATA.DATA_PATH", "DIR", "images on which --int8 is compared")
 
     data = command("data", "Show what training would read, without training.")
     data.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")

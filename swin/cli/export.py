@@ -15,5 +15,6 @@ def run(args: argparse.Namespace) -> int:
         cfg=args.cfg,
         opts=args.opts,
         overwrite=args.overwrite,
+        int8=args.int8,
     )
     return 0

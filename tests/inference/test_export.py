@@ -2,6 +2,7 @@ import dataclasses
 import json
 import random
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -173,3 +174,16 @@ def test_what_an_export_loses_is_said(project, tmp_path):
     scoring = ["eval", "--cfg", project.cfg, "--data-path", project.data, "--checkpoint"]
     assert "names no classes" in swin(*scoring, bare).ok().err
     swin(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
+
+
+def test_int8_reports_the_agreement_that_its_file_has(best, images, tmp_path):
+    flags = ["--checkpoint", best, "--int8", "--out", tmp_path / "small.onnx"]
+    swin("export", *flags, "--format", "timm").refused("--int8", "onnx")
+    out = swin("export", *flags, "--format", "onnx").ok().out
+    session, model = onnxruntime.InferenceSession(tmp_path / "small.onnx"), package.load_model(best)
+    pixels = torch.stack([model.transform(Image.open(path)) for path in images.glob("val/*/*")])
+    found = np.concatenate([session.run(None, {"images": x[None].numpy()})[0] for x in pixels])
+    expected = model(pixels).detach().numpy()
+    assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.05
+    assert f"answer for {np.mean(found.argmax(1) == expected.argmax(1)):.1%}" in out
+    assert "On 101 images" in out and "classes" in session.get_modelmeta().custom_metadata_map
