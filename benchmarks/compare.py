@@ -1,8 +1,10 @@
-"""Us beside timm, torchvision and transformers: training, inference, memory and the loader."""
+"""Us beside timm at its fastest, and other peers: training, inference, memory and the loader."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -15,26 +17,39 @@ from swin.architecture.units import describe_units
 from swin.config.read import architecture
 from swin.data.folders import images_under
 
-PARTS = ("train", "train_b", "memory", "infer", "load")
-PEERS = ["timm", "torchvision", "transformers"]
-SKIPPING = ["swin", "swin, computing dropped samples"]
+PARTS = ("train", "train_b", "memory", "infer_1", "infer", "load")
+OTHERS = [
+    *("torchvision", "transformers"),
+    *("swin, computing dropped samples", "swin, no C compiler"),
+]
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def forward_gflop(model: str) -> float:
     return sum(unit.flops for unit in describe_units(architecture(load_config(model)))) / 1e9
 
 
-def model_cases() -> dict[str, Case]:
-    bf16 = ["swin, default precision", "timm, bfloat16"] if host.has_native_bfloat16() else []
-    everyone = [*PEERS, "timm, compiled", *SKIPPING, "swin, no C compiler", *bf16]
-    inferring = [*PEERS, "swin", "swin, no C compiler", *bf16]
+def model_cases(others: list[str]) -> dict[str, Case]:
+    """timm runs in each way that could be its fastest."""
+    sides = ["timm", "timm, compiled", "swin", "swin, int16", *others]
+    if host.has_native_bfloat16():
+        sides += ["timm, bfloat16", "timm, bfloat16, compiled", "swin, default precision"]
+    inferring = [side for side in sides if "dropped" not in side]
+    inferring += ["ONNX Runtime", "ONNX Runtime, int8"]
+    if importlib.util.find_spec("openvino"):
+        inferring.append("OpenVINO")
+    else:
+        print("OpenVINO is left out, as it is not installed.", file=sys.stderr)
     return {
-        "train": Case("Training, Swin-T, batch 16, drop 0.2", "train", everyone, 3, "swin_t", 16),
-        "train_b": Case(
-            "Training, Swin-B, batch 8, drop 0.5", "train", ["timm", *SKIPPING], 3, "swin_b", 8
-        ),
+        "train": Case("Training, Swin-T, batch 16, drop 0.2", "train", sides, 3, "swin_t", 16),
+        "train_b": Case("Training, Swin-B, batch 8, drop 0.5", "train", sides, 3, "swin_b", 8),
         "memory": Case("Training, Swin-T, batch 160", "train", ["swin"], 1, "swin_t", 160),
-        "infer": Case("Inference, Swin-T, batch 32", "infer", inferring, 2, "swin_t", 32),
+        "infer_1": Case("Inference, Swin-T, batch 1", "infer", inferring, 40, "swin_t", 1),
+        "infer": Case("Inference, Swin-T, batch 16", "infer", inferring, 4, "swin_t", 16),
     }
 
 
@@ -67,8 +82,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--photos", type=Path, help="a folder of 24 JPEGs or more, for the loader")
+    parser.add_argument("--all", action="store_true", help=f"add: {'; '.join(OTHERS)}")
+    parser.add_argument("--avx2", action="store_true", help="hold torch and our kernels to AVX2")
     args = parser.parse_args()
-    if cases := [case for name, case in model_cases().items() if name in args.only]:
+    os.environ.update(AVX2_ONLY if args.avx2 else {})
+    known = model_cases(OTHERS if args.all else [])
+    if cases := [case for name, case in known.items() if name in args.only]:
         rates = run(Case("A large float32 product", "multiply", ["torch", "swin"], 20), args.rounds)
         for case in cases:
             gflop = forward_gflop(case.model) * (3 if case.task == "train" else 1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +15,16 @@ from typing import NamedTuple, Sequence
 class Case(NamedTuple):
     title: str
     task: str
-    sides: Sequence[str]  # the first is the one that the others are divided by
+    sides: Sequence[str]  # all are divided by the fastest of timm's, or else by the first
     repeats: int
     model: str = ""
     batch: int = 0
     photos: str = ""
+
+
+def cpu_name() -> str:
+    name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name}, held to AVX2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else name
 
 
 def measure(case: Case, side: str, seed: int) -> dict[str, float]:
@@ -39,10 +46,11 @@ def run(
             results[side].append(measure(case, side, number))
     rates = {side: median(r["rate"] for r in results[side]) for side in results}
 
-    unit, first = "GFLOP/s" if case.task == "multiply" else "images/s", case.sides[0]
-    print(
-        f"\n### {case.title}\n\n| | {unit} | x {first} (range) | peak MB | share of product rate |"
-    )
+    unit = "GFLOP/s" if case.task == "multiply" else "images/s"
+    timms = [side for side in case.sides if side.startswith("timm")]
+    first = max(timms or case.sides[:1], key=rates.__getitem__)
+    print(f"\n### {case.title}, on {cpu_name()}\n")
+    print(f"| | {unit} | x {first} (range) | peak MB | share of product rate |")
     print("|---|--:|--:|--:|--:|")
     for side, own in results.items():
         ratios = [a["rate"] / b["rate"] for a, b in zip(own, results[first])]

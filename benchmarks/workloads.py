@@ -17,6 +17,7 @@ import torch
 OURS = {
     "swin": ["PRECISION", "float"],
     "swin, default precision": [],
+    "swin, int16": ["PRECISION", "int16"],
     "swin, computing dropped samples": ["PRECISION", "float", "MODEL.DROP.TYPE", "npu_drop_path"],
     "swin, no C compiler": ["PRECISION", "float", "MODEL.KERNELS", "torch"],
 }
@@ -60,11 +61,11 @@ def peer(side: str, name: str) -> Any:
     import timm
 
     model = timm.create_model(timm_name, drop_path_rate=drop)
-    return torch.compile(model) if side == "timm, compiled" else model
+    return torch.compile(model) if side.endswith("compiled") else model
 
 
 def logits_of(model: Any, images: torch.Tensor, side: str) -> torch.Tensor:
-    with torch.autocast("cpu", torch.bfloat16, enabled=side == "timm, bfloat16"):
+    with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in side):
         out = model(images)
     return getattr(out, "logits", out)
 
@@ -107,7 +108,38 @@ def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> f
     return args.repeats / sum(1 / json.loads(line)["images_per_s"] for line in timed)
 
 
+def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
+    """On our export, in float32 unless the graph is quantised, with torch's number of threads."""
+    import swin
+    from swin.builders.pixels import build_preprocessing
+    from swin.inference.export_onnx import onnx_graph
+    from swin.inference.quantize import quantized
+
+    cfg, threads = swin.load_config(args.model), torch.get_num_threads()
+    content = onnx_graph(swin.build_model(cfg).eval(), [], build_preprocessing(cfg), {})
+    if args.side == "OpenVINO":
+        from openvino import Core
+
+        core, options = (
+            Core(),
+            {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads},
+        )
+        model = core.read_model(content)
+        model.reshape([args.batch, 3, 224, 224])
+        return core.compile_model(model, "CPU", options)
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    graph = quantized(content) if args.side.endswith("int8") else content
+    session = onnxruntime.InferenceSession(graph, settings)
+    return lambda images: session.run(None, {"images": images})
+
+
 def infer(args: argparse.Namespace) -> float:
+    if args.side.startswith(("ONNX Runtime", "OpenVINO")):
+        run, array = _runtime(args), torch.randn(args.batch, 3, 224, 224).numpy()
+        return per_second(lambda: run(array), args.batch, args.repeats)
     if args.side not in OURS:
         model, images = peer(args.side, args.model).eval(), torch.randn(args.batch, 3, 224, 224)
         with torch.inference_mode():
