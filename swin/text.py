@@ -12,9 +12,9 @@ import charset_normalizer
 
 from swin.errors import InputError
 
-# Among all code pages, a few class names are too little to go by: `niño` comes back as `nińo`.
-_NARROW = ["cp1252", "utf_16"]
-_WIDE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# In order of preference. Among all code pages, a few class names are too little to go by: `niño`
+# comes back as `nińo`.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -26,11 +26,9 @@ def _detected(file: IO[bytes]) -> str:
         sample += word
     sample += word
     file.seek(0)
-    is_wide = b"\0" in sample
-    if not is_wide and sample.decode(errors="ignore").encode() == sample:
-        return "utf-8"  # the detector takes many short UTF-8 files for Windows-1252
-    found = charset_normalizer.from_bytes(sample, cp_isolation=_WIDE if is_wide else _NARROW).best()
-    return found.encoding if found else ""
+    fitting = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
+    names = [match.encoding for match in fitting if "\0" not in str(match)]
+    return next((name for name in _ENCODINGS if name in names), "")
 
 
 @contextlib.contextmanager

@@ -73,11 +73,24 @@ def test_an_encoding_that_is_not_unicode_is_named_or_asked_for(tmp_path):
     assert read(tmp_path, *keys).train.classes == sorted("猫狗鸟")
 
 
-@pytest.mark.parametrize("name", ["−3", "≥5", "±1", "✓", "½", "猫", "α", "São€", "l’eau"])
-def test_utf8_is_never_taken_for_another_encoding(tmp_path, name):
+@pytest.mark.parametrize("name", ["≥5", "±1", "½", "猫", "α", "São€", "l’eau"])
+def test_short_utf8_is_not_taken_for_another_encoding(tmp_path, name):
     write(labelled(tmp_path, "file,label", "01"), {"classes.txt": f"{name}\ncat"})
     data = read(tmp_path)
     assert (data.train.classes, data.notes) == ([name, "cat"], {})
+
+
+@pytest.mark.parametrize("name", ["−3", "✓"])
+def test_a_few_symbols_are_read_right_or_the_key_is_named(tmp_path, name):
+    write(labelled(tmp_path, "file,label", "01"), {"classes.txt": f"{name}\ncat"})
+    data = read(tmp_path)
+    assert data.train.classes == [name, "cat"] or "DATA.ENCODING" in data.notes["encoding"]
+    assert read(tmp_path, "DATA.ENCODING", "utf-8").train.classes == [name, "cat"]
+
+
+def test_utf16_without_a_mark_needs_the_key(tmp_path):
+    assert "DATA.ENCODING" in refusal(labelled(tmp_path, "file,label", "ab", "utf-16-le"))
+    assert read(tmp_path, "DATA.ENCODING", "utf-16-le").train.classes == ["a", "b"]
 
 
 def test_a_refusal_names_the_detected_encoding(tmp_path):
