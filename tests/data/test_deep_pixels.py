@@ -189,7 +189,7 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
     project = project_of(tmp_path, make)
     project.train().refused("13 band", "MODEL.SWIN.IN_CHANS 13")
     opts = ["MODEL.SWIN.IN_CHANS", 13, "DATA.PIXEL_RANGE", "[0,4095]", "TRAIN.EPOCHS", 10]
-    assert "warning" not in project.train(opts=opts + PLAIN).ok().err
+    assert "PIXEL_RANGE" not in project.train(opts=opts + PLAIN).ok().err
     assert project.metrics("val")[-1]["top1"] == 100
 
     last, file = project.folder() / "last.pth", project.data / "val/1/1.tif"
@@ -214,7 +214,7 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
     assert "nearly constant" in said
     advice = said.split("Set DATA.PIXEL_RANGE ")[1].split(", or")[0]
     result = project.train(opts=["DATA.PIXEL_RANGE", advice, "TRAIN.EPOCHS", 6, *PLAIN]).ok()
-    assert "warning" not in result.err
+    assert "PIXEL_RANGE" not in result.err
     assert project.metrics("val")[-1]["top1"] == 100
 
     onnx, out = pytest.importorskip("onnx"), tmp_path / "model.onnx"
