@@ -11,17 +11,15 @@ from PIL import Image, ImageDraw, ImageFont
 
 import swin
 
-CLASSES, DRAWINGS = 2000, 3  # of each character in each font
+CLASSES, DRAWINGS = 1000, 3  # of each character in each font
 RECIPE = {
     "DATA.DATASET": "imagenet",
-    "TRAIN.EPOCHS": 4,
-    "TRAIN.EVAL_FREQ": 4,
-    "TRAIN.OPTIMIZER.NAME": "adamw",
-    "AUG.HFLIP": 0,
-    "AUG.SHIFT": 0,
-    "AUG.REPROB": 0,
-    "MODEL.SWIN.EMBED_DIM": 32,
-    "MODEL.SWIN.NUM_HEADS": [2, 4],
+    "DATA.BATCH_SIZE": 50,
+    "MODEL.DROP_PATH_RATE": 0,
+    "MODEL.SWIN": {"PATCH_SIZE": 8, "EMBED_DIM": 128, "DEPTHS": [2], "NUM_HEADS": [4]},
+    "TRAIN": {"EPOCHS": 12, "EVAL_FREQ": 12, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
+    "TRAIN.OPTIMIZER.NAME": "sgd",
+    "AUG": {"HFLIP": 0, "SHIFT": 0, "REPROB": 0},
 }
 
 

@@ -21,7 +21,7 @@ LABELS_PER_CLASS = 100
 # Half the width of `fashion_mnist`, which is the teacher.
 SMALL = {"MODEL.SWIN.EMBED_DIM": 32, "MODEL.SWIN.NUM_HEADS": [2, 4]}
 TEACHER = {"TRAIN.EPOCHS": 2}
-FEW = {"TRAIN.EPOCHS": 40, "TRAIN.WARMUP_EPOCHS": 3, "DATA.BATCH_SIZE": 100}
+FEW = {"TRAIN.EPOCHS": 40, "TRAIN.BASE_LR": 8e-3, "TRAIN.WARMUP_EPOCHS": 3, "DATA.BATCH_SIZE": 100}
 SIMMIM = {
     "MODEL.TASK": "simmim",
     "DATA.MASK_PATCH_SIZE": 8,
@@ -30,7 +30,7 @@ SIMMIM = {
     "MODEL.DROP_PATH_RATE": 0,
     "AUG.REPROB": 0,
 }
-STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 0.1}
+STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 2, "TRAIN.WARMUP_EPOCHS": 0.1}
 
 
 def train(scratch: Path, tag: str, data: Path, opts: dict[str, Any]) -> Path:
