@@ -88,3 +88,30 @@ def test_a_probe_changes_only_the_head_and_lists_wrong_labels(best, images, tmp_
 def test_weights_that_cannot_be_fetched_point_to_the_flag(images, tmp_path):
     result = command("train", "--cfg", "probe", "--data-path", images, "--output", tmp_path)
     result.refused("--pretrained")
+
+
+def test_a_small_set_gets_more_epochs_unless_they_are_given(best, images, tmp_path):
+    given = {"data": images, "pretrained": best, "output": tmp_path, "max_steps": 1}
+    for opts, epochs in (([], 6), (["TRAIN.EPOCHS", 2], 2)):  # of six updates each
+        run = swin.train("finetune", opts, tag=str(epochs), **given)
+        assert swin.load_config(run.folder / "config.yaml").TRAIN.EPOCHS == epochs
+
+
+def test_a_run_of_the_released_finetune_resumes_as_it_began(best, images, tmp_path):
+    recipe = {
+        "DATA.BATCH_SIZE": 16,
+        "MODEL.LABEL_SMOOTHING": 0.1,
+        "TRAIN": {"EPOCHS": 10, "WARMUP_EPOCHS": 1, "BASE_LR": 5e-4, "LAYER_DECAY": 0.8},
+        "AUG": {"AUTO_AUGMENT": "rand-m5-mstd0.5-inc1", "COLOR_JITTER": 0.4},
+    }
+    added = {"PROBE": "none", "MIN_STEPS": 0, "EVAL_FREQ": 1}
+    recipe["TRAIN"].update(added)
+    given = {"data": images, "pretrained": best, "output": tmp_path}
+    whole = swin.train("finetune", recipe, tag="whole", max_steps=4, **given)
+    last = swin.train("finetune", recipe, max_steps=2, **given).last
+    stored = torch.load(last, weights_only=True)
+    for key in added:
+        del stored["config"]["TRAIN"][key]
+    torch.save(stored, last)
+    swin.train("finetune", max_steps=4, **given)
+    assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))
