@@ -17,7 +17,7 @@ RECIPE = {
     "DATA.BATCH_SIZE": 50,
     "MODEL.DROP_PATH_RATE": 0,
     "MODEL.SWIN": {"PATCH_SIZE": 8, "EMBED_DIM": 128, "DEPTHS": [2], "NUM_HEADS": [4]},
-    "TRAIN": {"EPOCHS": 12, "EVAL_FREQ": 12, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
+    "TRAIN": {"EPOCHS": 8, "EVAL_FREQ": 8, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
     "TRAIN.OPTIMIZER.NAME": "sgd",
     "AUG": {"HFLIP": 0, "SHIFT": 0, "REPROB": 0},
 }

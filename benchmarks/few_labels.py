@@ -30,7 +30,7 @@ SIMMIM = {
     "MODEL.DROP_PATH_RATE": 0,
     "AUG.REPROB": 0,
 }
-STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 2, "TRAIN.WARMUP_EPOCHS": 0.1}
+STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 0.1}
 
 
 def train(scratch: Path, tag: str, data: Path, opts: dict[str, Any]) -> Path:
