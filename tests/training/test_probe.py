@@ -94,7 +94,7 @@ def test_a_small_set_gets_more_epochs_unless_they_are_given(best, images, tmp_pa
     given = {"data": images, "pretrained": best, "output": tmp_path, "max_steps": 1}
     for opts, epochs in (([], 6), (["TRAIN.EPOCHS", 2], 2)):  # of six updates each
         run = swin.train("finetune", opts, tag=str(epochs), **given)
-        assert swin.load_config(run.folder / "config.yaml").TRAIN.EPOCHS == epochs
+        assert epochs == swin.load_config(run.folder / "config.yaml").TRAIN.EPOCHS
 
 
 def test_a_run_of_the_released_finetune_resumes_as_it_began(best, images, tmp_path):
