@@ -63,7 +63,11 @@ MEMBERS = {
         "handles_products": "model.kernels:is_native_matmul",
     },
     "model.kernels.cpu.library": {"has_brief_products": "has_bf16_matmul"},
-    "model.kernels.cpu.operations": {"product": "matmul", "has_own_products": "has_own_matmul"},
+    "model.kernels.cpu.operations": {
+        "product": "matmul",
+        "has_own_products": "model.kernels.cpu.library:is_available",
+        "mlp": "model.kernels.cpu:mlp",
+    },
     "model.transformer": {"PATHS": "model.kernels:KERNELS"},
     "model.transformer:SwinTransformer": {"path": "kernels"},
     "parallel.ranks:Ranks": {

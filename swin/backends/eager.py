@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generator, Hashable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from swin.data.normalize import Normalize
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
+from swin.model.kernels.cpu.constants import constant_weights
 from swin.objectives.base import Objective
 from swin.objectives.many_classes import Sampled
 from swin.optim.ema import EMA
@@ -72,6 +73,8 @@ class EagerBackend(Backend):
             )
         self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
         self._queue: UpdateQueue | None = None
+        self._trains = optim is not None
+        self._derived: dict[Hashable, Any] = {}  # from the weights, for as long as they stay
         if optim:
             self._prepare_updates(optim)
 
@@ -232,8 +235,12 @@ class EagerBackend(Backend):
     def predicting(self) -> Iterator[Infer]:
         self.model.eval()
         rows = self._rows.ema_swapped_in() if self._rows else contextlib.nullcontext()
-        with torch.no_grad(), self._ema.swapped_in(), rows:
-            yield self._predict
+        try:
+            with torch.no_grad(), self._ema.swapped_in(), rows:
+                yield self._predict
+        finally:
+            if self._trains:
+                self._derived.clear()
 
     def _predict(self, images: Tensor, targets: Tensor | None = None) -> Tensor:
         samples = size = len(images)
@@ -247,10 +254,11 @@ class EagerBackend(Backend):
             batch = self.parallel.share(self._move(batch._replace(targets=given)))
         else:
             batch = batch._replace(images=self._to_device(batch.images))
-        outputs = [
-            self.parallel.relay(part.images, functools.partial(self._section.infer, batch=part))
-            for part in batch.split(self.parallel.chunk)
-        ]
+        with constant_weights(self._derived):
+            outputs = [
+                self.parallel.relay(part.images, functools.partial(self._section.infer, batch=part))
+                for part in batch.split(self.parallel.chunk)
+            ]
         return torch.cat(outputs).cpu()[:samples]
 
     def is_finite_on(self, batch: Batch) -> bool:
@@ -292,6 +300,7 @@ class EagerBackend(Backend):
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Any]) -> None:
+        self._derived.clear()
         weights = self._ema.load(state)
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])

@@ -12,6 +12,9 @@ from swin import compat
 from swin.architecture.shape import Architecture
 from swin.model import kernels
 from swin.model.basic import Linear
+from swin.model.fusing import is_idle, is_untouched
+from swin.model.kernels.cpu.branches import Options, Weights
+from swin.model.kernels.cpu.constants import once
 from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
 
@@ -115,6 +118,18 @@ class DotProductAttention(WindowAttention):
 
     def bias_table(self) -> Tensor:
         return self.relative_position_bias_table
+
+    def for_kernel(self, x: Tensor) -> tuple[Weights, Options] | None:
+        qkv, proj, windows = self.qkv, self.proj, self.windows.for_map(x)
+        untouched = is_untouched(qkv, Linear) and is_untouched(proj, Linear)
+        if not (untouched and is_idle(self.proj_drop) and windows.padded == windows.size):
+            return None
+        # Laid out as the kernel reads it, which then needs no copy.
+        bias = once(
+            self.bias_table(), windows.tokens.shape, lambda: self.position_bias().mT.contiguous().mT
+        )
+        weights = Weights(qkv.weight, qkv.bias, proj.weight, proj.bias, position_bias=bias)
+        return weights, Options(windows=windows, attention_scale=self.scale)
 
 
 class CosineAttention(WindowAttention):

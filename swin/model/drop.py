@@ -24,6 +24,20 @@ Layer = Callable[[Tensor], Tensor]
 _REMEMBERED_DRAWS = 4096
 
 
+class Branch:
+    """A layer, and how its result joins the residual stream. A subclass may do both at once."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+
+    def added_to(self, x: Tensor, scale: float = 1.0, kept: Tensor | None = None) -> Tensor:
+        """`kept` lists the samples that run the layer."""
+        if kept is None:
+            return x + self.layer(x) if scale == 1 else torch.add(x, self.layer(x), alpha=scale)
+        kept = kept.to(x.device, non_blocking=True)
+        return x.index_add(0, kept, self.layer(x.index_select(0, kept)).to(x.dtype), alpha=scale)
+
+
 def _ticket() -> int:
     """A number from torch's host generator, which activation checkpointing rewinds."""
     return int(torch.randint(2**62, (), device="cpu"))
@@ -88,7 +102,7 @@ class Drop(nn.Module):
 
     def forward(
         self,
-        layer: Layer,
+        layer: Layer | Branch,
         x: Tensor,
         keep: Tensor | None = None,
         *,
@@ -99,20 +113,27 @@ class Drop(nn.Module):
 
         `owners` are the modules behind a `layer` that is a plain function.
         """
+        if isinstance(layer, Branch):
+            branch = layer
+        elif add:
+            branch = Branch(layer)
+        elif self.is_active:
+            branch = Branch(lambda kept: layer(kept) - kept)
+        else:
+            return layer(x)
         if not self.is_active:
-            return x + layer(x) if add else layer(x)
+            return branch.added_to(x)
         if keep is None:
             keep = self.draw(x)
-        branch = layer if add else lambda kept: layer(kept) - kept
         return self._add_kept(branch, x, keep, [layer] if isinstance(layer, nn.Module) else owners)
 
     def _add_kept(
-        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
+        self, branch: Branch, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
         mask = keep.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))
         if compat.is_only_compiling():
-            return x + branch(x).to(x.dtype) * (mask * self._scale)
-        return torch.addcmul(x, branch(x).to(x.dtype), mask, value=self.scale)
+            return x + branch.layer(x).to(x.dtype) * (mask * self._scale)
+        return torch.addcmul(x, branch.layer(x).to(x.dtype), mask, value=self.scale)
 
     def _generator(self) -> np.random.Generator:
         if self.seed is None:
@@ -140,17 +161,16 @@ class LayerDropout(Drop):
     """Computes the kept samples only. Leave `keep` on the host, or each call waits for it."""
 
     def _add_kept(
-        self, branch: Layer, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
+        self, branch: Branch, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
         if compat.is_capturing():  # which needs fixed shapes
             return super()._add_kept(branch, x, keep, owners)
         kept = keep.nonzero().squeeze(1)
         if len(kept) == len(x):
-            return torch.add(x, branch(x), alpha=self.scale)
+            return branch.added_to(x, self.scale)
         if len(kept) == 0:
             return _ZeroGradients.apply(x, *(p for owner in owners for p in owner.parameters()))
-        kept = kept.to(x.device, non_blocking=True)
-        return x.index_add(0, kept, branch(x.index_select(0, kept)).to(x.dtype), alpha=self.scale)
+        return branch.added_to(x, self.scale, kept)
 
 
 class _ZeroGradients(torch.autograd.Function):

@@ -13,7 +13,10 @@ from swin.architecture.shape import Architecture
 from swin.model import kernels
 from swin.model.attention import CosineAttention, DotProductAttention
 from swin.model.basic import LayerNorm, Linear
-from swin.model.drop import Drop
+from swin.model.drop import Branch, Drop
+from swin.model.fusing import FusedBranch, is_idle, is_untouched
+from swin.model.kernels.cpu import branches
+from swin.model.kernels.cpu.branches import Options, Weights
 from swin.model.kernels.cpu.rounding import keeping_rounding
 
 
@@ -42,24 +45,23 @@ class Mlp(kernels.Layer):
         self.drop = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        if kernels.is_native_matmul(self.kernels, x) and self._can_fuse():
-            return kernels.cpu.mlp(
-                x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias
-            )
+        if fused := self.for_kernel(x):
+            return branches.branch(x, *fused)
         return self.drop(self.fc2(self.drop(self.act(self.fc1(x)))))
 
-    def _can_fuse(self) -> bool:
-        """The kernel calls no submodule, so it would bypass a user's hook or replacement."""
-        layers = (self.fc1, self.act, self.fc2)
-        return (
-            not (self.training and self.drop.p)
-            and tuple(map(type, layers)) == (Linear, nn.GELU, Linear)
-            and self.act.approximate == "none"
-            and not any(
-                layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-                for layer in layers
-            )
-        )
+    def for_kernel(self, x: Tensor) -> tuple[Weights, Options] | None:
+        if not kernels.is_native_matmul(self.kernels, x):
+            return None
+        fc1, act, fc2 = self.fc1, self.act, self.fc2
+        is_gelu = is_untouched(act, nn.GELU) and act.approximate == "none"
+        if (
+            is_gelu
+            and is_untouched(fc1, Linear)
+            and is_untouched(fc2, Linear)
+            and is_idle(self.drop)
+        ):
+            return Weights(fc1.weight, fc1.bias, fc2.weight, fc2.bias), Options()
+        return None
 
 
 class Block(nn.Module):
@@ -104,11 +106,21 @@ class Block(nn.Module):
             return norm(layer(x).to(x.dtype)) if self.post_norm else layer(norm(x))
 
         def residual(x: Tensor) -> Tensor:
-            return self.drop_path(branch, x, keep, add=True, owners=(layer, norm))
+            fused = self._for_kernel(layer, norm, x)
+            whole = FusedBranch(branch, norm, *fused) if fused else Branch(branch)
+            return self.drop_path(whole, x, keep, add=True, owners=(layer, norm))
 
         if self.checkpointing and self.training and torch.is_grad_enabled():
             return checkpoint(keeping_rounding(residual), x, use_reentrant=False)
         return residual(x)
+
+    def _for_kernel(self, layer: Any, norm: Any, x: Tensor) -> tuple[Weights, Options] | None:
+        if self.post_norm or type(layer) not in (Mlp, DotProductAttention):
+            return None
+        if not kernels.is_native_matmul(layer.kernels, x):
+            return None
+        untouched = is_untouched(layer, type(layer)) and is_untouched(norm, LayerNorm)
+        return layer.for_kernel(x) if untouched else None
 
 
 class PatchMerging(nn.Module):

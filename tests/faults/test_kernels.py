@@ -51,8 +51,7 @@ def test_a_cache_that_cannot_be_written_does_not_lose_the_kernels(compilations, 
     assert load().startswith(str(host.scratch_folder()))
 
 
-def test_a_threads_workspace_ends_with_it(monkeypatch):
-    monkeypatch.setattr(operations, "has_own_matmul", lambda: True)
+def test_a_threads_workspace_ends_with_it():
     a, b, out = torch.randn(48, 256), torch.randn(256, 384), torch.empty(48, 384)
 
     def in_threads(count):

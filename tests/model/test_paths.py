@@ -52,18 +52,6 @@ def errors(arch, path, target=None):
     return compare(plain, [images], target or Target(), fast)
 
 
-@pytest.fixture(params=["Intel", "AMD", "Intel, AVX2", "AMD, AVX2"])
-def instruction_set(request, monkeypatch):
-    """The kernels that each kind of CPU gets, as far as this one can run them."""
-    features = host.cpu_features() - {"sse4a"}
-    features &= {"avx2", "fma"} if "AVX2" in request.param else features
-    features |= {"sse4a"} if "AMD" in request.param else set()
-    monkeypatch.setattr(host, "cpu_features", lambda: features)
-    library._library.cache_clear()
-    yield
-    library._library.cache_clear()
-
-
 @needs_kernels
 def test_kernels_on_any_shape(instruction_set):
     assert cpu.why_unavailable() is None
@@ -105,10 +93,7 @@ def test_products_of_any_shape_stride_and_thread_count(instruction_set):
 
 @needs_kernels
 @pytest.mark.parametrize("rows, columns", [(40, 30), (100, 400), (500, 50)])
-def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(
-    rows, columns, monkeypatch
-):
-    monkeypatch.setattr(operations, "has_own_matmul", lambda: True)
+def test_threads_that_help_one_another_keep_the_order_of_a_products_sums(rows, columns):
     a, b, threads = torch.randn(rows, 3000), torch.randn(3000, columns), torch.get_num_threads()
     results = []
     for count in [1, *[2, 3, 7] * 10]:
@@ -133,13 +118,6 @@ def test_a_norms_output_is_remade_in_backward_unless_it_was_changed(changed_in_p
     assert (normed in [tensor.data_ptr() for tensor in stored]) == changed_in_place
     found, expected = (torch.autograd.grad(out.square().sum(), inputs) for out in (ours, theirs))
     assert max(map(relative, found, expected)) < 1e-4
-
-
-@needs_kernels
-def test_a_long_input_takes_the_mlp_in_several_runs():
-    arch = Architecture(1, (128, 128), 2, embed_dim=32, depths=(1,), num_heads=(1,), window_size=4)
-    assert len(operations._runs(2 * 64 * 64, 128)) > 1
-    assert max(errors(arch, "native")) < 1e-4
 
 
 @pytest.mark.parametrize("path", ["native", "gather"])

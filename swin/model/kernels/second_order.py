@@ -16,15 +16,16 @@ def needs_plain(grad: Tensor) -> bool:
 
 
 def plain_gradients(
-    plain: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+    plain: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
 ) -> list[Tensor | None]:
     """Of `plain(*inputs)`, for each input."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), compat.without_autocast(grad.device.type):
-        own = [tensor.view_as(tensor) for tensor in inputs]  # so that none depends on another
-        wanted = [tensor for tensor in own if tensor.requires_grad]
+        # Views, so that none depends on another.
+        own = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        wanted = [tensor for tensor in own if tensor is not None and tensor.requires_grad]
         found = iter(torch.autograd.grad(plain(*own), wanted, grad, create_graph=create_graph))
-    return [next(found) if tensor.requires_grad else None for tensor in own]
+    return [next(found) if t is not None and t.requires_grad else None for t in own]
 
 
 class TwiceDifferentiable(torch.autograd.Function):

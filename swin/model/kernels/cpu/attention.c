@@ -1,24 +1,18 @@
 /* Shifted-window attention, one (window, head) at a time, so that the scores never leave the
    cache. The shift and the window partition are only the addresses that it reads and writes.
+   Scores are [keys, queries], so a softmax runs down the lanes and never across them.
    Backward recomputes the probabilities. No sum's order depends on the number of threads. */
-#include "vector.h"
+#include "kernels.h"
 
 #define MASKED -100.0f
-#define PADDING -1e30f
 #define TILE_ROWS 8
 #define TILE_VECTORS (LANES == 16 ? 4 : 3) /* AVX-512 also has twice the registers */
 
+/* Per thread. Matrices are [n_up, dim_up], or their transposes, or [n, n_up]. */
 typedef struct {
-    long batch, windows, n, heads, dim; /* n tokens in a window; dim channels in a head */
-    long n_up, dim_up;                  /* both rounded up to whole vectors */
-    const float *qkv;                   /* [batch, windows * n, 3, heads, dim] */
-    const int64_t *tokens, *regions;    /* [windows, n] */
-    float scale;
-} Problem;
-
-/* Per thread. Matrices are [n_up, dim_up], or their transposes, or [n_up, n_up]. */
-typedef struct {
-    float *q, *k, *v, *turned, *grad, *result, *bias, *probs, *grad_probs, *region;
+    long n, dim, n_up, dim_up, channels; /* `up` is rounded up to whole vectors */
+    long *rows, *next_rows;              /* of this window and of the next */
+    float *q, *k, *v, *turned, *grad, *result, *probs, *grad_probs, *region;
 } Workspace;
 
 INLINE void tile(const int rows, const int vectors, long depth, const float *a, long a_row,
@@ -61,20 +55,22 @@ static void small_matmul(long rows, long depth, long width, const float *a, long
     }
 }
 
-static void read_rows(const Problem *p, const int64_t *tokens, const float *from, long stride,
-                      float factor, float *to) {
-    const long n = p->n, width = p->dim, width_up = p->dim_up;
+static void read_rows(const Workspace *w, const float *from, long stride, float factor, float *to) {
+    const long n = w->n, width = w->dim, width_up = w->dim_up, *rows = w->rows;
     for (long i = 0; i < n; i++, to += width_up) {
-        const float *row = from + tokens[i] * stride;
+        const float *row = from + rows[i] * stride;
         FOR_EACH_VECTOR(AT(to + c) = READ(row) * factor;)
     }
 }
 
-static void write_rows(const Problem *p, const int64_t *tokens, const float *from, float factor,
-                       float *to, long stride) {
-    const long n = p->n, width = p->dim, width_up = p->dim_up;
+/* Writes weights[n, n] values[n, dim] to the window's rows, with the weights transposed or not. */
+static void write_product(const Workspace *w, const float *weights, int transposed, const float *values,
+                          float factor, float *to, long stride) {
+    const long n = w->n, width = w->dim, width_up = w->dim_up, *rows = w->rows;
+    const float *from = w->result;
+    small_matmul(n, n, width_up, weights, transposed ? 1 : w->n_up, transposed ? w->n_up : 1, values, w->result);
     for (long i = 0; i < n; i++, from += width_up) {
-        float *row = to + tokens[i] * stride;
+        float *row = to + rows[i] * stride;
         FOR_EACH_VECTOR(WRITE(row, AT(from + c) * factor);)
     }
 }
@@ -88,95 +84,71 @@ INLINE void prefetch(const float *tensor, long token, long parts, long channels,
 }
 
 /* out[n, n_up] = a[n, dim] b[n, dim]^T */
-static void pair_products(const Problem *p, Workspace *w, const float *a, const float *b, float *out) {
-    for (long i = 0; i < p->n_up; i += LANES)
-        for (long c = 0; c < p->dim_up; c += LANES)
-            transpose_block(b + i * p->dim_up + c, p->dim_up, w->turned + c * p->n_up + i, p->n_up);
-    small_matmul(p->n, p->dim, p->n_up, a, p->dim_up, 1, w->turned, out);
+static void pair_products(const Workspace *w, const float *a, const float *b, float *out) {
+    for (long i = 0; i < w->n_up; i += LANES)
+        for (long c = 0; c < w->dim_up; c += LANES)
+            transpose_block(b + i * w->dim_up + c, w->dim_up, w->turned + c * w->n_up + i, w->n_up);
+    small_matmul(w->n, w->dim, w->n_up, a, w->dim_up, 1, w->turned, out);
 }
 
-/* Fills q (scaled), k, v and probs for window `at` of the batch. The window's rows of `grad_out`
-   (which may be NULL) and `out` are fetched meanwhile, and the next window's of qkv. */
-static void probabilities(const Problem *p, Workspace *w, long at, long head, const float *grad_out,
-                          const float *out) {
-    const long n = p->n, n_up = p->n_up, dim = p->dim, channels = p->heads * dim;
-    const long image = at / p->windows, window = at % p->windows;
-    const long next = MIN(at + 1, p->batch * p->windows - 1), next_window = next % p->windows;
-    const int64_t *tokens = p->tokens + window * n;
-    const float *qkv = p->qkv + image * p->windows * n * 3 * channels + head * p->dim;
-    read_rows(p, tokens, qkv, 3 * channels, p->scale, w->q);
-    read_rows(p, tokens, qkv + channels, 3 * channels, 1.0f, w->k);
-    read_rows(p, tokens, qkv + 2 * channels, 3 * channels, 1.0f, w->v);
-    pair_products(p, w, w->q, w->k, w->probs);
-    for (long i = 0; i < n; i++) w->region[i] = p->regions[window * n + i];
-
-    /* Three passes over all rows, not one per row: each row's steps wait for one another. */
-    float *restrict probs = w->probs, *restrict row_value = w->result;
-    const float *restrict bias = w->bias, *restrict region = w->region;
-    for (long i = 0; i < n; i++) {
-        long token = (at - window) * n + tokens[i];
-        prefetch(out + head * dim, token, grad_out ? 3 : 1, channels, dim);
-        if (grad_out) prefetch(grad_out + head * dim, token, 1, channels, dim);
-        vec top = splat(PADDING);
-        for (long j = 0; j < n_up; j += LANES) {
-            vec mask = (vec)((AT(region + j) != region[i]) & (ivec)splat(MASKED));
-            top = larger(top, AT(probs + i * n_up + j) += AT(bias + i * n_up + j) + mask);
+/* Fills q (scaled), k, v and probs. Meanwhile it fetches the next rows of `next_qkv`, and this
+   window's of `grad_out`, which may be NULL. */
+static void probabilities(const Workspace *w, float scale, const float *qkv, const float *bias,
+                          const float *next_qkv, const float *grad_out) {
+    const long n = w->n, n_up = w->n_up, channels = w->channels, dim = w->dim;
+    read_rows(w, qkv, 3 * channels, scale, w->q);
+    read_rows(w, qkv + channels, 3 * channels, 1.0f, w->k);
+    read_rows(w, qkv + 2 * channels, 3 * channels, 1.0f, w->v);
+    pair_products(w, w->k, w->q, w->probs);
+    const float *restrict region = w->region;
+    for (long i = 0; i < n; i += LANES) {
+        float *restrict probs = w->probs + i;
+        vec top = splat(-1e30f), sum = splat(0.0f), own = AT(region + i);
+        for (long j = 0; j < n; j++) {
+            vec mask = (vec)((own != region[j]) & (ivec)splat(MASKED));
+            top = larger(top, AT(probs + j * n_up) += load_some(bias + j * n + i, n - i) + mask);
         }
-        row_value[i] = lane_max(top)[0];
-    }
-    for (long i = 0; i < n; i++) {
-        long token = (next - next_window) * n + p->tokens[next_window * n + i];
-        prefetch(p->qkv + head * dim, token, 3, channels, dim);
-        vec sum = splat(0.0f), top = splat(row_value[i]);
-        for (long j = i * n_up; j < (i + 1) * n_up; j += LANES)
-            sum += AT(probs + j) = exp_negative(AT(probs + j) - top);
-        row_value[i] = 1.0f / lane_sum(sum)[0];
-    }
-    for (long i = 0; i < n; i++) {
-        vec factor = splat(row_value[i]);
-        for (long j = i * n_up; j < (i + 1) * n_up; j += LANES) AT(probs + j) *= factor;
+        for (long j = 0, row = i; j < n; j++) {
+            if (j * LANES >= (row - i) * n && row < n) { /* this vector's rows, evenly spread */
+                prefetch(next_qkv, w->next_rows[row], 3, channels, dim);
+                if (grad_out) prefetch(grad_out, w->rows[row], 1, channels, dim);
+                row++;
+            }
+            sum += AT(probs + j * n_up) = exp_negative(AT(probs + j * n_up) - top);
+        }
+        const vec factor = 1.0f / sum;
+        for (long j = 0; j < n; j++) AT(probs + j * n_up) *= factor;
     }
 }
 
-static void backward_window(const Problem *p, Workspace *w, const int64_t *tokens,
-                            const float *grad_out, float *grad_qkv, float *grad_bias) {
-    const long n = p->n, n_up = p->n_up, channels = p->heads * p->dim;
-    float *probs = w->probs, *grad = w->grad_probs;
-    read_rows(p, tokens, grad_out, channels, 1.0f, w->grad);
-    small_matmul(n, n, p->dim_up, probs, 1, n_up, w->grad, w->result);
-    write_rows(p, tokens, w->result, 1.0f, grad_qkv + 2 * channels, 3 * channels);
-
-    pair_products(p, w, w->grad, w->v, grad);
-    for (long row = 0; row < n * n_up; row += n_up) { /* through the softmax */
+static void backward_window(const Workspace *w, float scale, const float *grad_out, float *grad_qkv,
+                            float *grad_bias) {
+    const long n = w->n, n_up = w->n_up, channels = w->channels;
+    float *restrict probs = w->probs, *restrict grad = w->grad_probs;
+    read_rows(w, grad_out, channels, 1.0f, w->grad);
+    write_product(w, w->probs, 0, w->grad, 1.0f, grad_qkv + 2 * channels, 3 * channels);
+    pair_products(w, w->v, w->grad, grad);
+    for (long i = 0; i < n; i += LANES) { /* through the softmax */
         vec mean = splat(0.0f);
-        for (long j = row; j < row + n_up; j += LANES) mean += AT(grad + j) * AT(probs + j);
-        mean = lane_sum(mean);
-        for (long j = row; j < row + n_up; j += LANES) {
-            vec value = AT(probs + j) * (AT(grad + j) - mean);
-            AT(grad + j) = value;
-            AT(grad_bias + j) += value;
-        }
+        for (long j = i; j < n * n_up; j += n_up) mean += AT(grad + j) * AT(probs + j);
+        for (long j = i; j < n * n_up; j += n_up) AT(grad_bias + j) += AT(grad + j) = AT(probs + j) * (AT(grad + j) - mean);
     }
-    small_matmul(n, n, p->dim_up, grad, n_up, 1, w->k, w->result);
-    write_rows(p, tokens, w->result, p->scale, grad_qkv, 3 * channels);
-    small_matmul(n, n, p->dim_up, grad, 1, n_up, w->q, w->result);
-    write_rows(p, tokens, w->result, 1.0f, grad_qkv + channels, 3 * channels);
+    write_product(w, grad, 1, w->k, scale, grad_qkv, 3 * channels);
+    write_product(w, grad, 0, w->q, 1.0f, grad_qkv + channels, 3 * channels);
 }
 
-/* Forward when grad_out is NULL: `out` is [batch, tokens, channels].
-   Backward otherwise: `out` is the gradient of qkv, and grad_bias, which starts at zero, is
-   [slots, heads, n, n_up] with one slot for each share of the windows.
-   Returns 1 when memory runs out. */
-int attention(long threads, long slots, long batch, long windows, long n, long heads, long dim,
-              double scale, const float *qkv, const float *bias, const int64_t *tokens,
-              const int64_t *regions, const float *grad_out, float *out, float *grad_bias) {
-    const Problem p = {batch, windows, n, heads, dim, ROUND_UP(n, LANES), ROUND_UP(dim, LANES),
-                       qkv, tokens, regions, (float)scale};
-    const long thin = p.n_up * p.dim_up, square = p.n_up * p.n_up, channels = heads * dim;
-    const long floats = 6 * thin + 3 * square + p.n_up, total = batch * windows;
+/* `count` windows from number `first` on, whose rows are at `places`, or else follow one another
+   from row 0. qkv is [rows, 3, heads, dim], and `out` [rows, heads, dim] or NULL.
+   Given grad_out, it also goes backward, and adds to grad_bias[slots, heads, n keys, n_up], with
+   one slot for each share of the windows. */
+int attend(long threads, long slots, const Attention *a, long first, long count, const Places *places,
+           const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias) {
+    const long n = a->n, dim = a->dim, heads = a->heads, n_up = ROUND_UP(n, LANES), dim_up = ROUND_UP(dim, LANES);
+    const long thin = n_up * dim_up, square = n * n_up, floats = 6 * thin + 2 * square + n_up;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
+        long rows[n], next_rows[n];
         float *m = scratch(floats);
         if (m) memset(m, 0, floats * sizeof(float));
         failed = !m;
@@ -184,24 +156,23 @@ int attention(long threads, long slots, long batch, long windows, long n, long h
         for (long job = 0; job < slots * heads; job++) {
             if (!m) continue;
             float *squares = m + 6 * thin;
-            Workspace w = {m, m + thin, m + 2 * thin, m + 3 * thin, m + 4 * thin, m + 5 * thin,
-                           squares, squares + square, squares + 2 * square, squares + 3 * square};
-            long slot = job / heads, head = job % heads;
-            for (long i = 0; i < n; i++) {
-                memcpy(w.bias + i * p.n_up, bias + (head * n + i) * n, n * sizeof(float));
-                for (long j = n; j < p.n_up; j++) w.bias[i * p.n_up + j] = PADDING;
-            }
-            for (long at = total * slot / slots; at < total * (slot + 1) / slots; at++) {
-                long image = at / windows, window = at % windows;
-                long start = image * windows * n * channels;
-                probabilities(&p, &w, at, head, grad_out, out);
-                if (grad_out) {
-                    backward_window(&p, &w, tokens + window * n, grad_out + start + head * dim,
-                                    out + 3 * start + head * dim, grad_bias + job * n * p.n_up);
-                } else {
-                    small_matmul(n, n, p.dim_up, w.probs, p.n_up, 1, w.v, w.result);
-                    write_rows(&p, tokens + window * n, w.result, 1.0f, out + start + head * dim, channels);
+            const Workspace w = {n, dim, n_up, dim_up, heads * dim, rows, next_rows,
+                                 m, m + thin, m + 2 * thin, m + 3 * thin, m + 4 * thin, m + 5 * thin,
+                                 squares, squares + square, squares + 2 * square};
+            const long slot = job / heads, head = job % heads, own = head * dim;
+            const long start = count * slot / slots, end = count * (slot + 1) / slots;
+            for (long i = 0; start < end && i < n; i++) next_rows[i] = place(places, start * n + i);
+            for (long at = start; at < end; at++) {
+                const long is_last = at + 1 == end; /* then the next head may follow */
+                const int64_t *regions = a->regions + (first + at) % a->windows * n;
+                for (long i = 0; i < n; i++) {
+                    rows[i] = next_rows[i], w.region[i] = regions[i];
+                    next_rows[i] = place(places, (is_last ? start : at + 1) * n + i);
                 }
+                probabilities(&w, a->scale, qkv + own, a->bias + head * n * n, qkv + own + is_last * dim,
+                              grad_out ? grad_out + own : NULL);
+                if (out) write_product(&w, w.probs, 1, w.v, 1.0f, out + own, w.channels);
+                if (grad_out) backward_window(&w, a->scale, grad_out + own, grad_qkv + own, grad_bias + job * square);
             }
         }
         free(m);

@@ -95,8 +95,12 @@ def why_unavailable() -> str | None:
     return library if isinstance(library, str) else None
 
 
+def is_available() -> bool:
+    return why_unavailable() is None
+
+
 def takes(x: torch.Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and why_unavailable() is None
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and is_available()
 
 
 def multiplies_in(autocast: torch.dtype | None) -> bool:
@@ -108,24 +112,28 @@ def lanes() -> int:
     return _library().lanes()  # type: ignore[union-attr]
 
 
-def has_own_matmul() -> bool:
-    """On AMD's CPUs. A choice by timing could make a resumed run differ."""
-    return "sse4a" in host.cpu_features()
-
-
 def has_bf16_matmul() -> bool:
-    """Whether our own matmul can round its inputs to bfloat16."""
-    return has_own_matmul() and "avx512_bf16" in host.cpu_features()
+    """On AMD's CPUs. Intel's have AMX, which only torch's products use."""
+    return {"sse4a", "avx512_bf16"} <= host.cpu_features()
 
 
-def call(kernel: str, *arguments: torch.Tensor | float | None) -> None:
-    """A tensor is passed as its address, an int as `long`, a float as `double`."""
+def floats(layout: str, *sizes: int) -> int:
+    """The size of `packed` or `stored` values."""
+    function = getattr(_library(), f"{layout}_floats")
+    function.restype = ctypes.c_long
+    return function(*map(ctypes.c_long, sizes))
+
+
+def call(kernel: str, *arguments: torch.Tensor | ctypes.Structure | float | None) -> None:
+    """A tensor or a struct is passed as its address, an int as `long`, a float as `double`."""
     converted: list[object] = []
     for value in (torch.get_num_threads(), *arguments):
         if isinstance(value, int):
             converted.append(ctypes.c_long(value))
         elif isinstance(value, float):
             converted.append(ctypes.c_double(value))
+        elif isinstance(value, ctypes.Structure):
+            converted.append(ctypes.byref(value))
         else:
             converted.append(ctypes.c_void_p(None if value is None else value.data_ptr()))
     if getattr(_library(), kernel)(*converted):

@@ -14,7 +14,7 @@ from swin import compat
 _state = threading.local()
 
 
-class Rounding(enum.IntEnum):  # as in matmul.c
+class Rounding(enum.IntEnum):  # as in packing.h
     FLOAT = 0
     BF16 = 1
     INT16 = 2

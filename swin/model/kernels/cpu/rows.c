@@ -1,12 +1,13 @@
-/* GELU and layer norm over the rows of a matrix. Sums over rows go to one of `slots` partial
-   results, each for a fixed share of the rows, so they do not depend on the number of threads. */
+/* What goes row by row: GELU, layer norm, and a residual's sums. Sums over rows are added to one of
+   `slots` partial results, each for a fixed share of the rows, so that their order is fixed.
+   A whole map is read and written at the rows' places, and all else holds these rows alone. */
 #include <math.h>
 
-#include "vector.h"
+#include "kernels.h"
 
-#define FOR_EACH_SLOT _Pragma("omp parallel for num_threads(threads) schedule(static)") \
-    for (long slot = 0; slot < slots; slot++)
-#define FOR_EACH_ROW for (long row = rows * slot / slots; row < rows * (slot + 1) / slots; row++)
+#define FOR_EACH_ROW(slots) \
+    IN_PARALLEL(slot, slots) \
+    for (long width = r.width, row = r.count * slot / slots, end = r.count * (slot + 1) / slots; row < end; row++)
 
 /* The normal distribution's function, by Abramowitz and Stegun 7.1.26 (absolute error below
    1e-7), and its density. */
@@ -22,59 +23,67 @@ INLINE vec normal_cdf(vec x, vec *density) {
     return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
-/* out = gelu(x + bias). `out` may be x. */
-int gelu(long threads, long slots, long rows, long width, const float *x, const float *bias,
-         float *out) {
-    FOR_EACH_SLOT FOR_EACH_ROW FOR_EACH_VECTOR(
-        vec density, z = READ(x + row * width) + READ(bias);
-        WRITE(out + row * width, z * normal_cdf(z, &density));
-    )
-    return 0;
+/* A row's offset in a map. Also asks for a later row, which the hardware could not guess. */
+INLINE long offset(Rows r, long row, const float *map) {
+    const float *later = map + place(r.places, r.first + MIN(row + 6, r.count - 1)) * r.width;
+    for (long c = 0; c < MIN(r.width, 256); c += 16) __builtin_prefetch(later + c);
+    return place(r.places, r.first + row) * r.width;
 }
 
-/* Recomputes `out`, takes `grad` back through GELU in place, and adds to grad_bias[slots, width]. */
-int gelu_backward(long threads, long slots, long rows, long width, const float *x,
-                  const float *bias, float *out, float *grad, float *grad_bias) {
-    FOR_EACH_SLOT FOR_EACH_ROW FOR_EACH_VECTOR(
-        vec density, z = READ(x + row * width) + READ(bias);
+/* `out` may be x. */
+void gelu(long threads, Rows r, const float *x, float *out) {
+    FOR_EACH_ROW(threads) FOR_EACH_VECTOR(
+        vec density, z = READ(x + row * width);
+        WRITE(out + row * width, z * normal_cdf(z, &density));
+    )
+}
+
+/* Recomputes `out`, takes `grad` back through GELU in place, and adds it to sums[slots, width].
+   `out` may be x. */
+void gelu_backward(long threads, long slots, Rows r, const float *x, float *out, float *grad, float *sums) {
+    FOR_EACH_ROW(slots) FOR_EACH_VECTOR(
+        __builtin_prefetch(x + row * width + c + 1024);
+        vec density, z = READ(x + row * width);
         vec cdf = normal_cdf(z, &density);
         vec g = READ(grad + row * width) * (cdf + z * density);
         WRITE(out + row * width, z * cdf);
         WRITE(grad + row * width, g);
-        WRITE(grad_bias + slot * width, READ(grad_bias + slot * width) + g);
+        WRITE(sums + slot * width, READ(sums + slot * width) + g);
     )
-    return 0;
 }
 
-/* moments[rows, 2] gets each row's mean and inverse standard deviation. */
-int layer_norm(long threads, long slots, long rows, long width, double eps, const float *x,
-               const float *weight, const float *bias, float *out, float *moments) {
+/* Of the map x. moments[rows, 2] gets each row's mean and inverse standard deviation. */
+void normalize(long threads, Rows r, float eps, const float *x, const float *weight, const float *bias,
+               float *out, float *moments) {
     const ivec lane = lane_numbers();
-    FOR_EACH_SLOT FOR_EACH_ROW {
-        const float *in = x + row * width;
+    const float share = 1.0f / r.width;
+    FOR_EACH_ROW(threads) {
+        const float *in = x + offset(r, row, x);
         vec sum = splat(0.0f), squares = splat(0.0f);
         FOR_EACH_VECTOR(sum += READ(in);)
-        float mean = lane_sum(sum)[0] / width;
+        const vec mean = lane_sum(sum) * share;
         FOR_EACH_VECTOR(
             vec centred = (vec)((ivec)(READ(in) - mean) & (lane < (int32_t)count));
             squares += centred * centred;
         )
-        float inverse = 1.0f / sqrtf(lane_sum(squares)[0] / width + (float)eps);
+        const float inverse = 1.0f / sqrtf(lane_sum(squares)[0] * share + eps);
         FOR_EACH_VECTOR(WRITE(out + row * width, (READ(in) - mean) * inverse * READ(weight) + READ(bias));)
-        moments[2 * row] = mean;
+        moments[2 * row] = mean[0];
         moments[2 * row + 1] = inverse;
     }
-    return 0;
 }
 
-/* Adds the gradients of the weight and the bias to grad_affine[slots, 2, width]. */
-int layer_norm_backward(long threads, long slots, long rows, long width, const float *x,
-                        const float *weight, const float *moments, const float *grad_out,
-                        float *grad_x, float *grad_affine) {
-    FOR_EACH_SLOT FOR_EACH_ROW {
-        const float *in = x + row * width, *grad = grad_out + row * width;
-        float *grad_weight = grad_affine + 2 * slot * width, *grad_bias = grad_weight + width;
-        float mean = moments[2 * row], inverse = moments[2 * row + 1];
+/* The map grad_x also gets the map `passed`, if there is one. The gradients of the weight and the
+   bias are added to sums[slots, 2, width]. */
+void normalize_backward(long threads, long slots, Rows r, const float *x, const float *weight,
+                        const float *moments, const float *grad_out, const float *passed, float *grad_x,
+                        float *sums) {
+    const float share = 1.0f / r.width;
+    FOR_EACH_ROW(slots) {
+        const long at = offset(r, row, grad_x);
+        const float *in = x + at, *grad = grad_out + row * width;
+        float *grad_weight = sums + 2 * slot * width, *grad_bias = grad_weight + width;
+        const float mean = moments[2 * row], inverse = moments[2 * row + 1];
         vec sum = splat(0.0f), along = splat(0.0f);
         FOR_EACH_VECTOR(
             vec g = READ(grad), normed = (READ(in) - mean) * inverse, scaled = g * READ(weight);
@@ -83,12 +92,43 @@ int layer_norm_backward(long threads, long slots, long rows, long width, const f
             WRITE(grad_weight, READ(grad_weight) + g * normed);
             WRITE(grad_bias, READ(grad_bias) + g);
         )
-        sum = lane_sum(sum) / (float)width;
-        along = lane_sum(along) / (float)width;
+        sum = lane_sum(sum) * share;
+        along = lane_sum(along) * share;
         FOR_EACH_VECTOR(
-            vec normed = (READ(in) - mean) * inverse;
-            WRITE(grad_x + row * width, (READ(grad) * READ(weight) - sum - normed * along) * inverse);
+            vec normed = (READ(in) - mean) * inverse, before = passed ? READ(passed + at) : splat(0.0f);
+            WRITE(grad_x + at, (READ(grad) * READ(weight) - sum - normed * along) * inverse + before);
         )
     }
+}
+
+/* out = x + scale * term, where `out` and x are maps. */
+void add_rows(long threads, Rows r, const float *x, float scale, const float *term, float *out) {
+    FOR_EACH_ROW(threads) {
+        const long at = offset(r, row, out);
+        FOR_EACH_VECTOR(WRITE(out + at, READ(x + at) + scale * READ(term + row * width));)
+    }
+}
+
+/* Adds scale times the map x to sums[slots, width], and writes it to `out` if there is one. */
+void take_rows(long threads, long slots, Rows r, const float *x, float scale, float *out, float *sums) {
+    FOR_EACH_ROW(slots) {
+        const float *in = x + offset(r, row, x);
+        FOR_EACH_VECTOR(
+            vec value = scale * READ(in);
+            if (out) WRITE(out + row * width, value);
+            WRITE(sums + slot * width, READ(sums + slot * width) + value);
+        )
+    }
+}
+
+int layer_norm(long threads, long rows, long width, double eps, const float *x, const float *weight,
+               const float *bias, float *out, float *moments) {
+    normalize(threads, (Rows){0, rows, width, NULL}, eps, x, weight, bias, out, moments);
+    return 0;
+}
+
+int layer_norm_backward(long threads, long slots, long rows, long width, const float *x, const float *weight,
+                        const float *moments, const float *grad_out, float *grad_x, float *sums) {
+    normalize_backward(threads, slots, (Rows){0, rows, width, NULL}, x, weight, moments, grad_out, NULL, grad_x, sums);
     return 0;
 }
