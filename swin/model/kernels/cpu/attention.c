@@ -149,7 +149,7 @@ int attend(long threads, long slots, const Attention *a, long first, long count,
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
         long rows[n], next_rows[n];
-        float *m = scratch(floats);
+        float *block = scratch(floats), *m = aligned(block);
         if (m) memset(m, 0, floats * sizeof(float));
         failed = !m;
 #pragma omp for schedule(dynamic)
@@ -175,7 +175,7 @@ int attend(long threads, long slots, const Attention *a, long first, long count,
                 if (grad_out) backward_window(&w, a->scale, grad_out + own, grad_qkv + own, grad_bias + job * square);
             }
         }
-        free(m);
+        free(block);
     }
     return failed;
 }

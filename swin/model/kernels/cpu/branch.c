@@ -98,14 +98,15 @@ static int take_part(long threads, const Branch *b, long part) {
     const long unit = b->attention ? b->attention->n : 1, units = b->rows / unit;
     const long first = units * part / b->parts, own = units * (part + 1) / b->parts - first;
     const long runs = CEIL_DIV(own * unit, b->run);
-    float *memory = scratch(b->run * (2 + b->width + b->out_width + 2 * b->inner + (b->attention ? 2 * b->hidden : 0)) + 7 * 16);
-    int failed = !memory;
+    float *block = scratch(b->run * (2 + b->width + b->out_width + 2 * b->inner + (b->attention ? 2 * b->hidden : 0)) + 7 * 16);
+    float *memory = aligned(block);
+    int failed = !block;
     for (long run = 0; run < runs && !failed; run++) {
         const long start = (first + own * run / runs) * unit, count = (first + own * (run + 1) / runs) * unit - start;
         failed = b->grad_out ? backward(threads, b, part, run > 0, start, count, memory)
                              : forward(threads, b, start, count, memory);
     }
-    free(memory);
+    free(block);
     return failed;
 }
 

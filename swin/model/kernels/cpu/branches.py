@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.model.kernels.cpu import constants, operations, structs
-from swin.model.kernels.cpu.library import call, floats
+from swin.model.kernels.cpu.library import call, empty, floats
 from swin.model.kernels.cpu.rounding import Rounding, current_rounding
 from swin.model.kernels.second_order import needs_plain, plain_gradients
 from swin.model.windows import Windows, attend_in_place
@@ -145,9 +145,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     _check(x, weights, options.windows)
     described = _describe(x, weights, options, rounding)
-    out = x.new_empty(*x.shape[:-1], described.out_width)
+    out = empty(*x.shape[:-1], described.out_width)
     row = floats("stored", rounding, described.hidden)
-    stored = x.new_empty(described.rows, row) if stores else None
+    stored = empty(described.rows, row) if stores else None
     described.update(
         first=_operand(weights.first, described),
         second=_operand(weights.second, described),
@@ -178,9 +178,9 @@ class _Branch(torch.autograd.Function):
         described = _describe(x, weights, ctx.options, ctx.rounding)
         parts, slots, bias = described.parts, described.slots, weights.position_bias
         widths = [2 * described.width, described.hidden, described.out_width]
-        grad_x, sums = torch.empty_like(x), x.new_zeros(parts, slots * sum(widths))
-        first = x.new_empty(parts, *weights.first.shape) if wanted.first else None
-        second = x.new_empty(parts, *weights.second.shape) if wanted.second else None
+        grad_x, sums = empty(*x.shape), x.new_zeros(parts, slots * sum(widths))
+        first = empty(parts, *weights.first.shape) if wanted.first else None
+        second = empty(parts, *weights.second.shape) if wanted.second else None
         if bias is not None:
             bias = operations.bias_sums(bias, parts * described.window_slots)
         described.update(

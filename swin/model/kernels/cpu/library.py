@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform
 import shlex
@@ -13,6 +14,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from swin import host
@@ -122,6 +124,15 @@ def floats(layout: str, *sizes: int) -> int:
     function = getattr(_library(), f"{layout}_floats")
     function.restype = ctypes.c_long
     return function(*map(ctypes.c_long, sizes))
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """Floats on a cache line's boundary. For torch's own, glibc splits a sliver off each side.
+    Those outlive the tensor and keep freed blocks apart, which doubles what activations take."""
+    count = math.prod(shape)
+    memory = np.empty(count + 15, np.float32)
+    start = -memory.ctypes.data // 4 % 16
+    return torch.from_numpy(memory[start : start + count].reshape(shape))
 
 
 def call(kernel: str, *arguments: torch.Tensor | ctypes.Structure | float | None) -> None:

@@ -201,7 +201,7 @@ __attribute__((constructor)) static void make_key(void) { pthread_key_create(&wo
 static float *workspace(long floats) {
     float *memory = pthread_getspecific(workspaces);
     if (!memory) pthread_setspecific(workspaces, memory = scratch(floats));
-    return memory;
+    return aligned(memory);
 }
 
 /* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or

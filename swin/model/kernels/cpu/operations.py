@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.model.kernels.cpu import constants, structs
-from swin.model.kernels.cpu.library import call, floats, lanes
+from swin.model.kernels.cpu.library import call, empty, floats, lanes
 from swin.model.kernels.cpu.rounding import Rounding, current_rounding
 from swin.model.kernels.second_order import needs_plain, plain_gradients
 from swin.model.windows import attend_in_place
@@ -94,7 +94,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.scale = scale
         ctx.save_for_backward(qkv, bias, tokens, regions)
-        out = qkv.new_empty(*qkv.shape[:-1], qkv.shape[-1] // 3)
+        out = empty(*qkv.shape[:-1], qkv.shape[-1] // 3)
         _attend(qkv, bias, tokens, regions, scale, out, None, None, None)
         return out
 
@@ -104,7 +104,7 @@ class _Attention(torch.autograd.Function):
         if needs_plain(grad):
             plain = partial(attend_in_place, tokens=tokens, regions=regions, scale=ctx.scale)
             return (*plain_gradients(plain, [qkv, bias], grad), None, None, None)
-        grad_qkv = torch.empty_like(qkv)
+        grad_qkv = empty(*qkv.shape)
         sums = bias_sums(bias, window_slots(len(qkv) * len(tokens), len(bias)))
         _attend(qkv, bias, tokens, regions, ctx.scale, None, grad.contiguous(), grad_qkv, sums)
         return grad_qkv, bias_gradient(sums), None, None, None
@@ -112,7 +112,7 @@ class _Attention(torch.autograd.Function):
 
 def _normalize(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     rows, width = x.numel() // x.shape[-1], x.shape[-1]
-    out, moments = torch.empty_like(x), x.new_empty(rows, 2)
+    out, moments = empty(*x.shape), empty(rows, 2)
     call("layer_norm", rows, width, float(eps), x, weight, bias, out, moments)
     return out, moments
 
@@ -151,7 +151,7 @@ class _LayerNorm(torch.autograd.Function):
         x, weight, bias, moments = ctx.saved_tensors
         if needs_plain(grad):
             return (*plain_gradients(partial(_plain_norm, ctx.eps), [x, weight, bias], grad), None)
-        grad_x, sums = torch.empty_like(x), x.new_zeros(SLOTS, 2, len(weight))
+        grad_x, sums = empty(*x.shape), x.new_zeros(SLOTS, 2, len(weight))
         inputs = (x, weight, moments, grad.contiguous())
         call("layer_norm_backward", SLOTS, len(moments), len(weight), *inputs, grad_x, sums)
         return (grad_x, *sums.sum(0), None)
@@ -167,7 +167,7 @@ def packed(matrix: Tensor, rounding: Rounding) -> structs.Operand:
     """The transpose of a product's b, for several products."""
 
     def pack() -> structs.Operand:
-        b, memory = operand(matrix), matrix.new_empty(floats("packed", rounding, *matrix.shape))
+        b, memory = operand(matrix), empty(floats("packed", rounding, *matrix.shape))
         call("pack", rounding, *matrix.shape, b, memory)
         b.update(packed=memory)
         return b
@@ -198,7 +198,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.rounding = current_rounding()
         save_input(ctx, x, weight)
-        out = x.new_empty(*x.shape[:-1], len(weight))
+        out = empty(*x.shape[:-1], len(weight))
         b = packed(weight, ctx.rounding) if constants.are_constant() else operand(weight)
         sizes, bias = (len(_rows(x)), *weight.shape), None if bias is None else bias.contiguous()
         call("matmul", ctx.rounding, *sizes, operand(_rows(x)), b, bias, False, out)
@@ -213,8 +213,8 @@ class _Linear(torch.autograd.Function):
         (x, weight), grad = saved_input(ctx, plain=False), _rows(grad)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = torch.empty_like(x)
+            grad_x = empty(*x.shape)
             matmul(grad, weight, _rows(grad_x), ctx.rounding)
         if ctx.needs_input_grad[1]:
-            grad_weight = matmul(grad.t(), _rows(x), x.new_empty(weight.shape), ctx.rounding)
+            grad_weight = matmul(grad.t(), _rows(x), empty(*weight.shape), ctx.rounding)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None

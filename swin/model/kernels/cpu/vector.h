@@ -133,5 +133,7 @@ INLINE void store_some(float *to, long count, vec v) {
 #define READ(pointer) load_some((pointer) + c, count)
 #define WRITE(pointer, value) store_some((pointer) + c, count, value)
 
-/* Scratch space on a cache line's boundary, or NULL. */
-INLINE float *scratch(long floats) { return aligned_alloc(64, ROUND_UP(floats * 4, 64)); }
+/* Room for `floats` from its first cache line on, or NULL. `empty` in library.py says why this is
+   not aligned_alloc. */
+INLINE float *scratch(long floats) { return malloc(floats * sizeof(float) + 64); }
+INLINE float *aligned(float *block) { return (float *)ROUND_UP((uintptr_t)block, 64); }
