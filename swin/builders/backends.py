@@ -17,7 +17,7 @@ from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_preprocessing
 from swin.builders.resolve import Setup
 from swin.devices.base import Device
-from swin.devices.capabilities import Precision
+from swin.devices.capabilities import FLOAT, Precision
 from swin.devices.ipu import Ipu
 from swin.model import SwinTransformer
 from swin.objectives.base import Objective
@@ -61,7 +61,7 @@ def build_backend(
         std=preprocessing.std,
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
-        chunk=_chunk(cfg, model.arch) if device.runs_on_host else 0,
+        chunk=_chunk(cfg, model.arch, precision) if device.runs_on_host else 0,
         stages=layout.stages if layout.pipelined or device.capabilities.whole_programs else (),
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
@@ -87,10 +87,12 @@ def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
     )
 
 
-def _chunk(cfg: CfgNode, arch: Architecture) -> int:
+def _chunk(cfg: CfgNode, arch: Architecture, precision: Precision) -> int:
     batch = cfg.DATA.BATCH_SIZE
     if cfg.TRAIN.CHUNK_SIZE:
         return min(batch, cfg.TRAIN.CHUNK_SIZE)
     budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
+    if precision != FLOAT:  # most of them are stored in 16 bits
+        budget += budget // 2
     largest = max(1, budget // sum(unit.activations for unit in arch.units))
     return ceil_div(batch, ceil_div(batch, largest))

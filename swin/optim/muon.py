@@ -1,41 +1,60 @@
-"""timm's Muon orthogonalises in bfloat16, and has no option for another type."""
+"""timm's Muon, with the matrices of one shape orthogonalised together, in a type of our choice."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from timm.optim import Muon, muon
+from torch import Tensor
 
-__all__ = ["Float32Muon", "Muon"]
+__all__ = ["BatchedMuon", "Float32Muon", "Muon"]
 
 
-class Float32Muon(Muon):
+class BatchedMuon(Muon):
+    dtype = torch.bfloat16
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         for group in groups:
-            if not group["use_fallback"]:
-                for parameter in group["params"]:
-                    self._update_matrix(parameter, group)
+            alike = defaultdict(list)
+            for parameter in () if group["use_fallback"] else group["params"]:
+                if parameter.grad is not None:
+                    alike[tuple(sorted(parameter.shape))].append(parameter)
+            for matrices in alike.values():
+                self._update(matrices, group)
         self.param_groups = [group for group in groups if group["use_fallback"]]
         try:
             super().step()
         finally:
             self.param_groups = groups
 
-    def _update_matrix(self, parameter: Any, group: dict[str, Any]) -> None:
-        state, momentum = self.state[parameter], group["momentum"]
-        if not state:
-            state.update(use_muon=True, momentum_buffer=torch.zeros_like(parameter))
-        parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum)
-        update = muon.zeropower_via_newtonschulz(
-            parameter.grad.lerp(state["momentum_buffer"], momentum),
+    def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        updates = muon.zeropower_via_newtonschulz(
+            torch.stack([_wide(self._direction(m, group["momentum"]), m) for m in matrices]),
             group["ns_steps"],
             muon.resolve_ns_coefficients(group["ns_coefficients"], muon._COEFFICIENTS),
             eps=group["eps"],
-            dtype=torch.float32,
+            dtype=self.dtype,
         )
-        scale = muon.get_lr_scale(update.shape, group["adjust_lr_fn"])
-        parameter.add_(update, alpha=-group["lr"] * scale)
+        for matrix, update in zip(matrices, updates):
+            scale = muon.get_lr_scale(matrix.shape, group["adjust_lr_fn"])
+            matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.add_(_wide(update, matrix), alpha=-group["lr"] * scale)
+
+    def _direction(self, matrix: Any, momentum: float) -> Tensor:
+        state = self.state[matrix]
+        if not state:
+            state.update(use_muon=True, momentum_buffer=torch.zeros_like(matrix))
+        return matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - momentum), momentum)
+
+
+class Float32Muon(BatchedMuon):
+    dtype = torch.float32
+
+
+def _wide(values: Tensor, matrix: Tensor) -> Tensor:
+    """Transposed if `matrix` is tall."""
+    return values.t() if matrix.shape[0] > matrix.shape[1] else values

@@ -74,11 +74,11 @@ class NamedOptimizer:
 
             self.torch = Lamb(groups, **recipe.arguments, max_grad_norm=None)  # we clip
         else:
-            from swin.optim.muon import Float32Muon, Muon
+            from swin.optim.muon import BatchedMuon, Float32Muon
 
             for settings, group in zip(groups, self._groups):
                 settings["use_fallback"] = not group.hidden_matrices
-            muon = Muon if fast_bfloat16 else Float32Muon
+            muon = BatchedMuon if fast_bfloat16 else Float32Muon
             self.torch = muon(groups, **recipe.arguments, momentum=recipe.momentum, nesterov=True)
 
     def set_learning_rate(self, lr: float) -> None:

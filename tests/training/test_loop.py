@@ -18,10 +18,11 @@ from torchvision import datasets, transforms
 
 import swin as package
 from swin.optim.groups import parameter_groups
+from swin.optim.muon import BatchedMuon, Float32Muon
 from swin.optim.schedule import Schedule
 from swin.training import monitor
 from swin.weights.layouts import to_timm
-from tests.support import ROOT, SGD, Job, assert_equal, distance, swin
+from tests.support import ROOT, SGD, Job, assert_equal, distance, relative, swin
 
 # One update an epoch on all 48 images, so that their order does not matter.
 PLAIN = [
@@ -153,7 +154,23 @@ def test_muon_orthogonalises_in_float32_when_the_run_is_float32(project, monkeyp
 
     monkeypatch.setattr(timm.optim.muon, "zeropower_via_newtonschulz", watched)
     project.train("--optim", "muon", "--max-steps", 1).ok()
-    assert types == [torch.float32] * (4 * 6 + 2)  # each block's matrices, and the merges
+    assert set(types) == {torch.float32}
+
+
+@pytest.mark.parametrize("ours, tolerance", [(BatchedMuon, 0.05), (Float32Muon, 0.1)])
+def test_muon_on_stacked_matrices_moves_each_as_timms_does(ours, tolerance):
+    shapes, moves = [(8, 24), (24, 8), (8, 8), (8, 24), (16, 4)], []
+    for muon in (ours, timm.optim.Muon):
+        torch.manual_seed(0)
+        matrices = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+        groups = [{"params": [*matrices, torch.ones(8, 8)], "use_fallback": False}]
+        optimizer = muon(groups, lr=0.1, weight_decay=2, nesterov=True)
+        for _ in range(3):
+            for scale, matrix in enumerate(matrices):
+                matrix.grad = 10**scale * torch.randn_like(matrix)
+            optimizer.step()
+        moves.append(matrices)
+    assert max(map(relative, *moves)) < tolerance
 
 
 def test_the_run_folder(finished, best):
