@@ -33,7 +33,7 @@ def forward_gflop(model: str) -> float:
     return sum(unit.flops for unit in describe_units(architecture(load_config(model)))) / 1e9
 
 
-def model_cases(others: list[str]) -> dict[str, Case]:
+def model_cases(others: list[str], without: list[str]) -> dict[str, Case]:
     """timm runs in each way that could be its fastest."""
     sides = ["timm", "timm, compiled", "swin", "swin, int16", *others]
     if host.has_native_bfloat16():
@@ -41,9 +41,10 @@ def model_cases(others: list[str]) -> dict[str, Case]:
     inferring = [side for side in sides if "dropped" not in side]
     inferring += ["ONNX Runtime", "ONNX Runtime, int8"]
     if importlib.util.find_spec("openvino"):
-        inferring.append("OpenVINO")
+        inferring += ["OpenVINO", *["OpenVINO, bfloat16"] * host.has_native_bfloat16()]
     else:
         print("OpenVINO is left out, as it is not installed.", file=sys.stderr)
+    sides, inferring = ([s for s in own if s not in without] for own in (sides, inferring))
     return {
         "train": Case("Training, Swin-T, batch 16, drop 0.2", "train", sides, 3, "swin_t", 16),
         "train_b": Case("Training, Swin-B, batch 8, drop 0.5", "train", sides, 3, "swin_b", 8),
@@ -84,9 +85,10 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of 24 JPEGs or more, for the loader")
     parser.add_argument("--all", action="store_true", help=f"add: {'; '.join(OTHERS)}")
     parser.add_argument("--avx2", action="store_true", help="hold torch and our kernels to AVX2")
+    parser.add_argument("--without", nargs="+", default=[], metavar="SIDE", help="rows to skip")
     args = parser.parse_args()
     os.environ.update(AVX2_ONLY if args.avx2 else {})
-    known = model_cases(OTHERS if args.all else [])
+    known = model_cases(OTHERS if args.all else [], args.without)
     if cases := [case for name, case in known.items() if name in args.only]:
         rates = run(Case("A large float32 product", "multiply", ["torch", "swin"], 20), args.rounds)
         for case in cases:

@@ -109,7 +109,7 @@ def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> f
 
 
 def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
-    """On our export, in float32 unless the graph is quantised, with torch's number of threads."""
+    """On our export, in float32 unless the side says otherwise, with torch's number of threads."""
     import swin
     from swin.builders.pixels import build_preprocessing
     from swin.inference.export_onnx import onnx_graph
@@ -117,13 +117,11 @@ def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
 
     cfg, threads = swin.load_config(args.model), torch.get_num_threads()
     content = onnx_graph(swin.build_model(cfg).eval(), [], build_preprocessing(cfg), {})
-    if args.side == "OpenVINO":
+    if args.side.startswith("OpenVINO"):
         from openvino import Core
 
-        core, options = (
-            Core(),
-            {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads},
-        )
+        core, precision = Core(), "bf16" if "bfloat16" in args.side else "f32"
+        options = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
         model = core.read_model(content)
         model.reshape([args.batch, 3, 224, 224])
         return core.compile_model(model, "CPU", options)

@@ -1,5 +1,6 @@
 # All of Fashion-MNIST, from scratch: swin train --cfg fashion_mnist --data-path DIR_OF_IDX_FILES
 BASE: [base/small_images.yaml]
+PRECISION: [] # what suits the device
 PRINT_FREQ: 200
 MODEL:
   NAME: fashion_mnist

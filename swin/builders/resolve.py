@@ -13,9 +13,10 @@ from swin.builders.layout import Layout, build_layout, configured_precision, set
 from swin.config import with_overrides
 from swin.config.load import is_set_later
 from swin.config.read import architecture
+from swin.config.validate import allows_int16
 from swin.data.split import Split
 from swin.devices.base import Device
-from swin.devices.capabilities import Precision
+from swin.devices.capabilities import FLOAT, INT16, Precision
 from swin.errors import InputError
 from swin.parallel.ranks import Ranks
 
@@ -81,8 +82,15 @@ def _fitted_to_size(cfg: CfgNode, steps_per_epoch: int) -> CfgNode:
     return with_overrides(cfg, {"TRAIN.EPOCHS": epochs}, "the data")
 
 
+def allows(cfg: CfgNode, precision: Precision) -> bool:
+    return precision != INT16 or allows_int16(cfg)
+
+
 def choose_precision(cfg: CfgNode, device: Device) -> Precision:
-    precision = configured_precision(cfg) or device.default_precision(architecture(cfg).embed_dim)
+    precision = configured_precision(cfg)
+    if not precision:
+        precision = device.default_precision(architecture(cfg).embed_dim)
+        precision = precision if allows(cfg, precision) else FLOAT
     if reason := device.lacks(precision):
         offered = [str(p) for p in device.capabilities.precisions if not device.lacks(p)]
         raise InputError(f"PRECISION is {precision}, but {reason}; use {' or '.join(offered)}.")

@@ -15,7 +15,7 @@ from swin.builders.backends import backend_for
 from swin.builders.layout import configured_precision
 from swin.builders.objectives import inference_objective
 from swin.builders.pixels import build_preprocessing
-from swin.builders.resolve import Setup, resolve
+from swin.builders.resolve import Setup, allows, resolve
 from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import Opts
@@ -172,7 +172,7 @@ def inference_setup(trained: Trained, device: Device, ranks: Ranks, split: Split
         precision = FLOAT
         if checkpoint and checkpoint["config"]["MODEL"]["DEVICE"] == device.name:
             stored = Precision(*checkpoint["config"]["PRECISION"])
-            precision = FLOAT if device.lacks(stored) else stored
+            precision = stored if allows(cfg, stored) and not device.lacks(stored) else FLOAT
         cfg = with_overrides(cfg, {"PRECISION": list(precision)}, trained.weights.name)
     return resolve(cfg, device, ranks, split=split, training=False)
 

@@ -126,7 +126,7 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
         yield "TRAIN.LR_SCHEDULER.MULTISTEPS", problem, ()
     if not cfg.AMP_ENABLE and cfg.PRECISION not in ([], ["float", "float"]):
         yield "AMP_ENABLE", f"is False, but PRECISION is {cfg.PRECISION}; keep one.", ()
-    if "int16" in cfg.PRECISION and (cfg.MODEL.KERNELS != "auto" or cfg.TRAIN.COMPILE):
+    if "int16" in cfg.PRECISION and not allows_int16(cfg):
         problem = "is int16, which needs MODEL.KERNELS auto and TRAIN.COMPILE False."
         yield "PRECISION", problem, ("MODEL.KERNELS", "TRAIN.COMPILE")
 
@@ -138,3 +138,7 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
             f"is {devices}, but LAYERS_PER_IPU is {split}; make that auto, or make them agree."
         )
         yield "IPU.IPUS", problem, ("IPU.LAYERS_PER_IPU",)
+
+
+def allows_int16(cfg: CfgNode) -> bool:
+    return bool(cfg.MODEL.KERNELS == "auto" and not cfg.TRAIN.COMPILE)

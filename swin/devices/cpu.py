@@ -17,7 +17,8 @@ from swin.model.kernels import cpu
 from swin.model.kernels.cpu.rounding import int16_products
 from swin.parallel.ranks import Ranks
 
-_NARROWEST_FOR_BFLOAT16 = 96  # below this, the casts cost a CPU more than the matmuls gain
+# In a narrower model, rounding costs about what the products gain. Ours round as they pack.
+_NARROWEST_FOR_OUR_PRODUCTS, _NARROWEST_FOR_TORCH = 64, 96
 
 
 class Cpu(Device):
@@ -48,8 +49,11 @@ class Cpu(Device):
         return f"cpu ({platform.machine()}, {counted(self.threads, 'thread')})"
 
     def default_precision(self, width: int) -> Precision:
-        gains = self.has_fast_bfloat16() and width >= _NARROWEST_FOR_BFLOAT16
-        return BFLOAT16 if gains else FLOAT
+        if self.has_fast_bfloat16() and width >= _NARROWEST_FOR_TORCH:
+            return BFLOAT16
+        if width < _NARROWEST_FOR_OUR_PRODUCTS or self.lacks(INT16):
+            return FLOAT
+        return BFLOAT16 if cpu.multiplies_in(torch.bfloat16) else INT16
 
     def lacks(self, precision: Precision) -> str | None:
         if precision == MIXED_HALF and not compat.CPU_HALF:

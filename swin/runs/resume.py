@@ -8,11 +8,12 @@ from typing import Any, Iterator, Mapping
 
 from yacs.config import CfgNode
 
-from swin.builders.layout import Layout
-from swin.builders.resolve import Setup
+from swin.builders.layout import Layout, configured_precision
+from swin.builders.resolve import Setup, allows
 from swin.config import files, flatten, origin_of, with_overrides
 from swin.config.defaults import DELIBERATE, FIXED, KEYS
-from swin.devices.capabilities import CAPABILITIES
+from swin.devices.base import Device
+from swin.devices.capabilities import CAPABILITIES, Precision
 from swin.errors import DamagedFile, InputError, some_of
 from swin.model import SwinTransformer
 from swin.training.folder import ResumePoint, RunFolder
@@ -37,13 +38,25 @@ def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
 
 
 def with_its_own_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
-    """The shipped `finetune` has changed since 0.1.0. A run that began then keeps its values."""
+    """Two shipped recipes have changed since 0.1.0. A run that began then keeps its values."""
     if "PROBE" in stored["config"].get("TRAIN", {}):
         return cfg
-    shipped, earlier = (files.SHIPPED / "finetune.yaml").resolve(), flatten(stored["config"])
-    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
+    shipped = [(files.SHIPPED / f"{name}.yaml").resolve() for name in ("finetune", "fashion_mnist")]
+    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() in shipped]
+    earlier = flatten(stored["config"])
     values = {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
     return with_overrides(cfg, values, "the checkpoint")
+
+
+def with_its_own_precision(cfg: CfgNode, device: Device, stored: Mapping[str, Any]) -> CfgNode:
+    """The default depends on the chip and on the release, and a run may outlast both."""
+    if configured_precision(cfg) or stored["run"]["device"] != device.name:
+        return cfg
+    precision = Precision(*stored["config"]["PRECISION"])
+    if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
+        log.warning(f"The run's PRECISION {precision} does not suit here, so it takes the default.")
+        return cfg
+    return with_overrides(cfg, {"PRECISION": list(precision)}, "the checkpoint")
 
 
 def check_complete(point: ResumePoint, model: SwinTransformer) -> None:

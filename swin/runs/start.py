@@ -58,7 +58,7 @@ def settle(
 ) -> Start:
     stored = point.checkpoint if point else None
     if stored:
-        cfg = resume.with_its_own_recipe(cfg, stored)
+        cfg = resume.with_its_own_precision(resume.with_its_own_recipe(cfg, stored), device, stored)
     cfg = models.with_drop_type(cfg, device.name, stored)
     cfg, data = training_data(cfg, request.data, request.val_data, targets_of(cfg), stored)
     teacher = open_teacher(cfg.TRAIN.DISTILL.TEACHER) if cfg.TRAIN.DISTILL.TEACHER else None

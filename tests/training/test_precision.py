@@ -1,0 +1,71 @@
+"""Which precision a run on a CPU gets, when it starts and when it resumes."""
+
+import pytest
+import torch
+
+import swin
+from swin import host
+from swin.builders.resolve import choose_precision
+from swin.devices.cpu import Cpu
+from swin.model.kernels import cpu
+from swin.parallel.ranks import Ranks
+from tests.model.test_paths import needs_kernels
+from tests.support import assert_equal
+
+ZEN_3, ZEN_4, AMX = {"sse4a"}, {"sse4a", "avx512_bf16"}, {"avx512_bf16", "amx_bf16"}
+
+
+@pytest.mark.parametrize(
+    "features, has_kernels, width, opts, expected",
+    [
+        (ZEN_3, True, 64, [], "int16"),
+        (ZEN_3, True, 48, [], "float"),
+        (ZEN_3, False, 96, [], "float"),
+        (ZEN_3, True, 96, ["MODEL.KERNELS", "torch"], "float"),
+        (ZEN_3, True, 96, ["TRAIN.COMPILE", True], "float"),
+        (ZEN_3, True, 96, ["AMP_ENABLE", False], "float"),
+        (ZEN_4, True, 64, [], "bfloat16"),
+        (ZEN_4, False, 64, [], "float"),
+        (ZEN_4, False, 96, [], "bfloat16"),
+        (AMX, True, 64, [], "int16"),
+        (AMX, True, 96, [], "bfloat16"),
+    ],
+)
+def test_the_default(features, has_kernels, width, opts, expected, monkeypatch):
+    monkeypatch.setattr(host, "cpu_features", lambda: features)
+    monkeypatch.setattr(cpu, "why_unavailable", lambda: None if has_kernels else "no compiler")
+    shape = ["MODEL.SWIN.EMBED_DIM", width, "MODEL.SWIN.NUM_HEADS", [2, 2, 2, 2]]
+    cfg = swin.load_config("swin_t", [*shape, *opts])
+    assert choose_precision(cfg, Cpu(Ranks())).compute == expected
+
+
+@needs_kernels
+def test_a_run_keeps_its_precision_until_it_is_given_another_or_cannot(project):
+    def stored():
+        return project.checkpoint()["config"]["PRECISION"][0]
+
+    unset = ["PRECISION", []]
+    project.train("--max-steps", 1, opts=["PRECISION", "int16"]).ok()
+    project.train("--max-steps", 2, opts=unset).ok()
+    assert stored() == "int16"
+    done = project.train("--max-steps", 3, opts=[*unset, "MODEL.KERNELS", "torch"]).ok()
+    assert stored() == "float" and "PRECISION [int16, float] does not suit" in "".join(done[1:])
+    project.train("--max-steps", 4, opts=["PRECISION", "int16"]).ok()
+    assert stored() == "int16"
+
+
+def test_a_run_of_the_released_fashion_mnist_resumes_as_it_began(tmp_path):
+    released = {
+        "PRECISION": "float",
+        "MODEL.DROP_PATH_RATE": 0.05,
+        "MODEL.SWIN": {"DEPTHS": [2, 2], "WINDOW_SIZE": 4, "MLP_RATIO": 4},
+        "TRAIN.EPOCHS": 12,
+        "AUG": {"HFLIP": 0.5, "REPROB": 0.25},
+    }
+    whole = swin.train("fashion_mnist", released, output=tmp_path, tag="whole", max_steps=2)
+    last = swin.train("fashion_mnist", released, output=tmp_path, max_steps=1).last
+    stored = torch.load(last, weights_only=True)
+    del stored["config"]["TRAIN"]["PROBE"]
+    torch.save(stored, last)
+    swin.train("fashion_mnist", output=tmp_path, max_steps=2)
+    assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))
