@@ -33,7 +33,9 @@ def spoil(updates, patch=setattr):
 
 
 def test_a_lone_bad_update_is_skipped_and_counted(project, monkeypatch):
+    spoil({}, monkeypatch.setattr)  # a hooked block is not fused, and so rounds differently
     project.train("--max-steps", 2, tag="before").ok()
+    monkeypatch.undo()
     spoil({3}, monkeypatch.setattr)
     assert "update 3 is not finite" in project.train("--max-steps", 3).ok().err
     assert_equal(project.checkpoint()["model"], project.checkpoint("before")["model"])
