@@ -1,4 +1,4 @@
-"""Reads printed Chinese characters in an unseen font, with the full softmax and a tenth of it."""
+"""Reads printed Chinese characters with the full softmax, and with a tenth of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ RECIPE = {
     "DATA.BATCH_SIZE": 50,
     "MODEL.DROP_PATH_RATE": 0,
     "MODEL.SWIN": {"PATCH_SIZE": 8, "EMBED_DIM": 128, "DEPTHS": [2], "NUM_HEADS": [4]},
-    "TRAIN": {"EPOCHS": 8, "EVAL_FREQ": 8, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
+    "TRAIN": {"EVAL_FREQ": 1000, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
     "TRAIN.OPTIMIZER.NAME": "sgd",
     "AUG": {"HFLIP": 0, "SHIFT": 0, "REPROB": 0},
 }
@@ -46,16 +46,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", nargs="+", required=True, metavar="FONT")
     parser.add_argument("--val", nargs="+", required=True, metavar="FONT")
+    parser.add_argument("--epochs", type=int, default=24)
+    parser.add_argument("--sampled", type=int, nargs="+", default=[0, CLASSES // 10], metavar="K")
     args, rng = parser.parse_args(), np.random.default_rng(0)
     logging.getLogger("swin").setLevel("WARNING")
-    data = {"data": drawn(args.train, rng), "val_data": drawn(args.val, rng)}
-    for sampled in (0, CLASSES // 10):
+    train, unseen, fresh = (drawn(fonts, rng) for fonts in (args.train, args.val, args.train))
+    print("| Classes in an update | New drawings, training fonts | Unseen fonts |\n|--:|--:|--:|")
+    for sampled in args.sampled:
         with tempfile.TemporaryDirectory() as output:
-            opts = {**RECIPE, "MODEL.HEAD.SAMPLED_CLASSES": sampled}
-            top1 = swin.train("fashion_mnist", opts, output=output, **data).metrics[-1]["top1"]
-        print(
-            f"{sampled or CLASSES:,} of {CLASSES:,} classes in an update: {top1:.2f}%", flush=True
-        )
+            opts = {**RECIPE, "TRAIN.EPOCHS": args.epochs, "MODEL.HEAD.SAMPLED_CLASSES": sampled}
+            run = swin.train("fashion_mnist", opts, data=train, val_data=unseen, output=output)
+            scores = swin.evaluate(run.last, fresh)["top1"], run.metrics[-1]["top1"]
+        print(f"| {sampled or CLASSES:,} | {scores[0]:.2f} | {scores[1]:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 
 
 def train(scratch: Path, tag: str, data: Path, opts: dict[str, Any]) -> Path:
     """The last weights, as nothing may be chosen on the test images."""
-    once = {"TRAIN.EVAL_FREQ": 1000, "SAVE_FREQ": 1000}
+    once = {"TRAIN.EVAL_FREQ": 1000, "SAVE_FREQ": 1000, "PRECISION": "float"}
     return swin.train("fashion_mnist", {**once, **opts}, data=data, output=scratch, tag=tag).last
 
 

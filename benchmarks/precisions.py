@@ -16,11 +16,13 @@ def main() -> None:
     parser.add_argument("cfg")
     parser.add_argument("data")
     parser.add_argument("--seeds", type=int, default=3)
+    native = ["float", "int16", *["bfloat16"] * host.has_native_bfloat16()]
+    parser.add_argument("--precisions", nargs="+", default=native)
     parser.add_argument("--opts", nargs="+", default=[], metavar="KEY VALUE")
     args = parser.parse_args()
     logging.getLogger("swin").setLevel("WARNING")
     print("| | Top-1 | Each seed |\n|---|--:|---|")
-    for precision in ["float", "int16", *["bfloat16"] * host.has_native_bfloat16()]:
+    for precision in args.precisions:
         scores = []
         for seed in range(args.seeds):
             with tempfile.TemporaryDirectory() as output:

@@ -38,12 +38,11 @@ def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
 
 
 def with_its_own_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
-    """Two shipped recipes have changed since 0.1.0. A run that began then keeps its values."""
+    """The shipped `finetune` has changed since 0.1.0. A run that began then keeps its values."""
     if "PROBE" in stored["config"].get("TRAIN", {}):
         return cfg
-    shipped = [(files.SHIPPED / f"{name}.yaml").resolve() for name in ("finetune", "fashion_mnist")]
-    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() in shipped]
-    earlier = flatten(stored["config"])
+    shipped, earlier = (files.SHIPPED / "finetune.yaml").resolve(), flatten(stored["config"])
+    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
     values = {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
     return with_overrides(cfg, values, "the checkpoint")
 

@@ -55,13 +55,7 @@ def test_a_run_keeps_its_precision_until_it_is_given_another_or_cannot(project):
 
 
 def test_a_run_of_the_released_fashion_mnist_resumes_as_it_began(tmp_path):
-    released = {
-        "PRECISION": "float",
-        "MODEL.DROP_PATH_RATE": 0.05,
-        "MODEL.SWIN": {"DEPTHS": [2, 2], "WINDOW_SIZE": 4, "MLP_RATIO": 4},
-        "TRAIN.EPOCHS": 12,
-        "AUG": {"HFLIP": 0.5, "REPROB": 0.25},
-    }
+    released = {"PRECISION": "float"}
     whole = swin.train("fashion_mnist", released, output=tmp_path, tag="whole", max_steps=2)
     last = swin.train("fashion_mnist", released, output=tmp_path, max_steps=1).last
     stored = torch.load(last, weights_only=True)
