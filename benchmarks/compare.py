@@ -12,10 +12,11 @@ from pathlib import Path
 from harness import Case, run
 from PIL import Image
 
-from swin import host, load_config
+from swin import load_config
 from swin.architecture.units import describe_units
 from swin.config.read import architecture
-from swin.data.folders import images_under
+from swin.data.sources.folders import images_under
+from swin.utils import host
 
 PARTS = ("train", "train_b", "memory", "infer_1", "infer", "load")
 OTHERS = [

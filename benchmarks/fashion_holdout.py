@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swin.data.builtin import read_idx
+from swin.data.sources.builtin import read_idx
 
 HELD_OUT = 10_000
 

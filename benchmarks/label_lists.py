@@ -16,7 +16,7 @@ from typing import Any, Callable
 import swin
 
 try:
-    from swin.builders.data import training_data
+    from swin.resolve.data import training_data
 except ImportError:  # the first release
     from swin.build.data import training_data  # type: ignore[no-redef]
 

@@ -8,7 +8,7 @@ import tempfile
 from statistics import mean
 
 import swin
-from swin import host
+from swin.utils import host
 
 
 def main() -> None:

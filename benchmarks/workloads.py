@@ -144,10 +144,10 @@ def infer(args: argparse.Namespace) -> float:
             return per_second(lambda: logits_of(model, images, args.side), args.batch, args.repeats)
     import swin
     from swin.builders import backends
-    from swin.builders.layout import build_layout
-    from swin.builders.resolve import choose_precision
     from swin.devices.opening import open_device
     from swin.parallel.ranks import Ranks
+    from swin.resolve.layout import build_layout
+    from swin.resolve.setup import choose_precision
 
     cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
     device, layout = open_device("cpu", Ranks()), build_layout(cfg, "cpu")
@@ -171,8 +171,8 @@ def load(args: argparse.Namespace) -> float:
 def _our_batches(args: argparse.Namespace) -> Any:
     import swin
     from swin.builders.loaders import training_loader
-    from swin.data.folders import read_class_folders
     from swin.data.loader import Shard
+    from swin.data.sources.folders import read_class_folders
 
     cfg, split = swin.load_config("swin_t", ["SEED", args.seed]), read_class_folders(args.photos)
     return training_loader(cfg, split, Shard(), _LOADER_BATCH).batches(range(10**6))

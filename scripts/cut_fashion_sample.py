@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swin.data.builtin import FASHION_CLASSES, SAMPLE, read_idx
+from swin.data.sources.builtin import FASHION_CLASSES, SAMPLE, read_idx
 
 PER_CLASS = {"train": 600, "t10k": 100}
 

@@ -11,16 +11,17 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Sequence, Union
 
-from swin import config, console
+from swin import config
 from swin.config.load import Opts, as_words
 from swin.errors import InputError
+from swin.utils import console
 
 if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
     from yacs.config import CfgNode
 
+    from swin.commands.predict import Predictor
+    from swin.commands.train import Run
     from swin.objectives.base import Loss
-    from swin.runs.predict import Predictor
-    from swin.runs.train import Run
     from swin.training.trainer import Callback
 
     Place = Union[str, os.PathLike[str]]
@@ -64,10 +65,10 @@ def train(
             f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
         )
     with _call():
-        from swin.runs.start import Request
-        from swin.runs.train import train
+        from swin.commands.train import train
+        from swin.resolve.run import TrainArgs
 
-        request = Request(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
+        request = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
         return train(loaded, request)
 
 
@@ -84,10 +85,10 @@ def evaluate(
     """The scores, as `swin eval --json` prints them. `report` is a folder."""
     path, dataset = _path_or_dataset(data)
     with _call():
-        from swin.builders.trained import open_trained
-        from swin.runs.evaluate import evaluate
+        from swin.commands.evaluate import evaluate
+        from swin.resolve.checkpoint import load_checkpoint
 
-        trained = open_trained(checkpoint, cfg, _with_keys(opts, {"DATA.DATA_PATH": path}))
+        trained = load_checkpoint(checkpoint, cfg, _with_keys(opts, {"DATA.DATA_PATH": path}))
         return evaluate(
             trained, dataset, Path(report).expanduser() if report else None, split, overwrite
         )
@@ -104,7 +105,7 @@ def inspect_data(
     """What training would read, as `swin data --json` prints it. `report` is a folder."""
     loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
     with _call():
-        from swin.runs.data import inspect_data
+        from swin.commands.data import inspect_data
 
         return inspect_data(loaded, Path(report).expanduser() if report else None, overwrite)
 
@@ -121,19 +122,19 @@ def export(
 ) -> None:
     """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`, which `int8` quantises."""
     with _call():
-        from swin.builders.trained import open_trained
-        from swin.runs.export import export
+        from swin.commands.export import export
+        from swin.resolve.checkpoint import load_checkpoint
 
-        trained = open_trained(checkpoint, cfg, opts)
+        trained = load_checkpoint(checkpoint, cfg, opts)
         export(trained, format, Path(out).expanduser(), overwrite, int8)
 
 
 def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
     with _call():
-        from swin.builders.trained import open_trained
-        from swin.runs.predict import Predictor
+        from swin.commands.predict import Predictor
+        from swin.resolve.checkpoint import load_checkpoint
 
-        return Predictor(open_trained(checkpoint, cfg, opts))
+        return Predictor(load_checkpoint(checkpoint, cfg, opts))
 
 
 def load_model(
@@ -150,10 +151,10 @@ def load_model(
     `features_only` or `out_indices` give a backbone, as in timm.
     """
     with _call():
-        from swin.builders.trained import open_trained
         from swin.model.backbone import Backbone
+        from swin.resolve.checkpoint import load_checkpoint
 
-        trained = open_trained(checkpoint, cfg, opts)
+        trained = load_checkpoint(checkpoint, cfg, opts)
         if features_only or out_indices is not None:
             return Backbone(trained.with_fresh_head(1), out_indices)
         return (
@@ -172,8 +173,9 @@ def build_model(
 ) -> Any:
     """On the CPU, with random weights from torch's generator, or else `MODEL.PRETRAINED`."""
     loaded = load_config(cfg)
-    from swin.builders import models, trained
+    from swin.builders import models
     from swin.model.backbone import Backbone
+    from swin.resolve import checkpoint as trained
 
     if loaded.MODEL.PRETRAINED and not pretrained:
         warnings.warn(
@@ -187,7 +189,7 @@ def build_model(
 
 @contextlib.contextmanager
 def _call() -> Iterator[None]:
-    from swin.seeding import keeping_random_state
+    from swin.utils.seeding import keeping_random_state
 
     with console.logging_to_console(), keeping_random_state():
         yield

@@ -13,15 +13,35 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# All names are below `swin`. A package takes its modules along.
+# All names are below `swin`. A package takes its modules along, and a new name may be old in turn.
 MODULES = {
     "backends.devices": "devices.base",
     "backends.npu": "devices.npu",
-    "backends.objective": "data.normalize",
+    "backends.objective": "data.transforms.normalize",
     "backends.parcels": "parallel.serialization",
+    "backends.pipeline": "backends.eager",
     "backends.ranks": "parallel.ranks",
     "build": "builders",
+    "builders.data": "resolve.data",
+    "builders.layout": "resolve.layout",
+    "builders.resolve": "resolve.setup",
+    "checking": "commands.checking",
+    "data.augment": "data.transforms.augment",
+    "data.bands": "data.images.floats",
+    "data.builtin": "data.sources.builtin",
+    "data.decode": "data.images.decode",
+    "data.discover": "data.sources.discover",
+    "data.folders": "data.sources.folders",
+    "data.mixing": "data.transforms.mixing",
+    "data.normalize": "data.transforms.normalize",
+    "data.parquet": "data.tables.parquet",
+    "data.preprocess": "data.transforms.preprocess",
+    "data.recolour": "data.transforms.recolour",
+    "data.stores": "data.io.stores",
+    "inference.analysis": "objectives.outcomes",
+    "inference.heatmaps": "reports.heatmaps",
     "model.native": "model.kernels.cpu",
+    "runs": "commands",
     "spec": "architecture",
     "spec.architecture": "architecture.shape",
     "spec.devices": "devices.capabilities",
@@ -30,9 +50,11 @@ MODULES = {
     "stages.split": "architecture.partition",
     "training.groups": "optim.groups",
     "training.schedule": "optim.schedule",
+    **{name: f"utils.{name}" for name in ("compat", "host", "outputs", "seeding")},
 }
 # Today's module, or module:Class -> old member -> new member, or module:member
 MEMBERS = {
+    "architecture.drop:DropSchedule": {"draw": "draw_mask"},
     "architecture.shape:Architecture": {"levels": "stages"},
     "architecture.units": {
         "unit_costs": "describe_units",
@@ -43,21 +65,22 @@ MEMBERS = {
         "copy": "dp_rank",
         "copies": "dp_size",
     },
-    "backends.pipeline": {"PipelineBackend": "backends.eager:EagerBackend"},
+    "backends.eager": {"PipelineBackend": "EagerBackend"},
     "builders.backends": {
         "open_device": "devices.opening:open_device",
-        "choose_precision": "builders.resolve:choose_precision",
+        "choose_precision": "resolve.setup:choose_precision",
     },
-    "builders.data": {"training_loader": "builders.loaders:training_loader"},
-    "checking.compare:Target": {"place": "device"},
+    "builders.pixels": {"check_channels": "resolve.pixels:check_channels"},
+    "commands.checking.compare:Target": {"place": "device"},
     "config": {"amended": "with_overrides"},
     "data.batch:Batch": {"labels": "targets", "share": "lam"},
+    "data.images.decode": {"Photo": "LazyImage"},
+    "data.images.floats": {"Bands": "FloatImage"},
     "data.loader": {"Share": "Shard"},
     "data.loader:Shard": {"copy": "dp_rank", "copies": "dp_size"},
     "data.loader:TrainingLoader": {"share": "shard"},
-    "data.normalize": {"Normalise": "Normalize"},
+    "data.transforms.normalize": {"Normalise": "Normalize"},
     "devices.base:Device": {"place": "torch_device"},
-    "inference.heatmaps": {"evidence": "class_activation_map"},
     "model.kernels.cpu": {
         "handles": "model.kernels:is_native",
         "handles_products": "model.kernels:is_native_matmul",
@@ -70,6 +93,7 @@ MEMBERS = {
     },
     "model.transformer": {"PATHS": "model.kernels:KERNELS"},
     "model.transformer:SwinTransformer": {"path": "kernels"},
+    "objectives.many_classes": {"Sampled": "SampledSoftmax"},
     "parallel.ranks:Ranks": {
         "count": "world_size",
         "local_count": "local_world_size",
@@ -78,25 +102,30 @@ MEMBERS = {
         "collect": "gather",
         "from_leader": "broadcast",
     },
+    "reports.heatmaps": {"evidence": "class_activation_map"},
+    "resolve.data": {"training_loader": "builders.loaders:training_loader"},
 }
 # module:function or module:Class.method -> old keyword -> new
 KEYWORDS = {
-    "architecture.drop:DropSchedule.draw": {"rows": "samples"},
     "builders.loaders:training_loader": {"share": "shard"},
-    "checking.compare:Target.__new__": {"place": "device"},
-    "data.augment:Augmenter.one": {"row": "sample"},
-    "data.augment:Draws.__init__": {"rows": "samples"},
+    "commands.checking.compare:Target.__new__": {"place": "device"},
+    "data.transforms.augment:Augmenter.one": {"row": "sample"},
+    "data.transforms.augment:Draws.__init__": {"rows": "samples"},
     "data.batch:Batch.__new__": {"labels": "targets", "share": "lam"},
     "data.batch:Batch.blank": {"rows": "samples"},
     "data.loader:Shard.__new__": {"copy": "dp_rank", "copies": "dp_size"},
     "data.loader:TrainingLoader.__init__": {"share": "shard"},
-    "data.mixing:Mixing.apply": {"rows": "samples"},
+    "data.transforms.mixing:Mixing.apply": {"rows": "samples"},
     "data.split:Split.hold_out": {"share": "fraction"},
-    "model.kernels:is_native": {"path": "setting"},
-    "model.kernels:is_native_matmul": {"path": "setting"},
-    "model.kernels.cpu.operations:matmul": {"brief": "rounding"},
     "model.transformer:SwinTransformer.__init__": {"path": "kernels"},
     "parallel.ranks:Ranks.__init__": {"count": "world_size", "local_count": "local_world_size"},
+}
+# An old member -> its old keywords. Only the old name is wrapped, so no forward pass pays for it.
+_KEYWORDS_OF_OLD_NAMES = {
+    "draw": {"rows": "samples"},
+    "handles": {"path": "setting"},
+    "handles_products": {"path": "setting"},
+    "product": {"brief": "rounding"},
 }
 
 
@@ -161,13 +190,13 @@ def _member(module: ModuleType, renames: dict[str, str], name: str) -> Any:
     holder, _, new = renames[name].rpartition(":")
     source = importlib.import_module(f"swin.{holder}") if holder else module
     _warn(f"{module.__name__}.{name}", f"{source.__name__}.{new}")
-    return getattr(source, new)
+    return _renaming(getattr(source, new), _KEYWORDS_OF_OLD_NAMES.get(name))
 
 
 def _attribute(owner: str, old: str, new: str) -> property:
     def read(self: Any) -> Any:
         _warn(f"{owner}.{old}", new)
-        return getattr(self, new)
+        return _renaming(getattr(self, new), _KEYWORDS_OF_OLD_NAMES.get(old))
 
     def write(self: Any, value: Any) -> None:
         _warn(f"{owner}.{old}", new)
@@ -179,6 +208,13 @@ def _attribute(owner: str, old: str, new: str) -> property:
 def _accept_keywords(owner: Any, name: str, renames: dict[str, str]) -> None:
     member = vars(owner)[name]
     function = getattr(member, "__func__", member)
+    wrapped = _renaming(function, renames)
+    setattr(owner, name, wrapped if function is member else type(member)(wrapped))
+
+
+def _renaming(function: Any, renames: dict[str, str] | None) -> Any:
+    if not renames:
+        return function
 
     @functools.wraps(function)
     def renaming(*args: Any, **keywords: Any) -> Any:
@@ -187,4 +223,4 @@ def _accept_keywords(owner: Any, name: str, renames: dict[str, str]) -> None:
             keywords[renames[old]] = keywords.pop(old)
         return function(*args, **keywords)
 
-    setattr(owner, name, renaming if function is member else type(member)(renaming))
+    return renaming

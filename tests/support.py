@@ -189,7 +189,7 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
         "tests.support",
-        "swin.runs.train",
+        "swin.commands.train",
         "torch._dynamo",
         "timm",
         "torch.distributed.pipelining",

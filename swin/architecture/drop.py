@@ -50,7 +50,7 @@ class DropSchedule:
         fractions = [CURVES[self.curve](block, depth) for block in range(depth - 1)] + [1.0]
         return [self.rate * fractions[block] if block in chosen else 0.0 for block in range(depth)]
 
-    def draw(self, depth: int, samples: int, rng: np.random.Generator) -> np.ndarray:
+    def draw_mask(self, depth: int, samples: int, rng: np.random.Generator) -> np.ndarray:
         """float32 [samples, 2 * depth]: 1 where a sample runs a branch (attention, MLP, ...)."""
         chances = rng.random((samples, depth, 2))
         if self.whole_blocks:

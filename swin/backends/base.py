@@ -50,7 +50,7 @@ class Outcome(enum.Enum):
     APPLIED = enum.auto()
     OVERFLOWED = enum.auto()  # skipped while the loss scaler finds its scale, which is routine
     NOT_FINITE = enum.auto()  # skipped; the weights are as they were
-    SPOILED = enum.auto()  # not finite, on a device that updates before we can look
+    DIVERGED = enum.auto()  # not finite, on a device that updates before we can look
 
 
 class Update(NamedTuple):

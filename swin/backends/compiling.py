@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Collection, ContextManager
 
-from swin import host
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.layers import Block
+from swin.utils import host
 
 _VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
 

@@ -10,27 +10,27 @@ from typing import Any, Generator, Hashable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from swin import compat
 from swin.architecture.shape import unit_of
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
 from swin.backends.compiling import compiling
 from swin.backends.prefetch import prefetched
 from swin.backends.queued import UpdateQueue
-from swin.backends.section import Section
+from swin.backends.stage import StageModule
 from swin.data.batch import Batch, Loaded
-from swin.data.normalize import Normalize
+from swin.data.transforms.normalize import Normalize
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.kernels.cpu.constants import constant_weights
 from swin.objectives.base import Objective
-from swin.objectives.many_classes import Sampled
+from swin.objectives.many_classes import SampledSoftmax
 from swin.optim.ema import EMA
 from swin.optim.optimizers import NamedOptimizer
 from swin.optim.rows import RowOptimizer
 from swin.parallel.data_parallel import DataParallel
 from swin.parallel.pipeline import Pipeline
 from swin.parallel.ranks import Ranks
+from swin.utils import compat
 
 _FIRST_SCALE = 65536.0
 
@@ -62,11 +62,11 @@ class EagerBackend(Backend):
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
         normalize = Normalize(runtime.mean, runtime.std)
         autocast = functools.partial(device.autocast, runtime.precision)
-        self._section = Section(model, objective, normalize, parallel.units, autocast)
+        self._section = StageModule(model, objective, normalize, parallel.units, autocast)
         self._section.to(device.torch_device)
         self._parameters = {name: p for name, p in model.named_parameters() if p.numel()}
         self._rows: RowOptimizer | None = None
-        if optim and isinstance(objective, Sampled) and self._section.has_head:
+        if optim and isinstance(objective, SampledSoftmax) and self._section.has_head:
             model.head.requires_grad_(False)
             self._rows = RowOptimizer(
                 optim.optimizer, model.head, objective.rows, bool(optim.ema_decay)
@@ -108,7 +108,7 @@ class EagerBackend(Backend):
         self._optimizers = [
             o for o in (self._optimizer.torch, self._rows) if o and o.param_groups[0]["params"]
         ]
-        needs_host = scaled or isinstance(self.objective, Sampled)  # in every update
+        needs_host = scaled or isinstance(self.objective, SampledSoftmax)  # in every update
         if device.streams and compat.QUEUED_UPDATES and not needs_host:
             self._queue = UpdateQueue(
                 self._optimizer, self._ema, device, self.ranks.world_size, optim.max_grad_norm
@@ -128,7 +128,7 @@ class EagerBackend(Backend):
     def step(self, batch: Batch, lr: float) -> list[Update]:
         if self.queue(batch, lr):
             return [self.collect()]
-        if isinstance(self.objective, Sampled):
+        if isinstance(self.objective, SampledSoftmax):
             ids, batch = self.objective.choose_rows(batch, self.ranks)
             if self._rows:
                 self._rows.choose(ids)

@@ -15,7 +15,7 @@ from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOpt
 from swin.backends.ipu_optimizers import IpuOptimizer
 from swin.backends.ipu_options import IpuSettings
 from swin.data.batch import Batch
-from swin.data.normalize import Normalize
+from swin.data.transforms.normalize import Normalize
 from swin.devices.base import DTYPES
 from swin.devices.ipu import Ipu
 from swin.model import SwinTransformer
@@ -160,7 +160,7 @@ class IpuBackend(Backend):
             self._trainer.copyWeightsToHost()
         self._ema.update(self.updates_per_call)
         return [
-            Update(loss, None, Outcome.APPLIED if math.isfinite(loss) else Outcome.SPOILED)
+            Update(loss, None, Outcome.APPLIED if math.isfinite(loss) else Outcome.DIVERGED)
             for loss in losses.mean(1).tolist()
         ]
 

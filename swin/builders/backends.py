@@ -6,16 +6,13 @@ import logging
 
 from yacs.config import CfgNode
 
-from swin import compat
 from swin.architecture.shape import Architecture, ceil_div
 from swin.backends.base import Backend, OptimOptions, RuntimeOptions
 from swin.backends.eager import EagerBackend
 from swin.backends.ipu import IpuBackend
 from swin.builders.ipu import ipu_settings
-from swin.builders.layout import Layout
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_preprocessing
-from swin.builders.resolve import Setup
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.devices.ipu import Ipu
@@ -24,6 +21,9 @@ from swin.objectives.base import Objective
 from swin.optim.groups import parameter_groups
 from swin.optim.optimizers import OptimizerRecipe
 from swin.parallel.ranks import Ranks
+from swin.resolve.layout import Layout
+from swin.resolve.setup import Setup
+from swin.utils import compat
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def build_backend(
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
         chunk=_chunk(cfg, model.arch, precision) if device.runs_on_host else 0,
-        stages=layout.stages if layout.pipelined or device.capabilities.whole_programs else (),
+        stages=layout.stages if layout.pipelined or device.capabilities.compiles_ahead else (),
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
         pixels=preprocessing.dtype,

@@ -10,11 +10,11 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from swin import host
 from swin.backends.ipu_options import IpuSettings
 from swin.config import flatten
 from swin.devices.capabilities import Precision
 from swin.objectives.base import Objective
+from swin.utils import host
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _cache_folder(cfg: CfgNode, precision: Precision, objective: Objective) -> s
         dict(objective.named_buffers()),
     ]
     digest = hashlib.sha256(json.dumps(constants, sort_keys=True, default=_in_full).encode())
-    for source in sorted(Path(host.__file__).parent.rglob("*.py")):  # a version can hide edits
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):  # a version can hide edits
         digest.update(source.read_bytes())
     folder = host.cache_folder() / "ipu" if root == "auto" else Path(root).expanduser()
     return str(folder / digest.hexdigest()[:16])

@@ -13,7 +13,6 @@ from swin.config import origin_of
 from swin.config.read import architecture, drop_schedule
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
-from swin.data.stores import Encoded, Items
 from swin.devices.base import Device
 from swin.errors import counted
 from swin.objectives.base import Objective
@@ -31,7 +30,7 @@ def worker_count(cfg: CfgNode, device: Device, split: Split, ranks: Ranks) -> in
         workers = cfg.DATA.NUM_WORKERS
     elif not device.runs_on_host:
         workers = min(_MOST_WORKERS, max(1, cores - 1))
-    elif isinstance(split.store, (Encoded, Items)):
+    elif split.store.decodes:
         # Here a worker takes a core from the model, whose threads then all wait for that one.
         workers = min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER)
     else:

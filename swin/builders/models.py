@@ -34,8 +34,8 @@ def build_model(cfg: CfgNode, device: str | None = None) -> SwinTransformer:
         drop_class=NpuDropPath if static or drop_type == "npu_drop_path" else LayerDropout,
         dropout=cfg.MODEL.DROP_RATE,
         # Such a compiler has its own recomputation, and knows only torch's plain operators.
-        checkpointing=cfg.TRAIN.USE_CHECKPOINT and not can.whole_programs,
-        kernels="plain" if can.whole_programs else cfg.MODEL.KERNELS,
+        checkpointing=cfg.TRAIN.USE_CHECKPOINT and not can.compiles_ahead,
+        kernels="plain" if can.compiles_ahead else cfg.MODEL.KERNELS,
     )
     freeze_stages(model, cfg.MODEL.FREEZE_STAGES)
     return model

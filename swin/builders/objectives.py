@@ -10,12 +10,13 @@ from yacs.config import CfgNode
 
 from swin.builders.pixels import build_preprocessing
 from swin.config.read import architecture
-from swin.data.mixing import Mixing
 from swin.data.split import Split
+from swin.data.target_kind import TargetKind
+from swin.data.transforms.mixing import Mixing
 from swin.errors import InputError
 from swin.objectives import OBJECTIVES
 from swin.objectives.base import Loss, Masking, Objective, Task
-from swin.objectives.many_classes import Sampled, Streamed
+from swin.objectives.many_classes import ChunkedSoftmax, SampledSoftmax
 
 _MOST_CLASSES_AT_ONCE = 50_000
 
@@ -76,7 +77,7 @@ def build_objective(
         raise InputError(f"`loss` cannot be used, as {why}. Leave one of them out.")
     objective = objective_class(cfg.MODEL.TASK)(task)
     if arch.sampled_classes:
-        objective = Sampled(task, arch.sampled_classes, arch.stages[-1].dim)
+        objective = SampledSoftmax(task, arch.sampled_classes, arch.stages[-1].dim)
     if cfg.TRAIN.BEST_METRIC not in ("", *objective.metrics):
         raise InputError(
             f"TRAIN.BEST_METRIC is {cfg.TRAIN.BEST_METRIC!r}; for this task it must be one of "
@@ -89,7 +90,7 @@ def inference_objective(cfg: CfgNode, classes: Sequence[str], can_stream: bool) 
     task = build_task(cfg, classes)
     is_large = cfg.MODEL.HEAD.SAMPLED_CLASSES or len(classes) > _MOST_CLASSES_AT_ONCE
     if can_stream and is_large and cfg.MODEL.TASK == "classification":
-        return Streamed(task)
+        return ChunkedSoftmax(task)
     return objective_class(cfg.MODEL.TASK)(task)
 
 
@@ -100,3 +101,8 @@ def probe_objective(cfg: CfgNode, split: Split, loss: Loss | None = None) -> Obj
     objective = objective_class(cfg.MODEL.TASK)(task)
     objective.study(split.labels)
     return objective
+
+
+def target_kind(cfg: CfgNode) -> TargetKind:
+    """Return the kind of target that the task asks of the data."""
+    return TargetKind(objective_class(cfg.MODEL.TASK).targets)

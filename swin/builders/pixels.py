@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from yacs.config import CfgNode
 
-from swin.config.read import architecture, image_size, shape_section
-from swin.data.augment import Augmentation
-from swin.data.pixel_check import check_pixels, check_readable
-from swin.data.preprocess import LARGEST_UNCROPPED, Preprocessing
-from swin.data.split import Split
-from swin.data.stores import Noise
-from swin.errors import InputError
+from swin.config.read import architecture, image_size
+from swin.data.transforms.augment import Augmentation
+from swin.data.transforms.preprocess import LARGEST_UNCROPPED, Preprocessing
 
 
 def build_preprocessing(cfg: CfgNode) -> Preprocessing:
@@ -31,28 +27,6 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         max_pixels=cfg.DATA.MAX_PIXELS,
         pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,
     )
-
-
-def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = False) -> None:
-    """Whether the split's images, going by a sample, reach the model as they should."""
-    if split is None or isinstance(split.store, Noise):
-        return
-    preprocessing, key = build_preprocessing(cfg), f"{shape_section(cfg)}.IN_CHANS"
-    channels, in_bytes = preprocessing.channels, not preprocessing.full_depth
-    if training and in_bytes and channels in (2, 4) and build_augmentation(cfg).recolours:
-        raise InputError(
-            f"{key} is {channels}, but colour augmentation needs 1 or 3 channels. "
-            "Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0; or, if every channel is a band, "
-            "DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
-        )
-    check_pixels(split, preprocessing, key, cfg.DATA.MAX_UNREADABLE)
-
-
-def check_validation(cfg: CfgNode, split: Split) -> None:
-    """Formats and bands, which would otherwise stop the run after its first epoch."""
-    if not isinstance(split.store, Noise):
-        key = f"{shape_section(cfg)}.IN_CHANS"
-        check_readable(split, build_preprocessing(cfg), key, cfg.DATA.MAX_UNREADABLE)
 
 
 def build_augmentation(cfg: CfgNode) -> Augmentation:

@@ -9,12 +9,12 @@ from yacs.config import CfgNode
 from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
 from swin.builders import loaders
-from swin.builders.data import Data
-from swin.builders.layout import Layout, lr_scale
-from swin.builders.resolve import Setup
 from swin.data.split import Split
 from swin.errors import InputError
 from swin.optim.schedule import Schedule
+from swin.resolve.data import Data
+from swin.resolve.layout import Layout, lr_scale
+from swin.resolve.setup import Setup
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
 from swin.training.trainer import Trainer, TrainerOptions

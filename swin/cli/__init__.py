@@ -10,9 +10,9 @@ import signal
 import sys
 from typing import NoReturn, Sequence
 
-from swin import console
 from swin.cli import failures
 from swin.cli.arguments import parse
+from swin.utils import console
 
 _WRITE_FILES = ("train", "embed", "export")  # so their result does not depend on the log
 

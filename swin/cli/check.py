@@ -6,9 +6,9 @@ import argparse
 import logging
 
 from swin.cli import output
+from swin.commands.check import run_check
 from swin.config import load_config
 from swin.errors import RunError
-from swin.runs.check import run_check
 
 log = logging.getLogger(__name__)
 

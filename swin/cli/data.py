@@ -10,7 +10,7 @@ from typing import Any, Iterator, Mapping
 from swin.cli import output
 from swin.config import load_config
 from swin.errors import counted
-from swin.text import printable
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _SHOWN = 40  # lines of a list; --json has them all
 def run(args: argparse.Namespace) -> int:
     cfg = load_config(args.cfg, args.opts)
 
-    from swin.runs.data import inspect_data  # after the config's checks, as torch is slow
+    from swin.commands.data import inspect_data  # after the config's checks, as torch is slow
 
     found = inspect_data(cfg, Path(args.report) if args.report else None, args.overwrite)
     if args.json:

@@ -7,7 +7,7 @@ import contextlib
 from pathlib import Path
 
 from swin import api
-from swin.runs.predict_files import embed_files
+from swin.commands.predict_files import embed_files
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,8 +9,8 @@ import re
 import signal
 import time
 
-from swin import console
 from swin.errors import OUT_OF_MEMORY, InputError, RunError, Stopped
+from swin.utils import console
 
 _AGAIN = "The same command resumes from the last checkpoint."
 _MEMORY = (

@@ -9,7 +9,7 @@ import shlex
 import sys
 from typing import Any, Sequence
 
-from swin.console import is_main_rank, write
+from swin.utils.console import is_main_rank, write
 
 
 def write_json(value: Any) -> None:

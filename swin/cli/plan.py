@@ -7,8 +7,8 @@ import logging
 from typing import Any, Mapping, Sequence
 
 from swin.cli import output
+from swin.commands.plan import build_plan
 from swin.config import load_config
-from swin.runs.plan import build_plan
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,11 @@ import contextlib
 from pathlib import Path
 from typing import Any, Mapping
 
-from swin import api, console
+from swin import api
 from swin.cli import output
-from swin.runs.predict_files import predict_files
-from swin.text import printable
+from swin.commands.predict_files import predict_files
+from swin.utils import console
+from swin.utils.text import printable
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,8 +9,8 @@ import shlex
 from swin import api
 from swin.cli import output
 from swin.cli.plan import describe_plan
+from swin.commands.plan import build_plan
 from swin.config import load_config
-from swin.runs.plan import build_plan
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     cfg = load_config(args.cfg, args.opts)
 
-    from swin.builders.data import names_no_data  # after the config's checks, as torch is slow
-    from swin.runs import dry_run
+    from swin.commands import dry_run
+    from swin.resolve.data import names_no_data  # after the config's checks, as torch is slow
 
     if args.compile_only:
         dry_run.compile_for_ipu(cfg)

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import yaml
 
 from swin.errors import InputError
-from swin.text import open_text
+from swin.utils.text import open_text
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 10_000  # after aliases are expanded

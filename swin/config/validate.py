@@ -1,4 +1,4 @@
-"""Rules that span several keys. Those that depend on the device are in `swin.builders.layout`."""
+"""Rules that span several keys. Those that depend on the device are in `swin.resolve.layout`."""
 
 from __future__ import annotations
 

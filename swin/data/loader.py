@@ -16,15 +16,15 @@ from torch import Tensor
 
 from swin.architecture.drop import DropSchedule
 from swin.data import workers
-from swin.data.augment import Augmentation, Augmenter, Draws
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
-from swin.data.mixing import Mixing
-from swin.data.preprocess import Preprocessing
+from swin.data.io.stores import Arrays, DatasetStore, SyntheticStore, Unreadable
 from swin.data.split import Split
-from swin.data.stores import Arrays, Items, Noise, Unreadable
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.mixing import Mixing
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
-from swin.seeding import Stream, generator, seed_libraries
-from swin.text import printable
+from swin.utils.seeding import Stream, generator, seed_libraries
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -102,12 +102,12 @@ class _Reader:
         read = load or (lambda place, row: self.preprocessing.load(self.split.store, row))
         for place, row in enumerate(rows.tolist()):
             try:
-                batch.images[place] = self._persistently(functools.partial(read, place, row))
+                batch.images[place] = self._retry(functools.partial(read, place, row))
             except Unreadable as reason:
                 batch.weights[place], problems[int(indices[place])] = 0, str(reason)
         return Loaded(batch, problems)
 
-    def _persistently(self, read: Callable[[], Tensor]) -> Tensor:
+    def _retry(self, read: Callable[[], Tensor]) -> Tensor:
         """Only a fault of the image itself may cost it its weight, and not one of its disk."""
         try:
             return read()
@@ -181,7 +181,9 @@ class TrainingLoader(_Reader):
 
     def _masks(self, steps: Sequence[int], samples: range) -> Tensor:
         masks = [
-            self.drop.draw(self.depth, self.global_batch, generator(self.seed, Stream.DROP, step))
+            self.drop.draw_mask(
+                self.depth, self.global_batch, generator(self.seed, Stream.DROP, step)
+            )
             for step in steps
         ]
         return torch.from_numpy(
@@ -231,13 +233,19 @@ class TrainingLoader(_Reader):
         augmenter, store = self._augmenter, self.split.store
 
         def augmented(place: int, row: int) -> Tensor:
-            if isinstance(store, Items):  # a user's Dataset may draw from the global generators
+            if isinstance(
+                store, DatasetStore
+            ):  # a user's Dataset may draw from the global generators
                 seed_libraries(draws.seeds[place][0] + 1)
             return augmenter.one(self.preprocessing.open(store, row), draws, place)
 
-        if isinstance(store, Noise):
+        if isinstance(store, SyntheticStore):
             batch, problems = self._read(indices, None)
-        elif self.augmentation.crops or self.augmentation.recolours or isinstance(store, Items):
+        elif (
+            self.augmentation.crops
+            or self.augmentation.recolours
+            or isinstance(store, DatasetStore)
+        ):
             batch, problems = self._read(indices, augmented)
             batch = batch._replace(images=augmenter.finish(batch.images, draws))
         else:

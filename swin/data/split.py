@@ -12,9 +12,9 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from swin.data.stores import Encoded, Store, Unreadable
+from swin.data.io.stores import Encoded, Store, Unreadable
 from swin.errors import InputError, some_of
-from swin.seeding import Stream, generator
+from swin.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 

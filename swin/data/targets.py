@@ -7,9 +7,9 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from swin.data.description import Description, Unlabelled, opts
+from swin.data.io.stores import Encoded, Store
+from swin.data.spec import Description, Unlabelled, opts
 from swin.data.split import Column, Split, class_name, named_split
-from swin.data.stores import Encoded, Store
 from swin.errors import InputError, some_of
 
 ClassNames = Callable[[], Sequence[str]]  # called only where it matters

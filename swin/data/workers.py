@@ -21,9 +21,9 @@ from typing import Any, Callable, Collection, Generator, Iterable, Iterator
 
 import torch
 
-from swin import host
 from swin.data.batch import Batch, Loaded
 from swin.errors import InputError, RunError, WorkerDied
+from swin.utils import host
 
 # A scheduler sends these to every process of a job. Only the trainer may act on them.
 _SAVE_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}

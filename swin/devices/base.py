@@ -8,7 +8,6 @@ from typing import Any, ContextManager, Iterator
 
 import torch
 
-from swin import compat
 from swin.devices.capabilities import (
     BFLOAT16,
     CAPABILITIES,
@@ -18,6 +17,7 @@ from swin.devices.capabilities import (
 )
 from swin.errors import InputError
 from swin.parallel.ranks import Ranks
+from swin.utils import compat
 
 DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.float16}
 

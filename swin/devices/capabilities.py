@@ -31,7 +31,7 @@ class Capabilities(NamedTuple):
     static_shapes: bool = False
     prefers_masking: bool = False  # skipping dropped samples would cost it more kernels
     compiles: bool = False  # with torch.compile
-    whole_programs: bool = False  # one process drives every chip, through a compiler of its own
+    compiles_ahead: bool = False  # one process drives every chip, through a compiler of its own
 
 
 CAPABILITIES = {
@@ -43,6 +43,6 @@ CAPABILITIES = {
         optimizers=("adamw", "sgd", "lamb"),
         clipping=("adamw",),  # its LAMB takes no limit, and its SGD clips the momentum
         static_shapes=True,
-        whole_programs=True,
+        compiles_ahead=True,
     ),
 }

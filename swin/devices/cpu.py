@@ -9,13 +9,13 @@ from typing import Any, ContextManager, Iterator
 
 import torch
 
-from swin import compat, host
 from swin.devices.base import Device
 from swin.devices.capabilities import BFLOAT16, FLOAT, INT16, MIXED_HALF, Precision
 from swin.errors import counted
 from swin.model.kernels import cpu
 from swin.model.kernels.cpu.rounding import int16_products
 from swin.parallel.ranks import Ranks
+from swin.utils import compat, host
 
 # In a narrower model, rounding costs about what the products gain. Ours round as they pack.
 _NARROWEST_FOR_OUR_PRODUCTS, _NARROWEST_FOR_TORCH = 64, 96

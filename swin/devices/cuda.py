@@ -7,11 +7,11 @@ from typing import Iterator
 
 import torch
 
-from swin import host
 from swin.devices.base import Device, claim
 from swin.devices.capabilities import BFLOAT16, MIXED_HALF, Precision
 from swin.errors import DeviceMissing
 from swin.parallel.ranks import Ranks
+from swin.utils import host
 
 
 class Cuda(Device):

@@ -9,11 +9,11 @@ from typing import Any, Iterator
 
 import torch
 
-from swin import host
 from swin.devices.base import Device, claim
 from swin.devices.capabilities import BFLOAT16, HALF_PRODUCTS, MIXED_HALF, TANH_GELU, Precision
 from swin.errors import DeviceMissing
 from swin.parallel.ranks import Ranks
+from swin.utils import host
 
 
 class Npu(Device):

@@ -68,7 +68,7 @@ def evaluate(
                 batch = Batch(*(field[real] for field in loaded.batch))
                 indices = torch.arange(start, start + len(real))[real]
                 if not parts:
-                    pictures = objective.illustrate(outputs[real], batch)
+                    pictures = objective.visualize(outputs[real], batch)
                 records = objective.accumulate(outputs[real], batch, len(loader.split))
                 parts.append({"index": indices, **records})
             start += len(real)

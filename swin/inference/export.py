@@ -11,12 +11,12 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from swin.data.preprocess import FILTERS, Preprocessing
+from swin.data.transforms.preprocess import FILTERS, Preprocessing
 from swin.errors import InputError
 from swin.inference.export_onnx import onnx_graph
 from swin.model import SwinTransformer
 from swin.model.attention import CosineAttention, WindowAttention
-from swin.outputs import Outputs
+from swin.utils.outputs import Outputs
 from swin.weights import geometry, layouts
 
 _HF_FILES = ("model.safetensors", "config.json", "preprocessor_config.json")

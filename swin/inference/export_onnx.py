@@ -12,10 +12,10 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 
-from swin import compat
-from swin.data.preprocess import Preprocessing
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.model import SwinTransformer
+from swin.utils import compat
 
 log = logging.getLogger(__name__)
 

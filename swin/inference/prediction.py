@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from swin.backends.base import Infer
-from swin.data.decode import Photo
-from swin.data.folders import images_under
-from swin.data.preprocess import Preprocessing
-from swin.data.stores import Unreadable, read_file
+from swin.data.images.decode import LazyImage
+from swin.data.io.stores import Unreadable, read_file
+from swin.data.sources.folders import images_under
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
-from swin.text import printable
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ def read_samples(
         path = image if isinstance(image, str) else None
         try:
             if path is None:
-                photo = Photo.of(image, preprocessing.exif_rotate, name)
+                photo = LazyImage.of(image, preprocessing.exif_rotate, name)
             else:
                 content = read_file(path)
-                photo = Photo.open(content, preprocessing.exif_rotate, preprocessing.max_pixels)
+                photo = LazyImage.open(content, preprocessing.exif_rotate, preprocessing.max_pixels)
             yield Sample(path, name, preprocessing.pixels(photo))
         except Unreadable as reason:
             if not skip_unreadable:

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.architecture.shape import Architecture
 from swin.model import kernels
-from swin.model.basic import Linear
-from swin.model.fusing import is_idle, is_untouched
 from swin.model.kernels.cpu.branches import Options, Weights
 from swin.model.kernels.cpu.constants import once
+from swin.model.kernels.fusing import is_idle, is_untouched
+from swin.model.kernels.layers import Linear
 from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
+from swin.utils import compat
 
 
 class WindowAttention(kernels.Layer):

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin import compat
-from swin.seeding import Stream, generator
+from swin.utils import compat
+from swin.utils.seeding import Stream, generator
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from swin.architecture.shape import Architecture
 from swin.model import kernels
 from swin.model.attention import CosineAttention, DotProductAttention
-from swin.model.basic import LayerNorm, Linear
 from swin.model.drop import Branch, Drop
-from swin.model.fusing import FusedBranch, is_idle, is_untouched
 from swin.model.kernels.cpu import branches
 from swin.model.kernels.cpu.branches import Options, Weights
 from swin.model.kernels.cpu.rounding import keeping_rounding
+from swin.model.kernels.fusing import FusedBranch, is_idle, is_untouched
+from swin.model.kernels.layers import LayerNorm, Linear
 
 
 class PatchEmbed(nn.Module):

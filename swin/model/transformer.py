@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.architecture.drop import DropSchedule
 from swin.architecture.shape import Architecture
-from swin.model.basic import LayerNorm
 from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.kernels import SETTINGS, Layer
+from swin.model.kernels.layers import LayerNorm
 from swin.model.layers import Block, PatchEmbed, PixelDecoder, Stage, call
+from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
 
@@ -156,7 +156,7 @@ class SwinTransformer(nn.Module):
 
     def _stage_masks(self, images: Tensor, keep: Tensor | None) -> Sequence[Tensor | None]:
         if keep is None and self.training and self.drop.rate > 0 and not compat.is_capturing():
-            drawn = self.drop.draw(self.arch.depth, len(images), ambient_generator())
+            drawn = self.drop.draw_mask(self.arch.depth, len(images), ambient_generator())
             keep = torch.from_numpy(drawn)
         if keep is None:
             return [None] * len(self.layers)

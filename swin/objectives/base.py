@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin import compat
 from swin.data.batch import Batch, Position
-from swin.data.mixing import Mixing
+from swin.data.transforms.mixing import Mixing
 from swin.errors import InputError
+from swin.utils import compat
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks simply join
@@ -124,7 +124,7 @@ class Objective(nn.Module):
     def calibrate(self, records: Records) -> None:
         """During training only, before `summarize`: chooses what is chosen on validation."""
 
-    def illustrate(self, outputs: Tensor, batch: Batch) -> Tensor | None:
+    def visualize(self, outputs: Tensor, batch: Batch) -> Tensor | None:
         """Pictures of an evaluated batch, for TensorBoard and the report."""
         return None
 

@@ -35,12 +35,12 @@ class Classification(Objective):
 
     def study(self, labels: np.ndarray) -> None:
         if self.task.balances_loss:
-            self.class_weights = torch.from_numpy(self._evening_weights(labels)).float()
+            self.class_weights = torch.from_numpy(self._balanced_weights(labels)).float()
 
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
-        return self._evening_weights(labels)[labels]
+        return self._balanced_weights(labels)[labels]
 
-    def _evening_weights(self, labels: np.ndarray) -> np.ndarray:
+    def _balanced_weights(self, labels: np.ndarray) -> np.ndarray:
         """For each class. Their mean over the images is 1."""
         counts = np.bincount(labels, minlength=len(self.task.classes))
         return len(labels) / np.count_nonzero(counts) / counts.clip(min=1)
@@ -91,24 +91,24 @@ class Classification(Objective):
             )
         return scores
 
-    def likeliest(self, output: Tensor, count: int) -> list[tuple[int, float]]:
+    def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
         """Classes, with their probabilities."""
         best = output.softmax(0).topk(min(count, len(output)))
         return list(zip(best.indices.tolist(), best.values.tolist()))
 
     def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        best = self.likeliest(output, top_k)
+        best = self.topk(output, top_k)
         return {"predictions": [{"label": self._names[n], "probability": p} for n, p in best]}
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        classes, ((best, probability),) = self.task.classes, self.likeliest(output, 1)
+        classes, ((best, probability),) = self.task.classes, self.topk(output, 1)
         if len(classes) > _WIDEST_ROW:
             return [("label", classes[best]), ("probability", probability)]
-        every = sorted(self.likeliest(output, len(classes)))
+        every = sorted(self.topk(output, len(classes)))
         return [("label", classes[best]), *((classes[n], p) for n, p in every)]
 
     def top_output(self, output: Tensor) -> int:
-        return self.likeliest(output, 1)[0][0]
+        return self.topk(output, 1)[0][0]
 
     @cached_property
     def _names(self) -> list[str]:

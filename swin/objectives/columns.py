@@ -29,12 +29,12 @@ class Columns(Objective):
     def encode(self, targets: Tensor) -> Tensor:
         return targets
 
-    def entry_losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+    def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         values, known = batch.targets[:, :, 0], batch.targets[:, :, 1]
-        losses = (self.entry_losses(outputs[:, None], values) * known).mean(-1)
+        losses = (self.elementwise_loss(outputs[:, None], values) * known).mean(-1)
         return batch.lam * losses[:, 0] + (1 - batch.lam) * losses[:, 1]
 
     def plain_targets(self, batch: Batch, side: int) -> Tensor:

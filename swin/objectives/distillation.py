@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.data.batch import Batch
-from swin.data.normalize import Normalize
+from swin.data.transforms.normalize import Normalize
 from swin.objectives.base import Records, Task
 from swin.objectives.classification import Classification
+from swin.utils import compat
 
 
 class Teacher(nn.Module):

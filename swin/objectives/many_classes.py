@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.data.batch import Batch, Position
 from swin.objectives.base import Records, Task
 from swin.objectives.classification import Classification
 from swin.parallel.ranks import Ranks
-from swin.seeding import Stream, derived_seed
+from swin.utils import compat
+from swin.utils.seeding import Stream, derived_seed
 
 _CLASSES_AT_ONCE = 2**14
 
 
-class Streamed(Classification):
+class ChunkedSoftmax(Classification):
     """An output is the label's log-probability, the best classes', and those classes."""
 
     metrics = {name: m for name, m in Classification.metrics.items() if name != "auroc"}
@@ -57,16 +57,16 @@ class Streamed(Classification):
             "among_five": (classes[:, :5] == labels[:, None]).any(1),
         }
 
-    def likeliest(self, output: Tensor, count: int) -> list[tuple[int, float]]:
+    def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
         best, classes = output[1:].chunk(2)
         return list(zip(classes.long().tolist(), best.exp().tolist()))[:count]
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        ((best, probability),) = self.likeliest(output, 1)
+        ((best, probability),) = self.topk(output, 1)
         return [("label", self.task.classes[best]), ("probability", probability)]
 
 
-class Sampled(Streamed):
+class SampledSoftmax(ChunkedSoftmax):
     """An update trains copies of some rows of the head, which the backend fills and writes back.
 
     Targets are [samples, 5]: both labels, the seed of the step's draw, and both labels' rows.

@@ -46,7 +46,7 @@ class Multilabel(Columns):
     def load(self, state: Mapping[str, Any]) -> None:
         self.thresholds = list(state.get("thresholds", self.thresholds))
 
-    def entry_losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+    def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         smoothing = self.task.label_smoothing
         soft = values * (1 - smoothing) + smoothing / 2
         losses = -soft * F.logsigmoid(outputs) - (1 - soft) * F.logsigmoid(-outputs)

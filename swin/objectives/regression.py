@@ -57,7 +57,7 @@ class Regression(Columns):
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs * self.std + self.mean
 
-    def entry_losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+    def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         return (outputs - values) ** 2
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:

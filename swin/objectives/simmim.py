@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.architecture.shape import ceil_div
 from swin.data.batch import Batch, Position
-from swin.data.normalize import Normalize
+from swin.data.transforms.normalize import Normalize
 from swin.objectives.base import Objective, Records, Task
-from swin.seeding import Stream, uniforms
+from swin.utils import compat
+from swin.utils.seeding import Stream, uniforms
 
 _PICTURED = 8
 _EVALUATION_STEP = 2**32  # no run has it; every evaluation then hides the same cells
@@ -72,7 +72,7 @@ class SimMIM(Objective):
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         return {"loss": outputs[:, 0].clone()}
 
-    def illustrate(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def visualize(self, outputs: Tensor, batch: Batch) -> Tensor:
         """For each image in turn: as it is, masked, and with its hidden cells reconstructed."""
         batch = batch.split(_PICTURED)[0]
         images, hidden = batch.images.float(), self._hidden_pixels(batch)

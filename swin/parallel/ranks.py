@@ -12,9 +12,9 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 import torch
 import torch.distributed as dist
 
-from swin import host
 from swin.errors import InputError, RunError
 from swin.parallel import serialization
+from swin.utils import host
 
 T = TypeVar("T")
 

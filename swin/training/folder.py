@@ -13,9 +13,9 @@ import shutil
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
-from swin import disk
 from swin.errors import DamagedFile, InputError, RunError
 from swin.training.progress import Progress
+from swin.utils import disk
 from swin.weights import checkpoint
 from swin.weights.checkpoint import Checkpoint
 

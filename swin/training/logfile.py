@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 from typing import Iterator, TextIO
 
-from swin import disk
-from swin.text import printable_lines
+from swin.utils import disk
+from swin.utils.text import printable_lines
 
 
 class LogFile(logging.Handler):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch, Position
 from swin.objectives.base import Objective
-from swin.seeding import Stream, generator
+from swin.utils.seeding import Stream, generator
 
 _FOLDS = 5
 _PENALTIES = [10 ** (2 - step / 2) for step in range(15)]  # on features of variance 1

@@ -11,10 +11,10 @@ from typing import IO, Any, Iterator, Mapping
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin import disk
-from swin.data.preprocess import as_tensor, as_viewable
+from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
+from swin.utils import disk
 
 _NOT_CURVES = ("split", "step", "epoch", "images")
 _GRID_IMAGES, _FLUSH_SECONDS = 32, 10

@@ -17,13 +17,13 @@ from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
 from swin.errors import InputError, RunError, StopTraining
 from swin.inference.evaluation import evaluate
 from swin.optim.schedule import Schedule
-from swin.seeding import Stream, derived_seed
 from swin.training.folder import RunFolder
 from swin.training.monitor import Monitor
 from swin.training.profiling import profiling
 from swin.training.progress import Progress
 from swin.training.records import Records
 from swin.training.signals import Signals
+from swin.utils.seeding import Stream, derived_seed
 from swin.weights.checkpoint import first_non_finite
 
 log = logging.getLogger(__name__)

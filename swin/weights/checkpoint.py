@@ -7,8 +7,8 @@ from typing import Any, Dict, Mapping
 
 import torch
 
-from swin import disk
 from swin.errors import DamagedFile, InputError
+from swin.utils import disk
 from swin.weights.files import read_file
 
 Checkpoint = Dict[str, Any]

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from swin import compat
 from swin.errors import OUT_OF_MEMORY, DamagedFile, InputError
+from swin.utils import compat
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from swin import disk, host
 from swin.errors import InputError
+from swin.utils import disk, host
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")

@@ -73,11 +73,11 @@ def one_step(config, precision):
 
     import swin
     from swin.builders import backends
-    from swin.builders.layout import build_layout
-    from swin.builders.resolve import choose_precision
     from swin.data.batch import Batch
     from swin.devices.opening import open_device
     from swin.parallel.ranks import Ranks
+    from swin.resolve.layout import build_layout
+    from swin.resolve.setup import choose_precision
 
     opts = ["MODEL.DEVICE", "npu", "PRECISION", precision, "DATA.PIN_MEMORY", False]
     cfg = swin.load_config(config, opts)

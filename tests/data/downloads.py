@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from swin import InputError, load_config
-from swin.builders.data import training_data
+from swin.resolve.data import training_data
 
 PETS = ("cat", "dog", "fox")
 

@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 
 import swin as api
-from swin.data import recolour
-from swin.data.augment import Augmentation, Augmenter, Draws
-from swin.data.bands import Bands
 from swin.data.batch import Batch
-from swin.data.decode import Photo
-from swin.data.mixing import Mixing
-from swin.data.preprocess import Preprocessing, as_tensor, as_viewable
-from swin.data.stores import Unreadable
+from swin.data.images.decode import LazyImage
+from swin.data.images.floats import FloatImage
+from swin.data.io.stores import Unreadable
+from swin.data.transforms import recolour
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.mixing import Mixing
+from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable
 from swin.errors import InputError
 from tests.support import ROOT, TINY, Project, picture, swin, write_classes
 
@@ -47,7 +47,9 @@ def preprocessing(channels, pixel_range=None, size=(20, 24)):
 
 
 def pixels(content, *arguments, **options):
-    return preprocessing(*arguments, **options).pixels(Photo.open(content, True, 10_000)).numpy()
+    return (
+        preprocessing(*arguments, **options).pixels(LazyImage.open(content, True, 10_000)).numpy()
+    )
 
 
 def assert_levels(found, values, low, high):
@@ -94,7 +96,7 @@ def test_bands_may_be_saved_as_pages(axes, options):
 def test_many_bands_are_turned_as_pillow_turns_one(orientation):
     values, tag = twelve_bits(5), [(0x0112, "H", 1, orientation)]
     one = Image.open(io.BytesIO(tiff(values[..., :1], extratags=tag, compression="lzw")))
-    photo = Photo.open(tiff(values, extratags=tag), True, 10_000)
+    photo = LazyImage.open(tiff(values, extratags=tag), True, 10_000)
     assert np.array_equal(photo.stored()[0], np.asarray(one))
     assert (photo.height, photo.width) == photo.stored().shape[1:]
 
@@ -128,7 +130,7 @@ def test_32_bit_integers_that_would_come_out_black_are_refused():
 
 def test_a_heic_photo_is_read_upright():
     pytest.importorskip("pi_heif")
-    image = np.asarray(Photo.open(HEIC, True, 10_000).decode(3)).astype(int)
+    image = np.asarray(LazyImage.open(HEIC, True, 10_000).decode(3)).astype(int)
     assert image.shape == (48, 32, 3)
     assert np.abs(image[[4, -4], 16] - [(200, 120, 40), (40, 60, 200)]).max() < 8
 
@@ -136,10 +138,10 @@ def test_a_heic_photo_is_read_upright():
 def test_every_operation_of_timm_does_to_floats_what_it_does_to_bytes():
     from timm.data.auto_augment import NAME_TO_OP, AugmentOp, RandAugment
 
-    from swin.seeding import seed_libraries
+    from swin.utils.seeding import seed_libraries
 
     image = picture((150, 120, 90), np.random.default_rng(0), (64, 64)).resize((128, 128))
-    bands = Bands(band.convert("F") for band in image.split())
+    bands = FloatImage(band.convert("F") for band in image.split())
     for name in NAME_TO_OP:
         results = []
         for adapt, given in ((lambda policy: policy, image), (recolour.for_bands, bands)):
@@ -155,7 +157,7 @@ def test_every_operation_of_timm_does_to_floats_what_it_does_to_bytes():
 def test_no_augmentation_rounds_to_bytes(policy, bands):
     recipe = Augmentation(policy=policy, colour_jitter=0.4, erase_chance=0.5, shift=1)
     augmenter, draws = Augmenter(recipe, preprocessing(bands, (0, 4095))), Draws(0, 0, range(24))
-    photo = Photo.open(tiff(twelve_bits(bands) // 4 + 1500), True, 10_000)
+    photo = LazyImage.open(tiff(twelve_bits(bands) // 4 + 1500), True, 10_000)
     images = augmenter.finish(
         torch.stack([augmenter.one(photo, draws, n) for n in range(24)]), draws
     )
@@ -226,9 +228,9 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
 
 
 def checked(folder, caplog, content, name="x.tif", *opts):
-    from swin.builders.pixels import check_channels
+    from swin.data.io.stores import Files
     from swin.data.split import Split
-    from swin.data.stores import Files
+    from swin.resolve.pixels import check_channels
 
     (folder / name).write_bytes(content)
     (store := Files(folder)).names.append(name)

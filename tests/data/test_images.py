@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from swin.data.decode import Photo
-from swin.data.normalize import Normalize
-from swin.data.preprocess import Preprocessing, as_tensor
-from swin.data.stores import Unreadable
+from swin.data.images.decode import LazyImage
+from swin.data.io.stores import Unreadable
+from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Preprocessing, as_tensor
 from tests.support import picture
 
 ORANGE = (200, 120, 40)
@@ -23,7 +23,7 @@ def encoded(image, kind, **options):
 
 
 def decoded(content, rotate=True, channels=3):
-    return np.asarray(Photo.open(content, rotate, 10_000).decode(channels)).astype(int)
+    return np.asarray(LazyImage.open(content, rotate, 10_000).decode(channels)).astype(int)
 
 
 def flat(mode, colour):

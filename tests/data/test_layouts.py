@@ -11,10 +11,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from swin.builders.data import evaluation_data, image_column, listed_images, training_data
-from swin.data.discover import TRAIN, DataFolder
-from swin.data.stores import Names
+from swin.data.io.stores import Names
+from swin.data.sources.discover import TRAIN, DataFolder
 from swin.errors import InputError, RunError
+from swin.resolve.data import evaluation_data, image_column, listed_images, training_data
 from tests.data.downloads import (
     PETS,
     config,
@@ -350,7 +350,7 @@ def test_a_list_of_ids_and_flags_is_no_training_split(tmp_path):
 
 
 def test_splits_too_large_to_follow_each_link_are_still_compared(tmp_path, monkeypatch):
-    monkeypatch.setattr("swin.data.overlap._FOLLOWED_FILES", 1)
+    monkeypatch.setattr("swin.data.audit.overlap._FOLLOWED_FILES", 1)
     write(tmp_path, {**CLASS_FOLDERS, "train.csv": table("", "train/{c}/{n}.png,{c}", A[::-1])})
     assert len(read(tmp_path).val) == len(B)
     (tmp_path / "val/dog/more").symlink_to(tmp_path / "train/dog")
@@ -359,7 +359,7 @@ def test_splits_too_large_to_follow_each_link_are_still_compared(tmp_path, monke
 
 @pytest.mark.parametrize("seed", range(5))
 def test_names_come_back_and_sort_as_folders_are_walked(seed, monkeypatch):
-    monkeypatch.setattr("swin.data.stores._BLOCK", 7)
+    monkeypatch.setattr("swin.data.io.stores._BLOCK", 7)
     draw = random.Random(seed)
     words = ["a", "a b", "a.b", "ab", "B", "-", "é"][: 6 + seed % 2]
     paths = ["/".join(draw.choices(words, k=draw.randint(1, 4))) for _ in range(60)]
@@ -386,7 +386,7 @@ def test_parquet_holds_one_row_group_of_its_images(tmp_path, monkeypatch):
             assert held < len(rows) * size / 3
     finally:
         tracemalloc.stop()
-    monkeypatch.setattr("swin.data.parquet.MAX_GROUP_BYTES", size)
+    monkeypatch.setattr("swin.data.tables.parquet.MAX_GROUP_BYTES", size)
     assert "row_group_size" in refusal(tmp_path)
 
 

@@ -8,14 +8,15 @@ from PIL import Image
 from timm.data.transforms import RandomResizedCropAndInterpolation
 
 from swin.architecture.drop import DropSchedule
-from swin.data import augment, builtin
-from swin.data.augment import Augmentation, Augmenter, Draws
 from swin.data.batch import Batch
-from swin.data.decode import Photo
-from swin.data.folders import read_class_folders
+from swin.data.images.decode import LazyImage
 from swin.data.loader import Shard, TrainingLoader
-from swin.data.mixing import Mixing
-from swin.data.preprocess import Preprocessing, as_tensor
+from swin.data.sources import builtin
+from swin.data.sources.folders import read_class_folders
+from swin.data.transforms import augment
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.mixing import Mixing
+from swin.data.transforms.preprocess import Preprocessing, as_tensor
 
 PREPROCESSING = Preprocessing((32, 32), 3, (0.5,) * 3, (0.25,) * 3, crop_pct=None)
 FULL = Augmentation(policy="rand-m9-mstd0.5-inc1", erase_chance=0.5, shift=2)
@@ -97,7 +98,7 @@ def test_the_random_crop_is_timms(reduced, monkeypatch):
     augmenter = Augmenter(Augmentation(hflip=0, reduced_decode=reduced), PREPROCESSING)
     draws = Draws(0, 0, range(12))
     for row in range(12):
-        ours = augmenter.one(Photo.open(content, False, 10**6), draws, row)
+        ours = augmenter.one(LazyImage.open(content, False, 10**6), draws, row)
         augment.seed_libraries(draws.seeds[row][0])
         theirs = RandomResizedCropAndInterpolation(32, interpolation="bicubic")(
             Image.open(io.BytesIO(content))

@@ -10,8 +10,8 @@ import zipfile
 import pytest
 from torchvision.datasets import ImageFolder
 
-from swin.data.discover import VAL, DataFolder
-from swin.data.folders import read_class_folders
+from swin.data.sources.discover import VAL, DataFolder
+from swin.data.sources.folders import read_class_folders
 from tests.support import COLOURS, assert_equal, swin, write_classes
 
 CLASSES = sorted(COLOURS)

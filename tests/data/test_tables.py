@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from swin.builders.data import training_data
 from swin.errors import InputError
+from swin.resolve.data import training_data
 from tests.data.downloads import (
     config,
     contents,

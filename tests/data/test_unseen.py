@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from swin.data.folders import read_class_folders
+from swin.data.sources.folders import read_class_folders
 from tests.support import assert_equal, swin
 
 SEEN = "holds images that trained"

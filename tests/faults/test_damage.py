@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from swin import compat
 from swin.errors import DamagedFile, InputError
+from swin.utils import compat
 from swin.weights import checkpoint, imagenet
 from swin.weights.files import read_file
 from tests.support import assert_equal, swin

@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from swin import host
 from swin.model.kernels.cpu import library, operations
+from swin.utils import host
 
 pytestmark = pytest.mark.skipif(
     "avx2" not in host.cpu_features() or not shutil.which("gcc"),

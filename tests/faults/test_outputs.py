@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from swin import outputs
 from swin.cli import main
-from swin.runs.predict import Predictor
+from swin.commands.predict import Predictor
+from swin.utils import outputs
 from tests.support import ROOT, swin
 
 # The command, and a file that it writes

@@ -12,11 +12,11 @@ import psutil
 import pytest
 import torch
 
-from swin import host
 from swin.data import workers
 from swin.data.batch import Batch, Loaded
-from swin.data.stores import Files
+from swin.data.io.stores import Files
 from swin.training.signals import Signals
+from swin.utils import host
 from swin.weights import sources
 from tests.support import Job, swin, wait_until
 from tests.training.test_faults import is_alive

@@ -8,7 +8,7 @@ import torch
 
 from swin import InputError
 from swin.architecture.shape import Architecture
-from swin.checking.compare import Target, compare
+from swin.commands.checking.compare import Target, compare
 from swin.model import SwinTransformer, kernels
 from swin.model.attention import CosineAttention, DotProductAttention
 from swin.model.kernels import triton_attention

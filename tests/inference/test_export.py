@@ -11,7 +11,7 @@ from PIL import Image
 
 import swin as package
 from swin.architecture.shape import Architecture
-from swin.data.preprocess import Preprocessing
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.inference import export_onnx
 from swin.inference.export import Exported, export

@@ -1,7 +1,7 @@
 import pytest
 
-from swin import host
 from swin.model.kernels.cpu import library
+from swin.utils import host
 
 
 @pytest.fixture(params=["Intel", "AMD", "AVX2"])

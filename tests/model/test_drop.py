@@ -28,7 +28,7 @@ CURVES = {
 def test_measured_rates_follow_the_curve(curve):
     schedule, expected = DropSchedule(0.4, curve), 0.4 * np.array(CURVES[curve])
     np.testing.assert_allclose(schedule.block_rates(5), expected, atol=1e-4)
-    dropped = 1 - schedule.draw(5, 40_000, np.random.default_rng(0)).mean(0)
+    dropped = 1 - schedule.draw_mask(5, 40_000, np.random.default_rng(0)).mean(0)
     np.testing.assert_allclose(dropped, expected.repeat(2), atol=0.01)
 
 
@@ -38,7 +38,9 @@ def test_only_the_chosen_blocks_drop(layers, blocks):
 
 
 def test_whole_blocks_drop_both_branches_together():
-    mask = DropSchedule(0.5, "uniform", whole_blocks=True).draw(3, 100, np.random.default_rng(0))
+    mask = DropSchedule(0.5, "uniform", whole_blocks=True).draw_mask(
+        3, 100, np.random.default_rng(0)
+    )
     assert (mask[:, ::2] == mask[:, 1::2]).all() and 0.3 < mask.mean() < 0.7
 
 
@@ -49,7 +51,7 @@ def test_the_classes_agree_on_one_mask_with_and_without_checkpointing(version, r
         version, (32, 32), embed_dim=8, depths=(2, 2), num_heads=(1, 2), window_size=4
     )
     drop = DropSchedule(0.5, "uniform", rescale=rescale)
-    keep = torch.from_numpy(drop.draw(4, 5, np.random.default_rng(0)))
+    keep = torch.from_numpy(drop.draw_mask(4, 5, np.random.default_rng(0)))
     keep[:, 2], keep[:, 5] = 0, 1  # a branch that nobody runs, and one that all do
     images, results = torch.randn(5, 3, 32, 32), []
     for kind in (NpuDropPath, LayerDropout):

@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from swin import host
 from swin.architecture.shape import Architecture
-from swin.checking.compare import Target, compare
+from swin.commands.checking.compare import Target, compare
 from swin.model import SwinTransformer
 from swin.model.kernels import cpu
 from swin.model.kernels.cpu import library, operations
 from swin.model.kernels.cpu.rounding import Rounding
+from swin.utils import host
 from tests.support import ROOT, SGD, assert_equal, distance, randomised, relative, swin
 
 needs_kernels = pytest.mark.skipif(

@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 
-from swin import InputError, compat
+from swin import InputError
 from swin.architecture.shape import Architecture
 from swin.model import SwinTransformer, kernels
+from swin.utils import compat
 from tests.support import ROOT, randomised, relative
 
 needs_triton = pytest.mark.skipif(not compat.has_triton(), reason="needs Triton")

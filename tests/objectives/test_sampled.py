@@ -103,7 +103,7 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
 
 
 def test_every_other_class_is_drawn_alike_and_padding_brings_none():
-    objective = many_classes.Sampled(Task(Twelve.classes), count=8, width=4)
+    objective = many_classes.SampledSoftmax(Task(Twelve.classes), count=8, width=4)
     labels = torch.tensor([5, 5, 29, 0, 17])
     batch = Batch.blank(5, ())._replace(
         targets=torch.stack([labels, labels], 1), weights=torch.tensor([1.0, 1, 1, 1, 0])

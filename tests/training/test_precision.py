@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import swin
-from swin import host
-from swin.builders.resolve import choose_precision
 from swin.devices.cpu import Cpu
 from swin.model.kernels import cpu
 from swin.parallel.ranks import Ranks
+from swin.resolve.setup import choose_precision
+from swin.utils import host
 from tests.model.test_paths import needs_kernels
 from tests.support import assert_equal
 

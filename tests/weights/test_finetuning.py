@@ -6,7 +6,7 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from swin.architecture.shape import Architecture
-from swin.data import builtin
+from swin.data.sources import builtin
 from swin.model import SwinTransformer
 from swin.weights.fitting import head_rows, load_adapted
 from swin.weights.opened import Weights

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import compat
 from swin.model.kernels import cpu, triton_attention
 from swin.model.windows import Windows
+from swin.utils import compat
 
 KERNELS = {
     "native": "tuned, with compiled CPU kernels",

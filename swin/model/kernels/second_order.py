@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from swin import compat
+from swin.utils import compat
 
 
 def needs_plain(grad: Tensor) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swin import compat
 from swin.errors import InputError
 from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import MASKED, Windows, attend_in_place
+from swin.utils import compat
 
 # Several for each multiprocessor. Not read from the card, so that the shapes alone decide the order
 # in which the bias's gradient is summed.

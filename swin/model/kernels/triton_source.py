@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from swin import compat
+from swin.utils import compat
 
 if compat.has_triton():
     import triton.language as tl

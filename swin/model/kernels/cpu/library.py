@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from swin import host
+from swin.utils import host
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]

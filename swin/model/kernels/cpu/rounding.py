@@ -9,7 +9,7 @@ from typing import Callable, Iterator
 
 from torch import Tensor
 
-from swin import compat
+from swin.utils import compat
 
 _state = threading.local()
 

@@ -1,1 +1,0 @@
-"""Only holds a released name in place; the pipeline is in `swin.parallel`."""

@@ -1,0 +1,155 @@
+"""`swin data`: what training would read."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+from yacs.config import CfgNode
+
+from swin.builders.objectives import target_kind
+from swin.builders.pixels import build_augmentation, build_preprocessing
+from swin.config import with_overrides
+from swin.data.audit.survey import Survey, duplicates, survey
+from swin.data.io.stores import SyntheticStore, Unreadable
+from swin.data.sources.builtin import idx_folder
+from swin.data.split import Split
+from swin.data.transforms.augment import Augmenter, Draws
+from swin.errors import counted, some_of
+from swin.reports import pages
+from swin.resolve.data import Data, training_data
+from swin.resolve.pixels import check_channels
+from swin.utils.outputs import Outputs
+from swin.utils.seeding import keeping_random_state
+from swin.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+_PAGE = "data.html"
+_SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
+_HARMFUL_COPIES = {
+    "across_splits": "in both splits, so accuracy will look better than it is",
+    "under_two_labels": "under two labels",
+}
+
+
+def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
+    """What `swin data --json` prints. `report` is a folder for the page."""
+    targets = target_kind(cfg)
+    path = Path(os.path.expanduser(cfg.DATA.DATA_PATH))
+    if cfg.DATA.DATASET == "fashion_mnist" and cfg.DATA.DATA_PATH and not idx_folder(path):
+        cfg = with_overrides(cfg, {"DATA.DATASET": "imagenet"}, "the data")  # as with no --cfg
+    outputs = Outputs([cfg.DATA.DATA_PATH], overwrite)
+    if report:
+        outputs.check(report / _PAGE, "report")
+    with _collected_warnings() as warnings:
+        cfg, data = training_data(cfg, targets=targets)
+        check_channels(cfg, data.train, training=report is not None)
+        splits, preprocessing = {"train": data.train, "val": data.val}, build_preprocessing(cfg)
+        log.info(f"Reading {len(data.train) + len(data.val):,} images.")
+        surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
+        copies = duplicates(list(splits.values()), list(surveys.values()))
+        unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
+        if unreadable:
+            example = printable(": ".join(next(iter(unreadable.items()))))
+            log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {example}.")
+        for kind, harm in _HARMFUL_COPIES.items():
+            if copies[kind]:
+                example = some_of(copies[kind][0], 3)
+                log.warning(f"{counted(len(copies[kind]), 'image')} {harm}, such as {example}.")
+
+    mean, std = surveys["train"].mean_and_std()
+    found = {
+        "splits": {name: _about(split, surveys[name]) for name, split in splits.items()},
+        "classes": data.train.classes or data.val.classes,
+        "counts": {name: _counts(split, targets) for name, split in splits.items()},
+        "ignored": data.ignored,
+        "warnings": warnings,
+        "encoding": data.notes.get("encoding"),
+        "unreadable": unreadable,
+        "duplicates": copies,
+        "mean": mean,
+        "std": std,
+    }
+    if report:
+        with keeping_random_state():
+            outputs.write_text(report / _PAGE, "report", _page(cfg, data, found))
+        log.info(f"Wrote {report / _PAGE}.")
+    return found
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    handler = Collector(logging.WARNING)
+    logging.getLogger("swin").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("swin").removeHandler(handler)
+
+
+def _about(split: Split, found: Survey) -> dict[str, Any]:
+    sizes = sorted(found.sizes.elements(), key=lambda size: size[0] * size[1])
+    places = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    return {
+        "images": len(split),
+        "source": split.source,
+        "sizes": {name: list(sizes[place]) for name, place in places.items()},
+    }
+
+
+def _counts(split: Split, targets: str) -> dict[str, int]:
+    """The images of each class or tag; for numbers, those that have one."""
+    if split.labels.ndim == 1:
+        counts = np.bincount(split.labels, minlength=len(split.classes))
+    else:
+        counts = (split.labels == 1 if targets == "tags" else ~np.isnan(split.labels)).sum(axis=0)
+    return dict(zip(split.classes, counts.tolist()))
+
+
+def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
+    """Some images from the start to the end of each class."""
+    has_classes = split.classes and targets != "numbers"
+    for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
+        indices = np.arange(len(split))
+        if has_classes:
+            is_tags = split.labels.ndim > 1
+            indices = indices[split.labels[:, label] == 1 if is_tags else split.labels == label]
+        count = min(len(indices), _SHOWN_IMAGES if has_classes else 4 * _SHOWN_IMAGES)
+        yield name, indices[np.linspace(0, len(indices) - 1, count).astype(int)].tolist()
+
+
+def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
+    split, preprocessing = data.train, build_preprocessing(cfg)
+    augmenter = Augmenter(build_augmentation(cfg), preprocessing)
+
+    def pictures(index: int) -> Iterator[tuple[str, str, str]]:
+        with contextlib.suppress(Unreadable):
+            before = after = preprocessing.load(split.store, split.row(index))
+            if not isinstance(split.store, SyntheticStore):
+                draws = Draws(cfg.SEED, index, range(1))
+                photo = preprocessing.open(split.store, split.row(index))
+                after = augmenter.finish(augmenter.one(photo, draws, 0)[None], draws)[0]
+            yield split.location(index), pages.thumbnail(before), pages.thumbnail(after)
+
+    examples = [
+        (name, [picture for index in indices for picture in pictures(index)])
+        for name, indices in _examples(split, target_kind(cfg))
+    ]
+    figures = {
+        "training images": f"{len(data.train):,}",
+        "validation images": f"{len(data.val):,}",
+        "classes": f"{len(found['classes']):,}",
+        "unreadable": f"{len(found['unreadable']):,}",
+    }
+    return pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)

@@ -1,0 +1,101 @@
+"""`swin export`."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Iterator
+
+import numpy as np
+import torch
+
+from swin.builders.pixels import build_preprocessing
+from swin.config import as_plain
+from swin.data.io.stores import Unreadable
+from swin.data.split import Split
+from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Preprocessing
+from swin.errors import InputError, some_of
+from swin.inference import export as formats
+from swin.inference.export_onnx import onnx_graph
+from swin.inference.quantize import outputs_of, quantized
+from swin.resolve.checkpoint import LoadedCheckpoint
+from swin.resolve.data import evaluation_data
+from swin.utils.outputs import Outputs
+from swin.weights.descriptions import PROBLEM_TYPES
+
+log = logging.getLogger(__name__)
+
+_FORMATS = ("official", "timm", "torchvision", "hf", "onnx")
+_COMPARED_IMAGES = 500
+
+
+def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, int8: bool) -> None:
+    if layout not in _FORMATS:
+        raise InputError(f"The format is {layout!r}; it must be one of {', '.join(_FORMATS)}.")
+    if int8 and layout != "onnx":
+        raise InputError(f"--int8 is for --format onnx; the format is {layout}.")
+    if trained.cfg.MODEL.TASK == "simmim":
+        raise InputError(
+            f"{trained.weights.name} is pre-trained and has no classifier to export. Train from "
+            "it first, with --cfg finetune --pretrained."
+        )
+    outputs = Outputs(trained.inputs, overwrite)
+    formats.check_destination(layout, out, outputs)
+    model, preprocessing = trained.standalone_model(), build_preprocessing(trained.cfg)
+    task = {}
+    if trained.cfg.MODEL.TASK in PROBLEM_TYPES:
+        task["problem_type"] = PROBLEM_TYPES[trained.cfg.MODEL.TASK]
+    if "thresholds" in trained.weights.objective:
+        task["thresholds"] = trained.weights.objective["thresholds"]
+    source = formats.Exported(model, model.classes, preprocessing, as_plain(trained.cfg), task)
+    if int8:
+        _export_int8(trained, source, out, outputs)
+    else:
+        formats.export(source, layout, out, outputs)
+    log.info(f"Wrote {out} in the {layout} format.")
+    if layout in ("timm", "torchvision") or out.suffix == ".safetensors":
+        log.warning(
+            f"{out} is a bare state dict, without class names or preprocessing. The head's order "
+            f"is {some_of(model.classes)}. The hf and onnx formats keep both."
+        )
+
+
+def _export_int8(
+    trained: LoadedCheckpoint, source: formats.Exported, out: Path, outputs: Outputs
+) -> None:
+    cfg, checkpoint = trained.cfg, trained.weights.checkpoint
+    split = None
+    if cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist":
+        split = evaluation_data(cfg, checkpoint, targets="none")
+    original = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
+    content = quantized(original)
+    if split is None:
+        log.warning("The int8 model was compared with the original on no image; add --data-path.")
+    else:
+        pair = outputs_of([original, content], _model_inputs(split, source.preprocessing))
+        log.info(f"On {pair.shape[1]:,} images of {split.source}, {_agreement(trained, pair)}.")
+    with outputs.open(out, "onnx export") as file:
+        file.write(content)
+
+
+def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
+    normalize, found = Normalize(preprocessing.mean, preprocessing.std), False
+    for index in np.linspace(0, len(split) - 1, min(len(split), _COMPARED_IMAGES), dtype=int):
+        try:
+            yield normalize(preprocessing.load(split.store, split.row(index))[None])[0]
+            found = True
+        except Unreadable as reason:
+            log.warning(f"Skipping {split.location(index)!r}: {reason}.")
+    if not found:
+        raise InputError(f"None of the images tried in {split.source} can be read.")
+
+
+def _agreement(trained: LoadedCheckpoint, pair: np.ndarray) -> str:
+    objective = trained.objective()
+    if objective.targets == "numbers":
+        distance = np.abs(pair[0] - pair[1]).mean()
+        return f"the int8 model lies {distance:.3g} from the original on average"
+    before, after = ([objective.as_row(row)[0] for row in side] for side in torch.from_numpy(pair))
+    same = np.mean([a == b for a, b in zip(before, after)])
+    return f"the int8 model gives the original's answer for {same:.1%}"

@@ -1,0 +1,106 @@
+"""A trained model, ready on its device."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from swin.backends.base import Backend
+from swin.builders.pixels import build_preprocessing
+from swin.config.read import architecture
+from swin.devices.opening import open_device
+from swin.errors import InputError
+from swin.inference.prediction import Sample, infer_each, read_samples
+from swin.objectives.base import Objective
+from swin.parallel.ranks import Ranks
+from swin.resolve.checkpoint import (
+    LoadedCheckpoint,
+    embedding_backend,
+    inference_backend,
+    inference_setup,
+)
+from swin.utils.seeding import keeping_random_state
+
+
+class Predictor:
+    """Images are files, folders, PIL images or uint8 arrays. One that cannot be read raises."""
+
+    def __init__(self, trained: LoadedCheckpoint) -> None:
+        self.trained, self.preprocessing = trained, build_preprocessing(trained.cfg)
+        self.classes = trained.class_names()
+        self._setup = inference_setup(
+            trained, open_device(trained.cfg.MODEL.DEVICE, Ranks()), Ranks(), None
+        )
+
+    def predict(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
+        """One result for each image, in order."""
+        return [
+            {"path": sample.path, **self.objective.interpret(output, top_k)}
+            for sample, output in self.outputs(images, top_k)
+        ]
+
+    def embed(self, images: Sequence[Any]) -> np.ndarray:
+        """float32 [images, width]: what the head sees."""
+        return self.stacked([features for _, features in self.features(images)])
+
+    def stacked(self, features: Sequence[Tensor]) -> np.ndarray:
+        width = architecture(self.trained.cfg).stages[-1].dim
+        return np.array([row.numpy() for row in features], np.float32).reshape(-1, width)
+
+    @property
+    def objective(self) -> Objective:
+        return self._predicting.objective
+
+    def outputs(
+        self,
+        images: Sequence[Any],
+        top_k: int,
+        skip_unreadable: bool = False,
+        leave_out: Path | None = None,
+    ) -> Generator[tuple[Sample, Tensor], None, None]:
+        """A batch at a time, so that memory stays flat."""
+        if top_k < 1:
+            raise InputError(f"top_k is {top_k}; it must be at least 1.")
+        self.objective.top_k = top_k
+        return self._run(self._predicting, images, skip_unreadable, leave_out)
+
+    def features(
+        self, images: Sequence[Any], skip_unreadable: bool = False
+    ) -> Generator[tuple[Sample, Tensor], None, None]:
+        return self._run(self._embedding, images, skip_unreadable, None)
+
+    def close(self) -> None:
+        """Releases the device."""
+        for name in ("_predicting", "_embedding"):
+            with contextlib.suppress(KeyError):
+                vars(self).pop(name).close()
+
+    @cached_property
+    def _predicting(self) -> Backend:
+        if not self.classes:
+            raise InputError(
+                f"{self.trained.weights.name} has no head that predicts. Take its embeddings, or "
+                "train from it with --cfg finetune or --cfg probe, as --pretrained."
+            )
+        with keeping_random_state():
+            return inference_backend(self.trained, self._setup)
+
+    @cached_property
+    def _embedding(self) -> Backend:
+        with keeping_random_state():
+            return embedding_backend(self.trained, self._setup)
+
+    def _run(
+        self, backend: Backend, images: Any, skip_unreadable: bool, leave_out: Path | None
+    ) -> Generator[tuple[Sample, Tensor], None, None]:
+        is_one = not hasattr(images, "__iter__") or isinstance(images, str)
+        if is_one or getattr(images, "ndim", None) in (2, 3):
+            images = [images]
+        samples = read_samples(list(images), self.preprocessing, skip_unreadable, leave_out)
+        with self._setup.device.configured(), backend.predicting() as infer:
+            yield from infer_each(infer, samples, backend.eval_batch_size)

@@ -1,0 +1,140 @@
+"""What a run says of itself, before and after."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from signal import Signals
+from typing import Mapping
+
+import numpy as np
+from yacs.config import CfgNode
+
+from swin.errors import counted, some_of
+from swin.model import SwinTransformer, kernels
+from swin.objectives.base import Objective
+from swin.optim.schedule import Schedule
+from swin.resolve.layout import configured_precision
+from swin.resolve.run import Start
+from swin.training.folder import RunFolder
+from swin.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_UNEVEN, _FEW_TO_VALIDATE = 5, 50
+
+
+def aligned(facts: Mapping[str, str]) -> str:
+    return "\n".join(f"{name:<14} {value}" for name, value in facts.items())
+
+
+def opening(start: Start, model: SwinTransformer, schedule: Schedule) -> dict[str, str]:
+    setup, data = start.setup, start.data
+    cfg, layout, classes = setup.cfg, setup.layout, data.train.classes
+    height, width = model.arch.img_size
+    facts = {
+        "model": f"{cfg.MODEL.NAME} (Swin V{model.arch.version}, {height} x {width} px)",
+        "parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
+        "device": setup.device.describe(),
+        "precision": str(setup.precision),
+        "kernels": kernels.describe(model.kernels, setup.device.torch_device),
+        "data": f"{data.train.source}: {len(data.train):,} training and {len(data.val):,} "
+        "validation images",
+        "classes": f"{len(classes):,}: {some_of(classes, 4)}",
+        "global batch": layout.describe_batch(),
+        "learning rate": f"{schedule.peak:.3g} at its peak ({cfg.TRAIN.OPTIMIZER.NAME}, "
+        f"{schedule.name}, {cfg.TRAIN.EPOCHS} epochs, {schedule.steps:,} updates)",
+    }
+    if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
+        facts["parameters"] += f", of which {frozen:,} frozen"
+    if setup.ranks.world_size > 1:
+        facts["device"] += f", {setup.ranks.world_size} ranks"
+    if layout.pipelined or setup.device.capabilities.compiles_ahead:
+        facts["device"] += f", blocks per stage {layout.layers}"
+    if not configured_precision(cfg):
+        facts["precision"] += ", chosen for the device"
+    if cfg.DATA.DATA_PATH and cfg.DATA.DATASET.startswith("imagenet") and cfg.DATA.REDUCED_DECODE:
+        facts["data"] += ", large JPEGs decoded at reduced scale"
+    if schedule.warmup_steps >= schedule.steps:
+        facts["learning rate"] += ", all within the warm-up"
+    if cfg.TRAIN.PROBE == "only":
+        del facts["global batch"], facts["learning rate"]
+    if cfg.MODEL.TASK != "classification":
+        facts["task"] = cfg.MODEL.TASK
+    if not classes:
+        del facts["classes"]
+    if model.arch.sampled_classes:
+        facts["classes"] += f"; {model.arch.sampled_classes:,} in each update"
+    if cfg.TRAIN.DISTILL.TEACHER:
+        facts["teacher"] = f"{cfg.TRAIN.DISTILL.TEACHER}, with weight {cfg.TRAIN.DISTILL.WEIGHT:g}"
+    if start.request.loss is not None:
+        facts["loss"] = f"{start.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
+    if start.point:
+        facts["resuming"] = f"{start.point.path}, after step {start.point.checkpoint['step']}"
+    return {**facts, **data.notes}
+
+
+def warn_of_weak_data(start: Start, chooses: bool) -> None:
+    cfg, train, images = start.setup.cfg, start.data.train, len(start.data.val)
+    if (
+        start.objective.targets == "class"
+        and cfg.TRAIN.BALANCE == "none"
+        and cfg.DATA.DATASET == "imagenet"
+    ):
+        counts = np.bincount(train.labels)
+        most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
+        if counts[most] >= _UNEVEN * counts[fewest]:
+            log.warning(
+                f"The classes are far from even: {train.classes[most]!r} has {counts[most]:,} "
+                f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
+                "alike, add --opts TRAIN.BALANCE loss TRAIN.BEST_METRIC balanced_accuracy."
+            )
+    if chooses and images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
+        log.warning(
+            f"The validation set is too small to choose by: one of its {images} images is "
+            f"{1 / images:.0%} of it, so best.pth is partly luck. Give it more, or use k folds."
+        )
+
+
+@dataclass(frozen=True)
+class Ending:
+    cfg: CfgNode
+    folder: RunFolder
+    objective: Objective
+    steps: int
+    period: int  # updates between evaluations
+
+    def leaves_nothing_to_do(self, progress: Progress, max_steps: int | None) -> bool:
+        has_arrived = progress.step >= min(self.steps, max_steps or self.steps)
+        is_evaluated = not progress.awaits_evaluation(self.period, self.steps)
+        return is_evaluated and (has_arrived or self._is_stale(progress))
+
+    def _is_stale(self, progress: Progress) -> bool:
+        return 0 < self.cfg.TRAIN.PATIENCE <= progress.evaluations_without_gain(self.period)
+
+    def words(self, progress: Progress, signal: int = 0, trained: bool = True) -> str:
+        at, last = f"step {progress.step:,} of {self.steps:,}", self.folder.last
+        if signal:
+            saved = f" and saved {last}" if progress.step else ""
+            return f"Stopped by {Signals(signal).name} at {at}{saved}. The same command resumes."
+        state = "Stopped" if trained else "The run is already"
+        if progress.step < self.steps and self._is_stale(progress):
+            patience = counted(self.cfg.TRAIN.PATIENCE, "evaluation")
+            lines = [f"{state} at {at}, after {patience} without a gain (TRAIN.PATIENCE)."]
+        elif progress.step < self.steps:
+            lines = [f"{state} at {at}. Without that limit, the same command resumes."]
+        elif trained:
+            lines = ["Finished." if self.cfg.TRAIN.PROBE == "only" else f"Finished at {at}."]
+        else:
+            lines = [
+                f"This run is already finished, at {at}; nothing was changed. To train longer, add "
+                f"--resume {last} and raise TRAIN.EPOCHS. To restart, pass another --tag."
+            ]
+        if progress.skipped:
+            lines.append(f"{progress.skipped:,} updates were skipped as not finite.")
+        if progress.best_step:
+            metrics = self.objective.metrics
+            metric = metrics[self.cfg.TRAIN.BEST_METRIC or next(iter(metrics))]
+            score = metric.form.format(progress.best_score)
+            lines.append(f"The best {metric.title} was {score}, at step {progress.best_step:,}.")
+        return "\n".join(lines)

@@ -1,0 +1,113 @@
+"""Finds training images among those that are to be scored."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+from typing import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from swin.data.io.stores import Encoded, Files, Unreadable
+from swin.data.split import Split
+from swin.errors import InputError, counted, some_of
+
+log = logging.getLogger(__name__)
+
+_MARKED_IMAGES = 256
+_COMPARED_PAIRS = 200
+_FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are followed
+
+
+def check_apart(train: Split, val: Split) -> None:
+    """Refuses a file that is in both splits, and warns of copies under the same name."""
+    if not (isinstance(train.store, Encoded) and isinstance(val.store, Encoded)):
+        return
+    in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
+    by_name = {
+        (val.store.names[val.row(index)].rpartition("/")[2], val.labels[index].tobytes()): index
+        for index in range(len(val))
+    }
+    names, compared, copies = {name for name, _ in by_name}, 0, []
+    suspects: Iterable[int] = range(len(train))
+    if len(train) > _FOLLOWED_FILES:
+        wanted = names | {path.rpartition("/")[2] for path in in_val}
+        is_named = (name.rpartition("/")[2] in wanted for name in train.store.names)
+        rows = np.fromiter(is_named, bool, train.whole_size)
+        suspects = np.flatnonzero(rows if train.rows is None else rows[train.rows]).data
+    for index, path in _real_paths(train, suspects):
+        if path in in_val:
+            one, other = train.location(index), val.location(in_val[path])
+            raise InputError(
+                f"{one} is in both {train.source} and {val.source}"
+                f"{'' if one == other else f' (as {other})'}, so accuracy would be measured on "
+                "training images. Keep the splits apart, or remove the validation split to have "
+                "one held out."
+            )
+        name = path.rpartition("/")[2]
+        twin = by_name.get((name, train.labels[index].tobytes())) if name in names else None
+        if twin is not None and compared < _COMPARED_PAIRS:
+            compared += 1
+            with contextlib.suppress(Unreadable):
+                if train.store.read(train.row(index)) == val.store.read(val.row(twin)):
+                    copies.append(val.location(twin))
+    if copies:
+        log.warning(
+            "These validation images are copies of training images, so accuracy will look "
+            f"better than it is: {some_of(copies, 3)}."
+        )
+    if train.store is val.store and train.groups is not None and val.groups is not None:
+        shared = len(np.intersect1d(train.groups, val.groups))
+        if shared:
+            log.warning(f"{counted(shared, 'group')} of DATA.GROUP_COLUMN are in both splits.")
+
+
+def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str]]:
+    real_folder = functools.lru_cache(maxsize=None)(os.path.realpath)
+    follows_files = len(split) <= _FOLLOWED_FILES
+    for index in indices:
+        path = split.location(index)
+        if not isinstance(split.store, Files) or "\0" in path:
+            yield index, path
+        elif follows_files and os.path.islink(path):
+            yield index, os.path.realpath(path)
+        else:
+            folder, _, name = path.rpartition("/")
+            yield index, f"{real_folder(folder)}/{name}"
+
+
+def training_marks(split: Split) -> list[list[str]]:
+    """For each sampled image, hashes of its file's name and of its content."""
+    if not isinstance(split.store, Encoded):
+        return []
+    indices = range(0, len(split), max(1, len(split) // _MARKED_IMAGES))
+    return [mark for index in indices for mark in _mark(split, index)]
+
+
+def warn_of_training_images(split: Split, marks: Sequence[Sequence[str]], model: str) -> None:
+    """Reads only the files whose names match."""
+    names = {name for name, _ in marks}
+    for index in range(len(split) if marks and isinstance(split.store, Encoded) else 0):
+        if _name(split, index) in names and any(mark in marks for mark in _mark(split, index)):
+            log.warning(
+                f"{split.source} holds images that trained {model}, such as "
+                f"{split.location(index)}, so this is partly or wholly training accuracy."
+            )
+            return
+
+
+def _mark(split: Split, index: int) -> Iterator[list[str]]:
+    with contextlib.suppress(Unreadable):
+        if content := split.store.read(split.row(index)):
+            yield [_name(split, index), _digest(content)]
+
+
+def _name(split: Split, index: int) -> str:
+    return _digest(split.location(index).rpartition("/")[2].encode("utf-8", "backslashreplace"))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

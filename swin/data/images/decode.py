@@ -1,0 +1,271 @@
+"""Bytes -> an upright image with the model's number of channels, in 8 bits or at full depth."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import re
+import warnings
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from swin.data.images import rasters
+from swin.data.images.floats import FloatImage, scaled, with_channels
+from swin.data.images.rasters import ORIENTATION, Raster, Unsupported
+from swin.data.io.stores import Unreadable
+from swin.errors import InputError
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+# Others are rare, and some hand the file to another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
+_HEIC = re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,24}avi[fs]))", re.DOTALL)
+_DICOM = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # the preamble is optional
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Pillow's decoders raise almost any exception on a damaged file."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # we apply our own
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (Unreadable, InputError, MemoryError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise Unreadable("it is not an image in a format that Pillow reads") from None
+    except Exception as error:
+        raise Unreadable(str(error) or type(error).__name__) from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+class NoScale(Unsupported):
+    """Only DATA.PIXEL_RANGE can say what its values mean."""
+
+
+class WrongBands(Unsupported):
+    """Its bands cannot be made into the model's channels."""
+
+
+class LazyImage:
+    """An image whose size is known before any pixel is decoded."""
+
+    def __init__(
+        self, image: Image.Image | Raster, exif_rotate: bool = False, content: bytes = b""
+    ) -> None:
+        self._image, self._content, self._orientation = image, content, 1
+        self._refusal = ""  # for an array that not every model takes
+        if isinstance(image, Raster):
+            self.bands, self.height, self.width = image.shape
+            self._abridged = False
+            return
+        if exif_rotate and image.format != "TIFF":  # Pillow turns a TIFF itself
+            self._orientation = image.getexif().get(ORIENTATION, 1)
+        sideways = self._orientation in (5, 6, 7, 8)
+        self.width, self.height = image.size[::-1] if sideways else image.size
+        self._abridged = bool(content) and rasters.pillow_abridges(image, content)
+        self.bands = rasters.band_count(image)
+
+    @classmethod
+    def open(cls, content: bytes, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        if not content:
+            raise Unreadable("it is empty")
+        with _reading():
+            image = _identify(content)
+            bands, height, width = (
+                image.shape if isinstance(image, Raster) else (1, image.height, image.width)
+            )
+            if width * height * max(1, bands / 4) > max_pixels:
+                many = f" in {bands:,} bands, of which four count as one" if bands > 4 else ""
+                raise Unreadable(
+                    f"it has {width:,} x {height:,} pixels{many}; "
+                    f"DATA.MAX_PIXELS allows {max_pixels:,}"
+                )
+            return cls(image, exif_rotate, content)
+
+    @classmethod
+    def of(cls, image: Any, exif_rotate: bool, name: str) -> LazyImage:
+        """From a PIL image or an array that a user holds in memory."""
+        if isinstance(image, Image.Image):
+            with _reading():
+                image.load()  # or a reduced decode would shrink the user's own object
+            return cls(image, exif_rotate)
+        is_array = isinstance(image, np.ndarray) and image.size > 0 and image.ndim in (2, 3)
+        if is_array and image.dtype == np.uint8 and np.atleast_3d(image).shape[2] in MODES:
+            return cls(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
+        found = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
+        refusal = (
+            f"{name} is a {type(image).__name__}{found}. Give a PIL image, or a uint8 array of "
+            "[height, width] or [height, width, channels]; swin resizes and normalises it. "
+            "Other types of array need DATA.PIXEL_RANGE."
+        )
+        if not (is_array and image.dtype.kind in "uif"):
+            raise InputError(refusal)
+        photo = cls(Raster.of(np.atleast_3d(image)))
+        photo._refusal = refusal
+        return photo
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether Pillow's 8-bit picture is all that there is."""
+        image = self._image
+        return not (isinstance(image, Raster) or self._abridged or _is_deep(image))
+
+    @property
+    def has_doubtful_alpha(self) -> bool:
+        """GDAL and tifffile mark any fourth band as alpha, unless told otherwise."""
+        image = self._image
+        if isinstance(image, Raster):
+            return image.alpha
+        return image.mode == "RGBA" and (self._abridged or image.format == "TIFF")
+
+    @property
+    def has_bands_after_rgb(self) -> bool:
+        """Other than alpha. A model of 1 or 3 channels goes without them."""
+        image = self._image
+        if isinstance(image, Raster):
+            return image.colours == 3 and self.bands > 3 + image.alpha
+        return self._abridged and rasters.hides_bands(image)
+
+    def decode(self, channels: int, reduction: float = 1) -> Image.Image:
+        """In 8 bits. A JPEG may come back smaller by a power of two, at most `reduction`."""
+        image = self._image
+        if self._refusal:
+            raise InputError(self._refusal)
+        if isinstance(image, Raster) or (channels == 4 and self.has_bands_after_rgb):
+            values = np.rint(self._channels(channels, None)).astype(np.uint8)
+            return Image.fromarray(values[0] if channels == 1 else values.transpose(1, 2, 0))
+        with _reading():
+            if reduction >= 2:
+                wanted = math.ceil(image.width / reduction), math.ceil(image.height / reduction)
+                image.draft(None, wanted)
+            image.load()
+            is_wide = rasters.holds_32_bit_integers(image)
+            if self._orientation != 1:
+                image = ImageOps.exif_transpose(image)
+            return _with_channels(_eight_bits(image, is_wide), channels)
+
+    def decode_bands(
+        self, channels: int, pixel_range: Sequence[float] | None, reduction: float = 1
+    ) -> FloatImage:
+        """At full depth. `pixel_range` does not apply to unsigned bytes."""
+        if self.is_plain and channels in MODES:
+            return FloatImage(
+                band.convert("F") for band in self.decode(channels, reduction).split()
+            )
+        return FloatImage.of(self._channels(channels, pixel_range))
+
+    def stored(self) -> np.ndarray:
+        """The values in the file: [bands, height, width]."""
+        raster = self._raster()
+        with _reading():
+            return raster.read()
+
+    def _raster(self) -> Raster:
+        image = self._image
+        if isinstance(image, Raster):
+            return image
+        with _reading():
+            if self._abridged and image.format == "PNG":
+                return rasters.read_png(self._content, self._orientation)
+            if self._abridged:
+                return rasters.read_tiff(self._content)
+            values = rasters.upright(rasters.pillow_values(image), self._orientation)
+            return Raster.of(values.transpose(1, 2, 0))
+
+    def _channels(self, channels: int, pixel_range: Sequence[float] | None) -> np.ndarray:
+        """float32 [channels, height, width], from 0 to 255."""
+        raster = self._raster()
+        bands, colours = raster.shape[0], raster.colours
+        hides_bands = bands > colours + raster.alpha
+        converts = colours and channels in ((1, 3) if hides_bands else MODES)
+        if bands != channels and not converts:
+            if self._refusal:
+                raise InputError(f"{self._refusal} The model has {channels} channels.")
+            raise WrongBands(f"it has {self.bands} band(s), but the model's IN_CHANS is {channels}")
+        with _reading():
+            stored = raster.read()
+        if pixel_range is None and self._refusal and stored.dtype != np.uint8:
+            raise InputError(self._refusal)
+        if pixel_range is None or stored.dtype == np.uint8:
+            pixel_range = default_range(stored, stored.itemsize >= 4)
+        values = scaled(stored, *pixel_range)
+        if bands == channels:
+            return values
+        alpha = scaled(stored[colours:], 0, opaque(stored)) if raster.alpha else None
+        return with_channels(values[:colours], alpha, channels)
+
+
+def opaque(values: np.ndarray) -> int:
+    return np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
+
+
+def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
+    """What means 0 and 1 without DATA.PIXEL_RANGE. `is_wide`: stored in 32 bits or more."""
+    if values.itemsize == 1:
+        return (-128, 127) if values.dtype.kind == "i" else (0, 255)
+    top, low, high = 1 if values.dtype.kind == "f" else 65535, values.min(), values.max()
+    comes_out_black = is_wide and top > 1 and 0 < high <= 255
+    if comes_out_black or not 0 <= low <= high <= top:
+        found = "include NaN" if np.isnan(low) else f"run from {low:g} to {high:g}"
+        raise NoScale(
+            f"its values {found}, and we know no scale for those without DATA.PIXEL_RANGE"
+        )
+    return 0, top
+
+
+def _identify(content: bytes) -> Image.Image | Raster:
+    if content.startswith(rasters.BIG_ENDIAN_BIGTIFF):
+        return rasters.read_tiff(content)
+    is_heic = _HEIC.match(content)
+    if is_heic and "HEIF" not in Image.OPEN:
+        rasters.from_extra("pi_heif", "heic", "a HEIC photo").register_heif_opener()
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
+    except (OSError, ValueError):
+        if content.startswith(rasters.TIFF_STARTS):
+            return rasters.read_tiff(content)
+        if is_heic:
+            raise Unsupported(
+                "it is a HEIC photo that pi-heif cannot open. Copy it again from its source, or "
+                "convert it to JPEG with a photo viewer or `heif-convert`"
+            ) from None
+        if _DICOM.match(content):
+            raise Unsupported(
+                "it is DICOM, which swin does not read. Save each `pixel_array` as a 16-bit TIFF "
+                "(pip install pydicom tifffile), and set DATA.PIXEL_RANGE"
+            ) from None
+        raise
+    if image.format == "TIFF" and rasters.pillow_misreads(image):
+        return rasters.read_tiff(content)
+    return image
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    if not _is_deep(image):
+        return image
+    values = np.asarray(image)
+    _, top = default_range(values, is_wide)
+    rounded = np.rint(values * np.float32(255 / top)).astype(np.uint8)
+    if "transparency" in image.info:
+        rounded[values == image.info["transparency"]] = 255
+    return Image.fromarray(rounded)
+
+
+def _with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """With 2 or 4 channels alpha is data. Otherwise what is transparent becomes white."""
+    transparent = image.mode in ("RGBA", "RGBa", "LA", "La", "PA") or "transparency" in image.info
+    if transparent and channels in (1, 3):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == MODES[channels] else image.convert(MODES[channels])

@@ -1,0 +1,172 @@
+"""Stored values that Pillow would round, misread or leave out, and the extras that read them."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import logging
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import numpy as np
+from PIL import Image
+from PIL import TiffImagePlugin as tiff
+
+from swin.data.io.stores import Unreadable
+
+BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for an ordinary TIFF
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
+ORIENTATION = 0x0112
+
+_EXTRAS = {"tiff": "tifffile imagecodecs", "heic": "pi-heif"}
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
+_JPEG = 7  # whose decoder gives RGB
+_STACK_MARKS = ('{"shape"', "ImageJ=", "<?xml")  # of tifffile, ImageJ and OME
+
+# They log what they then raise or get past, once for each file.
+logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+class Unsupported(Unreadable):
+    """A setting, a package or a conversion would cure it, and its like will fail too."""
+
+
+@dataclass(frozen=True)
+class Raster:
+    """An upright image of [bands, height, width], decoded on demand."""
+
+    shape: tuple[int, int, int]
+    read: Callable[[], np.ndarray]
+    colours: int  # the first bands are grey (1) or RGB (3); 0: bands with no such meaning
+    alpha: bool = False  # the band after the colours
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Raster:
+        """From [height, width, bands], in which a second or fourth band is alpha."""
+        height, width, bands = values.shape
+        colours = {1: 1, 2: 1, 3: 3, 4: 3}.get(bands, 0)
+        shape = bands, height, width
+        return cls(shape, lambda: values.transpose(2, 0, 1), colours, alpha=bands in (2, 4))
+
+
+def from_extra(module: str, extra: str, what: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Unsupported(
+            f"it is {what}, which needs the `{extra}` extra: pip install {_EXTRAS[extra]}"
+        ) from None
+
+
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """[bands, height, width], turned as the EXIF or TIFF tag says."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(1, 2)
+    if orientation in (2, 3, 6, 7):
+        values = values[:, :, ::-1]
+    return values[:, ::-1] if orientation in (3, 4, 7, 8) else values
+
+
+def _describe_tiff(content: bytes) -> str:
+    """Without the extra. Pillow reads the tags even where it has no mode for the pixels."""
+    if content.startswith(BIG_ENDIAN_BIGTIFF):
+        return "a big-endian BigTIFF"
+    tags = tiff.ImageFileDirectory_v2(content[: 16 if content.startswith(b"II+") else 8])
+    file = io.BytesIO(content)
+    file.seek(tags.next or 0)
+    tags.load(file)
+    if tiff.IMAGEWIDTH not in tags:
+        raise Image.UnidentifiedImageError
+    samples, bits = tags.get(tiff.SAMPLESPERPIXEL, 1), tags.get(tiff.BITSPERSAMPLE, (1,))[0]
+    return f"a TIFF of {samples} bands of {bits} bits" if samples > 1 else "a scientific TIFF"
+
+
+def pillow_misreads(image: Any) -> bool:
+    """For a TIFF that Pillow has opened."""
+    tags = image.tag_v2
+    bits, samples = tags.get(tiff.BITSPERSAMPLE, (1,))[0], tags.get(tiff.SAMPLESPERPIXEL, 1)
+    unsigned = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
+    compressed = tags.get(tiff.COMPRESSION, 1) != 1
+    is_stack = image.is_animated and str(tags.get(tiff.IMAGEDESCRIPTION)).startswith(_STACK_MARKS)
+    if samples == 1 and is_stack:
+        return True  # it gives the first band
+    if samples > len(image.getbands()) and image.mode != "RGB":
+        return True
+    if bits <= 8:
+        return not unsigned
+    if compressed:
+        return tags.prefix == b"MM" and not unsigned  # it swaps the bytes twice
+    return tags.get(tiff.PLANAR_CONFIGURATION) == 2
+
+
+def pillow_abridges(image: Any, content: bytes) -> bool:
+    """Whether it gives a valid picture, but of fewer bits or bands than the file has."""
+    if image.format == "PNG":
+        return content[24] == 16 and image.mode in ("RGB", "RGBA")
+    if image.format != "TIFF" or not image.mode.startswith("RGB"):
+        return False
+    return hides_bands(image) or image.tag_v2[tiff.BITSPERSAMPLE][0] > 8
+
+
+def hides_bands(image: Any) -> bool:
+    """Bands after RGB that are not marked as alpha, such as near infrared."""
+    return image.format == "TIFF" and 0 in image.tag_v2.get(tiff.EXTRASAMPLES, ())
+
+
+def band_count(image: Any) -> int:
+    if image.format == "TIFF" and hides_bands(image):
+        return image.tag_v2[tiff.SAMPLESPERPIXEL]
+    return Image.getmodebands(image.mode)
+
+
+def holds_32_bit_integers(image: Any) -> bool:
+    """Pillow uses mode I for some 16-bit files too."""
+    if image.mode == "I" and image.format == "TIFF":
+        return image.tag_v2[tiff.BITSPERSAMPLE][0] == 32
+    return image.mode == "I" and image.format is None
+
+
+def pillow_values(image: Any) -> np.ndarray:
+    """[bands, height, width]"""
+    values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    unsigned = image.format == "TIFF" and image.tag_v2.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
+    return values.view(np.uint32) if unsigned and image.mode == "I" else values
+
+
+def read_png(content: bytes, orientation: int) -> Raster:
+    values = from_extra("imagecodecs", "tiff", "a 16-bit colour PNG").png_decode(content)
+    return Raster.of(upright(values.transpose(2, 0, 1), orientation).transpose(1, 2, 0))
+
+
+def read_tiff(content: bytes) -> Raster:
+    what = _describe_tiff(content)
+    from_extra("imagecodecs", "tiff", what)
+    series = from_extra("tifffile", "tiff", what).TiffFile(io.BytesIO(content)).series[0]
+    page, samples = series.keyframe, series.keyframe.samplesperpixel
+    orientation = page.tags.valueof(ORIENTATION, 1)
+    source = series if series.ndim <= 3 and samples == 1 else page
+    if (samples == 1 and series.ndim > 3) or source.ndim > 3 or page.dtype.kind not in "uif":
+        raise Unsupported(f"it holds {page.dtype} {series.shape}, not one image of real bands")
+    is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression == _JPEG)
+    if not is_rgb and page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO):
+        raise Unsupported("its colours are coded in a way that Pillow cannot read; save it as RGB")
+    # tifffile saves a bare array of [height, width, bands] as `height` narrow pages.
+    narrow_pages = source.axes == "QYX" and source.shape[2] < min(source.shape[:2])
+    bands_last = source.axes == "YXS" or narrow_pages
+
+    def arranged(values: np.ndarray) -> np.ndarray:
+        values = values.transpose(2, 0, 1) if bands_last else values
+        return upright(values.reshape(-1, *values.shape[-2:]), orientation)
+
+    def read() -> np.ndarray:
+        values = arranged(source.asarray(maxworkers=1))
+        inverted = page.photometric == _WHITE_IS_ZERO and values.dtype == np.uint8
+        return 255 - values if inverted else values
+
+    bands, height, width = arranged(np.broadcast_to(np.uint8(0), source.shape)).shape
+    colours = 3 if is_rgb else 1
+    alpha = bands == colours + 1 and any(page.extrasamples)
+    if colours == 1 and bands > 1 + alpha:
+        colours = 0
+    return Raster((bands, height, width), read, colours, alpha)

@@ -1,0 +1,289 @@
+"""Where images are kept. An index is a few flat buffers, which forked workers never copy."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import os
+import struct
+import sys
+import zlib
+from array import array
+from pathlib import Path
+from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from swin.errors import RunError
+from swin.utils.seeding import Stream, generator, keeping_random_state, seed_libraries
+
+MAX_FILE_BYTES = 2**30
+_BLOCK = 4096  # names that are handled at once
+_SORTED_BYTES = 512  # of a name
+_ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
+
+
+class Unreadable(Exception):
+    """An image that gets weight 0. The message says why."""
+
+
+class Names:
+    """A list of strings in one buffer."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.buffer = bytearray()
+        self._ends = array("q", [0])
+        for name in names:
+            self.append(name)
+
+    def append(self, name: str) -> None:
+        self.buffer += name.encode("utf-8", "surrogateescape")
+        self._ends.append(len(self.buffer))
+
+    def extend(self, names: Sequence[str]) -> None:
+        text = "".join(names)
+        if not text.isascii():
+            for name in names:
+                self.append(name)
+            return
+        self._ends.extend(itertools.accumulate(map(len, names), initial=self._ends.pop()))
+        self.buffer += text.encode()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return self.buffer[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(map(self._block, range(0, len(self), _BLOCK)))
+
+    def _block(self, first: int) -> Iterable[str]:
+        ends = self._ends[first : first + _BLOCK + 1]
+        content = self.buffer[ends[0] : ends[-1]]
+        if not content.isascii():
+            return map(self.__getitem__, range(first, first + len(ends) - 1))
+        text, start = content.decode(), ends[0]
+        return [text[a - start : b - start] for a, b in zip(ends, ends[1:])]
+
+    def in_folder_order(self, rows: np.ndarray) -> np.ndarray:
+        """Sorted as folders are walked: by name, and a folder's files before its subfolders."""
+        ends = np.frombuffer(self._ends, np.int64)
+        starts, stops = ends[rows], ends[1:][rows]
+        content = np.frombuffer(self.buffer or b"/", np.uint8)
+        width = min(int((stops - starts).max(initial=0)) + 1, _SORTED_BYTES)
+        keys = np.empty((len(rows), width), np.uint8)
+        for block in (slice(at, at + _BLOCK) for at in range(0, len(rows), _BLOCK)):
+            places, key = starts[block, None] + np.arange(-1, width - 1), keys[block]
+            key[:] = content.take(places, mode="clip") * (places < stops[block, None])
+            # A key is `/a/b/name`, with 1 for its last slash and 2 for the others.
+            key[:, 0] = ord("/")
+            is_slash = key == ord("/")
+            key[is_slash] = 2
+            key[np.arange(len(key)), width - 1 - is_slash[:, ::-1].argmax(axis=1)] = 1
+        return rows[np.argsort(keys.view(f"S{width}")[:, 0], kind="stable")]
+
+
+class Store:
+    decodes = False  # reading an image is work enough for a loader worker
+    is_synthetic = False  # its pixels are random, so there is nothing to check or to augment
+
+    def location(self, row: int) -> str:
+        """Names the image for a person."""
+        raise NotImplementedError
+
+    def read(self, row: int) -> bytes:
+        """The stored bytes. Raises Unreadable."""
+        raise NotImplementedError
+
+
+class Encoded(Store):
+    """Image files, on their own or inside archives."""
+
+    decodes = True
+
+    def __init__(self) -> None:
+        self.names = Names()
+
+    def only(self, rows: Sequence[int]) -> Encoded:
+        kept = copy.copy(self)
+        kept.names = Names(self.names[row] for row in rows)
+        return kept
+
+
+class Files(Encoded):
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self.root = root
+
+    def location(self, row: int) -> str:
+        return on_disk(os.path.join(self.root, self.names[row]))
+
+    def read(self, row: int) -> bytes:
+        return read_file(self.location(row))
+
+
+def on_disk(path: str) -> str:
+    """Under LC_ALL=C, Python may refuse to open a name that a UTF-8 table gives."""
+    return os.fsdecode(path.encode("utf-8", "surrogateescape")) if _ASCII_LOCALE else path
+
+
+def read_file(path: str) -> bytes:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise Unreadable("it is not a file")
+        _check_length(os.path.getsize(path))
+        with open(path, "rb") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_FILE_BYTES:
+        raise Unreadable(f"it has {length:,} bytes; an image may have {MAX_FILE_BYTES:,}")
+
+
+class Container:
+    """A file of many images. They are found by their place in it, so it must not change."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        found = path.stat()
+        self._stamp = found.st_size, found.st_mtime_ns
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.path.open("rb") as file:
+                try:
+                    yield file
+                finally:
+                    found = os.fstat(file.fileno())
+                    if (found.st_size, found.st_mtime_ns) != self._stamp:
+                        raise self._changed() from None
+        except FileNotFoundError:
+            raise self._changed() from None
+
+    def _changed(self) -> RunError:
+        return RunError(
+            f"{self.path} was changed or removed while in use, so its images no longer match "
+            "their labels. Put it back, or start a new run on the new data."
+        )
+
+
+MISSING, IN_TAR, STORED, DEFLATED, UNSUPPORTED = range(5)
+
+
+class Member(NamedTuple):
+    kind: int = MISSING
+    offset: int = 0  # of the content in a tar, and of the header in a zip
+    length: int = 0
+    crc: int = 0
+
+    def read(self, archive: Container) -> bytes:
+        if self.kind == MISSING:
+            raise Unreadable("the archive has no such member")
+        if self.kind == UNSUPPORTED:
+            raise Unreadable("it is encrypted, or compressed in a way that we cannot read")
+        _check_length(self.length)
+        try:
+            with archive.open() as file:
+                file.seek(self.offset)
+                if self.kind != IN_TAR:  # the header ends in the lengths of two fields that follow
+                    file.seek(sum(struct.unpack("<26xHH", file.read(30))), os.SEEK_CUR)
+                content = file.read(self.length)
+            if self.kind == DEFLATED:
+                content = zlib.decompressobj(-15).decompress(content, MAX_FILE_BYTES)
+        except (OSError, ValueError, struct.error, zlib.error) as error:
+            raise Unreadable(str(error)) from None
+        if self.kind != IN_TAR and zlib.crc32(content) != self.crc:
+            raise Unreadable("it fails the archive's checksum")
+        return content
+
+
+class ArchiveStore(Encoded):
+    """Read by offset: an open `ZipFile` would hold an object per member in every worker."""
+
+    def __init__(self, inside: str = "") -> None:
+        super().__init__()
+        self._inside = inside  # the folder in the archive at which the names start
+        self._archives: list[Container] = []
+        self._entries = array("q")  # the archive's number, and then the Member
+
+    def add(self, name: str, archive: Container, member: Member) -> None:
+        if not self._archives or self._archives[-1] is not archive:
+            self._archives.append(archive)
+        self.names.append(name)
+        self._entries.extend((len(self._archives) - 1, *member))
+
+    def only(self, rows: Sequence[int]) -> ArchiveStore:
+        kept = ArchiveStore(self._inside)
+        for row in rows:
+            kept.add(self.names[row], *self._member(row))
+        return kept
+
+    def location(self, row: int) -> str:
+        return os.path.normpath(f"{self._member(row)[0].path}/{self._inside}/{self.names[row]}")
+
+    def read(self, row: int) -> bytes:
+        archive, member = self._member(row)
+        return member.read(archive)
+
+    def _member(self, row: int) -> tuple[Container, Member]:
+        number, *member = self._entries[5 * row : 5 * row + 5]
+        return self._archives[number], Member(*member)
+
+
+class Arrays(Store):
+    """Small grey images in memory: uint8 [images, height, width]."""
+
+    def __init__(self, name: str, pixels: np.ndarray) -> None:
+        self.name = name
+        self.pixels = pixels
+
+    def location(self, row: int) -> str:
+        return f"{self.name}/{row}"
+
+    def read(self, row: int) -> bytes:
+        return self.pixels[row].tobytes()
+
+
+class DatasetStore(Store):
+    """A user's map-style Dataset of (image, target)."""
+
+    decodes = True
+
+    def __init__(self, dataset: Any, name: str = "") -> None:
+        self.dataset = dataset
+        self.name = name or type(dataset).__name__
+
+    def location(self, row: int) -> str:
+        return f"{self.name}[{row}]"
+
+    def read(self, row: int) -> bytes:
+        with keeping_random_state():
+            seed_libraries(row)  # so that a random transform gives the same bytes each time
+            return np.asarray(self.dataset[row][0]).tobytes()
+
+
+class SyntheticStore(Store):
+    """Seeded noise of any shape, which needs no decoding and gets no augmentation."""
+
+    is_synthetic = True
+
+    def __init__(self, seed: int, part: int) -> None:
+        self.seed = seed
+        self.part = part
+
+    def location(self, row: int) -> str:
+        return f"synthetic/{row}"
+
+    def read(self, row: int) -> bytes:
+        return self.pixels(row, (16,)).tobytes()
+
+    def pixels(self, row: int, shape: Sequence[int]) -> np.ndarray:
+        count = int(np.prod(shape))
+        source = generator(self.seed, Stream.SYNTHETIC, self.part, row).bit_generator
+        return source.random_raw(-(-count // 8)).view(np.uint8)[:count].reshape(shape)

@@ -1,0 +1,1 @@
+"""Resizes, augments, mixes and normalizes images."""

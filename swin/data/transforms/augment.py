@@ -1,0 +1,171 @@
+"""Training augmentation. Every draw follows from (seed, step, position in the global batch)."""
+
+from __future__ import annotations
+
+import functools
+import random
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from swin.data.images.decode import LazyImage
+from swin.data.images.floats import AnyImage, FloatImage
+from swin.data.transforms import recolour
+from swin.data.transforms.preprocess import FILTERS, Preprocessing, as_tensor, resize
+from swin.utils import compat
+from swin.utils.seeding import Stream, seed_libraries, uniforms
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop_scale: Sequence[float] = (0.08, 1.0)
+    crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
+    shift: int = 0
+    hflip: float = 0.5
+    policy: str = "none"
+    colour_jitter: float = 0.0
+    erase_chance: float = 0.0
+    erase_mode: str = "pixel"
+    erase_count: int = 1
+    reduced_decode: bool = True
+
+    @property
+    def crops(self) -> bool:
+        return min(self.crop_scale) < 1
+
+    @property
+    def recolours(self) -> bool:
+        return self.policy != "none" or self.colour_jitter > 0
+
+
+class Draws:
+    """The random choices for some samples of one step."""
+
+    def __init__(self, seed: int, step: int, samples: range) -> None:
+        values = uniforms(seed, Stream.AUGMENT, step, samples, 6)
+        self.flip, self.erase, self.shift = values[:, 0], values[:, 1], values[:, 2:4]
+        self.seeds = (values[:, 4:] * 2**53).astype(np.int64).tolist()  # for cropping and erasing
+
+
+class Augmenter:
+    def __init__(self, recipe: Augmentation, preprocessing: Preprocessing) -> None:
+        self.recipe = recipe
+        self.preprocessing = preprocessing
+
+    def one(self, photo: LazyImage, draws: Draws, sample: int) -> Tensor:
+        """Crop, flip and recolour, in timm's order. Raises Unreadable."""
+        seed_libraries(draws.seeds[sample][0])
+        if self.recipe.crops:
+            image = self._random_crop(photo)
+        else:
+            image = self.preprocessing.fit(self.preprocessing.decode(photo))
+        if draws.flip[sample] < self.recipe.hflip:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if not self.recipe.recolours:
+            return as_tensor(image)
+        if isinstance(image, FloatImage) or image.mode == "RGB":
+            return as_tensor(self._recolour(image))
+        return as_tensor(self._recolour(image.convert("RGB")).convert("L"))
+
+    def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
+        """All that `one` does, for a recipe that neither crops nor recolours."""
+        flips = torch.from_numpy(draws.flip < self.recipe.hflip)
+        return torch.where(flips[:, None, None, None], images.flip(3), images)
+
+    def finish(self, images: Tensor, draws: Draws) -> Tensor:
+        """Shifts and erases a whole batch."""
+        if shift := self.recipe.shift:
+            height, width = images.shape[2:]
+            views = F.pad(images, [shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
+            down, across = torch.from_numpy((draws.shift * (2 * shift + 1)).astype(np.int64)).T
+            images = views[torch.arange(len(images)), :, down, across].contiguous()
+        for sample in np.flatnonzero(draws.erase < self.recipe.erase_chance):
+            seed_libraries(draws.seeds[sample][1])
+            self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
+        return images
+
+    def _random_crop(self, photo: LazyImage) -> AnyImage:
+        from timm.data.transforms import RandomResizedCropAndInterpolation
+
+        size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
+        ratio = [bound * size[1] / size[0] for bound in self.recipe.crop_ratio]
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(
+            torch.empty(0, photo.height, photo.width), self.recipe.crop_scale, ratio
+        )
+        if interpolation == "random":
+            interpolation = random.choice(("bilinear", "bicubic"))
+        spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
+        image = self.preprocessing.decode(photo, spare)
+        scale = image.width / photo.width
+        left, top = (
+            min(round(left * scale), image.width - 1),
+            min(round(top * scale), image.height - 1),
+        )
+        right = min(image.width, left + max(1, round(width * scale)))
+        bottom = min(image.height, top + max(1, round(height * scale)))
+        return _resize_crop(image.crop((left, top, right, bottom)), size, interpolation)
+
+    @functools.cached_property
+    def _recolour(self) -> Callable[[Any], Any]:
+        from timm.data import auto_augment_transform, rand_augment_transform
+        from torchvision.transforms import ColorJitter
+
+        full_depth, mean = self.preprocessing.full_depth, self.preprocessing.mean
+        if self.recipe.policy == "none" and full_depth:
+            return functools.partial(recolour.jitter, self.recipe.colour_jitter)
+        if self.recipe.policy == "none":
+            return ColorJitter(*[self.recipe.colour_jitter] * 3)
+        fill = tuple(round(255 * value) for value in (mean if full_depth else (mean * 3)[:3]))
+        options: dict[str, Any] = {
+            "translate_const": int(min(self.preprocessing.size) * 0.45),
+            "img_mean": fill,
+        }
+        if self.preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
+            options["interpolation"] = FILTERS[self.preprocessing.interpolation]
+        is_random = self.recipe.policy.startswith("rand")
+        build = rand_augment_transform if is_random else auto_augment_transform
+        policy = build(self.recipe.policy, options)
+        return recolour.for_bands(policy) if full_depth else policy
+
+    @functools.cached_property
+    def _eraser(self) -> Callable[[_Erasable], object]:
+        from timm.data.random_erasing import RandomErasing
+
+        mode, count = self.recipe.erase_mode, self.recipe.erase_count
+        return RandomErasing(1.0, mode=mode, min_count=count, max_count=count, device="cpu")
+
+
+@dataclass
+class _Erasable:
+    """timm erases by assigning normalised values to a tensor; this stores them as pixels."""
+
+    pixels: np.ndarray
+    preprocessing: Preprocessing
+    dtype = torch.float32
+
+    def size(self) -> tuple[int, ...]:
+        return self.pixels.shape
+
+    def __setitem__(self, box: tuple[slice, ...], values: Tensor) -> None:
+        scales = [self.preprocessing.mean, self.preprocessing.std]
+        mean, std = 255 * np.array(scales, np.float32)[..., None, None]
+        pixels = (values.numpy() * std + mean).clip(0, 255)
+        self.pixels[box] = np.rint(pixels) if self.pixels.dtype == np.uint8 else pixels
+
+
+def _resize_crop(image: AnyImage, size: tuple[int, int], interpolation: str) -> AnyImage:
+    if isinstance(image, FloatImage) or not (
+        compat.UINT8_RESIZE and image.mode == "RGB" and interpolation in ("bilinear", "bicubic")
+    ):
+        return resize(image, size, interpolation)
+    # torch's vectorised resize wants four bytes to a pixel, which is how Pillow holds them.
+    packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = packed.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    resized = F.interpolate(pixels, size, mode=interpolation, antialias=True)
+    packed = resized.permute(0, 2, 3, 1).contiguous()
+    return Image.frombytes("RGB", size[::-1], packed.numpy().data, "raw", "RGBX")

@@ -1,0 +1,158 @@
+"""What a model expects of its input, and the evaluation transform."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from swin.architecture.shape import Size
+from swin.data.images.decode import MODES, LazyImage
+from swin.data.images.floats import AnyImage, FloatImage
+from swin.data.io.stores import Arrays, DatasetStore, Store, SyntheticStore, Unreadable
+from swin.data.transforms.normalize import Normalize
+from swin.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
+LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
+NEARLY_BLACK = 32  # of 255: the top of 13 bits in a file of 16
+_LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
+
+
+def as_tensor(image: AnyImage) -> Tensor:
+    """[channels, height, width]: uint8, or float32 from `FloatImage`."""
+    if isinstance(image, FloatImage):
+        return torch.from_numpy(image.values())
+    # Pillow separates the channels several times faster than torch does.
+    planes = bytearray().join(band.tobytes() for band in image.split())
+    return torch.frombuffer(planes, dtype=torch.uint8).reshape(-1, image.height, image.width)
+
+
+def as_image(pixels: Tensor) -> Image.Image:
+    if pixels.is_floating_point():
+        pixels = pixels.round().clamp(0, 255).byte()
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+
+
+def as_viewable(pixels: Tensor) -> Image.Image:
+    """RGB, from the first three channels or else the first."""
+    return as_image(pixels[: 3 if len(pixels) >= 3 else 1]).convert("RGB")
+
+
+def resize(
+    image: AnyImage,
+    size: Size,
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> AnyImage:
+    if isinstance(image, Image.Image) and image.mode in ("LA", "RGBA"):
+        # Pillow would multiply the other channels by the last.
+        bands = [band.resize(size[::-1], FILTERS[interpolation], box) for band in image.split()]
+        return Image.merge(image.mode, bands)
+    return image.resize(size[::-1], FILTERS[interpolation], box)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Size
+    channels: int
+    mean: tuple[float, ...]  # one for each channel, on a scale of 0 to 1
+    std: tuple[float, ...]
+    interpolation: str = "bicubic"
+    crop_pct: float | None = 0.875  # None resizes the whole image
+    exif_rotate: bool = True
+    max_pixels: int = 100_000_000
+    pixel_range: tuple[float, float] | None = None  # the stored values that mean 0 and 1
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.channels, *self.size)
+
+    @property
+    def full_depth(self) -> bool:
+        return self.pixel_range is not None or self.channels not in MODES
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.full_depth else torch.uint8
+
+    @property
+    def evaluation_filter(self) -> str:
+        return "bilinear" if self.interpolation == "random" else self.interpolation
+
+    def open(self, store: Store, row: int) -> LazyImage:
+        if isinstance(store, Arrays):
+            return LazyImage(Image.fromarray(store.pixels[row]))
+        if isinstance(store, DatasetStore):
+            return LazyImage.of(store.dataset[row][0], self.exif_rotate, store.location(row))
+        return LazyImage.open(store.read(row), self.exif_rotate, self.max_pixels)
+
+    def decode(self, photo: LazyImage, reduction: float = 1) -> AnyImage:
+        if self.full_depth:
+            return photo.decode_bands(self.channels, self.pixel_range, reduction)
+        return photo.decode(self.channels, reduction)
+
+    def load(self, store: Store, row: int) -> Tensor:
+        """An image as the model sees it in evaluation. Raises Unreadable."""
+        if isinstance(store, SyntheticStore):
+            return torch.from_numpy(store.pixels(row, self.shape)).to(self.dtype)
+        return as_tensor(self.fit(self.decode(self.open(store, row))))
+
+    def pixels(self, photo: LazyImage) -> Tensor:
+        """As `load`, for an image of no split, whose range nothing has checked."""
+        pixels = as_tensor(self.fit(self.decode(photo)))
+        unscaled = self.pixel_range is None and not photo.is_plain
+        if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
+            self._warned.append(True)
+            log.warning(
+                "A deep or many-band image comes out nearly black, as the model has no "
+                "DATA.PIXEL_RANGE. If its training images were brighter, set that key: "
+                "[0, 4095] for 12 bits."
+            )
+        return pixels
+
+    @functools.cached_property
+    def _warned(self) -> list[bool]:
+        return []
+
+    def transform(self, image: Any) -> Tensor:
+        """A PIL image or an array -> the model's input."""
+        try:
+            pixels = self.pixels(LazyImage.of(image, self.exif_rotate, "The image"))
+        except Unreadable as reason:
+            raise InputError(f"The image cannot be read: {reason}.") from None
+        return Normalize(self.mean, self.std)(pixels)
+
+    def fit(self, image: AnyImage) -> AnyImage:
+        """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""
+        interpolation = self.evaluation_filter
+        if self.crop_pct is None:
+            return resize(image, self.size, interpolation)
+        height, width = (math.floor(side / self.crop_pct) for side in self.size)
+        if height * image.width >= width * image.height:
+            width = int(height * image.width / image.height)
+        else:
+            height = int(width * image.height / image.width)
+        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+        right, bottom = left + self.size[1], top + self.size[0]
+        if max(height, width) > _LONGEST_RESIZE:
+            across, down = image.width / width, image.height / height
+            box = left * across, top * down, right * across, bottom * down
+            return resize(image, self.size, interpolation, box)
+        return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
+
+    def load_all(self, store: Arrays) -> Tensor:
+        """[images, channels, height, width], with grey channels sharing their memory."""
+        pixels = store.pixels
+        if pixels.shape[1:] != self.size or self.crop_pct is not None:
+            pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
+        return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)

@@ -1,0 +1,1 @@
+"""Writes HTML pages, CSV files and heat maps for a person to read."""

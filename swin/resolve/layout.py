@@ -1,0 +1,216 @@
+"""How a config lies on a device and its ranks, and every check of that which needs no hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator
+
+from yacs.config import CfgNode
+
+from swin.architecture.memory import MemoryModel
+from swin.architecture.partition import Splitter
+from swin.config import origin_of
+from swin.config.load import COMMAND_LINE
+from swin.config.read import architecture
+from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
+from swin.errors import InputError, raise_all
+from swin.objectives import OBJECTIVES
+
+_IPUS_PER_PROCESS = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str
+    layers: list[int]  # blocks in each stage of the config's split
+    stages: list[range]  # their units
+    pipelined: bool  # whether ranks carry out that split
+    micro_batch: int
+    accumulation: int
+    dp_size: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.dp_size
+
+    def describe_batch(self) -> str:
+        copies = "1 copy" if self.dp_size == 1 else f"{self.dp_size} copies"
+        return (
+            f"{self.global_batch:,} = batch size {self.micro_batch} x accumulation "
+            f"{self.accumulation} x {copies}"
+        )
+
+
+def lr_scale(cfg: CfgNode, layout: Layout) -> float:
+    reference = cfg.TRAIN.LR_REFERENCE_BATCH
+    return layout.global_batch / reference if reference else 1.0
+
+
+def configured_precision(cfg: CfgNode) -> Precision | None:
+    if cfg.PRECISION:
+        return Precision(*cfg.PRECISION)
+    return None if cfg.AMP_ENABLE else FLOAT
+
+
+def fewest_micro_batches(device: str, stages: int) -> int:
+    """That fill a pipeline. On the IPU, forward and backward are stages of their own."""
+    return 2 * stages - 1 if CAPABILITIES[device].compiles_ahead else stages
+
+
+def sets_own_accumulation(cfg: CfgNode) -> bool:
+    return origin_of(cfg, "TRAIN.ACCUMULATION_STEPS") == COMMAND_LINE
+
+
+def build_layout(
+    cfg: CfgNode, device: str, ranks: int = 1, pipeline: bool = False, training: bool = True
+) -> Layout:
+    problems = list(_device_problems(cfg, device, training))
+    try:
+        layers, stages = _split(cfg, device)
+    except InputError as error:
+        raise_all([*problems, str(error)])
+        raise
+    accumulation, replicas = cfg.TRAIN.ACCUMULATION_STEPS, cfg.IPU.NUM_LOCALREPLICA
+    pipelined = pipeline and not CAPABILITIES[device].compiles_ahead
+    if CAPABILITIES[device].compiles_ahead:
+        dp_size = replicas
+        problems += _ipu_problems(len(stages), replicas, ranks)
+    else:
+        dp_size = max(1, ranks // len(stages)) if pipelined else ranks
+        if pipelined:
+            problems += _pipeline_problems(cfg, len(stages), ranks)
+        if training and replicas > dp_size and not sets_own_accumulation(cfg):
+            accumulation, left_over = divmod(accumulation * replicas, dp_size)
+            if left_over:
+                problems.append(
+                    f"IPU.NUM_LOCALREPLICA x accumulation is {accumulation * dp_size + left_over}, "
+                    f"which {dp_size} copies cannot share evenly. Pass --accumulation-steps."
+                )
+    fewest = fewest_micro_batches(device, len(stages))
+    if training and (pipelined or CAPABILITIES[device].compiles_ahead) and accumulation < fewest:
+        problems.append(
+            f"TRAIN.ACCUMULATION_STEPS (IPU.GRADIENT_ACCUMULATION_STEPS) is {accumulation}; "
+            f"a pipeline of {len(stages)} stages on the {device} needs at least {fewest}."
+        )
+    sampled, global_batch = (
+        cfg.MODEL.HEAD.SAMPLED_CLASSES,
+        cfg.DATA.BATCH_SIZE * accumulation * dp_size,
+    )
+    if training and 0 < sampled < min(global_batch, cfg.MODEL.NUM_CLASSES):
+        problems.append(
+            f"MODEL.HEAD.SAMPLED_CLASSES is {sampled:,}, but a global batch can hold "
+            f"{global_batch:,} classes. Make it at least that, and better several times that."
+        )
+    raise_all(problems)
+    return Layout(device, layers, stages, pipelined, cfg.DATA.BATCH_SIZE, accumulation, dp_size)
+
+
+def memory_model(cfg: CfgNode, device: str) -> MemoryModel:
+    precision = configured_precision(cfg) or FLOAT
+    weight_bytes = 2 if precision.weights == "half" else 4
+    optimizer_bytes: float = {"sgd": 4, "muon": 4}.get(cfg.TRAIN.OPTIMIZER.NAME, weight_bytes + 4)
+    if CAPABILITIES[device].compiles_ahead:
+        optimizer_bytes /= cfg.IPU.NUM_LOCALREPLICA if cfg.TRAIN.OPTIMIZER.RTS else 1
+    elif cfg.TRAIN.EMA_DECAY:
+        optimizer_bytes += 4
+    return MemoryModel(
+        cfg.DATA.BATCH_SIZE,
+        cfg.TRAIN.ACCUMULATION_STEPS,
+        weight_bytes,
+        4 if precision.compute in ("float", "int16") else 2,
+        optimizer_bytes,
+        recomputes=CAPABILITIES[device].compiles_ahead,
+        checkpointing=cfg.TRAIN.USE_CHECKPOINT,
+    )
+
+
+def _split(cfg: CfgNode, device: str) -> tuple[list[int], list[range]]:
+    arch, layers = architecture(cfg), cfg.IPU.LAYERS_PER_IPU
+    if layers != "auto":
+        layers = layers or [arch.depth]
+        return layers, Splitter(arch, len(layers), cfg.IPU.MAPPING_FOR_21K).stages(layers)
+    splitter, limit = Splitter(arch, cfg.IPU.IPUS, cfg.IPU.MAPPING_FOR_21K), cfg.IPU.MEMORY_LIMIT_MB
+    layers = splitter.best(memory_model(cfg, device), limit * 1e6)
+    if layers:
+        return layers, splitter.stages(layers)
+    if splitter.best():
+        raise InputError(
+            f"No split over IPU.IPUS {cfg.IPU.IPUS} keeps every device under IPU.MEMORY_LIMIT_MB "
+            f"{limit:g}. Raise one of them, or lower DATA.BATCH_SIZE."
+        )
+    raise InputError(
+        f"IPU.IPUS is {cfg.IPU.IPUS}, which {arch.depth} blocks cannot fill; "
+        f"use {arch.depth} or fewer."
+    )
+
+
+def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]:
+    can, precision = CAPABILITIES[device], configured_precision(cfg)
+    if cfg.MODEL.TASK not in OBJECTIVES:
+        yield f"MODEL.TASK is {cfg.MODEL.TASK!r}; it must be one of {', '.join(OBJECTIVES)}."
+    if precision and precision not in can.precisions:
+        offered = " or ".join(map(str, can.precisions))
+        yield f"PRECISION is {precision}, which the {device} cannot do; use {offered}."
+    if cfg.TRAIN.COMPILE and not can.compiles:
+        yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
+    if can.compiles_ahead and cfg.MODEL.KERNELS == "triton":
+        yield f"MODEL.KERNELS is triton, which needs a CUDA device, not the {device}; use auto."
+    if can.compiles_ahead and cfg.MODEL.TASK == "simmim":
+        yield (
+            f"MODEL.TASK is simmim, but the {device}'s program takes no mask in evaluation. "
+            "Pre-train on another device; fine-tuning the result works here."
+        )
+    if not training:
+        return
+    if can.compiles_ahead and cfg.MODEL.HEAD.SAMPLED_CLASSES:
+        yield (
+            f"MODEL.HEAD.SAMPLED_CLASSES needs an optimizer for single rows, which the {device} "
+            "lacks. Make it 0, and give the head a device of its own with IPU.MAPPING_FOR_21K."
+        )
+    if can.compiles_ahead and cfg.TRAIN.DISTILL.TEACHER:
+        yield (
+            f"TRAIN.DISTILL.TEACHER is set, but the {device}'s split has no room for a second "
+            "model. Distil on another device."
+        )
+    optimizer = cfg.TRAIN.OPTIMIZER.NAME
+    if optimizer not in can.optimizers:
+        offered = ", ".join(can.optimizers)
+        yield f"TRAIN.OPTIMIZER.NAME is {optimizer}; the {device} has only {offered}."
+    elif cfg.TRAIN.CLIP_GRAD and optimizer not in can.clipping:
+        yield (
+            f"TRAIN.CLIP_GRAD is {cfg.TRAIN.CLIP_GRAD}, but the {device} cannot clip the gradients "
+            f"of {optimizer}; use 0, or TRAIN.OPTIMIZER.NAME {' or '.join(can.clipping)}."
+        )
+    if can.static_shapes and cfg.MODEL.DROP.TYPE == "layer_dropout":
+        yield (
+            f"MODEL.DROP.TYPE is layer_dropout, whose shapes vary, and the {device} needs fixed "
+            "ones. Use npu_drop_path, which gives the same results."
+        )
+
+
+def _ipu_problems(stages: int, replicas: int, ranks: int) -> Iterator[str]:
+    if ranks > 1:
+        yield (
+            f"{ranks} ranks were started, but one process drives all IPUs. "
+            "Start it without torchrun, and set IPU.NUM_LOCALREPLICA."
+        )
+    if stages * replicas > _IPUS_PER_PROCESS:
+        yield (
+            f"IPU.NUM_LOCALREPLICA {replicas} x {stages} stages is {stages * replicas} IPUs; "
+            f"one process can hold {_IPUS_PER_PROCESS}."
+        )
+
+
+def _pipeline_problems(cfg: CfgNode, stages: int, ranks: int) -> Iterator[str]:
+    if stages == 1:
+        yield (
+            "--pipeline needs a split into two stages or more, and IPU.LAYERS_PER_IPU has one. "
+            f"Try --opts IPU.LAYERS_PER_IPU auto IPU.IPUS {max(2, ranks)}."
+        )
+    elif ranks % stages:
+        yield (
+            f"--pipeline has {stages} stages (IPU.LAYERS_PER_IPU) and {ranks} ranks. "
+            f"Start a multiple of {stages}, as with `torchrun --nproc-per-node {stages}`."
+        )
+    if cfg.MODEL.FREEZE_STAGES:
+        yield "MODEL.FREEZE_STAGES does not work with --pipeline; make it 0, or leave the flag out."

@@ -1,0 +1,192 @@
+"""Finds the checkpoint to resume from, and notices when it belongs to another run."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from yacs.config import CfgNode
+
+from swin.config import files, flatten, origin_of, with_overrides
+from swin.config.defaults import DELIBERATE, FIXED, KEYS
+from swin.devices.base import Device
+from swin.devices.capabilities import CAPABILITIES, Precision
+from swin.errors import DamagedFile, InputError, some_of
+from swin.model import SwinTransformer
+from swin.resolve.layout import Layout, configured_precision
+from swin.resolve.setup import Setup, allows
+from swin.training.folder import ResumePoint, RunFolder
+from swin.training.progress import Progress
+from swin.weights.checkpoint import first_non_finite, read_resumable
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
+    if cfg.MODEL.RESUME:
+        path = Path(cfg.MODEL.RESUME).expanduser()
+        if not path.is_file():
+            raise InputError(f"--resume is {path}, which is not a file. Give a run's last.pth.")
+        return ResumePoint(path, read_resumable(path))
+    if folder.checkpoints() and not cfg.TRAIN.AUTO_RESUME:
+        raise InputError(
+            f"{folder.path} holds a run already, and TRAIN.AUTO_RESUME is False. "
+            f"Pass --resume {folder.last} to resume, or another --tag to restart."
+        )
+    return folder.newest()
+
+
+def with_its_own_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
+    """The shipped `finetune` has changed since 0.1.0. A run that began then keeps its values."""
+    if "PROBE" in stored["config"].get("TRAIN", {}):
+        return cfg
+    shipped, earlier = (files.SHIPPED / "finetune.yaml").resolve(), flatten(stored["config"])
+    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
+    values = {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
+    return with_overrides(cfg, values, "the checkpoint")
+
+
+def with_its_own_precision(cfg: CfgNode, device: Device, stored: Mapping[str, Any]) -> CfgNode:
+    """The default depends on the chip and on the release, and a run may outlast both."""
+    if configured_precision(cfg) or stored["run"]["device"] != device.name:
+        return cfg
+    precision = Precision(*stored["config"]["PRECISION"])
+    if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
+        log.warning(f"The run's PRECISION {precision} does not suit here, so it takes the default.")
+        return cfg
+    return with_overrides(cfg, {"PRECISION": list(precision)}, "the checkpoint")
+
+
+def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
+    stored, wanted = point.checkpoint, dict(model.named_parameters())
+    backend = stored["backend"]
+    for name, parameter in wanted.items():
+        value = stored["model"].get(name)
+        lacking = None
+        if getattr(value, "shape", None) != parameter.shape:
+            lacking = f"{name} of shape {list(parameter.shape)}"
+        elif (
+            parameter.requires_grad
+            and not {name, "ipu_state"} & backend.get("optimizer", {}).keys()
+        ):
+            lacking = f"the optimizer's state for {name}"
+        if lacking:
+            raise DamagedFile(f"{point.path} is damaged: it lacks {lacking}. Use another copy.")
+    if spoiled := first_non_finite(stored["model"]):
+        raise DamagedFile(f"{point.path}: {spoiled} holds inf or NaN. Use an earlier checkpoint.")
+
+
+def progress_with_best(
+    point: ResumePoint, folder: RunFolder, metadata: Mapping[str, Any]
+) -> Progress:
+    """The best so far is the one on the disk, even if a kill left it ahead of the checkpoint."""
+    progress, best = Progress.of(point.checkpoint), folder.read_best()
+    if best and _scores_compare(best, metadata):
+        progress.take_best(Progress.of(best))
+        return progress
+    if best:
+        kept = folder.set_best_aside()
+        log.warning(
+            f"Other images or another metric do not compare, so the best so far goes to {kept}."
+        )
+    elif progress.best_step:
+        log.warning(f"{folder.best} is lost, so the next evaluation starts a new best.")
+    progress.take_best(Progress())
+    return progress
+
+
+def _scores_compare(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (side["config"]["TRAIN"].get("BEST_METRIC", "") for side in (stored, metadata))
+    return before == now and not validates_on_other_images(stored, metadata)
+
+
+def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
+    """Refuses a run that differs, unless `--resume` allows it."""
+    stored, path = point.checkpoint, point.path
+    refused = fixed = list(_fixed_changes(stored, metadata, setup.layout))
+    other = list(_other_changes(stored, metadata))
+    if not setup.cfg.MODEL.RESUME:
+        refused = fixed + other
+    if refused:
+        way_on = f"resume under the new ones with --resume {path}"
+        if fixed:
+            way_on = f"start from its weights under another --tag with --pretrained {path}"
+        listed = "".join(f"\n  - {change}" for change in refused)
+        raise InputError(
+            f"{path} belongs to a run that differs from this one:{listed}\n"
+            f"You can restore the earlier settings, {way_on}, or restart under another --tag."
+        )
+    for change in other:
+        log.warning(f"Resuming although {change}.")
+
+
+def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    state = {**point.checkpoint["backend"], "model": point.checkpoint["model"]}
+    if _crosses_ipu(point.checkpoint, metadata):
+        del state["optimizer"]
+    return state
+
+
+def _fixed_changes(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
+) -> Iterator[str]:
+    yield from _changed_keys(stored, metadata, FIXED)
+    if stored["classes"] != metadata["classes"]:
+        odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))
+        yield f"the dataset's classes differ in {some_of(odd) if odd else 'their order'}"
+    before, per_pass = stored["run"]["global_batch"], layout.micro_batch * layout.dp_size
+    if before != layout.global_batch:
+        if before % layout.dp_size:
+            remedy = f"{layout.dp_size} copies cannot share it evenly"
+        elif before % per_pass:
+            sizes = range(layout.micro_batch, 0, -1)
+            size = next(size for size in sizes if before // layout.dp_size % size == 0)
+            steps = before // layout.dp_size // size
+            remedy = f"--batch-size {size} --accumulation-steps {steps} would restore it"
+        else:
+            remedy = f"--accumulation-steps {before // per_pass} would restore it"
+        yield f"the global batch was {before} and is now {layout.global_batch}; {remedy}"
+
+
+def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator[str]:
+    yield from _changed_keys(stored, metadata, DELIBERATE)
+    before, now = stored["run"], metadata["run"]
+    if before["data"] != now["data"]:
+        yield "the training data has other images or labels"
+    if before.get("loss") != now.get("loss"):
+        losses = [run.get("loss", "the task's own") for run in (before, now)]
+        yield f"the loss was {losses[0]} and is now {losses[1]}"
+    if before.get("teacher") != now.get("teacher"):
+        yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
+    if validates_on_other_images(stored, metadata):
+        yield (
+            "other images are held out now: some may have trained it, which inflates its score"
+            if now["held_out"]
+            else "the validation data has other images or labels"
+        )
+    if _crosses_ipu(stored, metadata):
+        yield (
+            f"it ran on the {before['device']}, and between the IPU and other devices only the "
+            "weights carry over: the optimizer restarts"
+        )
+
+
+def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    return stored["run"]["validation"] != metadata["run"]["validation"]
+
+
+def _changed_keys(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], on_resume: str
+) -> Iterator[str]:
+    """A key that is newer than the checkpoint had its default there."""
+    earlier, now = flatten(stored["config"]), flatten(metadata["config"])
+    for name, key in KEYS.items():
+        before = earlier.get(name, key.default)
+        if key.on_resume == on_resume and before != now[name]:
+            yield f"{name} was {before!r} and is now {now[name]!r}"
+
+
+def _crosses_ipu(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (CAPABILITIES[side["run"]["device"]] for side in (stored, metadata))
+    return before.compiles_ahead != now.compiles_ahead

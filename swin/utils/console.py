@@ -1,0 +1,60 @@
+"""The log, on standard output unless JSON needs it. Warnings go to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+from typing import Iterator
+
+from swin.utils.text import printable_lines
+
+
+def is_main_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+class Console(logging.Handler):
+    all_to_stderr = False
+    failure: OSError | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        text = ("warning: " if warns else "") + record.getMessage()
+        # A closed terminal or pipe must not end a run that has its own log.
+        try:
+            write(text, to_stderr=warns or self.all_to_stderr)
+        except OSError as error:
+            self.failure = error
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[Console]:
+    """A level that the caller gave the logger `swin` holds for what is printed."""
+    logger = logging.getLogger("swin")
+    if outer := [handler for handler in logger.handlers if isinstance(handler, Console)]:
+        yield outer[0]
+        return
+    handler = Console(logger.level or logging.INFO)
+    before = logger.level, logger.propagate
+    logger.setLevel(logging.DEBUG if is_main_rank() else logging.CRITICAL)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+def write(text: str, to_stderr: bool = False) -> None:
+    stream = sys.stderr if to_stderr else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        error.filename = "standard error" if to_stderr else "standard output"
+        raise
