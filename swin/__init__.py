@@ -3,12 +3,14 @@
 from swin import deprecated
 from swin.api import (
     build_model,
+    check,
     evaluate,
     export,
     inspect_data,
     load_config,
     load_model,
     load_predictor,
+    plan,
     train,
 )
 from swin.errors import InputError, RunError, StopTraining
@@ -20,12 +22,14 @@ __all__ = [
     "StopTraining",
     "__version__",
     "build_model",
+    "check",
     "evaluate",
     "export",
     "inspect_data",
     "load_config",
     "load_model",
     "load_predictor",
+    "plan",
     "train",
 ]
 

@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m swin`."""
+
 from swin.cli import run
 
 run()

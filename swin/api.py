@@ -1,4 +1,4 @@
-"""What the commands do, as calls. Each raises instead of exiting, and can be repeated.
+"""The Python call behind each command. Each raises instead of exiting, and can be repeated.
 
 `cfg` is a path, a shipped name or a `CfgNode`; `opts` is `KEY VALUE ...` or a dict.
 """
@@ -24,12 +24,12 @@ if TYPE_CHECKING:  # what needs torch is imported by the call, after the config'
     from swin.objectives.base import Loss
     from swin.training.trainer import Callback
 
-    Place = Union[str, os.PathLike[str]]
-    Config = Union[Place, CfgNode]
+    PathLike = Union[str, os.PathLike[str]]
+    Config = Union[PathLike, CfgNode]
 
 
 def load_config(path: Config, opts: Opts = ()) -> CfgNode:
-    """A checked, frozen config."""
+    """Return a checked, frozen config."""
     return config.load_config(path, opts)
 
 
@@ -39,16 +39,16 @@ def train(
     *,
     data: Any = None,
     val_data: Any = None,
-    output: Place | None = None,
+    output: PathLike | None = None,
     tag: str | None = None,
-    pretrained: Place | None = None,
+    pretrained: PathLike | None = None,
     max_steps: int | None = None,
     loss: Loss | None = None,
     callbacks: Sequence[Callback] = (),
     pipeline: bool = False,
     profile: bool = False,
 ) -> Run:
-    """Trains, or resumes the run in that folder.
+    """Train a model, or resume the run in that folder.
 
     `data` and `val_data` are paths, or map-style Datasets of (PIL image or uint8 array, target).
     `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
@@ -68,21 +68,21 @@ def train(
         from swin.commands.train import train
         from swin.resolve.run import TrainArgs
 
-        request = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
-        return train(loaded, request)
+        args = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
+        return train(loaded, args)
 
 
 def evaluate(
-    checkpoint: Place,
+    checkpoint: PathLike,
     data: Any = None,
     *,
     cfg: Config | None = None,
     opts: Opts = (),
-    report: Place | None = None,
+    report: PathLike | None = None,
     split: str = "val",
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """The scores, as `swin eval --json` prints them. `report` is a folder."""
+    """Return the scores that `swin eval --json` prints. `report` is a folder for the report."""
     path, dataset = _path_or_dataset(data)
     with _call():
         from swin.commands.evaluate import evaluate
@@ -98,11 +98,11 @@ def inspect_data(
     cfg: Config,
     opts: Opts = (),
     *,
-    data: Place | None = None,
-    report: Place | None = None,
+    data: PathLike | None = None,
+    report: PathLike | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """What training would read, as `swin data --json` prints it. `report` is a folder."""
+    """Return what training would read, as `swin data --json` prints it. `report` is a folder."""
     loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
     with _call():
         from swin.commands.data import inspect_data
@@ -110,17 +110,33 @@ def inspect_data(
         return inspect_data(loaded, Path(report).expanduser() if report else None, overwrite)
 
 
+def plan(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
+    """Return what each device would carry, as `swin plan --json` prints it."""
+    from swin.commands.plan import build_plan
+
+    return build_plan(load_config(cfg, opts))
+
+
+def check(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
+    """Compare the device with float32 on the CPU, and return what `swin check --json` prints."""
+    loaded = load_config(cfg, opts)
+    with _call():
+        from swin.commands.check import run_check
+
+        return run_check(loaded)
+
+
 def export(
-    checkpoint: Place,
+    checkpoint: PathLike,
     format: str,
-    out: Place,
+    out: PathLike,
     *,
     cfg: Config | None = None,
     opts: Opts = (),
     overwrite: bool = False,
     int8: bool = False,
 ) -> None:
-    """`format` is `official`, `timm`, `torchvision`, `hf` or `onnx`, which `int8` quantises."""
+    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`, the last also in int8."""
     with _call():
         from swin.commands.export import export
         from swin.resolve.checkpoint import load_checkpoint
@@ -129,7 +145,8 @@ def export(
         export(trained, format, Path(out).expanduser(), overwrite, int8)
 
 
-def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
+def load_predictor(checkpoint: PathLike, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
+    """Return an object that predicts and embeds images with those weights, on their device."""
     with _call():
         from swin.commands.predict import Predictor
         from swin.resolve.checkpoint import load_checkpoint
@@ -138,7 +155,7 @@ def load_predictor(checkpoint: Place, cfg: Config | None = None, opts: Opts = ()
 
 
 def load_model(
-    checkpoint: Place,
+    checkpoint: PathLike,
     cfg: Config | None = None,
     *,
     opts: Opts = (),
@@ -146,9 +163,9 @@ def load_model(
     features_only: bool = False,
     out_indices: Sequence[int] | None = None,
 ) -> Any:
-    """On the CPU, in eval mode, with `classes` and `transform`. `num_classes` resets the head.
+    """Return the model on the CPU, in eval mode, with its `classes` and `transform`.
 
-    `features_only` or `out_indices` give a backbone, as in timm.
+    `num_classes` resets the head. `features_only` or `out_indices` give a backbone, as in timm.
     """
     with _call():
         from swin.model.backbone import Backbone
@@ -157,11 +174,9 @@ def load_model(
         trained = load_checkpoint(checkpoint, cfg, opts)
         if features_only or out_indices is not None:
             return Backbone(trained.with_fresh_head(1), out_indices)
-        return (
-            trained.standalone_model()
-            if num_classes is None
-            else trained.with_fresh_head(num_classes)
-        )
+        if num_classes is None:
+            return trained.standalone_model()
+        return trained.with_fresh_head(num_classes)
 
 
 def build_model(
@@ -171,11 +186,11 @@ def build_model(
     features_only: bool = False,
     out_indices: Sequence[int] | None = None,
 ) -> Any:
-    """On the CPU, with random weights from torch's generator, or else `MODEL.PRETRAINED`."""
+    """Return a model on the CPU, with random weights or with those of `MODEL.PRETRAINED`."""
     loaded = load_config(cfg)
     from swin.builders import models
     from swin.model.backbone import Backbone
-    from swin.resolve import checkpoint as trained
+    from swin.resolve.checkpoint import pretrained_model
 
     if loaded.MODEL.PRETRAINED and not pretrained:
         warnings.warn(
@@ -183,8 +198,45 @@ def build_model(
             "pass pretrained=True.",
             stacklevel=2,
         )
-    model = trained.pretrained_model(loaded) if pretrained else models.build_model(loaded)
+    model = pretrained_model(loaded) if pretrained else models.build_model(loaded)
     return Backbone(model, out_indices) if features_only or out_indices is not None else model
+
+
+# The calls below serve the command line only.
+
+
+def names_no_data(cfg: CfgNode) -> bool:
+    """Return whether the config needs a data path and has none, so that it can only rehearse."""
+    from swin.resolve.data import names_no_data
+
+    return names_no_data(cfg)
+
+
+def dry_run(cfg: CfgNode, pipeline: bool, compile_only: bool) -> None:
+    """Rehearse a few updates on sample images, or only compile for the IPU."""
+    from swin.commands.dry_run import compile_for_ipu, rehearse
+
+    with _call():
+        if compile_only:
+            compile_for_ipu(cfg)
+        else:
+            rehearse(cfg, pipeline)
+
+
+def predict_files(checkpoint: PathLike, cfg: Config | None, opts: Opts, **options: Any) -> None:
+    """Predict for the files of `swin predict`, and write its CSV and heat maps."""
+    from swin.commands.predict_files import predict_files
+
+    with contextlib.closing(load_predictor(checkpoint, cfg, opts)) as predictor:
+        predict_files(predictor, **options)
+
+
+def embed_files(checkpoint: PathLike, cfg: Config | None, opts: Opts, **options: Any) -> None:
+    """Write the embeddings of the files of `swin embed`."""
+    from swin.commands.predict_files import embed_files
+
+    with contextlib.closing(load_predictor(checkpoint, cfg, opts)) as predictor:
+        embed_files(predictor, **options)
 
 
 @contextlib.contextmanager
@@ -200,6 +252,5 @@ def _path_or_dataset(data: Any) -> tuple[Any, Any]:
 
 
 def _with_keys(opts: Opts, keys: dict[str, Any]) -> list[Any]:
-    return as_words({key: value for key, value in keys.items() if value is not None}) + as_words(
-        opts
-    )
+    given = {key: value for key, value in keys.items() if value is not None}
+    return as_words(given) + as_words(opts)

@@ -1,6 +1,6 @@
 """Released names that have moved or been renamed. Each works, with a DeprecationWarning.
 
-Nothing else in the package uses them: they are put in place as their modules are imported.
+The package itself uses none of them. They are put in place as their modules are imported.
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ MEMBERS = {
     "architecture.drop:DropSchedule": {"draw": "draw_mask"},
     "architecture.shape:Architecture": {"levels": "stages"},
     "architecture.units": {
-        "unit_costs": "describe_units",
+        "unit_costs": "architecture.shape:describe_units",
+        "describe_units": "architecture.shape:describe_units",
         "MemoryModel": "architecture.memory:MemoryModel",
     },
     "backends.base:Backend": {
@@ -70,6 +71,7 @@ MEMBERS = {
         "open_device": "devices.opening:open_device",
         "choose_precision": "resolve.setup:choose_precision",
     },
+    "builders.models": {"with_drop_type": "resolve.migrations.config:with_drop_type"},
     "builders.pixels": {"check_channels": "resolve.pixels:check_channels"},
     "commands.checking.compare:Target": {"place": "device"},
     "config": {"amended": "with_overrides"},
@@ -81,6 +83,7 @@ MEMBERS = {
     "data.loader:TrainingLoader": {"share": "shard"},
     "data.transforms.normalize": {"Normalise": "Normalize"},
     "devices.base:Device": {"place": "torch_device"},
+    "model.attention": {"CosineAttention": "model.blocks.v2:CosineAttention"},
     "model.kernels.cpu": {
         "handles": "model.kernels:is_native",
         "handles_products": "model.kernels:is_native_matmul",
@@ -120,6 +123,8 @@ KEYWORDS = {
     "model.transformer:SwinTransformer.__init__": {"path": "kernels"},
     "parallel.ranks:Ranks.__init__": {"count": "world_size", "local_count": "local_world_size"},
 }
+# An objective's old method -> new. A subclass may call or override either.
+_METHODS = {"study": "fit_targets", "interpret": "postprocess"}
 # An old member -> its old keywords. Only the old name is wrapped, so no forward pass pays for it.
 _KEYWORDS_OF_OLD_NAMES = {
     "draw": {"rows": "samples"},
@@ -133,6 +138,16 @@ def install() -> None:
     sys.meta_path.insert(0, _Finder())
     for name in [name for name in sys.modules if name.startswith("swin.")]:
         _add_old_names(sys.modules[name])
+
+
+def link_methods(cls: type) -> None:
+    """Give a class each renamed method that it defines under the other name too."""
+    for old, new in _METHODS.items():
+        if old in vars(cls):
+            _warn(f"{cls.__name__}.{old}", new)
+            setattr(cls, new, vars(cls)[old])
+        elif new in vars(cls):
+            setattr(cls, old, vars(cls)[new])
 
 
 def _warn(old: str, new: str) -> None:

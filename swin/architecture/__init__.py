@@ -1,1 +1,1 @@
-"""A model, its costs and its partition, without torch, so that checking a config is instant."""
+"""Describes a model, its costs and its partition without torch, so that planning is instant."""

@@ -1,4 +1,4 @@
-"""Blocks per device -> units per device, and the search for the best such split."""
+"""Turns a count of blocks for each device into its units, and searches for the best split."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from swin.errors import InputError
 
 
 class Splitter:
-    """Splits of one model over a fixed number of devices."""
+    """Checks and searches the ways to split one model over a fixed number of devices."""
 
     def __init__(self, arch: Architecture, devices: int, mapping_for_21k: bool) -> None:
         self.arch = arch
@@ -21,7 +21,7 @@ class Splitter:
         self._block_starts = [i for i, name in enumerate(self._names) if name.endswith(".attn")]
 
     def stages(self, layers: Sequence[int]) -> list[range]:
-        """The indices of each device's units."""
+        """Return the indices of each device's units, given its number of blocks."""
         problem = self.problem_with(layers)
         if problem:
             raise InputError(
@@ -39,8 +39,9 @@ class Splitter:
         return f"which leaves device {empty[0]} with nothing" if empty else None
 
     def best(self, memory: MemoryModel | None = None, limit: float = 0) -> list[int] | None:
-        """The split whose slowest stage has the fewest FLOPs, with `limit` bytes on a device."""
-        costs, depth = self.arch.units, self.arch.depth
+        """Return the split whose slowest stage has the fewest FLOPs, within `limit` bytes each."""
+        costs = self.arch.units
+        depth = self.arch.depth
         # blocks placed so far -> (slowest stage, sum of squares to favour even splits, the split)
         reached: dict[int, tuple[int, int, list[int]]] = {0: (0, 0, [])}
         for device in range(self.devices):
@@ -59,7 +60,7 @@ class Splitter:
         return reached[depth][2] if depth in reached else None
 
     def _start(self, device: int, blocks_before: int) -> int:
-        """A device's first unit. What lies between two blocks stays with the earlier one."""
+        """Return a device's first unit. A merge between two blocks stays with the earlier one."""
         end = len(self._names)
         if device in (0, self.devices):
             return end if device else 0

@@ -1,94 +1,31 @@
-"""The shape of a Swin, and the geometry that follows from it."""
+"""A whole model's description: its geometry, its kind of block, its head, and its units."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Tuple
 
-from swin.architecture.units import UnitSpec, describe_units
-
-Size = Tuple[int, int]  # height, width
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-class StageShape(NamedTuple):
-    size: Size
-    window: Size
-    shift: Size  # of every second block
-    dim: int
-    heads: int
-    depth: int
-
-    @property
-    def tokens(self) -> int:
-        return self.size[0] * self.size[1]
-
-    @property
-    def padded(self) -> Size:
-        return padded_size(self.size, self.window)
-
-
-def padded_size(size: Size, window: Size) -> Size:
-    return ceil_div(size[0], window[0]) * window[0], ceil_div(size[1], window[1]) * window[1]
-
-
-def shift_for(size: Size, window: Size) -> Size:
-    """Half a window, except along an axis that one window covers."""
-    down, across = (side // 2 if whole > side else 0 for whole, side in zip(size, window))
-    return down, across
+from swin.architecture.blocks import BLOCKS, BlockSpec
+from swin.architecture.geometry import Geometry, Size, ceil_div, padded_size, shift_for  # noqa: F401
+from swin.architecture.heads import HeadInput, HeadSpec
+from swin.architecture.units import Cost, UnitSpec
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The defaults are Swin-T's."""
+class Architecture(Geometry):
+    """All that decides a model's parameters. The defaults are Swin-T's."""
 
-    version: int = 1
-    img_size: Size = (224, 224)
-    patch_size: int = 4
-    in_chans: int = 3
-    num_classes: int = 1000
-    embed_dim: int = 96
-    depths: tuple[int, ...] = (2, 2, 6, 2)
-    num_heads: tuple[int, ...] = (3, 6, 12, 24)
-    window_size: int = 7
-    mlp_ratio: float = 4.0
-    qkv_bias: bool = True
-    qk_scale: float | None = None
-    ape: bool = False
-    patch_norm: bool = True
-    pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
-    sampled_classes: int = 0  # rows of the head in one update; 0: all
-    reconstructs: bool = False  # SimMIM: a mask token, and a head that gives pixels
+    custom_block: type[BlockSpec] | None = None  # None: the stock block of `version`
+    head: type[HeadSpec] = HeadSpec
 
     @property
-    def depth(self) -> int:
-        return sum(self.depths)
+    def block(self) -> type[BlockSpec]:
+        return self.custom_block or BLOCKS["swinv2" if self.version == 2 else "swin"]
 
     @property
-    def stages(self) -> list[StageShape]:
-        stages = []
-        for index, (depth, heads) in enumerate(zip(self.depths, self.num_heads)):
-            stride = self.stride(index)
-            size = ceil_div(self.img_size[0], stride), ceil_div(self.img_size[1], stride)
-            window = min(size[0], self.window_size), min(size[1], self.window_size)
-            dim = self.embed_dim * 2**index
-            stages.append(StageShape(size, window, shift_for(size, window), dim, heads, depth))
-        return stages
-
-    def stride(self, stage: int) -> int:
-        """Pixels along one token's side."""
-        return self.patch_size * 2**stage
-
-    def pretrained_window(self, stage: int) -> int:
-        sizes = self.pretrained_window_sizes
-        return sizes[stage] if stage < len(sizes) else 0
-
-    def hidden_dim(self, dim: int) -> int:
-        return int(dim * self.mlp_ratio)
+    def has_linear_head(self) -> bool:
+        return self.head is HeadSpec
 
     @cached_property
     def units(self) -> list[UnitSpec]:
@@ -99,17 +36,13 @@ class Architecture:
         return [unit.name for unit in self.units]
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        return (self.in_chans, *self.img_size)
-
-    @property
     def boundary_shapes(self) -> list[tuple[int, ...]]:
-        """For one image: what enters each unit, and then what leaves the head."""
+        """The shape that enters each unit for one image, and then the head's output."""
         return [self.input_shape, *(unit.shape for unit in self.units)]
 
 
-def unit_of(parameter: str) -> str:
-    """The unit that owns a parameter."""
+def unit_of(parameter: str, block: type[BlockSpec] = BlockSpec) -> str:
+    """Return the name of the unit that owns a parameter, in a model with that kind of block."""
     parts = parameter.split(".")
     if parts[0] in ("absolute_pos_embed", "mask_token"):
         return "patch_embed"
@@ -117,4 +50,47 @@ def unit_of(parameter: str) -> str:
         return parts[0]
     if parts[2] == "downsample":
         return ".".join(parts[:3])
-    return ".".join([*parts[:4], "attn" if parts[4] in ("norm1", "attn") else "mlp"])
+    return ".".join([*parts[:4], "attn" if parts[4] in block.first_half else "mlp"])
+
+
+def describe_units(arch: Architecture) -> list[UnitSpec]:
+    """Return the model's units in the order in which they run."""
+    units: list[UnitSpec] = []
+    stages = arch.stages
+    layer = index = 0
+
+    def add(name: str, shape: tuple[int, ...], cost: Cost) -> None:
+        inputs = math.prod(units[-1].shape if units else arch.input_shape)
+        units.append(UnitSpec(name, index, layer, shape, inputs, *cost, cost.parameters))
+
+    add("patch_embed", (*stages[0].size, stages[0].dim), _stem_cost(arch))
+    for index, stage in enumerate(stages):
+        shape = (*stage.size, stage.dim)
+        for block in range(stage.depth):
+            layer += 1
+            for half, cost in zip(("attn", "mlp"), arch.block.costs(arch, index, block)):
+                add(f"layers.{index}.blocks.{block}.{half}", shape, cost)
+        if index + 1 < len(stages):
+            merged = stages[index + 1]
+            dim = merged.dim
+            parameters = 2 * dim * dim + (4 if arch.version == 1 else 2) * dim
+            cost = Cost(parameters, 4 * merged.tokens * dim * dim, 4 * merged.tokens * dim)
+            add(f"layers.{index}.downsample", (*merged.size, dim), cost)
+    layer += 1
+    dim = stages[-1].dim
+    is_pooled = arch.head.takes is HeadInput.POOLED
+    add("norm", (dim,) if is_pooled else shape, Cost(2 * dim, 0, math.prod(shape)))
+    add("head", arch.head.output_shape(arch), arch.head.cost(arch))
+    if arch.sampled_classes:
+        units[-1] = units[-1]._replace(working=2 * (dim + 1) * arch.sampled_classes)
+    return units
+
+
+def _stem_cost(arch: Architecture) -> Cost:
+    stage = arch.stages[0]
+    patch = arch.in_chans * arch.patch_size**2
+    values = stage.tokens * stage.dim
+    parameters = (patch + (3 if arch.patch_norm else 1)) * stage.dim + (values if arch.ape else 0)
+    if arch.head.needs_mask_token:
+        parameters += stage.dim
+    return Cost(parameters, 2 * patch * values, math.prod(arch.input_shape) + values)

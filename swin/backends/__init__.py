@@ -1,1 +1,1 @@
-"""Backends: one whole optimizer update, on some device."""
+"""A backend makes one whole optimizer update on some device, and runs inference there."""

@@ -1,4 +1,4 @@
-"""The seam between the trainer and a device."""
+"""The interface between the trainer and a device."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Infer = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """How the work is laid out."""
+    """Says in what precision a backend computes, and how it cuts a batch and the model."""
 
     precision: Precision
     mean: Sequence[float]
@@ -38,7 +38,7 @@ class RuntimeOptions:
 
 @dataclass(frozen=True)
 class OptimOptions:
-    """What an update does. A backend without it only predicts."""
+    """Says how the weights are updated. A backend that is given none only predicts."""
 
     optimizer: OptimizerRecipe
     max_grad_norm: float | None = None
@@ -47,6 +47,8 @@ class OptimOptions:
 
 
 class Outcome(enum.Enum):
+    """What became of an optimizer update."""
+
     APPLIED = enum.auto()
     OVERFLOWED = enum.auto()  # skipped while the loss scaler finds its scale, which is routine
     NOT_FINITE = enum.auto()  # skipped; the weights are as they were
@@ -54,13 +56,15 @@ class Outcome(enum.Enum):
 
 
 class Update(NamedTuple):
+    """The result of one optimizer update."""
+
     loss: float
     grad_norm: float | None  # before clipping; None where the device keeps it to itself
     outcome: Outcome
 
 
 class Backend(ABC):
-    """With several ranks, every rank must make the same calls in the same order."""
+    """Trains and runs a model. Every rank must make the same calls in the same order."""
 
     ranks: Ranks
     objective: Objective
@@ -73,50 +77,51 @@ class Backend(ABC):
 
     @abstractmethod
     def step(self, batch: Batch, lr: float) -> list[Update]:
-        """Forward, backward, clipping and the update, `updates_per_call` times."""
+        """Run forward, backward, clipping and the optimizer, `updates_per_call` times."""
 
     def queue(self, batch: Batch, lr: float) -> bool:
-        """Starts one update, and does not wait for it. Only `queue` or `collect` may follow.
+        """Start one update without waiting for it. Only `queue` or `collect` may follow.
 
-        True: it has started, and one that was queued before it has been applied.
-        False: nothing has started, as this backend cannot queue, or the one before is not finite.
+        Return True if it has started, in which case the update before it has been applied.
+        Return False if this backend cannot queue, or if the update before it is not finite.
         """
         return False
 
     def collect(self) -> Update:
-        """Waits for the update that was queued last."""
+        """Wait for the update that was queued last."""
         raise NotImplementedError
 
     @abstractmethod
     def predicting(self) -> ContextManager[Infer]:
-        """The objective's `infer`, in evaluation mode, with the EMA where there is one."""
+        """Return a context that gives the objective's `infer`, on the EMA if there is one."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """On the main rank: `model`, whole and on the host, and all else that resuming needs.
+        """Return, on the main rank, the whole `model` on the host and all that resuming needs.
 
         It may share memory with the live weights, so it is good until the next step.
         """
 
     @abstractmethod
     def load(self, state: Mapping[str, Any]) -> None:
-        """Takes what `state` gave, or `model` alone. Call it before the first step."""
+        """Load what `state` returned, or `model` alone. Call it before the first step."""
 
     def prefetch(
         self, items: Iterable[Loaded], in_background: bool = False
     ) -> Generator[Loaded, None, None]:
-        """A chance to move each batch to the device ahead of its step. Close it before `items`.
+        """Yield the batches, perhaps moved to the device ahead of time. Close it before `items`.
 
-        `in_background`: another thread may take the items, as they touch no global generator.
+        Pass `in_background` if loading touches no global generator, so that a thread may do it.
         """
         yield from items
 
     @abstractmethod
-    def first_non_finite_unit(self, batch: Batch) -> str | None: ...
+    def first_non_finite_unit(self, batch: Batch) -> str | None:
+        """Return the name of the first unit whose output on this batch holds inf or NaN."""
 
     def is_finite_on(self, batch: Batch) -> bool:
-        """A last look at a run that ends unevaluated. It is worth no second compilation."""
+        """Check the outputs of a run that ends unevaluated, unless that needs a compilation."""
         return True
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing that needs it)
-        """Releases the device."""
+        """Release the device."""

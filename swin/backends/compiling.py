@@ -1,18 +1,21 @@
-"""`TRAIN.COMPILE`: block by block, so that blocks of one shape share their code."""
+"""Applies TRAIN.COMPILE block by block, so that blocks of one shape share their code."""
 
 from __future__ import annotations
 
 from typing import Collection, ContextManager
 
+from torch import nn
+
 from swin.model import NpuDropPath, SwinTransformer
-from swin.model.layers import Block
+from swin.model.blocks import Block
+from swin.model.drop import Drop
 from swin.utils import host
 
 _VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
 
 
 def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[None]:
-    """In place, so names stay as they are. `units` are those that this rank runs."""
+    """Compile the blocks in place, so that names stay. `units` are those that this rank runs."""
     import torch._dynamo
 
     for name, block in model.named_modules():
@@ -22,6 +25,7 @@ def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[
         if is_whole and isinstance(block.drop_path, NpuDropPath):
             block.compile(dynamic=False)  # or the second stage's shape would make all sizes vary
         else:  # no graph can hold a pipeline's cut, or the choice of the samples to skip
-            block.attn.compile()
-            block.mlp.compile()
+            for layer in block.children():
+                if not isinstance(layer, (Drop, nn.LayerNorm)):
+                    layer.compile()
     return host.setting(torch._dynamo.config, "cache_size_limit", _VARIANTS)

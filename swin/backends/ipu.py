@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _Program(nn.Module):
-    """All that runs on the IPUs. Given a whole batch it returns the loss, and else it infers."""
+    """The module that PopTorch compiles. It gives the loss of a whole batch, or infers on images."""
 
     def __init__(
         self,
@@ -61,7 +61,8 @@ class _Program(nn.Module):
         lam: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> Tensor:
-        x, head = images, len(self.model.arch.units) - 1
+        x = images
+        head = len(self.model.arch.units) - 1
         for mark, stage in zip(self.marks, self.stages):
             x = mark(x)
             if stage.start == 0:
@@ -74,11 +75,13 @@ class _Program(nn.Module):
         if keep is None or targets is None or lam is None or weights is None:
             return self.objective.infer(self.model.head, x).float()
         losses = self.objective(self.model.head, x, Batch(images, targets, lam, weights, keep))
+        if self.model.arch.block.has_auxiliary_loss:
+            losses = self.model.take_auxiliary_loss(losses)
         return self.mark_loss(losses * weights, "mean")
 
 
 class IpuBackend(Backend):
-    """Training and evaluation are two executables, which take turns on the same IPUs."""
+    """Runs training and evaluation as two executables, which take turns on the same IPUs."""
 
     def __init__(
         self,
@@ -94,8 +97,11 @@ class IpuBackend(Backend):
         samples = runtime.micro_batch * settings.replicas
         self.eval_batch_size = samples * ipu_options.inference_iterations(runtime)
         self._samples_per_call = samples * runtime.accumulation * settings.device_iterations
-        self._ipu, self._runtime, self._settings = ipu, runtime, settings
-        self._model, self._dtype = model, DTYPES[runtime.precision.weights]
+        self._ipu = ipu
+        self._runtime = runtime
+        self._settings = settings
+        self._model = model
+        self._dtype = DTYPES[runtime.precision.weights]
         self.objective = objective
         self._program = _Program(ipu, model, objective, runtime, settings.recompute_midway)
         model.to(self._dtype)
@@ -112,7 +118,7 @@ class IpuBackend(Backend):
             self._optimizer = IpuOptimizer(ipu, optim, groups, self._dtype)
 
     def compile(self) -> None:
-        """Both executables, into the cache."""
+        """Compile both executables into the cache."""
         self._compile_trainer()
         _detach(self._trainer)
         self._compile_predictor()
@@ -184,7 +190,7 @@ class IpuBackend(Backend):
         return self._predictor(padded)[: len(images)].clone()
 
     def _weights(self) -> dict[str, Tensor]:
-        """Only the wrapped module's own `state_dict` is free of PopTorch's classes."""
+        """Return the weights from the wrapped module, whose state is free of PopTorch's classes."""
         state = self._program.state_dict()
         return {
             name[len("model.") :]: value.detach().float()
@@ -193,7 +199,7 @@ class IpuBackend(Backend):
         }
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        """On the host. The update has happened by now, so this shows where it spread."""
+        """Search on the host. The update has been made, so this shows where the fault spread."""
         model = SwinTransformer(self._model.arch, kernels="plain").eval()
         model.load_state_dict(self._weights())
         normalize = Normalize(self._runtime.mean, self._runtime.std)
@@ -226,7 +232,7 @@ class IpuBackend(Backend):
 
 
 def _narrow_indices(model: nn.Module) -> None:
-    """The IPU has no int64, and PopTorch warns of every buffer that it converts."""
+    """Convert int64 buffers, which the IPU lacks and PopTorch would warn of, to int32."""
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.dtype == torch.int64:

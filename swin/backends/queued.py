@@ -25,7 +25,7 @@ class _Unread(NamedTuple):
 
 
 class UpdateQueue:
-    """It holds at most one update."""
+    """Holds at most one update that the device has started and the host has not yet checked."""
 
     def __init__(
         self,
@@ -35,13 +35,16 @@ class UpdateQueue:
         world_size: int,
         max_grad_norm: float | None,
     ) -> None:
-        self._optimizer, self._ema, self._device = optimizer, ema, device
-        self._world_size, self._max_grad_norm = world_size, max_grad_norm
+        self._optimizer = optimizer
+        self._ema = ema
+        self._device = device
+        self._world_size = world_size
+        self._max_grad_norm = max_grad_norm
         self._unread: _Unread | None = None
         self._pinned: Tensor | None = None
 
     def start(self, grads: list[Tensor], sums: Tensor, samples: int, lr: float) -> None:
-        """`sums` is this rank's part of the loss, the weight and the square of the norm."""
+        """Clip and update. `sums` is this rank's part of the loss, weight and squared norm."""
         assert self._unread is None, "collect the queued update first"
         if self._world_size > 1:
             dist.all_reduce(sums)
@@ -63,16 +66,17 @@ class UpdateQueue:
             self._optimizer.torch.step()
 
     def read_later(self) -> Callable[[], bool]:
-        """Gives a function that waits for the work queued so far, and for none that follows.
+        """Return a function that waits for the work queued so far, and for none that follows.
 
-        That says whether the queue is empty. An update that is not finite stays, for `collect`.
+        That function says whether the queue is empty. A non-finite update stays, for `collect`.
         """
         if self._unread is None:
             return lambda: True
         if self._pinned is None:
             self._pinned = torch.empty(2).pin_memory()
         streams: Any = self._device.streams
-        pinned, copied = self._pinned.copy_(self._unread.values, non_blocking=True), streams.Event()
+        pinned = self._pinned.copy_(self._unread.values, non_blocking=True)
+        copied = streams.Event()
         copied.record()
 
         def read() -> bool:
@@ -84,7 +88,7 @@ class UpdateQueue:
         return read
 
     def collect(self) -> Update:
-        """Waits for the device."""
+        """Wait for the queued update, and undo it if it is not finite."""
         assert self._unread is not None
         loss, norm = self._unread.values.cpu().tolist()
         if math.isfinite(loss) and math.isfinite(norm):

@@ -1,1 +1,1 @@
-"""Settles the config once, then makes objects of it. Nothing here writes, or sets a global."""
+"""Constructs objects from a resolved config. Nothing here reads a file or changes the config."""

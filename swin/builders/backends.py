@@ -1,4 +1,4 @@
-"""Config -> backend."""
+"""Builds the backend for a device."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from swin.backends.ipu import IpuBackend
 from swin.builders.ipu import ipu_settings
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_preprocessing
+from swin.builders.setup import Setup
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.devices.ipu import Ipu
@@ -20,15 +21,15 @@ from swin.model import SwinTransformer
 from swin.objectives.base import Objective
 from swin.optim.groups import parameter_groups
 from swin.optim.optimizers import OptimizerRecipe
+from swin.parallel.layout import Layout
 from swin.parallel.ranks import Ranks
-from swin.resolve.layout import Layout
-from swin.resolve.setup import Setup
 from swin.utils import compat
 
 log = logging.getLogger(__name__)
 
 # A chunk's stored activations, in values: enough that passing over the weights is a small cost.
-_CHUNK_PER_PARAMETER, _SMALLEST_CHUNK = 6, 30_000_000
+_CHUNK_PER_PARAMETER = 6
+_SMALLEST_CHUNK = 30_000_000
 
 
 def backend_for(
@@ -54,7 +55,8 @@ def build_backend(
         compat.require(compat.PIPELINING, "--pipeline", "2.7")
     if device.emulates(precision):
         log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
-    objective, preprocessing = objective or build_objective(cfg), build_preprocessing(cfg)
+    objective = objective or build_objective(cfg)
+    preprocessing = build_preprocessing(cfg)
     runtime = RuntimeOptions(
         precision=precision,
         mean=preprocessing.mean,
@@ -69,14 +71,14 @@ def build_backend(
     )
     optim = _optim_options(cfg, model) if training else None
     if isinstance(device, Ipu):
-        return IpuBackend(
-            model, objective, device, runtime, ipu_settings(cfg, precision, objective), optim
-        )
+        settings = ipu_settings(cfg, precision, objective)
+        return IpuBackend(model, objective, device, runtime, settings, optim)
     return EagerBackend(model, objective, device, ranks, runtime, optim)
 
 
 def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
-    train, optimizer = cfg.TRAIN, cfg.TRAIN.OPTIMIZER
+    train = cfg.TRAIN
+    optimizer = train.OPTIMIZER
     groups = parameter_groups(model, train.WEIGHT_DECAY, train.LAYER_DECAY)
     betas = (optimizer.BETAS[0], optimizer.BETAS[1])
     return OptimOptions(
@@ -88,6 +90,7 @@ def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
 
 
 def _chunk(cfg: CfgNode, arch: Architecture, precision: Precision) -> int:
+    """Return how many samples of a micro-batch the CPU takes in one forward pass."""
     batch = cfg.DATA.BATCH_SIZE
     if cfg.TRAIN.CHUNK_SIZE:
         return min(batch, cfg.TRAIN.CHUNK_SIZE)

@@ -1,4 +1,4 @@
-"""Config -> what PopTorch is told."""
+"""Builds the settings for PopTorch."""
 
 from __future__ import annotations
 
@@ -55,18 +55,21 @@ def ipu_settings(cfg: CfgNode, precision: Precision, objective: Objective) -> Ip
 
 
 def _cache_folder(cfg: CfgNode, precision: Precision, objective: Objective) -> str:
-    """A folder for each set of constants, as PopART's own hash leaves out their values."""
-    root, task = cfg.IPU.EXECUTABLE_CACHE, objective.task
+    """Return a folder for this set of constants, as PopART's own hash leaves out their values."""
+    root = cfg.IPU.EXECUTABLE_CACHE
+    task = objective.task
     if not root:
         return ""
-    if task.loss is not None or not type(objective).__module__.startswith("swin."):
-        log.info("IPU.EXECUTABLE_CACHE is not used, as the constants in your own loss are unknown.")
+    modules = type(objective).__module__, task.arch.block.__module__
+    if task.loss is not None or not all(module.startswith("swin.") for module in modules):
+        log.info("IPU.EXECUTABLE_CACHE is not used, as the constants in your own code are unknown.")
         return ""
     constants = [
         {key: value for key, value in flatten(cfg).items() if key not in NOT_COMPILED_IN},
         precision,
         f"{type(objective).__module__}.{type(objective).__qualname__}",
-        {**vars(task), "classes": len(task.classes)},  # --compile-only may not know their names
+        # The config gives the architecture, and --compile-only may not know the classes' names.
+        {**vars(task), "arch": None, "classes": len(task.classes)},
         dict(objective.named_buffers()),
     ]
     digest = hashlib.sha256(json.dumps(constants, sort_keys=True, default=_in_full).encode())
@@ -77,5 +80,5 @@ def _cache_folder(cfg: CfgNode, precision: Precision, objective: Objective) -> s
 
 
 def _in_full(value: Any) -> Any:
-    """The repr of a tensor or an array leaves out digits and elements."""
+    """Return a value for JSON. The repr of a tensor would leave out digits and elements."""
     return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", repr(value))

@@ -1,16 +1,17 @@
-"""Config -> preprocessing and augmentation."""
+"""Builds the preprocessing and the augmentation."""
 
 from __future__ import annotations
 
 from yacs.config import CfgNode
 
-from swin.config.read import architecture, image_size
+from swin.config.read import backbone, image_size
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.preprocess import LARGEST_UNCROPPED, Preprocessing
 
 
 def build_preprocessing(cfg: CfgNode) -> Preprocessing:
-    size, channels = image_size(cfg), architecture(cfg).in_chans
+    size = image_size(cfg)
+    channels = backbone(cfg).in_chans
 
     def per_channel(values: list[float]) -> tuple[float, ...]:
         return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels

@@ -1,4 +1,4 @@
-"""Config -> schedule and trainer."""
+"""Builds the learning-rate schedule and the trainer."""
 
 from __future__ import annotations
 
@@ -6,37 +6,21 @@ from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
-from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
 from swin.builders import loaders
+from swin.builders.setup import Setup
 from swin.data.split import Split
-from swin.errors import InputError
 from swin.optim.schedule import Schedule
-from swin.resolve.data import Data
-from swin.resolve.layout import Layout, lr_scale
-from swin.resolve.setup import Setup
+from swin.parallel.layout import Layout
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
 from swin.training.trainer import Trainer, TrainerOptions
 
 
-def steps_per_epoch(train: Split, layout: Layout) -> int:
-    if len(train) < layout.global_batch:
-        size = max(1, min(layout.micro_batch, len(train) // layout.dp_size))
-        raise InputError(
-            f"{train.source} has {len(train):,} training images, fewer than one global batch of "
-            f"{layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
-        )
-    return len(train) // layout.global_batch
-
-
-def evaluation_epochs(cfg: CfgNode, data: Data) -> int:
-    """An image costs a third as much to evaluate as to learn, so 0 gives at most a sixth more."""
-    return cfg.TRAIN.EVAL_FREQ or ceil_div(2 * len(data.val), len(data.train))
-
-
 def build_schedule(cfg: CfgNode, layout: Layout, per_epoch: int) -> Schedule:
-    train, scheduler, scale = cfg.TRAIN, cfg.TRAIN.LR_SCHEDULER, lr_scale(cfg, layout)
+    train = cfg.TRAIN
+    scheduler = train.LR_SCHEDULER
+    scale = layout.lr_scale(train.LR_REFERENCE_BATCH)
     return Schedule(
         name=scheduler.NAME,
         steps=train.EPOCHS * per_epoch,
@@ -53,7 +37,8 @@ def build_schedule(cfg: CfgNode, layout: Layout, per_epoch: int) -> Schedule:
 
 def build_trainer(
     setup: Setup,
-    data: Data,
+    train: Split,
+    val: Split,
     backend: Backend,
     schedule: Schedule,
     folder: RunFolder,
@@ -61,13 +46,14 @@ def build_trainer(
     metadata: Mapping[str, Any],
     **options: Any,
 ) -> Trainer:
-    """`options` are those of `TrainerOptions` that are no config keys."""
-    cfg, objective = setup.cfg, backend.objective
+    """Build the trainer. `options` are the fields of `TrainerOptions` that are not config keys."""
+    cfg = setup.cfg
+    objective = backend.objective
     shard = loaders.shard_of(backend, setup.workers)
     return Trainer(
         backend,
-        loaders.training_loader(cfg, data.train, shard, setup.layout.global_batch, objective),
-        loaders.evaluation_loader(cfg, data.val, shard, objective),
+        loaders.training_loader(cfg, train, shard, setup.layout.global_batch, objective),
+        loaders.evaluation_loader(cfg, val, shard, objective),
         schedule,
         folder,
         TrainerOptions(
@@ -79,7 +65,6 @@ def build_trainer(
             max_unreadable=cfg.DATA.MAX_UNREADABLE,
             best_metric=cfg.TRAIN.BEST_METRIC,
             patience=cfg.TRAIN.PATIENCE,
-            eval_epochs=evaluation_epochs(cfg, data),
             **options,
         ),
         progress,

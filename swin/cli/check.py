@@ -1,33 +1,26 @@
-"""`swin check`"""
+"""The command `swin check`, which prints its table."""
 
 from __future__ import annotations
 
 import argparse
 import logging
 
+from swin import api
 from swin.cli import output
-from swin.commands.check import run_check
-from swin.config import load_config
 from swin.errors import RunError
 
 log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    result = run_check(load_config(args.cfg, args.opts))
+    result = api.check(args.cfg, args.opts)
     if args.json:
         output.write_json(result)
-    rows = [
-        [
-            row["unit"],
-            *(
-                "" if row[key] is None else f"{row[key]:.1e}"
-                for key in ("forward", "backward", "tolerance")
-            ),
-            "ok" if row["passed"] else "FAILS",
-        ]
-        for row in result["units"]
-    ]
+    rows = []
+    for unit in result["units"]:
+        errors = [unit[key] for key in ("forward", "backward", "tolerance")]
+        shown = ["" if error is None else f"{error:.1e}" for error in errors]
+        rows.append([unit["unit"], *shown, "ok" if unit["passed"] else "FAILS"])
     log.info(
         f"{result['device']} in [{', '.join(result['precision'])}] ({result['kernels']}) "
         "against the plain path in float32 on the CPU. Errors are relative.\n\n"

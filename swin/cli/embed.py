@@ -1,16 +1,14 @@
-"""`swin embed`"""
+"""The command `swin embed`, which writes a file of embeddings."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 from pathlib import Path
 
 from swin import api
-from swin.commands.predict_files import embed_files
 
 
 def run(args: argparse.Namespace) -> int:
-    with contextlib.closing(api.load_predictor(args.checkpoint, args.cfg, args.opts)) as predictor:
-        embed_files(predictor, args.images, Path(args.out), args.overwrite)
+    options = {"typed": args.images, "out": Path(args.out), "overwrite": args.overwrite}
+    api.embed_files(args.checkpoint, args.cfg, args.opts, **options)
     return 0

@@ -1,4 +1,4 @@
-"""`swin eval`"""
+"""The command `swin eval`, which prints the scores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`swin export`"""
+"""The command `swin export`, which writes a model for another library."""
 
 from __future__ import annotations
 

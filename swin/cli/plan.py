@@ -1,4 +1,4 @@
-"""`swin plan`"""
+"""The command `swin plan`, which prints what each device would carry."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import argparse
 import logging
 from typing import Any, Mapping, Sequence
 
+from swin import api
 from swin.cli import output
-from swin.commands.plan import build_plan
-from swin.config import load_config
 
 log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = build_plan(load_config(args.cfg, args.opts))
+    plan = api.plan(args.cfg, args.opts)
     if args.json:
         output.write_json(plan)
     else:

@@ -1,31 +1,30 @@
-"""`swin predict`"""
+"""The command `swin predict`, which prints each image's result."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 from pathlib import Path
 from typing import Any, Mapping
 
 from swin import api
 from swin.cli import output
-from swin.commands.predict_files import predict_files
 from swin.utils import console
 from swin.utils.text import printable
 
 
 def run(args: argparse.Namespace) -> int:
-    with contextlib.closing(api.load_predictor(args.checkpoint, args.cfg, args.opts)) as predictor:
-        predict_files(
-            predictor,
-            args.images,
-            show=output.write_json if args.json else lambda result: console.write(_as_text(result)),
-            top_k=args.top_k,
-            csv=Path(args.csv) if args.csv else None,
-            wide=args.wide,
-            heatmaps=Path(args.heatmaps) if args.heatmaps else None,
-            overwrite=args.overwrite,
-        )
+    api.predict_files(
+        args.checkpoint,
+        args.cfg,
+        args.opts,
+        typed=args.images,
+        show=output.write_json if args.json else lambda result: console.write(_as_text(result)),
+        top_k=args.top_k,
+        csv=Path(args.csv) if args.csv else None,
+        wide=args.wide,
+        heatmaps=Path(args.heatmaps) if args.heatmaps else None,
+        overwrite=args.overwrite,
+    )
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`swin train`"""
+"""The command `swin train`, which trains, rehearses or only compiles."""
 
 from __future__ import annotations
 
@@ -9,28 +9,22 @@ import shlex
 from swin import api
 from swin.cli import output
 from swin.cli.plan import describe_plan
-from swin.commands.plan import build_plan
-from swin.config import load_config
 
 log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    cfg = load_config(args.cfg, args.opts)
-
-    from swin.commands import dry_run
-    from swin.resolve.data import names_no_data  # after the config's checks, as torch is slow
-
+    cfg = api.load_config(args.cfg, args.opts)
     if args.compile_only:
-        dry_run.compile_for_ipu(cfg)
+        api.dry_run(cfg, args.pipeline, compile_only=True)
         return 0
-    if names_no_data(cfg):
-        plan = describe_plan(build_plan(cfg))
+    if api.names_no_data(cfg):
+        plan = describe_plan(api.plan(cfg))
         log.info(
             "No data was named, so this is a rehearsal: it shows the plan, takes a few updates on "
             f"sample images, and saves nothing.\n\n{plan}\n"
         )
-        dry_run.rehearse(cfg, args.pipeline)
+        api.dry_run(cfg, args.pipeline, compile_only=False)
         real = output.command("train", *args.typed, "--data-path", "/path/to/data")
         log.info(f"\nThe rehearsal went well. For the real run:\n  {real}")
         return 0

@@ -1,1 +1,1 @@
-"""What each command does, from a checked config to its result."""
+"""Carries out each command, from a checked config to its result."""

@@ -1,4 +1,4 @@
-"""`swin check`: the configured device and precision beside float32 on the CPU."""
+"""Runs `swin check`, which compares a device and precision with float32 on the CPU."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ from swin.builders import loaders, models
 from swin.builders.backends import backend_for
 from swin.commands.checking import device_check
 from swin.commands.checking.compare import Target
-from swin.commands.dry_run import UPDATES, shrunk, with_made_up_targets
-from swin.config import with_overrides
-from swin.config.load import COMMAND_LINE
 from swin.data.sources import builtin
 from swin.devices.base import Device
 from swin.devices.cpu import Cpu
@@ -24,11 +21,8 @@ from swin.model import kernels
 from swin.parallel.ranks import Ranks
 from swin.resolve.layout import build_layout
 from swin.resolve.setup import choose_precision, resolve
+from swin.resolve.trials import UPDATES, comparable_pair, with_made_up_targets
 from swin.version import __version__
-
-# With its usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
-_EPS = 1e-2
-_LOSS_SCALE = 128  # low enough that no update is lost to the scaler's search
 
 
 def run_check(cfg: CfgNode) -> dict[str, Any]:
@@ -41,23 +35,11 @@ def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     ranks = Ranks()
     build_layout(cfg, device.name)
     precision = choose_precision(cfg, device)
-    comparable = {
-        "MODEL.DROP_RATE": 0,  # each device has its own random numbers
-        "TRAIN.EMA_DECAY": 0,
-        "MODEL.HEAD.SAMPLED_CLASSES": 0,  # its outputs are ranks, which rounding may swap
-        "TRAIN.OPTIMIZER.EPS": _EPS,
-        "TRAIN.LOSS_SCALING": _LOSS_SCALE if precision.compute == "half" else None,
-        "IPU.STOCHASTIC_ROUNDING": False,
-    }
-    cfg = with_overrides(shrunk(cfg, device.name), comparable, COMMAND_LINE)
-    plain = {"MODEL.KERNELS": "plain", "PRECISION": "float", "TRAIN.COMPILE": False}
-    reference_cfg = with_overrides(cfg, plain, COMMAND_LINE)
+    cfg, reference_cfg = comparable_pair(cfg, device.name, precision)
 
     torch.manual_seed(cfg.SEED)
-    reference, model = (
-        models.build_model(reference_cfg, "cpu"),
-        models.build_model(cfg, device.name),
-    )
+    reference = models.build_model(reference_cfg, "cpu")
+    model = models.build_model(cfg, device.name)
     device_check.randomise(reference, precision)
     model.load_state_dict(reference.state_dict())
     rows: list[device_check.Row] = []

@@ -1,24 +1,24 @@
-"""`swin eval`."""
+"""Runs `swin eval`, which scores a checkpoint and may write a report."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
-from swin.builders import loaders
-from swin.builders.objectives import targets_of
+from swin.builders.objectives import training_target_kind
+from swin.builders.pixels import build_preprocessing
+from swin.commands.inference import inference_backend, score
 from swin.commands.probe import find_suspects
-from swin.data.loader import UnreadableImages
+from swin.data.target_kind import TargetKind
 from swin.devices.opening import open_device
 from swin.errors import InputError, RunError
-from swin.inference import evaluation
 from swin.inference.prediction import DIVERGED
+from swin.objectives import objective_class
 from swin.parallel.ranks import Ranks
 from swin.reports.evaluation import check_report, write_report
-from swin.resolve.checkpoint import LoadedCheckpoint, inference_backend, inference_setup, matched
+from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.resolve.data import check_unseen, evaluation_data
 from swin.utils.outputs import Outputs
 
@@ -26,42 +26,39 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    trained: LoadedCheckpoint, dataset: Any, report: Path | None, part: str, overwrite: bool
+    loaded: LoadedCheckpoint, dataset: Any, report: Path | None, part: str, overwrite: bool
 ) -> dict[str, Any]:
     if part not in ("val", "train"):
         raise InputError(f"The split is {part!r}; it must be val or train.")
-    ranks, name, checkpoint = (
-        Ranks.from_environment(),
-        trained.weights.name,
-        trained.weights.checkpoint,
-    )
-    device, targets = open_device(trained.cfg.MODEL.DEVICE, ranks), targets_of(trained.cfg)
-    split = evaluation_data(trained.cfg, checkpoint, dataset, targets, part)
-    if targets != "none":
-        trained, split = matched(trained, split)
-    setup = inference_setup(trained, device, ranks, split)
+    ranks = Ranks.from_environment()
+    name = loaded.weights.name
+    checkpoint = loaded.weights.checkpoint
+    device = open_device(loaded.cfg.MODEL.DEVICE, ranks)
+    kind = training_target_kind(loaded.cfg)
+    split = evaluation_data(loaded.cfg, checkpoint, dataset, kind, part)
+    if kind is not TargetKind.NONE:
+        loaded, split = matched(loaded, split)
+    setup = inference_setup(loaded, device, ranks, split)
     if part == "val":
         check_unseen(split, checkpoint, name)
-    outputs = Outputs([*trained.inputs, setup.cfg.DATA.DATA_PATH], overwrite)
-    lists_suspects = bool(report) and part == "train" and targets != "none"
+    outputs = Outputs([*loaded.inputs, setup.cfg.DATA.DATA_PATH], overwrite)
+    can_probe = "TRAIN.PROBE" in objective_class(setup.cfg.MODEL.TASK).works_with
+    lists_suspects = bool(report) and part == "train" and can_probe
     if report and ranks.is_main:
         check_report(report, outputs, lists_suspects)
 
     with device.configured(setup.cfg.TRAIN.DETERMINISTIC), ranks.joined(device.collectives):
-        with contextlib.closing(inference_backend(trained, setup)) as backend:
-            shard = loaders.shard_of(backend, setup.workers)
-            loader = loaders.evaluation_loader(setup.cfg, split, shard, backend.objective)
-            unreadable = UnreadableImages(split, setup.cfg.DATA.MAX_UNREADABLE)
-            scores = evaluation.evaluate(backend, loader, unreadable)
-        assert scores is not None
+        backend = inference_backend(loaded, setup)
+        scores = score(setup, backend, split)
         if not math.isfinite(scores.values["loss"]):
             raise RunError(f"The loss of {name} on {split.source} is not finite. {DIVERGED}")
         log.info(f"{split.source}: {scores}")
-        suspects = find_suspects(trained, setup, split) if lists_suspects else None
+        suspects = find_suspects(loaded, setup, split) if lists_suspects else None
 
     if report and ranks.is_main:
+        preprocessing = build_preprocessing(setup.cfg)
         written = write_report(
-            report, outputs, name, split, loader.preprocessing, backend.objective, scores, suspects
+            report, outputs, name, split, preprocessing, backend.objective, scores, suspects
         )
         log.info(f"Wrote {written[0]}, and beside it {' and '.join(p.name for p in written[1:])}.")
     return scores.as_dict()

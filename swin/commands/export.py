@@ -1,4 +1,4 @@
-"""`swin export`."""
+"""Runs `swin export`, which writes a checkpoint's model for another library."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import torch
 
 from swin.builders.pixels import build_preprocessing
 from swin.config import as_plain
+from swin.config.read import architecture
 from swin.data.io.stores import Unreadable
 from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
@@ -35,14 +37,15 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
         raise InputError(f"The format is {layout!r}; it must be one of {', '.join(_FORMATS)}.")
     if int8 and layout != "onnx":
         raise InputError(f"--int8 is for --format onnx; the format is {layout}.")
-    if trained.cfg.MODEL.TASK == "simmim":
+    if not architecture(trained.cfg).has_linear_head:
         raise InputError(
-            f"{trained.weights.name} is pre-trained and has no classifier to export. Train from "
-            "it first, with --cfg finetune --pretrained."
+            f"{trained.weights.name} was trained for {trained.cfg.MODEL.TASK}, and has no classifier "
+            "to export. Train from it first, with --cfg finetune --pretrained."
         )
     outputs = Outputs(trained.inputs, overwrite)
     formats.check_destination(layout, out, outputs)
-    model, preprocessing = trained.standalone_model(), build_preprocessing(trained.cfg)
+    model = trained.standalone_model()
+    preprocessing = build_preprocessing(trained.cfg)
     task = {}
     if trained.cfg.MODEL.TASK in PROBLEM_TYPES:
         task["problem_type"] = PROBLEM_TYPES[trained.cfg.MODEL.TASK]
@@ -64,10 +67,10 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
 def _export_int8(
     trained: LoadedCheckpoint, source: formats.Exported, out: Path, outputs: Outputs
 ) -> None:
-    cfg, checkpoint = trained.cfg, trained.weights.checkpoint
+    cfg = trained.cfg
     split = None
     if cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist":
-        split = evaluation_data(cfg, checkpoint, targets="none")
+        split = evaluation_data(cfg, trained.weights.checkpoint, targets=TargetKind.NONE)
     original = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
     content = quantized(original)
     if split is None:
@@ -80,7 +83,8 @@ def _export_int8(
 
 
 def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
-    normalize, found = Normalize(preprocessing.mean, preprocessing.std), False
+    normalize = Normalize(preprocessing.mean, preprocessing.std)
+    found = False
     for index in np.linspace(0, len(split) - 1, min(len(split), _COMPARED_IMAGES), dtype=int):
         try:
             yield normalize(preprocessing.load(split.store, split.row(index))[None])[0]
@@ -93,7 +97,7 @@ def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.
 
 def _agreement(trained: LoadedCheckpoint, pair: np.ndarray) -> str:
     objective = trained.objective()
-    if objective.targets == "numbers":
+    if objective.targets == TargetKind.NUMBERS:
         distance = np.abs(pair[0] - pair[1]).mean()
         return f"the int8 model lies {distance:.3g} from the original on average"
     before, after = ([objective.as_row(row)[0] for row in side] for side in torch.from_numpy(pair))

@@ -1,4 +1,4 @@
-"""`swin plan`: what a config asks of each device. It needs neither torch nor weights."""
+"""Runs `swin plan`, which works out what a config asks of each device, without any of them."""
 
 from __future__ import annotations
 
@@ -7,21 +7,23 @@ from typing import Any
 from yacs.config import CfgNode
 
 from swin.config.read import architecture
-from swin.resolve.layout import build_layout, fewest_micro_batches, lr_scale, memory_model
+from swin.resolve.layout import build_layout, fewest_micro_batches, memory_model
 
 
 def build_plan(cfg: CfgNode) -> dict[str, Any]:
     device = "cpu" if cfg.MODEL.DEVICE == "auto" else cfg.MODEL.DEVICE
-    arch, layout, memory = architecture(cfg), build_layout(cfg, device), memory_model(cfg, device)
-    names, costs, count = arch.unit_names, arch.units, len(layout.stages)
+    arch = architecture(cfg)
+    layout = build_layout(cfg, device)
+    memory = memory_model(cfg, device)
+    count = len(layout.stages)
     stages: list[dict[str, Any]] = []
     for index, units in enumerate(layout.stages):
-        own = costs[units.start : units.stop]
+        own = arch.units[units.start : units.stop]
         breakdown = memory.breakdown(own, index, count)
         stages.append(
             {
                 "device": index,
-                "units": names[units.start : units.stop],
+                "units": [unit.name for unit in own],
                 "parameters": sum(unit.parameters for unit in own),
                 "flops": sum(unit.flops for unit in own),
                 "bytes": sum(breakdown.values()),
@@ -46,5 +48,5 @@ def build_plan(cfg: CfgNode) -> dict[str, Any]:
         ],
         "global_batch": layout.global_batch,
         "batch": layout.describe_batch(),
-        "learning_rate": cfg.TRAIN.BASE_LR * lr_scale(cfg, layout),
+        "learning_rate": cfg.TRAIN.BASE_LR * layout.lr_scale(cfg.TRAIN.LR_REFERENCE_BATCH),
     }

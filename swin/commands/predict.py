@@ -1,4 +1,4 @@
-"""A trained model, ready on its device."""
+"""The object that `swin.load_predictor` returns."""
 
 from __future__ import annotations
 
@@ -12,40 +12,36 @@ from torch import Tensor
 
 from swin.backends.base import Backend
 from swin.builders.pixels import build_preprocessing
+from swin.commands.inference import embedding_backend, inference_backend
 from swin.config.read import architecture
 from swin.devices.opening import open_device
 from swin.errors import InputError
 from swin.inference.prediction import Sample, infer_each, read_samples
 from swin.objectives.base import Objective
 from swin.parallel.ranks import Ranks
-from swin.resolve.checkpoint import (
-    LoadedCheckpoint,
-    embedding_backend,
-    inference_backend,
-    inference_setup,
-)
+from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup
 from swin.utils.seeding import keeping_random_state
 
 
 class Predictor:
-    """Images are files, folders, PIL images or uint8 arrays. One that cannot be read raises."""
+    """A trained model on its device, for files, folders, PIL images or uint8 arrays."""
 
     def __init__(self, trained: LoadedCheckpoint) -> None:
-        self.trained, self.preprocessing = trained, build_preprocessing(trained.cfg)
+        self.trained = trained
+        self.preprocessing = build_preprocessing(trained.cfg)
         self.classes = trained.class_names()
-        self._setup = inference_setup(
-            trained, open_device(trained.cfg.MODEL.DEVICE, Ranks()), Ranks(), None
-        )
+        device = open_device(trained.cfg.MODEL.DEVICE, Ranks())
+        self._setup = inference_setup(trained, device, Ranks(), None)
 
     def predict(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
-        """One result for each image, in order."""
+        """Return a result for each image, in order. An unreadable image raises an InputError."""
         return [
-            {"path": sample.path, **self.objective.interpret(output, top_k)}
+            {"path": sample.path, **self.objective.postprocess(output, top_k)}
             for sample, output in self.outputs(images, top_k)
         ]
 
     def embed(self, images: Sequence[Any]) -> np.ndarray:
-        """float32 [images, width]: what the head sees."""
+        """Return each image's embedding, as float32 [images, width]."""
         return self.stacked([features for _, features in self.features(images)])
 
     def stacked(self, features: Sequence[Tensor]) -> np.ndarray:
@@ -63,7 +59,7 @@ class Predictor:
         skip_unreadable: bool = False,
         leave_out: Path | None = None,
     ) -> Generator[tuple[Sample, Tensor], None, None]:
-        """A batch at a time, so that memory stays flat."""
+        """Yield each image with its output, computing a batch at a time to keep memory flat."""
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; it must be at least 1.")
         self.objective.top_k = top_k
@@ -75,7 +71,7 @@ class Predictor:
         return self._run(self._embedding, images, skip_unreadable, None)
 
     def close(self) -> None:
-        """Releases the device."""
+        """Release the device."""
         for name in ("_predicting", "_embedding"):
             with contextlib.suppress(KeyError):
                 vars(self).pop(name).close()

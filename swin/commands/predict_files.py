@@ -1,4 +1,4 @@
-"""`swin predict` and `swin embed`: from what was typed to the files that were asked for."""
+"""Runs `swin predict` and `swin embed` on the paths that were typed, and writes their files."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
+from torch import Tensor
 
 from swin.commands.predict import Predictor
+from swin.data.target_kind import TargetKind
 from swin.errors import InputError, RunError, counted, some_of
+from swin.inference.prediction import Sample
+from swin.objectives.base import Objective
 from swin.reports.evaluation import as_csv
 from swin.reports.heatmaps import Heatmaps
 from swin.resolve.data import image_column, is_table, listed_images
@@ -35,7 +39,8 @@ def _images(predictor: Predictor, typed: Sequence[str]) -> _Images:
         raise InputError(
             f"{tables[0]} is a table of images, and must stand alone; found {some_of(typed)}."
         )
-    cfg, table = predictor.trained.cfg, Path(tables[0])
+    cfg = predictor.trained.cfg
+    table = Path(tables[0])
     rows = listed_images(cfg, table)
     return _Images([path for _, path in rows], image_column(cfg, table), [name for name, _ in rows])
 
@@ -50,41 +55,37 @@ def predict_files(
     heatmaps: Path | None,
     overwrite: bool,
 ) -> None:
-    """The CSV is written whole, even where showing a result or a heat map fails."""
+    """Show each image's result. The CSV is written whole even if showing one, or a map, fails."""
     if wide and not csv:
         raise InputError("--wide shapes the CSV, and none was asked for. Add --csv FILE.")
-    images, trained = _images(predictor, typed), predictor.trained
-    outputs = Outputs([*trained.inputs, *typed, *images.paths], overwrite)
+    images = _images(predictor, typed)
+    outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
     if csv:
         outputs.check(csv, _TABLE)
-    maps = (
-        Heatmaps(heatmaps, outputs, trained.model(), predictor.preprocessing) if heatmaps else None
-    )
-    objective, failure, count = predictor.objective, None, 0
+    maps = None
+    if heatmaps:
+        maps = Heatmaps(heatmaps, outputs, predictor.trained.model(), predictor.preprocessing)
+    objective = predictor.objective
+    failure = None
+    count = 0
     names = iter(images.ids or ())
     lines: list[str] = []
     # A table's rows must all come back, so there an unreadable image is refused.
     results = predictor.outputs(images.paths, top_k, images.ids is None, heatmaps)
     with contextlib.closing(results):
         for count, (sample, output) in enumerate(results, 1):
-            result = {"path": sample.path, **objective.interpret(output, top_k)}
+            result = {"path": sample.path, **objective.postprocess(output, top_k)}
             name = next(names, sample.path)
-            if csv and (wide or "predictions" not in result):
-                rows = list(zip((images.column, name), *objective.as_row(output)))
+            if csv:
+                rows = _ranked(name, result)
+                if wide or not rows:
+                    rows = list(zip((images.column, name), *objective.as_row(output)))
                 lines.append(as_csv(rows if count == 1 else rows[1:]))
-            elif csv:
-                lines.append(_ranked(name, result["predictions"], has_header=count == 1))
             try:
                 if not failure:
                     show(result)
                 if maps:
-                    chosen = objective.top_output(output)
-                    caption = (
-                        result["predictions"][0]["label"]
-                        if "predictions" in result
-                        else predictor.classes[chosen]
-                    )
-                    maps.write(sample, chosen, caption, is_relative=objective.targets == "class")
+                    _write_heatmap(maps, objective, sample, output, result)
             except (OSError, InputError, RunError) as error:
                 if not (csv or isinstance(error, OSError) and maps):
                     raise
@@ -99,20 +100,30 @@ def predict_files(
         log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
 
 
-def _ranked(name: str | None, predictions: Sequence[dict[str, Any]], has_header: bool) -> str:
-    rows: list[Any] = [["path", "rank", "label", "probability"]] if has_header else []
-    for rank, best in enumerate(predictions, 1):
-        rows.append([name, rank, best["label"], f"{best['probability']:.6f}"])
-    return as_csv(rows)
+def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:
+    """Return a header and a row for each ranked prediction, or nothing if the task has none."""
+    rows = [
+        (name, rank, best["label"], f"{best['probability']:.6f}")
+        for rank, best in enumerate(result.get("predictions", ()), 1)
+    ]
+    return [("path", "rank", "label", "probability"), *rows] if rows else []
+
+
+def _write_heatmap(
+    maps: Heatmaps, objective: Objective, sample: Sample, output: Tensor, result: dict[str, Any]
+) -> None:
+    chosen = objective.top_output(output)
+    ranked = result.get("predictions")
+    caption = ranked[0]["label"] if ranked else objective.task.classes[chosen]
+    maps.write(sample, chosen, caption, is_relative=objective.targets == TargetKind.CLASS)
 
 
 def embed_files(predictor: Predictor, typed: Sequence[str], out: Path, overwrite: bool) -> None:
     images = _images(predictor, typed)
     outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
     outputs.check(out, _EMBEDDINGS)
-    found = [
-        (sample.path, row) for sample, row in predictor.features(images.paths, images.ids is None)
-    ]
+    features = predictor.features(images.paths, images.ids is None)
+    found = [(sample.path, row) for sample, row in features]
     if not found:
         raise InputError(f"There is no readable image in {some_of(typed)}.")
     paths, rows = zip(*found)

@@ -1,4 +1,4 @@
-"""What a run says of itself, before and after."""
+"""Words the summary that a run logs as it starts, and the message with which it ends."""
 
 from __future__ import annotations
 
@@ -10,27 +10,34 @@ from typing import Mapping
 import numpy as np
 from yacs.config import CfgNode
 
+from swin.data.target_kind import TargetKind
 from swin.errors import counted, some_of
 from swin.model import SwinTransformer, kernels
+from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.optim.schedule import Schedule
 from swin.resolve.layout import configured_precision
-from swin.resolve.run import Start
+from swin.resolve.run import RunPlan
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_UNEVEN, _FEW_TO_VALIDATE = 5, 50
+_IMBALANCED = 5  # images of the commonest class for each one of the rarest
+_FEW_TO_VALIDATE = 50
 
 
 def aligned(facts: Mapping[str, str]) -> str:
     return "\n".join(f"{name:<14} {value}" for name, value in facts.items())
 
 
-def opening(start: Start, model: SwinTransformer, schedule: Schedule) -> dict[str, str]:
-    setup, data = start.setup, start.data
-    cfg, layout, classes = setup.cfg, setup.layout, data.train.classes
+def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[str, str]:
+    """Return the lines of the run's opening summary, by their titles."""
+    setup = plan.setup
+    data = plan.data
+    cfg = setup.cfg
+    layout = setup.layout
+    classes = data.train.classes
     height, width = model.arch.img_size
     facts = {
         "model": f"{cfg.MODEL.NAME} (Swin V{model.arch.version}, {height} x {width} px)",
@@ -59,7 +66,7 @@ def opening(start: Start, model: SwinTransformer, schedule: Schedule) -> dict[st
         facts["learning rate"] += ", all within the warm-up"
     if cfg.TRAIN.PROBE == "only":
         del facts["global batch"], facts["learning rate"]
-    if cfg.MODEL.TASK != "classification":
+    if cfg.MODEL.TASK != DEFAULT_TASK:
         facts["task"] = cfg.MODEL.TASK
     if not classes:
         del facts["classes"]
@@ -67,23 +74,21 @@ def opening(start: Start, model: SwinTransformer, schedule: Schedule) -> dict[st
         facts["classes"] += f"; {model.arch.sampled_classes:,} in each update"
     if cfg.TRAIN.DISTILL.TEACHER:
         facts["teacher"] = f"{cfg.TRAIN.DISTILL.TEACHER}, with weight {cfg.TRAIN.DISTILL.WEIGHT:g}"
-    if start.request.loss is not None:
-        facts["loss"] = f"{start.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
-    if start.point:
-        facts["resuming"] = f"{start.point.path}, after step {start.point.checkpoint['step']}"
+    if plan.args.loss is not None:
+        facts["loss"] = f"{plan.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
     return {**facts, **data.notes}
 
 
-def warn_of_weak_data(start: Start, chooses: bool) -> None:
-    cfg, train, images = start.setup.cfg, start.data.train, len(start.data.val)
-    if (
-        start.objective.targets == "class"
-        and cfg.TRAIN.BALANCE == "none"
-        and cfg.DATA.DATASET == "imagenet"
-    ):
+def warn_of_weak_data(plan: RunPlan, chooses: bool) -> None:
+    """Warn of imbalanced classes, and of too few validation images if those choose a best."""
+    cfg = plan.setup.cfg
+    train = plan.data.train
+    images = len(plan.data.val)
+    has_classes = plan.objective.targets == TargetKind.CLASS
+    if has_classes and cfg.TRAIN.BALANCE == "none" and cfg.DATA.DATASET == "imagenet":
         counts = np.bincount(train.labels)
         most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
-        if counts[most] >= _UNEVEN * counts[fewest]:
+        if counts[most] >= _IMBALANCED * counts[fewest]:
             log.warning(
                 f"The classes are far from even: {train.classes[most]!r} has {counts[most]:,} "
                 f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
@@ -98,6 +103,8 @@ def warn_of_weak_data(start: Start, chooses: bool) -> None:
 
 @dataclass(frozen=True)
 class Ending:
+    """Knows when a run has nothing left to do, and what to tell its user then."""
+
     cfg: CfgNode
     folder: RunFolder
     objective: Objective
@@ -112,8 +119,9 @@ class Ending:
     def _is_stale(self, progress: Progress) -> bool:
         return 0 < self.cfg.TRAIN.PATIENCE <= progress.evaluations_without_gain(self.period)
 
-    def words(self, progress: Progress, signal: int = 0, trained: bool = True) -> str:
-        at, last = f"step {progress.step:,} of {self.steps:,}", self.folder.last
+    def final_message(self, progress: Progress, signal: int = 0, trained: bool = True) -> str:
+        at = f"step {progress.step:,} of {self.steps:,}"
+        last = self.folder.last
         if signal:
             saved = f" and saved {last}" if progress.step else ""
             return f"Stopped by {Signals(signal).name} at {at}{saved}. The same command resumes."

@@ -1,4 +1,4 @@
-"""`swin train`. Every refusal comes before the first change to the run folder."""
+"""Runs `swin train`. Every refusal comes before the first change to the run folder."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from yacs.config import CfgNode
 
 from swin.builders import models
 from swin.builders.backends import backend_for
-from swin.builders.training import build_schedule, build_trainer, evaluation_epochs, steps_per_epoch
+from swin.builders.training import build_schedule, build_trainer
 from swin.commands import summary
 from swin.commands.probe import fit_head
 from swin.config import dump
@@ -24,9 +24,10 @@ from swin.model import SwinTransformer
 from swin.parallel.ranks import Ranks
 from swin.resolve import resume
 from swin.resolve.layout import build_layout
-from swin.resolve.run import Start, TrainArgs, settle
+from swin.resolve.pretrained import load_pretrained
+from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, resolve_run
 from swin.resolve.setup import choose_precision
-from swin.training.folder import RunFolder
+from swin.training.folder import ResumePoint, RunFolder
 from swin.training.logfile import LogFile
 from swin.training.progress import Progress
 from swin.utils import host
@@ -37,16 +38,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    """What `swin.train` returns: the paths and the metrics of a run."""
+
     folder: Path
     best: Path  # exists once there has been an evaluation
     last: Path
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
 
 
-def train(cfg: CfgNode, request: TrainArgs) -> Run:
-    """Raises `Stopped` after a signal."""
+def train(cfg: CfgNode, args: TrainArgs) -> Run:
+    """Train or resume the run. After a signal, save and raise `Stopped`."""
     ranks = Ranks.from_environment()
-    device = _open_device(cfg, ranks, request.pipeline)
+    device = _open_device(cfg, ranks, args.pipeline)
     folder = RunFolder(
         Path(cfg.OUTPUT).expanduser() / cfg.MODEL.NAME / cfg.TAG, cfg.TRAIN.KEEP_CHECKPOINTS
     )
@@ -55,14 +58,7 @@ def train(cfg: CfgNode, request: TrainArgs) -> Run:
         log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
         stack.enter_context(ranks.joined(device.collectives))
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
-        start = settle(
-            cfg,
-            device,
-            ranks,
-            request,
-            ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder)),
-        )
-        signal = _train(start, folder, log_file)
+        signal = _train(cfg, device, ranks, args, folder, log_file)
         metrics = ranks.broadcast(folder.read_metrics)
     host.release_freed_memory()
     if signal:
@@ -71,71 +67,89 @@ def train(cfg: CfgNode, request: TrainArgs) -> Run:
 
 
 def _open_device(cfg: CfgNode, ranks: Ranks, pipeline: bool) -> Device:
-    """With the checks that need not wait for the data. Weights may yet decide the architecture."""
-    is_settled = not cfg.MODEL.PRETRAINED
-    if is_settled and cfg.MODEL.DEVICE != "auto":
+    """Open the device, first making the checks that need not wait for the data."""
+    knows_shape = not cfg.MODEL.PRETRAINED  # or the weights may yet decide the architecture
+    if knows_shape and cfg.MODEL.DEVICE != "auto":
         build_layout(cfg, cfg.MODEL.DEVICE, ranks.world_size, pipeline)
     device = open_device(cfg.MODEL.DEVICE, ranks)
-    if is_settled:
+    if knows_shape:
         build_layout(cfg, device.name, ranks.world_size, pipeline)
     choose_precision(cfg, device)
     return device
 
 
-def _train(start: Start, folder: RunFolder, log_file: LogFile | None) -> int:
-    """Returns the number of the signal that stopped it, or 0."""
-    setup, data, request, cfg = start.setup, start.data, start.request, start.setup.cfg
-    per_epoch = steps_per_epoch(data.train, setup.layout)
-    schedule = build_schedule(cfg, setup.layout, per_epoch)
-    ending = summary.Ending(
-        cfg, folder, start.objective, schedule.steps, per_epoch * evaluation_epochs(cfg, data)
-    )
-    if start.point and not start.point.damaged:
-        progress = Progress.of(start.point.checkpoint)
-        if ending.leaves_nothing_to_do(progress, request.max_steps):
-            if not setup.ranks.broadcast(lambda: folder.read_best() is not None):
+def _train(
+    cfg: CfgNode,
+    device: Device,
+    ranks: Ranks,
+    args: TrainArgs,
+    folder: RunFolder,
+    log_file: LogFile | None,
+) -> int:
+    """Resolve the run and train it. Return the number of any signal that stopped it, or 0."""
+    point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
+    plan, pretrained = resolve_run(cfg, device, ranks, args, point)
+    setup = plan.setup
+    cfg = setup.cfg
+    train_split = plan.data.train
+    check_one_batch(train_split, setup.layout)
+    schedule = build_schedule(cfg, setup.layout, plan.steps_per_epoch)
+    period = plan.steps_per_epoch * plan.epochs_per_evaluation
+    ending = summary.Ending(cfg, folder, plan.objective, schedule.steps, period)
+    if point and not point.damaged:
+        progress = Progress.of(point.checkpoint)
+        if ending.leaves_nothing_to_do(progress, args.max_steps):
+            if not ranks.broadcast(lambda: folder.read_best() is not None):
                 progress.take_best(Progress())
-            log.info(ending.words(progress, trained=False))
+            log.info(ending.final_message(progress, trained=False))
             return 0
 
     torch.manual_seed(cfg.SEED)
-    model = models.build_model(cfg, setup.device.name)
-    facts = summary.opening(start, model, schedule)
-    if start.pretrained:
-        facts["pretrained"] = models.load_pretrained(model, data.train.classes, start.pretrained)
-    if start.point:
-        resume.check_complete(start.point, model)
-    progress = setup.ranks.broadcast(lambda: _claim_folder(start, folder, model))
+    model = models.build_model(cfg, device.name)
+    facts = summary.opening(plan, model, schedule)
+    if pretrained:
+        facts["pretrained"] = load_pretrained(model, train_split.classes, pretrained)
+    if point:
+        resume.check_complete(point, model)
+        facts["resuming"] = f"{point.path}, after step {point.checkpoint['step']}"
+    progress = ranks.broadcast(lambda: _claim_folder(plan, point, folder, model))
     if log_file:
         log_file.open(folder.log)
     log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
-    summary.warn_of_weak_data(start, ending.steps > ending.period)
+    summary.warn_of_weak_data(plan, schedule.steps > period)
 
-    if cfg.TRAIN.PROBE != "none" and not start.point:
-        fit_head(setup, model, data.train, request.loss)
+    if cfg.TRAIN.PROBE != "none" and not point:
+        fit_head(setup, model, train_split, args.loss)
         if cfg.TRAIN.PROBE == "only":
             progress.step = schedule.steps  # the fit stands for them all
-    with contextlib.closing(backend_for(setup, model, start.objective)) as backend:
-        if start.point:
-            backend.load(resume.state_to_load(start.point, start.metadata))
-        start.point = start.pretrained = None
-        host.release_freed_memory()  # of those
-        where = schedule, folder, progress, start.metadata
+    with contextlib.closing(backend_for(setup, model, plan.objective)) as backend:
+        if point:
+            backend.load(resume.state_to_load(point, plan.metadata))
+        point = pretrained = None  # each may hold gigabytes
+        host.release_freed_memory()
         signal = build_trainer(
             setup,
-            data,
+            train_split,
+            plan.data.val,
             backend,
-            *where,
-            max_steps=request.max_steps,
-            profile=request.profile,
-            callbacks=request.callbacks,
+            schedule,
+            folder,
+            progress,
+            plan.metadata,
+            eval_epochs=plan.epochs_per_evaluation,
+            max_steps=args.max_steps,
+            profile=args.profile,
+            callbacks=args.callbacks,
         ).run()
-    log.info(ending.words(progress, signal))
+    log.info(ending.final_message(progress, signal))
     return signal
 
 
-def _claim_folder(start: Start, folder: RunFolder, model: SwinTransformer) -> Progress:
-    cfg, point = start.setup.cfg, start.point
+def _claim_folder(
+    plan: RunPlan, point: ResumePoint | None, folder: RunFolder, model: SwinTransformer
+) -> Progress:
+    """Ready the run folder for this run, and return where the run stands."""
+    cfg = plan.setup.cfg
     folder.tidy(point.damaged if point else ())
     folder.check_space(_checkpoint_bytes(cfg, model))
     if point and cfg.MODEL.RESUME:
@@ -143,9 +157,9 @@ def _claim_folder(start: Start, folder: RunFolder, model: SwinTransformer) -> Pr
     elif point and not folder.last.exists():
         checkpoint.write(point.checkpoint, folder.last)
     folder.write_config(
-        dump(start.metadata["config"]), dump(point.checkpoint["config"]) if point else None
+        dump(plan.metadata["config"]), dump(point.checkpoint["config"]) if point else None
     )
-    return resume.progress_with_best(point, folder, start.metadata) if point else Progress()
+    return resume.progress_with_best(point, folder, plan.metadata) if point else Progress()
 
 
 def _checkpoint_bytes(cfg: CfgNode, model: SwinTransformer) -> int:

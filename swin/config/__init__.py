@@ -1,4 +1,4 @@
-"""Configs: defaults, loading and validation. A loaded config is frozen."""
+"""Loads and validates configs. A loaded config is frozen."""
 
 from swin.config.load import (
     Source,

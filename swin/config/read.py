@@ -1,17 +1,26 @@
-"""The torch-free values that a config describes: the architecture and the drop schedule."""
+"""Reads the architecture and the drop schedule out of a config."""
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 from yacs.config import CfgNode
 
+from swin.architecture.blocks import BLOCKS, BlockSpec, BlockSpecV2
 from swin.architecture.drop import DropSchedule
 from swin.architecture.shape import Architecture, Size
+from swin.objectives import DEFAULT_TASK, objective_class
+
+
+def value_of(cfg: CfgNode, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), cfg)
 
 
 def shape_section(cfg: CfgNode) -> str:
-    return f"MODEL.{cfg.MODEL.TYPE.upper()}"
+    """Return the section whose keys size the model."""
+    return "MODEL.SWINV2" if BLOCKS[cfg.MODEL.TYPE].version == 2 else "MODEL.SWIN"
 
 
 def image_size(cfg: CfgNode) -> Size:
@@ -19,20 +28,28 @@ def image_size(cfg: CfgNode) -> Size:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def architecture(cfg: CfgNode) -> Architecture:
+def backbone(cfg: CfgNode) -> Architecture:
+    """Return the architecture with a linear head, whatever the task."""
+    block = BLOCKS[cfg.MODEL.TYPE]
     shape: dict[str, Any] = {
         key.lower(): tuple(value) if isinstance(value, list) else value
-        for key, value in cfg.MODEL[cfg.MODEL.TYPE.upper()].items()
+        for key, value in value_of(cfg, shape_section(cfg)).items()
     }
-    version = 2 if cfg.MODEL.TYPE == "swinv2" else 1
     return Architecture(
-        version,
+        block.version,
         image_size(cfg),
         num_classes=cfg.MODEL.NUM_CLASSES,
         sampled_classes=min(cfg.MODEL.HEAD.SAMPLED_CLASSES, cfg.MODEL.NUM_CLASSES),
-        reconstructs=cfg.MODEL.TASK == "simmim",
+        custom_block=None if block in (BlockSpec, BlockSpecV2) else block,
         **shape,
     )
+
+
+def architecture(cfg: CfgNode) -> Architecture:
+    """Return the architecture with the task's head. The default task needs no torch for this."""
+    if cfg.MODEL.TASK == DEFAULT_TASK:
+        return backbone(cfg)
+    return replace(backbone(cfg), head=objective_class(cfg.MODEL.TASK).head)
 
 
 def drop_schedule(cfg: CfgNode) -> DropSchedule:

@@ -1,25 +1,21 @@
-"""Rules that span several keys. Those that depend on the device are in `swin.resolve.layout`."""
+"""Checks the rules that span several keys. Those that depend on the device are in `swin.resolve.layout`."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Iterator, Mapping, Tuple
+from typing import Iterator, Mapping, Tuple
 
 from yacs.config import CfgNode
 
 from swin.architecture.drop import select_blocks
 from swin.config.defaults import KEYS
-from swin.config.read import architecture, shape_section
+from swin.config.read import backbone, shape_section, value_of
+from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
 
 # The key at fault, the rest of the sentence, and the other keys that the rule read.
 Conflict = Tuple[str, str, Tuple[str, ...]]
 
-_ONLY_FOR = {
-    "MODEL.HEAD.SAMPLED_CLASSES": ("classification",),
-    "TRAIN.DISTILL.TEACHER": ("classification",),
-    "TRAIN.BALANCE": ("classification", "multilabel"),
-    "TRAIN.PROBE": ("classification", "multilabel", "regression"),
-}
+# Features that a task must list in its objective's `works_with`
+_FEATURES = ("MODEL.HEAD.SAMPLED_CLASSES", "TRAIN.DISTILL.TEACHER", "TRAIN.BALANCE", "TRAIN.PROBE")
 
 
 def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
@@ -33,7 +29,7 @@ def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
 
 
 def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    arch = architecture(cfg)
+    arch = backbone(cfg)
     stages = len(arch.depths)
     if not 1 <= stages <= 8:
         yield f"{section}.DEPTHS", f"has {stages} stages; it must have 1 to 8."
@@ -43,13 +39,8 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         yield f"{section}.NUM_HEADS", f"is {list(arch.num_heads)}, {per_stage}"
     for index, stage in enumerate(arch.stages):
         if stage.dim % stage.heads:
-            yield (
-                f"{section}.NUM_HEADS",
-                (
-                    f"gives stage {index} {stage.heads} heads; "
-                    f"they must divide its width, {stage.dim}."
-                ),
-            )
+            found = f"gives stage {index} {stage.heads} heads"
+            yield f"{section}.NUM_HEADS", f"{found}; they must divide its width, {stage.dim}."
             break
     if arch.hidden_dim(arch.embed_dim) < 1:
         yield f"{section}.MLP_RATIO", f"is {arch.mlp_ratio}, which leaves the MLP no width."
@@ -64,13 +55,10 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         select_blocks(cfg.MODEL.DROP.LAYERS, arch.depth)
     except ValueError as expected:
         yield "MODEL.DROP.LAYERS", f"is {cfg.MODEL.DROP.LAYERS!r}; it must be {expected}."
-    for name in ("MEAN", "STD"):
-        values = cfg.DATA[name]
-        if len(values) not in (1, arch.in_chans) and values != KEYS[f"DATA.{name}"].default:
-            yield (
-                f"DATA.{name}",
-                (f"has {len(values)} values; give one, or one per channel ({arch.in_chans})."),
-            )
+    for key in ("DATA.MEAN", "DATA.STD"):
+        values = value_of(cfg, key)
+        if len(values) not in (1, arch.in_chans) and values != KEYS[key].default:
+            yield key, f"has {len(values)} values; give one, or one per channel ({arch.in_chans})."
 
     # The other version's keys may come from a BASE file, but a later source means them to count.
     other = "SWIN" if arch.version == 2 else "SWINV2"
@@ -83,40 +71,28 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
 
 
 def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
-    task, train, values = cfg.MODEL.TASK, cfg.TRAIN, _chosen(cfg)
-    for key, tasks in _ONLY_FOR.items():
-        if values[key] != KEYS[key].default and task not in tasks:
-            yield (
-                key,
-                f"is {values[key]!r}, but MODEL.TASK is {task}; it is for {' and '.join(tasks)}.",
-            )
-    if cfg.MODEL.HEAD.SAMPLED_CLASSES:
+    task = cfg.MODEL.TASK
+    if task not in OBJECTIVES:
+        yield "MODEL.TASK", f"is {task!r}; it must be one of {', '.join(OBJECTIVES)}."
+        return
+    in_use = [key for key in _FEATURES if value_of(cfg, key) != KEYS[key].default]
+    for key in in_use:
+        if task != DEFAULT_TASK and key not in objective_class(task).works_with:
+            tasks = " and ".join(t for t in OBJECTIVES if key in objective_class(t).works_with)
+            yield key, f"is {value_of(cfg, key)!r}, but MODEL.TASK is {task}; it is for {tasks}."
+    sampled = "MODEL.HEAD.SAMPLED_CLASSES"
+    if sampled in in_use:
         for key in ("TRAIN.PROBE", "TRAIN.DISTILL.TEACHER"):
-            if values[key] != KEYS[key].default:
-                yield (
-                    key,
-                    f"cannot go with MODEL.HEAD.SAMPLED_CLASSES; make it {KEYS[key].default!r}.",
-                )
-        if train.OPTIMIZER.NAME not in ("adamw", "sgd"):
-            yield (
-                "TRAIN.OPTIMIZER.NAME",
-                f"is {train.OPTIMIZER.NAME}; MODEL.HEAD.SAMPLED_CLASSES needs adamw or sgd.",
-            )
-    if train.PROBE == "only" and train.DISTILL.TEACHER:
-        yield (
-            "TRAIN.DISTILL.TEACHER",
-            "has no effect, as TRAIN.PROBE only makes no updates; keep one.",
-        )
-    patch = architecture(cfg).patch_size
-    if task == "simmim" and cfg.DATA.MASK_PATCH_SIZE % patch:
-        yield (
-            "DATA.MASK_PATCH_SIZE",
-            f"is {cfg.DATA.MASK_PATCH_SIZE}; it must be a multiple of a patch, {patch}.",
-        )
-
-
-def _chosen(cfg: CfgNode) -> dict[str, Any]:
-    return {key: functools.reduce(getattr, key.split("."), cfg) for key in _ONLY_FOR}
+            if key in in_use:
+                yield key, f"cannot go with {sampled}; make it {KEYS[key].default!r}."
+        if (optimizer := cfg.TRAIN.OPTIMIZER.NAME) not in ("adamw", "sgd"):
+            yield "TRAIN.OPTIMIZER.NAME", f"is {optimizer}; {sampled} needs adamw or sgd."
+    if cfg.TRAIN.PROBE == "only" and cfg.TRAIN.DISTILL.TEACHER:
+        problem = "has no effect, as TRAIN.PROBE only makes no updates; keep one."
+        yield "TRAIN.DISTILL.TEACHER", problem
+    cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
+    if task == "simmim" and cell % patch:
+        yield "DATA.MASK_PATCH_SIZE", f"is {cell}; it must be a multiple of a patch, {patch}."
 
 
 def _training(cfg: CfgNode) -> Iterator[Conflict]:
@@ -130,7 +106,8 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
         problem = "is int16, which needs MODEL.KERNELS auto and TRAIN.COMPILE False."
         yield "PRECISION", problem, ("MODEL.KERNELS", "TRAIN.COMPILE")
 
-    split, devices = cfg.IPU.LAYERS_PER_IPU, cfg.IPU.IPUS
+    split = cfg.IPU.LAYERS_PER_IPU
+    devices = cfg.IPU.IPUS
     if split == "auto" and not devices:
         yield "IPU.IPUS", "must give the number of devices when LAYERS_PER_IPU is auto.", ()
     if split != "auto" and devices not in (0, len(split) or 1):

@@ -1,4 +1,4 @@
-"""Counts each image once, however many ranks share the work."""
+"""Scores a model on a split, counting each image once however many ranks share the work."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 
 import torch
-from torch import Tensor
 
 from swin.architecture.shape import ceil_div
 from swin.backends.base import Backend
 from swin.data.batch import Batch, Loaded, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.errors import InputError
-from swin.objectives.base import Metric, Records
+from swin.objectives.base import Metric, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
 Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
@@ -22,15 +21,17 @@ Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of one evaluation."""
+
     images: int
     skipped: int
     values: dict[str, float]
     metrics: Mapping[str, Metric]
     records: Records  # on the main rank: the objective's, and each image's `index` in the split
-    pictures: Tensor | None = None
+    pictures: Pictures | None = None
 
     def shown(self) -> dict[str, str]:
-        """Each value as text, under its title."""
+        """Return each value as text, under its metric's title."""
         present = ((name, metric) for name, metric in self.metrics.items() if name in self.values)
         return {metric.title: metric.form.format(self.values[name]) for name, metric in present}
 
@@ -50,11 +51,14 @@ def evaluate(
     fetch: Fetch = lambda batches: (next(batches, None), False),
     calibrates: bool = False,
 ) -> Scores | None:
-    """None if it was stopped. `fetch` is called equally often on every rank."""
-    size, objective, ranks = backend.eval_batch_size, backend.objective, backend.ranks
+    """Return the scores, or None if `fetch` asked to stop. Every rank calls it equally often."""
+    size = backend.eval_batch_size
+    objective = backend.objective
+    ranks = backend.ranks
     parts: list[Records] = []
     problems: Problems = {}
-    start, pictures = loader.indices.start, None
+    start = loader.indices.start
+    pictures = None
     with backend.predicting() as infer, contextlib.closing(loader.batches(size)) as batches:
         for _ in range(ceil_div(ceil_div(len(loader.split), backend.dp_size), size)):
             loaded, is_stopped = fetch(batches)
@@ -63,7 +67,8 @@ def evaluate(
             if loaded is None:
                 continue
             inputs = loaded.batch[: 2 if objective.needs_targets else 1]
-            outputs, real = infer(*inputs), loaded.batch.weights > 0
+            outputs = infer(*inputs)
+            real = loaded.batch.weights > 0
             if real.any():
                 batch = Batch(*(field[real] for field in loaded.batch))
                 indices = torch.arange(start, start + len(real))[real]
@@ -92,4 +97,4 @@ def evaluate(
 
 def _joined(parts: list[Records]) -> Records:
     parts = [part for part in parts if part]
-    return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}

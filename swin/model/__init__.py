@@ -1,6 +1,19 @@
-"""Swin V1 and V2 from one definition, and the two ways to drop a branch."""
+"""The Swin Transformer V1 and V2, the bases for a new block or head, and stochastic depth."""
 
+from swin.architecture.blocks import BLOCKS
+from swin.architecture.heads import HeadInput
+from swin.model.blocks import Block
 from swin.model.drop import LayerDropout, NpuDropPath
+from swin.model.heads import Head
 from swin.model.transformer import SwinTransformer, Unit
 
-__all__ = ["LayerDropout", "NpuDropPath", "SwinTransformer", "Unit"]
+__all__ = [
+    "BLOCKS",
+    "Block",
+    "Head",
+    "HeadInput",
+    "LayerDropout",
+    "NpuDropPath",
+    "SwinTransformer",
+    "Unit",
+]

@@ -1,4 +1,4 @@
-"""Attention within shifted windows: V1's dot products and V2's cosines."""
+"""Attention within shifted windows: the base class, and V1's scaled dot products."""
 
 from __future__ import annotations
 
@@ -8,25 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.shape import Architecture
+from swin.architecture.geometry import Geometry
 from swin.model import kernels
-from swin.model.kernels.cpu.branches import Options, Weights
-from swin.model.kernels.cpu.constants import once
-from swin.model.kernels.fusing import is_idle, is_untouched
 from swin.model.kernels.layers import Linear
 from swin.model.kernels.second_order import TwiceDifferentiable
-from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
-from swin.utils import compat
+from swin.model.windows import Windows, relative_position_index
 
 
 class WindowAttention(kernels.Layer):
-    """[batch, height, width, channels] -> the same. A subclass supplies qkv and the bias table."""
+    """Attends within the windows of a map of [batch, height, width, channels].
+
+    A subclass supplies the queries, keys and values, and the table of position biases.
+    """
 
     relative_position_index: Tensor
     qkv: nn.Linear
     scale: float
 
-    def __init__(self, arch: Architecture, stage: int, shifted: bool, dropout: float) -> None:
+    def __init__(self, arch: Geometry, stage: int, shifted: bool, dropout: float) -> None:
         super().__init__()
         geometry = arch.stages[stage]
         self.heads = geometry.heads
@@ -37,19 +36,19 @@ class WindowAttention(kernels.Layer):
         self.proj = Linear(geometry.dim, geometry.dim)
         self.proj_drop = nn.Dropout(dropout)
 
-    def _add_parameters(self, arch: Architecture, stage: int) -> None:
+    def _add_parameters(self, arch: Geometry, stage: int) -> None:
         raise NotImplementedError
 
     def project(self, x: Tensor, padded: bool) -> Tensor:
-        """[..., channels] -> [..., 3 * channels]: queries, keys and values."""
+        """Return the queries, keys and values of [..., channels] as [..., 3 * channels]."""
         raise NotImplementedError
 
     def bias_table(self) -> Tensor:
-        """[offsets, heads]"""
+        """Return the bias of each relative position, as [offsets, heads]."""
         raise NotImplementedError
 
     def position_bias(self) -> Tensor:
-        """[heads, N, N]"""
+        """Return the bias of each pair among a window's N tokens, as [heads, N, N]."""
         # Ids repeat. The backward of `embedding` sums each id's gradients in a fixed order;
         # that of `table[index]` adds them in whatever order the threads arrive.
         return F.embedding(self.relative_position_index, self.bias_table()).permute(2, 0, 1)
@@ -60,7 +59,8 @@ class WindowAttention(kernels.Layer):
         padded = windows.padded != windows.size
         if padded:
             x = F.pad(x, (0, 0, 0, windows.padded[1] - width, 0, windows.padded[0] - height))
-        bias, chosen = self.position_bias(), kernels.choose(self.kernels, x)
+        bias = self.position_bias()
+        chosen = kernels.choose(self.kernels, x)
 
         if chosen in kernels.READING_THE_MAP:
             x = kernels.attention(chosen, self.project(x, padded), bias, windows, self.scale)
@@ -75,12 +75,12 @@ class WindowAttention(kernels.Layer):
         return self.proj_drop(self.proj(x))
 
     def _attend(self, x: Tensor, bias: Tensor, windows: Windows, fused: bool = False) -> Tensor:
-        """x: [batch * windows, N, channels]"""
-        (tokens, channels), mask = x.shape[1:], windows.mask
+        """Attend within x, which is [batch * windows, N, channels]."""
+        tokens, channels = x.shape[1:]
+        mask = windows.mask
         head_dim = channels // self.heads
-        qkv = self.project(x, windows.padded != windows.size).reshape(
-            -1, tokens, 3, self.heads, head_dim
-        )
+        qkv = self.project(x, windows.padded != windows.size)
+        qkv = qkv.reshape(-1, tokens, 3, self.heads, head_dim)
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)
         bias = bias[None] if mask is None else bias + mask[:, None]  # [windows or 1, heads, N, N]
 
@@ -106,7 +106,11 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
 
 class DotProductAttention(WindowAttention):
-    def _add_parameters(self, arch: Architecture, stage: int) -> None:
+    """Scores by scaled dot products, with a learned table of position biases."""
+
+    fuses_as = "attention"
+
+    def _add_parameters(self, arch: Geometry, stage: int) -> None:
         geometry = arch.stages[stage]
         offsets = (2 * geometry.window[0] - 1) * (2 * geometry.window[1] - 1)
         self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
@@ -118,55 +122,3 @@ class DotProductAttention(WindowAttention):
 
     def bias_table(self) -> Tensor:
         return self.relative_position_bias_table
-
-    def for_kernel(self, x: Tensor) -> tuple[Weights, Options] | None:
-        qkv, proj, windows = self.qkv, self.proj, self.windows.for_map(x)
-        untouched = is_untouched(qkv, Linear) and is_untouched(proj, Linear)
-        if not (untouched and is_idle(self.proj_drop) and windows.padded == windows.size):
-            return None
-        # Laid out as the kernel reads it, which then needs no copy.
-        bias = once(
-            self.bias_table(), windows.tokens.shape, lambda: self.position_bias().mT.contiguous().mT
-        )
-        weights = Weights(qkv.weight, qkv.bias, proj.weight, proj.bias, position_bias=bias)
-        return weights, Options(windows=windows, attention_scale=self.scale)
-
-
-class CosineAttention(WindowAttention):
-    relative_coords_table: Tensor
-
-    def _add_parameters(self, arch: Architecture, stage: int) -> None:
-        geometry = arch.stages[stage]
-        self.scale = 1.0
-        self.logit_scale = nn.Parameter(torch.full((self.heads, 1, 1), math.log(10)))
-        self.q_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
-        self.v_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
-        self.cpb_mlp = nn.Sequential(
-            nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
-        )
-        self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
-        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
-        self.register_buffer("relative_coords_table", offsets, persistent=False)
-
-    def project(self, x: Tensor, padded: bool) -> Tensor:
-        q, k, v = self.qkv(x).chunk(3, -1)
-        if self.q_bias is not None and self.v_bias is not None:
-            q, v = q + self.q_bias.to(q.dtype), v + self.v_bias.to(v.dtype)
-        # PopTorch cannot clamp a parameter from above only. At the lower bound, exp is 0 already.
-        temperature = self.logit_scale.clamp(-1e4, math.log(100)).exp().reshape(self.heads, 1)
-        q, k = self._unit_heads(q, padded) * temperature, self._unit_heads(k, padded)
-        return torch.cat([q.flatten(-2).to(v.dtype), k.flatten(-2).to(v.dtype), v], -1)
-
-    def _unit_heads(self, x: Tensor, padded: bool) -> Tensor:
-        eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
-        x = x.reshape(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
-        if not padded:
-            return F.normalize(x, dim=-1, eps=eps)
-        # A padded token's key is all zeros, where a norm has no derivative.
-        empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
-        return F.normalize(x + empty, dim=-1, eps=eps) * (1 - empty)
-
-    def bias_table(self) -> Tensor:
-        # Near 16, bfloat16 has steps of 1/16, which would move a probability by 6%.
-        with compat.without_autocast(self.relative_coords_table.device.type):
-            return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))

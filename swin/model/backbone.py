@@ -11,7 +11,7 @@ from swin.model.transformer import SwinTransformer
 
 
 class Backbone(nn.Module):
-    """Images of any size -> a list of [batch, channels, height, width], as timm's `features_only`.
+    """Gives a list of [batch, channels, height, width] maps, like timm's `features_only`.
 
     It keeps only the parts of the model that those maps need, so every parameter gets a gradient.
     """
@@ -20,7 +20,8 @@ class Backbone(nn.Module):
         from timm.models import FeatureInfo
 
         super().__init__()
-        arch, stages = model.arch, range(len(model.arch.depths))
+        arch = model.arch
+        stages = range(len(arch.depths))
         try:
             self.out_indices = tuple(
                 stages[n] for n in (stages if out_indices is None else out_indices)

@@ -10,18 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.architecture.drop import DropSchedule
+from swin.architecture.heads import HeadInput
 from swin.architecture.shape import Architecture
+from swin.model.blocks import Block
 from swin.model.drop import Drop, LayerDropout, ambient_generator
+from swin.model.heads import Head
 from swin.model.kernels import SETTINGS, Layer
 from swin.model.kernels.layers import LayerNorm
-from swin.model.layers import Block, PatchEmbed, PixelDecoder, Stage, call
+from swin.model.layers import PatchEmbed, Stage, call
 from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
 
 
 class Unit(NamedTuple):
-    """A piece of the model: `run(x, keep) -> x`, where `keep` is the whole model's drop mask."""
+    """A piece of the model, called as `run(x, keep)` with the whole model's drop mask."""
 
     name: str
     run: Step
@@ -34,7 +37,13 @@ def run_units(units: Sequence[Unit], x: Any, keep: Tensor | None) -> Tensor:
 
 
 class SwinTransformer(nn.Module):
-    # `swin.load_model` gives these.
+    """A Swin Transformer, V1 or V2, for images of [batch, channels, height, width].
+
+    `arch` gives its shape, and `drop` and `drop_class` its stochastic depth. `checkpointing`
+    recomputes each half of a block in backward, and `kernels` is a value of MODEL.KERNELS.
+    """
+
+    # `swin.load_model` sets these.
     classes: list[str]
     transform: Callable[[Any], Tensor]
 
@@ -64,13 +73,14 @@ class SwinTransformer(nn.Module):
             drops = [drop_class(next(rates), rescale=self.drop.rescale) for _ in range(depth)]
             self.layers.append(Stage(arch, stage, drops, dropout))
         self.norm = LayerNorm(last.dim)
-        self.head: Any
+        self.head: Any = (
+            arch.head(arch)
+            if issubclass(arch.head, Head)
+            else nn.Linear(last.dim, arch.num_classes)
+        )
         self.mask_token = None
-        if arch.reconstructs:
-            self.head = PixelDecoder(last.dim, arch.in_chans, arch.stride(len(arch.depths) - 1))
+        if arch.head.needs_mask_token:
             self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, first.dim))
-        else:
-            self.head = nn.Linear(last.dim, arch.num_classes)
 
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -78,10 +88,12 @@ class SwinTransformer(nn.Module):
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
             elif isinstance(module, Block):
-                module.checkpointing, module.drops_whole = checkpointing, self.drop.whole_blocks
+                module.checkpointing = checkpointing
+                module.drops_whole = self.drop.whole_blocks
         self.use_kernels(kernels)
 
     def use_kernels(self, setting: str) -> None:
+        """Make every layer follow that value of MODEL.KERNELS."""
         if setting not in SETTINGS:
             raise ValueError(f"kernels is {setting!r}; use one of {', '.join(SETTINGS)}.")
         self.kernels = setting
@@ -92,14 +104,17 @@ class SwinTransformer(nn.Module):
     def forward(
         self, images: Tensor, keep: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """[batch, channels, height, width] -> logits. `keep` is as `DropSchedule.draw` makes it.
+        """Return the head's output, which is the logits unless the task has its own head.
 
-        A SimMIM model gives pixels. Its `mask` is [batch, rows, columns], 1 for a hidden patch.
+        `keep` comes from `DropSchedule.draw_mask`. For a model with a mask token, `mask` is
+        [batch, rows, columns], with 1 for each hidden patch.
         """
+        if self.arch.head.takes is HeadInput.PYRAMID:
+            return self.head(self._pyramid(images, keep))
         return self.head(self._norm(self._last_map(images, keep, mask)))
 
     def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """[batch, width]: what a linear head sees."""
+        """Return each image's embedding, as [batch, width]."""
         return self.norm(self._last_map(images, keep)).mean((1, 2))
 
     def _last_map(self, images: Tensor, keep: Tensor | None, mask: Tensor | None = None) -> Tensor:
@@ -109,19 +124,36 @@ class SwinTransformer(nn.Module):
         return x
 
     def forward_features(self, images: Tensor, keep: Tensor | None = None) -> list[Tensor]:
-        """Each stage's map as [batch, channels, height, width], before it is merged or normed."""
-        x, maps = self._stem(images), []
+        """Return each stage's unmerged, unnormalized map as [batch, channels, height, width]."""
+        x = self._stem(images)
+        maps = []
         for stage, own in zip(self.layers, self._stage_masks(images, keep)):
             x, unmerged = stage(x, keep=own, return_map=True)
             maps.append(unmerged.permute(0, 3, 1, 2))
         return maps
 
+    def _pyramid(self, images: Tensor, keep: Tensor | None) -> Any:
+        maps = [x.permute(0, 2, 3, 1) for x in self.forward_features(images, keep)]
+        return [*maps[:-1], self.norm(maps[-1])]
+
+    def take_auxiliary_loss(self, total: Tensor) -> Tensor:
+        """Add the losses that blocks have stored to `total`, which is [batch], and clear them."""
+        for block in self.modules():
+            if isinstance(block, Block) and block.auxiliary_loss is not None:
+                total = total + block.auxiliary_loss
+                block.auxiliary_loss = None
+        return total
+
     def units(self) -> list[Unit]:
-        """The smallest pieces, as `arch.units` lists them."""
+        """Return the model's smallest pieces, as `arch.units` lists them."""
+        if self.arch.head.takes is HeadInput.PYRAMID:  # several maps cross every other boundary
+            return [Unit("norm", self._pyramid), self._unit("head")]
         return [self._unit(name) for name in self.arch.unit_names]
 
     def section(self, units: range) -> list[Unit]:
-        """The fewest pieces that run those units. Only a stage or block that is cut comes apart."""
+        """Return the fewest pieces that run those units, keeping uncut stages and blocks whole."""
+        if self.arch.head.takes is HeadInput.PYRAMID:
+            return self.units()[:1]
         names = self.arch.unit_names
         outside = names[: units.start] + names[units.stop :]
 
@@ -175,9 +207,10 @@ class SwinTransformer(nn.Module):
         return self.pos_drop(x)
 
     def _norm(self, x: Tensor) -> Tensor:
-        return self.norm(x) if self.arch.reconstructs else self.norm(x).mean((1, 2))
+        x = self.norm(x)
+        return x.mean((1, 2)) if self.arch.head.takes is HeadInput.POOLED else x
 
 
 def resize_map(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Bicubic, on [batch, height, width, channels], as Microsoft resizes position tables."""
+    """Resize [batch, height, width, channels] bicubically, as Microsoft does position tables."""
     return F.interpolate(x.permute(0, 3, 1, 2), tuple(size), mode="bicubic").permute(0, 2, 3, 1)

@@ -1,24 +1,36 @@
-"""The seam between a task and everything that runs it."""
+"""The base class of a task, through which the engine trains, scores and reports it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin import deprecated
+from swin.architecture.heads import HeadSpec
+from swin.architecture.shape import Architecture
 from swin.data.batch import Batch, Position
+from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.data.transforms.mixing import Mixing
 from swin.errors import InputError
+from swin.objectives.hooks import UpdateHook
+from swin.optim.optimizers import OptimizerRecipe
 from swin.utils import compat
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks simply join
 
+TEMPLATES = Path(__file__).parent / "templates"
+
 
 class Metric(NamedTuple):
+    """Says how a score is shown and compared."""
+
     title: str
     higher_is_better: bool = True
     form: str = "{:.2f}%"
@@ -27,17 +39,27 @@ class Metric(NamedTuple):
 LOSS = Metric("loss", higher_is_better=False, form="{:.4f}")
 
 
-class Masking(NamedTuple):
-    size: tuple[int, int] = (224, 224)  # of the image
-    patch: int = 4
-    cell: int = 32
-    ratio: float = 0.6
-    norm_box: int = 0  # side of the surroundings in which a target is normalised; 0: it is not
+class Pictures(NamedTuple):
+    """Views of some evaluated images, for TensorBoard and the report."""
+
+    name: str
+    images: Tensor  # uint8 [images * views, channels, height, width]
+    captions: Sequence[str]  # one for each view
+
+
+class ReportSection(NamedTuple):
+    """A task's part of `eval --report`."""
+
+    # Jinja source, or its file. Beside `values`, it may use `split`, `pictures`, `picture(tensor)`,
+    # and `thumbnail(index)` and `labelled(index)` for an image of the split.
+    template: str | Path
+    values: Mapping[str, Any]
+    rows: Iterable[Iterable[Any]]  # of predictions.csv, the header first
 
 
 @dataclass(frozen=True)
 class Task:
-    """What an objective is built from."""
+    """The settings from which an objective is built."""
 
     classes: Sequence[str]  # the names of the head's outputs
     mixing: Mixing = Mixing()
@@ -46,103 +68,137 @@ class Task:
     balances_loss: bool = False
     mean: Sequence[float] = (0.0,)  # of the model's input
     std: Sequence[float] = (1.0,)
-    masking: Masking = Masking()
+    arch: Architecture = Architecture()
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the objective's `config_keys`
 
 
 class Objective(nn.Module):
-    """`forward` and `infer` may be compiled for an IPU: fixed shapes, and no `.item()`."""
+    """A task: its head, targets, loss, metrics, predictions and report section.
+
+    `forward` and `infer` may be compiled for an IPU, so they keep shapes fixed and avoid `.item()`.
+    """
 
     metrics: Mapping[str, Metric] = {"loss": LOSS}  # `best.pth` follows the first
-    targets = "class"  # what the data must give: one of `swin.data.split.TARGETS`
+    targets = TargetKind.CLASS  # what the data must give
+    head: type[HeadSpec] = HeadSpec  # the linear head, or a subclass of `swin.model.Head`
+    config_keys: Sequence[str] = ()  # those whose values it finds in `task.settings`
+    works_with: Sequence[str] = ()  # config keys of features that only some tasks support
 
-    needs_images = False  # at the head, which may be on another rank than the stem
+    # A backend or layout that cannot meet a need refuses the task.
+    needs_images = False  # in the loss, which may be on another rank than the stem
     needs_targets = False  # in `infer`
-    top_k = 5  # the most classes that `interpret` will be asked for
+    needs_host = False  # in every update, for `update_hook`
+
+    top_k = 5  # the most classes that `postprocess` will be asked for
 
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
         self.mixing = task.mixing
 
-    def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
-        """As the loader would give it, to compile or warm up on."""
-        return self.prepare(
-            Batch.blank(samples, shape, branches, dtype), Position(0, 0, range(samples))
-        )
+    def __init_subclass__(cls) -> None:
+        deprecated.link_methods(cls)
 
-    def study(self, labels: np.ndarray) -> None:
-        """Takes what it needs to know from all training labels, before the first update."""
+    @classmethod
+    def has_own_model_input(cls) -> bool:
+        return cls.model_input is not Objective.model_input
+
+    def fit_targets(self, labels: np.ndarray) -> None:
+        """Compute any statistics of the training labels. It is called before the first update."""
 
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
-        """How often `TRAIN.BALANCE sampler` is to draw each image, in any unit."""
+        """Return how often `TRAIN.BALANCE sampler` is to draw each image, in any unit."""
         return np.ones(len(labels))
 
     def state(self) -> dict[str, Any]:
-        """What it has found out, as plain values for the checkpoint."""
+        """Return what the objective has fitted, as plain values for the checkpoint."""
         return {}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Takes what `state` gave, or nothing."""
+        """Restore what `state` returned. The mapping may be empty."""
 
-    def fold_into(self, head: nn.Module) -> None:
-        """Makes a head that leaves swin give the user's units by itself."""
+    def update_hook(self, head: Any, recipe: OptimizerRecipe, keeps_ema: bool) -> UpdateHook:
+        """Return the hook on each update. `head` is None on a rank that does not hold it."""
+        return UpdateHook()
 
-    def model_input(self, images: Tensor, batch: Batch) -> Any:
-        """What the stem is given, from the normalised images."""
-        return images
+    def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
+        """Return an empty batch shaped like the loader's, to compile or warm up on."""
+        batch = Batch.blank(samples, shape, branches, dtype)
+        return self.prepare(batch, Position(0, 0, range(samples)))
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """In the loader, after mixing. On a pipeline's later stages the images have no pixels."""
+        """Make the targets that the loss needs. The loader calls this after mixing.
+
+        On a pipeline's later stages, the images have no pixels.
+        """
         return batch
 
+    def model_input(self, images: Tensor, batch: Batch) -> Any:
+        """Return the stem's input: the normalized images, or those and a mask of patches."""
+        return images
+
     def forward(self, head: nn.Module, features: Tensor, batch: Batch) -> Tensor:
-        """float32 [samples]: each one's loss."""
+        """Apply the head, and return each sample's training loss as float32 [samples]."""
         outputs = head(features).float()
         with compat.without_autocast(outputs.device.type):
             if self.task.loss is None:
                 return self.loss(outputs, batch)
-            own, other = (
-                self._users_loss(outputs, self.plain_targets(batch, side)) for side in (0, 1)
-            )
-            return batch.lam * own + (1 - batch.lam) * other
+            own = self._users_loss(outputs, self.plain_targets(batch, 0))
+            partner = self._users_loss(outputs, self.plain_targets(batch, 1))
+            return batch.lam * own + (1 - batch.lam) * partner
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Return each sample's loss, given the head's outputs."""
         raise NotImplementedError
 
     def plain_targets(self, batch: Batch, side: int) -> Tensor:
-        """For a user's loss: each sample's own (side 0), or its partner's."""
+        """Return targets for a user's loss: each sample's own (0) or its mixup partner's (1)."""
         return batch.targets[:, side]
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
-        """[samples, any width]: what `accumulate` and `interpret` are given, on the host."""
+        """Return the [samples, any width] that `accumulate` and `postprocess` get on the host."""
         return head(features)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        """`images` is the size of the whole evaluation."""
+        """Return what to keep of an evaluated batch. `images` is the size of the whole split."""
         return {"loss": self.loss(outputs, batch)}
 
     def calibrate(self, records: Records) -> None:
-        """During training only, before `summarize`: chooses what is chosen on validation."""
-
-    def visualize(self, outputs: Tensor, batch: Batch) -> Tensor | None:
-        """Pictures of an evaluated batch, for TensorBoard and the report."""
-        return None
+        """Fit decision thresholds on validation records. Training calls this before `summarize`."""
 
     def summarize(self, records: Records) -> dict[str, float]:
-        """Of `metrics`, those that these images can give."""
+        """Return the value of each of `metrics` that these records can give."""
         return {"loss": float(records["loss"].double().mean())}
 
-    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        """One image's line of `predict --json`."""
+    def visualize(self, outputs: Tensor, batch: Batch) -> Pictures | None:
+        """Draw the first evaluated batch, if the task has something to show."""
+        return None
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        """Return the task's section of the report. `records["index"]` points into the split."""
+        rows = zip(map(split.location, records["index"].tolist()), records["loss"].tolist())
+        return ReportSection("", {}, [("path", "loss"), *rows])
+
+    def describe_label(self, label: Any) -> str:
+        """Return one image's entry in a split's labels as text."""
+        if np.ndim(label) == 0:
+            return self.task.classes[label]
+        return ", ".join(f"{value:g}" for value in label)
+
+    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        """Turn one image's output into its line of `predict --json`."""
         return {"values": dict(zip(self.task.classes, output.tolist()))}
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        """One image's columns in `predict --wide`."""
-        return list(self.interpret(output, 1)["values"].items())
+        """Turn one image's output into its columns in `predict --wide`."""
+        return list(self.postprocess(output, 1)["values"].items())
 
     def top_output(self, output: Tensor) -> int:
-        """The one that a heat map explains."""
+        """Return the index of the head's output that a heat map is to explain."""
         return int(output.argmax())
+
+    def fold_into(self, head: nn.Module) -> None:
+        """Change the head so that, once exported, it gives outputs in the user's units."""
 
     def _users_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         assert self.task.loss is not None
@@ -154,3 +210,6 @@ class Objective(nn.Module):
                 'for each, as with reduction="none".'
             )
         return losses
+
+
+deprecated.link_methods(Objective)

@@ -1,4 +1,4 @@
-"""One class for each image."""
+"""The task of giving each image one class."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.split import Split
 from swin.objectives import metrics
-from swin.objectives.base import LOSS, Metric, Objective, Records, Task
+from swin.objectives.base import LOSS, TEMPLATES, Metric, Objective, Records, ReportSection, Task
+from swin.objectives.outcomes import Outcomes
 from swin.weights import imagenet
 
 _MOST_PROBABILITIES = 50_000_000  # images x classes that are kept for AUROC: ImageNet's
@@ -19,6 +21,14 @@ _WIDEST_ROW = 1000
 
 
 class Classification(Objective):
+    """Trains by cross-entropy, with label smoothing, mixup and optional class weights."""
+
+    works_with = (
+        "MODEL.HEAD.SAMPLED_CLASSES",
+        "TRAIN.DISTILL.TEACHER",
+        "TRAIN.BALANCE",
+        "TRAIN.PROBE",
+    )
     metrics = {
         "top1": Metric("top-1"),
         "top5": Metric("top-5"),
@@ -33,7 +43,7 @@ class Classification(Objective):
         super().__init__(task)
         self.register_buffer("class_weights", None, persistent=False)
 
-    def study(self, labels: np.ndarray) -> None:
+    def fit_targets(self, labels: np.ndarray) -> None:
         if self.task.balances_loss:
             self.class_weights = torch.from_numpy(self._balanced_weights(labels)).float()
 
@@ -41,7 +51,7 @@ class Classification(Objective):
         return self._balanced_weights(labels)[labels]
 
     def _balanced_weights(self, labels: np.ndarray) -> np.ndarray:
-        """For each class. Their mean over the images is 1."""
+        """Return a weight for each class, inverse to its count, whose mean over images is 1."""
         counts = np.bincount(labels, minlength=len(self.task.classes))
         return len(labels) / np.count_nonzero(counts) / counts.clip(min=1)
 
@@ -51,8 +61,9 @@ class Classification(Objective):
         return self._cross_entropy(log_probabilities.gather(1, batch.targets), mean, batch)
 
     def _cross_entropy(self, chosen: Tensor, mean: Tensor | None, batch: Batch) -> Tensor:
-        """From the log-probabilities of both labels and their mean over all classes."""
-        own, other, smoothing = batch.lam, 1 - batch.lam, self.task.label_smoothing
+        """Return the loss, given both labels' log-probabilities and the mean of all classes'."""
+        own, other = batch.lam, 1 - batch.lam
+        smoothing = self.task.label_smoothing
         if self.class_weights is not None:
             weights = self.class_weights[batch.targets[:, :2]]
             own, other = own * weights[:, 0], other * weights[:, 1]
@@ -91,17 +102,31 @@ class Classification(Objective):
             )
         return scores
 
+    def report(self, records: Records, split: Split) -> ReportSection:
+        fields = [records[name].numpy() for name in ("index", "label", "predicted", "confidence")]
+        outcomes = Outcomes(*fields)
+        classes = self.task.classes
+        # An ImageNet class is described by a list of synonyms, of which the first will do.
+        names = [a if a == b else a.split(",")[0] for a, b in zip(self._names, classes)]
+        rows: list[Any] = [("path", "label", "prediction", "probability", "correct")]
+        for index, label, predicted, confidence in zip(*fields):
+            answer = classes[predicted], f"{confidence:.6f}", int(label == predicted)
+            rows.append((split.location(index), classes[label], *answer))
+        values = {"outcomes": outcomes, "classes": outcomes.per_class(), "names": names}
+        return ReportSection(TEMPLATES / "classification.html", values, rows)
+
     def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
-        """Classes, with their probabilities."""
+        """Return the most probable classes' indices, each with its probability."""
         best = output.softmax(0).topk(min(count, len(output)))
         return list(zip(best.indices.tolist(), best.values.tolist()))
 
-    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
+    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
         best = self.topk(output, top_k)
         return {"predictions": [{"label": self._names[n], "probability": p} for n, p in best]}
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        classes, ((best, probability),) = self.task.classes, self.topk(output, 1)
+        classes = self.task.classes
+        best, probability = self.topk(output, 1)[0]
         if len(classes) > _WIDEST_ROW:
             return [("label", classes[best]), ("probability", probability)]
         every = sorted(self.topk(output, len(classes)))

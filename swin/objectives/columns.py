@@ -1,26 +1,30 @@
-"""What multi-label classification and regression share: a target in each column, or none."""
+"""The base of the tasks that have a column for each output, in which a target may be missing."""
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from swin.data.batch import Batch, Position
-from swin.objectives.base import Objective, Records
+from swin.data.split import Split
+from swin.objectives.base import TEMPLATES, Objective, Records, ReportSection
 
 
-class Columns(Objective):
-    """A batch's targets are [samples, own and partner's, value and whether known, columns]."""
+class ColumnObjective(Objective):
+    """Scores each column on its own, over the images that have a target in it.
+
+    A batch's targets are [samples, own or mixup partner's, value or whether known, columns].
+    """
 
     def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
         targets = torch.zeros(samples, 2, 2, len(self.task.classes))
         return Batch.blank(samples, shape, branches, dtype)._replace(targets=targets)
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """No NaN reaches the device: a 910A would turn it into 0."""
+        """Replace each NaN by a flag, as an Ascend 910A would turn it into 0."""
         values = self.encode(batch.targets.float())
         return batch._replace(
             targets=torch.stack([values.nan_to_num(), 1 - values.isnan().float()], 2)
@@ -43,10 +47,9 @@ class Columns(Objective):
 
     @staticmethod
     def known_pairs(records: Records) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each column that has any target, with its targets and the outputs for them."""
-        for column, (targets, outputs) in enumerate(
-            zip(records["targets"].T, records["outputs"].T)
-        ):
+        """Yield the index, the known targets and their outputs, for each column that has any."""
+        for column, targets in enumerate(records["targets"].T):
+            outputs = records["outputs"][:, column]
             known = ~targets.isnan()
             if known.any():
                 yield column, targets[known].double().numpy(), outputs[known].double().numpy()
@@ -55,8 +58,27 @@ class Columns(Objective):
         raise NotImplementedError
 
     def summarize(self, records: Records) -> dict[str, float]:
-        scores, columns = super().summarize(records), list(self.column_scores(records).values())
+        scores = super().summarize(records)
+        columns = self.column_scores(records).values()
         for name in self.metrics:
             if values := [column[name] for column in columns if name in column]:
                 scores[name] = float(np.mean(values))
         return scores
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        answers = list(zip(records["index"].numpy(), records["outputs"].numpy()))
+        values = {
+            "columns": self.column_scores(records),
+            "metrics": {name: metric for name, metric in self.metrics.items() if name != "loss"},
+            "thresholds": self.state().get("thresholds"),
+            "worst": [answers[row] for row in np.argsort(-records["loss"].numpy())[:24]],
+        }
+        return ReportSection(TEMPLATES / "columns.html", values, _rows(split, answers))
+
+
+def _rows(split: Split, answers: Sequence[tuple[int, np.ndarray]]) -> Iterator[list[Any]]:
+    yield ["path", *(f"{name}{end}" for name in split.classes for end in ("", " (predicted)"))]
+    for index, outputs in answers:
+        values = np.stack([split.labels[index], outputs], 1).flatten()
+        cells = ["" if np.isnan(value) else float(f"{value:.7g}") for value in values]
+        yield [split.location(index), *cells]

@@ -1,4 +1,4 @@
-"""Classification that also learns from a frozen teacher (Hinton et al., 2015)."""
+"""Learning from a frozen teacher's logits, beside an objective's labels (Hinton et al., 2015)."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.transforms.normalize import Normalize
-from swin.objectives.base import Records, Task
-from swin.objectives.classification import Classification
+from swin.objectives.base import Objective, Records
 from swin.utils import compat
+
+_UNCHANGED = (
+    "metrics targets mixing needs_host fit_targets sample_weights state load update_hook blank "
+    "prepare model_input calibrate summarize visualize"
+)
 
 
 class Teacher(nn.Module):
-    """The student's pixels -> logits for the student's classes."""
+    """A frozen model that takes the student's pixels, and gives logits in the student's order."""
 
     rows: Tensor
 
@@ -29,13 +33,15 @@ class Teacher(nn.Module):
         rows: Sequence[int],
     ) -> None:
         super().__init__()
-        self.model, self.shape = model.eval().requires_grad_(False), tuple(shape)
+        self.model = model.eval().requires_grad_(False)
+        self.shape = tuple(shape)
         self.normalize = Normalize(mean, std)
         self.register_buffer("rows", torch.tensor(rows), persistent=False)
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
-        images, (channels, *size) = images.float(), self.shape
+        images = images.float()
+        channels, *size = self.shape
         if images.shape[1] != channels:  # one of them is grey
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
         if list(images.shape[2:]) != size:
@@ -44,34 +50,48 @@ class Teacher(nn.Module):
         return self.model(self.normalize(images)).float().index_select(1, self.rows)
 
 
-class Distillation(Classification):
+class Distillation(Objective):
+    """Wraps an objective for training, and blends its loss with the divergence from a teacher."""
+
     needs_images = True
 
     def __init__(
-        self, task: Task, teacher: Teacher, weight: float, temperature: float, has_val_labels: bool
+        self,
+        inner: Objective,
+        teacher: Teacher,
+        weight: float,
+        temperature: float,
+        scores_labels: bool,
     ) -> None:
-        super().__init__(task)
-        self.teacher, self.weight, self.temperature = teacher, weight, temperature
-        self.needs_targets = not has_val_labels  # the teacher's answers then stand for them
+        super().__init__(inner.task)
+        self.inner = inner
+        self.teacher = teacher
+        self.weight = weight
+        self.temperature = temperature
+        self.needs_targets = not scores_labels  # the teacher's answers then stand for the labels
+        for name in _UNCHANGED.split():
+            setattr(self, name, getattr(inner, name))
 
     def forward(self, head: nn.Module, features: Tensor, batch: Batch) -> Tensor:
-        outputs, taught = head(features).float(), self.teacher(batch.images)
+        outputs = head(features).float()
+        taught = self.teacher(batch.images)
         with compat.without_autocast(outputs.device.type):
-            ours, theirs = (
-                (logits / self.temperature).log_softmax(1) for logits in (outputs, taught)
-            )
+            ours = (outputs / self.temperature).log_softmax(1)
+            theirs = (taught / self.temperature).log_softmax(1)
             divergence = (theirs.exp() * (theirs - ours)).sum(1) * self.temperature**2
         if self.weight == 1:
             return divergence
-        return torch.lerp(super().forward(nn.Identity(), outputs, batch), divergence, self.weight)
+        return torch.lerp(self.inner(nn.Identity(), outputs, batch), divergence, self.weight)
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
+        outputs = self.inner.infer(head, features, batch)
         if not self.needs_targets or batch is None:
-            return head(features)
+            return outputs
         answers = self.teacher(batch.images).argmax(1, keepdim=True)
-        return torch.cat([head(features).float(), answers.float()], 1)
+        return torch.cat([outputs.float(), answers.float()], 1)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         if self.needs_targets:
-            outputs, batch = outputs[:, :-1], batch._replace(targets=outputs[:, -1:].long())
-        return super().accumulate(outputs, batch, images)
+            batch = batch._replace(targets=outputs[:, -1:].long())
+            outputs = outputs[:, :-1]
+        return self.inner.accumulate(outputs, batch, images)

@@ -1,4 +1,4 @@
-"""Not a task: it stops before the head, for embeddings and probes."""
+"""The objective with which a backend gives embeddings, for `embed` and for probes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from swin.objectives.base import Objective, Records, Task
 
 
 class Embedding(Objective):
+    """Gives the head's input in the place of its output. It cannot train."""
+
     def __init__(self) -> None:
         super().__init__(Task(classes=()))
 

@@ -1,4 +1,4 @@
-"""Scores as scikit-learn defines them, as fractions. Equal values are one threshold."""
+"""Computes scores as fractions, as scikit-learn defines them. Tied values share one threshold."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import numpy as np
 
 
 def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
-    """The mean recall of the classes that have images."""
-    images, _, hits = _class_counts(labels, predicted)
+    """Return the mean recall of the classes that have images."""
+    images, _, hits = class_counts(labels, predicted)
     return float(np.mean(hits[images > 0] / images[images > 0]))
 
 
 def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
-    """Over the classes that have images or were predicted."""
-    images, chosen, hits = _class_counts(labels, predicted)
+    """Return the mean F1 over the classes that have images or were predicted."""
+    images, chosen, hits = class_counts(labels, predicted)
     either = images + chosen
     return float(np.mean(2 * hits[either > 0] / either[either > 0]))
 
 
-def _class_counts(labels: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
+def class_counts(labels: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
+    """Count each class's images, predictions and correct predictions."""
     size = max(labels.max(), predicted.max()) + 1
     return [
         np.bincount(n, minlength=size) for n in (labels, predicted, labels[labels == predicted])
@@ -26,7 +27,7 @@ def _class_counts(labels: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]
 
 
 def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive outscores a negative. It needs both."""
+    """Return the probability that a positive outscores a negative. There must be both."""
     positives, negatives = np.sort(scores[is_positive]), scores[~is_positive]
     below = sum(positives.searchsorted(negatives, side).sum() for side in ("left", "right")) / 2  # type: ignore[call-overload]
     return 1 - below / len(positives) / len(negatives)
@@ -42,18 +43,19 @@ def f1(is_positive: np.ndarray, is_chosen: np.ndarray) -> float:
 
 
 def best_threshold(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """Midway in the gap between two probabilities at which F1 is highest."""
+    """Return the threshold that maximizes F1, midway between two neighbouring scores."""
     values, chosen, hits = _cuts(is_positive, scores)
     best = np.argmax(hits / (chosen + hits[-1]))
     return float(values[best] + np.append(values, 0)[best + 1]) / 2
 
 
 def _cuts(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each distinct score from the highest down, with the images and positives that reach it."""
+    """Return the distinct scores, descending, and how many images and positives reach each."""
     values, group = np.unique(-scores, return_inverse=True)
     return -values, np.bincount(group).cumsum(), np.bincount(group, is_positive).cumsum()
 
 
 def r2(targets: np.ndarray, predicted: np.ndarray) -> float:
-    error, spread = np.square(targets - predicted).sum(), np.square(targets - targets.mean()).sum()
+    error = np.square(targets - predicted).sum()
+    spread = np.square(targets - targets.mean()).sum()
     return float(1 - error / spread) if spread else float(error == 0)

@@ -1,4 +1,4 @@
-"""Any number of labels for each image."""
+"""The task of giving each image any number of tags."""
 
 from __future__ import annotations
 
@@ -10,19 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.target_kind import TargetKind
 from swin.objectives import metrics
 from swin.objectives.base import LOSS, Metric, Records, Task
-from swin.objectives.columns import Columns
+from swin.objectives.columns import ColumnObjective
 
 
-class Multilabel(Columns):
+class Multilabel(ColumnObjective):
+    """Trains by binary cross-entropy, and fits each tag's threshold on the validation images."""
+
     metrics = {
         "map": Metric("mAP"),
         "macro_f1": Metric("macro F1"),
         "auroc": Metric("AUROC"),
         "loss": LOSS,
     }
-    targets = "tags"
+    targets = TargetKind.TAGS
+    works_with = ("TRAIN.BALANCE", "TRAIN.PROBE")
     positive_weights: Tensor
 
     def __init__(self, task: Task) -> None:
@@ -30,13 +34,13 @@ class Multilabel(Columns):
         self.thresholds = [0.5] * len(task.classes)
         self.register_buffer("positive_weights", torch.ones(len(task.classes)), persistent=False)
 
-    def study(self, labels: np.ndarray) -> None:
+    def fit_targets(self, labels: np.ndarray) -> None:
         if self.task.balances_loss:
             negatives, positives = ((labels == value).sum(0).clip(min=1) for value in (0, 1))
             self.positive_weights = torch.from_numpy(negatives / positives).float()
 
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
-        """By the image's rarest label. Having none counts as one."""
+        """Weigh each image by its rarest tag, where having no tag counts as a tag."""
         has = np.column_stack([labels == 1, ~(labels == 1).any(1)])
         return (has / has.sum(0).clip(min=1)).max(1)
 
@@ -75,8 +79,11 @@ class Multilabel(Columns):
                 found[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
         return found
 
-    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        """`labels` are those that reach their thresholds."""
+    def describe_label(self, label: Any) -> str:
+        return " ".join(name for name, tag in zip(self.task.classes, label) if tag == 1) or "none"
+
+    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        """Return the most probable tags, and as `labels` all that reach their thresholds."""
         pairs = list(zip(self.task.classes, output.double().sigmoid().tolist()))
         best = sorted(pairs, key=lambda pair: -pair[1])[:top_k]
         return {
@@ -86,5 +93,5 @@ class Multilabel(Columns):
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
         separator = "|" if any(" " in name for name in self.task.classes) else " "
-        labels = separator.join(self.interpret(output, 1)["labels"])
+        labels = separator.join(self.postprocess(output, 1)["labels"])
         return [("labels", labels), *zip(self.task.classes, output.double().sigmoid().tolist())]

@@ -1,4 +1,4 @@
-"""Each evaluated image's outcome, and the figures that a report draws from them."""
+"""Derives the figures of a classifier's report from its answer for each evaluated image."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from swin.objectives.metrics import class_counts
+
 CALIBRATION_BINS = 10
 
 
 class ClassFigures(NamedTuple):
+    """The precision and recall of one class."""
+
     label: int
     images: int
     precision: float | None  # None for a class that was never predicted
@@ -19,24 +23,19 @@ class ClassFigures(NamedTuple):
 
 
 class Bin(NamedTuple):
+    """The images within one tenth of the range of confidence."""
+
     number: int
     images: int
     confidence: float
     accuracy: float
 
 
-class Suspects(NamedTuple):
-    """Images by how little their labels fit, the worst first."""
-
-    indices: np.ndarray
-    losses: np.ndarray
-    answers: list[object]  # of the judge
-    note: str  # who judged
-
-
 @dataclass(frozen=True)
 class Outcomes:
-    indices: np.ndarray  # places in the split
+    """A classifier's answers, as arrays with an entry for each evaluated image."""
+
+    indices: np.ndarray  # into the split
     labels: np.ndarray
     predicted: np.ndarray
     confidence: np.ndarray
@@ -52,45 +51,38 @@ class Outcomes:
         return self.labels == self.predicted
 
     def per_class(self) -> list[ClassFigures]:
-        """Of the classes that occur, as a label or as a prediction."""
-        size = max(self.labels.max(), self.predicted.max()) + 1
-        images, chosen, hits = (
-            np.bincount(values, minlength=size).tolist()
-            for values in (self.labels, self.predicted, self.labels[self.correct])
-        )
+        """Return the figures of each class that occurs, as a label or as a prediction."""
+        counts = zip(*(n.tolist() for n in class_counts(self.labels, self.predicted)))
         return [
-            ClassFigures(n, images[n], _fraction(hits[n], chosen[n]), _fraction(hits[n], images[n]))
-            for n in range(size)
-            if images[n] or chosen[n]
+            ClassFigures(label, images, _fraction(hits, chosen), _fraction(hits, images))
+            for label, (images, chosen, hits) in enumerate(counts)
+            if images or chosen
         ]
 
     def confusions(self) -> Counter[tuple[int, int]]:
-        """(label, prediction) -> images"""
+        """Count the images of each pair of label and prediction."""
         return Counter(zip(self.labels.tolist(), self.predicted.tolist()))
 
     def confused_pairs(self) -> list[tuple[tuple[int, int], int]]:
-        """The commonest first."""
+        """Return the pairs that are mistakes, with their counts, the commonest first."""
         return [(pair, n) for pair, n in self.confusions().most_common() if pair[0] != pair[1]]
 
     def calibration(self) -> list[Bin]:
-        places = np.minimum((self.confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-        members = {int(index): places == index for index in np.unique(places)}
-        return [
-            Bin(
-                index,
-                int(inside.sum()),
-                self.confidence[inside].mean(),
-                self.correct[inside].mean(),
-            )
-            for index, inside in members.items()
-        ]
+        """Return the bins of confidence that hold any image."""
+        numbers = np.minimum((self.confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+        bins = []
+        for number in np.unique(numbers).tolist():
+            inside = numbers == number
+            accuracy = self.correct[inside].mean()
+            bins.append(Bin(number, int(inside.sum()), self.confidence[inside].mean(), accuracy))
+        return bins
 
     def calibration_error(self) -> float:
         gaps = (b.images * abs(b.confidence - b.accuracy) for b in self.calibration())
         return sum(gaps) / len(self.labels)
 
     def confident_mistakes(self, count: int) -> np.ndarray:
-        """Rows of these arrays."""
+        """Return the entries of the wrong answers that had the highest confidence."""
         wrong = np.flatnonzero(~self.correct)
         return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:count]]
 

@@ -1,4 +1,4 @@
-"""Numbers for each image. The head learns them standardised; the user sees their own units."""
+"""The task of giving each image one or more numbers."""
 
 from __future__ import annotations
 
@@ -9,26 +9,30 @@ import torch
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.target_kind import TargetKind
 from swin.errors import InputError
 from swin.objectives import metrics
 from swin.objectives.base import LOSS, Metric, Records, Task
-from swin.objectives.columns import Columns
+from swin.objectives.columns import ColumnObjective
 
 
-class Regression(Columns):
+class Regression(ColumnObjective):
+    """Trains by squared error on standardized targets, and predicts in the user's own units."""
+
     metrics = {
         "mae": Metric("MAE", higher_is_better=False, form="{:.4g}"),
         "rmse": Metric("RMSE", higher_is_better=False, form="{:.4g}"),
         "r2": Metric("R2", form="{:.4f}"),
         "loss": LOSS,
     }
-    targets = "numbers"
+    targets = TargetKind.NUMBERS
+    works_with = ("TRAIN.PROBE",)
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.load({})
 
-    def study(self, labels: np.ndarray) -> None:
+    def fit_targets(self, labels: np.ndarray) -> None:
         for name, column in zip(self.task.classes, labels.T):
             if np.isnan(column).all():
                 raise InputError(
@@ -41,7 +45,7 @@ class Regression(Columns):
         return {"mean": self.mean.tolist(), "std": self.std.tolist()}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """These stay on the host."""
+        # These are no buffers, so that they stay on the host.
         ones = np.ones(len(self.task.classes))
         self.mean = torch.tensor(state.get("mean", 0 * ones), dtype=torch.float64)
         self.std = torch.tensor(state.get("std", ones), dtype=torch.float64)
@@ -78,8 +82,8 @@ class Regression(Columns):
             for column, targets, outputs in self.known_pairs(records)
         }
 
-    def interpret(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        return super().interpret(self.decode(output), top_k)
+    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        return super().postprocess(self.decode(output), top_k)
 
     def top_output(self, output: Tensor) -> int:
         return 0

@@ -1,4 +1,4 @@
-"""SimMIM (Xie et al., 2022): reconstruct the hidden cells of an image. It needs no labels."""
+"""The task of reconstructing an image's hidden cells, without labels (Xie et al., 2022)."""
 
 from __future__ import annotations
 
@@ -9,10 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swin.architecture.geometry import Geometry
 from swin.architecture.shape import ceil_div
+from swin.architecture.units import Cost
 from swin.data.batch import Batch, Position
+from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
-from swin.objectives.base import Objective, Records, Task
+from swin.model import Head, HeadInput
+from swin.objectives.base import TEMPLATES, Objective, Pictures, Records, ReportSection, Task
 from swin.utils import compat
 from swin.utils.seeding import Stream, uniforms
 
@@ -20,25 +25,61 @@ _PICTURED = 8
 _EVALUATION_STEP = 2**32  # no run has it; every evaluation then hides the same cells
 
 
-class SimMIM(Objective):
-    """Targets are [samples, rows, columns] of patches, 1 where one is hidden."""
+class PixelDecoder(Head):
+    """Turns each token of the last map into the pixels that it covers."""
 
-    targets = "none"
+    takes = HeadInput.MAP
+    needs_mask_token = True
+    title = "the mask token and the decoder"
+
+    def __init__(self, arch: Geometry) -> None:
+        super().__init__(arch)
+        self.stride = arch.stride(len(arch.depths) - 1)
+        self.proj = nn.Conv2d(arch.stages[-1].dim, arch.in_chans * self.stride**2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pixel_shuffle(self.proj(x.permute(0, 3, 1, 2)).contiguous(), self.stride)
+
+    @classmethod
+    def output_shape(cls, arch: Geometry) -> tuple[int, ...]:
+        stride = arch.stride(len(arch.depths) - 1)
+        return (arch.in_chans, *(side * stride for side in arch.stages[-1].size))
+
+    @classmethod
+    def cost(cls, arch: Geometry) -> Cost:
+        last = arch.stages[-1]
+        values = math.prod(cls.output_shape(arch))
+        parameters = (last.dim + 1) * values // last.tokens
+        return Cost(parameters, 2 * last.dim * values, last.tokens * last.dim + 2 * values)
+
+
+class SimMIM(Objective):
+    """Trains by L1 on hidden pixels. Targets are [samples, rows, columns], 1 for a hidden patch."""
+
+    targets = TargetKind.NONE
+    head = PixelDecoder
     needs_images = needs_targets = True
+    config_keys = (
+        "DATA.MASK_PATCH_SIZE",
+        "DATA.MASK_RATIO",
+        "MODEL.SIMMIM.NORM_TARGET.ENABLE",
+        "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE",
+    )
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.normalize = Normalize(task.mean, task.std)
+        self.cell, self.ratio, self.normalizes_target, self.box = task.settings.values()
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        size, patch, cell, ratio, _ = self.task.masking
-        down, across = (ceil_div(side, cell) for side in size)
+        size, patch = self.task.arch.img_size, self.task.arch.patch_size
+        down, across = (ceil_div(side, self.cell) for side in size)
         step = _EVALUATION_STEP if position.step is None else position.step
         draws = uniforms(position.seed, Stream.MASK, step, position.samples, down * across)
-        hidden = draws.argsort(1) < math.ceil(ratio * down * across)
+        hidden = draws.argsort(1) < math.ceil(self.ratio * down * across)
         cells = torch.from_numpy(hidden).float().reshape(-1, down, across)
         patches = [ceil_div(side, patch) for side in size]
-        return batch._replace(targets=_enlarged(cells, cell // patch, patches).contiguous())
+        return batch._replace(targets=_enlarged(cells, self.cell // patch, patches).contiguous())
 
     def model_input(self, images: Tensor, batch: Batch) -> Any:
         return images, batch.targets
@@ -47,7 +88,7 @@ class SimMIM(Objective):
         return self._reconstruct(head, features, batch)[0]
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
-        """The loss, and then the reconstruction in the model's input units."""
+        """Return each image's loss, followed by its reconstruction in normalized pixels."""
         assert batch is not None
         losses, pixels = self._reconstruct(head, features, batch)
         return torch.cat([losses[:, None], pixels.flatten(1)], 1)
@@ -55,37 +96,42 @@ class SimMIM(Objective):
     def _reconstruct(
         self, head: nn.Module, features: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        height, width = self.task.masking.size
+        height, width = self.task.arch.img_size
         outputs = head(features)[..., :height, :width].float()
         with compat.without_autocast(outputs.device.type):
-            target, hidden = self.normalize(batch.images), self._hidden_pixels(batch)
+            target = self.normalize(batch.images)
+            hidden = self._hidden_pixels(batch)
             pixels = outputs.detach()
-            if self.task.masking.norm_box:
-                mean, std = local_moments(target, self.task.masking.norm_box)
-                target, pixels = (target - mean) / std, pixels * std + mean
+            if self.normalizes_target:
+                mean, std = local_moments(target, self.box)
+                target = (target - mean) / std
+                pixels = pixels * std + mean
             errors = ((outputs - target).abs() * hidden).sum((1, 2, 3))
             return errors / hidden.sum((1, 2, 3)) / target.shape[1], pixels
 
     def _hidden_pixels(self, batch: Batch) -> Tensor:
-        return _enlarged(batch.targets, self.task.masking.patch, self.task.masking.size)[:, None]
+        return _enlarged(batch.targets, self.task.arch.patch_size, self.task.arch.img_size)[:, None]
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         return {"loss": outputs[:, 0].clone()}
 
-    def visualize(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """For each image in turn: as it is, masked, and with its hidden cells reconstructed."""
+    def visualize(self, outputs: Tensor, batch: Batch) -> Pictures:
         batch = batch.split(_PICTURED)[0]
-        images, hidden = batch.images.float(), self._hidden_pixels(batch)
-        mean, std = (
-            torch.tensor(values).reshape(-1, 1, 1) for values in (self.task.mean, self.task.std)
-        )
+        images = batch.images.float()
+        hidden = self._hidden_pixels(batch)
+        mean = torch.tensor(self.task.mean).reshape(-1, 1, 1)
+        std = torch.tensor(self.task.std).reshape(-1, 1, 1)
         drawn = 255 * (outputs[:_PICTURED, 1:].reshape(images.shape) * std + mean)
         views = [images, images.lerp(torch.tensor(128.0), hidden), images.lerp(drawn, hidden)]
-        return torch.stack(views, 1).flatten(0, 1).round().clamp(0, 255).byte()
+        pixels = torch.stack(views, 1).flatten(0, 1).round().clamp(0, 255).byte()
+        return Pictures("reconstructed", pixels, ("original", "masked", "reconstructed"))
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        return super().report(records, split)._replace(template=TEMPLATES / "simmim.html")
 
 
 def local_moments(images: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Each pixel's mean and deviation over the real pixels of the box around it."""
+    """Return the mean and deviation of the box around each pixel, leaving out the padding."""
 
     def box_sums(x: Tensor) -> Tensor:
         for kernel in ((side, 1), (1, side)):

@@ -1,1 +1,1 @@
-"""Collectives, and the two ways in which ranks divide an update."""
+"""Collectives, and the strategies by which ranks divide an update."""

@@ -1,9 +1,9 @@
-"""A whole model on each rank, and a shard of each batch. One process is the simplest case."""
+"""Data parallelism, of which a single process is the simplest case."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +11,33 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swin.data.batch import Batch
 from swin.parallel.ranks import Ranks
+from swin.parallel.strategy import Strategy, Transform
 
-Transform = Callable[[Tensor], Tensor]
 
-
-class DataParallel:
-    reads_images = True
+class DataParallel(Strategy):
+    """Keeps a replica on each rank, and averages their gradients with torch's DDP."""
 
     def __init__(self, ranks: Ranks, units: range, chunk: int) -> None:
-        self.dp_rank, self.dp_size = ranks.rank, ranks.world_size
+        self.dp_rank = ranks.rank
+        self.dp_size = ranks.world_size
         self.units = units
-        self.chunk = chunk  # samples in one forward pass
+        self.chunk = chunk
 
-    def connect(self, section: nn.Module, scaled: Transform, blank: Batch) -> None:
-        """`section(images, batch)` gives weighted losses. `blank` is one chunk."""
-        self.module, self._scaled = section, scaled
+    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
+        self.module = stage
+        self._scaled = scaled
         if self.dp_size > 1:
             self.module = DistributedDataParallel(
-                section, broadcast_buffers=False, gradient_as_bucket_view=True
+                stage, broadcast_buffers=False, gradient_as_bucket_view=True
             )
             # DDP regroups its buckets after its first backward pass, which changes the order of
             # its sums. Getting that over with makes the step after a resume like any other.
             self.accumulate(blank)
 
     def accumulate(self, batch: Batch) -> Tensor:
-        """Leaves the gradients of the mean loss over all samples. Returns this rank's sum."""
         module: Any = self.module
-        parts, total = batch.split(self.chunk), torch.zeros_like(batch.weights[0])
+        parts = batch.split(self.chunk)
+        total = torch.zeros_like(batch.weights[0])
         for part in parts:
             waits = self.dp_size > 1 and part is not parts[-1]
             with module.no_sync() if waits else contextlib.nullcontext():
@@ -45,15 +45,3 @@ class DataParallel:
                 self._scaled(loss / len(batch.weights)).backward()
             total += loss.detach()
         return total
-
-    def share(self, batch: Batch) -> Batch:
-        """The batch with all that the head's rank needs of it."""
-        return batch
-
-    def relay(self, images: Tensor, run: Transform) -> Tensor:
-        """The whole model's output, where `run` is this rank's part of it."""
-        return run(images)
-
-    def gather(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The whole model's state on the main rank, from each rank's own."""
-        return state

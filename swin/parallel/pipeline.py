@@ -1,8 +1,8 @@
-"""The `IPU.LAYERS_PER_IPU` split over ranks: rank r runs pipeline stage r % stages."""
+"""Pipeline parallelism by the split in IPU.LAYERS_PER_IPU. Rank r runs stage r % stages."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,25 +10,25 @@ from torch import Tensor, nn
 
 from swin.architecture.shape import Architecture
 from swin.data.batch import Batch
-from swin.parallel.data_parallel import Transform
 from swin.parallel.ranks import Ranks
+from swin.parallel.strategy import Strategy, Transform
 
 
-class _Stage(nn.Module):
-    """torch's schedule passes only activations along. 1F1B takes the micro-batches in order."""
+class _MicroBatches(nn.Module):
+    """Gives a stage each micro-batch in turn, as torch's schedule passes only activations along."""
 
     parts: Iterator[Batch]
 
-    def __init__(self, section: nn.Module) -> None:
+    def __init__(self, stage: nn.Module) -> None:
         super().__init__()
-        self.section = section
+        self.stage = stage
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.section(x, next(self.parts)).contiguous()
+    def forward(self, x: Tensor, *auxiliary_loss: Tensor) -> Any:
+        return self.stage(x, next(self.parts), *auxiliary_loss)
 
 
-class Pipeline:
-    """It has the members of `DataParallel`."""
+class Pipeline(Strategy):
+    """Runs one stage of the split on each rank, under torch's 1F1B schedule."""
 
     def __init__(
         self,
@@ -40,16 +40,20 @@ class Pipeline:
         device: torch.device,
         shares_images: bool,
     ) -> None:
-        self._ranks, self._device, self._micro_batches = ranks, device, micro_batches
-        self._shares_images, self._image_shape = shares_images, arch.input_shape
+        self._ranks = ranks
+        self._arch = arch
+        self._micro_batches = micro_batches
+        self._device = device
+        self._shares_images = shares_images
         self._stages = count = len(stages)
         self.dp_rank, self._index = divmod(ranks.rank, count)
         self.dp_size = ranks.world_size // count
-        self.units, self.chunk = stages[self._index], micro_batch
-        self.reads_images, self._is_last = self._index == 0, self._index == count - 1
+        self.units = stages[self._index]
+        self.chunk = micro_batch
+        self.reads_images = self._index == 0
+        self._is_last = self._index == count - 1
         self._first_rank = ranks.rank - self._index
         self._input_shape = arch.boundary_shapes[self.units.start]
-        self._output_shape = () if self._is_last else arch.boundary_shapes[self.units.stop]
 
         everyone = range(ranks.world_size)
         # Every rank takes part in making every group.
@@ -58,44 +62,47 @@ class Pipeline:
         self._pipeline: Any = pipelines[self.dp_rank]
         self._peers: Any = peers[self._index]
 
-    def connect(self, section: nn.Module, scaled: Transform, blank: Batch) -> None:
+    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        def example(shape: tuple[int, ...]) -> Tensor:
+        def example(*shape: int) -> Tensor:
             return torch.empty(self.chunk, *shape, device="meta", requires_grad=True)
 
-        self.module, self._scaled = _Stage(section), scaled
-        stage = PipelineStage(
+        def boundary(unit: int) -> tuple[Tensor, ...]:
+            x = example(*self._arch.boundary_shapes[unit])
+            return (x, example()) if self._arch.block.has_auxiliary_loss else (x,)
+
+        self.module = _MicroBatches(stage)
+        self._scaled = scaled
+        piped = PipelineStage(
             self.module,
             self._index,
             self._stages,
             self._device,
-            input_args=blank.images.to("meta") if self.reads_images else example(self._input_shape),
-            output_args=example(self._output_shape),
+            input_args=blank.images.to("meta") if self.reads_images else boundary(self.units.start),
+            output_args=example() if self._is_last else boundary(self.units.stop),
             group=self._pipeline,
         )
-        self._schedule = Schedule1F1B(stage, self._micro_batches, self._loss, scale_grads=False)
+        self._schedule = Schedule1F1B(piped, self._micro_batches, self._loss, scale_grads=False)
 
     def _loss(self, losses: Tensor, target: Tensor) -> Tensor:
         loss = losses.sum()
         self._loss_sum += loss.detach()
         return self._scaled(loss / (self.chunk * self._micro_batches))
 
-    def share(self, batch: Batch) -> Batch:
-        """Only the first stage reads the data."""
+    def broadcast_batch(self, batch: Batch) -> Batch:
         fields = [batch.targets, batch.lam, batch.weights]
         if self._shares_images:
             if not self.reads_images:
-                batch = batch._replace(
-                    images=batch.images.new_empty(len(batch.images), *self._image_shape)
-                )
+                images = batch.images.new_empty(len(batch.images), *self._arch.input_shape)
+                batch = batch._replace(images=images)
             fields.append(batch.images)
         for field in fields:
             dist.broadcast(field, self._first_rank, self._pipeline)
         return batch
 
     def accumulate(self, batch: Batch) -> Tensor:
-        batch = self.share(batch)
+        batch = self.broadcast_batch(batch)
         self.module.parts = iter(batch.split(self.chunk))
         self._loss_sum: Tensor = batch.weights.new_zeros(())
         self._scaled(self._loss_sum)  # starts the scaler's step on the stages that have no loss
@@ -110,9 +117,11 @@ class Pipeline:
                 grad.copy_(mean.view_as(grad))
         return self._loss_sum
 
-    def relay(self, images: Tensor, run: Transform) -> Tensor:
-        """One stage after another. All get the output; only the first's samples have weight."""
-        x, rank, last_rank = images, self._ranks.rank, self._first_rank + self._stages - 1
+    def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
+        """Run the stages in turn. All get the output, but only the first's samples have weight."""
+        x = images
+        rank = self._ranks.rank
+        last_rank = self._first_rank + self._stages - 1
         if not self.reads_images:
             x = torch.empty(len(images), *self._input_shape, device=self._device)
             dist.recv(x, rank - 1, self._pipeline)
@@ -125,8 +134,8 @@ class Pipeline:
         dist.broadcast(x, last_rank, self._pipeline)
         return x
 
-    def gather(self, state: dict[str, Any]) -> dict[str, Any]:
-        parts = self._ranks.gather(state)[: self._stages]
+    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        parts = self._ranks.gather(super().gather(own_state))[: self._stages]
         if not parts:
             return {}
         whole = dict(parts[0])

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing, as_image, as_tensor, as_viewable
+from swin.errors import InputError
 from swin.inference.prediction import Sample
 from swin.model import SwinTransformer
 from swin.utils.outputs import Outputs
@@ -30,22 +31,28 @@ _HOT = torch.tensor([255.0, 60.0, 0.0]).reshape(3, 1, 1)
 def class_activation_map(
     model: SwinTransformer, image: Tensor, chosen: int, is_relative: bool = True
 ) -> Tensor:
-    """[height, width] of the last map. Its mean is that output; if relative, less the mean."""
+    """Return each last token's part in one output, less the mean of all outputs if relative."""
     tokens = model.norm(model.forward_features(image[None])[-1][0].permute(1, 2, 0))
     logits = model.head(tokens)
     return logits[..., chosen] - (logits.mean(-1) if is_relative else 0)
 
 
 class Heatmaps:
+    """Writes a PNG for each predicted image into one folder."""
+
     def __init__(
         self, folder: Path, outputs: Outputs, model: SwinTransformer, preprocessing: Preprocessing
     ) -> None:
+        if not model.arch.has_linear_head:
+            raise InputError("--heatmaps needs a linear head, and this task has a head of its own.")
         outputs.check(folder / f"any{_ENDING}", _KIND)
-        self._folder, self._outputs, self._model = folder, outputs, model
+        self._folder = folder
+        self._outputs = outputs
+        self._model = model
         self._normalize = Normalize(preprocessing.mean, preprocessing.std)
 
     def write(self, sample: Sample, chosen: int, caption: str, is_relative: bool) -> None:
-        """The image as the model saw it, and beside it the same with the map in red."""
+        """Write the image as the model saw it, beside a copy with the heat map in red."""
         pixels = sample.pixels
         heat = class_activation_map(self._model, self._normalize(pixels), chosen, is_relative)
         heat = heat.clamp(min=0) if is_relative else heat
@@ -62,14 +69,13 @@ class Heatmaps:
         ImageDraw.Draw(picture).text(
             (size[1] + 4, size[0] - 16), text, "white", stroke_width=1, stroke_fill="black"
         )
-        with self._outputs.open(
-            self._folder / f"{_shortened(sample.name)}{_ENDING}", _KIND
-        ) as file:
+        path = self._folder / f"{_shortened(sample.name)}{_ENDING}"
+        with self._outputs.open(path, _KIND) as file:
             picture.save(file, "PNG")
 
 
 def _shortened(name: str) -> str:
-    """A file's name may have 255 bytes."""
+    """Shorten a file name that would pass the limit of 255 bytes."""
     folder, last = os.path.split(name)
     if len(os.fsencode(last + _ENDING)) <= 255:
         return name

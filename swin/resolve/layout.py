@@ -1,12 +1,12 @@
-"""How a config lies on a device and its ranks, and every check of that which needs no hardware."""
+"""Lays a config out on a kind of device and its ranks, with every check that needs no hardware."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Iterator
 
 from yacs.config import CfgNode
 
+from swin.architecture.heads import HeadInput
 from swin.architecture.memory import MemoryModel
 from swin.architecture.partition import Splitter
 from swin.config import origin_of
@@ -14,46 +14,22 @@ from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture
 from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
 from swin.errors import InputError, raise_all
-from swin.objectives import OBJECTIVES
+from swin.objectives import DEFAULT_TASK, objective_class
+from swin.parallel.layout import Layout
 
 _IPUS_PER_PROCESS = 64
 
 
-@dataclass(frozen=True)
-class Layout:
-    device: str
-    layers: list[int]  # blocks in each stage of the config's split
-    stages: list[range]  # their units
-    pipelined: bool  # whether ranks carry out that split
-    micro_batch: int
-    accumulation: int
-    dp_size: int
-
-    @property
-    def global_batch(self) -> int:
-        return self.micro_batch * self.accumulation * self.dp_size
-
-    def describe_batch(self) -> str:
-        copies = "1 copy" if self.dp_size == 1 else f"{self.dp_size} copies"
-        return (
-            f"{self.global_batch:,} = batch size {self.micro_batch} x accumulation "
-            f"{self.accumulation} x {copies}"
-        )
-
-
-def lr_scale(cfg: CfgNode, layout: Layout) -> float:
-    reference = cfg.TRAIN.LR_REFERENCE_BATCH
-    return layout.global_batch / reference if reference else 1.0
-
-
 def configured_precision(cfg: CfgNode) -> Precision | None:
+    """Return the precision that the config asks for, or None if the device is to choose."""
     if cfg.PRECISION:
         return Precision(*cfg.PRECISION)
     return None if cfg.AMP_ENABLE else FLOAT
 
 
 def fewest_micro_batches(device: str, stages: int) -> int:
-    """That fill a pipeline. On the IPU, forward and backward are stages of their own."""
+    """Return how many micro-batches keep every pipeline stage busy."""
+    # On the IPU, forward and backward are stages of their own.
     return 2 * stages - 1 if CAPABILITIES[device].compiles_ahead else stages
 
 
@@ -64,45 +40,51 @@ def sets_own_accumulation(cfg: CfgNode) -> bool:
 def build_layout(
     cfg: CfgNode, device: str, ranks: int = 1, pipeline: bool = False, training: bool = True
 ) -> Layout:
+    """Return the layout, or raise one InputError that lists all that stands in its way."""
     problems = list(_device_problems(cfg, device, training))
     try:
         layers, stages = _split(cfg, device)
     except InputError as error:
         raise_all([*problems, str(error)])
         raise
-    accumulation, replicas = cfg.TRAIN.ACCUMULATION_STEPS, cfg.IPU.NUM_LOCALREPLICA
-    pipelined = pipeline and not CAPABILITIES[device].compiles_ahead
-    if CAPABILITIES[device].compiles_ahead:
+    is_ipu = CAPABILITIES[device].compiles_ahead
+    accumulation = cfg.TRAIN.ACCUMULATION_STEPS
+    replicas = cfg.IPU.NUM_LOCALREPLICA
+    pipelined = pipeline and not is_ipu
+    dp_size = ranks
+    if is_ipu:
         dp_size = replicas
         problems += _ipu_problems(len(stages), replicas, ranks)
-    else:
-        dp_size = max(1, ranks // len(stages)) if pipelined else ranks
-        if pipelined:
-            problems += _pipeline_problems(cfg, len(stages), ranks)
-        if training and replicas > dp_size and not sets_own_accumulation(cfg):
-            accumulation, left_over = divmod(accumulation * replicas, dp_size)
-            if left_over:
-                problems.append(
-                    f"IPU.NUM_LOCALREPLICA x accumulation is {accumulation * dp_size + left_over}, "
-                    f"which {dp_size} copies cannot share evenly. Pass --accumulation-steps."
-                )
-    fewest = fewest_micro_batches(device, len(stages))
-    if training and (pipelined or CAPABILITIES[device].compiles_ahead) and accumulation < fewest:
-        problems.append(
-            f"TRAIN.ACCUMULATION_STEPS (IPU.GRADIENT_ACCUMULATION_STEPS) is {accumulation}; "
-            f"a pipeline of {len(stages)} stages on the {device} needs at least {fewest}."
+    elif pipelined:
+        dp_size = max(1, ranks // len(stages))
+        problems += _pipeline_problems(cfg, len(stages), ranks)
+    if training and replicas > dp_size and not sets_own_accumulation(cfg):
+        micro_batches = accumulation * replicas
+        accumulation = micro_batches // dp_size
+        if micro_batches % dp_size:
+            problems.append(
+                f"IPU.NUM_LOCALREPLICA x accumulation is {micro_batches}, which {dp_size} "
+                "replicas cannot share evenly. Pass --accumulation-steps."
+            )
+    layout = Layout(device, layers, stages, pipelined, cfg.DATA.BATCH_SIZE, accumulation, dp_size)
+    raise_all([*problems, *_batch_problems(cfg, layout)] if training else problems)
+    return layout
+
+
+def _batch_problems(cfg: CfgNode, layout: Layout) -> Iterator[str]:
+    device = layout.device
+    fewest = fewest_micro_batches(device, len(layout.stages))
+    if (layout.pipelined or CAPABILITIES[device].compiles_ahead) and layout.accumulation < fewest:
+        yield (
+            f"TRAIN.ACCUMULATION_STEPS (IPU.GRADIENT_ACCUMULATION_STEPS) is {layout.accumulation}; "
+            f"a pipeline of {len(layout.stages)} stages on the {device} needs at least {fewest}."
         )
-    sampled, global_batch = (
-        cfg.MODEL.HEAD.SAMPLED_CLASSES,
-        cfg.DATA.BATCH_SIZE * accumulation * dp_size,
-    )
-    if training and 0 < sampled < min(global_batch, cfg.MODEL.NUM_CLASSES):
-        problems.append(
+    sampled = cfg.MODEL.HEAD.SAMPLED_CLASSES
+    if 0 < sampled < min(layout.global_batch, cfg.MODEL.NUM_CLASSES):
+        yield (
             f"MODEL.HEAD.SAMPLED_CLASSES is {sampled:,}, but a global batch can hold "
-            f"{global_batch:,} classes. Make it at least that, and better several times that."
+            f"{layout.global_batch:,} classes. Make it at least that, and better several times that."
         )
-    raise_all(problems)
-    return Layout(device, layers, stages, pipelined, cfg.DATA.BATCH_SIZE, accumulation, dp_size)
 
 
 def memory_model(cfg: CfgNode, device: str) -> MemoryModel:
@@ -125,11 +107,13 @@ def memory_model(cfg: CfgNode, device: str) -> MemoryModel:
 
 
 def _split(cfg: CfgNode, device: str) -> tuple[list[int], list[range]]:
-    arch, layers = architecture(cfg), cfg.IPU.LAYERS_PER_IPU
+    arch = architecture(cfg)
+    layers = cfg.IPU.LAYERS_PER_IPU
     if layers != "auto":
         layers = layers or [arch.depth]
         return layers, Splitter(arch, len(layers), cfg.IPU.MAPPING_FOR_21K).stages(layers)
-    splitter, limit = Splitter(arch, cfg.IPU.IPUS, cfg.IPU.MAPPING_FOR_21K), cfg.IPU.MEMORY_LIMIT_MB
+    splitter = Splitter(arch, cfg.IPU.IPUS, cfg.IPU.MAPPING_FOR_21K)
+    limit = cfg.IPU.MEMORY_LIMIT_MB
     layers = splitter.best(memory_model(cfg, device), limit * 1e6)
     if layers:
         return layers, splitter.stages(layers)
@@ -145,9 +129,8 @@ def _split(cfg: CfgNode, device: str) -> tuple[list[int], list[range]]:
 
 
 def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]:
-    can, precision = CAPABILITIES[device], configured_precision(cfg)
-    if cfg.MODEL.TASK not in OBJECTIVES:
-        yield f"MODEL.TASK is {cfg.MODEL.TASK!r}; it must be one of {', '.join(OBJECTIVES)}."
+    can = CAPABILITIES[device]
+    precision = configured_precision(cfg)
     if precision and precision not in can.precisions:
         offered = " or ".join(map(str, can.precisions))
         yield f"PRECISION is {precision}, which the {device} cannot do; use {offered}."
@@ -155,10 +138,10 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
     if can.compiles_ahead and cfg.MODEL.KERNELS == "triton":
         yield f"MODEL.KERNELS is triton, which needs a CUDA device, not the {device}; use auto."
-    if can.compiles_ahead and cfg.MODEL.TASK == "simmim":
+    if can.compiles_ahead and (need := _need_beyond_one_program(cfg)):
         yield (
-            f"MODEL.TASK is simmim, but the {device}'s program takes no mask in evaluation. "
-            "Pre-train on another device; fine-tuning the result works here."
+            f"MODEL.TASK is {cfg.MODEL.TASK}, which needs {need}, and the {device}'s program "
+            "cannot give that. Train on another device; fine-tuning the result works here."
         )
     if not training:
         return
@@ -188,6 +171,20 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         )
 
 
+def _need_beyond_one_program(cfg: CfgNode) -> str | None:
+    """Name a need of the task that a program compiled ahead of time cannot meet."""
+    if cfg.MODEL.TASK == DEFAULT_TASK:  # which has none, so planning it needs no torch
+        return None
+    objective = objective_class(cfg.MODEL.TASK)
+    needs = {
+        "targets in evaluation": objective.needs_targets,
+        "its own `model_input`": objective.has_own_model_input(),
+        "the host in every update": objective.needs_host,
+        "every stage's feature map": objective.head.takes is HeadInput.PYRAMID,
+    }
+    return next((need for need, is_needed in needs.items() if is_needed), None)
+
+
 def _ipu_problems(stages: int, replicas: int, ranks: int) -> Iterator[str]:
     if ranks > 1:
         yield (
@@ -214,3 +211,8 @@ def _pipeline_problems(cfg: CfgNode, stages: int, ranks: int) -> Iterator[str]:
         )
     if cfg.MODEL.FREEZE_STAGES:
         yield "MODEL.FREEZE_STAGES does not work with --pipeline; make it 0, or leave the flag out."
+    if architecture(cfg).head.takes is HeadInput.PYRAMID:
+        yield (
+            f"MODEL.TASK is {cfg.MODEL.TASK}, which needs every stage's feature map, and "
+            "--pipeline passes only one along. Leave the flag out."
+        )

@@ -8,14 +8,13 @@ from typing import Any, Iterator, Mapping
 
 from yacs.config import CfgNode
 
-from swin.config import files, flatten, origin_of, with_overrides
+from swin.builders.setup import Setup
+from swin.config import flatten
 from swin.config.defaults import DELIBERATE, FIXED, KEYS
-from swin.devices.base import Device
-from swin.devices.capabilities import CAPABILITIES, Precision
+from swin.devices.capabilities import CAPABILITIES
 from swin.errors import DamagedFile, InputError, some_of
 from swin.model import SwinTransformer
-from swin.resolve.layout import Layout, configured_precision
-from swin.resolve.setup import Setup, allows
+from swin.parallel.layout import Layout
 from swin.training.folder import ResumePoint, RunFolder
 from swin.training.progress import Progress
 from swin.weights.checkpoint import first_non_finite, read_resumable
@@ -37,51 +36,29 @@ def find_checkpoint(cfg: CfgNode, folder: RunFolder) -> ResumePoint | None:
     return folder.newest()
 
 
-def with_its_own_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> CfgNode:
-    """The shipped `finetune` has changed since 0.1.0. A run that began then keeps its values."""
-    if "PROBE" in stored["config"].get("TRAIN", {}):
-        return cfg
-    shipped, earlier = (files.SHIPPED / "finetune.yaml").resolve(), flatten(stored["config"])
-    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
-    values = {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
-    return with_overrides(cfg, values, "the checkpoint")
-
-
-def with_its_own_precision(cfg: CfgNode, device: Device, stored: Mapping[str, Any]) -> CfgNode:
-    """The default depends on the chip and on the release, and a run may outlast both."""
-    if configured_precision(cfg) or stored["run"]["device"] != device.name:
-        return cfg
-    precision = Precision(*stored["config"]["PRECISION"])
-    if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
-        log.warning(f"The run's PRECISION {precision} does not suit here, so it takes the default.")
-        return cfg
-    return with_overrides(cfg, {"PRECISION": list(precision)}, "the checkpoint")
-
-
 def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
-    stored, wanted = point.checkpoint, dict(model.named_parameters())
-    backend = stored["backend"]
-    for name, parameter in wanted.items():
+    """Refuse a checkpoint that lacks a parameter or its optimizer state, or holds inf or NaN."""
+    stored = point.checkpoint
+    optimizer = stored["backend"].get("optimizer", {})
+    for name, parameter in model.named_parameters():
         value = stored["model"].get(name)
         lacking = None
         if getattr(value, "shape", None) != parameter.shape:
             lacking = f"{name} of shape {list(parameter.shape)}"
-        elif (
-            parameter.requires_grad
-            and not {name, "ipu_state"} & backend.get("optimizer", {}).keys()
-        ):
+        elif parameter.requires_grad and not {name, "ipu_state"} & optimizer.keys():
             lacking = f"the optimizer's state for {name}"
         if lacking:
             raise DamagedFile(f"{point.path} is damaged: it lacks {lacking}. Use another copy.")
-    if spoiled := first_non_finite(stored["model"]):
-        raise DamagedFile(f"{point.path}: {spoiled} holds inf or NaN. Use an earlier checkpoint.")
+    if damaged := first_non_finite(stored["model"]):
+        raise DamagedFile(f"{point.path}: {damaged} holds inf or NaN. Use an earlier checkpoint.")
 
 
 def progress_with_best(
     point: ResumePoint, folder: RunFolder, metadata: Mapping[str, Any]
 ) -> Progress:
-    """The best so far is the one on the disk, even if a kill left it ahead of the checkpoint."""
-    progress, best = Progress.of(point.checkpoint), folder.read_best()
+    """Return the stored progress with the best score on disk, which a kill may have left ahead."""
+    progress = Progress.of(point.checkpoint)
+    best = folder.read_best()
     if best and _scores_compare(best, metadata):
         progress.take_best(Progress.of(best))
         return progress
@@ -102,20 +79,21 @@ def _scores_compare(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> b
 
 
 def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
-    """Refuses a run that differs, unless `--resume` allows it."""
-    stored, path = point.checkpoint, point.path
+    """Refuse to resume a run that differs from this one, unless `--resume` allows it."""
+    stored = point.checkpoint
+    path = point.path
     refused = fixed = list(_fixed_changes(stored, metadata, setup.layout))
     other = list(_other_changes(stored, metadata))
     if not setup.cfg.MODEL.RESUME:
         refused = fixed + other
     if refused:
-        way_on = f"resume under the new ones with --resume {path}"
+        remedy = f"resume under the new ones with --resume {path}"
         if fixed:
-            way_on = f"start from its weights under another --tag with --pretrained {path}"
+            remedy = f"start from its weights under another --tag with --pretrained {path}"
         listed = "".join(f"\n  - {change}" for change in refused)
         raise InputError(
             f"{path} belongs to a run that differs from this one:{listed}\n"
-            f"You can restore the earlier settings, {way_on}, or restart under another --tag."
+            f"You can restore the earlier settings, {remedy}, or restart under another --tag."
         )
     for change in other:
         log.warning(f"Resuming although {change}.")
@@ -135,10 +113,11 @@ def _fixed_changes(
     if stored["classes"] != metadata["classes"]:
         odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))
         yield f"the dataset's classes differ in {some_of(odd) if odd else 'their order'}"
-    before, per_pass = stored["run"]["global_batch"], layout.micro_batch * layout.dp_size
+    before = stored["run"]["global_batch"]
+    per_pass = layout.micro_batch * layout.dp_size
     if before != layout.global_batch:
         if before % layout.dp_size:
-            remedy = f"{layout.dp_size} copies cannot share it evenly"
+            remedy = f"{layout.dp_size} replicas cannot share it evenly"
         elif before % per_pass:
             sizes = range(layout.micro_batch, 0, -1)
             size = next(size for size in sizes if before // layout.dp_size % size == 0)
@@ -179,7 +158,7 @@ def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, 
 def _changed_keys(
     stored: Mapping[str, Any], metadata: Mapping[str, Any], on_resume: str
 ) -> Iterator[str]:
-    """A key that is newer than the checkpoint had its default there."""
+    """Describe each changed key of that policy. One that the checkpoint lacks had its default."""
     earlier, now = flatten(stored["config"]), flatten(metadata["config"])
     for name, key in KEYS.items():
         before = earlier.get(name, key.default)

@@ -1,4 +1,4 @@
-"""Settles a run: its data, config and objective, and the weights that it starts from."""
+"""Resolves a training run into one frozen plan, after which nothing changes its config."""
 
 from __future__ import annotations
 
@@ -8,19 +8,26 @@ from typing import Any, Sequence
 
 from yacs.config import CfgNode
 
-from swin.builders import models
-from swin.builders.objectives import build_objective, targets_of
+from swin.architecture.geometry import ceil_div
+from swin.builders.objectives import build_objective, target_kind, training_target_kind
+from swin.builders.setup import Setup
 from swin.config import as_plain, origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
+from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.devices.base import Device
 from swin.errors import InputError
 from swin.objectives.base import Loss, Objective
+from swin.parallel.layout import Layout
 from swin.parallel.ranks import Ranks
 from swin.resolve import resume
 from swin.resolve.data import Data, check_unseen, training_data
+from swin.resolve.layout import sets_own_accumulation
+from swin.resolve.migrations.config import with_drop_type, with_stored_choices
 from swin.resolve.pixels import check_validation
-from swin.resolve.setup import Origin, Setup, resolve
-from swin.resolve.teacher import OpenedTeacher, build_distillation, open_teacher
+from swin.resolve.pretrained import settings_of, stored_settings, with_weights_settings
+from swin.resolve.setup import resolve
+from swin.resolve.teacher import OpenedTeacher, open_teacher, with_teacher
 from swin.training.folder import ResumePoint
 from swin.training.trainer import Callback
 from swin.version import __version__
@@ -31,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainArgs:
-    """What is asked for that is no config key."""
+    """The arguments of `swin.train` that are not config keys."""
 
     data: Any = None  # a Dataset, in the place of DATA.DATA_PATH
     val_data: Any = None
@@ -42,59 +49,117 @@ class TrainArgs:
     profile: bool = False
 
 
-@dataclass
-class Start:
-    request: TrainArgs
+@dataclass(frozen=True)
+class RunPlan:
+    """Everything that is decided about a run before its first update."""
+
+    args: TrainArgs
     setup: Setup
     data: Data
     objective: Objective
     metadata: dict[str, Any]  # what every checkpoint of the run says about it
-    point: ResumePoint | None
-    pretrained: Weights | None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.data.train) // self.setup.layout.global_batch
+
+    @property
+    def epochs_per_evaluation(self) -> int:
+        # An image costs a third as much to evaluate as to learn, so 0 adds at most a sixth.
+        cheap = ceil_div(2 * len(self.data.val), len(self.data.train))
+        return self.setup.cfg.TRAIN.EVAL_FREQ or cheap
 
 
-def settle(
-    cfg: CfgNode, device: Device, ranks: Ranks, request: TrainArgs, point: ResumePoint | None
-) -> Start:
+def resolve_run(
+    cfg: CfgNode, device: Device, ranks: Ranks, args: TrainArgs, point: ResumePoint | None
+) -> tuple[RunPlan, Weights | None]:
+    """Return the plan, and apart from it any pretrained weights, so that they can be freed.
+
+    The config is completed from the stored run, the data, the weights and the device, in that order.
+    """
     stored = point.checkpoint if point else None
     if stored:
-        cfg = resume.with_its_own_precision(resume.with_its_own_recipe(cfg, stored), device, stored)
-    cfg = models.with_drop_type(cfg, device.name, stored)
-    cfg, data = training_data(cfg, request.data, request.val_data, targets_of(cfg), stored)
+        cfg = with_stored_choices(cfg, device, stored)
+    cfg = with_drop_type(cfg, device.name, stored)
+
+    cfg, data = training_data(cfg, args.data, args.val_data, training_target_kind(cfg), stored)
     teacher = open_teacher(cfg.TRAIN.DISTILL.TEACHER) if cfg.TRAIN.DISTILL.TEACHER else None
     has_val_labels = bool(data.val.classes)
     if teacher and not data.train.classes:
-        cfg, data = _with_teachers_classes(cfg, data, teacher)
+        data = _with_teachers_classes(data, teacher)
+        cfg = with_overrides(cfg, {"MODEL.NUM_CLASSES": len(teacher.classes)}, teacher.name)
 
-    origin = pretrained = None
+    pretrained = None
     if cfg.MODEL.PRETRAINED and point:
-        origin = Origin(str(point.path), models.stored_settings(point.checkpoint["config"]))
+        settings = stored_settings(point.checkpoint["config"])
+        cfg = with_weights_settings(cfg, settings, str(point.path))
     elif cfg.MODEL.PRETRAINED:
         pretrained = _open_pretrained(cfg)
-        origin = Origin(pretrained.name, models.settings_of(pretrained))
         check_unseen(data.val, pretrained.checkpoint, pretrained.name)
-    setup = resolve(cfg, device, ranks, origin=origin, split=data.train, pipeline=request.pipeline)
-    check_validation(setup.cfg, data.val)
+        cfg = with_weights_settings(cfg, settings_of(pretrained), pretrained.name)
 
+    setup = resolve(cfg, device, ranks, split=data.train, pipeline=args.pipeline)
+    check_validation(setup.cfg, data.val)
     classes = list(data.train.classes)
-    objective = build_objective(setup.cfg, classes, request.loss)
+    objective = checked_objective(setup.cfg, classes, args.loss)
     run = {
         **data.identity,
         "device": device.name,
         "global_batch": setup.layout.global_batch,
         "swin_version": __version__,
     }
-    if request.loss is not None:
-        run["loss"] = getattr(request.loss, "__name__", type(request.loss).__name__)
+    if args.loss is not None:
+        run["loss"] = getattr(args.loss, "__name__", type(args.loss).__name__)
     if teacher:
-        objective = build_distillation(setup.cfg, teacher, classes, request.loss, has_val_labels)
+        objective = with_teacher(setup.cfg, objective, teacher, has_val_labels)
         run["teacher"] = teacher.fingerprint()
-    metadata = {"config": as_plain(setup.as_config()), "classes": classes, "run": run}
-    objective.study(data.train.labels)
+    metadata = {"config": as_plain(_config_to_store(setup)), "classes": classes, "run": run}
+    objective.fit_targets(data.train.labels)
     if point:
         resume.check_same_run(setup, metadata, point)
         objective.load(point.checkpoint.get("objective", {}))
-    return Start(request, setup, data, objective, metadata, point, pretrained)
+    return RunPlan(args, setup, data, objective, metadata), pretrained
+
+
+def checked_objective(
+    cfg: CfgNode, classes: Sequence[str] | None = None, loss: Loss | None = None
+) -> Objective:
+    """Build the training objective, refusing a loss or a TRAIN.BEST_METRIC that it cannot use."""
+    refusal = "`loss` cannot be used, as {}. Leave one of them out."
+    if loss is not None and target_kind(cfg) is TargetKind.NONE:
+        raise InputError(refusal.format(f"MODEL.TASK {cfg.MODEL.TASK} has no targets"))
+    if loss is not None and cfg.MODEL.HEAD.SAMPLED_CLASSES:
+        raise InputError(refusal.format("MODEL.HEAD.SAMPLED_CLASSES gives only some logits"))
+    objective = build_objective(cfg, classes, loss)
+    if cfg.TRAIN.BEST_METRIC not in ("", *objective.metrics):
+        raise InputError(
+            f"TRAIN.BEST_METRIC is {cfg.TRAIN.BEST_METRIC!r}; for this task it must be one of "
+            f"{', '.join(objective.metrics)}."
+        )
+    return objective
+
+
+def check_one_batch(train: Split, layout: Layout) -> None:
+    """Refuse a training split that cannot fill one global batch."""
+    if len(train) < layout.global_batch:
+        size = max(1, min(layout.micro_batch, len(train) // layout.dp_size))
+        raise InputError(
+            f"{train.source} has {len(train):,} training images, fewer than one global batch of "
+            f"{layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
+        )
+
+
+def _config_to_store(setup: Setup) -> CfgNode:
+    """Return the config that repeats this run when it is passed as `--cfg`."""
+    values = {
+        "MODEL.DEVICE": setup.device.name,
+        "MODEL.RESUME": "",
+        "PRECISION": list(setup.precision),
+        "DATA.NUM_WORKERS": setup.workers,
+    }
+    if sets_own_accumulation(setup.cfg) and not setup.device.capabilities.compiles_ahead:
+        values["IPU.NUM_LOCALREPLICA"] = 1
+    return with_overrides(setup.cfg, values, "this run")
 
 
 def _open_pretrained(cfg: CfgNode) -> Weights:
@@ -109,14 +174,10 @@ def _open_pretrained(cfg: CfgNode) -> Weights:
         ) from None
 
 
-def _with_teachers_classes(
-    cfg: CfgNode, data: Data, teacher: OpenedTeacher
-) -> tuple[CfgNode, Data]:
-    classes = teacher.classes
+def _with_teachers_classes(data: Data, teacher: OpenedTeacher) -> Data:
     if data.val.classes:
-        val = data.val.matched_to(classes, f"the teacher {teacher.name}")
+        val = data.val.matched_to(teacher.classes, f"the teacher {teacher.name}")
     else:
         log.info("No image has a label, so the scores compare the student with the teacher.")
-        val = replace(data.val, classes=classes)
-    data = replace(data, train=replace(data.train, classes=classes), val=val)
-    return with_overrides(cfg, {"MODEL.NUM_CLASSES": len(classes)}, teacher.name), data
+        val = replace(data.val, classes=teacher.classes)
+    return replace(data, train=replace(data.train, classes=teacher.classes), val=val)

@@ -1,54 +1,30 @@
-"""The one step that settles a config, from the weights, the data and the device."""
+"""Fits a config to a device and its ranks: the layout, the precision and the loader workers."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple
+import logging
 
 from yacs.config import CfgNode
 
-from swin.architecture.shape import ceil_div
-from swin.builders import loaders, models
-from swin.config import with_overrides
+from swin.architecture.geometry import ceil_div
+from swin.builders.setup import Setup
+from swin.config import origin_of, with_overrides
 from swin.config.load import is_set_later
-from swin.config.read import architecture
+from swin.config.read import backbone
 from swin.config.validate import allows_int16
 from swin.data.split import Split
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, INT16, Precision
-from swin.errors import InputError
+from swin.errors import InputError, counted
 from swin.parallel.ranks import Ranks
-from swin.resolve import pixels
-from swin.resolve.layout import Layout, build_layout, configured_precision, sets_own_accumulation
+from swin.resolve.layout import build_layout, configured_precision
+from swin.resolve.pixels import check_channels
 
+log = logging.getLogger(__name__)
 
-class Origin(NamedTuple):
-    """The weights that a run starts from, as far as they decide its config."""
-
-    name: str
-    settings: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Setup:
-    cfg: CfgNode
-    device: Device
-    ranks: Ranks
-    layout: Layout
-    precision: Precision
-    workers: int
-
-    def as_config(self) -> CfgNode:
-        """As `--cfg`, it repeats this run."""
-        values = {
-            "MODEL.DEVICE": self.device.name,
-            "MODEL.RESUME": "",
-            "PRECISION": list(self.precision),
-            "DATA.NUM_WORKERS": self.workers,
-        }
-        if sets_own_accumulation(self.cfg) and not self.device.capabilities.compiles_ahead:
-            values["IPU.NUM_LOCALREPLICA"] = 1
-        return with_overrides(self.cfg, values, "this run")
+_CORES_PER_CPU_WORKER = 4
+_MOST_WORKERS = 32
+_CROWDED = 3  # processes for each core
 
 
 def resolve(
@@ -56,43 +32,59 @@ def resolve(
     device: Device,
     ranks: Ranks,
     *,
-    origin: Origin | None = None,
     split: Split | None = None,
     pipeline: bool = False,
     training: bool = True,
 ) -> Setup:
-    if origin:
-        cfg = models.with_weights_settings(cfg, origin.settings, origin.name)
+    """Return the setup in which to train or infer, on that split if one is given."""
     if split is not None and cfg.TRAIN.PROBE == "only":  # whose batches are only for inference
         size = max(1, min(cfg.DATA.BATCH_SIZE, len(split) // ranks.world_size))
         cfg = with_overrides(cfg, {"DATA.BATCH_SIZE": size}, "the data")
     layout = build_layout(cfg, device.name, ranks.world_size, pipeline, training)
-    precision, workers = choose_precision(cfg, device), 0
-    if split is not None:
-        pixels.check_channels(cfg, split, training)
-        workers = loaders.worker_count(cfg, device, split, ranks)
-        if training:
-            cfg = _fitted_to_size(cfg, len(split) // layout.global_batch)
-    return Setup(cfg, device, ranks, layout, precision, workers)
-
-
-def _fitted_to_size(cfg: CfgNode, steps_per_epoch: int) -> CfgNode:
-    epochs = ceil_div(cfg.TRAIN.MIN_STEPS, max(1, steps_per_epoch))
-    if epochs <= cfg.TRAIN.EPOCHS or is_set_later(cfg, "TRAIN.EPOCHS", "TRAIN.MIN_STEPS"):
-        return cfg
-    return with_overrides(cfg, {"TRAIN.EPOCHS": epochs}, "the data")
+    precision = choose_precision(cfg, device)
+    if split is None:
+        return Setup(cfg, device, ranks, layout, precision, workers=0)
+    check_channels(cfg, split, training)
+    epochs = ceil_div(cfg.TRAIN.MIN_STEPS, max(1, len(split) // layout.global_batch))
+    may_add_epochs = training and not is_set_later(cfg, "TRAIN.EPOCHS", "TRAIN.MIN_STEPS")
+    if may_add_epochs and epochs > cfg.TRAIN.EPOCHS:
+        cfg = with_overrides(cfg, {"TRAIN.EPOCHS": epochs}, "the data")
+    return Setup(cfg, device, ranks, layout, precision, _worker_count(cfg, device, split, ranks))
 
 
 def allows(cfg: CfgNode, precision: Precision) -> bool:
+    """Return whether the config's kernels and compilation can run in that precision."""
     return precision != INT16 or allows_int16(cfg)
 
 
 def choose_precision(cfg: CfgNode, device: Device) -> Precision:
+    """Return the configured precision, or else the device's default for this model."""
     precision = configured_precision(cfg)
     if not precision:
-        precision = device.default_precision(architecture(cfg).embed_dim)
+        precision = device.default_precision(backbone(cfg).embed_dim)
         precision = precision if allows(cfg, precision) else FLOAT
     if reason := device.lacks(precision):
         offered = [str(p) for p in device.capabilities.precisions if not device.lacks(p)]
         raise InputError(f"PRECISION is {precision}, but {reason}; use {' or '.join(offered)}.")
     return precision
+
+
+def _worker_count(cfg: CfgNode, device: Device, split: Split, ranks: Ranks) -> int:
+    cores = max(1, len(ranks.cpus) // ranks.local_world_size)
+    if origin_of(cfg, "DATA.NUM_WORKERS"):
+        workers = cfg.DATA.NUM_WORKERS
+    elif not device.runs_on_host:
+        workers = min(_MOST_WORKERS, max(1, cores - 1))
+    elif split.store.decodes:
+        # Here a worker takes a core from the model, whose threads then all wait for that one.
+        workers = min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER)
+    else:
+        workers = 0
+    processes = ranks.local_world_size * (1 + workers)
+    if processes > _CROWDED * len(ranks.cpus):
+        log.warning(
+            f"{processes} processes ({counted(ranks.local_world_size, 'rank')}, each with "
+            f"{counted(workers, 'loader worker')}) share {counted(len(ranks.cpus), 'core')}. Ask "
+            "for more cores (Slurm: --cpus-per-task), or lower DATA.NUM_WORKERS."
+        )
+    return workers

@@ -1,4 +1,4 @@
-"""TRAIN.DISTILL.TEACHER -> a frozen model whose outputs are in the student's order."""
+"""Opens the model that TRAIN.DISTILL.TEACHER names, and matches its classes to the student's."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any, Sequence
 from torch import nn
 from yacs.config import CfgNode
 
-from swin.builders.objectives import build_task
 from swin.builders.pixels import build_preprocessing
 from swin.config.read import architecture
 from swin.errors import InputError, some_of
-from swin.objectives.base import Loss
+from swin.objectives import DEFAULT_TASK
+from swin.objectives.base import Objective
 from swin.objectives.distillation import Distillation, Teacher
 from swin.resolve.checkpoint import load_checkpoint
 from swin.weights import descriptions, imagenet, sources
@@ -23,6 +23,8 @@ from swin.weights.files import read_file
 
 @dataclass(frozen=True)
 class OpenedTeacher:
+    """A teacher's model, with its classes and the input that it expects."""
+
     name: str
     model: nn.Module
     classes: list[str]
@@ -47,12 +49,13 @@ def open_teacher(name: str) -> OpenedTeacher:
     located = sources.locate(where)
     if not str(located.config.get("architecture", "swin")).startswith("swin"):
         return _from_timm(name, located)
-    trained = load_checkpoint(where)
-    if trained.cfg.MODEL.TASK != "classification":
+    loaded = load_checkpoint(where)
+    if loaded.cfg.MODEL.TASK != DEFAULT_TASK:
         raise InputError(
-            f"The teacher {name} was trained for {trained.cfg.MODEL.TASK}. Give a classifier."
+            f"The teacher {name} was trained for {loaded.cfg.MODEL.TASK}. Give a classifier."
         )
-    model, seen = trained.model(), build_preprocessing(trained.cfg)
+    model = loaded.model()
+    seen = build_preprocessing(loaded.cfg)
     return OpenedTeacher(name, model, model.classes, seen.shape, seen.mean, seen.std)
 
 
@@ -62,7 +65,8 @@ def _from_timm(name: str, located: sources.Located) -> OpenedTeacher:
     config = located.config
     recipe: Any = config.get("pretrained_cfg") or config
     try:
-        count, shape = config["num_classes"], tuple(recipe["input_size"])
+        count = config["num_classes"]
+        shape = tuple(recipe["input_size"])
         options = {"in_chans": shape[0], **config.get("model_args", {}), "num_classes": count}
         model = timm.create_model(config["architecture"], **options)
         model.load_state_dict(read_file(located.weights))
@@ -76,13 +80,11 @@ def _from_timm(name: str, located: sources.Located) -> OpenedTeacher:
     return OpenedTeacher(name, model, classes or numbered, shape, recipe["mean"], recipe["std"])
 
 
-def build_distillation(
-    cfg: CfgNode,
-    opened: OpenedTeacher,
-    classes: Sequence[str],
-    loss: Loss | None,
-    has_val_labels: bool,
-) -> Distillation:
+def with_teacher(
+    cfg: CfgNode, objective: Objective, opened: OpenedTeacher, has_val_labels: bool
+) -> Objective:
+    """Wrap the objective, so that it also learns from the teacher."""
+    classes = objective.task.classes
     counts = Counter(opened.classes)
     rows = {name: row for row, name in enumerate(opened.classes) if counts[name] == 1}
     if list(classes) == opened.classes:
@@ -101,5 +103,5 @@ def build_distillation(
             f"{channels[0]}. They must agree, or be grey and colour."
         )
     teacher = Teacher(opened.model, opened.shape, opened.mean, opened.std, order)
-    task, distill = build_task(cfg, classes, loss), cfg.TRAIN.DISTILL
-    return Distillation(task, teacher, distill.WEIGHT, distill.TEMPERATURE, has_val_labels)
+    distill = cfg.TRAIN.DISTILL
+    return Distillation(objective, teacher, distill.WEIGHT, distill.TEMPERATURE, has_val_labels)

@@ -39,7 +39,7 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class TrainerOptions:
-    """When to log, save and give up. None of it changes the weights."""
+    """Says when the trainer logs, saves and gives up. None of it changes the weights."""
 
     print_steps: int = 10
     save_epochs: int = 1
@@ -57,6 +57,8 @@ class TrainerOptions:
 
 @dataclass
 class Trainer:
+    """Feeds batches to a backend, and logs, evaluates and saves as they fall due."""
+
     backend: Backend
     training: TrainingLoader
     validation: EvaluationLoader
@@ -67,14 +69,17 @@ class Trainer:
     metadata: Mapping[str, Any]  # what every checkpoint of this run says about it
 
     def run(self) -> int:
-        """Returns the number of the signal that stopped it early, or 0."""
-        options, progress, ranks = self.options, self.progress, self.backend.ranks
+        """Train to the end, and return the number of any signal that stopped it early, or 0."""
+        options = self.options
+        progress = self.progress
+        ranks = self.backend.ranks
         end = min(self.schedule.steps, options.max_steps or self.schedule.steps)
         per_call = self.backend.updates_per_call
         calls = max(0, -(-(end - progress.step) // per_call))
         self._unreadable = UnreadableImages(self.training.split, options.max_unreadable)
         self._unreadable_val = UnreadableImages(self.validation.split, options.max_unreadable)
-        self._signals, self._stop = Signals(), 0
+        self._signals = Signals()
+        self._stop = 0
         self._callback_stops = False
         self._queued: Batch | None = None  # that of the last update, until its outcome is known
         self._saved, self._saved_at = asdict(progress), time.monotonic()
@@ -94,9 +99,8 @@ class Trainer:
 
             self._evaluate_if_due()  # a stop may have come between an epoch and its evaluation
             steps = range(progress.step, progress.step + calls * per_call)
-            batches = stack.enter_context(
-                contextlib.closing(self.training.batches(steps, per_call))
-            )
+            batches = self.training.batches(steps, per_call)
+            stack.callback(batches.close)
             # Without workers, loading seeds the global generators, which dropout draws from.
             ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
             self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
@@ -105,7 +109,9 @@ class Trainer:
         return self._stop
 
     def _loop(self, batches: Iterator[Loaded], profiled: Callable[[], None]) -> None:
-        progress, sample = self.progress, None
+        progress = self.progress
+        sample = None
+        periods = self.options.save_steps, self.options.save_epochs * self.training.steps_per_epoch
         while not self._should_end():
             start = time.perf_counter()
             loaded = self._signals.next_unless_stopped(batches)
@@ -116,16 +122,12 @@ class Trainer:
                 break
             if self._records and sample is None:
                 self._records.add_images(progress.step, loaded.batch.images)
-            before, sample = progress.step, loaded.batch.split(1)[0]
-            sample = Batch(*(field.clone() for field in sample))
+            before = progress.step
+            sample = Batch(*(field[:1].clone() for field in loaded.batch))
             self._step(loaded.batch, waited)
             del loaded
             profiled()
             self._evaluate_if_due()
-            periods = (
-                self.options.save_steps,
-                self.options.save_epochs * self.training.steps_per_epoch,
-            )
             if any(_crosses(before, progress.step, period) for period in periods):
                 self._save_last()
         self._collect()
@@ -133,7 +135,7 @@ class Trainer:
             self._check_result(sample)
 
     def _check_result(self, sample: Batch) -> None:
-        """Weights may be finite and still give nothing that is."""
+        """Fail a run that made no update, or whose finite weights give non-finite outputs."""
         progress = self.progress
         if progress.skipped == progress.step >= self.schedule.steps:
             raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
@@ -156,18 +158,22 @@ class Trainer:
         return self.options.eval_epochs * self.training.steps_per_epoch
 
     def _epoch_of(self, step: int) -> int:
-        """Counted from 1, for the update that brought the count to `step`."""
+        """Return the epoch, counted from 1, of the update that brought the count to `step`."""
         return (min(step, self.schedule.steps) - 1) // self.training.steps_per_epoch + 1
 
     def _step(self, batch: Batch, waited: float) -> None:
         progress = self.progress
-        start, lr = time.perf_counter(), self.schedule(progress.step)
+        start = time.perf_counter()
+        lr = self.schedule(progress.step)
         updates = self._update(batch, lr)
-        count, loss = (len(updates), updates[-1].loss) if updates else (1, None)
-        after, working = progress.step + count, time.perf_counter() - start
+        working = time.perf_counter() - start
+        count = len(updates) or 1
+        loss = updates[-1].loss if updates else None
+        after = progress.step + count
         self._monitor.advance(after, self._epoch_of(after), loss, count, waited, working)
         if not updates:
-            progress.step, self._queued = after, batch
+            progress.step = after
+            self._queued = batch
         speed = None
         for update in updates:
             progress.step += 1
@@ -178,8 +184,9 @@ class Trainer:
             self._check_update(update, batch)
 
     def _update(self, batch: Batch, lr: float) -> list[Update]:
-        """Empty if the update is left queued, as nothing needs its outcome yet."""
-        progress, backend = self.progress, self.backend
+        """Make an update. Return no result if it stays queued, as nothing needs one yet."""
+        progress = self.progress
+        backend = self.backend
         seed = derived_seed(self.training.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
         torch.manual_seed(seed)
         if backend.queue(batch, lr):
@@ -193,7 +200,7 @@ class Trainer:
         return backend.step(batch, lr)
 
     def _collect(self) -> None:
-        """Comes before all that looks at the weights, or at the count of skipped updates."""
+        """Wait for any queued update. Call this before reading the weights or the skip count."""
         if self._queued is not None:
             batch, self._queued = self._queued, None
             self._check_update(self.backend.collect(), batch)
@@ -224,10 +231,8 @@ class Trainer:
             return
         progress.skipped_in_a_row += 1
         what = "gradient" if math.isfinite(update.loss) else "loss"
-        if (
-            update.outcome is Outcome.NOT_FINITE
-            and progress.skipped_in_a_row < self.options.skips_in_a_row
-        ):
+        may_skip = progress.skipped_in_a_row < self.options.skips_in_a_row
+        if update.outcome is Outcome.NOT_FINITE and may_skip:
             log.warning(
                 f"The {what} of update {progress.step} is not finite, so it is skipped "
                 f"({progress.skipped} so far)."
@@ -247,21 +252,20 @@ class Trainer:
         )
 
     def _sync_flags(self, problems: Problems) -> bool:
-        """Before an update, ranks agree on stopping and on unreadable images. True: save now."""
-        ranks, minutes = self.backend.ranks, self.options.save_minutes
+        """Agree with all ranks on stopping and on unreadable images. Return whether to save."""
+        ranks = self.backend.ranks
+        minutes = self.options.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
         stop, save, any_problem = ranks.max(
             [self._signals.stop, self._signals.save or overdue, bool(problems)]
         )
         self._stop = int(stop)
         if any_problem and not stop:
-            found = {
-                index: why for part in ranks.all_gather(problems) for index, why in part.items()
-            }
+            parts = ranks.all_gather(problems)
+            found = {index: why for part in parts for index, why in part.items()}
             self._unreadable.note(found)
-            if len(found) > max(
-                _FEW_IMAGES, self.training.global_batch * self.backend.updates_per_call // 2
-            ):
+            images = self.training.global_batch * self.backend.updates_per_call
+            if len(found) > max(_FEW_IMAGES, images // 2):
                 raise RunError(
                     f"{len(found):,} images of update {self.progress.step + 1} cannot be read, "
                     "which is most of them, so it was not made. Check their disk, and run the "
@@ -275,24 +279,23 @@ class Trainer:
         return loaded, bool(self._stop)
 
     def _evaluate_if_due(self) -> None:
-        """Evaluates, and keeps the best, if an evaluation is due."""
+        """Evaluate if it is due, and save a model that is the best so far."""
         progress = self.progress
         if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
             return
         self._collect()
+        fetch = self._fetch_for_evaluation
         scores = evaluate(
-            self.backend,
-            self.validation,
-            self._unreadable_val,
-            self._fetch_for_evaluation,
-            calibrates=True,
+            self.backend, self.validation, self._unreadable_val, fetch, calibrates=True
         )
         if scores is None:
             return
         self._record("val", **scores.values, images=scores.images)
         if self._records and scores.pictures is not None:
-            self._records.add_images(progress.step, scores.pictures, "val/reconstructed", columns=6)
-        name, loss = self.options.best_metric or next(iter(scores.metrics)), scores.values["loss"]
+            tag, images, captions = scores.pictures
+            self._records.add_images(progress.step, images, f"val/{tag}", 2 * len(captions))
+        name = self.options.best_metric or next(iter(scores.metrics))
+        loss = scores.values["loss"]
         if not math.isfinite(loss):
             raise self._diverged("the validation loss is")
         if name not in scores.values:
@@ -300,7 +303,8 @@ class Trainer:
                 f"TRAIN.BEST_METRIC is {name}, which {self.validation.split.source} cannot give; "
                 f"use one of {', '.join(scores.values)}."
             )
-        progress.evaluated_step, score = progress.step, scores.values[name]
+        progress.evaluated_step = progress.step
+        score = scores.values[name]
         is_best = progress.is_beaten_by(score, loss, scores.metrics[name].higher_is_better)
         mark = "  (best)" if is_best else ""
         log.info(f"epoch {self._epoch_of(progress.step)}  validation: {scores}{mark}")
@@ -310,7 +314,7 @@ class Trainer:
                 self.folder.save_best(content)
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
-        """During a streak of skips, saving would push out the checkpoints from before it."""
+        """Save `last.pth`, but not amid skipped updates, which would push out the good ones."""
         self._collect()
         if self.progress.skipped_in_a_row and not even_in_a_streak:
             return
@@ -322,12 +326,12 @@ class Trainer:
             self._saved, self._saved_at = asdict(self.progress), time.monotonic()
 
     def _checkpoint(self) -> dict[str, Any] | None:
-        """None on all ranks but the main one."""
+        """Return a checkpoint's content on the main rank, and None on the others."""
         state = self.backend.state()
         if not self._records:
             return None
-        if spoiled := first_non_finite(state):
-            raise self._diverged(f"{spoiled} is")
+        if name := first_non_finite(state):
+            raise self._diverged(f"{name} is")
         self._records.sync()
         return {
             **self.metadata,

@@ -25,6 +25,7 @@ _STEM = "patch_embed.proj.weight"
 
 
 def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str) -> None:
+    """Load the state dict, or raise an InputError that says how it differs from the model."""
     wanted = model.state_dict()
     problems = []
     for key in wanted:
@@ -48,8 +49,12 @@ def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str)
 def load_adapted(
     model: SwinTransformer, classes: Sequence[str], weights: Weights, source: Architecture | None
 ) -> list[str]:
-    """`source` is the file's architecture, where its image size is known. Says what was done."""
-    wanted, state = model.state_dict(), dict(weights.state)
+    """Load weights of another size or task, and return a phrase for each thing that was done.
+
+    `source` is the file's architecture, where its image size is known.
+    """
+    wanted = model.state_dict()
+    state = dict(weights.state)
     resized = _resize_positions(state, model.arch, source)
     lines = []
     if resized:
@@ -62,10 +67,10 @@ def load_adapted(
 
     own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
     theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}
-    if model.arch.reconstructs:
+    if not model.arch.has_linear_head:
         fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in own)
         state.update({key: theirs[key] if fits else wanted[key] for key in own})
-        head = f"{'kept' if fits else 'reset'} the mask token and the decoder"
+        head = f"{'kept' if fits else 'reset'} {model.head.title}"
     else:
         rows = head_rows(weights, classes)
         if rows and all(
@@ -88,7 +93,7 @@ def without_task(state: Mapping[str, Tensor]) -> State:
 
 
 def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
-    """For each class that the file knows by name: its place in `classes` -> its row in the file."""
+    """Map the index of each class that the file knows by name to its row in the file's head."""
     names = weights.classes
     if names is None and any(map(imagenet.is_synset, classes)):
         names = imagenet.synsets(weights.head_rows)
@@ -101,7 +106,7 @@ def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
             f"ImageNet-22k lacks {teddy} (teddy bear). As at Microsoft, it takes row "
             f"{imagenet.TEDDY_BEAR_ROW}, a garment of a similar name."
         )
-    return {place: row_of[name] for place, name in enumerate(classes) if name in row_of}
+    return {index: row_of[name] for index, name in enumerate(classes) if name in row_of}
 
 
 def _resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
@@ -115,12 +120,13 @@ def _resize_positions(state: State, arch: Architecture, source: Architecture | N
             knows = source and stage < len(source.depths)
             known = _offsets(source.stages[stage].window) if source and knows else None
         elif key == "absolute_pos_embed":
-            target, known = arch.stages[0].size, source.stages[0].size if source else None
+            target = arch.stages[0].size
+            known = source.stages[0].size if source else None
         else:
             continue
-        places = value.shape[-2]
-        size = known if known and math.prod(known) == places else (math.isqrt(places),) * 2
-        if size != target and math.prod(size) == places:
+        entries = value.shape[-2]
+        size = known if known and math.prod(known) == entries else (math.isqrt(entries),) * 2
+        if size != target and math.prod(size) == entries:
             is_simmims = "mask_token" in state and key.endswith("bias_table")
             resize = resize_geometrically if is_simmims else resize_map
             grid = resize(value.reshape(1, *size, -1), target)
@@ -134,7 +140,7 @@ def _offsets(window: Size) -> Size:
 
 
 def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """An image whose channels are all alike gives what it gave before."""
+    """Fit the stem to other channels, so that a grey image gives the output that it gave."""
     before = weight.shape[1]
     if channels < before:
         return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)

@@ -1,12 +1,17 @@
-"""The one place that chooses how the same mathematics is carried out, from the tensor."""
+"""Chooses, at each call and from the tensor, which implementation of a layer runs."""
 
 from __future__ import annotations
 
+from typing import Callable
+
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from swin.model.kernels import cpu, triton_attention
+from swin.model.kernels.cpu.constants import constant_weights as constant_weights
+from swin.model.kernels.cpu.rounding import keeping_rounding
 from swin.model.windows import Windows
 from swin.utils import compat
 
@@ -23,13 +28,13 @@ READING_THE_MAP = ("native", "triton")  # these need no roll and no partition
 
 
 class Layer(nn.Module):
-    """A layer that has several forms. `SwinTransformer.use_kernels` changes the setting."""
+    """A layer with several implementations. `SwinTransformer.use_kernels` changes the setting."""
 
     kernels = "auto"
 
 
 def choose(setting: str, x: Tensor) -> str:
-    """`triton` or one of KERNELS. Export, tracing and `torch.func` can only see plain torch."""
+    """Return `triton` or one of KERNELS. Export, tracing and `torch.func` get plain torch."""
     compiling = compat.is_only_compiling()
     if (compat.is_capturing() and not compiling) or type(x) is not Tensor:
         return "plain"
@@ -52,14 +57,14 @@ def is_native_matmul(setting: str, x: Tensor) -> bool:
 
 
 def attention(chosen: str, qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
-    """qkv [batch, height, width, 3 * channels] and bias [heads, N, N] -> the attended map."""
+    """Attend within qkv [batch, height, width, 3 * channels], with a bias of [heads, N, N]."""
     if chosen == "triton":
         return triton_attention.attention(qkv, bias, windows, scale)
     return cpu.attention(qkv.float(), bias.float(), windows.tokens, windows.regions, scale)
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    """torch's own, on [batch, heads, N, head width]."""
+    """Run torch's fused attention on tensors of [batch, heads, N, head width]."""
     if compat.is_capturing():
         return F.scaled_dot_product_attention(q, k, v, bias)
     # A frozen bias admits cuDNN, which builds a plan for each batch size of `LayerDropout`.
@@ -67,7 +72,13 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, bias)
 
 
+def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Call the function, and recompute it in backward with the same rounding of its matmuls."""
+    return torch.utils.checkpoint.checkpoint(keeping_rounding(function), x, use_reentrant=False)
+
+
 def describe(setting: str, device: torch.device) -> str:
+    """Say in words which kernels that setting runs on the device."""
     if setting == "triton":
         triton_attention.require_device(device)
         where = "Triton's interpreter" if triton_attention.is_interpreted() else "Triton"

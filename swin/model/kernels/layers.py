@@ -1,4 +1,4 @@
-"""torch's basic layers, on our kernels wherever those can take the input."""
+"""Subclasses of torch's basic layers that run on our kernels wherever those take the input."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from swin.model import kernels
 
 
 class LayerNorm(nn.LayerNorm, kernels.Layer):
+    """A `torch.nn.LayerNorm` that uses our CPU kernel where it can."""
+
     def forward(self, input: Tensor) -> Tensor:
         if kernels.is_native(self.kernels, input):
             return kernels.cpu.layer_norm(input, self.weight, self.bias, self.eps)
@@ -15,6 +17,8 @@ class LayerNorm(nn.LayerNorm, kernels.Layer):
 
 
 class Linear(nn.Linear, kernels.Layer):
+    """A `torch.nn.Linear` that uses our CPU kernel where it can."""
+
     def forward(self, input: Tensor) -> Tensor:
         if kernels.is_native_matmul(self.kernels, input):
             return kernels.cpu.linear(input, self.weight, self.bias)

@@ -1,0 +1,93 @@
+"""The sizes of a Swin, and the feature maps and windows that follow from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Tuple
+
+Size = Tuple[int, int]  # height, width
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class StageShape(NamedTuple):
+    """The feature map and the windows of one stage, in tokens."""
+
+    size: Size
+    window: Size
+    shift: Size  # of every second block
+    dim: int
+    heads: int
+    depth: int
+
+    @property
+    def tokens(self) -> int:
+        return self.size[0] * self.size[1]
+
+    @property
+    def padded(self) -> Size:
+        return padded_size(self.size, self.window)
+
+
+def padded_size(size: Size, window: Size) -> Size:
+    return ceil_div(size[0], window[0]) * window[0], ceil_div(size[1], window[1]) * window[1]
+
+
+def shift_for(size: Size, window: Size) -> Size:
+    """Return the shift: half a window, except along an axis that one window covers."""
+    down, across = (side // 2 if whole > side else 0 for whole, side in zip(size, window))
+    return down, across
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The hyperparameters that size a Swin. The defaults are Swin-T's."""
+
+    version: int = 1
+    img_size: Size = (224, 224)
+    patch_size: int = 4
+    in_chans: int = 3
+    num_classes: int = 1000
+    embed_dim: int = 96
+    depths: tuple[int, ...] = (2, 2, 6, 2)
+    num_heads: tuple[int, ...] = (3, 6, 12, 24)
+    window_size: int = 7
+    mlp_ratio: float = 4.0
+    qkv_bias: bool = True
+    qk_scale: float | None = None
+    ape: bool = False
+    patch_norm: bool = True
+    pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
+    sampled_classes: int = 0  # rows of the head in one update; 0: all
+
+    @property
+    def depth(self) -> int:
+        return sum(self.depths)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.in_chans, *self.img_size)
+
+    @property
+    def stages(self) -> list[StageShape]:
+        stages = []
+        for index, (depth, heads) in enumerate(zip(self.depths, self.num_heads)):
+            stride = self.stride(index)
+            size = ceil_div(self.img_size[0], stride), ceil_div(self.img_size[1], stride)
+            window = min(size[0], self.window_size), min(size[1], self.window_size)
+            dim = self.embed_dim * 2**index
+            stages.append(StageShape(size, window, shift_for(size, window), dim, heads, depth))
+        return stages
+
+    def stride(self, stage: int) -> int:
+        """Return how many pixels one token of that stage covers along a side."""
+        return self.patch_size * 2**stage
+
+    def pretrained_window(self, stage: int) -> int:
+        sizes = self.pretrained_window_sizes
+        return sizes[stage] if stage < len(sizes) else 0
+
+    def hidden_dim(self, dim: int) -> int:
+        return int(dim * self.mlp_ratio)

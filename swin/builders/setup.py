@@ -1,0 +1,24 @@
+"""The resolved facts from which the builders make a backend, its loaders and the trainer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from yacs.config import CfgNode
+
+from swin.devices.base import Device
+from swin.devices.capabilities import Precision
+from swin.parallel.layout import Layout
+from swin.parallel.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A final config, with the device, layout and precision that were chosen for it."""
+
+    cfg: CfgNode
+    device: Device
+    ranks: Ranks
+    layout: Layout
+    precision: Precision
+    workers: int  # loader processes on each rank

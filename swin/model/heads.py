@@ -1,0 +1,26 @@
+"""The base of a head that a task brings in the place of the linear one."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from swin.architecture.geometry import Geometry
+from swin.architecture.heads import HeadSpec
+from swin.architecture.units import Cost
+
+
+class Head(nn.Module, HeadSpec):
+    """A task's own head. A subclass is built from the architecture, and `takes` names its input."""
+
+    title = "the head"  # for the line that says which pretrained weights were kept
+
+    def __init__(self, arch: Geometry) -> None:
+        super().__init__()
+
+    @classmethod
+    def cost(cls, arch: Geometry) -> Cost:
+        """Count the parameters, and estimate the rest as if each were used once for each input."""
+        with torch.random.fork_rng(devices=[]):
+            parameters = sum(parameter.numel() for parameter in cls(arch).parameters())
+        return Cost(parameters, 2 * parameters, arch.stages[-1].dim)

@@ -1,0 +1,33 @@
+"""Describes how a model and its global batch lie on the devices. It needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The pipeline stages of a run, and the factors of its global batch."""
+
+    device: str
+    layers: list[int]  # blocks in each stage of the config's split
+    stages: list[range]  # their units
+    pipelined: bool  # whether ranks carry out that split
+    micro_batch: int
+    accumulation: int
+    dp_size: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.dp_size
+
+    def lr_scale(self, reference_batch: int) -> float:
+        """Return the factor on learning rates that are given for that batch. 0 means none."""
+        return self.global_batch / reference_batch if reference_batch else 1.0
+
+    def describe_batch(self) -> str:
+        copies = "1 copy" if self.dp_size == 1 else f"{self.dp_size} copies"
+        return (
+            f"{self.global_batch:,} = batch size {self.micro_batch} x accumulation "
+            f"{self.accumulation} x {copies}"
+        )

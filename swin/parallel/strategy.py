@@ -1,0 +1,63 @@
+"""The interface through which the eager backend divides an update over ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from swin.architecture.shape import unit_of
+from swin.data.batch import Batch
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Strategy(ABC):
+    """A way to spread a model and its batches over ranks. The defaults suit a whole replica."""
+
+    dp_rank: int  # which replica this rank belongs to
+    dp_size: int  # the number of replicas
+    units: range  # those that this rank runs
+    chunk: int  # samples in one forward pass
+    reads_images = True
+
+    def place(self, model: Any) -> None:
+        """Free the parameters that this rank does not hold. It comes before the optimizer."""
+        own = {model.arch.units[index].name for index in self.units}
+        for name, parameter in model.named_parameters():
+            if unit_of(name, model.arch.block) not in own:
+                parameter.requires_grad_(False).data = parameter.new_empty(0)
+
+    @abstractmethod
+    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
+        """Wrap this rank's `StageModule` for training.
+
+        `scaled` applies the loss scale, and `blank` is one empty chunk.
+        """
+
+    @abstractmethod
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Accumulate the gradients of the global mean loss, and return this rank's summed loss."""
+
+    def grad_norm(self, grads: list[Tensor]) -> Tensor:
+        """Return this rank's part of the gradient norm. The parts' squares sum to the whole's."""
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        return torch.zeros_like(norm) if self.dp_rank else norm
+
+    def broadcast_batch(self, batch: Batch) -> Batch:
+        """Return the batch, filled with what the rank that holds the head needs of it."""
+        return batch
+
+    def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
+        """Return the whole model's output, where `run` is this rank's part of the model."""
+        return run(images)
+
+    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Return the whole training state on the main rank, from each rank's own."""
+        return {} if self.dp_rank else own_state()
+
+    def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the whole state with each tensor cut to the part that this rank holds."""
+        return state

@@ -1,0 +1,73 @@
+"""Decides what a config takes over from the weights that a run starts from."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+from yacs.config import CfgNode
+
+from swin.architecture.shape import Architecture
+from swin.config import Source, flatten, from_sources, origin_of, with_overrides
+from swin.config.read import backbone, shape_section
+from swin.errors import InputError
+from swin.model import SwinTransformer
+from swin.weights.fitting import load_adapted
+from swin.weights.opened import Weights
+
+_COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
+_FRAMING = ("DATA.INTERPOLATION", "TEST.CROP", "TEST.CROP_PCT")
+_SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
+
+
+def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
+    """Load the weights into the model, and return a line on what was kept, resized and reset."""
+    source = _architecture_of(settings_of(weights), weights.name)
+    changes = load_adapted(model, classes, weights, source)
+    return f"{weights.name} ({weights.layout}): {'; '.join(changes)}"
+
+
+def settings_of(weights: Weights) -> dict[str, Any]:
+    return stored_settings(weights.checkpoint["config"]) if weights.checkpoint else weights.settings
+
+
+def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of the architecture and the preprocessing from a checkpoint's config."""
+    wanted = (*_SHAPE, *_COLOURS, *_FRAMING)
+    return {key: value for key, value in flatten(config).items() if key.startswith(wanted)}
+
+
+def _architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
+    """Return the weights' own architecture, or None if they do not say their image size."""
+    known = "DATA.IMG_SIZE" in settings
+    return backbone(from_sources([Source(name, settings)])) if known else None
+
+
+def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) -> CfgNode:
+    """Fill the keys that the config leaves unset. One that sizes its own model keeps its shape."""
+    theirs = "MODEL.SWINV2" if settings["MODEL.TYPE"] == "swinv2" else "MODEL.SWIN"
+    own_size = (f"{shape_section(cfg)}.{key}" for key in ("EMBED_DIM", "DEPTHS", "NUM_HEADS"))
+    other_type = origin_of(cfg, "MODEL.TYPE") and shape_section(cfg) != theirs
+    takes_shape = not (other_type or any(origin_of(cfg, key) for key in own_size))
+    taken = {k: v for k, v in settings.items() if takes_shape or not k.startswith(_SHAPE)}
+
+    channels = f"{theirs}.IN_CHANS"
+    sets_channels = origin_of(cfg, channels) or not takes_shape
+    if sets_channels and backbone(cfg).in_chans != settings[channels]:
+        taken = {key: value for key, value in taken.items() if key not in _COLOURS}
+    window = f"{theirs}.WINDOW_SIZE"
+    if takes_shape and window not in settings and not origin_of(cfg, window):
+        raise InputError(
+            f"{name} is a Swin V2 that does not say its window. Give its config, or add "
+            f"--opts MODEL.TYPE swinv2 {window} 8 DATA.IMG_SIZE 256 with its own values."
+        )
+    result = with_overrides(cfg, taken, name, underneath=True)
+
+    source = _architecture_of(settings, name)
+    arch = backbone(result)
+    if takes_shape and source and arch.version == 2:
+        before = [shape.window for shape in source.stages]
+        if before != [shape.window for shape in arch.stages]:
+            sides = [source.pretrained_window(n) or max(pair) for n, pair in enumerate(before)]
+            taken[f"{theirs}.PRETRAINED_WINDOW_SIZES"] = sides
+            return with_overrides(cfg, taken, name, underneath=True)
+    return result
