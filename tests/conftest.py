@@ -1,4 +1,6 @@
+import importlib
 import os
+import sys
 
 # Tests run side by side, and never use the network.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -10,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import TINY, Project, write_classes  # noqa: E402
+from tests.support import STANDINS, TINY, Project, write_classes  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +47,12 @@ def finished(tiny, images, tmp_path_factory):
 @pytest.fixture(scope="session")
 def best(finished):
     return finished.folder() / "best.pth"
+
+
+@pytest.fixture
+def poptorch(monkeypatch):
+    """The stand-in for PopTorch, importable during this test only."""
+    monkeypatch.syspath_prepend(str(STANDINS / "ipu"))
+    yield importlib.import_module("poptorch")
+    for name in [name for name in sys.modules if name.startswith("poptorch")]:
+        del sys.modules[name]

@@ -3,7 +3,7 @@ import torch
 from timm.models._features import FeatureGetterNet
 
 import swin
-from tests.weights.peers import timm_model
+from tests.support.peers import timm_model
 
 
 @pytest.mark.parametrize("indices", [(0, 1, 2), (1,), (0, -1)])

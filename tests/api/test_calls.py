@@ -14,8 +14,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import swin
-from tests.support import ROOT, assert_equal, distance
-from tests.support import swin as command
+from tests.support import ROOT, assert_equal, cli, distance
 
 
 def weights(run):
@@ -29,7 +28,7 @@ def test_a_dataset_trains_and_scores_as_its_folder_does(project, images, tmp_pat
     run = swin.train(project.cfg, data=train, val_data=arrays, output=tmp_path)
     assert_equal(weights(run), project.checkpoint()["model"])
     assert [line for line in run.metrics if line["split"] == "val"] == project.metrics("val")
-    expected = command("eval", "--checkpoint", project.folder() / "best.pth", "--json").json()
+    expected = cli("eval", "--checkpoint", project.folder() / "best.pth", "--json").json()
     assert swin.evaluate(run.best, val) == swin.evaluate(run.best, images) == expected
 
 
@@ -114,7 +113,7 @@ def test_predictions_for_paths_images_and_arrays(best, images):
     image = Image.open(path)
     results = swin.load_predictor(best).predict([path, image, np.asarray(image)], top_k=2)
     assert results[0]["path"] == str(path) and results[1] == results[2]
-    printed = command("predict", "--checkpoint", best, path, "--top-k", 2, "--json").json()
+    printed = cli("predict", "--checkpoint", best, path, "--top-k", 2, "--json").json()
     probability, index = model(model.transform(image)[None]).softmax(1)[0].max(0)
     expected = {"label": model.classes[index], "probability": pytest.approx(probability.item())}
     assert [result["predictions"][0] for result in (printed, *results)] == [expected] * 4

@@ -15,8 +15,8 @@ from swin.architecture.shape import Architecture, unit_of
 from swin.architecture.units import describe_units
 from swin.errors import InputError
 from swin.model import SwinTransformer
-from tests.model.test_paths import random_architecture
-from tests.support import ROOT, swin
+from tests.support import ROOT, cli
+from tests.support.models import random_architecture
 
 # The first unit on each IPU in Graphcore's Swin example.
 PLACEMENTS = {
@@ -44,7 +44,7 @@ PLACEMENTS = {
 
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_graphcores_placements(name):
-    plan = swin("plan", "--cfg", name, "--json").json()
+    plan = cli("plan", "--cfg", name, "--json").json()
     firsts = [re.sub(r"layers\.|blocks\.", "", stage["units"][0]) for stage in plan["stages"]]
     assert firsts == ["patch_embed", *PLACEMENTS[name]]
     assert plan["stages"][-1]["units"][-1] == "head"
@@ -121,14 +121,14 @@ def test_costs_and_shapes_match_the_real_model(seed):
     ],
 )
 def test_plan_makes_the_ipus_checks(opts, words):
-    swin("plan", "--cfg", "swin_b_ipu", "--opts", *opts).refused(*words)
+    cli("plan", "--cfg", "swin_b_ipu", "--opts", *opts).refused(*words)
 
 
 @pytest.mark.parametrize("name", ["swin_t_ipu", "swin_b_ipu"])
 def test_the_global_batch_is_the_same_on_a_cpu(name):
-    plan = swin("plan", "--cfg", name, "--device", "cpu", "--json").json()
+    plan = cli("plan", "--cfg", name, "--device", "cpu", "--json").json()
     assert (plan["global_batch"], plan["learning_rate"]) == (1024, pytest.approx(1e-3))
-    own = swin("plan", "--cfg", name, "--device", "cpu", "--accumulation-steps", 2, "--json").json()
+    own = cli("plan", "--cfg", name, "--device", "cpu", "--accumulation-steps", 2, "--json").json()
     assert own["global_batch"] == 8
 
 

@@ -3,44 +3,28 @@
 import importlib
 import pkgutil
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-import swin as package
+import swin
 from swin.architecture.shape import unit_of
 from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
 from swin.builders.objectives import build_objective
 from swin.config.defaults import KEYS
 from swin.devices.capabilities import CAPABILITIES, FLOAT
 from tests import support
-from tests.support import STANDINS, V2, Job, distance, swin
+from tests.support import V2, Job, changed, cli, distance
+from tests.support.ipu import IPU
 
-# Two stages, two replicas and three micro-batches of two: the tiny config's global batch of 12.
-PIPELINE = ["IPU.LAYERS_PER_IPU", "3,3", "IPU.NUM_LOCALREPLICA", 2, "DATA.BATCH_SIZE", 2]
-IPU = ["MODEL.DEVICE", "ipu", *PIPELINE, "IPU.GRADIENT_ACCUMULATION_STEPS", 3]
 SGD = [*support.SGD, "TRAIN.CLIP_GRAD", 0]
 LAMB = ["TRAIN.OPTIMIZER.NAME", "lamb", "TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.CLIP_GRAD", 0]
 LOSSES = ("loss", "lr")
 
 
-def changed(opts, changes):
-    values = {**dict(zip(opts[::2], opts[1::2])), **changes}
-    return [word for pair in values.items() for word in pair]
-
-
-@pytest.fixture
-def poptorch(monkeypatch):
-    monkeypatch.syspath_prepend(str(STANDINS / "ipu"))
-    yield importlib.import_module("poptorch")
-    for name in [name for name in sys.modules if name.startswith("poptorch")]:
-        del sys.modules[name]
-
-
 def test_every_module_imports():
-    names = [module.name for module in pkgutil.walk_packages(package.__path__, "swin.")]
+    names = [module.name for module in pkgutil.walk_packages(swin.__path__, "swin.")]
     assert "swin.parallel.pipeline" in names
     for name in names:
         if name != "swin.__main__":
@@ -134,7 +118,7 @@ def test_the_cache_serves_no_program_with_other_constants(poptorch, project, oth
 
 
 def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
-    cfg = package.load_config(tiny)
+    cfg = swin.load_config(tiny)
 
     def folder(objective):
         return ipu_settings(cfg, FLOAT, objective).cache
@@ -162,7 +146,7 @@ def test_a_run_finds_what_compile_only_built(poptorch, project, monkeypatch, ver
     monkeypatch.setattr(poptorch._devices, "HARDWARE_VERSION", version)
     opts = changed(IPU, {"IPU.LAYERS_PER_IPU": split, "IPU.GRADIENT_ACCUMULATION_STEPS": 6})
     target = ["MODEL.NUM_CLASSES", 3, *(["IPU.VERSION", version] if version != 2 else [])]
-    swin("train", "--cfg", project.cfg, "--compile-only", "--opts", *opts, *target).ok()
+    cli("train", "--cfg", project.cfg, "--compile-only", "--opts", *opts, *target).ok()
     project.train(opts=[*opts, "TRAIN.EPOCHS", 1, "TRAIN.BASE_LR", 1e-3]).ok()
     assert {executor.seen_target for executor in poptorch.seen_executors} == {(version, ipus)}
     assert [e.seen_cache_hit for e in poptorch.seen_executors] == [False, False, True, True]
@@ -186,7 +170,7 @@ def test_the_emulator_is_accepted_and_named(poptorch, project, monkeypatch, name
 def test_eval_pads_the_last_batch_and_the_checkpoint_opens_anywhere(poptorch, project):
     project.train(opts=IPU).ok()
     command = ["eval", "--checkpoint", project.folder() / "last.pth", "--json"]
-    on_ipu, logged = swin(*command, "--device", "ipu").json(), project.metrics("val")[-1]
+    on_ipu, logged = cli(*command, "--device", "ipu").json(), project.metrics("val")[-1]
     elsewhere = Job(*command, "--device", "cpu").wait().json()
     assert on_ipu["images"] == elsewhere["images"] == 101
     assert on_ipu["top1"] == elsewhere["top1"] == logged["top1"]
@@ -199,7 +183,7 @@ def test_units_land_where_the_plan_says(poptorch, project):
         *("DATA.BATCH_SIZE", 1, "TRAIN.ACCUMULATION_STEPS", 7, "TRAIN.USE_CHECKPOINT", True),
     ]
     project.train("--max-steps", 1, opts=opts).ok()
-    plan = swin("plan", "--cfg", project.cfg, "--json", "--opts", *opts).json()
+    plan = cli("plan", "--cfg", project.cfg, "--json", "--opts", *opts).json()
     planned = {unit: stage["device"] for stage in plan["stages"] for unit in stage["units"]}
     (executor,) = poptorch.seen_executors
     seen = {(unit_of(name[len("model.") :]), ipu) for name, ipu in executor.seen_placement.items()}
@@ -229,8 +213,7 @@ def test_options_and_half_precision(poptorch, project, tmp_path):
     weight = project.checkpoint()["model"]["head.weight"]
     assert weight.dtype == torch.float32 and torch.equal(weight, weight.half().float())
     assert (
-        swin("eval", "--checkpoint", project.folder() / "last.pth", "--json").json()["images"]
-        == 101
+        cli("eval", "--checkpoint", project.folder() / "last.pth", "--json").json()["images"] == 101
     )
 
 
@@ -258,7 +241,7 @@ def test_divergence_never_reaches_a_checkpoint(poptorch, project):
 
 def test_compile_only_needs_no_hardware_or_data(poptorch, project, monkeypatch):
     monkeypatch.setattr(poptorch, "ipuHardwareIsAvailable", lambda num_ipus=1: False)
-    swin(
+    cli(
         "train", "--cfg", project.cfg, "--output", project.output, "--compile-only", "--opts", *IPU
     ).ok()
     assert [executor.seen_rates for executor in poptorch.seen_executors] == [[], []]
@@ -270,8 +253,8 @@ def test_compile_only_needs_no_hardware_or_data(poptorch, project, monkeypatch):
 @pytest.mark.parametrize("precision", ["float,float", "half,half"])
 def test_check_and_rehearsal_use_the_device(poptorch, project, precision):
     options = ["--cfg", project.cfg, "--opts", *IPU, "PRECISION", precision]
-    assert swin("check", "--json", *options).json()["versions"]["poptorch"] == poptorch.__version__
-    assert "on ipu" in swin("train", *options).ok().out
+    assert cli("check", "--json", *options).json()["versions"]["poptorch"] == poptorch.__version__
+    assert "on ipu" in cli("train", *options).ok().out
     assert len(poptorch.seen_executors[-1].seen_rates) == 3
 
 

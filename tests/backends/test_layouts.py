@@ -5,27 +5,8 @@ import signal
 
 import pytest
 
-from tests.support import SGD, V2, Job, Project, distance, swin, wait_until
-
-TWO = ["IPU.LAYERS_PER_IPU", "3,3"]
-FOUR_21K = ["IPU.LAYERS_PER_IPU", "1,3,2,0", "IPU.MAPPING_FOR_21K", True]
-# ranks, batch size, accumulation, split
-LAYOUTS = {
-    "accumulation": (1, 3, 4, []),
-    "2 ranks": (2, 3, 2, []),
-    "3 ranks": (3, 2, 2, []),
-    "2 stages": (2, 3, 4, TWO),
-    "4 stages with the 21k mapping": (4, 2, 6, FOUR_21K),
-    "2 stages x 2 replicas": (4, 3, 2, TWO),
-}
-
-
-def start(project, layout, *flags, opts=(), tag="default", prepare=None):
-    ranks, size, accumulation, split = LAYOUTS[layout]
-    flags = [*flags, "--batch-size", size, "--accumulation-steps", accumulation]
-    opts = [*opts, *split, "TRAIN.CHUNK_SIZE", size - 1]  # as large models have
-    command = project.command(*flags, *["--pipeline"] * bool(split), opts=opts, tag=tag)
-    return Job(*command, ranks=ranks, prepare=prepare)
+from tests.support import SGD, V2, Job, Project, cli, distance, wait_until
+from tests.support.layouts import LAYOUTS, TWO, start
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +69,7 @@ def watch_stage():
 
 def test_a_stage_holds_only_its_own_weights(project):
     out = start(project, "2 stages", "--max-steps", 1, prepare=watch_stage).wait().ok().out
-    plan = swin(
+    plan = cli(
         "plan", "--cfg", project.cfg, "--json", "--opts", *TWO, "MODEL.NUM_CLASSES", 3
     ).json()
     for stage in plan["stages"]:

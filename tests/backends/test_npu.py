@@ -9,18 +9,8 @@ import sys
 import pytest
 import torch
 
-from tests.support import ROOT, SGD, STANDINS, V2, Job, swin
-
-FLOAT = ["PRECISION", "float"]
-SMALL = ["--device", "npu", "--batch-size", 6, "--accumulation-steps", 2]
-
-
-def install():
-    sys.path.insert(0, str(STANDINS / "npu"))
-
-
-def on_npu(*arguments, prepare=install, **environment):
-    return Job(*arguments, environment=environment, prepare=prepare).wait()
+from tests.support import ROOT, SGD, V2, cli
+from tests.support.npu import FLOAT, SMALL, install, on_npu
 
 
 @pytest.mark.parametrize("opts", [SGD, [*V2, "TRAIN.OPTIMIZER.EPS", 1e-4]], ids=["sgd", "v2 adamw"])
@@ -149,4 +139,4 @@ def test_cuda_passes_the_check(tiny, precision):
         "PRECISION",
         precision,
     ]
-    assert swin(*command).json()["passed"]
+    assert cli(*command).json()["passed"]

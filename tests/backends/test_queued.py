@@ -13,18 +13,13 @@ import torch
 
 from swin.backends.eager import EagerBackend
 from swin.data.loader import TrainingLoader
-from swin.devices.cpu import Cpu
 from swin.training.trainer import Trainer
 from swin.weights.checkpoint import first_non_finite
-from tests.backends.test_layouts import start
-from tests.backends.test_npu import FLOAT, install, on_npu
 from tests.support import SGD, assert_equal, distance, wait_until
+from tests.support.layouts import start
+from tests.support.npu import install, on_npu
+from tests.support.queued import SMALL, queue_on_the_cpu, spoil, warnings
 
-# An epoch has 12 updates, and every sixth is logged.
-SMALL = [
-    *("MODEL.SWIN.DEPTHS", 1, "MODEL.SWIN.NUM_HEADS", 1, "DATA.IMG_SIZE", 16, *FLOAT),
-    *("DATA.BATCH_SIZE", 4, "PRINT_FREQ", 6, "TRAIN.EMA_DECAY", 0.9, "TRAIN.OPTIMIZER.EPS", 1e-4),
-]
 NPU = ["MODEL.DEVICE", "npu", "DATA.NUM_WORKERS", 1]
 
 
@@ -65,26 +60,9 @@ def test_an_ordinary_update_never_waits_and_the_next_batch_comes_meanwhile(proje
     assert seen["on_main"] == [True] + [False] * 7
 
 
-def spoil(updates, patch=setattr):
-    """In those updates, counted from 1, one sample is NaN."""
-    load = TrainingLoader._load
-
-    def spoiled(self, job):
-        loaded = load(self, job)
-        if job[0] + 1 in updates:
-            loaded.batch.lam[0] = torch.nan
-        return loaded
-
-    patch(TrainingLoader, "_load", spoiled)
-
-
 def spoil_on_npu(updates):
     install()
     spoil(updates)
-
-
-def warnings(result):
-    return [line for line in result.err.splitlines() if "finite" in line]
 
 
 def assert_same_outcome(project, one, other):
@@ -110,20 +88,6 @@ def test_skipping_stopping_and_resuming_on_the_npu_are_as_on_the_cpu(project, mo
         assert project.checkpoint()["step"] == saved
         assert_same_outcome(project, "default", "cpu")
     assert "diverged at update 11" in found.err
-
-
-class Event(torch.cpu.Event):
-    def record(self):
-        pass
-
-
-def queue_on_the_cpu(can_skip=False, bad=(), patch=setattr):
-    """The CPU's fused AdamW honours `found_inf` as CUDA's does, and gloo stands for NCCL."""
-    patch(Cpu, "streams", torch.cpu)
-    patch(Cpu, "fused_adamw_can_skip", can_skip)
-    patch(torch.cpu, "Event", Event)
-    patch(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    spoil(bad, patch)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from swin.commands.checking.compare import Target, compare
-from tests.support import V2, swin
+from tests.support import V2, cli
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_fault_in_a_nested_output_or_only_in_backward_is_found(lstm):
 @pytest.mark.parametrize("precision", ["float", "bfloat16", "half"])
 @pytest.mark.parametrize("opts", [[], V2], ids=["v1", "v2"])
 def test_check_passes_on_the_cpu(tiny, precision, opts):
-    result = swin("check", "--cfg", tiny, "--json", "--opts", "PRECISION", precision, *opts)
+    result = cli("check", "--cfg", tiny, "--json", "--opts", "PRECISION", precision, *opts)
     rows = {row["unit"]: row for row in result.json()["units"]}
     assert list(rows)[0] == "patch_embed" and rows["update 3"]["backward"] is not None
     assert (rows["layers.1.blocks.0.mlp"]["forward"] > 1e-5) == (precision != "float")

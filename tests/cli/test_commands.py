@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.support import ROOT, swin
+from tests.support import ROOT, cli
 
 NARROW = ["MODEL.SWIN.EMBED_DIM", 8, "DATA.IMG_SIZE", 32]
 
@@ -37,7 +37,7 @@ NARROW = ["MODEL.SWIN.EMBED_DIM", 8, "DATA.IMG_SIZE", 32]
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(arguments, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    swin(*arguments).refused(*words)
+    cli(*arguments).refused(*words)
     assert not list(tmp_path.iterdir())
 
 
@@ -53,9 +53,7 @@ def test_without_data_or_device_it_rehearses(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     heads = ["MODEL.SWIN.NUM_HEADS", "1,1,1,1"]
     out = (
-        swin("train", "--cfg", ROOT / "configs" / f"{name}.yaml", "--opts", *NARROW, *heads)
-        .ok()
-        .out
+        cli("train", "--cfg", ROOT / "configs" / f"{name}.yaml", "--opts", *NARROW, *heads).ok().out
     )
     for words in ("rehearsal", "on the CPU", "estimate", "update 3/3", "--data-path /path/to/data"):
         assert words in out
@@ -64,9 +62,9 @@ def test_without_data_or_device_it_rehearses(name, tmp_path, monkeypatch):
 
 def test_synthetic_data_trains_and_evaluates(tiny, tmp_path):
     opts = ["DATA.DATASET", "synthetic", "DATA.SYNTHETIC_IMAGES", 30, "MODEL.SWIN.IN_CHANS", 6]
-    swin("train", "--cfg", tiny, "--output", tmp_path, "--opts", *opts).ok()
+    cli("train", "--cfg", tiny, "--output", tmp_path, "--opts", *opts).ok()
     assert (
-        swin("eval", "--checkpoint", tmp_path / "tiny/default/last.pth", "--json").json()["images"]
+        cli("eval", "--checkpoint", tmp_path / "tiny/default/last.pth", "--json").json()["images"]
         == 3
     )
 

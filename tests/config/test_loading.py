@@ -6,7 +6,7 @@ from swin.config import dump, flatten, load_config
 from swin.config.defaults import KEYS
 from swin.config.files import shipped_names
 from swin.errors import InputError
-from tests.support import ROOT, swin
+from tests.support import ROOT, cli
 
 TEXT = (
     "# größe\nTAG: 010\nDATA:\n  IMG_SIZE: [64, 96]\nTRAIN:\n  BASE_LR: 1e-3\n  WEIGHT_DECAY: 0\n"
@@ -108,7 +108,7 @@ def test_the_later_spelling_of_accumulation_wins_and_the_config_is_frozen(tmp_pa
 @pytest.mark.parametrize("name", shipped_names())
 def test_a_shipped_config_plans_and_survives_being_saved(tmp_path, name):
     cfg = load_config(name)
-    assert swin("plan", "--cfg", name, "--json").json()["model"] == name
+    assert cli("plan", "--cfg", name, "--json").json()["model"] == name
     assert loaded(tmp_path, dump(cfg)) == cfg
 
 

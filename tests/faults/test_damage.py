@@ -13,7 +13,7 @@ from swin.errors import DamagedFile, InputError
 from swin.utils import compat
 from swin.weights import checkpoint, imagenet
 from swin.weights.files import read_file
-from tests.support import assert_equal, swin
+from tests.support import assert_equal, cli
 
 PLACES = int(os.environ.get("SWIN_TEST_DAMAGES", 600))
 
@@ -70,7 +70,7 @@ def test_a_tensor_marked_as_a_folder(small):
     entry = content.rindex(b"PK\x01\x02", 0, content.rindex(b"/data/0"))
     content[entry + 38] ^= 0x10
     small.write_bytes(content)
-    swin("eval", "--checkpoint", small).refused("damaged", "data/0")
+    cli("eval", "--checkpoint", small).refused("damaged", "data/0")
 
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**50), lambda: bytearray(2**50)])
@@ -97,8 +97,8 @@ def test_numpy_numbers_open_and_other_classes_do_not(tmp_path):
 def test_below_torch_2_6_only_safetensors_open_without_a_warning(best, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(compat, "PICKLE_ALLOW_LIST", False)
     export, safe = ["export", "--format", "official", "--out"], tmp_path / "a.safetensors"
-    assert "CVE-2025-32434" in swin(*export, safe, "--checkpoint", best).ok().err
-    err = swin(*export, tmp_path / "b.pth", "--checkpoint", safe, "--cfg", tiny).ok().err
+    assert "CVE-2025-32434" in cli(*export, safe, "--checkpoint", best).ok().err
+    err = cli(*export, tmp_path / "b.pth", "--checkpoint", safe, "--cfg", tiny).ok().err
     assert "CVE" not in err
 
 

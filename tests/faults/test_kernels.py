@@ -1,7 +1,6 @@
 """The compiled kernels' cache and workspace."""
 
 import ctypes
-import shutil
 import threading
 
 import psutil
@@ -10,11 +9,9 @@ import torch
 
 from swin.model.kernels.cpu import library, operations
 from swin.utils import host
+from tests.support.models import needs_kernels
 
-pytestmark = pytest.mark.skipif(
-    "avx2" not in host.cpu_features() or not shutil.which("gcc"),
-    reason="the kernels need AVX2 and gcc",
-)
+pytestmark = needs_kernels
 
 
 @pytest.fixture

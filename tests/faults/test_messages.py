@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import Job, swin
+from tests.support import Job, cli
 
 
 @pytest.mark.parametrize(
@@ -26,20 +26,20 @@ from tests.support import Job, swin
     ],
 )
 def test_what_would_fail_later_fails_at_the_check(opts, words):
-    swin("plan", "--opts", *opts).refused(*words)
+    cli("plan", "--opts", *opts).refused(*words)
 
 
 def test_a_split_is_checked_against_the_blocks_of_the_pretrained_model(best, images, tmp_path):
     command = ["train", "--cfg", "finetune", "--pretrained", best, "--data-path", images]
     command += ["--output", tmp_path, "--max-steps", 1, "--opts", "TRAIN.PROBE", "none"]
-    swin(*command, "IPU.LAYERS_PER_IPU", "6,6").refused("6 blocks")
-    swin(*command, "IPU.LAYERS_PER_IPU", "3,3").ok()
+    cli(*command, "IPU.LAYERS_PER_IPU", "6,6").refused("6 blocks")
+    cli(*command, "IPU.LAYERS_PER_IPU", "3,3").ok()
 
 
 def test_a_home_that_does_not_exist(project):
     home = "~no-such-user-of-swin"
-    swin("plan", "--cfg", f"{home}/a.yaml").refused(home)
-    swin("eval", "--checkpoint", f"{home}/a.pth").refused(home)
+    cli("plan", "--cfg", f"{home}/a.yaml").refused(home)
+    cli("eval", "--checkpoint", f"{home}/a.pth").refused(home)
     project.output = home
     project.train().refused("HOME", code=1)
 

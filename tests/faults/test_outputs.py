@@ -16,7 +16,7 @@ import torch
 from swin.cli import main
 from swin.commands.predict import Predictor
 from swin.utils import outputs
-from tests.support import ROOT, swin
+from tests.support import ROOT, cli
 
 # The command, and a file that it writes
 COMMANDS = {
@@ -37,7 +37,7 @@ def small_run(tiny, images, tmp_path_factory):
     """Of a shape that every format can hold."""
     output, opts = tmp_path_factory.mktemp("small"), ["MODEL.SWIN.DEPTHS", 2, "TRAIN.EPOCHS", 1]
     opts += ["MODEL.SWIN.NUM_HEADS", 1]
-    swin("train", "--cfg", tiny, "--data-path", images, "--output", output, "--opts", *opts).ok()
+    cli("train", "--cfg", tiny, "--data-path", images, "--output", output, "--opts", *opts).ok()
     return output / "tiny/default"
 
 
@@ -73,17 +73,17 @@ def test_only_an_earlier_output_is_replaced_unasked_and_its_mode_stays(desk, lin
     path.write_text("my notes")
     path.chmod(0o600)
     before = contents(desk)
-    swin(*words(line)).refused(name, "--overwrite")
+    cli(*words(line)).refused(name, "--overwrite")
     assert contents(desk) == before
-    swin(*words(line), "--overwrite").ok()
+    cli(*words(line), "--overwrite").ok()
     assert path.read_bytes() != b"my notes"
-    swin(*words(line)).ok()
+    cli(*words(line)).ok()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600 and not list(desk.rglob("*.partial"))
 
 
 def test_the_csvs_name_is_forgotten(desk):
     before = contents(desk)
-    swin(*words("predict --csv photos/a.png photos/b.png")).refused("photos/a.png")
+    cli(*words("predict --csv photos/a.png photos/b.png")).refused("photos/a.png")
     assert contents(desk) == before
 
 
@@ -93,13 +93,13 @@ def test_a_checkpoint_is_never_replaced(desk, line):
     os.symlink("run/last.pth", "link")
     before = contents(desk)
     for name in ("run/best.pth", "run/last.pth", "run/best.pth.state", "link", "released.pth"):
-        swin(*words(f"{line} {name} --overwrite")).refused(name, "checkpoint")
+        cli(*words(f"{line} {name} --overwrite")).refused(name, "checkpoint")
     assert contents(desk) == before
 
 
 def test_an_input_is_never_replaced_under_any_name(desk, tiny):
-    swin(*words("export --format official --out bare.safetensors")).ok()
-    swin(*words("export --format hf --out hf")).ok()
+    cli(*words("export --format official --out bare.safetensors")).ok()
+    cli(*words("export --format hf --out hf")).ok()
     shutil.copy(tiny, "mine.yaml")
     os.link("photos/a.png", "twin.png")
     before = contents(desk)
@@ -113,36 +113,36 @@ def test_an_input_is_never_replaced_under_any_name(desk, tiny):
         ("export --format hf --out hf", "hf"),
         ("predict photos --csv hf/config.json", "hf"),
     ]:
-        swin(*words(line, checkpoint), "--overwrite").refused("an input")
+        cli(*words(line, checkpoint), "--overwrite").refused("an input")
     assert contents(desk) == before
 
 
 def test_an_output_of_another_kind_or_an_edited_one_is_the_users(desk):
-    swin(*words("embed photos --out out")).ok()
-    swin(*words("predict photos --csv out")).refused("--overwrite")
-    swin(*words("predict photos --wide --csv wide.csv")).ok()
+    cli(*words("embed photos --out out")).ok()
+    cli(*words("predict photos --csv out")).refused("--overwrite")
+    cli(*words("predict photos --wide --csv wide.csv")).ok()
     with open("wide.csv", "a") as file:
         file.write("c.png,red\n")
-    swin(*words("predict photos --wide --csv wide.csv")).refused("--overwrite")
+    cli(*words("predict photos --wide --csv wide.csv")).refused("--overwrite")
 
 
 def test_a_heat_map_does_not_follow_a_link_to_a_photo(desk):
     os.mkdir("maps")
     os.symlink("../photos/b.png", "maps/a.png.heatmap.png")
     before = contents(desk)
-    swin(*words("predict photos/a.png --heatmaps maps")).refused("--overwrite")
+    cli(*words("predict photos/a.png --heatmaps maps")).refused("--overwrite")
     assert contents(desk) == before
 
 
 def test_the_page_of_swin_data_is_an_output_too(desk, tiny, images):
     command = ["data", "--cfg", tiny, "--data-path", images, "--report", "out"]
-    swin(*command).ok()
+    cli(*command).ok()
     (page,) = (desk / "out").iterdir()
-    swin(*command).ok()
+    cli(*command).ok()
     page.write_text("my notes")
-    swin(*command).refused(page.name, "--overwrite")
+    cli(*command).refused(page.name, "--overwrite")
     assert page.read_text() == "my notes"
-    swin(*command, "--overwrite").ok()
+    cli(*command, "--overwrite").ok()
 
 
 @pytest.mark.parametrize("line", ONE_FILE[:2])
@@ -151,33 +151,33 @@ def test_links_pipes_and_descriptors_are_written_through(desk, line):
         return np.load(io.BytesIO(content))["embeddings"].tolist() if "embed" in line else content
 
     os.symlink("target", "link")
-    swin(*words(f"{line} link")).ok()
+    cli(*words(f"{line} link")).ok()
     expected = parsed((desk / "target").read_bytes())
     assert os.readlink("link") == "target" and expected
 
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        swin(*words(f"{line} pipe")).ok()
+        cli(*words(f"{line} pipe")).ok()
         assert parsed(reader.read()) == expected and (desk / "pipe").is_fifo()
 
     with open("redirected", "wb") as file:
-        swin(*words(f"{line} /dev/fd/{file.fileno()}")).ok()
+        cli(*words(f"{line} /dev/fd/{file.fileno()}")).ok()
     assert parsed((desk / "redirected").read_bytes()) == expected
 
 
 def test_a_device_is_written_through():
     screen, terminal = os.openpty()
     with open(screen, "rb", 0) as reader, open(terminal, "wb"):
-        swin(*words(f"predict photos --csv {os.ttyname(terminal)}")).ok()
+        cli(*words(f"predict photos --csv {os.ttyname(terminal)}")).ok()
         assert reader.read(4) == b"path"
 
 
 def test_a_bad_destination_is_found_before_the_work(desk, monkeypatch):
     monkeypatch.setattr(Predictor, "_run", lambda *args: pytest.fail("the work began"))
     for line in ONE_FILE[:2]:
-        swin(*words(f"{line} photos/a.png/out")).refused("cannot be written")
-        swin(*words(f"{line} few")).refused("is a folder")
-        swin(*words(f"{line} {'x' * 300}")).refused("too long")
+        cli(*words(f"{line} photos/a.png/out")).refused("cannot be written")
+        cli(*words(f"{line} few")).refused("is a folder")
+        cli(*words(f"{line} {'x' * 300}")).refused("too long")
 
 
 def test_a_failed_write_leaves_the_old_file_whole(desk, monkeypatch):
@@ -186,10 +186,10 @@ def test_a_failed_write_leaves_the_old_file_whole(desk, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     line = words("export --format official --out out")
-    swin(*line).ok()
+    cli(*line).ok()
     before = contents(desk)
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    swin(*line).refused("out could not be written", "No space", code=1)
+    cli(*line).refused("out could not be written", "No space", code=1)
     assert contents(desk) == before
 
 
@@ -212,10 +212,10 @@ def test_long_names_get_heat_maps_and_a_failed_map_is_the_one_blamed(desk):
     for ending in "12":
         shutil.copy("photos/a.png", f"photos/{'x' * 249}{ending}.png")
     line = words("predict photos --csv a.csv --heatmaps maps")
-    swin(*line).ok()
+    cli(*line).ok()
     assert len(os.listdir("maps")) == 4
     os.remove("a.csv")
     os.remove("maps/a.png.heatmap.png")
     os.mkdir("maps/a.png.heatmap.png")
-    assert "a.csv" not in swin(*line).refused("a.png.heatmap.png").err
+    assert "a.csv" not in cli(*line).refused("a.png.heatmap.png").err
     assert len(rows_of("a.csv")) == 12

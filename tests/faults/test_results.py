@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from swin.backends.eager import EagerBackend
-from tests.support import assert_equal, swin
+from tests.support import assert_equal, cli
 
 
 @pytest.mark.parametrize("flags", [[], ["--max-steps", 2]], ids=["evaluated", "not evaluated"])
@@ -22,7 +22,7 @@ def test_weights_that_give_nothing_finite_give_no_result(best, images, tmp_path)
     torch.save(content, tmp_path / "diverged.pth")
     photo, out = min(images.glob("val/red/*")), tmp_path / "out"
     for line in (["eval", "--report"], ["predict", photo, "--csv"], ["embed", photo, "--out"]):
-        swin(*line, out, "--checkpoint", tmp_path / "diverged.pth").refused("not finite", code=1)
+        cli(*line, out, "--checkpoint", tmp_path / "diverged.pth").refused("not finite", code=1)
         assert not out.exists()
 
 

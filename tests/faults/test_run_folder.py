@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
-import swin as package
+import swin
 from swin.errors import RunError
 from swin.training.folder import RunFolder
 from swin.weights import checkpoint
-from tests.support import Project, assert_equal, swin, wait_until
-from tests.training.test_resume import cut_short, snapshot
+from tests.support import Project, assert_equal, cli, wait_until
+from tests.support.faults import cut_short, snapshot
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +31,8 @@ def test_a_config_edited_in_the_run_folder_is_kept(begun):
     path = begun.folder() / "config.yaml"
     edited = "# mine\n" + path.read_text().replace("PRINT_FREQ: 1", "PRINT_FREQ: 2")
     path.write_text(edited)
-    out = swin("train", "--cfg", path, "--output", begun.output, "--max-steps", 6).ok().out
-    swin("train", "--cfg", path, "--max-steps", 7).ok()
+    out = cli("train", "--cfg", path, "--output", begun.output, "--max-steps", 6).ok().out
+    cli("train", "--cfg", path, "--max-steps", 7).ok()
     (kept,) = begun.folder().glob("config.*.yaml")
     assert kept.read_text() == edited and kept.name in out
 
@@ -118,7 +118,7 @@ def test_a_run_stops_when_its_folder_is_removed(project, one_epoch, is_taken):
         left.append(snapshot(project.output))
 
     with pytest.raises(RunError, match="removed or replaced"):
-        package.train(project.cfg, data=project.data, output=project.output, callbacks=[remove])
+        swin.train(project.cfg, data=project.data, output=project.output, callbacks=[remove])
     assert [snapshot(project.output)] == left
 
 

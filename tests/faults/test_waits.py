@@ -18,8 +18,8 @@ from swin.data.io.stores import Files
 from swin.training.signals import Signals
 from swin.utils import host
 from swin.weights import sources
-from tests.support import Job, swin, wait_until
-from tests.training.test_faults import is_alive
+from tests.support import Job, cli, wait_until
+from tests.support.faults import is_alive
 
 
 def get_stuck(where, after, marker):
@@ -121,5 +121,5 @@ def test_a_server_that_never_answers(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_SILENT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/best.pth"
-        swin("eval", "--checkpoint", url).refused(url, "timed out")
+        cli("eval", "--checkpoint", url).refused(url, "timed out")
     assert socket.getdefaulttimeout() is None

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from swin import build_model, load_config
 from swin.training.trainer import Trainer
-from tests.backends.test_queued import SMALL, queue_on_the_cpu, spoil, warnings
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
-from tests.support import distance, randomised, relative, swin
+from tests.support import cli, distance, randomised, relative
+from tests.support.queued import SMALL, queue_on_the_cpu, spoil, warnings
 
 PRECISIONS = ["float", "[bfloat16, float]", "[half, float]"]
 
@@ -30,7 +30,7 @@ def small(version):
 
 def check(cfg, *opts):
     """`swin check` holds each unit, the logits and three updates to float32 on the CPU."""
-    found = swin("check", "--cfg", cfg, "--device", DEVICE, "--json", "--opts", *opts).json()
+    found = cli("check", "--cfg", cfg, "--device", DEVICE, "--json", "--opts", *opts).json()
     assert found["passed"] and found["device"].lower().startswith(DEVICE), found
     return found
 

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-import swin as package
+import swin
 from swin.objectives.outcomes import Outcomes
 from swin.reports.heatmaps import class_activation_map
-from tests.support import COLOURS, swin, write_classes
+from tests.support import COLOURS, cli, write_classes
 
 ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '[red]\x1b[2J"&']
 
@@ -25,7 +25,7 @@ def test_predictions_are_those_of_the_model_in_every_form(best, images, tmp_path
     (tmp_path / "photos/broken.jpg").write_text("no")
     lone = min(images.glob("val/blue/*"))
     command = ["predict", "--checkpoint", best, tmp_path / "photos", "--top-k", 2, lone]
-    result = swin(*command, "--json", "--csv", tmp_path / "a.csv").ok()
+    result = cli(*command, "--json", "--csv", tmp_path / "a.csv").ok()
     lines = [json.loads(line) for line in result.out.splitlines()]
     assert len(lines) == 34 and lines[-1]["path"] == str(lone) and "broken.jpg" in result.err
 
@@ -33,7 +33,7 @@ def test_predictions_are_those_of_the_model_in_every_form(best, images, tmp_path
         Image.open(lone).resize((32, 32), Image.Resampling.BICUBIC)
     )
     pixels = transforms.functional.normalize(pixels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    expected = package.load_model(best)(pixels[None]).softmax(1)[0, 0].item()
+    expected = swin.load_model(best)(pixels[None]).softmax(1)[0, 0].item()
     assert lines[-1]["predictions"][0] == {
         "label": "blue",
         "probability": pytest.approx(expected, abs=1e-5),
@@ -41,19 +41,19 @@ def test_predictions_are_those_of_the_model_in_every_form(best, images, tmp_path
     with (tmp_path / "a.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 68 and float(rows[-2]["probability"]) == pytest.approx(expected, abs=1e-5)
-    assert f"{lone}\n  {expected:7.2%}  blue\n" in swin(*command).ok().out
+    assert f"{lone}\n  {expected:7.2%}  blue\n" in cli(*command).ok().out
 
 
 def test_predict_refuses_what_holds_no_image(best, tmp_path):
-    swin("predict", "--checkpoint", best, tmp_path / "absent.png").refused("absent.png")
-    swin("predict", "--checkpoint", best, tmp_path, "--csv", tmp_path / "a.csv").refused(
+    cli("predict", "--checkpoint", best, tmp_path / "absent.png").refused("absent.png")
+    cli("predict", "--checkpoint", best, tmp_path, "--csv", tmp_path / "a.csv").refused(
         "no readable image"
     )
     assert not list(tmp_path.iterdir())
 
 
 def test_the_evidence_adds_up_to_the_logit(best):
-    model, image = package.load_model(best), torch.randn(3, 32, 32)
+    model, image = swin.load_model(best), torch.randn(3, 32, 32)
     logits = model(image[None])[0]
     assert class_activation_map(model, image, 1).mean().item() == pytest.approx(
         (logits[1] - logits.mean()).item(), abs=1e-5
@@ -67,7 +67,7 @@ def test_a_heatmap_marks_the_side_that_has_the_class(best, tmp_path):
         (tmp_path / folder).mkdir()
         image.save(tmp_path / folder / "same.png")
     options = ["--heatmaps", tmp_path / "maps", "--json"]
-    out = swin("predict", "--checkpoint", best, tmp_path / "a", tmp_path / "b", *options).ok().out
+    out = cli("predict", "--checkpoint", best, tmp_path / "a", tmp_path / "b", *options).ok().out
     assert json.loads(out.splitlines()[0])["predictions"][0]["label"] == "red"
     written = sorted((tmp_path / "maps").rglob("*.png"))
     overlay = np.asarray(Image.open(written[0])).astype(int)[:, 224:]
@@ -103,11 +103,11 @@ def test_the_report_stands_alone_and_names_stay_text(project, tmp_path, others, 
     project.data = write_classes(tmp_path / "odd", 6 * len(colours), colours=colours)
     shown = project.train("--max-steps", 1).ok().out
     last = project.folder() / "last.pth"
-    scores = swin("eval", "--checkpoint", last, "--report", tmp_path / "report", "--json").json()
+    scores = cli("eval", "--checkpoint", last, "--report", tmp_path / "report", "--json").json()
     page = Page(tmp_path / "report/report.html")
     assert {heading, f"{scores['top1']:.2f}%", *ODD_NAMES[:2]} <= set(page.text)
     assert page.links and all(link.startswith("data:image/jpeg") for link in page.links)
     assert ("top5" in scores) == bool(others)
     assert "'=1+1" in (tmp_path / "report/predictions.csv").read_text()
-    shown += swin("predict", "--checkpoint", last, project.data, "--top-k", 40).ok().out
+    shown += cli("predict", "--checkpoint", last, project.data, "--top-k", 40).ok().out
     assert "\x1b" not in shown and re.search(r"%  \[red\]\\x1b", shown)

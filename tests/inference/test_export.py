@@ -9,17 +9,16 @@ import torch
 import transformers
 from PIL import Image
 
-import swin as package
+import swin
 from swin.architecture.shape import Architecture
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.inference import export_onnx
 from swin.inference.export import Exported, export
 from swin.model import SwinTransformer
-from tests.model.test_paths import random_architecture
-from tests.support import randomised, relative, swin
-from tests.weights.peers import BUILDERS, logits_of
-from tests.weights.test_import import ARCH
+from tests.support import cli, randomised, relative
+from tests.support.models import ARCH, random_architecture
+from tests.support.peers import BUILDERS, logits_of
 
 
 def exported(arch, layout, out):
@@ -87,28 +86,28 @@ def test_what_is_not_refused_loads_strictly_and_gives_our_logits(tmp_path, layou
 def test_a_model_that_the_target_cannot_represent_is_refused(project, tmp_path, layout):
     project.train("--max-steps", 1, opts=["MODEL.SWIN.APE", True, "DATA.IMG_SIZE", 40]).ok()
     command = ["export", "--checkpoint", project.folder() / "last.pth", "--format", layout]
-    swin(*command, "--out", tmp_path / "out").refused(
+    cli(*command, "--out", tmp_path / "out").refused(
         "cannot pad" if layout == "official" else "APE"
     )
 
 
 def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, tmp_path):
-    swin("export", "--checkpoint", best, "--format", "official", "--out", tmp_path / "a.pth").ok()
+    cli("export", "--checkpoint", best, "--format", "official", "--out", tmp_path / "a.pth").ok()
     state = torch.load(tmp_path / "a.pth", weights_only=True)["model"]
     assert [name for name in state if name.endswith("attn_mask")] == ["layers.0.blocks.1.attn_mask"]
     assert state["layers.2.blocks.0.attn.relative_position_index"].shape == (4, 4)
-    again = swin("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
-    assert again == pytest.approx(swin("eval", "--checkpoint", best, "--json").json())
-    swin("export", "--checkpoint", best, "--format", "official", "--out", best).refused("overwrite")
+    again = cli("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
+    assert again == pytest.approx(cli("eval", "--checkpoint", best, "--json").json())
+    cli("export", "--checkpoint", best, "--format", "official", "--out", best).refused("overwrite")
 
 
 @pytest.mark.parametrize("crops", [True, False])
 def test_transformers_preprocesses_an_exported_model_as_we_do(project, images, tmp_path, crops):
     project.train("--max-steps", 4, opts=["DATA.IMG_SIZE", 64, "TEST.CROP", crops]).ok()
     last, out, path = project.folder() / "last.pth", tmp_path / "hf", min(images.glob("val/red/*"))
-    swin("export", "--checkpoint", last, "--format", "hf", "--out", out).ok()
+    cli("export", "--checkpoint", last, "--format", "hf", "--out", out).ok()
     ours, again = (
-        swin("predict", "--checkpoint", source, path, "--json").json() for source in (last, out)
+        cli("predict", "--checkpoint", source, path, "--json").json() for source in (last, out)
     )
     theirs = transformers.pipeline("image-classification", out)(Image.open(path))
     assert again == ours
@@ -118,10 +117,10 @@ def test_transformers_preprocesses_an_exported_model_as_we_do(project, images, t
 
 
 def test_onnx_through_the_command(best, tmp_path):
-    swin("export", "--checkpoint", best, "--format", "onnx", "--out", tmp_path / "a.onnx").ok()
+    cli("export", "--checkpoint", best, "--format", "onnx", "--out", tmp_path / "a.onnx").ok()
     session, images = onnxruntime.InferenceSession(tmp_path / "a.onnx"), torch.randn(5, 3, 32, 32)
     logits = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-    assert relative(logits, package.load_model(best)(images)) < 1e-5
+    assert relative(logits, swin.load_model(best)(images)) < 1e-5
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == ["blue", "green", "red"]
     assert json.loads(metadata["preprocessing"])["std"] == [0.229, 0.224, 0.225]
@@ -168,19 +167,19 @@ def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypa
 def test_what_an_export_loses_is_said(project, tmp_path):
     project.train("--max-steps", 1).ok()
     command = ["export", "--checkpoint", project.folder() / "last.pth", "--format"]
-    assert not swin(*command, "official", "--out", tmp_path / "whole.pth").ok().err
+    assert not cli(*command, "official", "--out", tmp_path / "whole.pth").ok().err
     bare = tmp_path / "bare.safetensors"
-    assert "'blue', 'green'" in swin(*command, "official", "--out", bare).ok().err
+    assert "'blue', 'green'" in cli(*command, "official", "--out", bare).ok().err
     scoring = ["eval", "--cfg", project.cfg, "--data-path", project.data, "--checkpoint"]
-    assert "names no classes" in swin(*scoring, bare).ok().err
-    swin(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
+    assert "names no classes" in cli(*scoring, bare).ok().err
+    cli(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
 
 
 def test_int8_reports_the_agreement_that_its_file_has(best, images, tmp_path):
     flags = ["--checkpoint", best, "--int8", "--out", tmp_path / "small.onnx"]
-    swin("export", *flags, "--format", "timm").refused("--int8", "onnx")
-    out = swin("export", *flags, "--format", "onnx").ok().out
-    session, model = onnxruntime.InferenceSession(tmp_path / "small.onnx"), package.load_model(best)
+    cli("export", *flags, "--format", "timm").refused("--int8", "onnx")
+    out = cli("export", *flags, "--format", "onnx").ok().out
+    session, model = onnxruntime.InferenceSession(tmp_path / "small.onnx"), swin.load_model(best)
     pixels = torch.stack([model.transform(Image.open(path)) for path in images.glob("val/*/*")])
     found = np.concatenate([session.run(None, {"images": x[None].numpy()})[0] for x in pixels])
     expected = model(pixels).detach().numpy()

@@ -13,8 +13,8 @@ from swin.model import LayerDropout, SwinTransformer
 from swin.model.kernels.cpu import branches, library
 from swin.model.kernels.cpu.constants import constant_weights
 from swin.model.kernels.cpu.rounding import int16_products
-from tests.model.test_paths import needs_kernels
 from tests.support import randomised, relative
+from tests.support.models import needs_kernels
 
 pytestmark = needs_kernels
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import subprocess
 import sys
 
@@ -16,34 +15,8 @@ from swin.model import SwinTransformer
 from swin.model.kernels import cpu
 from swin.model.kernels.cpu import library, operations
 from swin.model.kernels.cpu.rounding import Rounding
-from swin.utils import host
-from tests.support import ROOT, SGD, assert_equal, distance, randomised, relative, swin
-
-needs_kernels = pytest.mark.skipif(
-    "avx2" not in host.cpu_features() or not shutil.which("gcc"),
-    reason="the kernels need AVX2 and gcc",
-)
-
-
-def random_architecture(seed):
-    rng = random.Random(seed)
-    stages, heads = rng.randint(1, 3), rng.choice([1, 2, 3])
-    return Architecture(
-        version=rng.choice([1, 2]),
-        img_size=(rng.randint(4, 45), rng.randint(4, 45)),
-        patch_size=rng.choice([2, 3, 4]),
-        in_chans=rng.choice([1, 3, 5]),
-        num_classes=5,
-        embed_dim=heads * rng.choice([5, 8, 17, 32]),
-        depths=(2,) * stages,
-        num_heads=(heads,) * stages,
-        window_size=rng.choice([2, 3, 4, 7, 9]),
-        mlp_ratio=rng.choice([1.5, 4.0]),
-        qkv_bias=rng.random() < 0.7,
-        qk_scale=rng.choice([None, 0.3]),
-        ape=rng.random() < 0.3,
-        patch_norm=rng.random() < 0.7,
-    )
+from tests.support import ROOT, SGD, assert_equal, cli, distance, randomised, relative
+from tests.support.models import needs_kernels, random_architecture
 
 
 def errors(arch, path, target=None):
@@ -209,5 +182,5 @@ def test_an_int16_run_is_near_float32_and_repeats_when_resumed_or_recomputed(pro
     project.train("--max-steps", 3, "--use-checkpoint", opts=opts).ok()
     project.train(opts=opts).ok()
     project.assert_same_run("default", "whole")
-    assert swin("check", "--cfg", project.cfg, "--json", "--opts", *opts).json()["passed"]
+    assert cli("check", "--cfg", project.cfg, "--json", "--opts", *opts).json()["passed"]
     project.train(opts=[*opts, "MODEL.KERNELS", "torch"]).refused("PRECISION", "MODEL.KERNELS auto")

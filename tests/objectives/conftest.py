@@ -1,7 +1,7 @@
 import pytest
 
-from tests.objectives.support import write_table
 from tests.support import write_classes
+from tests.support.objectives import write_table
 
 
 @pytest.fixture(scope="session")

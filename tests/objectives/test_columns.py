@@ -14,7 +14,8 @@ import swin
 from swin.data.batch import Batch, Position
 from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
-from tests.objectives.support import (
+from tests.support import cli
+from tests.support.objectives import (
     NUMBERS,
     PLAIN,
     TAGS,
@@ -22,7 +23,6 @@ from tests.objectives.support import (
     normalised,
     read_table,
 )
-from tests.support import swin as command
 
 COLOURS, MEASURES = ["red", "green", "blue"], ["price", "depth"]
 
@@ -120,7 +120,7 @@ def test_a_table_of_ids_gives_wide_rows_in_its_order(regressor, tables, tmp_path
     ids, out = ["val7", "val11", "val0", "val7"], tmp_path / "submission.csv"
     (tmp_path / "test.csv").write_text("\n".join(["id", *ids]))
     flags = ["--csv", out, "--wide", "--opts", "DATA.IMAGE_DIRS", tables / "images"]
-    command("predict", tmp_path / "test.csv", "--checkpoint", regressor.best, *flags).ok()
+    cli("predict", tmp_path / "test.csv", "--checkpoint", regressor.best, *flags).ok()
     header, *rows = csv.reader(out.read_text().splitlines())
     assert header == ["id", *MEASURES] and [row[0] for row in rows] == ids
     alone = swin.load_predictor(regressor.best).predict([tables / f"images/{n}.png" for n in ids])

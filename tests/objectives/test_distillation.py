@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import swin
-from tests.objectives.support import PLAIN, assert_plain_loop_agrees, normalised
 from tests.support import COLOURS, picture, randomised
+from tests.support.objectives import PLAIN, assert_plain_loop_agrees, normalised
 
 TEACHER = "TRAIN.DISTILL.TEACHER"
 NAMES = ["red", "mauve", "blue", "green"]

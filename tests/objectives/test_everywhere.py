@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from tests.backends.test_ipu import IPU, poptorch  # noqa: F401
-from tests.backends.test_layouts import start
-from tests.backends.test_npu import FLOAT, SMALL, on_npu
-from tests.objectives.support import NUMBERS, TAGS
 from tests.support import Job, Project, distance
+from tests.support.ipu import IPU
+from tests.support.layouts import start
+from tests.support.npu import FLOAT, SMALL, on_npu
+from tests.support.objectives import NUMBERS, TAGS
 
 COMMON = ["TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.EMA_DECAY", 0.9, "TRAIN.SAVE_STEPS", 3]
 # The fixture that has its data, and its options.
@@ -60,7 +60,7 @@ def test_the_npu(task):
     assert_agrees(task, "npu")
 
 
-def test_the_ipu(task, poptorch):  # noqa: F811
+def test_the_ipu(task, poptorch):
     result = task.train(opts=[*task.opts, *IPU], tag="ipu")
     if task.name in REFUSED_ON_THE_IPU:
         result.refused("ipu", *REFUSED_ON_THE_IPU[task.name])

@@ -10,9 +10,8 @@ from swin.data.batch import Batch, Position
 from swin.objectives import many_classes
 from swin.objectives.base import Task
 from swin.parallel.ranks import Ranks
-from tests.objectives.support import PLAIN, first_model, normalised
-from tests.support import SGD, distance
-from tests.support import swin as command
+from tests.support import SGD, cli, distance
+from tests.support.objectives import PLAIN, first_model, normalised
 
 KEY = "MODEL.HEAD.SAMPLED_CLASSES"
 CLASSES, K = 30, 16
@@ -150,6 +149,6 @@ def test_refusals(project, forty_classes, opts, words):
 def test_the_plan_counts_no_dense_gradient():
     def megabytes(*opts):
         words = ["plan", "--cfg", "swin_t", "--json", "--opts", "MODEL.NUM_CLASSES", 10**6, *opts]
-        return command(*words).json()["stages"][0]["bytes"] / 1e6
+        return cli(*words).json()["stages"][0]["bytes"] / 1e6
 
     assert megabytes() - megabytes(KEY, 8192) > 0.9 * 4 * 768

@@ -12,9 +12,8 @@ from swin.builders.objectives import build_objective
 from swin.data.batch import Batch, Position
 from swin.objectives.simmim import local_moments
 from swin.weights.splines import geometric_offsets, resize_geometrically
-from tests.objectives.support import MEAN, STD
-from tests.support import V2, randomised, relative, write_classes
-from tests.support import swin as command
+from tests.support import V2, cli, randomised, relative, write_classes
+from tests.support.objectives import MEAN, STD
 
 SIMMIM = ["MODEL.TASK", "simmim", "DATA.MASK_PATCH_SIZE", 8]
 
@@ -116,7 +115,7 @@ def test_a_folder_without_labels_is_pretrained_on_and_then_fine_tuned(images, tm
     events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
     assert "val/reconstructed" in events.Tags()["images"]
 
-    command("predict", images / "val", "--checkpoint", run.best).refused("--pretrained")
+    cli("predict", images / "val", "--checkpoint", run.best).refused("--pretrained")
     tuned = swin.train(
         "finetune", ["TRAIN.EPOCHS", 1], data=images, pretrained=run.best, output=tmp_path
     )

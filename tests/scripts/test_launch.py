@@ -1,52 +1,15 @@
 """The launch scripts, with the real torchrun on loopback."""
 
-import contextlib
 import json
 import os
-import shutil
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
 
-from tests.support import ROOT, SGD, STANDINS, free_port, wait_until
+from tests.support import ROOT, SGD, STANDINS, ended, free_port, wait_until
 
 LAUNCHERS = ["train_node", "train_multinode", "train_slurm", "train_ipu", "eval_node"]
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """From another folder, in a checkout whose path has a space."""
-    checkout, started = tmp_path / "my checkout", []
-    shutil.copytree(ROOT / "scripts", checkout / "scripts")
-    for name in ("train.py", "eval.py"):
-        shutil.copy(ROOT / name, checkout)
-
-    def start(script, *arguments, **environment):
-        environment = {
-            **os.environ,
-            "PYTHON": sys.executable,
-            "PYTHONPATH": str(ROOT),
-            **environment,
-        }
-        command = [checkout / "scripts" / f"{script}.sh", *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
-
-
-def ended(process):
-    out, err = process.communicate(timeout=240)
-    return process.returncode, out, err
 
 
 @pytest.mark.parametrize("script", [*LAUNCHERS, "quickstart", "test"])

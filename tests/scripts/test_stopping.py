@@ -7,11 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.scripts import test_launch
-from tests.scripts.test_launch import ended
-from tests.support import ROOT, free_port, wait_until
-
-launch = test_launch.launch
+from tests.support import ROOT, ended, free_port, wait_until
 
 # Imported by every Python of the job. An update lasts until the test removes the file `hold`,
 # and torchrun's 30 seconds become a tenth of one.

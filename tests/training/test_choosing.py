@@ -8,8 +8,8 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import swin
 from swin.training.progress import Progress
-from tests.objectives.support import PLAIN, assert_plain_loop_agrees, normalised
 from tests.support import COLOURS, picture, write_classes
+from tests.support.objectives import PLAIN, assert_plain_loop_agrees, normalised
 
 
 def lopsided(*counts):

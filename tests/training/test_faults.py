@@ -11,8 +11,9 @@ import torch
 
 from swin.backends.eager import EagerBackend
 from swin.weights.checkpoint import first_non_finite
-from tests.backends.test_layouts import start
 from tests.support import Job, assert_equal, wait_until, write_classes
+from tests.support.faults import is_alive
+from tests.support.layouts import start
 
 
 def spoil(updates, patch=setattr):
@@ -120,13 +121,6 @@ def test_workers_die_with_a_killed_trainer(project):
     job.wait()
     assert len(workers) >= 2
     wait_until(lambda: not any(map(is_alive, workers)), 20)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_running_out_of_memory(project, monkeypatch):

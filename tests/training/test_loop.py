@@ -16,13 +16,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torchvision import datasets, transforms
 
-import swin as package
+import swin
 from swin.optim.groups import parameter_groups
 from swin.optim.muon import BatchedMuon, Float32Muon
 from swin.optim.schedule import Schedule
 from swin.training import monitor
 from swin.weights.layouts import to_timm
-from tests.support import ROOT, SGD, Job, assert_equal, distance, relative, swin
+from tests.support import ROOT, SGD, Job, assert_equal, cli, distance, relative
 
 # One update an epoch on all 48 images, so that their order does not matter.
 PLAIN = [
@@ -44,7 +44,7 @@ def test_five_updates_match_a_plain_loop(project, name):
     project.train("--optim", name, opts=PLAIN).ok()
 
     torch.manual_seed(0)
-    first = package.build_model(package.load_config(project.cfg, PLAIN)).state_dict()
+    first = swin.build_model(swin.load_config(project.cfg, PLAIN)).state_dict()
     shape = {"embed_dim": 8, "depths": (2, 2, 2), "num_heads": (1, 2, 2), "window_size": 4}
     model = TimmSwin(32, num_classes=3, drop_path_rate=0, **shape)
     model.load_state_dict(to_timm(first))
@@ -106,7 +106,7 @@ def test_schedules_match_timms():
 
 def test_layer_decay_and_what_has_no_weight_decay():
     with torch.device("meta"):
-        model = package.build_model(package.load_config("swinv2_t"))
+        model = swin.build_model(swin.load_config("swinv2_t"))
     groups = {name: group for group in parameter_groups(model, 0.05, 0.5) for name in group.names}
     expected = {
         "head.weight": (1, 0.05),
@@ -190,7 +190,7 @@ def test_the_run_folder(finished, best):
     assert events.Images("train/augmented")[0].width == 8 * 34
 
     top = max(val, key=lambda record: (record["top1"], -record["loss"]))
-    scores = swin("eval", "--checkpoint", best, "--json").json()
+    scores = cli("eval", "--checkpoint", best, "--json").json()
     assert scores == {
         "images": 101,
         "skipped": 0,
@@ -200,14 +200,14 @@ def test_the_run_folder(finished, best):
             for key in ("loss", "balanced_accuracy", "macro_f1", "auroc")
         },
     }
-    assert top["top1"] > 90 and not package.load_model(best).training
+    assert top["top1"] > 90 and not swin.load_model(best).training
 
 
 def test_the_saved_config_repeats_the_run(project):
     project.train(
         "--accumulation-steps", 2, "--batch-size", 6, opts=["IPU.NUM_LOCALREPLICA", 2]
     ).ok()
-    swin("train", "--cfg", project.folder() / "config.yaml", "--tag", "again").ok()
+    cli("train", "--cfg", project.folder() / "config.yaml", "--tag", "again").ok()
     project.assert_same_run("again", "default")
 
 
@@ -218,7 +218,7 @@ def test_frozen_stages_stay_as_they_were(project, stages, learners):
     opts = ["MODEL.FREEZE_STAGES", stages, "MODEL.NUM_CLASSES", 3]
     project.train(opts=opts).ok()
     torch.manual_seed(0)
-    before = package.build_model(package.load_config(project.cfg, opts)).state_dict()
+    before = swin.build_model(swin.load_config(project.cfg, opts)).state_dict()
     for name, value in project.checkpoint()["model"].items():
         assert torch.equal(value, before[name]) != name.startswith(learners), name
 

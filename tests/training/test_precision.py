@@ -9,8 +9,8 @@ from swin.model.kernels import cpu
 from swin.parallel.ranks import Ranks
 from swin.resolve.setup import choose_precision
 from swin.utils import host
-from tests.model.test_paths import needs_kernels
 from tests.support import assert_equal
+from tests.support.models import needs_kernels
 
 ZEN_3, ZEN_4, AMX = {"sse4a"}, {"sse4a", "avx512_bf16"}, {"avx512_bf16", "amx_bf16"}
 

@@ -13,8 +13,7 @@ from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.regression import Regression
 from swin.training.probe import fit_probe
-from tests.support import assert_equal
-from tests.support import swin as command
+from tests.support import assert_equal, cli
 
 
 def features_and_scale(rng, images, width):
@@ -54,7 +53,7 @@ def test_for_numbers_it_is_ridge_regression():
 
 
 def test_embeddings_are_what_the_head_sees(best, images, tmp_path):
-    command("embed", images / "val/red", "--checkpoint", best, "--out", tmp_path / "e.npz").ok()
+    cli("embed", images / "val/red", "--checkpoint", best, "--out", tmp_path / "e.npz").ok()
     stored, predictor = np.load(tmp_path / "e.npz"), swin.load_predictor(best)
     paths, embeddings = stored["paths"].tolist(), stored["embeddings"]
     assert embeddings.shape == (33, 32) and embeddings.dtype == np.float32
@@ -79,14 +78,14 @@ def test_a_probe_changes_only_the_head_and_lists_wrong_labels(best, images, tmp_
 
     tuned = swin.train("finetune", ["TRAIN.EPOCHS", 1], **given)
     assert tuned.metrics[-1]["top1"] > 95
-    command("eval", "--checkpoint", tuned.best, "--split", "train", "--report", tmp_path).ok()
+    cli("eval", "--checkpoint", tuned.best, "--split", "train", "--report", tmp_path).ok()
     rows = list(csv.DictReader((tmp_path / "suspects.csv").read_text().splitlines()))
     assert len(rows) == 48
     assert all(row["path"].endswith(f"was {row['suggestion']}.png") for row in rows[:2])
 
 
 def test_weights_that_cannot_be_fetched_point_to_the_flag(images, tmp_path):
-    result = command("train", "--cfg", "probe", "--data-path", images, "--output", tmp_path)
+    result = cli("train", "--cfg", "probe", "--data-path", images, "--output", tmp_path)
     result.refused("--pretrained")
 
 

@@ -8,19 +8,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.backends.test_layouts import start
 from tests.support import V2, Job, assert_equal, wait_until
+from tests.support.faults import cut_short, snapshot
+from tests.support.layouts import start
 
 EVERYTHING = ["TRAIN.EMA_DECAY", 0.9, "MODEL.DROP_RATE", 0.1, "TRAIN.EPOCHS", 3]
 LONG = ["TRAIN.EPOCHS", 500]
 KILLS = int(os.environ.get("SWIN_TEST_KILLS", 4))
-
-
-def snapshot(folder):
-    return {
-        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
-        for path in folder.rglob("*")
-    }
 
 
 @pytest.mark.parametrize(
@@ -162,10 +156,6 @@ def flip_a_weight_bit(path):
     tensor = torch.load(path, weights_only=True)["model"]["head.weight"]
     content[content.index(tensor.numpy().tobytes()) + 40] ^= 1
     path.write_bytes(content)
-
-
-def cut_short(path):
-    path.write_bytes(path.read_bytes()[:5000])
 
 
 @pytest.mark.parametrize(

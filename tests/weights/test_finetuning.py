@@ -10,7 +10,7 @@ from swin.data.sources import builtin
 from swin.model import SwinTransformer
 from swin.weights.fitting import head_rows, load_adapted
 from swin.weights.opened import Weights
-from tests.support import V2, randomised, relative, swin, write_classes
+from tests.support import V2, cli, randomised, relative, write_classes
 
 ARCH = Architecture(
     1,
@@ -49,7 +49,7 @@ def test_a_21k_head_is_mapped_for_eval_on_imagenets_classes(tiny, tmp_path):
     data = write_classes(
         tmp_path / "val", 3, colours=dict.fromkeys([THOUSAND[850], THOUSAND[0]], (9, 9, 9))
     )
-    result = swin(
+    result = cli(
         "eval", "--checkpoint", tmp_path / "22k.pth", "--cfg", tiny, "--data-path", data, "--json"
     )
     assert result.json()["top1"] == pytest.approx(200 / 3) and "teddy bear" in result.err
@@ -89,7 +89,7 @@ def test_v2_remembers_the_window_that_it_was_trained_with(project, tmp_path):
     opts = ["MODEL.TYPE", "swinv2", "MODEL.SWINV2.WINDOW_SIZE", 8, "DATA.IMG_SIZE", 64]
     command = ["train", "--cfg", "finetune", "--pretrained", project.folder() / "last.pth"]
     for steps in (1, 2):
-        swin(
+        cli(
             *command,
             "--data-path",
             project.data,
@@ -105,7 +105,7 @@ def test_v2_remembers_the_window_that_it_was_trained_with(project, tmp_path):
 
 
 def test_the_quickstart_at_twice_the_size_beats_training_from_scratch(tmp_path):
-    swin("train", "--output", tmp_path, "--max-steps", 93, "--opts", "TRAIN.EPOCHS", 1).ok()
+    cli("train", "--output", tmp_path, "--max-steps", 93, "--opts", "TRAIN.EPOCHS", 1).ok()
     sample = builtin.fashion(builtin.SAMPLE, training=False)
     for index in range(300):
         folder = (
@@ -129,8 +129,8 @@ def test_the_quickstart_at_twice_the_size_beats_training_from_scratch(tmp_path):
         "tuned": ["--pretrained", tmp_path / "quickstart/default/last.pth"],
     }.items():
         common = ["--data-path", tmp_path / "mine", "--output", tmp_path, "--batch-size", 10]
-        swin("train", *common, "--tag", tag, *flags, "--opts", *larger).ok()
-        scores[tag] = swin(
+        cli("train", *common, "--tag", tag, *flags, "--opts", *larger).ok()
+        scores[tag] = cli(
             "eval", "--checkpoint", tmp_path / "quickstart" / tag / "last.pth", "--json"
         ).json()["top1"]
     assert scores["tuned"] > scores["scratch"], scores

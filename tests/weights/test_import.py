@@ -14,14 +14,11 @@ from PIL import Image
 from safetensors.torch import save_file
 from yacs.config import CfgNode
 
-import swin as package
-from swin.architecture.shape import Architecture
-from tests.support import V2, randomised, relative, swin
-from tests.weights.peers import BUILDERS, hf_model, logits_of, timm_model
+import swin
+from tests.support import V2, cli, randomised, relative
+from tests.support.models import ARCH
+from tests.support.peers import BUILDERS, hf_model, logits_of, timm_model
 
-ARCH = Architecture(
-    1, (64, 64), num_classes=3, embed_dim=8, depths=(2, 2, 2), num_heads=(1, 2, 2), window_size=4
-)
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 TIMM_NAME = "swin_tiny_patch4_window7_224"
 
@@ -34,8 +31,8 @@ def test_logits_match_the_library_that_saved_them(tmp_path, tiny, library, versi
     state = {prefix + name: value.clone() for name, value in theirs.state_dict().items()}
     path = tmp_path / ("weights.pth" if prefix else "weights.safetensors")
     torch.save({"state_dict": state}, path) if prefix else save_file(state, path)
-    cfg = package.load_config(tiny, ["DATA.IMG_SIZE", 64, *V2 * (version == 2)])
-    assert relative(package.load_model(path, cfg)(IMAGES), logits_of(theirs, IMAGES)) < 1e-5
+    cfg = swin.load_config(tiny, ["DATA.IMG_SIZE", 64, *V2 * (version == 2)])
+    assert relative(swin.load_model(path, cfg)(IMAGES), logits_of(theirs, IMAGES)) < 1e-5
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -52,12 +49,12 @@ def test_a_saved_folder_brings_its_architecture_names_and_preprocessing(tmp_path
     expected = (
         theirs(**processor(Image.open(path), return_tensors="pt")).logits.softmax(1)[0].tolist()
     )
-    found = swin("predict", "--checkpoint", tmp_path, path, "--json").json()["predictions"]
+    found = cli("predict", "--checkpoint", tmp_path, path, "--json").json()["predictions"]
     assert {p["label"]: p["probability"] for p in found} == pytest.approx(
         dict(zip(["red", "blue", "green"], expected)), abs=1e-5
     )
     assert (
-        swin("eval", "--checkpoint", tmp_path, "--data-path", images, "--json").json()["images"]
+        cli("eval", "--checkpoint", tmp_path, "--data-path", images, "--json").json()["images"]
         == 101
     )
 
@@ -80,12 +77,12 @@ def test_a_hub_name_predicts_as_timm_does_with_imagenets_names(hub, images):
     path = min(images.glob("val/red/*"))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(hub))
     probability, index = hub(transform(Image.open(path))[None]).softmax(1)[0].max(0)
-    best = swin("predict", "--checkpoint", f"timm/{TIMM_NAME}.ms_in22k", path, "--json").json()[
+    best = cli("predict", "--checkpoint", f"timm/{TIMM_NAME}.ms_in22k", path, "--json").json()[
         "predictions"
     ][0]
     assert best["label"] == timm.data.ImageNetInfo().index_to_description(int(index))
     assert best["probability"] == pytest.approx(probability.item(), rel=1e-4)
-    swin("predict", "--checkpoint", "timm/absent", path).refused("timm/absent", "hub")
+    cli("predict", "--checkpoint", "timm/absent", path).refused("timm/absent", "hub")
 
 
 def test_finetune_takes_its_model_from_the_hub_and_resumes_without_it(hub, images, tmp_path):
@@ -100,9 +97,9 @@ def test_finetune_takes_its_model_from_the_hub_and_resumes_without_it(hub, image
         "--batch-size",
         2,
     ]
-    assert "reset the head for 3 classes" in swin(*command, "--max-steps", 1).ok().out
+    assert "reset the head for 3 classes" in cli(*command, "--max-steps", 1).ok().out
     shutil.rmtree(tmp_path / "hub")
-    assert "after step 1" in swin(*command, "--max-steps", 2).ok().out
+    assert "after step 1" in cli(*command, "--max-steps", 2).ok().out
 
 
 def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):
@@ -115,12 +112,12 @@ def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         try:
-            scores = swin("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
-            swin("eval", "--checkpoint", f"{url}/absent.pth").refused("404")
+            scores = cli("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
+            cli("eval", "--checkpoint", f"{url}/absent.pth").refused("404")
         finally:
             server.shutdown()
-    assert scores == swin("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
-    assert scores == swin("eval", "--checkpoint", best, "--json").json()
+    assert scores == cli("eval", "--checkpoint", f"{url}/best.pth", "--json").json()
+    assert scores == cli("eval", "--checkpoint", best, "--json").json()
 
 
 @pytest.mark.parametrize("key", ["model", "state_dict"])
@@ -129,11 +126,11 @@ def test_a_pickled_config_opens_and_is_used(best, images, tmp_path, key):
     state = torch.load(best, weights_only=True)["model"]
     state["layers.0.blocks.1.attn_mask"] = torch.zeros(1)
     torch.save({key: state, "config": config, "epoch": 3}, tmp_path / "theirs.pth")
-    scores = swin(
+    scores = cli(
         "eval", "--checkpoint", tmp_path / "theirs.pth", "--data-path", images, "--json"
     ).json()
     # In batches of another size, for which MKL's products differ in the last bit.
-    assert scores == pytest.approx(swin("eval", "--checkpoint", best, "--json").json())
+    assert scores == pytest.approx(cli("eval", "--checkpoint", best, "--json").json())
 
 
 def test_timms_training_file_opens(tmp_path):
@@ -143,7 +140,7 @@ def test_timms_training_file_opens(tmp_path):
         {"state_dict": theirs.state_dict(), "args": arguments, "arch": TIMM_NAME},
         tmp_path / "a.pth.tar",
     )
-    assert relative(package.load_model(tmp_path / "a.pth.tar")(IMAGES), theirs(IMAGES)) < 1e-5
+    assert relative(swin.load_model(tmp_path / "a.pth.tar")(IMAGES), theirs(IMAGES)) < 1e-5
 
 
 class Other:
@@ -185,7 +182,7 @@ def test_what_does_not_fit_is_refused_by_name(project, best, tmp_path, kind):
     torch.save(change(torch.load(best, weights_only=True)["model"]), path)
     if kind == "truncated":
         path.write_bytes(path.read_bytes()[:-100])
-    swin("eval", "--checkpoint", path, "--cfg", project.cfg, "--data-path", project.data).refused(
+    cli("eval", "--checkpoint", path, "--cfg", project.cfg, "--data-path", project.data).refused(
         path, *words
     )
     project.train("--pretrained", path).refused(path, *words)
@@ -196,8 +193,8 @@ def test_bare_weights_need_a_config_and_another_geometry_is_pointed_out(project,
     path = tmp_path / "theirs.pth"
     torch.save(timm_model(ARCH).state_dict(), path)
     command = ["eval", "--checkpoint", path, "--data-path", project.data]
-    swin(*command).refused("--cfg")
+    cli(*command).refused("--cfg")
     assert (
         "rolls before it pads"
-        in swin(*command, "--cfg", project.cfg, "--opts", "DATA.IMG_SIZE", 80).ok().err
+        in cli(*command, "--cfg", project.cfg, "--opts", "DATA.IMG_SIZE", 80).ok().err
     )
