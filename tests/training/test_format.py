@@ -8,23 +8,40 @@ import torch
 
 from tests.support import ROOT, cli
 
-FIXTURE = ROOT / "tests" / "fixtures" / "format_1"
+FIXTURES = ROOT / "tests" / "fixtures"
+TASKS = ["classification", "multilabel", "regression", "simmim", "sampled"]
+# Each holds a run stopped after 60 updates, and what its release computed from there.
+RELEASED = ["format_1", *(f"release_0_2_0/{task}" for task in TASKS)]
+# Percentages that count images. Another CPU's rounding may move an image across a threshold.
+COUNTED = {"top1", "top5", "balanced_accuracy", "macro_f1", "map"}
 
 
-def test_version_1_evaluates():
-    expected = json.loads((FIXTURE / "expected.json").read_text())["eval"]
-    scores = cli("eval", "--checkpoint", FIXTURE / "last.pth", "--json").json()
-    assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+def assert_scores(checkpoint, expected):
+    scores = cli("eval", "--checkpoint", checkpoint, "--json").json()
+    for key, value in expected.items():
+        tolerance = {"abs": 0.15} if key in COUNTED else {"rel": 1e-4}
+        assert scores[key] == pytest.approx(value, **tolerance), key
 
 
-def test_version_1_resumes_into_the_losses_of_its_own_release(tmp_path):
-    folder = tmp_path / "format_1" / "default"
+@pytest.mark.parametrize("name", RELEASED)
+def test_it_evaluates_to_the_scores_of_its_own_release(name):
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    assert_scores(FIXTURES / name / "last.pth", expected["eval"])
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_it_resumes_into_the_losses_of_its_own_release(name, tmp_path):
+    fixture = FIXTURES / name
+    expected = json.loads((fixture / "expected.json").read_text())
+    folder = tmp_path / fixture.name / "default"
     folder.mkdir(parents=True)
-    shutil.copy(FIXTURE / "last.pth", folder)
-    cli("train", "--cfg", FIXTURE / "config.yaml", "--output", tmp_path, "--max-steps", 64).ok()
+    shutil.copy(fixture / "last.pth", folder)
+    cli("train", "--cfg", fixture / "config.yaml", "--output", tmp_path, "--max-steps", 64).ok()
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    expected = json.loads((FIXTURE / "expected.json").read_text())["next_losses"]
-    assert [record["loss"] for record in records] == pytest.approx(expected, rel=1e-4)
+    losses = [record["loss"] for record in records]
+    assert losses == pytest.approx(expected["next_losses"], rel=1e-4)
+    if "next_eval" in expected:  # of the EMA, on which no training loss depends
+        assert_scores(folder / "last.pth", expected["next_eval"])
 
 
 def test_a_newer_version_is_refused_by_name(project, tmp_path):
