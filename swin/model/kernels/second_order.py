@@ -1,4 +1,7 @@
-"""A fast backward pass cannot itself be differentiated or batched. Plain torch then does it."""
+"""This module falls back to plain torch when a backward pass is differentiated or batched.
+
+The backward passes of the fast kernels support neither.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,33 @@ from swin.utils import compat
 
 
 def needs_plain(grad: Tensor) -> bool:
-    """Inside a backward pass, gradients are on only under `create_graph=True`."""
+    """Return whether the running backward pass is differentiated, captured or batched.
+
+    Inside a backward pass, gradients are enabled only under `create_graph=True`. A gradient that
+    `vmap` has batched has no storage.
+    """
     return torch.is_grad_enabled() or compat.is_capturing() or not torch._C._has_storage(grad)
 
 
 def plain_gradients(
     plain: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
 ) -> list[Tensor | None]:
-    """Of `plain(*inputs)`, for each input."""
+    """Backpropagate `grad` through `plain(*inputs)`, and return each input's gradient or None."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), compat.without_autocast(grad.device.type):
-        # Views, so that none depends on another.
-        own = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        wanted = [tensor for tensor in own if tensor is not None and tensor.requires_grad]
-        found = iter(torch.autograd.grad(plain(*own), wanted, grad, create_graph=create_graph))
-    return [next(found) if t is not None and t.requires_grad else None for t in own]
+        # Each input gets its own view, so that autograd treats the inputs as independent.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        wanted = [tensor for tensor in views if tensor is not None and tensor.requires_grad]
+        found = iter(torch.autograd.grad(plain(*views), wanted, grad, create_graph=create_graph))
+    return [next(found) if t is not None and t.requires_grad else None for t in views]
 
 
 class TwiceDifferentiable(torch.autograd.Function):
-    """`apply(fast(*inputs), plain, *inputs)`, for a fast operator whose backward is not ours."""
+    """This function gives second derivatives to a fast operator that has only first ones.
+
+    Call it as `apply(fast(*inputs), plain, *inputs)`, where `plain` computes the same result in
+    plain torch. An ordinary backward pass still uses the fast operator's backward.
+    """
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, plain: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Our window attention on CUDA, as two custom operators, so that `torch.compile` can hold it."""
+"""This module wraps the Triton window attention as custom operators for `torch.compile`."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import MASKED, Windows, attend_in_place
 from swin.utils import compat
 
-# Several for each multiprocessor. Not read from the card, so that the shapes alone decide the order
-# in which the bias's gradient is summed.
+# A launch aims at this many programs, several for each multiprocessor. The number is not read from
+# the GPU, so that the shapes alone decide the order in which the bias's gradient is summed.
 _PROGRAMS = 1024
 _WIDEST_HEAD = 128
-# A tile's side. float32 has no tensor cores, and it and wide heads need more registers.
+# These are the sides of a tile of scores. Wide heads and float32, which does not use tensor cores
+# here, need more registers and take the small one.
 _BLOCK, _SMALL_BLOCK = 64, 32
 
 
 def attention(qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
-    """As `attend_in_place`. The bias and the softmax stay in float32, whatever qkv is."""
+    """Apply window attention to qkv [batch, height, width, 3 * channels], in Triton.
+
+    The result is that of `attend_in_place`. The bias and the softmax are float32 for any qkv dtype.
+    """
     compat.require(compat.TRITON_OPERATORS, "MODEL.KERNELS triton", "2.7")
-    tokens, regions, bias = windows.tokens, windows.regions, bias.float().contiguous()
+    tokens, regions = windows.tokens, windows.regions
+    bias = bias.float().contiguous()
     mask = MASKED if any(windows.shift) else 0.0
     out, _ = torch.ops.swin.window_attention(qkv, bias, tokens, regions, scale, mask)
     if compat.is_only_compiling():
@@ -35,13 +40,14 @@ def attention(qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tens
 
 
 def is_interpreted() -> bool:
-    """Triton reads TRITON_INTERPRET as it decorates a kernel."""
+    """Return whether TRITON_INTERPRET was set when the kernels were first imported."""
     from triton import JITFunction
 
     return not isinstance(_source().forward, JITFunction)
 
 
 def require_device(device: torch.device) -> None:
+    """Raise an error that says why, unless the Triton kernels can run on `device`."""
     compat.require(compat.TRITON_OPERATORS, "MODEL.KERNELS triton", "2.7")
     if not compat.has_triton():
         raise _refusal("Triton is not installed; it comes with torch's CUDA builds for Linux")
@@ -69,28 +75,24 @@ def _refusal(reason: str) -> InputError:
 
 
 def _source() -> Any:
-    from swin.model.kernels import triton_source  # slow to import, and most runs never need it
+    from swin.model.kernels import triton_source  # It is slow to import, and seldom needed.
 
     return triton_source
 
 
 def constants(tokens: int, width: int, dtype: torch.dtype, mask: float) -> dict[str, Any]:
-    """What a kernel is compiled for. A block's side is a power of two, and at least 16."""
-    whole, block_d = (max(16, 1 << (side - 1).bit_length()) for side in (tokens, width))
-    block = min(whole, _SMALL_BLOCK if dtype == torch.float32 or width > 64 else _BLOCK)
-    tiles = math.ceil(tokens / block)
-    return {
-        "N": tokens,
-        "D": width,
-        "BLOCK": block,
-        "BLOCK_D": block_d,
-        "TILES": tiles,
-        "MASK": mask,
-    }
+    """Return the kernels' compile-time constants. Tile sides are powers of two, at least 16."""
+    padded, tile_d = (max(16, 1 << (side - 1).bit_length()) for side in (tokens, width))
+    tile = min(padded, _SMALL_BLOCK if dtype == torch.float32 or width > 64 else _BLOCK)
+    tiles = math.ceil(tokens / tile)
+    return {"N": tokens, "D": width, "BLOCK": tile, "BLOCK_D": tile_d, "TILES": tiles, "MASK": mask}
 
 
 def options(capability: int) -> dict[str, int]:
-    """A second stage loads the next window early. Only Hopper (9) has the registers for it."""
+    """Return Triton's launch options for a GPU of this major compute capability.
+
+    A second pipeline stage loads the next window early. Only Hopper (9) has the registers for it.
+    """
     return {"num_warps": 4, "num_stages": 2 if capability == 9 else 1}
 
 
@@ -116,7 +118,7 @@ def _empty_gradients(qkv: Tensor, bias: Tensor, *_: Any) -> tuple[Tensor, Tensor
 def _forward(
     qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float, mask: float
 ) -> tuple[Tensor, Tensor]:
-    """The attended map, and the logarithm of each softmax's denominator."""
+    """Return the attention's output, and the logsumexp of each query's scores for backward."""
     batch, windows, heads = len(qkv), len(tokens), len(bias)
     width = qkv.shape[-1] // (3 * heads)
     _require_input(qkv, width)
@@ -151,15 +153,15 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:4], *output)
-    ctx.numbers = inputs[4:]
+    ctx.scalars = inputs[4:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if d_out is None:  # `TwiceDifferentiable` has done the work in plain torch
+    if d_out is None:  # `TwiceDifferentiable` has done the work in plain torch.
         return (None,) * 6
-    found = torch.ops.swin.window_attention_backward(*ctx.saved_tensors, d_out, *ctx.numbers)
+    found = torch.ops.swin.window_attention_backward(*ctx.saved_tensors, d_out, *ctx.scalars)
     return (*found, None, None, None, None)
 
 

@@ -1,4 +1,4 @@
-"""Window attention in Triton. `triton_attention` launches it, and imports this only then.
+"""These are the Triton kernels for window attention, which `triton_attention` imports lazily.
 
 A program takes one head and one tile of the N x N scores, and loops over a fixed set of windows:
 the grid is (heads * tiles, groups), and group g takes windows g, g + groups, and so on.
@@ -20,7 +20,8 @@ else:
         return lambda function: function
 
 
-# One binary then serves every stage, and every batch size that `LayerDropout` makes.
+# Triton must not specialize on these, so that one binary serves every stage, and every batch size
+# that `LayerDropout` makes.
 _VARYING = ["batch", "windows", "heads"]
 
 
@@ -33,16 +34,16 @@ def _locate(
     members: tl.tensor,
     N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For some members of one of the batch's windows: their places in all maps, and regions."""
+    """Return the row indices in the batch, and the mask regions, of a window's `members`."""
     own = window % windows * N + members
     first = tl.cast(window // windows * windows, tl.int64) * N
-    places = first + tl.load(tokens + own, members < N, other=0)
-    return places, tl.load(regions + own, members < N, other=0).to(tl.int32)
+    rows = first + tl.load(tokens + own, members < N, other=0)
+    return rows, tl.load(regions + own, members < N, other=0).to(tl.int32)
 
 
 @jit()
 def _load(starts: tl.tensor, valid: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
-    """[tokens, BLOCK_D], from a pointer for each token."""
+    """Load a zero-padded tile [tokens, BLOCK_D], given a pointer to each token's row."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     return tl.load(starts[:, None] + dims, valid[:, None] & (dims < D), other=0.0)
 
@@ -55,7 +56,7 @@ def _store(starts: tl.tensor, valid: tl.tensor, values: tl.tensor, D: tl.constex
 
 @jit()
 def _load_bias(bias: tl.tensor, queries: tl.tensor, keys: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Keys past N get -inf, which takes them out of the softmax."""
+    """Load a tile of the bias. Keys past N get -inf, which takes them out of the softmax."""
     rows, columns = queries[:, None], keys[None, :]
     tile = tl.load(bias + rows * N + columns, (rows < N) & (columns < N), other=0.0)
     return tl.where(columns < N, tile, float("-inf"))
@@ -63,7 +64,7 @@ def _load_bias(bias: tl.tensor, queries: tl.tensor, keys: tl.tensor, N: tl.const
 
 @jit()
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, input_precision="ieee")  # the default would round float32 to TF32
+    return tl.dot(a, b, input_precision="ieee")  # The default would round float32 to TF32.
 
 
 @jit(do_not_specialize=_VARYING)
@@ -82,44 +83,47 @@ def forward(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    TILES: tl.constexpr,  # along one side of the scores
-    MASK: tl.constexpr,  # added to the score of two tokens from different regions
+    TILES: tl.constexpr,  # This many tiles cover one side of the scores.
+    MASK: tl.constexpr,  # This is added to the score of two tokens from different regions.
 ) -> None:
-    head, channels = tl.program_id(0) % heads, heads * D
+    """Compute the output and the logsumexp for one head and one tile of queries per program."""
+    head = tl.program_id(0) % heads
+    channels = heads * D
     queries = tl.program_id(0) // heads * BLOCK + tl.arange(0, BLOCK)
     qkv += head * D
     bias += head.to(tl.int64) * N * N
     bias_tile = _load_bias(bias, queries, tl.arange(0, BLOCK), N)
 
     for window in range(tl.program_id(1), batch * windows, tl.num_programs(1)):
-        q_places, q_regions = _locate(tokens, regions, window, windows, queries, N)
-        q = _load(qkv + q_places * 3 * channels, queries < N, D, BLOCK_D)
-        peak = tl.full([BLOCK], float("-inf"), tl.float32)
+        q_rows, q_regions = _locate(tokens, regions, window, windows, queries, N)
+        q = _load(qkv + q_rows * 3 * channels, queries < N, D, BLOCK_D)
+        row_max = tl.full([BLOCK], float("-inf"), tl.float32)
         total = tl.zeros([BLOCK], tl.float32)
         mixed = tl.zeros([BLOCK, BLOCK_D], tl.float32)
         for tile in range(TILES):
             if TILES == 1:
-                keys, k_places, k_regions = queries, q_places, q_regions
+                keys, k_rows, k_regions = queries, q_rows, q_regions
             else:
                 keys = tile * BLOCK + tl.arange(0, BLOCK)
-                k_places, k_regions = _locate(tokens, regions, window, windows, keys, N)
+                k_rows, k_regions = _locate(tokens, regions, window, windows, keys, N)
                 bias_tile = _load_bias(bias, queries, keys, N)
-            k = _load(qkv + (k_places * 3 + 1) * channels, keys < N, D, BLOCK_D)
-            v = _load(qkv + (k_places * 3 + 2) * channels, keys < N, D, BLOCK_D)
+            k = _load(qkv + (k_rows * 3 + 1) * channels, keys < N, D, BLOCK_D)
+            v = _load(qkv + (k_rows * 3 + 2) * channels, keys < N, D, BLOCK_D)
             scores = _dot(q, tl.trans(k)) * scale + bias_tile
             if MASK != 0:
                 scores += tl.where(q_regions[:, None] == k_regions[None, :], 0.0, MASK)
 
-            # The online softmax: what was summed under a lower peak is scaled down.
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+            # This is the online softmax: earlier sums are rescaled when the running maximum rises.
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp(scores - new_max[:, None])
+            decay = tl.exp(row_max - new_max)
             total = total * decay + tl.sum(weights, 1)
             mixed = mixed * decay[:, None] + _dot(weights.to(v.dtype), v)
-            peak = new_peak
+            row_max = new_max
 
-        _store(out + q_places * channels + head * D, queries < N, mixed / total[:, None], D)
+        _store(out + q_rows * channels + head * D, queries < N, mixed / total[:, None], D)
         row = (tl.cast(window, tl.int64) * heads + head) * N
-        tl.store(logsumexp + row + queries, peak + tl.log(total), queries < N)
+        tl.store(logsumexp + row + queries, row_max + tl.log(total), queries < N)
 
 
 @jit(do_not_specialize=_VARYING)
@@ -144,9 +148,10 @@ def backward(
     TILES: tl.constexpr,
     MASK: tl.constexpr,
 ) -> None:
-    """Each element of the partial sums is written once, by one program, so no atomics."""
-    head, channels = tl.program_id(0) % heads, heads * D
-    if TILES == 1:  # known when compiling, so that queries and keys share their addresses
+    """Compute partial sums of the gradients. One program writes each element, without atomics."""
+    head = tl.program_id(0) % heads
+    channels = heads * D
+    if TILES == 1:  # With constant tile indices, queries and keys share their addresses.
         q_tile, k_tile = 0, 0
     else:
         q_tile, k_tile = tl.program_id(0) // heads // TILES, tl.program_id(0) // heads % TILES
@@ -158,12 +163,12 @@ def backward(
     d_bias_tile = tl.zeros([BLOCK, BLOCK], tl.float32)
 
     for window in range(tl.program_id(1), batch * windows, tl.num_programs(1)):
-        q_places, q_regions = _locate(tokens, regions, window, windows, queries, N)
-        k_places, k_regions = _locate(tokens, regions, window, windows, keys, N)
-        q = _load(qkv + q_places * 3 * channels, queries < N, D, BLOCK_D)
-        k = _load(qkv + (k_places * 3 + 1) * channels, keys < N, D, BLOCK_D)
-        v = _load(qkv + (k_places * 3 + 2) * channels, keys < N, D, BLOCK_D)
-        d_mixed = _load(d_out + q_places * channels + head * D, queries < N, D, BLOCK_D)
+        q_rows, q_regions = _locate(tokens, regions, window, windows, queries, N)
+        k_rows, k_regions = _locate(tokens, regions, window, windows, keys, N)
+        q = _load(qkv + q_rows * 3 * channels, queries < N, D, BLOCK_D)
+        k = _load(qkv + (k_rows * 3 + 1) * channels, keys < N, D, BLOCK_D)
+        v = _load(qkv + (k_rows * 3 + 2) * channels, keys < N, D, BLOCK_D)
+        d_mixed = _load(d_out + q_rows * channels + head * D, queries < N, D, BLOCK_D)
         row = (tl.cast(window, tl.int64) * heads + head) * N
         normalizer = tl.load(logsumexp + row + queries, queries < N, other=0.0)
 
@@ -172,20 +177,20 @@ def backward(
             scores += tl.where(q_regions[:, None] == k_regions[None, :], 0.0, MASK)
         weights = tl.exp(scores - normalizer[:, None])
         d_v = _dot(tl.trans(weights.to(v.dtype)), d_mixed)
-        _store(d_kv + (k_places * 3 + 2) * channels, keys < N, d_v, D)
+        _store(d_kv + (k_rows * 3 + 2) * channels, keys < N, d_v, D)
 
         d_weights = _dot(d_mixed, tl.trans(v))
         if TILES == 1:
             mean = tl.sum(weights * d_weights, 1)
-        else:  # the same sum over all keys, of which this tile has only some
-            mixed = _load(out + q_places * channels + head * D, queries < N, D, BLOCK_D)
+        else:  # This tile has only some keys, so the sum over all of them comes from the output.
+            mixed = _load(out + q_rows * channels + head * D, queries < N, D, BLOCK_D)
             mean = tl.sum(mixed.to(tl.float32) * d_mixed.to(tl.float32), 1)
         d_scores = weights * (d_weights - mean[:, None])
         d_bias_tile += d_scores
         d_scores = d_scores.to(q.dtype)
-        _store(d_q + q_places * 3 * channels, queries < N, _dot(d_scores, k) * scale, D)
+        _store(d_q + q_rows * 3 * channels, queries < N, _dot(d_scores, k) * scale, D)
         d_k = _dot(tl.trans(d_scores), q) * scale
-        _store(d_kv + (k_places * 3 + 1) * channels, keys < N, d_k, D)
+        _store(d_kv + (k_rows * 3 + 1) * channels, keys < N, d_k, D)
 
     rows, columns = queries[:, None], keys[None, :]
     d_bias += (tl.program_id(1).to(tl.int64) * heads + head) * N * N

@@ -1,4 +1,7 @@
-"""CPU kernels in C, compiled on first use. The model also runs without them."""
+"""The CPU kernels are C, compiled on first use. The model also runs without them.
+
+kernels.h is the guide to the C files.
+"""
 
 from swin.model.kernels.cpu.branches import mlp
 from swin.model.kernels.cpu.library import multiplies_in, takes, why_unavailable

@@ -1,150 +1,153 @@
-/* Shifted-window attention, one (window, head) at a time, so that the scores never leave the
-   cache. The shift and the window partition are only the addresses that it reads and writes.
-   Scores are [keys, queries], so a softmax runs down the lanes and never across them.
-   Backward recomputes the probabilities. No sum's order depends on the number of threads. */
+/* Shifted-window attention, forward and backward, in float32 whatever type the GEMMs use.
+   It works on one (window, head) at a time in a per-thread workspace, so the scores are never stored
+   for a whole batch. The shift and the window partition are only the addresses that it reads and
+   writes. Scores are [keys, queries], so each SIMD lane has a query, and the softmax needs no
+   horizontal reduction. Backward recomputes the probabilities. A parallel job is one head of one
+   slot (a fixed range of windows), so no sum's order depends on the number of threads. */
 #include "kernels.h"
 
 #define MASKED -100.0f
 #define TILE_ROWS 8
 #define TILE_VECTORS (LANES == 16 ? 4 : 3) /* AVX-512 also has twice the registers */
 
-/* Per thread. Matrices are [n_up, dim_up], or their transposes, or [n, n_up]. */
+/* A thread's buffers. Matrices are [n_pad, dim_pad], or their transposes, or [n, n_pad]. */
 typedef struct {
-    long n, dim, n_up, dim_up, channels; /* `up` is rounded up to whole vectors */
-    long *rows, *next_rows;              /* of this window and of the next */
-    float *q, *k, *v, *turned, *grad, *result, *probs, *grad_probs, *region;
+    long n, dim, n_pad, dim_pad, channels; /* padded sizes are rounded up to whole vectors */
+    long *rows, *next_rows;              /* the row indices of this window and of the next */
+    float *q, *k, *v, *b_transposed, *grad, *result, *probs, *grad_probs, *region;
 } Workspace;
 
-INLINE void tile(const int rows, const int vectors, long depth, const float *a, long a_row,
-                 long a_column, const float *b, long width, float *out) {
+/* The microkernel computes `rows` x `vectors` vectors of the result, from unpacked operands. */
+INLINE void microkernel(const int rows, const int vectors, long K, const float *a, long rs_a,
+                        long cs_a, const float *b, long N, float *out) {
     vec sum[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int j = 0; j < vectors; j++) sum[i][j] = splat(0.0f);
-    for (long k = 0; k < depth; k++) /* unrolling this loop makes GCC spill the sums */
+    for (long k = 0; k < K; k++) /* unrolling this loop makes GCC spill the sums */
         UNROLL for (int i = 0; i < rows; i++) {
-            vec x = splat(a[i * a_row + k * a_column]);
-            UNROLL for (int j = 0; j < vectors; j++) sum[i][j] += x * AT(b + k * width + j * LANES);
+            vec x = splat(a[i * rs_a + k * cs_a]);
+            UNROLL for (int j = 0; j < vectors; j++) sum[i][j] += x * AT(b + k * N + j * LANES);
         }
     UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < vectors; j++) AT(out + i * width + j * LANES) = sum[i][j];
+        UNROLL for (int j = 0; j < vectors; j++) AT(out + i * N + j * LANES) = sum[i][j];
 }
 
-INLINE void strip(const int step, const int vectors, long rows, long depth, const float *a,
-                  long a_row, long a_column, const float *b, long width, float *out) {
+/* Computes a column strip that is `vectors` wide, in tiles of `step` rows, then of 4, then of 1. */
+INLINE void strip(const int step, const int vectors, long M, long K, const float *a,
+                  long rs_a, long cs_a, const float *b, long N, float *out) {
     long i = 0;
-    for (; i + step <= rows; i += step)
-        tile(step, vectors, depth, a + i * a_row, a_row, a_column, b, width, out + i * width);
-    for (; i + 4 <= rows; i += 4)
-        tile(4, vectors, depth, a + i * a_row, a_row, a_column, b, width, out + i * width);
-    for (; i < rows; i++)
-        tile(1, vectors, depth, a + i * a_row, a_row, a_column, b, width, out + i * width);
+    for (; i + step <= M; i += step)
+        microkernel(step, vectors, K, a + i * rs_a, rs_a, cs_a, b, N, out + i * N);
+    for (; i + 4 <= M; i += 4)
+        microkernel(4, vectors, K, a + i * rs_a, rs_a, cs_a, b, N, out + i * N);
+    for (; i < M; i++)
+        microkernel(1, vectors, K, a + i * rs_a, rs_a, cs_a, b, N, out + i * N);
 }
 
-/* out[rows, width] = a[rows, depth] b[depth, width]; `a` has any strides. */
-static void small_matmul(long rows, long depth, long width, const float *a, long a_row, long a_column,
-                    const float *b, float *out) {
-    for (long j = 0; j < width;) {
-        const int tall = LANES == 16 ? TILE_ROWS : 6;
-        long left = (width - j) / LANES, vectors = CEIL_DIV(left, CEIL_DIV(left, TILE_VECTORS));
+/* out[M, N] = a[M, K] b[K, N]. `a` has any strides, and N is a multiple of LANES. */
+static void small_matmul(long M, long K, long N, const float *a, long rs_a, long cs_a, const float *b, float *out) {
+    for (long j = 0; j < N;) {
+        const int mr = LANES == 16 ? TILE_ROWS : 6;
+        long left = (N - j) / LANES, vectors = CEIL_DIV(left, CEIL_DIV(left, TILE_VECTORS));
         if (TILE_VECTORS == 4 && vectors == 4)
-            strip(6, TILE_VECTORS, rows, depth, a, a_row, a_column, b + j, width, out + j);
-        if (vectors == 3) strip(4, 3, rows, depth, a, a_row, a_column, b + j, width, out + j);
-        if (vectors == 2) strip(tall, 2, rows, depth, a, a_row, a_column, b + j, width, out + j);
-        if (vectors == 1) strip(tall, 1, rows, depth, a, a_row, a_column, b + j, width, out + j);
+            strip(6, TILE_VECTORS, M, K, a, rs_a, cs_a, b + j, N, out + j);
+        if (vectors == 3) strip(4, 3, M, K, a, rs_a, cs_a, b + j, N, out + j);
+        if (vectors == 2) strip(mr, 2, M, K, a, rs_a, cs_a, b + j, N, out + j);
+        if (vectors == 1) strip(mr, 1, M, K, a, rs_a, cs_a, b + j, N, out + j);
         j += vectors * LANES;
     }
 }
 
-static void read_rows(const Workspace *w, const float *from, long stride, float factor, float *to) {
-    const long n = w->n, width = w->dim, width_up = w->dim_up, *rows = w->rows;
-    for (long i = 0; i < n; i++, to += width_up) {
+/* Gathers one head of the window's rows into the workspace, times `factor`. */
+static void gather_head(const Workspace *w, const float *from, long stride, float factor, float *to) {
+    const long n = w->n, width = w->dim, width_pad = w->dim_pad, *rows = w->rows;
+    for (long i = 0; i < n; i++, to += width_pad) {
         const float *row = from + rows[i] * stride;
         FOR_EACH_VECTOR(AT(to + c) = READ(row) * factor;)
     }
 }
 
-/* Writes weights[n, n] values[n, dim] to the window's rows, with the weights transposed or not. */
-static void write_product(const Workspace *w, const float *weights, int transposed, const float *values,
-                          float factor, float *to, long stride) {
-    const long n = w->n, width = w->dim, width_up = w->dim_up, *rows = w->rows;
+/* Scatters factor * weights[n, n] values[n, dim] to the window's rows. The weights may be transposed. */
+static void scatter_matmul(const Workspace *w, const float *weights, int transposed, const float *values,
+                           float factor, float *to, long stride) {
+    const long n = w->n, width = w->dim, width_pad = w->dim_pad, *rows = w->rows;
     const float *from = w->result;
-    small_matmul(n, n, width_up, weights, transposed ? 1 : w->n_up, transposed ? w->n_up : 1, values, w->result);
-    for (long i = 0; i < n; i++, from += width_up) {
+    small_matmul(n, n, width_pad, weights, transposed ? 1 : w->n_pad, transposed ? w->n_pad : 1, values, w->result);
+    for (long i = 0; i < n; i++, from += width_pad) {
         float *row = to + rows[i] * stride;
         FOR_EACH_VECTOR(WRITE(row, AT(from + c) * factor);)
     }
 }
 
-/* A window's rows lie far apart, so the hardware cannot guess them. Asks for one token's head in
-   each of `parts` tensors that are `channels` wide. */
+/* Prefetches one token's head in each of `parts` tensors that are `channels` wide. A window's rows
+   lie far apart, so the hardware cannot predict them. */
 INLINE void prefetch(const float *tensor, long token, long parts, long channels, long dim) {
     for (long part = 0; part < parts; part++)
         for (long c = 0; c < dim; c += 16)
             __builtin_prefetch(tensor + (token * parts + part) * channels + c, 0, 2);
 }
 
-/* out[n, n_up] = a[n, dim] b[n, dim]^T */
-static void pair_products(const Workspace *w, const float *a, const float *b, float *out) {
-    for (long i = 0; i < w->n_up; i += LANES)
-        for (long c = 0; c < w->dim_up; c += LANES)
-            transpose_block(b + i * w->dim_up + c, w->dim_up, w->turned + c * w->n_up + i, w->n_up);
-    small_matmul(w->n, w->dim, w->n_up, a, w->dim_up, 1, w->turned, out);
+/* out[n, n_pad] = a[n, dim] b[n, dim]^T */
+static void matmul_nt(const Workspace *w, const float *a, const float *b, float *out) {
+    for (long i = 0; i < w->n_pad; i += LANES)
+        for (long c = 0; c < w->dim_pad; c += LANES)
+            transpose_block(b + i * w->dim_pad + c, w->dim_pad, w->b_transposed + c * w->n_pad + i, w->n_pad);
+    small_matmul(w->n, w->dim, w->n_pad, a, w->dim_pad, 1, w->b_transposed, out);
 }
 
-/* Fills q (scaled), k, v and probs. Meanwhile it fetches the next rows of `next_qkv`, and this
-   window's of `grad_out`, which may be NULL. */
+/* Fills q (scaled), k, v and probs. Meanwhile it prefetches the next window's rows of `next_qkv`,
+   and this window's rows of `grad_out`, which may be NULL. */
 static void probabilities(const Workspace *w, float scale, const float *qkv, const float *bias,
                           const float *next_qkv, const float *grad_out) {
-    const long n = w->n, n_up = w->n_up, channels = w->channels, dim = w->dim;
-    read_rows(w, qkv, 3 * channels, scale, w->q);
-    read_rows(w, qkv + channels, 3 * channels, 1.0f, w->k);
-    read_rows(w, qkv + 2 * channels, 3 * channels, 1.0f, w->v);
-    pair_products(w, w->k, w->q, w->probs);
+    const long n = w->n, n_pad = w->n_pad, channels = w->channels, dim = w->dim;
+    gather_head(w, qkv, 3 * channels, scale, w->q);
+    gather_head(w, qkv + channels, 3 * channels, 1.0f, w->k);
+    gather_head(w, qkv + 2 * channels, 3 * channels, 1.0f, w->v);
+    matmul_nt(w, w->k, w->q, w->probs);
     const float *restrict region = w->region;
     for (long i = 0; i < n; i += LANES) {
         float *restrict probs = w->probs + i;
-        vec top = splat(-1e30f), sum = splat(0.0f), own = AT(region + i);
+        vec max_score = splat(-1e30f), sum = splat(0.0f), query_region = AT(region + i);
         for (long j = 0; j < n; j++) {
-            vec mask = (vec)((own != region[j]) & (ivec)splat(MASKED));
-            top = larger(top, AT(probs + j * n_up) += load_some(bias + j * n + i, n - i) + mask);
+            vec mask = (vec)((query_region != region[j]) & (ivec)splat(MASKED));
+            max_score = maximum(max_score, AT(probs + j * n_pad) += load_masked(bias + j * n + i, n - i) + mask);
         }
         for (long j = 0, row = i; j < n; j++) {
-            if (j * LANES >= (row - i) * n && row < n) { /* this vector's rows, evenly spread */
+            if (j * LANES >= (row - i) * n && row < n) { /* spreads the prefetches evenly over the loop */
                 prefetch(next_qkv, w->next_rows[row], 3, channels, dim);
                 if (grad_out) prefetch(grad_out, w->rows[row], 1, channels, dim);
                 row++;
             }
-            sum += AT(probs + j * n_up) = exp_negative(AT(probs + j * n_up) - top);
+            sum += AT(probs + j * n_pad) = exp_negative(AT(probs + j * n_pad) - max_score);
         }
         const vec factor = 1.0f / sum;
-        for (long j = 0; j < n; j++) AT(probs + j * n_up) *= factor;
+        for (long j = 0; j < n; j++) AT(probs + j * n_pad) *= factor;
     }
 }
 
 static void backward_window(const Workspace *w, float scale, const float *grad_out, float *grad_qkv,
                             float *grad_bias) {
-    const long n = w->n, n_up = w->n_up, channels = w->channels;
+    const long n = w->n, n_pad = w->n_pad, channels = w->channels;
     float *restrict probs = w->probs, *restrict grad = w->grad_probs;
-    read_rows(w, grad_out, channels, 1.0f, w->grad);
-    write_product(w, w->probs, 0, w->grad, 1.0f, grad_qkv + 2 * channels, 3 * channels);
-    pair_products(w, w->v, w->grad, grad);
-    for (long i = 0; i < n; i += LANES) { /* through the softmax */
+    gather_head(w, grad_out, channels, 1.0f, w->grad);
+    scatter_matmul(w, w->probs, 0, w->grad, 1.0f, grad_qkv + 2 * channels, 3 * channels);
+    matmul_nt(w, w->v, w->grad, grad);
+    for (long i = 0; i < n; i += LANES) { /* the softmax's backward */
         vec mean = splat(0.0f);
-        for (long j = i; j < n * n_up; j += n_up) mean += AT(grad + j) * AT(probs + j);
-        for (long j = i; j < n * n_up; j += n_up) AT(grad_bias + j) += AT(grad + j) = AT(probs + j) * (AT(grad + j) - mean);
+        for (long j = i; j < n * n_pad; j += n_pad) mean += AT(grad + j) * AT(probs + j);
+        for (long j = i; j < n * n_pad; j += n_pad) AT(grad_bias + j) += AT(grad + j) = AT(probs + j) * (AT(grad + j) - mean);
     }
-    write_product(w, grad, 1, w->k, scale, grad_qkv, 3 * channels);
-    write_product(w, grad, 0, w->q, 1.0f, grad_qkv + channels, 3 * channels);
+    scatter_matmul(w, grad, 1, w->k, scale, grad_qkv, 3 * channels);
+    scatter_matmul(w, grad, 0, w->q, 1.0f, grad_qkv + channels, 3 * channels);
 }
 
-/* `count` windows from number `first` on, whose rows are at `places`, or else follow one another
-   from row 0. qkv is [rows, 3, heads, dim], and `out` [rows, heads, dim] or NULL.
-   Given grad_out, it also goes backward, and adds to grad_bias[slots, heads, n keys, n_up], with
-   one slot for each share of the windows. */
-int attend(long threads, long slots, const Attention *a, long first, long count, const Places *places,
+/* Runs `count` windows from index `first` on. `row_map` gives their rows; if it is NULL, they are
+   consecutive from row 0. qkv is [rows, 3, heads, dim], and `out` is [rows, heads, dim] or NULL.
+   Given grad_out, it also writes grad_qkv and adds to grad_bias[slots, heads, n keys, n_pad]. */
+int attend(long threads, long slots, const Attention *a, long first, long count, const RowMap *row_map,
            const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias) {
-    const long n = a->n, dim = a->dim, heads = a->heads, n_up = ROUND_UP(n, LANES), dim_up = ROUND_UP(dim, LANES);
-    const long thin = n_up * dim_up, square = n * n_up, floats = 6 * thin + 2 * square + n_up;
+    const long n = a->n, dim = a->dim, heads = a->heads, n_pad = ROUND_UP(n, LANES), dim_pad = ROUND_UP(dim, LANES);
+    const long thin = n_pad * dim_pad, square = n * n_pad, floats = 6 * thin + 2 * square + n_pad;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
@@ -156,23 +159,24 @@ int attend(long threads, long slots, const Attention *a, long first, long count,
         for (long job = 0; job < slots * heads; job++) {
             if (!m) continue;
             float *squares = m + 6 * thin;
-            const Workspace w = {n, dim, n_up, dim_up, heads * dim, rows, next_rows,
+            const Workspace w = {n, dim, n_pad, dim_pad, heads * dim, rows, next_rows,
                                  m, m + thin, m + 2 * thin, m + 3 * thin, m + 4 * thin, m + 5 * thin,
                                  squares, squares + square, squares + 2 * square};
-            const long slot = job / heads, head = job % heads, own = head * dim;
+            const long slot = job / heads, head = job % heads, head_offset = head * dim;
             const long start = count * slot / slots, end = count * (slot + 1) / slots;
-            for (long i = 0; start < end && i < n; i++) next_rows[i] = place(places, start * n + i);
+            for (long i = 0; start < end && i < n; i++) next_rows[i] = mapped_row(row_map, start * n + i);
             for (long at = start; at < end; at++) {
                 const long is_last = at + 1 == end; /* then the next head may follow */
                 const int64_t *regions = a->regions + (first + at) % a->windows * n;
                 for (long i = 0; i < n; i++) {
                     rows[i] = next_rows[i], w.region[i] = regions[i];
-                    next_rows[i] = place(places, (is_last ? start : at + 1) * n + i);
+                    next_rows[i] = mapped_row(row_map, (is_last ? start : at + 1) * n + i);
                 }
-                probabilities(&w, a->scale, qkv + own, a->bias + head * n * n, qkv + own + is_last * dim,
-                              grad_out ? grad_out + own : NULL);
-                if (out) write_product(&w, w.probs, 1, w.v, 1.0f, out + own, w.channels);
-                if (grad_out) backward_window(&w, a->scale, grad_out + own, grad_qkv + own, grad_bias + job * square);
+                probabilities(&w, a->scale, qkv + head_offset, a->bias + head * n * n, qkv + head_offset + is_last * dim,
+                              grad_out ? grad_out + head_offset : NULL);
+                if (out) scatter_matmul(&w, w.probs, 1, w.v, 1.0f, out + head_offset, w.channels);
+                if (grad_out)
+                    backward_window(&w, a->scale, grad_out + head_offset, grad_qkv + head_offset, grad_bias + job * square);
             }
         }
         free(block);

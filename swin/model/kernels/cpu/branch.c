@@ -1,132 +1,162 @@
-/* Half a block in one call: x + scale * second(middle(first(norm(x)))), where `first` and `second`
-   are linear, and `middle` is attention or GELU. The rows go through all of it in runs, so that
-   only x, the result and the input of `middle` ever leave the cache.
-   With several `parts`, each takes its share of the rows on one thread, and has its own sums.
-   With one part, all threads work on each step of a run. */
+/* A fused half-block: out = x + scale * second(middle(first(norm(x)))), where `first` and `second`
+   are linear layers with weights W1 and W2, and `middle` is window attention or GELU. Without a
+   norm there is no residual either, which leaves a plain MLP.
+
+   The rows (tokens) are cut into row tiles of at most `run` rows; for attention, whole windows.
+   A tile goes through every step before the next tile starts, so the intermediate results live
+   in a tile-sized workspace. The row map gathers x and scatters `out`, which does the shift and the
+   window partition, and skips the samples that stochastic depth dropped. Those are only copied.
+
+   Forward, for each tile:
+     1. normed = LayerNorm(x)
+     2. hidden = normed W1^T + b1      GEMM; the only activation besides x that is saved for
+                                       backward, as float32 for FLOAT, else as int16 (storing.c)
+     3. active = middle(hidden)
+     4. y      = active W2^T + b2      GEMM
+     5. out    = x + scale * y
+
+   Backward, for each tile:
+     1. grad        = scale * grad_out      its column sums are the gradient of b2
+     2. grad_active = grad W2               GEMM
+     3. grad_hidden = middle's backward     also recomputes `active` from the saved `hidden`; the
+                                            column sums are the gradient of b1
+     4. grad_W2    += grad^T active         GEMM whose K is the tile's rows; skipped if W2 is frozen
+     5. grad_W1    += grad_hidden^T normed  likewise, after recomputing `normed` from x
+     6. grad_normed = grad_hidden W1        GEMM
+     7. grad_x      = grad_out + LayerNorm's backward of grad_normed
+
+   branches.py chooses the threading. With several `parts`, the rows are divided among them, and
+   each part runs on one thread with its own workspace and its own parameter gradients, which Python
+   adds up. With one part, the tiles run in turn, and all threads share each step. */
 #include "kernels.h"
 
 typedef struct {
-    long type, parts, slots, window_slots; /* slots for the sums of one part */
-    long rows, run;                        /* in all, and at most in a run; both whole windows */
-    long width, hidden, inner, out_width;  /* of x, before and after `middle`, and of the result */
+    long type, parts, slots, window_slots; /* a slot is one partial sum of a part (see rows.c) */
+    long rows, run;                        /* the rows in all, and the most in a row tile */
+    long width, hidden, inner, out_width;  /* the widths of x, `hidden`, `active` and `out` */
     long samples, kept;
     double eps, scale;
-    Places places;
+    RowMap row_map;
     const Attention *attention;           /* or NULL for GELU */
     const float *norm_weight, *norm_bias; /* without them, there is no residual either */
-    Operand first, second;                /* as each product's b, so backward has them transposed */
+    Operand first, second;                /* each GEMM's B operand: W forward, W^T backward */
     const float *first_bias, *second_bias;
     const float *x;
     float *stored; /* [rows, stored_floats], or NULL if there is to be no backward */
-    float *out;    /* backward, the gradient of x */
-    /* Backward only. The weights' gradients are [parts, ...], and NULL where none is wanted. */
+    float *out;    /* in backward, the gradient of x */
+    /* These are for backward only. A weight's gradient is [parts, ...], or NULL if it is frozen. */
     const float *grad_out;
     float *grad_first, *grad_second;
-    float *sums;      /* [parts, slots * (2 * width + hidden + out_width)], in four tables */
-    float *grad_bias; /* of attention: [parts, window_slots, heads, n, n_up] */
+    float *sums;      /* for each part: [slots, 2, width], [slots, hidden] and [slots, out_width] */
+    float *grad_bias; /* of the position bias: [parts, window_slots, heads, n, n_pad] */
 } Branch;
 
-INLINE Operand by_rows(const float *x, long width) { return (Operand){x, width, 1, NULL}; }
-INLINE Operand by_columns(const float *x, long width) { return (Operand){x, 1, width, NULL}; }
+INLINE Operand row_major(const float *x, long width) { return (Operand){x, width, 1, NULL}; }
+INLINE Operand col_major(const float *x, long width) { return (Operand){x, 1, width, NULL}; }
 
-/* The next `width` floats of each row of a run, in the scratch space. */
-#define TAKE(width) (memory += ROUND_UP(b->run * (width), 16), memory - ROUND_UP(b->run * (width), 16))
+/* Allocates [run, width] floats from the workspace, aligned to a cache line. */
+#define ALLOCATE(width) (memory += ROUND_UP(b->run * (width), 16), memory - ROUND_UP(b->run * (width), 16))
 
+/* Runs one row tile. `narrow` holds normed, and then y. */
 static int forward(long threads, const Branch *b, long start, long count, float *memory) {
-    const Rows r = {start, count, b->width, &b->places};
+    const Rows r = {start, count, b->width, &b->row_map};
     const Attention *a = b->attention;
-    float *moments = TAKE(2), *narrow = TAKE(b->width), *active = TAKE(b->inner);
+    float *moments = ALLOCATE(2), *narrow = ALLOCATE(b->width), *active = ALLOCATE(b->inner);
     float *stored = b->stored ? b->stored + start * stored_floats(b->type, b->hidden) : NULL;
-    float *hidden = stored && b->type == FLOAT ? stored : a ? TAKE(b->hidden) : active;
-    const int whole = b->norm_weight != NULL;
+    float *hidden = stored && b->type == FLOAT ? stored : a ? ALLOCATE(b->hidden) : active;
+    const int has_norm = b->norm_weight != NULL;
 
-    if (whole) normalize(threads, r, b->eps, b->x, b->norm_weight, b->norm_bias, narrow, moments);
-    const Operand input = by_rows(whole ? narrow : b->x + start * b->width, b->width);
-    if (product(threads, b->type, count, b->hidden, b->width, input, b->first, b->first_bias, 0, hidden)) return 1;
-    if (stored && stored != hidden) compress(threads, count, b->hidden, hidden, stored);
+    if (has_norm) normalize(threads, r, b->eps, b->x, b->norm_weight, b->norm_bias, narrow, moments);
+    const Operand input = row_major(has_norm ? narrow : b->x + start * b->width, b->width);
+    if (gemm(threads, b->type, count, b->hidden, b->width, input, b->first, b->first_bias, 0, hidden)) return 1;
+    if (stored && stored != hidden) quantize_rows(threads, count, b->hidden, hidden, stored);
     if (!a) gelu(threads, (Rows){0, count, b->hidden, NULL}, hidden, active);
     else if (attend(threads, b->window_slots, a, start / a->n, count / a->n, NULL, hidden, active, NULL, NULL, NULL))
         return 1;
-    if (product(threads, b->type, count, b->out_width, b->inner, by_rows(active, b->inner), b->second,
-                b->second_bias, 0, whole ? narrow : b->out + start * b->out_width))
+    if (gemm(threads, b->type, count, b->out_width, b->inner, row_major(active, b->inner), b->second,
+             b->second_bias, 0, has_norm ? narrow : b->out + start * b->out_width))
         return 1;
-    if (whole) add_rows(threads, r, b->x, b->scale, narrow, b->out);
+    if (has_norm) add_residual(threads, r, b->x, b->scale, narrow, b->out);
     return 0;
 }
 
-/* `adds` is set for all but the first run of a part. */
-static int backward(long threads, const Branch *b, long part, long adds, long start, long count, float *memory) {
+/* Runs one row tile. `narrow` holds normed, and then grad_normed. `accumulate` is set for every
+   tile of a part but the first. */
+static int backward(long threads, const Branch *b, long part, long accumulate, long start, long count, float *memory) {
     const long width = b->width, slots = b->slots, type = b->type;
-    const Rows r = {start, count, width, &b->places}, wide = {0, count, b->hidden, NULL};
+    const Rows r = {start, count, width, &b->row_map}, hidden_rows = {0, count, b->hidden, NULL};
     const Attention *a = b->attention;
-    float *moments = TAKE(2), *narrow = TAKE(width), *active = TAKE(b->inner), *grad = TAKE(b->out_width);
-    float *grad_active = TAKE(b->inner), *grad_hidden = a ? TAKE(b->hidden) : grad_active;
+    float *moments = ALLOCATE(2), *narrow = ALLOCATE(width), *active = ALLOCATE(b->inner), *grad = ALLOCATE(b->out_width);
+    float *grad_active = ALLOCATE(b->inner), *grad_hidden = a ? ALLOCATE(b->hidden) : grad_active;
     float *norm_sums = b->sums + part * slots * (2 * width + b->hidden + b->out_width);
     float *first_sums = norm_sums + slots * 2 * width, *second_sums = first_sums + slots * b->hidden;
     float *stored = b->stored + start * stored_floats(type, b->hidden);
-    float *hidden = type == FLOAT ? stored : a ? TAKE(b->hidden) : active;
-    const int whole = b->norm_weight != NULL;
+    float *hidden = type == FLOAT ? stored : a ? ALLOCATE(b->hidden) : active;
+    const int has_norm = b->norm_weight != NULL;
 
-    take_rows(threads, slots, (Rows){start, count, b->out_width, r.places}, b->grad_out, b->scale, grad, second_sums);
-    if (product(threads, type, count, b->inner, b->out_width, by_rows(grad, b->out_width), b->second, NULL, 0, grad_active))
+    gather_rows(threads, slots, (Rows){start, count, b->out_width, r.row_map}, b->grad_out, b->scale, grad, second_sums);
+    if (gemm(threads, type, count, b->inner, b->out_width, row_major(grad, b->out_width), b->second, NULL, 0, grad_active))
         return 1;
-    if (stored != hidden) expand(threads, count, b->hidden, stored, hidden);
+    if (stored != hidden) dequantize_rows(threads, count, b->hidden, stored, hidden);
     if (a) {
         float *grad_bias = b->grad_bias + part * b->window_slots * a->heads * a->n * ROUND_UP(a->n, LANES);
         if (attend(threads, b->window_slots, a, start / a->n, count / a->n, NULL, hidden, active, grad_active,
                    grad_hidden, grad_bias))
             return 1;
-        take_rows(threads, slots, wide, grad_hidden, 1.0f, NULL, first_sums);
-    } else gelu_backward(threads, slots, wide, hidden, active, grad_active, first_sums);
-    if (b->grad_second && product(threads, type, b->out_width, b->inner, count, by_columns(grad, b->out_width),
-                                  by_columns(active, b->inner), NULL, adds, b->grad_second + part * b->out_width * b->inner))
+        gather_rows(threads, slots, hidden_rows, grad_hidden, 1.0f, NULL, first_sums);
+    } else gelu_backward(threads, slots, hidden_rows, hidden, active, grad_active, first_sums);
+    if (b->grad_second && gemm(threads, type, b->out_width, b->inner, count, col_major(grad, b->out_width),
+                               col_major(active, b->inner), NULL, accumulate,
+                               b->grad_second + part * b->out_width * b->inner))
         return 1;
 
-    if (whole) normalize(threads, r, b->eps, b->x, b->norm_weight, b->norm_bias, narrow, moments);
-    const Operand input = by_columns(whole ? narrow : b->x + start * width, width);
-    if (b->grad_first && product(threads, type, b->hidden, width, count, by_columns(grad_hidden, b->hidden), input,
-                                 NULL, adds, b->grad_first + part * b->hidden * width))
+    if (has_norm) normalize(threads, r, b->eps, b->x, b->norm_weight, b->norm_bias, narrow, moments);
+    const Operand input = col_major(has_norm ? narrow : b->x + start * width, width);
+    if (b->grad_first && gemm(threads, type, b->hidden, width, count, col_major(grad_hidden, b->hidden), input,
+                              NULL, accumulate, b->grad_first + part * b->hidden * width))
         return 1;
-    if (product(threads, type, count, width, b->hidden, by_rows(grad_hidden, b->hidden), b->first, NULL, 0,
-                whole ? narrow : b->out + start * width))
+    if (gemm(threads, type, count, width, b->hidden, row_major(grad_hidden, b->hidden), b->first, NULL, 0,
+             has_norm ? narrow : b->out + start * width))
         return 1;
-    if (whole) normalize_backward(threads, slots, r, b->x, b->norm_weight, moments, narrow, b->grad_out, b->out, norm_sums);
+    if (has_norm)
+        normalize_backward(threads, slots, r, b->x, b->norm_weight, moments, narrow, b->grad_out, b->out, norm_sums);
     return 0;
 }
 
-static int take_part(long threads, const Branch *b, long part) {
+/* Cuts one part's rows into tiles of nearly equal size, and runs them forward or backward. */
+static int run_part(long threads, const Branch *b, long part) {
     const long unit = b->attention ? b->attention->n : 1, units = b->rows / unit;
     const long first = units * part / b->parts, own = units * (part + 1) / b->parts - first;
-    const long runs = CEIL_DIV(own * unit, b->run);
+    const long tiles = CEIL_DIV(own * unit, b->run);
     float *block = scratch(b->run * (2 + b->width + b->out_width + 2 * b->inner + (b->attention ? 2 * b->hidden : 0)) + 7 * 16);
     float *memory = aligned(block);
     int failed = !block;
-    for (long run = 0; run < runs && !failed; run++) {
-        const long start = (first + own * run / runs) * unit, count = (first + own * (run + 1) / runs) * unit - start;
-        failed = b->grad_out ? backward(threads, b, part, run > 0, start, count, memory)
+    for (long tile = 0; tile < tiles && !failed; tile++) {
+        const long start = (first + own * tile / tiles) * unit, count = (first + own * (tile + 1) / tiles) * unit - start;
+        failed = b->grad_out ? backward(threads, b, part, tile > 0, start, count, memory)
                              : forward(threads, b, start, count, memory);
     }
     free(block);
     return failed;
 }
 
-/* A dropped sample passes on as it is, and so does its gradient. */
-static void pass_dropped(long threads, const Branch *b) {
-    const long floats = b->places.tokens * b->width;
+/* Copies the dropped samples of x to `out`, or in backward those of grad_out. */
+static void copy_dropped(long threads, const Branch *b) {
+    const long floats = b->row_map.tokens * b->width;
     const float *from = b->grad_out ? b->grad_out : b->x;
     IN_PARALLEL(thread, threads)
         for (long sample = 0, kept = 0; sample < b->samples; sample++) {
             const long start = floats * thread / threads, end = floats * (thread + 1) / threads;
-            if (kept < b->kept && b->places.samples[kept] == sample) kept++;
+            if (kept < b->kept && b->row_map.samples[kept] == sample) kept++;
             else memcpy(b->out + sample * floats + start, from + sample * floats + start, (end - start) * sizeof(float));
         }
 }
 
 int branch(long threads, const Branch *b) {
-    if (b->places.samples) pass_dropped(threads, b);
-    if (b->parts == 1) return take_part(threads, b, 0);
+    if (b->row_map.samples) copy_dropped(threads, b);
+    if (b->parts == 1) return run_part(threads, b, 0);
     int failed = 0;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
-    for (long part = 0; part < b->parts; part++) failed |= take_part(1, b, part);
+    for (long part = 0; part < b->parts; part++) failed |= run_part(1, b, part);
     return failed;
 }

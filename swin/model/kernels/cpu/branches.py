@@ -1,4 +1,8 @@
-"""Half a block as one differentiable function: a norm, two linear layers, and the residual."""
+"""This module runs half a block as one autograd function, on the fused kernel in branch.c.
+
+A half-block is a layer norm, two linear layers with attention or GELU between them, and the
+residual addition.
+"""
 
 from __future__ import annotations
 
@@ -16,47 +20,58 @@ from swin.model.kernels.cpu.rounding import Rounding, current_rounding
 from swin.model.kernels.second_order import needs_plain, plain_gradients
 from swin.model.windows import Windows, attend_in_place
 
-# A thread takes rows through a branch on its own if the weights (in floats) suit its cache. Its
-# runs keep their hidden activations there too. Else all threads share runs long enough that
-# reading the weights does not dominate.
+# Up to this many weights stay in the cache, so each thread can run row tiles of its own.
 _MOST_WEIGHTS_ALONE = 2**19
-_HIDDEN_ALONE, _SHORTEST_ALONE = 2**16, 192
+# A thread's own tile has about this many hidden activations, so that they stay in the cache too.
+_HIDDEN_ALONE = 2**16
+# Threads work alone only if each gets this many rows. It is also the lowest limit on their tiles.
+_SHORTEST_ALONE = 192
+# Tiles that all threads share have about this many rows, which amortizes reading the weights.
 _SHARED_RUN = 2048
 
 
 class Weights(NamedTuple):
+    """These are a half-block's parameters. `first` and `second` are its linear weights."""
+
     first: Tensor
     first_bias: Tensor | None
     second: Tensor
     second_bias: Tensor | None
-    norm: Tensor | None = None  # without a norm there is no residual either
+    norm: Tensor | None = None  # Without a norm, there is no residual either.
     norm_bias: Tensor | None = None
     position_bias: Tensor | None = None  # [heads, N, N]
 
 
 class Options(NamedTuple):
+    """These are the arguments of a half-block that have no gradient."""
+
     eps: float = 0.0
-    windows: Windows | None = None  # for attention; else the middle is GELU
+    windows: Windows | None = None  # Without windows, GELU takes the place of attention.
     attention_scale: float = 1.0
-    scale: float = 1.0
-    kept: Tensor | None = None  # the samples that run the branch, in rising order
+    scale: float = 1.0  # This multiplies the branch before it is added to the residual.
+    kept: Tensor | None = None  # Only the samples at these ascending indices run the branch.
 
 
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
-    """Linear, GELU, linear. GELU's output is recomputed in backward rather than stored."""
+    """Apply linear, GELU and linear. Backward recomputes GELU's output instead of saving it."""
     return branch(x, Weights(weight1, bias1, weight2, bias2), Options())
 
 
 def branch(x: Tensor, weights: Weights, options: Options) -> Tensor:
-    """x + scale * second(middle(first(norm(x)))), for the kept samples."""
-    x, records = x.contiguous(), torch.is_grad_enabled()
-    if records and any(t is not None and t.requires_grad for t in (x, *weights)):
+    """Return x + scale * second(middle(first(norm(x)))), where `middle` is attention or GELU.
+
+    Dropped samples pass through unchanged. Without a norm, the result is second(middle(first(x))).
+    """
+    x = x.contiguous()
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
         return _Branch.apply(options, x, *weights)
     return _forward(x, weights, options, current_rounding(), stores=False)[0]
 
 
 def _plain(options: Options, x: Tensor, *tensors: Any) -> Tensor:
-    weights, windows = Weights(*tensors), options.windows
+    """Compute `branch` in plain torch, for the backward passes that the C kernel cannot do."""
+    weights = Weights(*tensors)
+    windows = options.windows
     y = x if options.kept is None else x[options.kept]
     if weights.norm is not None:
         y = F.layer_norm(y, y.shape[-1:], weights.norm, weights.norm_bias, options.eps)
@@ -64,8 +79,8 @@ def _plain(options: Options, x: Tensor, *tensors: Any) -> Tensor:
     if windows is None or weights.position_bias is None:
         y = F.gelu(y)
     else:
-        bias, scale = weights.position_bias, options.attention_scale
-        y = attend_in_place(y, bias, windows.tokens, windows.regions, scale)
+        bias = weights.position_bias
+        y = attend_in_place(y, bias, windows.tokens, windows.regions, options.attention_scale)
     y = F.linear(y, weights.second, weights.second_bias)
     if weights.norm is None:
         return y
@@ -75,7 +90,8 @@ def _plain(options: Options, x: Tensor, *tensors: Any) -> Tensor:
 
 
 def _check(x: Tensor, weights: Weights, windows: Windows | None) -> None:
-    width, hidden = x.shape[-1], len(weights.first)
+    width = x.shape[-1]
+    hidden = len(weights.first)
     out_width = len(weights.second) if weights.norm is None else width
     shapes: list[tuple[int, ...]] = [(hidden, width), (hidden,)]
     shapes += [(out_width, hidden if windows is None else hidden // 3), (out_width,)]
@@ -88,26 +104,27 @@ def _check(x: Tensor, weights: Weights, windows: Windows | None) -> None:
 
 
 def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding) -> structs.Branch:
-    """All that forward and backward have in common."""
-    (hidden, width), (out_width, inner) = weights.first.shape, weights.second.shape
-    windows, kept, threads = options.windows, options.kept, torch.get_num_threads()
+    """Choose the threading and the row tile, and fill the fields that both passes share."""
+    hidden, width = weights.first.shape
+    out_width, inner = weights.second.shape
+    windows, kept = options.windows, options.kept
+    threads = torch.get_num_threads()
     samples = len(x) if x.dim() > 1 else 1
     tokens = x.numel() // (samples * width)
     rows = tokens * (samples if kept is None else len(kept))
     unit = 1 if windows is None else windows.tokens.shape[1]
 
-    suits_cache = hidden * width + out_width * inner <= _MOST_WEIGHTS_ALONE
-    alone = suits_cache and rows >= threads * max(unit, _SHORTEST_ALONE)
-    run = max(_SHORTEST_ALONE, _HIDDEN_ALONE // hidden) if alone else _SHARED_RUN
-    run = min(rows, run + -run % unit)
+    fits_cache = hidden * width + out_width * inner <= _MOST_WEIGHTS_ALONE
+    alone = fits_cache and rows >= threads * max(unit, _SHORTEST_ALONE)
+    tile_rows = max(_SHORTEST_ALONE, _HIDDEN_ALONE // hidden) if alone else _SHARED_RUN
+    tile_rows = min(rows, tile_rows + -tile_rows % unit)  # A tile holds whole windows.
     order = None if windows is None else windows.tokens
-    described = structs.Branch(
+    args = structs.Branch(
         type=rounding,
         parts=threads if alone else 1,
         slots=1 if alone else operations.SLOTS,
-        window_slots=1,
         rows=rows,
-        run=run,
+        run=tile_rows,
         width=width,
         hidden=hidden,
         inner=inner,
@@ -116,27 +133,22 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
         kept=rows // tokens,
         eps=options.eps,
         scale=options.scale,
-        places=structs.Places(tokens=tokens, samples=kept, order=order),
-        norm_weight=_contiguous(weights.norm),
-        norm_bias=_contiguous(weights.norm_bias),
+        row_map=structs.RowMap(tokens=tokens, samples=kept, order=order),
+        norm_weight=operations.contiguous(weights.norm),
+        norm_bias=operations.contiguous(weights.norm_bias),
         x=x,
     )
     if windows is not None and (bias := weights.position_bias) is not None:
-        attention = operations.attention_struct(
-            bias, windows.regions, inner, options.attention_scale
-        )
-        slots = 1 if alone else operations.window_slots(run // unit, len(bias))
-        described.update(attention=ctypes.pointer(attention), window_slots=slots)
-    return described
+        struct = operations.attention_struct(bias, windows.regions, inner, options.attention_scale)
+        slots = 1 if alone else operations.window_slots(tile_rows // unit, len(bias))
+        args.update(attention=ctypes.pointer(struct), window_slots=slots)
+    return args
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def _operand(weight: Tensor, described: structs.Branch) -> structs.Operand:
-    if described.slots == 1 or constants.are_constant():
-        return operations.packed(weight, described.type)
+def _operand(weight: Tensor, args: structs.Branch) -> structs.Operand:
+    """Describe a weight as a GEMM's B, prepacked if it is constant or threads work alone."""
+    if args.slots == 1 or constants.are_constant():
+        return operations.packed(weight, args.type)
     return operations.operand(weight)
 
 
@@ -144,26 +156,27 @@ def _forward(
     x: Tensor, weights: Weights, options: Options, rounding: Rounding, stores: bool
 ) -> tuple[Tensor, Tensor | None]:
     _check(x, weights, options.windows)
-    described = _describe(x, weights, options, rounding)
-    out = empty(*x.shape[:-1], described.out_width)
-    row = floats("stored", rounding, described.hidden)
-    stored = empty(described.rows, row) if stores else None
-    described.update(
-        first=_operand(weights.first, described),
-        second=_operand(weights.second, described),
-        first_bias=_contiguous(weights.first_bias),
-        second_bias=_contiguous(weights.second_bias),
+    args = _describe(x, weights, options, rounding)
+    out = empty(*x.shape[:-1], args.out_width)
+    row = floats("stored", rounding, args.hidden)
+    stored = empty(args.rows, row) if stores else None
+    args.update(
+        first=_operand(weights.first, args),
+        second=_operand(weights.second, args),
+        first_bias=operations.contiguous(weights.first_bias),
+        second_bias=operations.contiguous(weights.second_bias),
         stored=stored,
         out=out,
     )
-    call("branch", described)
+    call("branch", args)
     return out, stored
 
 
 class _Branch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Options, x: Tensor, *weights: Any) -> Tensor:
-        ctx.options, ctx.rounding = options, current_rounding()
+        ctx.options = options
+        ctx.rounding = current_rounding()
         out, stored = _forward(x, Weights(*weights), options, ctx.rounding, stores=True)
         operations.save_input(ctx, x, stored, *weights)
         return out
@@ -174,18 +187,20 @@ class _Branch(torch.autograd.Function):
         x, stored, *tensors = operations.saved_input(ctx, plain)
         if plain:
             return (None, *plain_gradients(partial(_plain, ctx.options), [x, *tensors], grad))
-        weights, wanted = Weights(*tensors), Weights(*ctx.needs_input_grad[2:])
-        described = _describe(x, weights, ctx.options, ctx.rounding)
-        parts, slots, bias = described.parts, described.slots, weights.position_bias
-        widths = [2 * described.width, described.hidden, described.out_width]
-        grad_x, sums = empty(*x.shape), x.new_zeros(parts, slots * sum(widths))
+        weights = Weights(*tensors)
+        wanted = Weights(*ctx.needs_input_grad[2:])
+        args = _describe(x, weights, ctx.options, ctx.rounding)
+        parts, slots = args.parts, args.slots
+        widths = [2 * args.width, args.hidden, args.out_width]
+        grad_x = empty(*x.shape)
+        sums = x.new_zeros(parts, slots * sum(widths))
         first = empty(parts, *weights.first.shape) if wanted.first else None
         second = empty(parts, *weights.second.shape) if wanted.second else None
-        if bias is not None:
-            bias = operations.bias_sums(bias, parts * described.window_slots)
-        described.update(
-            first=_operand(weights.first.t(), described),
-            second=_operand(weights.second.t(), described),
+        if (bias := weights.position_bias) is not None:
+            bias = operations.bias_sums(bias, parts * args.window_slots)
+        args.update(
+            first=_operand(weights.first.t(), args),
+            second=_operand(weights.second.t(), args),
             stored=stored,
             out=grad_x,
             grad_out=grad.contiguous(),
@@ -194,14 +209,14 @@ class _Branch(torch.autograd.Function):
             sums=sums,
             grad_bias=bias,
         )
-        call("branch", described)
+        call("branch", args)
 
         tables = _total(sums).split([slots * width for width in widths])
         norm, first_bias, second_bias = (_total(table.view(slots, -1)) for table in tables)
-        found = [first if first is None else _total(first), first_bias]
-        found += [second if second is None else _total(second), second_bias, *norm.chunk(2)]
-        found.append(bias if bias is None else operations.bias_gradient(bias))
-        return (None, grad_x, *(own if want else None for own, want in zip(found, wanted)))
+        grads = [first if first is None else _total(first), first_bias]
+        grads += [second if second is None else _total(second), second_bias, *norm.chunk(2)]
+        grads.append(bias if bias is None else operations.bias_gradient(bias))
+        return (None, grad_x, *(own if want else None for own, want in zip(grads, wanted)))
 
 
 def _total(parts: Tensor) -> Tensor:

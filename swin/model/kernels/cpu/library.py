@@ -1,4 +1,4 @@
-"""Compiles the kernels once per machine, and calls them."""
+"""This module compiles the C kernels, caches the shared library, and calls into it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenm
 
 
 class _Unavailable(Exception):
-    pass
+    """The kernels cannot be built on this machine. The message says why."""
 
 
 def _instruction_flags() -> list[str]:
@@ -33,15 +33,15 @@ def _instruction_flags() -> list[str]:
         raise _Unavailable("the kernels are for Linux")
     if not {"avx2", "fma"} <= host.cpu_features():
         raise _Unavailable("the kernels are for x86 CPUs with AVX2")
-    wide = {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+    avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
     sets = {"avx2", "fma"}
-    if wide <= host.cpu_features():
-        sets |= wide | (host.cpu_features() & {"avx512_bf16", "avx512_vnni"})
+    if avx512 <= host.cpu_features():
+        sets |= avx512 | (host.cpu_features() & {"avx512_bf16", "avx512_vnni"})
     return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
 
 
 def _compile(command: list[str]) -> bytes:
-    """The library, followed by its hash, which the loader ignores."""
+    """Build the shared library, and return its bytes followed by their SHA-256."""
     if not shutil.which(command[0]):
         raise _Unavailable(f"there is no C compiler `{command[0]}`; install gcc or set CC")
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,20 +57,20 @@ def _compile(command: list[str]) -> bytes:
     return content + hashlib.sha256(content).digest()
 
 
-def _is_whole(path: Path) -> bool:
-    """Loading a library that is cut short kills the process."""
+def _is_intact(path: Path) -> bool:
+    """Check a cached library's trailing hash, as loading a truncated one kills the process."""
     content = path.read_bytes() if os.access(path, os.R_OK) else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _store(content: bytes, target: Path) -> Path:
-    """Ranks may compile at once, so each writes apart and renames."""
-    own = target.with_suffix(f".{os.getpid()}")
+    """Cache the library and return its path. The rename is atomic, as ranks may compile at once."""
+    temporary = target.with_suffix(f".{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        own.write_bytes(content)
-        return own.replace(target)
-    except OSError:  # a read-only home: each process then compiles for itself
+        temporary.write_bytes(content)
+        return temporary.replace(target)
+    except OSError:  # With a read-only cache, each process compiles for itself.
         target = host.scratch_folder() / target.name
         target.write_bytes(content)
         return target
@@ -78,14 +78,14 @@ def _store(content: bytes, target: Path) -> Path:
 
 @functools.lru_cache(maxsize=None)
 def _library() -> ctypes.CDLL | str:
-    """The loaded kernels, or the reason why there are none."""
+    """Return the loaded kernels, or the reason why they are unavailable."""
     try:
         command = [*shlex.split(os.environ.get("CC") or "gcc"), *_FLAGS, *_instruction_flags()]
         digest = hashlib.sha256(repr((command, platform.libc_ver())).encode())
         for source in sorted(_FOLDER.glob("*.[ch]")):
             digest.update(source.read_bytes())
         target = host.cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
-        if not _is_whole(target):
+        if not _is_intact(target):
             target = _store(_compile(command), target)
         return ctypes.CDLL(str(target))
     except (_Unavailable, OSError) as error:
@@ -93,6 +93,7 @@ def _library() -> ctypes.CDLL | str:
 
 
 def why_unavailable() -> str | None:
+    """Return why the C kernels cannot be used on this machine, or None if they can."""
     library = _library()
     return library if isinstance(library, str) else None
 
@@ -102,33 +103,41 @@ def is_available() -> bool:
 
 
 def takes(x: torch.Tensor) -> bool:
+    """Return whether the C kernels are available and accept `x` as an input."""
     return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and is_available()
 
 
 def multiplies_in(autocast: torch.dtype | None) -> bool:
+    """Return whether the C GEMM supports this autocast dtype. None means no autocast."""
     return autocast is None or (autocast == torch.bfloat16 and has_bf16_matmul())
 
 
 def lanes() -> int:
-    """Floats in one of the kernels' vectors."""
+    """Return how many floats fit one SIMD register: 8 with AVX2, and 16 with AVX-512."""
     return _library().lanes()  # type: ignore[union-attr]
 
 
 def has_bf16_matmul() -> bool:
-    """On AMD's CPUs. Intel's have AMX, which only torch's products use."""
+    """Return whether the C GEMM is used for bfloat16, which it is on AMD CPUs with AVX512-BF16.
+
+    Intel CPUs are left to torch, whose matmuls can use AMX.
+    """
     return {"sse4a", "avx512_bf16"} <= host.cpu_features()
 
 
 def floats(layout: str, *sizes: int) -> int:
-    """The size of `packed` or `stored` values."""
+    """Return the size in floats of a prepacked B ("packed") or of one saved row ("stored")."""
     function = getattr(_library(), f"{layout}_floats")
     function.restype = ctypes.c_long
     return function(*map(ctypes.c_long, sizes))
 
 
 def empty(*shape: int) -> torch.Tensor:
-    """Floats on a cache line's boundary. For torch's own, glibc splits a sliver off each side.
-    Those outlive the tensor and keep freed blocks apart, which doubles what activations take."""
+    """Return an uninitialized float32 tensor that is aligned to a cache line.
+
+    For the aligned allocation of `torch.empty`, glibc splits a small chunk off each side. Those
+    chunks outlive the tensor and fragment the heap, which doubles the memory of activations.
+    """
     count = math.prod(shape)
     memory = np.empty(count + 15, np.float32)
     start = -memory.ctypes.data // 4 % 16
@@ -136,7 +145,10 @@ def empty(*shape: int) -> torch.Tensor:
 
 
 def call(kernel: str, *arguments: torch.Tensor | ctypes.Structure | float | None) -> None:
-    """A tensor or a struct is passed as its address, an int as `long`, a float as `double`."""
+    """Call a C kernel with torch's thread count, followed by `arguments`.
+
+    A tensor or a struct is passed by address, an int as `long`, and a float as `double`.
+    """
     converted: list[object] = []
     for value in (torch.get_num_threads(), *arguments):
         if isinstance(value, int):

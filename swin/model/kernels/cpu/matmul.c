@@ -1,195 +1,236 @@
-/* Matrix products of float32 inputs and results, which packing.h may round in between.
-   Each result is summed in the order of the depth, whatever the threads and the other rows. */
+/* The GEMM: C[M, N] = A[M, K] B[K, N], plus a bias or the old C. A, B and C are float32 in
+   memory. C is row-major, and A and B are each row-major or column-major. Names follow BLIS.
+
+   Blocking
+                MR   NR   MC    NC    KC
+     AVX2        6   16   48   384   256
+     AVX-512    12   32   48   384   256
+
+   KC and kc count 32-bit words, and a word holds K_PACK consecutive elements of K: one float32 or
+   two 16-bit values. K is cut into the fewest blocks that KC allows, all of kc words but the last.
+   From the outside in, the loops run over partitions of C of at most NC columns (jc), blocks of K
+   (pc; packs B), blocks of MC rows (ic; packs A) and MR x NR micro-tiles. With AVX2 the loop over
+   ir is the inner one, so a micro-panel of B stays in L1; with AVX-512 the loop over jr is.
+   The microkernel keeps MR x 2 vectors of accumulators, and has variants of 2 MR / 3 and MR / 3
+   rows for the bottom edge. Its K loop prefetches the tile of C, then the next block of A, and then
+   the next block of a prepacked B.
+
+   Packing (packing.h)
+   B becomes micro-panels [kc][NR], padded with zeros. `pack` can do this ahead of time for all of
+   B, for weights that are used repeatedly. A keeps its orientation, so it is never transposed:
+   a row-major block becomes [MC][PACKED_LDA], and a column-major block becomes [kc][MC].
+   These shapes count words, and are the same for all three types:
+     FLOAT  A word is one float32. The microkernel uses vfmadd231ps.
+     BF16   A word is elements k and k + 1 as bfloat16. vdpbf16ps accumulates in float32.
+     INT16  A word is elements k and k + 1, quantized symmetrically to +-QUANT_MAX, with one scale
+            for each row of A and each column of B in each block of K. vpdpwssd (without VNNI,
+            vpmaddwd and vpaddd) accumulates the block exactly in int32. The epilogue converts
+            the sum to float32 and multiplies it by both scales.
+
+   Threading
+   C is cut into a grid of partitions, the same number for each OpenMP thread. A work item is one
+   (pc, ic) block of a partition, and is claimed from the partition's atomic counter. A thread
+   finishes its own partitions and then steals items from the previous thread's. Each thread packs
+   into its own workspace, so there is no barrier between blocks. An item waits until the previous
+   block of K has been added to its rows. Every element of C is thus summed in the order of K, and
+   does not depend on the thread count or on the other rows of A. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 
 #include "packing.h"
 
-/* Three quarters of the registers hold a tile's sums. */
-#define PANEL (2 * LANES)          /* columns of a tile */
-#define TILE_ROWS (3 * LANES / 4)  /* at the last rows, a third or two of these */
-#define PANEL_FITS_L1 (LANES == 8) /* if so, the tiles go down a panel of b before they go across */
-#define BLOCK_ROWS 48
-#define LINE 16                      /* floats in a cache line */
-#define BETWEEN_FETCHES (64 / LANES) /* words */
+/* The accumulators take three quarters of the vector registers. KC and NC are in packing.h. */
+#define NR (2 * LANES)
+#define MR (3 * LANES / 4)
+#define MC 48
+#define PANEL_FITS_L1 (LANES == 8) /* whether a micro-panel of B does */
+#define LINE 16                    /* floats in a cache line */
+#define K_UNROLL (64 / LANES)      /* words of K between two prefetch steps */
 
-/* Lines that will soon be needed, which are fetched two at a time within the tiles. */
+/* A cursor over `rows` rows of `length` floats that are needed soon. Each step prefetches two lines. */
 typedef struct {
-    const float *run;
-    long stride, runs, length, at;
-} Ahead;
+    const float *row;
+    long stride, rows, length, at;
+} Prefetch;
 
-INLINE void fetch(Ahead *ahead) {
-    __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-    __builtin_prefetch(ahead->run + ahead->at + LINE, 0, 2);
-    if ((ahead->at += 2 * LINE) >= ahead->length) ahead->at = 0, ahead->run += ahead->stride, ahead->runs--;
+INLINE void prefetch_step(Prefetch *ahead) {
+    __builtin_prefetch(ahead->row + ahead->at, 0, 2);
+    __builtin_prefetch(ahead->row + ahead->at + LINE, 0, 2);
+    if ((ahead->at += 2 * LINE) >= ahead->length) ahead->at = 0, ahead->row += ahead->stride, ahead->rows--;
 }
 
-/* Given an intrinsic, GCC moves the sums from register to register. */
-INLINE vec add_product(vec sum, vec x, vec y) {
+/* This is assembly because, given an intrinsic, GCC moves the accumulators between registers. */
+INLINE vec fma_f32(vec sum, vec x, vec y) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
     return sum;
 }
 
-INLINE vec add_whole(vec sum, vec x, vec y) {
+INLINE vec dot_int16(vec sum, vec x, vec y) {
 #ifdef __AVX512VNNI__
     __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
 #else
-    vec product;
-    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(x), "v"(y));
+    vec pairs;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(x), "v"(y));
 #endif
     return sum;
 }
 
-INLINE void add_word(const int type, const int rows, vec sum[TILE_ROWS][2], const float *a, long a_row,
-                     const float *b) {
+/* Adds one word of K to the accumulators: a rank-1 update, or rank-2 for the 16-bit types. */
+INLINE void rank_update(const int type, const int mr, vec sum[MR][2], const float *a, long rs_a,
+                        const float *b) {
     const vec y[2] = {AT(b), AT(b + LANES)};
-    UNROLL for (int i = 0; i < rows; i++) {
-        vec x = splat(a[i * a_row]);
+    UNROLL for (int i = 0; i < mr; i++) {
+        vec x = splat(a[i * rs_a]);
         UNROLL for (int j = 0; j < 2; j++)
-            sum[i][j] = type == INT16  ? add_whole(sum[i][j], x, y[j])
-                        : type == BF16 ? add_rounded(sum[i][j], x, y[j])
-                                       : add_product(sum[i][j], x, y[j]);
+            sum[i][j] = type == INT16  ? dot_int16(sum[i][j], x, y[j])
+                        : type == BF16 ? dot_bf16(sum[i][j], x, y[j])
+                                       : fma_f32(sum[i][j], x, y[j]);
     }
 }
 
+/* The microkernel's arguments. `m` and `n` are the rows and columns that remain, and may exceed MR and NR. */
 typedef struct {
     const float *a, *b, *a_scales, *b_scales, *bias;
     float *out;
-    long words, rows, columns, stride, adds;
+    long kc, m, n, ldc, accumulate;
 } Tile;
 
-INLINE void store_tile(const int type, const int rows, vec sum[TILE_ROWS][2], const Tile t, long high, long wide) {
+/* The epilogue: dequantizes, adds the old C or the bias, and stores the first m x n results. */
+INLINE void store_tile(const int type, const int mr, vec sum[MR][2], const Tile t, long m, long n) {
     UNROLL for (int j = 0; j < 2; j++) {
-        const long count = wide - j * LANES;
-        const vec bias = t.bias ? load_some(t.bias + j * LANES, count) : splat(0.0f);
-        const vec b_scales = FACTOR(load_some(t.b_scales + j * LANES, count));
+        const long count = n - j * LANES;
+        const vec bias = t.bias ? load_masked(t.bias + j * LANES, count) : splat(0.0f);
+        const vec b_scales = IF_INT16(load_masked(t.b_scales + j * LANES, count));
         float *out = t.out + j * LANES;
-        UNROLL for (int i = 0; i < rows; i++, out += t.stride)
-            if (i < high) {
-                const vec before = t.adds ? load_some(out, count) : bias;
-                vec found = sum[i][j];
-                if (type == INT16) found = __builtin_convertvector((ivec)found, vec) * t.a_scales[i] * b_scales;
-                store_some(out, count, found + before);
+        UNROLL for (int i = 0; i < mr; i++, out += t.ldc)
+            if (i < m) {
+                const vec before = t.accumulate ? load_masked(out, count) : bias;
+                vec value = sum[i][j];
+                if (type == INT16) value = __builtin_convertvector((ivec)value, vec) * t.a_scales[i] * b_scales;
+                store_masked(out, count, value + before);
             }
     }
 }
 
-INLINE void tile(const int type, const int rows, const long a_row, const long a_word, const Tile *t,
-                 Ahead ahead[2]) {
-    vec sum[TILE_ROWS][2];
-    UNROLL for (int i = 0; i < rows; i++) sum[i][0] = sum[i][1] = splat(0.0f);
-    const float *a = t->a, *b = t->b, *out = t->out, *const last = out + rows * t->stride;
-    long left = t->words;
-    for (; left >= BETWEEN_FETCHES; left -= BETWEEN_FETCHES) {
+/* The microkernel. `rs_a` and `cs_a` are the strides of the packed A, in words. */
+INLINE void microkernel(const int type, const int mr, const long rs_a, const long cs_a, const Tile *t,
+                        Prefetch ahead[2]) {
+    vec sum[MR][2];
+    UNROLL for (int i = 0; i < mr; i++) sum[i][0] = sum[i][1] = splat(0.0f);
+    const float *a = t->a, *b = t->b, *out = t->out, *const last = out + mr * t->ldc;
+    long left = t->kc;
+    for (; left >= K_UNROLL; left -= K_UNROLL) {
         if (out < last) {
-            for (int j = 0; j < PANEL; j += LINE) __builtin_prefetch(out + j, 1);
-            out += t->stride;
-        } else if (ahead[0].runs > 0) fetch(ahead);
-        else if (ahead[1].runs > 0) fetch(ahead + 1);
-        UNROLL for (int w = 0; w < BETWEEN_FETCHES; w++, a += a_word, b += PANEL) add_word(type, rows, sum, a, a_row, b);
+            for (int j = 0; j < NR; j += LINE) __builtin_prefetch(out + j, 1);
+            out += t->ldc;
+        } else if (ahead[0].rows > 0) prefetch_step(ahead);
+        else if (ahead[1].rows > 0) prefetch_step(ahead + 1);
+        UNROLL for (int w = 0; w < K_UNROLL; w++, a += cs_a, b += NR) rank_update(type, mr, sum, a, rs_a, b);
     }
-    for (; left; left--, a += a_word, b += PANEL) add_word(type, rows, sum, a, a_row, b);
-    if (t->rows >= rows && t->columns >= PANEL) store_tile(type, rows, sum, *t, rows, PANEL);
-    else store_tile(type, rows, sum, *t, t->rows, t->columns);
+    for (; left; left--, a += cs_a, b += NR) rank_update(type, mr, sum, a, rs_a, b);
+    if (t->m >= mr && t->n >= NR) store_tile(type, mr, sum, *t, mr, NR);
+    else store_tile(type, mr, sum, *t, t->m, t->n);
 }
 
-#define TILE_OF(name, type, a_row, a_word)                                                  \
-    static __attribute__((noinline)) void name(const Tile *t, Ahead *a) {                   \
-        if (3 * t->rows > 2 * TILE_ROWS) tile(type, TILE_ROWS, a_row, a_word, t, a);        \
-        else if (3 * t->rows > TILE_ROWS) tile(type, TILE_ROWS / 3 * 2, a_row, a_word, t, a); \
-        else tile(type, TILE_ROWS / 3, a_row, a_word, t, a);                                \
+/* Instantiates the microkernel for each type and each layout of the packed A. */
+#define MICROKERNEL(name, type, rs_a, cs_a)                                              \
+    static __attribute__((noinline)) void name(const Tile *t, Prefetch *a) {             \
+        if (3 * t->m > 2 * MR) microkernel(type, MR, rs_a, cs_a, t, a);                  \
+        else if (3 * t->m > MR) microkernel(type, MR / 3 * 2, rs_a, cs_a, t, a);         \
+        else microkernel(type, MR / 3, rs_a, cs_a, t, a);                                \
     }
-#define TILES_OF(type) TILE_OF(type##_along, type, ROW_STRIDE, 1) TILE_OF(type##_across, type, 1, BLOCK_ROWS)
-TILES_OF(FLOAT) TILES_OF(BF16) TILES_OF(INT16)
-static void (*const tiles[][2])(const Tile *, Ahead *) = {
-    {FLOAT_across, FLOAT_along}, {BF16_across, BF16_along}, {INT16_across, INT16_along}};
+#define MICROKERNELS(type) MICROKERNEL(type##_row_major, type, PACKED_LDA, 1) MICROKERNEL(type##_col_major, type, 1, MC)
+MICROKERNELS(FLOAT) MICROKERNELS(BF16) MICROKERNELS(INT16)
+static void (*const microkernels[][2])(const Tile *, Prefetch *) = {
+    {FLOAT_col_major, FLOAT_row_major}, {BF16_col_major, BF16_row_major}, {INT16_col_major, INT16_row_major}};
 
 /* Calls an inline function with the type as a constant. */
 #define WITH_TYPE(function, ...) \
     (type == INT16 ? function(INT16, __VA_ARGS__) : type == BF16 ? function(BF16, __VA_ARGS__) : function(FLOAT, __VA_ARGS__))
 
-INLINE Operand from(Operand x, long i, long k) {
-    return (Operand){x.data + i * x.across + k * x.along, x.across, x.along, NULL};
+/* Returns the submatrix that starts at element (i, k). */
+INLINE Operand submatrix(Operand x, long i, long k) {
+    return (Operand){x.data + i * x.row_stride + k * x.col_stride, x.row_stride, x.col_stride, NULL};
 }
 
-/* The words in each of the even blocks of a depth. */
-INLINE long block_words(long type, long depth) {
-    return ROUND_UP(CEIL_DIV(depth, STEPS(type) * CEIL_DIV(depth, STEPS(type) * BLOCK_WORDS)), LANES);
+/* Returns kc: K divided evenly among the fewest blocks, in words, rounded up to whole vectors. */
+INLINE long choose_kc(long type, long K) {
+    return ROUND_UP(CEIL_DIV(K, K_PACK(type) * CEIL_DIV(K, K_PACK(type) * KC)), LANES);
 }
 
-/* A packed block of b is the scales of its columns, and then its panels. */
-INLINE long block_floats(long columns, long words) { return ROUND_UP(columns, PANEL) * (1 + words); }
+/* Returns the size of a packed block of B: a scale for each column (set for INT16 only), then the micro-panels. */
+INLINE long block_floats(long N, long kc) { return ROUND_UP(N, NR) * (1 + kc); }
 
-static void pack_b(long type, Operand b, long columns, long depth, long words, float *panels, float *scales) {
-    WITH_TYPE(pack_across, PANEL, b, columns, depth, words, panels, scales);
+static void pack_b(long type, Operand b, long N, long K, long kc, float *panels, float *scales) {
+    WITH_TYPE(pack_col_major, NR, b, N, K, kc, panels, scales);
 }
 
-long packed_floats(long type, long columns, long depth) {
-    const long words = block_words(type, depth);
-    return CEIL_DIV(depth, STEPS(type) * words) * block_floats(columns, words);
+/* Returns the size of the buffer that `pack` fills. */
+long packed_floats(long type, long N, long K) {
+    const long kc = choose_kc(type, K);
+    return CEIL_DIV(K, K_PACK(type) * kc) * block_floats(N, kc);
 }
 
-/* All of b, for the products that will use it. */
-int pack(long threads, long type, long columns, long depth, const Operand *b, float *out) {
-    const long words = block_words(type, depth), deep = STEPS(type) * words, wide = 4 * PANEL;
-    const long across = CEIL_DIV(columns, wide);
-    IN_PARALLEL(job, across * CEIL_DIV(depth, deep)) {
-        const long j = job % across * wide, k = job / across * deep;
-        float *block = out + job / across * block_floats(columns, words);
-        pack_b(type, from(*b, j, k), MIN(wide, columns - j), MIN(deep, depth - k), words,
-               block + ROUND_UP(columns, PANEL) + j * words, block + j);
+/* Prepacks all of B, as one block of N columns for each block of K. */
+int pack(long threads, long type, long N, long K, const Operand *b, float *out) {
+    const long kc = choose_kc(type, K), k_block = K_PACK(type) * kc, chunk = 4 * NR;
+    const long n_chunks = CEIL_DIV(N, chunk);
+    IN_PARALLEL(job, n_chunks * CEIL_DIV(K, k_block)) {
+        const long j = job % n_chunks * chunk, k = job / n_chunks * k_block;
+        float *block = out + job / n_chunks * block_floats(N, kc);
+        pack_b(type, submatrix(*b, j, k), MIN(chunk, N - j), MIN(k_block, K - k), kc,
+               block + ROUND_UP(N, NR) + j * kc, block + j);
     }
     return 0;
 }
 
-/* A rectangle of the result. Its work is a list of tickets, one for each block of the depth and
-   block of rows, so that a thread with nothing left can help a slower one. */
+/* A partition is m x nc elements of C. Its work items are numbered by block of K, then by block of rows. */
 typedef struct {
     Operand a, b;
-    long left, rows, columns, depth, adds, stride; /* `left` is its first column */
+    long jc, m, nc, K, accumulate, N; /* jc is its first column; N is also the row stride of C */
     const float *bias;
     float *out;
-    atomic_long *next_ticket, *depth_done; /* the latter for each block of rows */
-} Rectangle;
+    atomic_long *next_item, *k_done; /* for each block of rows, k_done is how much of K has been added */
+} Partition;
 
-INLINE void take_tickets(const int type, const Rectangle r, float *packed_a, float *own_b) {
-    const long words = block_words(type, r.depth), deep = STEPS(type) * words, along = r.a.along == 1;
-    const long blocks = CEIL_DIV(r.rows, BLOCK_ROWS), tickets = blocks * CEIL_DIV(r.depth, deep);
-    const long b_block = block_floats(r.stride, words);
-    const float *b_scales = own_b, *panels = own_b + BLOCK_COLUMNS;
-    float a_scales[BLOCK_ROWS];
-    Ahead ahead[2] = {{0}};
-    for (long ticket, ready = -1; (ticket = (*r.next_ticket)++) < tickets;) {
-        const long k = ticket / blocks * deep, now = MIN(deep, r.depth - k);
-        const long top = ticket % blocks * BLOCK_ROWS, high = MIN(BLOCK_ROWS, r.rows - top);
-        if (ready != k && r.b.packed) {
-            const float *block = r.b.packed + k / deep * b_block, *first = r.b.packed + ROUND_UP(r.stride, PANEL);
-            b_scales = block + r.left, panels = first + k / deep * b_block + r.left * words;
-            const long is_last = k + now == r.depth, beside = r.left + r.columns;
-            ahead[1] = (Ahead){is_last ? first + beside * words : panels + b_block, 0,
-                               !is_last || beside < r.stride, r.columns * words, 0};
-        } else if (ready != k)
-            pack_b(type, from(r.b, r.left, k), r.columns, now, words, own_b + BLOCK_COLUMNS, own_b);
-        ready = k;
-        if (along) pack_along(type, from(r.a, top, k), high, ROUND_UP(high, TILE_ROWS), now, packed_a, a_scales);
-        else pack_across(type, BLOCK_ROWS, from(r.a, top, k), high, now, words, packed_a, a_scales);
-        const float *next = (top + high == r.rows ? from(r.a, 0, k + now) : from(r.a, top + high, k)).data;
-        const long more = ticket + 1 < tickets;
-        ahead[0] = along ? (Ahead){next, r.a.across, more * BLOCK_ROWS, now, 0}
-                         : (Ahead){next, r.a.along, more * now, BLOCK_ROWS, 0};
+/* Claims and computes work items until the partition has none left. This is the macrokernel and its packing. */
+INLINE void run_work_items(const int type, const Partition r, float *packed_a, float *own_b) {
+    const long kc = choose_kc(type, r.K), k_block = K_PACK(type) * kc, row_major = r.a.col_stride == 1;
+    const long m_blocks = CEIL_DIV(r.m, MC), items = m_blocks * CEIL_DIV(r.K, k_block);
+    const long b_block = block_floats(r.N, kc);
+    const float *b_scales = own_b, *panels = own_b + NC;
+    float a_scales[MC];
+    Prefetch ahead[2] = {{0}};
+    for (long item, packed_pc = -1; (item = (*r.next_item)++) < items;) {
+        const long pc = item / m_blocks * k_block, k_len = MIN(k_block, r.K - pc);
+        const long ic = item % m_blocks * MC, mc = MIN(MC, r.m - ic);
+        if (packed_pc != pc && r.b.packed) {
+            const float *block = r.b.packed + pc / k_block * b_block, *first = r.b.packed + ROUND_UP(r.N, NR);
+            b_scales = block + r.jc, panels = first + pc / k_block * b_block + r.jc * kc;
+            const long is_last = pc + k_len == r.K, next_jc = r.jc + r.nc;
+            ahead[1] = (Prefetch){is_last ? first + next_jc * kc : panels + b_block, 0,
+                                  !is_last || next_jc < r.N, r.nc * kc, 0};
+        } else if (packed_pc != pc)
+            pack_b(type, submatrix(r.b, r.jc, pc), r.nc, k_len, kc, own_b + NC, own_b);
+        packed_pc = pc;
+        if (row_major) pack_row_major(type, submatrix(r.a, ic, pc), mc, ROUND_UP(mc, MR), k_len, packed_a, a_scales);
+        else pack_col_major(type, MC, submatrix(r.a, ic, pc), mc, k_len, kc, packed_a, a_scales);
+        const float *next = (ic + mc == r.m ? submatrix(r.a, 0, pc + k_len) : submatrix(r.a, ic + mc, pc)).data;
+        const long more = item + 1 < items;
+        ahead[0] = row_major ? (Prefetch){next, r.a.row_stride, more * MC, k_len, 0}
+                             : (Prefetch){next, r.a.col_stride, more * k_len, MC, 0};
 
-        while (r.depth_done[ticket % blocks] != k) sched_yield(); /* keeps the order of the sums */
-        for (long i = 0, j = 0; i < high && j < r.columns;) {
-            Tile t = {packed_a + i * (along ? ROW_STRIDE : 1), panels + j * words, a_scales + i, b_scales + j,
-                      r.bias ? r.bias + r.left + j : NULL, r.out + (top + i) * r.stride + r.left + j,
-                      CEIL_DIV(now, STEPS(type)), high - i, r.columns - j, r.stride, r.adds || k};
-            tiles[type][along](&t, ahead);
-            if (PANEL_FITS_L1 && (i += TILE_ROWS) >= high) i = 0, j += PANEL;
-            if (!PANEL_FITS_L1 && (j += PANEL) >= r.columns) j = 0, i += TILE_ROWS;
+        while (r.k_done[item % m_blocks] != pc) sched_yield(); /* keeps the sums in the order of K */
+        for (long ir = 0, jr = 0; ir < mc && jr < r.nc;) {
+            Tile t = {packed_a + ir * (row_major ? PACKED_LDA : 1), panels + jr * kc, a_scales + ir, b_scales + jr,
+                      r.bias ? r.bias + r.jc + jr : NULL, r.out + (ic + ir) * r.N + r.jc + jr,
+                      CEIL_DIV(k_len, K_PACK(type)), mc - ir, r.nc - jr, r.N, r.accumulate || pc};
+            microkernels[type][row_major](&t, ahead);
+            if (PANEL_FITS_L1 && (ir += MR) >= mc) ir = 0, jr += NR;
+            if (!PANEL_FITS_L1 && (jr += NR) >= r.nc) jr = 0, ir += MR;
         }
-        r.depth_done[ticket % blocks] = k + now;
+        r.k_done[item % m_blocks] = pc + k_len;
     }
 }
 
@@ -197,49 +238,49 @@ static pthread_key_t workspaces;
 
 __attribute__((constructor)) static void make_key(void) { pthread_key_create(&workspaces, free); }
 
-/* Kept until its thread ends, so that it stays in that core's cache. */
+/* Returns the thread's packing buffer, or NULL. It lives as long as the thread, so it tends to stay in cache. */
 static float *workspace(long floats) {
     float *memory = pthread_getspecific(workspaces);
     if (!memory) pthread_setspecific(workspaces, memory = scratch(floats));
     return aligned(memory);
 }
 
-/* out[rows, columns] = a[rows, depth] b[depth, columns], plus `out` itself if `adds` is set, or
-   else plus bias[columns] if there is one. */
-int product(long threads, long type, long rows, long columns, long depth, Operand a, Operand b,
-            const float *bias, long adds, float *out) {
-    /* Each rectangle packs its own operands, so the threads divide the longer side. */
-    long across = CEIL_DIV(columns, BLOCK_COLUMNS), down = 1;
-    while (across * down % threads)
-        if (rows / down > columns / across) down++;
-        else across++;
-    const long wide = ROUND_UP(CEIL_DIV(columns, across), PANEL);
-    const long high = ROUND_UP(CEIL_DIV(rows, down), TILE_ROWS), jobs = across * down;
-    const long counters_apart = LINE + CEIL_DIV(high, BLOCK_ROWS);
-    atomic_long *counters = calloc(jobs * counters_apart, sizeof *counters);
+/* out[M, N] = A B, plus the old `out` if `accumulate` is set, or else plus bias[N] if there is one. */
+int gemm(long threads, long type, long M, long N, long K, Operand a, Operand b, const float *bias,
+         long accumulate, float *out) {
+    /* Each partition packs its own operands, so the grid divides the longer side. */
+    long grid_n = CEIL_DIV(N, NC), grid_m = 1;
+    while (grid_n * grid_m % threads)
+        if (M / grid_m > N / grid_n) grid_m++;
+        else grid_n++;
+    const long nc = ROUND_UP(CEIL_DIV(N, grid_n), NR);
+    const long m = ROUND_UP(CEIL_DIV(M, grid_m), MR), jobs = grid_n * grid_m;
+    const long counter_stride = LINE + CEIL_DIV(m, MC);
+    atomic_long *counters = calloc(jobs * counter_stride, sizeof *counters);
     if (!counters) return 1;
     atomic_int failed = 0;
     IN_PARALLEL(thread, threads) {
-        const long a_size = BLOCK_ROWS * ROW_STRIDE;
-        float *memory = workspace(a_size + block_floats(BLOCK_COLUMNS, BLOCK_WORDS));
+        const long a_size = MC * PACKED_LDA;
+        float *memory = workspace(a_size + block_floats(NC, KC));
         if (!memory) failed = 1;
-        /* Its own rectangles, and then its neighbour's from the far end. */
+        /* A thread takes its own partitions, and then the previous thread's, last first. */
         const long own = jobs / threads, first = thread * own;
         for (long turn = 0; memory && turn < 2 * own; turn++) {
             const long job = turn < own ? first + turn : (jobs + first + own - 1 - turn) % jobs;
-            const long i = job / across * high, j = job % across * wide;
-            if (i >= rows || j >= columns) continue;
-            atomic_long *counter = counters + job * counters_apart;
-            const Rectangle r = {from(a, i, 0), b, j, MIN(high, rows - i), MIN(wide, columns - j),
-                                 depth, adds, columns, bias, out + i * columns, counter, counter + 1};
-            WITH_TYPE(take_tickets, r, memory, memory + a_size);
+            const long i = job / grid_n * m, j = job % grid_n * nc;
+            if (i >= M || j >= N) continue;
+            atomic_long *counter = counters + job * counter_stride;
+            const Partition r = {submatrix(a, i, 0), b, j, MIN(m, M - i), MIN(nc, N - j),
+                                 K, accumulate, N, bias, out + i * N, counter, counter + 1};
+            WITH_TYPE(run_work_items, r, memory, memory + a_size);
         }
     }
     free(counters);
     return failed;
 }
 
-int matmul(long threads, long type, long rows, long columns, long depth, const Operand *a, const Operand *b,
-           const float *bias, long adds, float *out) {
-    return product(threads, type, rows, columns, depth, *a, *b, bias, adds, out);
+/* Python's entry point, which passes the operands by address. */
+int matmul(long threads, long type, long M, long N, long K, const Operand *a, const Operand *b,
+           const float *bias, long accumulate, float *out) {
+    return gemm(threads, type, M, N, K, *a, *b, bias, accumulate, out);
 }

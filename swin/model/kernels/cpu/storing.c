@@ -1,29 +1,31 @@
-/* Where products are rounded, what backward needs is stored in 16 bits too: each row as whole
-   numbers, two vectors to a vector of words, and then its scale. */
+/* With BF16 or INT16 GEMMs, the hidden activations that backward needs are saved as int16.
+   Each row is quantized symmetrically to +-32767, and is followed by its float32 scale. Within each
+   2 * LANES elements, word i holds element i in its low half and element LANES + i in its high half. */
 #include "packing.h"
 
+/* Returns the size of one saved row, in floats. */
 long stored_floats(long type, long width) { return type == FLOAT ? width : ROUND_UP(width, 2 * LANES) / 2 + 1; }
 
-void compress(long threads, long rows, long width, const float *x, float *stored) {
+void quantize_rows(long threads, long rows, long width, const float *x, float *stored) {
     const long stride = stored_floats(INT16, width);
     IN_PARALLEL(row, rows) {
         const float *in = x + row * width;
         float *out = stored + row * stride;
-        vec size = splat(1e-30f);
-        FOR_EACH_VECTOR(size = larger_size(size, READ(in));)
-#define TAKE_LARGER_SIZE(bit) size = larger_size(size, SHUFFLE(size, size, PARTNER, bit));
-        EACH_BIT(TAKE_LARGER_SIZE)
-        const vec factor = 32767.0f / size;
+        vec absmax = splat(1e-30f);
+        FOR_EACH_VECTOR(absmax = max_abs(absmax, READ(in));)
+#define MAX_WITH_PARTNER(bit) absmax = max_abs(absmax, SHUFFLE(absmax, absmax, PARTNER, bit));
+        EACH_BIT(MAX_WITH_PARTNER)
+        const vec inv_scale = 32767.0f / absmax;
         for (long c = 0; c < width; c += 2 * LANES) {
             __builtin_prefetch(out + c / 2 + 1024, 1);
-            AT(out + c / 2) = whole_across(load_some(in + c, width - c) * factor,
-                                           load_some(in + c + LANES, width - c - LANES) * factor);
+            AT(out + c / 2) = int16_interleave(load_masked(in + c, width - c) * inv_scale,
+                                               load_masked(in + c + LANES, width - c - LANES) * inv_scale);
         }
-        out[stride - 1] = size[0] / 32767.0f;
+        out[stride - 1] = absmax[0] / 32767.0f;
     }
 }
 
-void expand(long threads, long rows, long width, const float *stored, float *x) {
+void dequantize_rows(long threads, long rows, long width, const float *stored, float *x) {
     const long stride = stored_floats(INT16, width);
     IN_PARALLEL(row, rows) {
         const float *in = stored + row * stride, scale = in[stride - 1];
@@ -31,8 +33,8 @@ void expand(long threads, long rows, long width, const float *stored, float *x) 
         for (long c = 0; c < width; c += 2 * LANES) {
             __builtin_prefetch(in + c / 2 + 1024);
             const ivec words = (ivec)AT(in + c / 2), low = (ivec)((uvec)words << 16) >> 16;
-            store_some(out + c, width - c, __builtin_convertvector(low, vec) * scale);
-            store_some(out + c + LANES, width - c - LANES, __builtin_convertvector(words >> 16, vec) * scale);
+            store_masked(out + c, width - c, __builtin_convertvector(low, vec) * scale);
+            store_masked(out + c + LANES, width - c - LANES, __builtin_convertvector(words >> 16, vec) * scale);
         }
     }
 }

@@ -1,4 +1,4 @@
-"""The structs of kernels.h and branch.c."""
+"""These ctypes structs mirror those of kernels.h and branch.c, which explain each field."""
 
 from __future__ import annotations
 
@@ -19,21 +19,27 @@ class _Struct(ctypes.Structure):
         self.update(**values)
 
     def update(self, **values: Any) -> None:
-        """A tensor stands for its address, and lives as long as the struct."""
+        """Set fields by name. A tensor is stored as its address, and the struct keeps it alive."""
         self._held.append(values)
         for name, value in values.items():
             setattr(self, name, value.data_ptr() if isinstance(value, Tensor) else value)
 
 
 class Operand(_Struct):
-    _fields_ = [("data", c_void_p), ("across", c_long), ("along", c_long), ("packed", c_void_p)]
+    """A GEMM operand is a strided matrix: A as [M, K], or B transposed, as [N, K]."""
+
+    _fields_ = [("data", c_void_p), *_fields(c_long, "row_stride col_stride"), ("packed", c_void_p)]
 
 
-class Places(_Struct):
+class RowMap(_Struct):
+    """A row map tells a kernel which samples to visit, and in which order to read tokens."""
+
     _fields_ = [("tokens", c_long), ("samples", c_void_p), ("order", c_void_p)]
 
 
 class Attention(_Struct):
+    """This struct holds the sizes, position bias and mask regions of a window attention."""
+
     _fields_ = [
         *_fields(c_long, "windows n heads dim"),
         ("scale", c_double),
@@ -42,11 +48,13 @@ class Attention(_Struct):
 
 
 class Branch(_Struct):
+    """This struct holds every argument of a fused half-block, for forward or for backward."""
+
     _fields_ = [
         *_fields(c_long, "type parts slots window_slots rows run"),
         *_fields(c_long, "width hidden inner out_width samples kept"),
         *_fields(c_double, "eps scale"),
-        ("places", Places),
+        ("row_map", RowMap),
         ("attention", ctypes.POINTER(Attention)),
         *_fields(c_void_p, "norm_weight norm_bias"),
         *_fields(Operand, "first second"),

@@ -1,4 +1,5 @@
-/* A register's worth of floats, in the vector extension that GCC and Clang share. */
+/* SIMD helpers, in the vector extension that GCC and Clang share. A `vec` is one register of LANES
+   floats: 16 with AVX-512, and 8 with AVX2. */
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
@@ -11,19 +12,28 @@
 #define ROUND_UP(n, step) (CEIL_DIV(n, step) * (step))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* EACH_LANE(f, n) lists f(lane, n) for every lane. */
+/* EACH_LANE(f, n) lists f(lane, n) for every lane, and EACH_BIT(step) runs step(bit) for every bit
+   of a lane index. FIRST(count) is the mask of the first `count` lanes. */
 #define EIGHT(f, n, at) f(at, n), f(at + 1, n), f(at + 2, n), f(at + 3, n), \
                         f(at + 4, n), f(at + 5, n), f(at + 6, n), f(at + 7, n)
 #ifdef __AVX512F__
 #define LANES 16
 #define EACH_LANE(f, n) EIGHT(f, n, 0), EIGHT(f, n, 8)
-#define WIDE(name) _mm512_##name
-typedef __m512i integers;
+#define INTRINSIC(name) _mm512_##name
+#define EACH_BIT(step) step(8) step(4) step(2) step(1)
+#define FIRST(count) ((count) <= 0 ? 0 : (1 << (count)) - 1)
+#define LOAD_FIRST(from, count) _mm512_maskz_loadu_ps(FIRST(count), from)
+#define STORE_FIRST(to, count, v) _mm512_mask_storeu_ps(to, FIRST(count), v)
+typedef __m512i native_ivec;
 #else
 #define LANES 8
 #define EACH_LANE(f, n) EIGHT(f, n, 0)
-#define WIDE(name) _mm256_##name
-typedef __m256i integers;
+#define INTRINSIC(name) _mm256_##name
+#define EACH_BIT(step) step(4) step(2) step(1)
+#define FIRST(count) (__m256i)(lane_indices() < (int32_t)(count))
+#define LOAD_FIRST(from, count) _mm256_maskload_ps(from, FIRST(count))
+#define STORE_FIRST(to, count, v) _mm256_maskstore_ps(to, FIRST(count), v)
+typedef __m256i native_ivec;
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -32,7 +42,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 
 #define AT(pointer) (*(vec *)(pointer))
 
-/* Lane i of the result is lane f(i, n) of a, or counting on, of b. */
+/* Lane i of the result is lane f(i, n) of the concatenation of a and b. */
 #if defined(__clang__)
 #define SHUFFLE(a, b, f, n) __builtin_shufflevector(a, b, EACH_LANE(f, n))
 #else
@@ -41,38 +51,26 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 #define PARTNER(lane, bit) ((lane) ^ (bit))
 #define LOW_HALVES(lane, bit) ((lane) & (bit) ? LANES + (lane) - (bit) : (lane))
 #define HIGH_HALVES(lane, bit) ((lane) & (bit) ? LANES + (lane) : (lane) + (bit))
-/* For each bit of a lane's number. */
-#if LANES == 16
-#define EACH_BIT(step) step(8) step(4) step(2) step(1)
-#else
-#define EACH_BIT(step) step(4) step(2) step(1)
-#endif
 
-INLINE vec splat(float x) { return WIDE(set1_ps)(x); }
+INLINE vec splat(float x) { return INTRINSIC(set1_ps)(x); }
 
-INLINE ivec lane_numbers(void) { return (ivec){EACH_LANE(PARTNER, 0)}; }
+INLINE ivec lane_indices(void) { return (ivec){EACH_LANE(PARTNER, 0)}; }
 
-INLINE vec choose(ivec mask, vec yes, vec no) {
+INLINE vec blend(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-INLINE vec larger(vec a, vec b) { return WIDE(max_ps)(a, b); }
+INLINE vec maximum(vec a, vec b) { return INTRINSIC(max_ps)(a, b); }
 
-/* The sum of the lanes, in every lane. */
+/* Returns the sum of the lanes, in every lane. */
 INLINE vec lane_sum(vec v) {
 #define ADD_PARTNER(bit) v += SHUFFLE(v, v, PARTNER, bit);
     EACH_BIT(ADD_PARTNER)
     return v;
 }
 
-INLINE vec lane_max(vec v) {
-#define TAKE_LARGER(bit) v = larger(v, SHUFFLE(v, v, PARTNER, bit));
-    EACH_BIT(TAKE_LARGER)
-    return v;
-}
-
-/* e^x for x <= 0, within 3e-7 relative; NaN stays NaN. Below e^-50 the result is 0, because
-   denormal numbers would slow every product that follows. */
+/* Returns e^x for x <= 0, within 3e-7 relative; NaN stays NaN. Below e^-50 the result is 0,
+   because denormal numbers would slow every matmul that follows. */
 INLINE vec exp_negative(vec x) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits */
     vec shifted = x * 1.44269504f + rounder;
@@ -88,7 +86,7 @@ INLINE vec exp_negative(vec x) {
     return (vec)((ivec)(p * power) & ~(x < -50.0f));
 }
 
-/* A square block, by swapping each bit of the row's number with that of the lane's. */
+/* Transposes a LANES x LANES block, by swapping each bit of the row index with that of the lane index. */
 INLINE void transpose_block(const float *from, long from_stride, float *to, long to_stride) {
     vec r[LANES];
     UNROLL for (int i = 0; i < LANES; i++) r[i] = AT(from + i * from_stride);
@@ -102,38 +100,27 @@ INLINE void transpose_block(const float *from, long from_stride, float *to, long
     UNROLL for (int i = 0; i < LANES; i++) AT(to + i * to_stride) = r[i];
 }
 
-/* The first `count` floats at `from`, then zeros. Memory past them is not touched. */
-#if LANES == 16
-#define FIRST(count) ((count) <= 0 ? 0 : (1 << (count)) - 1)
-#define LOAD_FIRST(from, count) _mm512_maskz_loadu_ps(FIRST(count), from)
-#define STORE_FIRST(to, count, v) _mm512_mask_storeu_ps(to, FIRST(count), v)
-#else
-#define FIRST(count) (__m256i)(lane_numbers() < (int32_t)(count))
-#define LOAD_FIRST(from, count) _mm256_maskload_ps(from, FIRST(count))
-#define STORE_FIRST(to, count, v) _mm256_maskstore_ps(to, FIRST(count), v)
-#endif
-
-INLINE vec load_some(const float *from, long count) {
+/* Loads the first `count` floats, and fills up with zeros. Memory past them is not touched. */
+INLINE vec load_masked(const float *from, long count) {
     return count >= LANES ? AT(from) : (vec)LOAD_FIRST(from, count);
 }
 
-INLINE void store_some(float *to, long count, vec v) {
+INLINE void store_masked(float *to, long count, vec v) {
     if (count >= LANES) AT(to) = v;
     else STORE_FIRST(to, count, v);
 }
 
-/* Runs the body on each vector of a row of `width` floats,
-   with `count` of its lanes in use. The body is written twice
-   so that the compiler knows the count of the whole vectors. */
+/* Runs the body on each vector of a row of `width` floats. The vector starts at column `c`, and has
+   `count` lanes in use. The body is expanded twice, so that `count` is a constant in the main loop. */
 #define FOR_EACH_VECTOR(...) {                                                     \
     long c = 0;                                                                    \
     for (; c + LANES <= width; c += LANES) { const long count = LANES; __VA_ARGS__ } \
     if (c < width) { const long count = width - c; __VA_ARGS__ }                   \
 }
-#define READ(pointer) load_some((pointer) + c, count)
-#define WRITE(pointer, value) store_some((pointer) + c, count, value)
+#define READ(pointer) load_masked((pointer) + c, count)
+#define WRITE(pointer, value) store_masked((pointer) + c, count, value)
 
-/* Room for `floats` from its first cache line on, or NULL. `empty` in library.py says why this is
-   not aligned_alloc. */
+/* `scratch` allocates room for `floats` after alignment, or returns NULL, and `aligned` rounds its
+   result up to a cache line. `empty` in library.py says why this is not aligned_alloc. */
 INLINE float *scratch(long floats) { return malloc(floats * sizeof(float) + 64); }
 INLINE float *aligned(float *block) { return (float *)ROUND_UP((uintptr_t)block, 64); }
