@@ -1,6 +1,9 @@
+import gc
 import importlib
 import os
+import shutil
 import sys
+from unittest import mock
 
 # Tests run side by side, and never use the network.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -13,6 +16,20 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import STANDINS, TINY, Project, write_classes  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no full collection walks through what torch and transformers imported
+
+
+@pytest.fixture(autouse=True)
+def no_fsync(request):
+    """Only the tests of faults wait for the disk."""
+    if "faults" in request.node.nodeid.partition("::")[0]:
+        yield
+    else:
+        with mock.patch("os.fsync", lambda descriptor: None):
+            yield
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +51,31 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def project(tiny, images, tmp_path):
     return Project(tiny, images, tmp_path / "output")
+
+
+@pytest.fixture(scope="session")
+def reference_runs():
+    """The folder of each run that `reference` has trained, by its arguments."""
+    return {}
+
+
+@pytest.fixture
+def reference(project, tiny, images, reference_runs, tmp_path_factory):
+    """A function like `project.train`, for an unpatched run that is only compared against.
+
+    It trains once for each set of arguments, and copies the run's folder to `tag`.
+    """
+
+    def copy_run(*flags, opts=(), tag):
+        assert (project.cfg, project.data) == (tiny, images)
+        key = repr((flags, list(opts)))
+        if key not in reference_runs:
+            shared = Project(tiny, images, tmp_path_factory.mktemp("reference"))
+            shared.train(*flags, opts=opts).ok()
+            reference_runs[key] = shared.folder()
+        shutil.copytree(reference_runs[key], project.folder(tag))
+
+    return copy_run
 
 
 @pytest.fixture(scope="session")

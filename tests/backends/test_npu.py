@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import ROOT, SGD, V2, cli
+from tests.support import ROOT, SGD, V2
 from tests.support.npu import FLOAT, SMALL, install, on_npu
 
 
@@ -28,9 +28,9 @@ def test_training_resume_and_eval_match_the_cpu(project, opts):
 
 
 @pytest.mark.parametrize("chip, precision", [("910A", "half"), ("910B", "bfloat16")])
-def test_each_chip_gets_its_precision(project, chip, precision):
+def test_each_chip_gets_its_precision(project, reference, chip, precision):
     opts = ["TRAIN.LOSS_SCALING", 256]
-    project.train("--max-steps", 3, tag="cpu").ok()
+    reference("--max-steps", 3, tag="cpu")
     for steps in (2, 3):
         on_npu(*project.command(*SMALL, "--max-steps", steps, opts=opts), SIMULATED_CHIP=chip).ok()
     project.assert_close_runs("default", "cpu", tolerance=0.05)
@@ -123,20 +123,3 @@ def test_torch_npu_without_cann_leaves_the_cpu_working(project, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_cuda(project):
     project.train("--device", "cuda").refused("cuda", "--device cpu")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("precision", ["float", "half"])
-def test_cuda_passes_the_check(tiny, precision):
-    command = [
-        "check",
-        "--cfg",
-        tiny,
-        "--device",
-        "cuda",
-        "--json",
-        "--opts",
-        "PRECISION",
-        precision,
-    ]
-    assert cli(*command).json()["passed"]

@@ -43,6 +43,11 @@ def test_parity_with_the_cpu(tiny, version, drop, precision):
     assert ("fused" in found["kernels"]) == ON_GPU
 
 
+@pytest.mark.parametrize("precision", ["float", "half"])
+def test_parity_with_narrow_heads(tiny, precision):
+    check(tiny, "PRECISION", precision)
+
+
 @pytest.mark.parametrize("version", [1, pytest.param(2, marks=needs_gpu)])
 @pytest.mark.parametrize(
     "precision", ["[half, float]", *(pytest.param(p, marks=needs_gpu) for p in PRECISIONS[:2])]

@@ -3,13 +3,20 @@ import pytest
 from swin.model.kernels.cpu import library
 from swin.utils import host
 
+# What this CPU needs for each variant to differ from the one before it.
+NEEDS = {"AVX2": set(), "AVX-512": {"avx512f"}, "AVX-512 with AMD's bfloat16": {"avx512_bf16"}}
 
-@pytest.fixture(params=["Intel", "AMD", "AVX2"])
+
+@pytest.fixture(params=NEEDS)
 def instruction_set(request, monkeypatch):
-    """The kernels that each kind of CPU gets, as far as this one can run them."""
+    """Each variant of the kernels that this CPU can run."""
+    if missing := NEEDS[request.param] - host.cpu_features():
+        pytest.skip(f"this CPU has no {missing.pop()}")
     features = host.cpu_features() - {"sse4a"}
-    features &= {"avx2", "fma"} if "AVX2" in request.param else features
-    features |= {"sse4a"} if "AMD" in request.param else set()
+    if request.param == "AVX2":
+        features &= {"avx2", "fma"}
+    if "AMD" in request.param:
+        features |= {"sse4a"}
     monkeypatch.setattr(host, "cpu_features", lambda: features)
     library._library.cache_clear()
     yield

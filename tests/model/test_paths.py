@@ -174,9 +174,9 @@ def test_int16_neither_overflows_nor_hides_what_is_not_finite(instruction_set):
 
 
 @needs_kernels
-def test_an_int16_run_is_near_float32_and_repeats_when_resumed_or_recomputed(project):
+def test_an_int16_run_is_near_float32_and_repeats_when_resumed_or_recomputed(project, reference):
     opts = [*SGD, "PRECISION", "int16"]
-    project.train(opts=SGD, tag="float").ok()
+    reference(opts=SGD, tag="float")
     project.train(opts=opts, tag="whole").ok()
     assert 0 < distance(*(project.checkpoint(tag)["model"] for tag in ("whole", "float"))) < 1e-3
     project.train("--max-steps", 3, "--use-checkpoint", opts=opts).ok()

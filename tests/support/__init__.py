@@ -9,6 +9,7 @@ from tests.support.images import COLOURS, picture, write_classes
 from tests.support.jobs import Job, ended, free_port, wait_until
 from tests.support.paths import ROOT, STANDINS
 from tests.support.tensors import assert_equal, distance, randomised, relative
+from tests.support.tiers import slow
 
 swin = cli  # an older name, which shadows the package
 
@@ -31,6 +32,7 @@ __all__ = [
     "picture",
     "randomised",
     "relative",
+    "slow",
     "swin",
     "wait_until",
     "write_classes",

@@ -1,6 +1,7 @@
 """Runs the real commands in other processes, which a test can signal."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -46,12 +47,15 @@ _processes.set_forkserver_preload(
         "swin.commands.train",
         "torch._dynamo",
         "timm",
+        "pytest",
+        "torch.utils.tensorboard",
         "torch.distributed.pipelining",
     ]
 )
 
 
-def _process(arguments, environment, logs, prepare):
+def _process(arguments, environment, logs, prepare, main):
+    gc.freeze()  # or a collection would copy every page that the imports filled
     os.setsid()
     restore_sighup()
     os.environ.update(environment)
@@ -61,13 +65,16 @@ def _process(arguments, environment, logs, prepare):
     if prepare:
         prepare()
     sys.argv = ["swin", *arguments]
-    run()
+    main()
 
 
 class Job:
-    """The command in its own process group; with several ranks, one for each."""
+    """The command, running in a process group of its own for each rank.
 
-    def __init__(self, *arguments, ranks=1, environment=None, prepare=None):
+    Each rank first calls `prepare`. `main` is a function to run in the command's place.
+    """
+
+    def __init__(self, *arguments, ranks=1, environment=None, prepare=None, main=run):
         self._folder = tempfile.TemporaryDirectory()
         self._logs = [Path(self._folder.name, name) for name in ("out", "err")]
         for path in self._logs:
@@ -80,7 +87,7 @@ class Job:
         self.processes = []
         for rank in map(str, range(ranks)):
             own = {**shared, "RANK": rank, "LOCAL_RANK": rank, **(environment or {})}
-            given = ([str(word) for word in arguments], own, self._logs, prepare)
+            given = ([str(word) for word in arguments], own, self._logs, prepare, main)
             self.processes.append(_processes.Process(target=_process, args=given))
             self.processes[-1].start()
 

@@ -131,8 +131,8 @@ def test_layer_decay_and_what_has_no_weight_decay():
     ],
     ids=lambda opts: opts[0],
 )
-def test_speed_and_memory_settings_change_no_result(project, opts):
-    project.train(opts=SGD, tag="usual").ok()
+def test_speed_and_memory_settings_change_no_result(project, reference, opts):
+    reference(opts=SGD, tag="usual")
     project.train(opts=[*SGD, *opts]).ok()
     project.assert_close_runs("default", "usual")
 
@@ -223,8 +223,8 @@ def test_frozen_stages_stay_as_they_were(project, stages, learners):
         assert torch.equal(value, before[name]) != name.startswith(learners), name
 
 
-def test_profile_writes_a_trace_and_changes_nothing(project):
-    project.train(tag="usual").ok()
+def test_profile_writes_a_trace_and_changes_nothing(project, reference):
+    reference(tag="usual")
     project.train("--profile").ok()
     trace = json.loads((project.folder() / "trace.json").read_text())
     assert any("AdamW" in event.get("name", "") for event in trace["traceEvents"])

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import os
 import random
 import shutil
@@ -38,26 +40,46 @@ def test_stopping_anywhere_with_any_workers_changes_no_bit(project, opts):
     project.assert_same_run("default", "whole")
 
 
+def die_in_a_save(number):
+    """Make this process kill itself halfway through writing its checkpoint of that number."""
+    save = torch.save
+    saves = itertools.count(1)
+
+    def dying(content, file, **options):
+        save(content, file, **options)
+        if getattr(file, "name", "").endswith(".partial") and next(saves) == number:
+            file.truncate(file.tell() // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = dying
+
+
 @pytest.mark.parametrize("layout", ["accumulation", "3 ranks", "2 stages"])
 def test_sigkill_at_random_moments_and_during_saves(project, layout):
     opts = [*EVERYTHING[:-1], KILLS + 1, "TRAIN.SAVE_STEPS", 2]
     start(project, layout, opts=opts, tag="whole").wait().ok()
-    rng, folder, kills, cut_saves = random.Random(0), project.folder(), 0, 0
-    while kills < KILLS:
-        job, started = start(project, layout, opts=opts), time.time()
-        wait_until(lambda: _logged_since(project, started) or not job.running)  # noqa: B023
-        if kills % 2:
-            while job.running and not list(folder.glob(".*.pth.partial")):
-                pass
+    rng = random.Random(0)
+    folder = project.folder()
+    cut_saves = 0
+    for kill in range(KILLS):
+        during_a_save = kill % 2 == 0
+        if during_a_save:
+            prepare = functools.partial(die_in_a_save, rng.randint(2, 4))
+            job = start(project, layout, opts=opts, prepare=prepare)
         else:
+            started = time.time()
+            job = start(project, layout, opts=opts)
+            wait_until(lambda: _logged_since(project, started) or not job.running)  # noqa: B023
             time.sleep(rng.uniform(0, 0.25))
-        job.signal(signal.SIGKILL)
-        if job.wait().code == 0:
+            job.signal(signal.SIGKILL)
+        result = job.wait()
+        if result.code == 0:
             break
-        kills += 1
-        cut_saves += bool(list(folder.glob(".*.pth.partial")))
-    print(f"{kills} kills, {cut_saves} during a save")
-    assert kills > 0
+        assert result.code == -signal.SIGKILL, result.err
+        if during_a_save:
+            assert list(folder.glob(".*.partial"))
+            cut_saves += 1
+    assert cut_saves > 0
     start(project, layout, opts=opts).wait().ok()
     project.assert_same_run("default", "whole")
     assert not list(folder.rglob("*.partial"))
@@ -96,11 +118,11 @@ def stop_in_evaluation():
     EagerBackend._predict = lambda *args: (os.kill(os.getpid(), signal.SIGTERM), predict(*args))[1]
 
 
-def test_an_interrupted_evaluation_is_made_up_for(project):
+def test_an_interrupted_evaluation_is_made_up_for(project, reference):
     assert Job(*project.command(), prepare=stop_in_evaluation).wait().code == 143
     assert project.checkpoint()["step"] == 4 and not project.metrics("val")
-    for tag in ("default", "whole"):
-        project.train(tag=tag).ok()
+    project.train().ok()
+    reference(tag="whole")
     project.assert_same_run("default", "whole")
 
 
@@ -161,8 +183,8 @@ def flip_a_weight_bit(path):
 @pytest.mark.parametrize(
     "damage", [flip_a_weight_bit, cut_short, lambda path: path.write_bytes(b"")]
 )
-def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(project, damage):
-    project.train(tag="whole").ok()
+def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(project, reference, damage):
+    reference(tag="whole")
     project.train("--max-steps", 6).ok()
     damage(project.folder() / "last.pth")
     damaged = (project.folder() / "last.pth").read_bytes()
