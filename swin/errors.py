@@ -1,17 +1,17 @@
-"""The failures that end a command with one message instead of a traceback."""
+"""These exceptions end a command with one message instead of a traceback."""
 
 from typing import Iterable, Sequence
 
-# As torch and the system say it
+# This pattern matches the out-of-memory messages of torch and the operating system.
 OUT_OF_MEMORY = r"out of memory|(can't|Cannot) allocate memory|not enough memory|bad_alloc"
 
 
 class InputError(ValueError):
-    """A config, flag, file or device that cannot work. The command exits with 2."""
+    """A config, flag, file or device cannot work. The command exits with 2."""
 
 
 class RunError(RuntimeError):
-    """A run that began and could not finish. The command exits with 1."""
+    """A run started and could not finish. The command exits with 1."""
 
 
 class DeviceMissing(InputError):
@@ -23,6 +23,8 @@ class DeviceMissing(InputError):
 
 
 class WorkerDied(RunError):
+    """A data loader's worker process died."""
+
     def __init__(self) -> None:
         super().__init__(
             "A loader worker died, most often because the system ran out of memory. Lower "
@@ -31,7 +33,14 @@ class WorkerDied(RunError):
 
 
 class DamagedFile(InputError):
-    """A weights file is cut short or fails its checksum."""
+    """A weights file is truncated, incomplete or fails its checksum.
+
+    `reason` is the message without its `remedy`, for a caller that recovers by itself.
+    """
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}. {remedy}" if remedy else reason)
+        self.reason = reason
 
 
 class StopTraining(Exception):
@@ -47,7 +56,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def raise_all(problems: Sequence[str]) -> None:
-    """One InputError that lists a config's problems, if it has any."""
+    """Raise one InputError that lists all of a config's problems, if it has any."""
     if len(problems) > 1:
         raise InputError("\n  - ".join([f"The config has {len(problems)} problems:", *problems]))
     if problems:
@@ -55,11 +64,12 @@ def raise_all(problems: Sequence[str]) -> None:
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:
-    """`'a', 'b' and 7 more`, for messages that must stay short."""
+    """Format the first few names for a message, as in `'a', 'b' and 7 more`."""
     listed = list(names)
     shown = ", ".join(repr(name) for name in listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit:,} more"
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a number with its noun, as in `1 image` or `2,000 images`."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

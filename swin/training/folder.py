@@ -1,4 +1,4 @@
-"""A run's folder: its lock, and its checkpoints from the newest to the oldest."""
+"""Lock a run's folder, and save, rotate and find the checkpoints in it."""
 
 from __future__ import annotations
 
@@ -23,49 +23,60 @@ log = logging.getLogger(__name__)
 
 
 class ResumePoint(NamedTuple):
+    """The checkpoint from which a run resumes."""
+
     path: Path
     checkpoint: Checkpoint
-    damaged: tuple[Path, ...] = ()  # newer files that failed
+    damaged: tuple[Path, ...] = ()  # newer checkpoints that could not be read
 
 
 class RunFolder:
+    """The folder of one run. `keep` is the number of earlier checkpoints kept beside `last.pth`."""
+
     def __init__(self, path: Path, keep: int = 2) -> None:
         self.path = path
         self.keep = keep
-        self.last, self.best = path / "last.pth", path / "best.pth"
+        self.last = path / "last.pth"
+        self.best = path / "best.pth"
         self.best_state = checkpoint.state_beside(self.best)
-        self.config, self.log = path / "config.yaml", path / "train.log"
-        self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
-        self._earlier, self._lock = path / "checkpoints", path / ".lock"
+        self.config = path / "config.yaml"
+        self.log = path / "train.log"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self._earlier = path / "checkpoints"
+        self._lock = path / ".lock"
         self._descriptor: int | None = None
-        self._best_progress: dict[str, Any] | None = None  # of the `best_state` that we wrote
+        self._best_progress: dict[str, Any] | None = None  # as last written to `best_state`
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies. A folder left empty is removed."""
+        """Create and lock the folder for the block, and remove it afterwards if it stayed empty.
+
+        The operating system releases the lock if the process dies.
+        """
         made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
         disk.make_folder(self.path)
-        lock = self._lock
         try:
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise disk.write_failure(self.path, error) from None
         try:
-            self._take(descriptor)
+            self._acquire_lock(descriptor)
             self._descriptor = descriptor
             try:
                 yield
             finally:
                 with contextlib.suppress(OSError, RunError):
                     self.check_owned()
-                    if os.listdir(self.path) == [lock.name]:
-                        lock.unlink()
+                    if os.listdir(self.path) == [self._lock.name]:
+                        self._lock.unlink()
                         for folder in made:
                             folder.rmdir()
         finally:
             os.close(descriptor)
 
     def check_owned(self) -> None:
+        """Raise RunError if the folder was removed or replaced since it was locked."""
         if self._descriptor is None:
             return
         with contextlib.suppress(OSError):
@@ -76,7 +87,7 @@ class RunFolder:
             "Nothing more was written there."
         )
 
-    def _take(self, descriptor: int) -> None:
+    def _acquire_lock(self, descriptor: int) -> None:
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forks do not inherit it
         except OSError as error:
@@ -89,55 +100,57 @@ class RunFolder:
             )
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the valid records of `metrics.jsonl`, skipping any line that a kill truncated."""
+        if not self.metrics.exists():
+            return []
         records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a line cut by a kill
+        for line in self.metrics.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):
                 record = json.loads(line)
                 if record["split"] in ("train", "val") and record["step"] >= 0:
                     records.append(record)
         return records
 
     def earlier(self) -> list[Path]:
-        """The newest first."""
+        """Return the paths of the checkpoints before `last.pth`, newest first."""
         return sorted(self._earlier.glob("before-[0-9]*.pth"), reverse=True)
 
     def checkpoints(self) -> list[Path]:
-        return [
-            path
-            for path in (self.last, *self.earlier(), self.best_state, self.best)
-            if path.exists()
-        ]
+        """Return the paths of all checkpoints, in the order in which a resume tries them."""
+        paths = (self.last, *self.earlier(), self.best_state, self.best)
+        return [path for path in paths if path.exists()]
 
     def newest(self) -> ResumePoint | None:
-        """The newest checkpoint that is valid; None in a folder that has none at all."""
+        """Return the newest valid checkpoint, or None if the folder has no checkpoint at all."""
         damaged: dict[Path, DamagedFile] = {}
         for path in self.checkpoints():
             try:
-                found = ResumePoint(
-                    path, checkpoint.read_resumable(path, is_ours=True), tuple(damaged)
-                )
+                content = checkpoint.read_resumable(path, is_ours=True)
             except DamagedFile as error:
                 damaged[path] = error
                 continue
             for damage in damaged.values():
-                log.warning(f"{_reason(damage)}. Resuming from {path} instead.")
-            return found
+                log.warning(f"{damage.reason}. Resuming from {path} instead.")
+            return ResumePoint(path, content, tuple(damaged))
         if damaged:
             raise InputError(
-                f"No checkpoint in {self.path} is valid: {_reason(next(iter(damaged.values())))}. "
+                f"No checkpoint in {self.path} is valid: {next(iter(damaged.values())).reason}. "
                 "Pass another copy as --resume, or start a new run with another --tag."
             )
         return None
 
     def tidy(self, damaged: tuple[Path, ...]) -> None:
-        """Removes what a killed save left, and renames damaged files so that none is lost."""
+        """Remove the partial files of interrupted saves, and rename the `damaged` checkpoints."""
         for partial in self.path.rglob(f".*{disk.PARTIAL}"):
             partial.unlink()
         for path in damaged:
             self._set_damaged_aside(path)
 
     def check_space(self, checkpoint_bytes: int) -> None:
-        """`last`, the best and its state, the earlier ones and one being written must all fit."""
+        """Raise RunError unless the disk has room for all of the run's checkpoints.
+
+        Those are the `keep` earlier ones, the last, the best, its state and one being written.
+        """
         needed = checkpoint_bytes * max(1, self.keep + 4 - len(self.checkpoints()))
         free = shutil.disk_usage(self.path).free
         if free < needed:
@@ -148,7 +161,7 @@ class RunFolder:
             )
 
     def save_last(self, content: Checkpoint) -> None:
-        """At no moment is the folder without its newest whole checkpoint."""
+        """Write `last.pth` and rotate the earlier ones. A complete checkpoint exists throughout."""
         self.check_owned()
         earlier = self.earlier()
         if self.keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
@@ -162,31 +175,34 @@ class RunFolder:
             old.unlink()
 
     def save_best(self, content: Checkpoint) -> None:
-        """`best.pth` is the one that gets copied about, so it holds no training state."""
+        """Write `best.pth` without training state, to keep it small, and its `.state` file with."""
         self.check_owned()
         checkpoint.write(content, self.best_state)
         checkpoint.write({**content, "backend": {}}, self.best)
         self._best_progress = content["progress"]
 
     def write_config(self, text: str, ours: str | None) -> None:
-        """`ours` is what an earlier attempt wrote. Anything else there is a user's, and is kept."""
+        """Write `config.yaml`, first backing up a file that the user has edited or put there.
+
+        `ours` is the text that an earlier attempt of this run wrote, which needs no backup.
+        """
         if self.config.exists() and self.config.read_text("utf-8", "replace") not in (text, ours):
-            kept = _unused(self.path, "config.earlier-{}.yaml")
+            kept = _unused_path(self.path, "config.earlier-{}.yaml")
             disk.copy(self.config, kept)
             log.info(f"Each run rewrites {self.config}; the one that was there is kept as {kept}.")
         disk.write_text(self.config, text)
 
     def take_over(self, resumed: ResumePoint) -> None:
-        """Makes a checkpoint this folder's newest. The run that was here goes to `replaced-N/`."""
+        """Make `resumed` the newest checkpoint here, moving the present run to `replaced-N/`."""
         if self.last.exists() and self.last.samefile(resumed.path):
             return
         if present := self.checkpoints():
-            shelf = _unused(self.path, "replaced-{}")
+            backup = _unused_path(self.path, "replaced-{}")
             for path in filter(Path.exists, (self.config, self.metrics)):
-                disk.copy(path, shelf / path.name)
+                disk.copy(path, backup / path.name)
             for path in present:
-                disk.duplicate(path, shelf / path.relative_to(self.path))
-            log.warning(f"--resume replaces the run in {self.path}, which is kept in {shelf}.")
+                disk.duplicate(path, backup / path.relative_to(self.path))
+            log.warning(f"--resume replaces the run in {self.path}, which is kept in {backup}.")
         best = self._best_of(resumed)
         if best is None or best[0] != self.best:
             self.best.unlink(missing_ok=True)
@@ -201,8 +217,9 @@ class RunFolder:
                 path.unlink()
 
     def read_best(self) -> Checkpoint | None:
-        """First writes it anew from its state, where damage or a kill has left it behind that."""
-        best, state = self._valid_or_set_aside(self.best), self._valid_or_set_aside(self.best_state)
+        """Return the best checkpoint, restoring it from its `.state` file if damaged or stale."""
+        best = self._valid_or_set_aside(self.best)
+        state = self._valid_or_set_aside(self.best_state)
         if state and not (best and best["step"] >= state["step"]):
             best = {**state, "backend": {}}
             checkpoint.write(best, self.best)
@@ -213,41 +230,35 @@ class RunFolder:
         try:
             return checkpoint.read(path, is_ours=True) if path.exists() else None
         except DamagedFile as error:
-            log.warning(f"{_reason(error)}, so it is not used.")
+            log.warning(f"{error.reason}, so it is not used.")
             self._set_damaged_aside(path)
             return None
 
     def _set_damaged_aside(self, path: Path) -> None:
-        aside = path.rename(_unused(self.path, f"{path.name}.damaged-{{}}"))
+        aside = path.rename(_unused_path(self.path, f"{path.name}.damaged-{{}}"))
         log.info(f"The damaged {path.name} is kept as {aside}.")
 
     def set_best_aside(self) -> Path:
-        kept = _unused(self.path, "earlier-best-{}.pth")
+        """Rename the best checkpoint to `earlier-best-N.pth`, and return its new path."""
+        kept = _unused_path(self.path, "earlier-best-{}.pth")
         if self.best_state.exists():
             self.best_state.rename(checkpoint.state_beside(kept))
         return self.best.rename(kept)
 
     def _best_of(self, resumed: ResumePoint) -> tuple[Path, Checkpoint] | None:
-        """The best checkpoint of the resumed run, if it is at hand."""
-        progress, folder = Progress.of(resumed.checkpoint), resumed.path.parent
+        """Return the path and content of the resumed run's best checkpoint, if it can be found."""
+        progress = Progress.of(resumed.checkpoint)
+        folder = resumed.path.parent
         wanted = progress.best_step, progress.best_score
         for path in (self.best, resumed.path, folder / "best.pth", folder.parent / "best.pth"):
             with contextlib.suppress(InputError):
-                other = (
-                    resumed.checkpoint
-                    if path == resumed.path
-                    else checkpoint.read(path, is_ours=True)
-                )
-                if wanted[0] and (other["step"], Progress.of(other).best_score) == wanted:
+                is_loaded = path == resumed.path
+                other = resumed.checkpoint if is_loaded else checkpoint.read(path, is_ours=True)
+                if progress.best_step and (other["step"], Progress.of(other).best_score) == wanted:
                     return path, other
         return None
 
 
-def _reason(damage: DamagedFile) -> str:
-    """Without its last sentence, the remedy."""
-    return str(damage).rpartition(". ")[0]
-
-
-def _unused(folder: Path, pattern: str) -> Path:
+def _unused_path(folder: Path, pattern: str) -> Path:
     paths = (folder / pattern.format(number) for number in itertools.count(1))
     return next(path for path in paths if not path.exists())

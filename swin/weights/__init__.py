@@ -1,1 +1,1 @@
-"""Weights on disk: our checkpoints, other libraries' layouts, and fitting them to a model."""
+"""Read and write weights: our checkpoints, other libraries' layouts, and resizing to a model."""

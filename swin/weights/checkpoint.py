@@ -1,4 +1,4 @@
-"""Our checkpoint format. docs/checkpoints.md describes it, and every release must open it."""
+"""Read and write our checkpoint format, which docs/checkpoints.md describes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ Checkpoint = Dict[str, Any]
 
 FORMAT_VERSION = 1
 
-_KINDS = {"model": dict, "config": dict, "classes": list, "step": int}
+_USE_WEIGHTS = "To start from its weights, pass it as --pretrained."
+_TYPES = {"model": dict, "config": dict, "classes": list, "step": int}
 _FOR_RESUMING: dict[str, set[str]] = {
     "config": {"MODEL", "TRAIN"},
     "run": {"device", "global_batch", "held_out", "data", "validation"},
@@ -29,50 +30,49 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
+    """Return `content` after checking its format version and its required entries."""
     version = content["format_version"]
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise InputError(
             f"{name} has format_version {version!r}; this release reads versions up to "
             f"{FORMAT_VERSION}. Upgrade swin."
         )
-    for key, kind in _KINDS.items():
+    for key, kind in _TYPES.items():
         if not isinstance(content.get(key), kind):
-            raise DamagedFile(f"{name} is damaged: it lacks `{key}`. Use another copy.")
+            raise DamagedFile(f"{name} is damaged: it lacks `{key}`", "Use another copy.")
     return content
 
 
 def read(path: Path, is_ours: bool = False) -> Checkpoint:
-    """One that a run wrote. `is_ours`: it lies in the run's own folder."""
+    """Read a checkpoint that a training run wrote. `is_ours` means it is in this run's folder."""
     content = read_file(path, is_ours)
-    if is_checkpoint(content):
-        checked(content, path)
-        if all(isinstance(content.get(key), dict) for key in _FOR_RESUMING):
-            for section, keys in _FOR_RESUMING.items():
-                if lacking := keys - content[section].keys():
-                    raise DamagedFile(
-                        f"{path} is damaged: it lacks `{section}.{min(lacking)}`. Use another copy."
-                    )
-            return content
-    raise InputError(
-        f"{path} holds no training state of ours, so there is nothing to resume. "
-        "To start from its weights, pass it as --pretrained."
-    )
+    sections = checked(content, path) if is_checkpoint(content) else {}
+    if not all(isinstance(sections.get(key), dict) for key in _FOR_RESUMING):
+        raise InputError(
+            f"{path} holds no training state of ours, so there is nothing to resume. {_USE_WEIGHTS}"
+        )
+    for section, keys in _FOR_RESUMING.items():
+        if missing := keys - content[section].keys():
+            reason = f"{path} is damaged: it lacks `{section}.{min(missing)}`"
+            raise DamagedFile(reason, "Use another copy.")
+    return content
 
 
 def state_beside(path: Path) -> Path:
+    """Return the path of the `.state` file that holds the training state of a `best.pth`."""
     return path.with_name(f"{path.name}.state")
 
 
 def read_resumable(path: Path, is_ours: bool = False) -> Checkpoint:
-    content, beside = read(path, is_ours), state_beside(path)
+    """Read a checkpoint with its training state, from its `.state` file if it has none itself."""
+    content = read(path, is_ours)
     if content["backend"]:
         return content
-    if beside.exists() and (whole := read(beside, is_ours))["progress"] == content["progress"]:
-        return whole
-    raise DamagedFile(
-        f"{path} cannot be resumed without the {beside.name} that was written beside it. "
-        "To start from its weights, pass it as --pretrained."
-    )
+    beside = state_beside(path)
+    if beside.exists() and (full := read(beside, is_ours))["progress"] == content["progress"]:
+        return full
+    reason = f"{path} cannot be resumed without the {beside.name} that was written beside it"
+    raise DamagedFile(reason, _USE_WEIGHTS)
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -81,11 +81,11 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def first_non_finite(state: Any, name: str = "") -> str | None:
-    """The name of a tensor, at any depth, that holds inf or NaN."""
+    """Return the dotted name of the first tensor in `state` that holds inf or NaN, or None."""
     if isinstance(state, torch.Tensor):
         if not (state.is_floating_point() and state.numel()):
             return None
-        # The extremes show any inf or NaN, and need no second tensor of this size.
+        # The minimum and maximum reveal any inf or NaN, without allocating a mask.
         return None if torch.stack(state.float().aminmax()).isfinite().all() else name
     if isinstance(state, Mapping):
         for key, value in state.items():

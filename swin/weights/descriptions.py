@@ -1,10 +1,11 @@
-"""What a foreign file says about its model, as config keys."""
+"""Infer config keys from another library's weights and the metadata stored with them."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import re
+from collections import Counter
 from typing import Any, Dict, Mapping
 
 from swin.errors import InputError
@@ -13,24 +14,24 @@ from swin.weights.layouts import State, version_of
 
 Settings = Dict[str, Any]  # KEY.PATH -> value
 
-PROBLEM_TYPES = {
-    "multilabel": "multi_label_classification",
-    "regression": "regression",
-}  # transformers'
+# This maps our tasks to transformers' `problem_type`.
+PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 _TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
 _HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
 
 
 def section_of(state: State) -> str:
+    """Return the config section that describes these weights' version of Swin."""
     return "MODEL.SWINV2" if version_of(state) == 2 else "MODEL.SWIN"
 
 
 def from_shapes(state: State, name: str) -> Settings:
-    """All but the image size and V2's windows, which leave no trace in the weights."""
+    """Infer the architecture from tensor shapes, which do not show image size or V2's windows."""
     blocks = [re.match(r"layers\.(\d+)\.blocks\.(\d+)\.", key) for key in state]
-    places = {(int(found[1]), int(found[2])) for found in blocks if found}
-    depths = [sum(s == stage for s, _ in places) for stage in range(len({s for s, _ in places}))]
+    indices = {(int(found[1]), int(found[2])) for found in blocks if found}
+    blocks_in_stage = Counter(stage for stage, _ in indices)
+    depths = [blocks_in_stage[stage] for stage in range(len(blocks_in_stage))]
     is_v2 = version_of(state) == 2
     per_head = "logit_scale" if is_v2 else "relative_position_bias_table"
     try:
@@ -39,12 +40,10 @@ def from_shapes(state: State, name: str) -> Settings:
         tables = [state[f"layers.{stage}.blocks.0.attn.{per_head}"] for stage in range(len(depths))]
         heads = [table.shape[0 if is_v2 else 1] for table in tables]
     except (KeyError, ValueError, IndexError) as error:
-        lacking = (
-            f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
-        )
+        flaw = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
         raise InputError(
             f"{name} is not a Swin V1 or V2 in Microsoft's, timm's, torchvision's or "
-            f"Hugging Face's layout: {lacking}."
+            f"Hugging Face's layout: {flaw}."
         ) from None
     shape = {
         "PATCH_SIZE": patch,
@@ -64,27 +63,23 @@ def from_shapes(state: State, name: str) -> Settings:
 
 
 def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
-    """Microsoft's and Graphcore's hold their config; timm's its model's name and arguments."""
-    config, arguments = content.get("config"), content.get("args")
+    """Read settings from the config in a Microsoft or Graphcore checkpoint, or timm's `args`."""
+    config = content.get("config")
     if isinstance(config, Mapping):
-        section = section_of(state)
-        keys = [
-            f"{section}.{key}" for key in ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
-        ]
-        keys += [
-            f"DATA.{key}"
-            for key in ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
-        ]
-        return _present(
-            {key: _look_up(config, key) for key in [*keys, "TEST.CROP", "TEST.CROP_PCT"]}
-        )
+        model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
+        data = ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
+        keys = [f"{section_of(state)}.{key}" for key in model]
+        keys += [f"DATA.{key}" for key in data]
+        keys += ["TEST.CROP", "TEST.CROP_PCT"]
+        return _without_none({key: _look_up(config, key) for key in keys})
+    arguments = content.get("args")
     given = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
-    described = {
+    metadata = {
         "architecture": content.get("arch", ""),
         "model_args": {**(given.get("model_kwargs") or {}), "img_size": given.get("img_size")},
         "pretrained_cfg": given,
     }
-    return _from_timm(described, state)
+    return _from_timm(metadata, state)
 
 
 def _look_up(config: Any, key: str) -> Any:
@@ -96,6 +91,7 @@ def _look_up(config: Any, key: str) -> Any:
 def from_hub_files(
     config: Mapping[str, Any], preprocessor: Mapping[str, Any], state: State, name: str
 ) -> Settings:
+    """Read settings from the JSON files of a timm or transformers model folder."""
     if "architecture" in config:
         return _from_timm(config, state)
     for key, ours in (("hidden_act", "gelu"), ("layer_norm_eps", 1e-5)):
@@ -106,22 +102,25 @@ def from_hub_files(
     if version_of(state) == 2:
         settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
     settings["DATA.IMG_SIZE"] = config.get("image_size")
-    return _present({**settings, **(_from_hf_preprocessor(preprocessor) if preprocessor else {})})
+    return _without_none(
+        {**settings, **(_from_hf_preprocessor(preprocessor) if preprocessor else {})}
+    )
 
 
 def _from_hf_preprocessor(preprocessor: Mapping[str, Any]) -> Settings:
     def side(size: Any) -> int:
         return min(filter(None, size.values())) if isinstance(size, Mapping) else size
 
-    crops, normalises = preprocessor.get("do_center_crop"), preprocessor.get("do_normalize", True)
+    crops = preprocessor.get("do_center_crop")
+    normalizes = preprocessor.get("do_normalize", True)
     settings = {
-        "DATA.MEAN": preprocessor.get("image_mean") if normalises else [0],
-        "DATA.STD": preprocessor.get("image_std") if normalises else [1],
+        "DATA.MEAN": preprocessor.get("image_mean") if normalizes else [0],
+        "DATA.STD": preprocessor.get("image_std") if normalizes else [1],
         "DATA.INTERPOLATION": _PILLOW_FILTERS.get(preprocessor.get("resample", -1)),
         "TEST.CROP": bool(crops),
     }
     if crops:
-        # The half keeps the division from rounding down a pixel.
+        # Adding 0.5 stops the later division by CROP_PCT from rounding down a pixel.
         resized = side(preprocessor["size"]) + 0.5
         settings["TEST.CROP_PCT"] = side(preprocessor["crop_size"]) / resized
     return settings
@@ -130,7 +129,8 @@ def _from_hf_preprocessor(preprocessor: Mapping[str, Any]) -> Settings:
 def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
     section = section_of(state)
     settings: Settings = {}
-    arguments, recipe = config.get("model_args") or {}, config.get("pretrained_cfg") or config
+    arguments = config.get("model_args") or {}
+    recipe = config.get("pretrained_cfg") or config
     if named := _TIMM_NAME.search(str(config["architecture"])):
         first_window, window, first_size, size = (int(n) if n else 0 for n in named.groups())
         settings = {f"{section}.WINDOW_SIZE": window, "DATA.IMG_SIZE": size}
@@ -148,23 +148,24 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
         "TEST.CROP": False if recipe.get("crop_mode") == "squash" else None,
         "TEST.CROP_PCT": recipe.get("crop_pct"),
     }
-    return {**settings, **_present(given)}
+    return {**settings, **_without_none(given)}
 
 
-def _present(settings: Settings) -> Settings:
+def _without_none(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def task_of(described: Mapping[str, Any]) -> str | None:
+def task_of(metadata: Mapping[str, Any]) -> str | None:
+    """Return the task that transformers' `problem_type` names, or None."""
     tasks = {theirs: ours for ours, theirs in PROBLEM_TYPES.items()}
-    return tasks.get(str(described.get("problem_type")))
+    return tasks.get(str(metadata.get("problem_type")))
 
 
-def class_names(described: Mapping[str, Any], count: int) -> list[str] | None:
-    """From a hub folder's config, or a file that we exported. Placeholders are no names."""
-    names = described.get("label_names") or described.get("classes")
-    if isinstance(described.get("id2label"), Mapping):
-        names = [described["id2label"].get(str(index)) for index in range(count)]
+def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
+    """Return the class names in a hub config or an export, or None if they are placeholders."""
+    names = metadata.get("label_names") or metadata.get("classes")
+    if isinstance(metadata.get("id2label"), Mapping):
+        names = [metadata["id2label"].get(str(index)) for index in range(count)]
     if not isinstance(names, list) or len(names) != count or None in names:
         return None
     return None if str(names[0]) == "LABEL_0" else imagenet.as_synsets(list(map(str, names)))

@@ -1,4 +1,4 @@
-"""Opens a weights file, allowing only tensors and plain values in it."""
+"""Open a weights file safely, allowing only tensors and plain values in it."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from swin.utils import compat
 
 log = logging.getLogger(__name__)
 
-# Microsoft's and Graphcore's checkpoints hold a yacs config, timm's its arguments, and many a
-# score as a NumPy number.
+# Microsoft's and Graphcore's checkpoints hold a yacs config, timm's hold an argparse namespace,
+# and many hold a score as a NumPy scalar.
 _ALLOWED: list[Any] = [(OrderedDict, "yacs.config.CfgNode"), argparse.Namespace, np.dtype]
 _ALLOWED += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
 _ALLOWED += [
     (np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")
 ]
-_DIRECTORY = 0x10  # among a zip member's attributes
+_DIRECTORY = 0x10  # the directory bit of a zip member's attributes
 _REFUSED_NAME = re.compile(r"(?:GLOBAL|Unsupported class) (\S+)")
 
 
 def read_file(path: Path, is_ours: bool = False) -> Any:
-    """`is_ours`: this very run wrote it."""
+    """Load a .pth or .safetensors file. `is_ours` marks a trusted file that this run wrote."""
     try:
         with path.open("rb") as file:
             start = file.read(16)
@@ -56,11 +56,11 @@ def read_file(path: Path, is_ours: bool = False) -> Any:
 
 
 def _damaged(path: Path, reason: object) -> DamagedFile:
-    return DamagedFile(f"{path} is damaged or cut short ({reason}). Use another copy.")
+    return DamagedFile(f"{path} is damaged or cut short ({reason})", "Use another copy.")
 
 
 def _verify_checksums(path: Path) -> None:
-    """torch writes a CRC-32 for every tensor, and never looks at it."""
+    """Verify the CRC-32 that torch writes for every tensor but never checks."""
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
@@ -76,7 +76,7 @@ def _verify_checksums(path: Path) -> None:
 
 
 def _check_entry(member: zipfile.ZipInfo) -> None:
-    """What Python's reader lets pass, and torch's would act on."""
+    """Reject damage to a zip entry that Python's reader ignores and torch's would act on."""
     if member.file_size and member.external_attr & _DIRECTORY:  # its tensor would stay unfilled
         raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
     if member.compress_type == zipfile.ZIP_STORED and member.file_size != member.compress_size:
@@ -110,10 +110,8 @@ def _unpickle(path: Path) -> Any:
         if not refused:
             lines = str(error).strip().splitlines() or [type(error).__name__]
             raise _damaged(path, lines[0][:120]) from None
-        newer = (
-            "" if compat.PICKLE_ALLOW_LIST else ", or convert it with `swin export` on torch 2.6+"
-        )
+        tip = "" if compat.PICKLE_ALLOW_LIST else ", or convert it with `swin export` on torch 2.6+"
         raise InputError(
             f"{path} needs the class {refused.group(1)}, and opening it could run code. "
-            f"Where you trust it, save its state dict alone with torch.save{newer}."
+            f"Where you trust it, save its state dict alone with torch.save{tip}."
         ) from None

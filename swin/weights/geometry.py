@@ -1,4 +1,4 @@
-"""Where another library would compute something else from the same weights."""
+"""Find where another library would compute different outputs from the same weights."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ LIBRARIES = {
 
 
 def differences(arch: Architecture, layout: str) -> list[str]:
-    """Empty when the library gives our logits."""
-    found = list(_options(arch, layout))
+    """List why the library of `layout` would not give our logits. It is empty if it would."""
+    found = list(_unsupported_options(arch, layout))
     for index, stage in enumerate(arch.stages):
-        if problem := _windows(arch, stage, index == len(arch.depths) - 1, layout):
+        if problem := _window_difference(arch, stage, index == len(arch.depths) - 1, layout):
             height, width = stage.size
             found.append(
                 f"stage {index} has a {height} x {width} map and a window of {arch.window_size}, "
@@ -27,32 +27,30 @@ def differences(arch: Architecture, layout: str) -> list[str]:
     return found
 
 
-def _options(arch: Architecture, layout: str) -> Iterator[str]:
+def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
     widths = [stage.dim // stage.heads for stage in arch.stages]
     windows = [(arch.pretrained_window(n), stage.window) for n, stage in enumerate(arch.stages)]
-    lacking = {
-        "QK_SCALE": (
-            arch.qk_scale is not None and any(arch.qk_scale != width**-0.5 for width in widths),
-            ("timm", "torchvision", "hf"),
-        ),
-        "APE": (arch.ape, ("timm", "torchvision", "hf")),
-        "PATCH_NORM False": (not arch.patch_norm, ("timm", "torchvision", "hf")),
-        "QKV_BIAS False": (not arch.qkv_bias, ("torchvision",)),
-        f"IN_CHANS {arch.in_chans}": (arch.in_chans != 3, ("torchvision",)),
-        "PRETRAINED_WINDOW_SIZES": (
-            any(before and (before, before) != now for before, now in windows),
-            ("torchvision",),
-        ),
-    }
-    for option, (is_used, layouts) in lacking.items():
-        if is_used and layout in layouts:
+    uses = {}
+    if layout in ("timm", "torchvision", "hf"):
+        uses["QK_SCALE"] = any(arch.qk_scale not in (None, width**-0.5) for width in widths)
+        uses["APE"] = arch.ape
+        uses["PATCH_NORM False"] = not arch.patch_norm
+    if layout == "torchvision":
+        uses["QKV_BIAS False"] = not arch.qkv_bias
+        uses[f"IN_CHANS {arch.in_chans}"] = arch.in_chans != 3
+        uses["PRETRAINED_WINDOW_SIZES"] = any(old and (old, old) != new for old, new in windows)
+    for option, is_used in uses.items():
+        if is_used:
             yield f"it has no option like {option}"
     if any(side % arch.patch_size for side in arch.img_size):
         yield "it rounds down the map of an image that the patch size does not divide"
 
 
-def _windows(arch: Architecture, stage: StageShape, is_last: bool, layout: str) -> str | None:
-    shrunk, padded = stage.window != (arch.window_size,) * 2, stage.padded != stage.size
+def _window_difference(
+    arch: Architecture, stage: StageShape, is_last: bool, layout: str
+) -> str | None:
+    shrunk = stage.window != (arch.window_size,) * 2
+    padded = stage.padded != stage.size
     shifts = stage.depth > 1 and any(stage.shift)
     one_axis_only = stage.window[0] != stage.window[1] or (shifts and not all(stage.shift))
     odd = not is_last and any(side % 2 for side in stage.size)

@@ -1,4 +1,4 @@
-"""ImageNet's class lists, from timm: synsets such as `n01440764`, and their descriptions."""
+"""Look up ImageNet's classes in timm: synsets such as `n01440764`, and their descriptions."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import functools
 import re
 from typing import Any, Sequence
 
-CLASSES_1K, CLASSES_21K = 1000, 21_841
+CLASSES_1K = 1000
+CLASSES_21K = 21_841
+TEDDY_BEAR = "n04399382"
 # ImageNet-22k lacks the teddy bear. Microsoft takes the row of a garment with a similar name.
-TEDDY_BEAR, TEDDY_BEAR_ROW = "n04399382", 5564
-# Google's list is two longer. Microsoft's has its last two, chipboard and knothole, in these rows.
+TEDDY_BEAR_ROW = 5564
+# Google's list has two more classes, chipboard and knothole. Microsoft's puts them in these rows.
 _REFILLED_ROWS = (9205, 15027)
 
 
@@ -22,7 +24,7 @@ def _info(classes: int) -> Any:
 
 
 def synsets(classes: int) -> list[str] | None:
-    """The usual order of a head of this size, if it is one of ImageNet's."""
+    """Return the synsets of an ImageNet head with this many classes, or None for other sizes."""
     if classes not in (CLASSES_1K, CLASSES_21K):
         return None
     names = list(_info(classes).label_names())
@@ -36,7 +38,10 @@ def is_synset(name: str) -> bool:
 
 
 def as_synsets(names: Sequence[str]) -> list[str]:
-    """Hugging Face stores descriptions, of which some repeat. Other names stay as they are."""
+    """Return ImageNet's synsets if `names` are its descriptions, and `names` otherwise.
+
+    Hugging Face stores descriptions, which are not unique.
+    """
     usual = synsets(len(names))
     if usual:
         alike = sum(_first_words(a) == _first_words(b) for a, b in zip(names, readable(usual)))
@@ -50,7 +55,7 @@ def _first_words(description: str) -> str:
 
 
 def readable(classes: Sequence[str]) -> list[str]:
-    """Descriptions in the place of synsets."""
+    """Replace each synset in `classes` with its description."""
     if not any(map(is_synset, classes)):
         return list(classes)
     descriptions = _info(CLASSES_1K).label_descriptions(as_dict=True)

@@ -1,20 +1,21 @@
-"""Each library's names for the same tensors. Ours are Microsoft's, called `official` here."""
+"""Convert state dicts between libraries' parameter names. We use Microsoft's, or `official`."""
 
 from __future__ import annotations
 
 import re
-from typing import Dict, Mapping, Sequence, Tuple
+from typing import Callable, Dict, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 State = Dict[str, Tensor]
-# (our fragment, theirs)
+# Each pair is a part of our name and the same part of theirs.
 Renames = Sequence[Tuple[str, str]]
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _BUFFERS = ("relative_position_index", "attn_mask", "relative_coords_table")
 _PARTS = ("query", "key", "value")
+_DOWNSAMPLE = r"layers\.(\d+)\.downsample\."
 
 _TIMM: Renames = [("head.", "head.fc.")]
 _TORCHVISION: Renames = [
@@ -37,7 +38,7 @@ _HF: Renames = [
     ("head.", "classifier."),
 ]
 _SIMMIM: Renames = [("head.proj.", "decoder.0."), ("cpb_mlp.", "rpe_mlp.")]
-# How transformers spells V1 in memory, and on disk.
+# These pairs are transformers' names for V1 in memory and on disk.
 _HF_IN_MEMORY: Renames = [
     *((f"attention.{part[0]}_proj.", f"attention.self.{part}.") for part in _PARTS),
     ("attention.o_proj.", "attention.output.dense."),
@@ -45,38 +46,38 @@ _HF_IN_MEMORY: Renames = [
 ]
 
 
-def _renamed(state: Mapping[str, Tensor], renames: Renames, back: bool = False) -> State:
-    """Fragments match whole dotted parts. Each rename sees the result of those before it."""
-    renamed = dict(state)
+def _substituted(state: State, pattern: str, new: str | Callable[[re.Match[str]], str]) -> State:
+    """Apply `re.sub` to every name."""
+    return {re.sub(pattern, new, name): value for name, value in state.items()}
+
+
+def _renamed(state: State, renames: Renames, back: bool = False) -> State:
+    """Apply the renames in order, matching whole dotted parts. `back` converts theirs to ours."""
     for ours, theirs in renames:
         old, new = (theirs, ours) if back else (ours, theirs)
-        pattern = re.compile(rf"(?<![^.]){re.escape(old)}")
-        renamed = {pattern.sub(new, name): value for name, value in renamed.items()}
-    return renamed
+        state = _substituted(state, rf"(?<![^.]){re.escape(old)}", new)
+    return state
 
 
-def _renumbered(
-    state: Mapping[str, Tensor], pattern: str, prefix: str, times: float, plus: float
-) -> State:
-    """Where a name matches `pattern`, its number n becomes `times * n + plus` inside `prefix`."""
+def _renumbered(state: State, pattern: str, prefix: str, times: float, plus: float) -> State:
+    """Replace a leading `pattern`, which captures an index n, by `prefix` of `times * n + plus`."""
 
     def replace(found: re.Match[str]) -> str:
         return prefix.format(int(times * int(found.group(1)) + plus))
 
-    return {re.sub(f"^{pattern}", replace, name): value for name, value in state.items()}
+    return _substituted(state, f"^{pattern}", replace)
 
 
 def version_of(state: Mapping[str, Tensor]) -> int:
+    """Return 1 for the weights of a Swin V1, and 2 for those of a Swin V2."""
     return 2 if any(name.endswith("logit_scale") for name in state) else 1
 
 
 def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
-    """Also names the layout that it found. A key that it does not know is left for the caller."""
+    """Return the state under Microsoft's names, and the layout found. Unknown names are kept."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
     if any(name.endswith("mask_token") for name in state):
-        state = _renamed(
-            {re.sub(r"^encoder\.", "", k): v for k, v in state.items()}, _SIMMIM, back=True
-        )
+        state = _renamed(_substituted(state, r"^encoder\.", ""), _SIMMIM, back=True)
     if any(name.startswith("features.0.0.") for name in state):
         return _from_torchvision(state), "torchvision"
     if any("embeddings.patch_embeddings." in name for name in state):
@@ -84,16 +85,14 @@ def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
     merges = [name for name in state if ".downsample." in name]
     is_shifted = merges and not any(name.startswith("layers.0.") for name in merges)
     if is_shifted or "head.fc.weight" in state:
-        state = _renumbered(
-            state, r"layers\.(\d+)\.downsample\.", "layers.{}.downsample.", 1, -bool(is_shifted)
-        )
+        offset = -1 if is_shifted else 0
+        state = _renumbered(state, _DOWNSAMPLE, "layers.{}.downsample.", 1, offset)
         return _renamed(state, _TIMM, back=True), "timm"
     return state, "official"
 
 
 def to_timm(state: State) -> State:
-    state = _renumbered(state, r"layers\.(\d+)\.downsample\.", "layers.{}.downsample.", 1, 1)
-    return _renamed(state, _TIMM)
+    return _renamed(_renumbered(state, _DOWNSAMPLE, "layers.{}.downsample.", 1, 1), _TIMM)
 
 
 def _from_torchvision(state: State) -> State:
@@ -101,7 +100,7 @@ def _from_torchvision(state: State) -> State:
     state = _renumbered(state, r"features\.(\d*[13579])\.", "layers.{}.blocks.", 0.5, -0.5)
     state = _renumbered(state, r"features\.(\d*[02468])\.", "layers.{}.downsample.", 0.5, -1)
     if version_of(state) == 2:  # torchvision zeroes the keys' third of the bias on every call
-        for attention in _owners(state, "qkv.bias"):
+        for attention in _prefixes(state, "qkv.bias"):
             q_bias, _, v_bias = state.pop(f"{attention}qkv.bias").chunk(3)
             state.update({f"{attention}q_bias": q_bias, f"{attention}v_bias": v_bias})
     return state
@@ -109,23 +108,21 @@ def _from_torchvision(state: State) -> State:
 
 def to_torchvision(state: State) -> State:
     state = dict(state)
-    for attention in _owners(state, "q_bias"):
+    for attention in _prefixes(state, "q_bias"):
         q_bias, v_bias = state.pop(f"{attention}q_bias"), state.pop(f"{attention}v_bias")
         state[f"{attention}qkv.bias"] = torch.cat([q_bias, torch.zeros_like(q_bias), v_bias])
     state = _renumbered(state, r"layers\.(\d+)\.blocks\.", "features.{}.", 2, 1)
-    state = _renumbered(state, r"layers\.(\d+)\.downsample\.", "features.{}.", 2, 2)
+    state = _renumbered(state, _DOWNSAMPLE, "features.{}.", 2, 2)
     return _renamed(state, _TORCHVISION)
 
 
 def _from_hf(state: State) -> State:
-    state = {re.sub(r"^swin(v2)?\.", "", name): value for name, value in state.items()}
+    state = _substituted(state, r"^swin(v2)?\.", "")
     state = _renamed(_renamed(state, _HF_IN_MEMORY), _HF, back=True)
-    state = {re.sub(r"^layernorm\.", "norm.", name): value for name, value in state.items()}
-    state = {
-        re.sub(r"^embeddings\.(?=mask_token)", "", name): value for name, value in state.items()
-    }
+    state = _substituted(state, r"^layernorm\.", "norm.")
+    state = _substituted(state, r"^embeddings\.(?=mask_token)", "")
     for kind in ("weight", "bias"):
-        for attention in _owners(state, f"query.{kind}"):
+        for attention in _prefixes(state, f"query.{kind}"):
             names = [f"{attention}{part}.{kind}" for part in _PARTS]
             if kind == "bias" and version_of(state) == 2 and names[2] in state:
                 state[f"{attention}q_bias"] = state.pop(names[0])
@@ -138,20 +135,20 @@ def _from_hf(state: State) -> State:
 def to_hf(state: State) -> State:
     state = dict(state)
     for kind in ("weight", "bias"):
-        for attention in _owners(state, f"qkv.{kind}"):
+        for attention in _prefixes(state, f"qkv.{kind}"):
             for part, value in zip(_PARTS, state.pop(f"{attention}qkv.{kind}").chunk(3)):
                 state[f"{attention}{part}.{kind}"] = value.clone()
-    for attention in _owners(state, "q_bias"):
+    for attention in _prefixes(state, "q_bias"):
         state[f"{attention}query.bias"] = state.pop(f"{attention}q_bias")
         state[f"{attention}value.bias"] = state.pop(f"{attention}v_bias")
     prefix = "swinv2." if version_of(state) == 2 else "swin."
-    state = {re.sub(r"^norm\.", "layernorm.", name): value for name, value in state.items()}
+    state = _substituted(state, r"^norm\.", "layernorm.")
     return {
         name if name.startswith("classifier.") else prefix + name: value
         for name, value in _renamed(state, _HF).items()
     }
 
 
-def _owners(state: State, ending: str) -> list[str]:
-    """What comes before `ending`, in each name that has it."""
+def _prefixes(state: State, ending: str) -> list[str]:
+    """Return the prefix of each name that ends in `ending`."""
     return [name[: -len(ending)] for name in state if name.endswith(f".{ending}")]

@@ -1,4 +1,4 @@
-"""Anyone's weights, opened into one form."""
+"""Open our checkpoints and other libraries' weights into one common form."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from swin.weights.files import read_file
 
 @dataclass(frozen=True)
 class Weights:
+    """A state dict under Microsoft's names, with what its file says about the model."""
+
     name: str  # as the user typed it
-    state: layouts.State  # under Microsoft's names
+    state: layouts.State
     layout: str
-    settings: descriptions.Settings  # of a foreign file; ours has its whole config
+    settings: descriptions.Settings  # empty for our checkpoints, which hold a full config
     classes: list[str] | None
     checkpoint: checkpoint.Checkpoint | None = None
-    task: str | None = None  # where a foreign file says
+    task: str | None = None  # set only if another library's file names it
     objective: Mapping[str, Any] = field(default_factory=dict)  # that task's state
 
     @property
@@ -29,43 +31,35 @@ class Weights:
 
 
 def open_weights(name: str) -> Weights:
+    """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
     located = sources.locate(name)
     try:
         content = read_file(located.weights)
     except DamagedFile as error:
         if "://" not in name:
             raise
-        located.weights.unlink()  # our own download, so the next try fetches it again
+        located.weights.unlink()  # it is our cached download, and the next try fetches it again
         raise DamagedFile(str(error).replace(str(located.weights), name)) from None
     if checkpoint.is_checkpoint(content):
         checkpoint.checked(content, name)
         kept = {key: value for key, value in content.items() if key != "backend"}
-        weights = Weights(
-            name,
-            content["model"],
-            "swin",
-            {},
-            content["classes"],
-            kept,
-            objective=content.get("objective", {}),
-        )
+        state = content["model"]
+        objective = content.get("objective", {})
+        weights = Weights(name, state, "swin", {}, content["classes"], kept, objective=objective)
     else:
         weights = _foreign(name, content, located)
-    if spoiled := checkpoint.first_non_finite(weights.state):
-        raise InputError(f"{name}: {spoiled} holds inf or NaN. Use an earlier checkpoint.")
+    if non_finite := checkpoint.first_non_finite(weights.state):
+        raise InputError(f"{name}: {non_finite} holds inf or NaN. Use an earlier checkpoint.")
     return weights
 
 
 def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
     if not isinstance(content, Mapping):
         raise InputError(f"{name} holds a {type(content).__name__}, not a state dict.")
-    inner = (
-        content[key] for key in ("model", "state_dict") if isinstance(content.get(key), Mapping)
-    )
-    found = next(inner, content)
-    if others := [
-        k for k, v in found.items() if not (isinstance(k, str) and isinstance(v, Tensor))
-    ]:
+    nested = [key for key in ("model", "state_dict") if isinstance(content.get(key), Mapping)]
+    found = content[nested[0]] if nested else content
+    others = [k for k, v in found.items() if not (isinstance(k, str) and isinstance(v, Tensor))]
+    if others:
         raise InputError(
             f"{name} is not a state dict, and has none under `model` or `state_dict`: "
             f"{some_of(others)} are not tensors."
@@ -79,10 +73,8 @@ def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
         )
     elif found is not content:
         settings.update(descriptions.from_training_file(content, state))
-    classes = descriptions.class_names(located.config or content, len(state.get("head.weight", ())))
-    described = located.config or content
-    task = "simmim" if "head.proj.weight" in state else descriptions.task_of(described)
-    thresholds = (
-        {"thresholds": described["thresholds"]} if task and "thresholds" in described else {}
-    )
-    return Weights(name, state, layout, settings, classes, task=task, objective=thresholds)
+    metadata = located.config or content
+    classes = descriptions.class_names(metadata, len(state.get("head.weight", ())))
+    task = "simmim" if "head.proj.weight" in state else descriptions.task_of(metadata)
+    objective = {"thresholds": metadata["thresholds"]} if task and "thresholds" in metadata else {}
+    return Weights(name, state, layout, settings, classes, task=task, objective=objective)

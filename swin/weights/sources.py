@@ -1,4 +1,4 @@
-"""From what a user typed (a file, folder, URL or hub name) to files on this disk."""
+"""Resolve a file, folder, URL or hub name to weight files on this disk."""
 
 from __future__ import annotations
 
@@ -18,28 +18,31 @@ from swin.errors import InputError
 from swin.utils import disk, host
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_DESCRIPTIONS = ("config.json", "preprocessor_config.json")
+_JSON_FILES = ("config.json", "preprocessor_config.json")
 _HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
-_SILENT_SECONDS = 60  # after which a download is given up
+_SILENT_SECONDS = 60  # a download that stalls for this long fails
 
 
 class Located(NamedTuple):
+    """A local weights file, and the content of the JSON files that came with it."""
+
     weights: Path
     config: dict[str, Any]  # a hub folder's config.json
     preprocessor: dict[str, Any]
 
 
 def locate(typed: str) -> Located:
+    """Find the weights that the user named, downloading them if necessary."""
     if re.match("https?://", typed):
         return Located(_download(typed), {}, {})
     path = Path(os.path.expanduser(typed))
     if typed and path.is_dir():
         return _from_folder(typed, lambda name: path / name if (path / name).is_file() else None)
     if path.is_file():
-        beside = _DESCRIPTIONS if path.name in _WEIGHT_FILES else ()
+        beside = _JSON_FILES if path.name in _WEIGHT_FILES else ()
         found = {name: path.with_name(name) for name in beside if path.with_name(name).is_file()}
-        return Located(path, *(_read_json(found.get(name)) for name in _DESCRIPTIONS))
+        return Located(path, *(_read_json(found.get(name)) for name in _JSON_FILES))
     hub = _HUB_NAME.fullmatch(typed)
     if hub and not typed.endswith(_FILE_ENDINGS):
         return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
@@ -53,17 +56,17 @@ def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
     weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
     if weights:
         config = _read_json(get("config.json"))
-        is_timms = "architecture" in config  # whose config holds the preprocessing too
-        return Located(weights, config, {} if is_timms else _read_json(get(_DESCRIPTIONS[1])))
-    own = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
+        is_timms = "architecture" in config  # timm's config holds the preprocessing too
+        return Located(weights, config, {} if is_timms else _read_json(get(_JSON_FILES[1])))
+    checkpoints = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
     raise InputError(
         f"{typed} holds neither {' nor '.join(_WEIGHT_FILES)}."
-        + (f" Name one of its checkpoints: {', '.join(own[:5])}." if own else "")
+        + (f" Name one of its checkpoints: {', '.join(checkpoints[:5])}." if checkpoints else "")
     )
 
 
 def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
-    """None only where the hub has said that there is no such file, or it is not needed."""
+    """Download one file from the hub. Return None if it is known to be absent or unneeded."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import (
         EntryNotFoundError,
@@ -74,13 +77,10 @@ def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
-    except LocalEntryNotFoundError as error:  # offline, or an error of the hub's
-        own, older = (
-            try_to_load_from_cache(repository, n, revision=revision)
-            for n in (name, _WEIGHT_FILES[1])
-        )
-        is_known_absent = own is not None
-        if is_known_absent or (name == _WEIGHT_FILES[0] and isinstance(older, str)):
+    except LocalEntryNotFoundError as error:  # we are offline, or the hub failed
+        is_known_absent = try_to_load_from_cache(repository, name, revision=revision) is not None
+        cached_bin = try_to_load_from_cache(repository, _WEIGHT_FILES[1], revision=revision)
+        if is_known_absent or (name == _WEIGHT_FILES[0] and isinstance(cached_bin, str)):
             return None
         raise _unreachable(repository, name, error.__cause__ or error) from None
     except EntryNotFoundError:
@@ -95,7 +95,7 @@ def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
             f"{repository} is gated on the Hugging Face hub. Accept its terms there, and set "
             "HF_TOKEN to a token of that account."
         ) from None
-    except Exception as error:  # each HTTP library that the hub has used raises its own
+    except Exception as error:  # the type depends on the hub's HTTP library
         raise _unreachable(repository, name, error) from None
 
 
@@ -113,7 +113,7 @@ def _download(url: str) -> Path:
     if not target.exists():
         disk.make_folder(target.parent)
         before = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(before or _SILENT_SECONDS)  # torch's call takes none
+        socket.setdefaulttimeout(before or _SILENT_SECONDS)  # torch's download takes no timeout
         try:
             torch.hub.download_url_to_file(url, str(target), progress=sys.stderr.isatty())
         except (OSError, ValueError, http.client.HTTPException) as error:

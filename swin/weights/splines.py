@@ -1,4 +1,4 @@
-"""How SimMIM resizes a table of relative positions: near offsets stay, and far ones spread."""
+"""Resize a relative position table as SimMIM does: near offsets stay, and far ones spread out."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from torch import Tensor
 
 
 def resize_geometrically(table: Tensor, size: Sequence[int]) -> Tensor:
-    """[1, height, width, heads], by cubic splines. Sides are odd."""
-    down, across = (_spline_matrix(*sides) for sides in zip(table.shape[1:3], size))
-    return torch.einsum("iy,jx,byxh->bijh", down, across, table.double()).float()
+    """Resize a [1, height, width, heads] table by cubic splines. All sides must be odd."""
+    vertical, horizontal = (_spline_matrix(*sides) for sides in zip(table.shape[1:3], size))
+    return torch.einsum("iy,jx,byxh->bijh", vertical, horizontal, table.double()).float()
 
 
 def geometric_offsets(side: int, target: int) -> np.ndarray:
-    """Where a table's entries come to lie: each gap is a fixed factor above the one before."""
-    low, high, powers = 1.01, 1.5, np.arange(side // 2)
+    """Return the offsets of a table's entries in the target, with gaps that grow geometrically."""
+    low, high = 1.01, 1.5
+    powers = np.arange(side // 2)
     while high - low > 1e-6:
         factor = (low + high) / 2
         low, high = (low, factor) if (factor**powers).sum() > target // 2 else (factor, high)
@@ -26,7 +27,7 @@ def geometric_offsets(side: int, target: int) -> np.ndarray:
 
 
 def _spline_matrix(side: int, target: int) -> Tensor:
-    """[target, side]. The spline has no knot at the second point from either end."""
+    """Return the [target, side] matrix that interpolates with a not-a-knot cubic spline."""
     if side == target:
         return torch.eye(side, dtype=torch.float64)
     known = geometric_offsets(side, target)
