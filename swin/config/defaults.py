@@ -1,4 +1,4 @@
-"""Every config key, with its default, check and meaning, and what a resume does if it differs."""
+"""Declare every config key: its default, parser and meaning, and whether a resume may change it."""
 
 from __future__ import annotations
 
@@ -8,21 +8,25 @@ from swin.architecture.drop import CURVES
 from swin.config import kinds
 from swin.config.kinds import flag, integer, interval, list_of, number, one_of, optional, text
 
-FIXED = "fixed"  # the training state means nothing under another value
-DELIBERATE = "deliberate"  # another value makes another run, and needs --resume
-FREE = "free"  # it changes at most the rounding, or is compared through what it leads to
+FIXED = "fixed"  # a resumed run cannot change it, as the training state depends on it
+DELIBERATE = "deliberate"  # changing it makes a different run, so it needs an explicit --resume
+FREE = "free"  # it changes at most the rounding, or a resume compares its effect instead
 
 
 class Key(NamedTuple):
+    """The declaration of one config key."""
+
     default: Any
     kind: kinds.Kind
     meaning: str
     on_resume: str = DELIBERATE
 
 
-_COUNT, _POSITIVE = integer(1), number(above=True)
+_COUNT = integer(1)
+_POSITIVE = number(above=True)
 _EPOCHS = number(0, 1e6)
-_FRACTION, _RATE = number(0, 1), number(0, 1, below=True)
+_FRACTION = number(0, 1)
+_RATE = number(0, 1, below=True)
 
 # fmt: off
 _SHAPE = {
@@ -31,8 +35,8 @@ _SHAPE = {
     "EMBED_DIM": Key(96, integer(1, 2**14), "Width of the first stage; each later stage doubles it.", FIXED),
     "DEPTHS": Key([2, 2, 6, 2], list_of(integer(1, 1000)), "Blocks in each stage.", FIXED),
     "NUM_HEADS": Key([3, 6, 12, 24], list_of(_COUNT), "Attention heads in each stage.", FIXED),
-    "WINDOW_SIZE": Key(7, integer(1, 128), "Side of a window, in tokens. A smaller map shrinks it.", FIXED),
-    "MLP_RATIO": Key(4.0, number(0, 64, above=True), "Width of the MLP over the width of the block.", FIXED),
+    "WINDOW_SIZE": Key(7, integer(1, 128), "Side of a window, in tokens. It shrinks to fit a smaller feature map.", FIXED),
+    "MLP_RATIO": Key(4.0, number(0, 64, above=True), "Hidden width of the MLP, as a multiple of the block's width.", FIXED),
     "QKV_BIAS": Key(True, flag, "Give queries, keys and values a bias (V2: not keys).", FIXED),
     "APE": Key(False, flag, "Add a learned absolute position embedding.", FIXED),
     "PATCH_NORM": Key(True, flag, "Normalize after the patch embedding.", FIXED),
@@ -41,30 +45,30 @@ _SHAPE = {
 KEYS: dict[str, Key] = {
     "OUTPUT": Key("output", text, "Runs go to `OUTPUT/MODEL.NAME/TAG`.", FREE),
     "TAG": Key("default", kinds.folder_name, "Name of this run.", FREE),
-    "SEED": Key(0, integer(0, 2**32 - 1), "Decides the first weights, the order, augmentation and drop masks."),
+    "SEED": Key(0, integer(0, 2**32 - 1), "Seeds the initial weights, the data order, augmentation and drop masks."),
     "PRINT_FREQ": Key(10, _COUNT, "Log every this many updates.", FREE),
     "SAVE_FREQ": Key(1, _COUNT, "Write `last.pth` every this many epochs.", FREE),
-    "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`, `int16`. Empty: what suits the device.", FREE),
+    "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`, `int16`. Empty: the device's default.", FREE),
     "AMP_ENABLE": Key(True, flag, "False makes an empty `PRECISION` mean `[float, float]`.", FREE),
 
     "DATA.DATASET": Key("imagenet", one_of("imagenet", "imagenet22K", "fashion_mnist", "synthetic"), "`imagenet` (any labelled images), `imagenet22K`, `fashion_mnist` or `synthetic` (noise, for timing).", FREE),
     "DATA.DATA_PATH": Key("", text, "The data folder.", FREE),
     "DATA.TRAIN": Key("", text, "The training split: a folder, archive, table or glob, relative to the data path. Empty: by convention.", FREE),
-    "DATA.VAL": Key("", text, "The validation split, likewise.", FREE),
+    "DATA.VAL": Key("", text, "The validation split, in the same forms as `DATA.TRAIN`.", FREE),
     "DATA.IMAGE_DIRS": Key([], kinds.names, "Folders in which a table's names are looked up, with or without their extension.", FREE),
     "DATA.IMAGE_COLUMN": Key("", text, "The column of a table that names the images.", FREE),
     "DATA.LABEL_COLUMNS": Key([], kinds.names, "The column with the label; or several, for one-hot, multi-label or regression targets.", FREE),
-    "DATA.LABEL_SEPARATOR": Key("", text, "What stands between several labels in one cell.", FREE),
+    "DATA.LABEL_SEPARATOR": Key("", text, "The separator between several labels in one cell.", FREE),
     "DATA.SPLIT_COLUMN": Key("", text, "The column that gives each row's split or fold.", FREE),
-    "DATA.VAL_VALUE": Key("", text, "Rows with this value in `SPLIT_COLUMN` validate.", FREE),
-    "DATA.GROUP_COLUMN": Key("", text, "A hold-out keeps each value of this column (a patient, a scene) on one side.", FREE),
-    "DATA.ENCODING": Key("", kinds.encoding, "Of tables and class files. Empty: detected.", FREE),
-    "DATA.PIXEL_RANGE": Key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full depth."),
+    "DATA.VAL_VALUE": Key("", text, "Rows with this value in `SPLIT_COLUMN` are the validation split.", FREE),
+    "DATA.GROUP_COLUMN": Key("", text, "Rows that share a value of this column (a patient, a scene) stay in one split when validation data is held out.", FREE),
+    "DATA.ENCODING": Key("", kinds.encoding, "Text encoding of tables and class files. Empty: detected.", FREE),
+    "DATA.PIXEL_RANGE": Key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full bit depth."),
     "DATA.BATCH_SIZE": Key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE),
     "DATA.IMG_SIZE": Key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED),
     "DATA.INTERPOLATION": Key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation."),
-    "DATA.MEAN": Key([0.485, 0.456, 0.406], list_of(_FRACTION), "Subtracted from pixels in 0 to 1: one value, or one per channel."),
-    "DATA.STD": Key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Divides the result: one value, or one per channel."),
+    "DATA.MEAN": Key([0.485, 0.456, 0.406], list_of(_FRACTION), "Normalization mean, for pixels from 0 to 1: one value, or one per channel."),
+    "DATA.STD": Key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Normalization standard deviation: one value, or one per channel."),
     "DATA.VAL_SHARE": Key(0.1, number(0, 1, above=True, below=True), "Fraction of each class held out when the data has no validation split."),
     "DATA.EXIF_ROTATE": Key(True, flag, "Turn photos upright by their EXIF tag. Off for ImageNet, whose published results ignore it."),
     "DATA.REDUCED_DECODE": Key(True, flag, "In training, decode large JPEGs at 1/2, 1/4 or 1/8, never below the crop's resolution."),
@@ -73,7 +77,7 @@ KEYS: dict[str, Key] = {
     "DATA.MASK_PATCH_SIZE": Key(32, integer(1, 1024), "SimMIM: side of a masked cell, in pixels."),
     "DATA.MASK_RATIO": Key(0.6, number(0, 1, above=True, below=True), "SimMIM: fraction of the cells that are masked."),
     "DATA.ZIP_MODE": Key(False, flag, "Read `train.zip` and `val.zip` even where folders lie beside them.", FREE),
-    "DATA.NUM_WORKERS": Key(8, integer(0, 1024), "Loader processes per rank. Unless you set it, it follows the cores: up to 8 on a CPU, and 32 beside a card.", FREE),
+    "DATA.NUM_WORKERS": Key(8, integer(0, 1024), "Loader processes per rank. Unless you set it, it follows the cores: up to 8 on a CPU, and 32 with a GPU or NPU.", FREE),
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
@@ -83,50 +87,50 @@ KEYS: dict[str, Key] = {
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
     "MODEL.KERNELS": Key("auto", one_of("auto", "torch", "plain", "triton"), "`auto`: the fastest path. `triton`: our window attention on CUDA. `torch`: no compiled kernels. `plain`: roll and matmul attention.", FREE),
     "MODEL.PRETRAINED": Key("", text, "Weights to start from: a file, folder, URL or hub name."),
-    "MODEL.RESUME": Key("", text, "Checkpoint to resume from, in place of the run's newest.", FREE),
-    "MODEL.NUM_CLASSES": Key(1000, integer(1, 10_000_000), "Counted from the data. If you set it, it must agree.", FREE),
-    "MODEL.HEAD.SAMPLED_CLASSES": Key(0, integer(0, 10_000_000), "Classes that take part in an update; 0: all.", FIXED),
-    "MODEL.SIMMIM.NORM_TARGET.ENABLE": Key(False, flag, "SimMIM: predict each pixel normalised within its surroundings."),
-    "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE": Key(47, kinds.odd, "SimMIM: side of those surroundings."),
+    "MODEL.RESUME": Key("", text, "Checkpoint to resume from, instead of the run's newest.", FREE),
+    "MODEL.NUM_CLASSES": Key(1000, integer(1, 10_000_000), "Number of classes, counted from the data. If you set it, it must agree.", FREE),
+    "MODEL.HEAD.SAMPLED_CLASSES": Key(0, integer(0, 10_000_000), "Sampled softmax: classes sampled for each update; 0: all.", FIXED),
+    "MODEL.SIMMIM.NORM_TARGET.ENABLE": Key(False, flag, "SimMIM: predict each pixel normalized over a patch around it."),
+    "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE": Key(47, kinds.odd, "SimMIM: side of that patch, in pixels."),
     "MODEL.FREEZE_STAGES": Key(0, integer(), "Freeze the stem and this many stages.", FIXED),
     "MODEL.LABEL_SMOOTHING": Key(0.1, _RATE, "Fraction of the target spread over all classes."),
-    "MODEL.DROP_RATE": Key(0.0, _RATE, "Element dropout."),
+    "MODEL.DROP_RATE": Key(0.0, _RATE, "Dropout rate of single activations."),
     "MODEL.DROP_PATH_RATE": Key(0.1, _RATE, "Stochastic depth: the last block's drop rate."),
     "MODEL.DROP.TYPE": Key("auto", one_of("auto", "npu_drop_path", "layer_dropout"), "`layer_dropout` skips dropped samples; `npu_drop_path` masks them. `auto` skips on a CPU without `TRAIN.COMPILE`, and masks elsewhere.", FREE),
     "MODEL.DROP.SCALE": Key("linear", one_of(*CURVES), "Curve of the rate over depth: " + ", ".join(f"`{name}`" for name in CURVES) + "."),
     "MODEL.DROP.LAYERS": Key(":", kinds.block_selection, 'Blocks that drop: a slice (`"::2"`) or a list (`"0,4,5"`).'),
-    "MODEL.DROP.UNIT": Key("branch", one_of("branch", "block"), "`branch` drops attention and MLP apart; `block` drops them together."),
+    "MODEL.DROP.UNIT": Key("branch", one_of("branch", "block"), "`branch` drops attention and MLP independently; `block` drops them together."),
     "MODEL.DROP.RESCALE": Key(True, flag, "Divide kept branches by the keep probability."),
     **{f"MODEL.SWIN.{name}": key for name, key in _SHAPE.items()},
-    "MODEL.SWIN.QK_SCALE": Key(None, optional(_POSITIVE), "Factor of the attention scores. Empty: 1 / sqrt(head width).", FIXED),
+    "MODEL.SWIN.QK_SCALE": Key(None, optional(_POSITIVE), "Scale of the attention scores. Empty: 1 / sqrt(head width).", FIXED),
     **{f"MODEL.SWINV2.{name}": key for name, key in _SHAPE.items()},
-    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the present one.", FIXED),
+    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the current window.", FIXED),
 
-    "TRAIN.EPOCHS": Key(300, _COUNT, "Length of the schedule."),
+    "TRAIN.EPOCHS": Key(300, _COUNT, "Epochs to train, which is also the length of the schedule."),
     "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),
-    "TRAIN.EVAL_FREQ": Key(1, integer(), "Evaluate every this many epochs, and at the end. 0: as often as keeps evaluation a small part of the run.", FREE),
-    "TRAIN.PROBE": Key("none", one_of("none", "first", "only"), "Fit the head to the frozen model's features: `first`, before the updates, or `only`, in their place."),
-    "TRAIN.BALANCE": Key("none", one_of("none", "loss", "sampler"), "Make rare classes count as much as common ones: in the `loss`, or by the `sampler`."),
-    "TRAIN.DISTILL.TEACHER": Key("", text, "Weights to learn from: any that `--checkpoint` takes, or a timm model.", FREE),
-    "TRAIN.DISTILL.WEIGHT": Key(0.5, number(0, 1, above=True), "The teacher's part of the loss. With 1, the images need no labels."),
+    "TRAIN.EVAL_FREQ": Key(1, integer(), "Evaluate every this many epochs, and at the end. 0: chosen so that evaluation is a small part of the run.", FREE),
+    "TRAIN.PROBE": Key("none", one_of("none", "first", "only"), "Fit a linear probe on frozen features: `first`, before fine-tuning, or `only`, instead of it."),
+    "TRAIN.BALANCE": Key("none", one_of("none", "loss", "sampler"), "For imbalanced data: weight rare classes up in the `loss`, or draw them more often with the `sampler`."),
+    "TRAIN.DISTILL.TEACHER": Key("", text, "Teacher for distillation: any weights that `--checkpoint` takes, or a timm model.", FREE),
+    "TRAIN.DISTILL.WEIGHT": Key(0.5, number(0, 1, above=True), "Weight of the distillation loss. With 1, the images need no labels."),
     "TRAIN.DISTILL.TEMPERATURE": Key(1.0, number(0.01, 100), "Divides both models' logits before they are compared."),
-    "TRAIN.WARMUP_EPOCHS": Key(20.0, _EPOCHS, "Linear warm-up; may be a fraction."),
+    "TRAIN.WARMUP_EPOCHS": Key(20.0, _EPOCHS, "Epochs of linear warm-up; may be a fraction."),
     "TRAIN.BASE_LR": Key(5e-4, number(), "Peak learning rate, per `LR_REFERENCE_BATCH` images."),
-    "TRAIN.WARMUP_LR": Key(5e-7, number(), "First learning rate, scaled alike."),
-    "TRAIN.MIN_LR": Key(5e-6, number(), "Where the cosine ends, scaled alike."),
+    "TRAIN.WARMUP_LR": Key(5e-7, number(), "Learning rate at the start of warm-up, scaled like `BASE_LR`."),
+    "TRAIN.MIN_LR": Key(5e-6, number(), "Final learning rate of the cosine, scaled like `BASE_LR`."),
     "TRAIN.LR_REFERENCE_BATCH": Key(512, integer(), "Learning rates scale by global batch / this; 0 turns that off."),
-    "TRAIN.WEIGHT_DECAY": Key(0.05, number(0, 1e3), "Not applied to biases, norms or position parameters."),
-    "TRAIN.LAYER_DECAY": Key(1.0, number(0, 1, above=True), "Each block learns at this times the rate of the next."),
+    "TRAIN.WEIGHT_DECAY": Key(0.05, number(0, 1e3), "Weight decay. It is not applied to biases, norms or position parameters."),
+    "TRAIN.LAYER_DECAY": Key(1.0, number(0, 1, above=True), "Layer-wise decay: each block's learning rate is this times the next block's."),
     "TRAIN.CLIP_GRAD": Key(5.0, optional(number()), "Largest gradient norm; 0 turns clipping off."),
     "TRAIN.ACCUMULATION_STEPS": Key(1, _COUNT, "Micro-batches per update.", FREE),
     "TRAIN.CHUNK_SIZE": Key(0, integer(), "The CPU takes a micro-batch this many images at a time, to save memory. 0: chosen from the model.", FREE),
     "TRAIN.USE_CHECKPOINT": Key(False, flag, "Recompute activations in backward. On the IPU: a recomputation checkpoint in the middle of each stage.", FREE),
     "TRAIN.COMPILE": Key(False, flag, "Put each block through `torch.compile` (CPU, CUDA).", FREE),
-    "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use repeatable kernels. The CPU always does.", FREE),
+    "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use deterministic kernels. The CPU always does.", FREE),
     "TRAIN.EMA_DECAY": Key(0.0, _RATE, "Decay of an EMA of the weights, which is then the model evaluated and saved. 0: none."),
-    "TRAIN.BEST_METRIC": Key("", kinds.word, "The score that `best.pth` follows; the loss breaks a tie. Empty: the task's first."),
+    "TRAIN.BEST_METRIC": Key("", kinds.word, "The metric that selects `best.pth`; the loss breaks a tie. Empty: the task's first metric."),
     "TRAIN.PATIENCE": Key(0, integer(), "Stop after this many evaluations without a new best; 0: never.", FREE),
-    "TRAIN.LOSS_SCALING": Key(None, optional(number(2**-32, 2**64)), "Fixed on the IPU (empty: 128 for `half`); elsewhere the first scale for `half` (empty: 65,536).", FREE),
+    "TRAIN.LOSS_SCALING": Key(None, optional(number(2**-32, 2**64)), "Loss scale: fixed on the IPU (empty: 128 for `half`); elsewhere the initial scale for `half` (empty: 65,536).", FREE),
     "TRAIN.AUTO_RESUME": Key(True, flag, "Resume from the run folder's newest checkpoint. False refuses a folder that has one.", FREE),
     "TRAIN.SAVE_STEPS": Key(0, integer(), "Also save every this many updates; 0: never.", FREE),
     "TRAIN.SAVE_MINUTES": Key(15.0, number(), "Also save when the last save is this old; 0: never.", FREE),
@@ -145,40 +149,40 @@ KEYS: dict[str, Key] = {
     "TRAIN.OPTIMIZER.RTS": Key(False, flag, "IPU: shard the optimizer's state over the replicas.", FREE),
 
     "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop."),
-    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(number(1e-3, 1e3)), "Width over height of a random crop."),
+    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(number(1e-3, 1e3)), "Range of the aspect ratio of a random crop."),
     "AUG.SHIFT": Key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images."),
-    "AUG.HFLIP": Key(0.5, _FRACTION, "Chance of a mirror image."),
+    "AUG.HFLIP": Key(0.5, _FRACTION, "Probability of a horizontal flip."),
     "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", kinds.policy, "A timm RandAugment or AutoAugment policy, or `none`."),
     "AUG.COLOR_JITTER": Key(0.4, _FRACTION, "Brightness, contrast and saturation. As in timm, only when `AUTO_AUGMENT` is `none`."),
-    "AUG.REPROB": Key(0.25, _FRACTION, "Chance of random erasing."),
+    "AUG.REPROB": Key(0.25, _FRACTION, "Probability of random erasing."),
     "AUG.REMODE": Key("pixel", one_of("pixel", "rand", "const"), "Erase with noise (`pixel`), one random colour (`rand`) or the mean (`const`)."),
     "AUG.RECOUNT": Key(1, integer(1, 100), "Rectangles to erase."),
     "AUG.MIXUP": Key(0.8, number(), "Mixup's alpha; 0 turns it off."),
     "AUG.CUTMIX": Key(1.0, number(), "CutMix's alpha; 0 turns it off."),
     "AUG.CUTMIX_MINMAX": Key(None, optional(interval(_FRACTION)), "Range of the CutMix box's sides, as fractions of the image. Overrides alpha."),
-    "AUG.MIXUP_PROB": Key(1.0, _FRACTION, "Chance of mixing at all."),
-    "AUG.MIXUP_SWITCH_PROB": Key(0.5, _FRACTION, "Chance of CutMix when both are on."),
+    "AUG.MIXUP_PROB": Key(1.0, _FRACTION, "Probability of mixing at all."),
+    "AUG.MIXUP_SWITCH_PROB": Key(0.5, _FRACTION, "Probability of CutMix when both are on."),
     "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
 
     "TEST.CROP": Key(True, flag, "Evaluate on a centre crop. False, or a size of 32 or less, resizes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
 
     "IPU.LAYERS_PER_IPU": Key([], kinds.split, "Blocks per device, or `auto`. Also the split of `--pipeline`. Empty: one device.", FREE),
-    "IPU.IPUS": Key(0, integer(0, 1024), "Devices for `auto` to fill. Beside a list it must be 0 or the list's length.", FREE),
+    "IPU.IPUS": Key(0, integer(0, 1024), "Number of devices for an `auto` split. With a list it must be 0 or the list's length.", FREE),
     "IPU.MEMORY_LIMIT_MB": Key(0.0, number(), "Estimated memory that `auto` may put on one device; 0: no limit.", FREE),
     "IPU.MAPPING_FOR_21K": Key(False, flag, "Put the head on the last device, and cut the first block of the device before it in two.", FREE),
-    "IPU.NUM_LOCALREPLICA": Key(1, _COUNT, "Copies of the pipeline. Off the IPU, copies that no rank provides become accumulation.", FREE),
-    "IPU.GRADIENT_ACCUMULATION_STEPS": Key(1, _COUNT, "A second spelling of `TRAIN.ACCUMULATION_STEPS`; the later source wins.", FREE),
+    "IPU.NUM_LOCALREPLICA": Key(1, _COUNT, "Data-parallel replicas of the pipeline. On other devices, gradient accumulation makes up for replicas that have no ranks.", FREE),
+    "IPU.GRADIENT_ACCUMULATION_STEPS": Key(1, _COUNT, "An alias of `TRAIN.ACCUMULATION_STEPS`; the later source wins.", FREE),
     "IPU.DEVICE_ITERATIONS": Key(1, _COUNT, "Updates per call to the IPU, at one learning rate.", FREE),
     "IPU.AMP": Key(0.12, number(0, 1, above=True), "Available memory proportion: each IPU's share for temporaries.", FREE),
     "IPU.STOCHASTIC_ROUNDING": Key(True, flag, "Round half-precision results stochastically in training.", FREE),
-    "IPU.PARTIALS": Key("auto", one_of("auto", "float", "half"), "Type of partial sums in matrix products. `auto`: that of the weights.", FREE),
+    "IPU.PARTIALS": Key("auto", one_of("auto", "float", "half"), "Type of partial sums in matmuls. `auto`: that of the weights.", FREE),
     "IPU.VERSION": Key(2, integer(1, 99), "What `--compile-only` builds for: 2 for Mk2 and Bow, 21 for the C600.", FREE),
     "IPU.EXECUTABLE_CACHE": Key("auto", text, "Folder for compiled executables. `auto`: in the user's cache folder. Empty: none.", FREE),
 }
 
-# Other trainers' keys for things that we lack: the values that ask for nothing, and
-# what to do instead. A name covers the keys beneath it.
+# These are other trainers' keys for features that we lack. Each has the values that are safe to
+# ignore, and what to do instead. A name also covers the keys beneath it.
 LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "DATA.CACHE_MODE": (("no", "false"), "archives are read by index, and the operating system caches them"),
     "MODEL.SWIN_MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
@@ -199,7 +203,7 @@ LACKING: dict[str, tuple[tuple[str, ...], str]] = {
 }
 # fmt: on
 
-# What `MODEL.TASK simmim` takes for the keys that a config leaves unset: Microsoft's input.
+# `MODEL.TASK simmim` uses these defaults, which give Microsoft's input pipeline.
 SIMMIM_DEFAULTS = {
     "DATA.INTERPOLATION": "bilinear",
     "AUG.CROP_SCALE": [0.67, 1.0],

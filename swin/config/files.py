@@ -1,4 +1,4 @@
-"""Finds config files and reads them into flat `KEY.PATH -> value as typed` mappings."""
+"""Find config files, and read them into flat mappings from `KEY.PATH` to the unparsed value."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ def shipped_names() -> list[str]:
 
 
 def find(name: str, beside: Path | None = None) -> Path:
-    """A path, relative to the file `beside` if given, or else the name of a shipped config."""
+    """Find a config by its path, relative to the file `beside` if given, or by a shipped name."""
     folder = beside.parent if beside else Path()
     path = Path(name.replace("\\", "/") if beside else name)
-    with contextlib.suppress(RuntimeError, ValueError):  # no such home
+    with contextlib.suppress(RuntimeError, ValueError):  # `~user` may name no home folder
         path = path.expanduser()
     candidates = [folder / path]
     if path.parent in (Path(), Path("configs")):
         candidates += [SHIPPED / path.name, SHIPPED / f"{path.name}.yaml"]
     for candidate in filter(os.path.isfile, candidates):
-        # `BASE: swin_t.yaml` in a user's own swin_t.yaml means ours.
+        # `BASE: swin_t.yaml` in a user's own swin_t.yaml means the shipped one.
         is_itself = beside and candidate.resolve() == beside.resolve()
         if not (is_itself and (SHIPPED / path.name).is_file()):
             return candidate
@@ -50,11 +50,12 @@ def find(name: str, beside: Path | None = None) -> Path:
 
 
 def read(path: Path, problems: list[str]) -> dict[str, Any]:
-    """Scalars stay text: YAML's own guesses would make `1e-3` a string and `TAG: 010` an 8."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(
-            f"{path} has {path.stat().st_size:,} bytes; a config may have {MAX_BYTES:,}."
-        )
+    """Read a YAML file into a flat mapping, appending any repeated keys to `problems`.
+
+    Scalars stay text, as YAML's own typing would make `1e-3` a string and `TAG: 010` the number 8.
+    """
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(f"{path} has {size:,} bytes; a config may have {MAX_BYTES:,}.")
     with open_text(path) as file:
         content = file.read().replace("\xa0", " ")
     try:
@@ -84,7 +85,8 @@ def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
     yield depth
     if not isinstance(node, yaml.ScalarNode):
         for child in node.value:
-            for part in child if isinstance(child, tuple) else [child]:
+            parts = child if isinstance(child, tuple) else [child]  # a mapping holds (key, value)
+            for part in parts:
                 yield from _depths(part, depth + 1)
 
 
@@ -97,7 +99,8 @@ def _flatten(
         where = f"{path}, line {key.start_mark.line + 1}"
         name = prefix + str(key.value).strip().upper()
         if key.value == "<<":
-            for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for part in parts:
                 if not isinstance(part, yaml.MappingNode):
                     raise InputError(f"{where}: `<<` must name a mapping.")
                 merged = {**_flatten(part, prefix, path, problems), **merged}

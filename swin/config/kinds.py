@@ -1,6 +1,7 @@
-"""What each kind of key accepts. Values arrive as typed, and the key decides what they mean.
+"""These parsers convert and check the values of config keys.
 
-A kind takes a value and returns it parsed, or raises ValueError with what would work.
+A `Kind` takes a value as the user wrote it and returns it parsed. For a bad value it raises
+ValueError, whose text completes the sentence "it must be ...".
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import Any, Callable
 
 Kind = Callable[[Any], Any]
 
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 _LARGEST = 1e30  # leaves room for a few factors below float32's limit
 _NOTHING = ("", "~", "none", "null")
 
@@ -28,6 +30,7 @@ def text(value: Any) -> str:
 
 
 def word(value: Any) -> str:
+    """Parse text, lowercased and without surrounding quotes."""
     return _word(text(value))
 
 
@@ -47,7 +50,7 @@ def flag(value: Any) -> bool:
 def number(
     low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False
 ) -> Kind:
-    """From `low` to `high`; `above` and `below` leave that end out."""
+    """Return a parser for numbers from `low` to `high`. `above` and `below` exclude that end."""
     expected = f"a number {'above' if above else 'of at least'} {low:g}"
     if high < math.inf:
         expected += f" and {'below' if below else 'at most'} {high:g}"
@@ -63,7 +66,7 @@ def number(
             raise ValueError(expected)
         if abs(parsed) > _LARGEST:
             raise ValueError(f"{expected}, and at most {_LARGEST:g}")
-        if above and 0 < parsed < 1 / _LARGEST:  # which float32 would take for 0
+        if above and 0 < parsed < 1 / _LARGEST:  # float32 could round it to 0
             raise ValueError(f"{expected}, and at least {1 / _LARGEST:g}")
         return parsed
 
@@ -102,6 +105,7 @@ def one_of(*choices: str, **aliases: str) -> Kind:
 
 
 def optional(kind: Kind) -> Kind:
+    """Return a parser that gives None for an empty value, `none` or `null`."""
     return lambda value: None if _word(value) in _NOTHING else kind(value)
 
 
@@ -125,6 +129,8 @@ def list_of(kind: Kind, length: int | None = None) -> Kind:
 
 
 def interval(kind: Kind) -> Kind:
+    """Return a parser for `[low, high]`, in which the two may be equal."""
+
     def parse(value: Any) -> list[float]:
         low, high = list_of(kind, 2)(value)
         if low > high:
@@ -135,6 +141,7 @@ def interval(kind: Kind) -> Kind:
 
 
 def value_range(value: Any) -> list[float]:
+    """Parse `[low, high]`, in which low must be smaller and may be negative."""
     try:
         low, high = list_of(number(-math.inf), 2)(value)
     except ValueError:
@@ -145,7 +152,7 @@ def value_range(value: Any) -> list[float]:
 
 
 def names(value: Any) -> list[str]:
-    """A list, or text with commas. A name may hold spaces."""
+    """Parse a list of names, or text with commas between them. A name may contain spaces."""
     if isinstance(value, (list, tuple)):
         return [text(item) for item in value]
     items = (item.strip().strip("'\"") for item in text(value).strip().strip("[]").split(","))
@@ -161,6 +168,7 @@ def encoding(value: Any) -> str:
 
 
 def size(value: Any) -> int | list[int]:
+    """Parse an image size to one number for a square, or else to `[height, width]`."""
     items = _items(re.sub("[xX×]", ",", value) if isinstance(value, str) else value)
     try:
         height, width = list_of(integer(1, 16384), 2)(items * 2 if len(items) == 1 else items)
@@ -170,17 +178,19 @@ def size(value: Any) -> int | list[int]:
 
 
 def block_selection(value: Any) -> str:
+    """Parse a slice or a list of block indices to the text that `select_blocks` takes."""
     return (
         ",".join(map(str, value)) if isinstance(value, (list, tuple)) else text(value).strip("[]")
     )
 
 
 def split(value: Any) -> str | list[int]:
-    """Negative entries pass here, so that the split's own check can offer one that works."""
+    """Parse `auto` or the blocks per device. A later check refuses negative entries."""
     return "auto" if _word(value) == "auto" else list_of(integer(-(2**31)))(value)
 
 
 def precision(value: Any) -> list[str]:
+    """Parse `[compute, weights]`. A single type means float weights."""
     dtype = one_of(
         "float", "bfloat16", "half", "int16",
         float32="float", fp32="float", bf16="bfloat16", float16="half", fp16="half",
@@ -192,6 +202,7 @@ def precision(value: Any) -> list[str]:
 
 
 def policy(value: Any) -> str:
+    """Parse the name of a timm augmentation policy, or `none`."""
     name = "none" if _word(value) in _NOTHING + _FALSE else _word(value)
     option = r"(m|mmax|n|inc)\d+|(mstd|p)\d+(\.\d+)?|t(3a|3aw|weights)"
     if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd\d+(\.\d+)?)?", name):

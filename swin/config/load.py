@@ -1,4 +1,4 @@
-"""Merges the defaults, BASE files, a file and the command line into one frozen config."""
+"""Merge the defaults, BASE files, a config file and the command line into one frozen config."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ _SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2, 3)} - KEY
 
 
 class Source(NamedTuple):
+    """The values that one file, checkpoint or command line sets, with its name for messages."""
+
     name: str
     values: Mapping[str, Any]  # KEY.PATH -> value
 
 
 def load_config(path: str | os.PathLike[str] | CfgNode, opts: Opts = ()) -> CfgNode:
-    """`path` is a file, a shipped config's name, or a config that may have been edited."""
+    """Load a file, a shipped config's name or an edited config, and apply `opts` to it."""
     if isinstance(path, CfgNode):
         return from_sources(_sources_of(path), opts)
     problems: list[str] = []
@@ -45,7 +47,7 @@ def load_config(path: str | os.PathLike[str] | CfgNode, opts: Opts = ()) -> CfgN
 def from_sources(
     sources: Sequence[Source], opts: Opts = (), problems: Sequence[str] = ()
 ) -> CfgNode:
-    """Later sources win. Raises one InputError that lists every problem."""
+    """Merge sources, of which the later wins. Raise one InputError that lists every problem."""
     found = list(problems)
     values = {name: copy.deepcopy(key.default) for name, key in KEYS.items()}
     origins: dict[str, str] = {}
@@ -54,7 +56,7 @@ def from_sources(
         parsed = _parse(source, found)
         refused |= source.values.keys() - parsed.keys()
         values.update(parsed)
-        # Kept in the order of the sources.
+        # A key that is set again moves to the end, so that `origins` stays in source order.
         origins = {key: name for key, name in origins.items() if key not in parsed}
         origins.update(dict.fromkeys(parsed, source.name))
     if "MODEL.NUM_CLASSES" not in origins:
@@ -64,7 +66,7 @@ def from_sources(
     if values["MODEL.TASK"] == "simmim":
         values.update({key: value for key, value in SIMMIM_DEFAULTS.items() if key not in origins})
 
-    # A refused value leaves another in its place, which must not be blamed for a conflict.
+    # A refused key keeps its earlier value, which must not be blamed for a conflict.
     for key, problem, others in conflicts(_frozen(values, origins), origins):
         if not refused & {key, *others}:
             found.append(f"{origins.get(key, 'the defaults')}: {key} {problem}")
@@ -80,13 +82,14 @@ def from_sources(
 def with_overrides(
     cfg: CfgNode, changes: Mapping[str, Any], origin: str, underneath: bool = False
 ) -> CfgNode:
-    """A checked copy of `cfg` with other values. `underneath` replaces only defaults."""
-    kept, new = _sources_of(cfg), Source(origin, changes)
+    """Return a validated copy of `cfg` with `changes`. With `underneath`, only defaults change."""
+    kept = _sources_of(cfg)
+    new = Source(origin, changes)
     return from_sources([new, *kept] if underneath else [*kept, new])
 
 
 def _sources_of(cfg: CfgNode) -> list[Source]:
-    """What was edited after `defrost()`, or set in a CfgNode of the caller's, comes last."""
+    """Recover a config's sources. Edits that the caller made to the CfgNode come last."""
     values = flatten(cfg)
     loaded = cfg.__dict__.get("loaded") or {name: key.default for name, key in KEYS.items()}
     edits = {key: value for key, value in values.items() if value != loaded.get(key)}
@@ -96,25 +99,25 @@ def _sources_of(cfg: CfgNode) -> list[Source]:
 
 
 def origin_of(cfg: CfgNode, key: str) -> str | None:
-    """The file that set a key, or the command line; None for a default."""
+    """Return the name of the source that set `key`, or None if it has its default."""
     return cfg.__dict__.get("origins", {}).get(key)
 
 
 def is_set_later(cfg: CfgNode, key: str, other: str) -> bool:
-    """Whether a later source set `key` than the one that set `other`."""
+    """Return whether `key` was set by a later source than `other` was."""
     order = [None, *dict.fromkeys(cfg.__dict__.get("origins", {}).values())]
     return order.index(origin_of(cfg, key)) > order.index(origin_of(cfg, other))
 
 
 def stored_source(name: str, stored: Mapping[str, Any], leave_out: Sequence[str] = ()) -> Source:
-    """The config in a checkpoint, as a source."""
+    """Return a checkpoint's config as a source, without keys that have a prefix in `leave_out`."""
     values = flatten(stored)
-    return Source(
-        name, {key: values[key] for key in values if not key.startswith(tuple(leave_out))}
-    )
+    kept = {key: value for key, value in values.items() if not key.startswith(tuple(leave_out))}
+    return Source(name, kept)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Convert nested mappings to one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in node.items():
         if isinstance(value, Mapping):
@@ -125,28 +128,31 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_plain(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts, which `torch.load(weights_only=True)` can open."""
+    """Convert a config to nested dicts, which `torch.load(weights_only=True)` can open."""
     return _nest(flatten(cfg))
 
 
 def dump(cfg: Mapping[str, Any]) -> str:
+    """Format a config as YAML that `load_config` reads back."""
     return yaml.dump(as_plain(cfg), Dumper=_Dumper, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):
-    """A key on each line, with its list beside it."""
+    """A YAML dumper that writes each list on the line of its key."""
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
 def as_words(opts: Opts) -> list[Any]:
+    """Convert any form of `opts` to a flat list of command-line words."""
     if isinstance(opts, Mapping):
         return [word for pair in flatten(opts).items() for word in pair]
     return shlex.split(opts) if isinstance(opts, str) else list(opts)
 
 
 def parse_opts(opts: Opts, problems: list[str]) -> dict[str, Any]:
+    """Return the unparsed value of each key in `opts`, appending mistakes to `problems`."""
     values: dict[str, Any] = {}
     words = as_words(opts)
     while words:
@@ -202,24 +208,25 @@ def _parse(source: Source, problems: list[str]) -> dict[str, Any]:
 
 
 def _unknown(key: str, value: Any) -> str | None:
+    """Return the message for a key that we do not have, or None if it can be ignored."""
     for name, (harmless, instead) in LACKING.items():
         if key == name or key.startswith(f"{name}."):
-            return (
-                None if str(value).lower() in harmless else f"{name} is not supported: {instead}."
-            )
+            is_harmless = str(value).lower() in harmless
+            return None if is_harmless else f"{name} is not supported: {instead}."
     if key in _SECTIONS:
         return None if value is None else f"{key} is a section; set one of the keys inside it."
-    last = key.rsplit(".", 1)[-1]
-    close = [name for name in KEYS if name.rsplit(".", 1)[-1] == last]
-    longer = [name for name in KEYS if name.endswith(f"_{last}")]
-    if longer and not close:  # LR could be any of several, and the closest spelling is no guide
-        return f"{key} is not a config key. It may be {' or '.join(longer)}."
-    endings = difflib.get_close_matches(last, [name.rsplit(".", 1)[-1] for name in KEYS], 1, 0.65)
-    close = close or [name for name in KEYS if name.rsplit(".", 1)[-1] in endings]
-    if not close:
-        return f"{key} is not a config key, nor near to one. docs/config.md lists them."
-    close = difflib.get_close_matches(key, close, 1, cutoff=0)
-    return f"{key} is not a config key. The nearest is {close[0]}."
+    if near := _near_keys(key):
+        return f"{key} is not a config key. It may be {' or '.join(near)}."
+    return f"{key} is not a config key, nor near to one. docs/config.md lists them."
+
+
+def _near_keys(typed: str) -> list[str]:
+    """Return the keys whose last part contains that of `typed`, or else is spelled almost alike."""
+    last = typed.rpartition(".")[2]
+    endings = {key: key.rpartition(".")[2] for key in KEYS}
+    near = [ending for ending in endings.values() if f"_{last}_" in f"_{ending}_"]
+    near = near or difflib.get_close_matches(last, list(endings.values()), 1, cutoff=0.8)
+    return [key for key, ending in endings.items() if ending in near]
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
