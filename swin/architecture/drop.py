@@ -1,4 +1,4 @@
-"""Which residual branches are dropped, and how often."""
+"""Decide which residual branches stochastic depth drops, and how often."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Callable
 if TYPE_CHECKING:
     import numpy as np
 
-# (block i, depth n) -> fraction of the top rate
+# Each curve maps block i of n to a fraction of the last block's drop rate.
 CURVES: dict[str, Callable[[int, int], float]] = {
     "uniform": lambda i, n: 1.0,
     "linear": lambda i, n: i / (n - 1),
@@ -22,7 +22,7 @@ CURVES: dict[str, Callable[[int, int], float]] = {
 
 
 def select_blocks(layers: str, depth: int) -> list[int]:
-    """The blocks that a slice (`"::2"`) or a list (`"0,4,5"`) names."""
+    """Return the block indices that a slice (`"::2"`) or a list (`"0,4,5"`) selects."""
     expected = f'a slice such as "::2" or a list such as "0,1" of blocks 0 to {depth - 1}'
     try:
         if ":" in layers:
@@ -39,6 +39,8 @@ def select_blocks(layers: str, depth: int) -> list[int]:
 
 @dataclass(frozen=True)
 class DropSchedule:
+    """The stochastic depth settings, which give each block its drop rate."""
+
     rate: float = 0.0
     curve: str = "linear"
     layers: str = ":"
@@ -51,9 +53,12 @@ class DropSchedule:
         return [self.rate * fractions[block] if block in chosen else 0.0 for block in range(depth)]
 
     def draw_mask(self, depth: int, samples: int, rng: np.random.Generator) -> np.ndarray:
-        """float32 [samples, 2 * depth]: 1 where a sample runs a branch (attention, MLP, ...)."""
-        chances = rng.random((samples, depth, 2))
+        """Draw a float32 [samples, 2 * depth] mask that is 1 where a sample runs a branch.
+
+        The columns alternate between each block's attention and its MLP.
+        """
+        draws = rng.random((samples, depth, 2))
         if self.whole_blocks:
-            chances[..., 1] = chances[..., 0]
+            draws[..., 1] = draws[..., 0]
         rates = [[rate] for rate in self.block_rates(depth)]
-        return (chances >= rates).reshape(samples, 2 * depth).astype("float32")
+        return (draws >= rates).reshape(samples, 2 * depth).astype("float32")

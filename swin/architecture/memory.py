@@ -1,4 +1,4 @@
-"""What a device must hold in order to train some units."""
+"""Estimate the memory that a device needs to train a part of the model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from swin.architecture.units import UnitSpec
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """An estimate: it leaves out code, temporaries and the allocator's waste."""
+    """An estimate of training memory, which omits code, temporaries and fragmentation."""
 
     micro_batch: int = 1
     accumulation: int = 1
@@ -21,14 +21,17 @@ class MemoryModel:
     checkpointing: bool = False
 
     def breakdown(self, units: Sequence[UnitSpec], device: int, devices: int) -> dict[str, int]:
+        """Return the bytes, by use, that `units` need on stage `device` of `devices` stages."""
         parameters = sum(unit.parameters for unit in units)
         stored = sum(unit.activations for unit in units)
-        later = devices - 1 - device
+        later_stages = devices - 1 - device
         if self.recomputes and devices > 1:
             parts = 2 if self.checkpointing else 1
-            values = (2 * later + 1) * parts * units[0].inputs + stored // parts
+            values = (2 * later_stages + 1) * parts * units[0].inputs + stored // parts
         else:
-            in_flight = min(later + 1, self.accumulation)  # one forward, one backward
+            in_flight = min(
+                later_stages + 1, self.accumulation
+            )  # micro-batches in flight under 1F1B
             if self.checkpointing:
                 largest = max(unit.activations for unit in units)
                 values = in_flight * sum(unit.inputs for unit in units) + largest

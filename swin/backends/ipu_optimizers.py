@@ -1,4 +1,4 @@
-"""PopTorch's optimizers, set up to make torch's updates, and their state in a checkpoint."""
+"""Configure PopTorch's optimizers to make torch's updates, and save and load their state."""
 
 from __future__ import annotations
 
@@ -11,14 +11,19 @@ from swin.backends.base import OptimOptions
 from swin.devices.ipu import Ipu
 
 _HALF_LOSS_SCALE = 128.0
-_FIRST_MOMENT, _LOSS_SCALE = "Accl1___", "lossScaling_"  # how PopART's names for them begin
+# These are the prefixes of PopART's names for two kinds of state.
+_FIRST_MOMENT = "Accl1___"
+_LOSS_SCALE = "lossScaling_"
 
 
 class IpuOptimizer:
+    """A PopTorch optimizer whose state can be loaded under another precision or loss scale."""
+
     def __init__(
         self, ipu: Ipu, optim: OptimOptions, groups: list[dict[str, Any]], dtype: torch.dtype
     ) -> None:
-        vendor, self._name = ipu.poptorch.optim, optim.optimizer.name
+        vendor = ipu.poptorch.optim
+        self._name = optim.optimizer.name
         self._loss_scale = optim.loss_scale or (_HALF_LOSS_SCALE if dtype == torch.half else 1.0)
         self._first_moment_type = dtype if self._name == "adamw" else torch.float32
         arguments = {
@@ -27,7 +32,7 @@ class IpuOptimizer:
             "loss_scaling": self._loss_scale,
             "accum_type": dtype,
         }
-        if self._name == "sgd":  # only a separate accumulator gives torch's mathematics
+        if self._name == "sgd":  # only a separate accumulator matches torch's update
             self.poptorch = vendor.SGD(
                 groups,
                 **arguments,
@@ -40,7 +45,7 @@ class IpuOptimizer:
         if self._name == "adamw":
             self.poptorch = vendor.AdamW(groups, **arguments, max_grad_norm=optim.max_grad_norm)
             return
-        # timm gives a group without decay no trust ratio, and so does a limit of 0.
+        # timm applies no trust ratio to a group without decay. `max_weight_norm` 0 does the same.
         groups = [g if g["weight_decay"] else {**g, "max_weight_norm": 0.0} for g in groups]
         self.poptorch = vendor.LAMB(groups, **arguments, bias_correction=True)
 
@@ -55,10 +60,11 @@ class IpuOptimizer:
         settings: dict[str, Tensor] = dict(state["ipu_param"])
         factor = 1.0
         for name, value in settings.items():
-            if self._name == "sgd" and name.startswith(_LOSS_SCALE):  # the velocity carries it
+            # SGD's velocity includes the loss scale.
+            if self._name == "sgd" and name.startswith(_LOSS_SCALE):
                 factor = self._loss_scale / float(value)
                 settings[name] = torch.full_like(value, self._loss_scale)
-        # PopTorch copies from a tensor's address, whatever its type.
+        # PopTorch copies a tensor's raw bytes, so its dtype must already be the expected one.
         for name, value in tensors.items():
             if name.startswith(_FIRST_MOMENT):
                 tensors[name] = (value.float() * factor).to(self._first_moment_type)

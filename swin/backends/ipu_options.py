@@ -1,4 +1,4 @@
-"""Every option that PopTorch's compiler is given."""
+"""Build the options for PopTorch's compiler."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from swin.devices.base import DTYPES
 from swin.devices.capabilities import HALF
 from swin.devices.ipu import Ipu
 
-_SMALLEST_SHARDED = 1024  # elements; sharding a smaller tensor costs more code than it saves
+_MIN_SHARDED_SIZE = 1024  # elements; sharding a smaller tensor costs more code than it saves
 
 # PopART's enums, which PopTorch takes as numbers.
 _OVERLAP_MEMORY_OPTIMIZED = 3  # AccumulateOuterFragmentSchedule
@@ -21,6 +21,8 @@ _JUST_IN_TIME = 1  # SubgraphCopyingStrategy
 
 @dataclass(frozen=True)
 class IpuSettings:
+    """The config's IPU settings, as plain values."""
+
     replicas: int = 1
     device_iterations: int = 1
     memory_proportion: float = 0.12
@@ -30,22 +32,23 @@ class IpuSettings:
     recompute_midway: bool = False
     cache: str = ""
     seed: int = 0
-    version: int = 2  # of an offline target
+    version: int = 2  # the IPU generation that an offline target compiles for
 
 
 def placement(runtime: RuntimeOptions) -> dict[str, int]:
-    """Each stage's name and its IPU within a replica.
+    """Map each stage's name to the index of its IPU within a replica.
 
-    Hardware comes in powers of two, but an offline target ends at the last IPU in use, and the
+    IPUs are reserved in powers of two, but an offline target ends at the last IPU in use, and the
     count is part of the cache's hash. So the last stage takes the last of the reserved IPUs.
     """
     last = len(runtime.stages) - 1
     ipus = [*range(last), 2 ** last.bit_length() - 1]
-    return {f"stage{number}": index for number, index in enumerate(ipus)}
+    return {f"stage{stage}": ipu for stage, ipu in enumerate(ipus)}
 
 
 def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
-    poptorch, options = ipu.poptorch, _shared_options(ipu, runtime, settings)
+    poptorch = ipu.poptorch
+    options = _shared_options(ipu, runtime, settings)
     options.deviceIterations(settings.device_iterations)
     options.Training.gradientAccumulation(runtime.accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
@@ -56,7 +59,7 @@ def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -
     if settings.shard_optimizer and settings.replicas > 1:
         location = poptorch.TensorLocationSettings()
         location.useReplicatedTensorSharding(True)
-        location.minElementsForReplicatedTensorSharding(_SMALLEST_SHARDED)
+        location.minElementsForReplicatedTensorSharding(_MIN_SHARDED_SIZE)
         options.TensorLocations.setOptimizerLocation(location)
         for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
             options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
@@ -73,7 +76,7 @@ def inference_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) 
 
 
 def inference_iterations(runtime: RuntimeOptions) -> int:
-    """A pipeline needs one for each stage; twice that keeps it full for half of a call."""
+    """Return the micro-batches per inference call: twice what it takes to fill the pipeline."""
     return 2 * len(runtime.stages)
 
 
@@ -97,6 +100,6 @@ def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) ->
     if settings.cache and not ipu.emulated:
         options.enableExecutableCaching(settings.cache)
     if ipu.offline:
-        options.useIpuModel(False)  # whatever the environment says
+        options.useIpuModel(False)  # this overrides the emulator's environment variables
         options.useOfflineIpuTarget(settings.version)
     return options

@@ -1,4 +1,4 @@
-"""Takes batches to a GPU or NPU on a side stream, while the device is at work on the one before."""
+"""Copy the next batch to a GPU or NPU on a side stream while the device computes on this one."""
 
 from __future__ import annotations
 
@@ -19,12 +19,17 @@ def prefetched(
     cpus: Collection[int],
     in_background: bool,
 ) -> Generator[Loaded, None, None]:
-    """Close it before `items`, which its thread may be inside."""
+    """Yield `items` with their batches on the device, fetching one batch ahead.
+
+    Close this generator before `items`, as its thread may still be reading from them.
+    """
     streams: Any = device.streams
-    side, source, closed = streams.Stream(), iter(items), threading.Event()
+    side = streams.Stream()
+    source = iter(items)
+    closed = threading.Event()
 
     def start_thread() -> None:
-        streams.set_device(device.torch_device.index)  # each thread has a current one
+        streams.set_device(device.torch_device.index)  # the current device is per thread
         if hasattr(os, "sched_setaffinity"):  # torch_npu pins the thread that started this one
             os.sched_setaffinity(0, cpus)
         workers.give_up_when(closed)
@@ -36,7 +41,7 @@ def prefetched(
 
     with ThreadPoolExecutor(1, "prefetch", start_thread) as thread:
         try:
-            ready = fetch()  # here, as loader workers die with the thread that forked them
+            ready = fetch()  # not in the thread: workers die with the thread that forked them
             while ready is not None:
                 main = streams.current_stream()
                 main.wait_stream(side)

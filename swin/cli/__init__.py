@@ -1,4 +1,4 @@
-"""Arguments in, exit code out. The only place that exits or prints an error."""
+"""The command line parses arguments and runs a command. Only it exits or prints an error."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from swin.cli import failures
 from swin.cli.arguments import parse
 from swin.utils import console
 
-_WRITE_FILES = ("train", "embed", "export")  # so their result does not depend on the log
+# These commands succeed even if the log cannot be printed.
+_WRITE_FILES = ("train", "embed", "export")
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
     with console.logging_to_console() as handler:
         try:
             args = parse(arguments)
@@ -36,14 +38,14 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run(command: str | None = None) -> NoReturn:
-    """The entry point of a process."""
+    """Run the command in `sys.argv` and exit. This is the entry point of the process."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until training starts there is nothing to save
     try:
         getpass.getuser()
     except (KeyError, OSError):  # a uid without an account; torch names its caches after the user
         os.environ["USER"] = str(os.getuid())
     for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # closed, so the next file opened would get its number
+        if getattr(sys, name) is None:  # it is closed, and the next file would get its descriptor
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         code = main([command, *sys.argv[1:]] if command else sys.argv[1:])

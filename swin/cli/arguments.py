@@ -1,4 +1,4 @@
-"""The commands and their flags. Flags that stand for config keys become `args.opts`."""
+"""Define the commands and their flags. Flags that stand for config keys become `args.opts`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Sequence
 from swin.errors import InputError
 from swin.version import __version__
 
-_WEIGHTS = "a checkpoint of ours, or anyone's weights: a file, folder, URL or hub name"
-# Microsoft's flags that we spell otherwise
+_WEIGHTS = "a checkpoint or another library's weights: a file, folder, URL or hub name"
+# These flags of Microsoft's trainer have a replacement here.
 _REPLACED = {
     "--eval": "use `swin eval --checkpoint FILE --data-path DIR`",
     "--throughput": "use `--opts DATA.DATASET synthetic --max-steps 30`, which logs images/s",
@@ -30,6 +30,8 @@ _OF_OTHER_TRAINERS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises InputError, and whose flags can set config keys."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
@@ -41,13 +43,17 @@ class _Parser(argparse.ArgumentParser):
         return [flag for action in shown for flag in action.option_strings]
 
     def key(self, flag: str, key: str, metavar: str, meaning: str) -> None:
+        """Add a flag whose value sets a config key."""
         self.add_argument(flag, dest=key, metavar=metavar, help=f"{meaning} ({key})")
 
     def switch(self, flag: str, key: str, value: bool, meaning: str) -> None:
+        """Add a flag that takes no value and sets a config key to `value`."""
         self.add_argument(flag, dest=key, action="store_const", const=value, help=meaning)
 
 
 class _Replaced(argparse.Action):
+    """An action that refuses one of Microsoft's flags and names its replacement."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
         raise InputError(f"{flag} is not a flag here: {_REPLACED[flag]}.")
 
@@ -59,6 +65,7 @@ def _count(text: str) -> int:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, raising InputError instead of exiting on a mistake."""
     words = list(arguments)
     if words and words[0].startswith(("--local-rank=", "--local_rank=")):  # put first by a launcher
         words = words[1:]
@@ -72,10 +79,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"See `swin {args.command} --help`."
         )
     args.typed = words[1:]
-    keys = [
-        (key, value) for key, value in vars(args).items() if key.isupper() and value is not None
-    ]
-    args.opts = [word for pair in keys for word in pair] + args.opts
+    keys = {key: value for key, value in vars(args).items() if key.isupper() and value is not None}
+    args.opts = [word for pair in keys.items() for word in pair] + args.opts
     return args
 
 
@@ -96,8 +101,8 @@ def _parser() -> _Parser:
         sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
         if weights:
             sub.add_argument("--checkpoint", required=True, metavar="WEIGHTS", help=_WEIGHTS)
-            sub.add_argument("--cfg", help="a config, only for foreign weights that bring none")
-            meaning = "replace a file that is no earlier output of the same kind"
+            sub.add_argument("--cfg", help="a config, for weights that come without one")
+            meaning = "replace an existing file, even if swin did not write it"
             sub.add_argument("--overwrite", action="store_true", help=meaning)
         else:
             meaning = "a YAML file, or a shipped config's name (default: quickstart)"
@@ -120,10 +125,10 @@ def _parser() -> _Parser:
         return sub
 
     def batch_flags(sub: _Parser, accumulation: bool = False) -> None:
-        sub.key("--batch-size", "DATA.BATCH_SIZE", "N", "images per device and pass")
+        sub.key("--batch-size", "DATA.BATCH_SIZE", "N", "images per device in each forward pass")
         if accumulation:
             sub.key("--accumulation-steps", "TRAIN.ACCUMULATION_STEPS", "N", "passes per update")
-            sub.switch("--use-checkpoint", "TRAIN.USE_CHECKPOINT", True, "recompute to save memory")
+            sub.switch("--use-checkpoint", "TRAIN.USE_CHECKPOINT", True, "recompute activations")
 
     train = command("train", "Train a model, or resume a run.")
     evaluate = command("eval", "Score a model on labelled images.", weights=True)
@@ -132,52 +137,50 @@ def _parser() -> _Parser:
         batch_flags(sub, accumulation=sub is train)
         sub.switch("--zip", "DATA.ZIP_MODE", True, "read train.zip and val.zip")
         sub.switch("--disable_amp", "AMP_ENABLE", False, "compute in float32")
-        sub.add_argument(
-            "--local-rank", "--local_rank", help=argparse.SUPPRESS
-        )  # also in LOCAL_RANK
-    train.key("--output", "OUTPUT", "DIR", "where runs go; default: output")
+        # A launcher passes this flag, but the rank is read from LOCAL_RANK.
+        sub.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+    train.key("--output", "OUTPUT", "DIR", "the folder for runs; default: output")
     train.key("--tag", "TAG", "NAME", "this run's name; default: default")
     train.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", f"start from {_WEIGHTS}")
     train.key("--resume", "MODEL.RESUME", "FILE", "resume from this checkpoint, not the newest")
     train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
-    train.add_argument("--pipeline", action="store_true", help="run IPU.LAYERS_PER_IPU over ranks")
+    train.add_argument("--pipeline", action="store_true", help="split the model over the ranks")
     train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")
-    train.add_argument("--profile", action="store_true", help="write a trace of a few steps")
+    train.add_argument("--profile", action="store_true", help="profile a few steps")
     train.add_argument("--compile-only", action="store_true", help="compile for the IPU, and stop")
     for flag in _REPLACED:
         train.add_argument(flag, nargs="?", action=_Replaced, help=argparse.SUPPRESS)
     evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
 
-    meaning = "train: the training images; the report then lists labels that look wrong"
+    meaning = "the split to score; with train, the report lists labels that look wrong"
     evaluate.add_argument("--split", choices=("val", "train"), default="val", help=meaning)
 
-    predict = command("predict", "Give a model's answers for images.", weights=True)
-    embed = command("embed", "Write what the head sees of each image.", weights=True)
+    predict = command("predict", "Print a model's predictions for images.", weights=True)
+    embed = command("embed", "Write each image's embedding.", weights=True)
     for sub in (predict, embed):
         meaning = "image files, folders of them, or one table that lists them"
         sub.add_argument("images", nargs="+", metavar="PATH", help=meaning)
         batch_flags(sub)
-    embed.add_argument("--out", required=True, metavar="FILE.npz", help="for paths and embeddings")
+    embed.add_argument("--out", required=True, metavar="FILE.npz", help="the file to write")
     predict.add_argument("--wide", action="store_true", help="make --csv one row per image")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes per image")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
-    predict.add_argument("--heatmaps", metavar="DIR", help="show what drove each prediction")
+    predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
 
-    export = command("export", "Write a model for another library.", weights=True, json=False)
+    export = command("export", "Export a model to another library.", weights=True, json=False)
     export.add_argument(
         "--format", required=True, choices=("official", "timm", "torchvision", "hf", "onnx")
     )
     export.add_argument("--out", required=True, metavar="PATH", help="a file; for hf, a folder")
-    export.add_argument("--int8", action="store_true", help="quantise the onnx format's products")
-    export.key("--data-path", "DATA.DATA_PATH", "DIR", "images on which --int8 is compared")
+    export.add_argument("--int8", action="store_true", help="quantize ONNX linear layers to int8")
+    export.key("--data-path", "DATA.DATA_PATH", "DIR", "images to compare int8 and float32 on")
 
     data = command("data", "Show what training would read, without training.")
     data.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
     data.add_argument("--report", metavar="DIR", help="write a page with images of each class")
-    data.add_argument("--overwrite", action="store_true", help="replace a file that is no report")
+    data.add_argument("--overwrite", action="store_true", help="also replace files of your own")
 
-    batch_flags(
-        command("plan", "Check a config and show what each device carries."), accumulation=True
-    )
+    plan = command("plan", "Check a config, and show each device's blocks and memory.")
+    batch_flags(plan, accumulation=True)
     command("check", "Compare the configured device and precision with float32 on the CPU.")
     return parser

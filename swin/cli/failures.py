@@ -1,4 +1,4 @@
-"""Turns what went wrong into one message and an exit code. A bug keeps its traceback."""
+"""Turn an exception into one message and an exit code. A bug keeps its traceback."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PROCESSES = (
     "--pids-limit), or lower DATA.NUM_WORKERS."
 )
 _LIMITS = {errno.ENOMEM: _MEMORY, errno.EMFILE: _FILES, errno.ENFILE: _FILES}
-# What torch or Python says -> what we say
+# This maps a pattern in torch's or Python's error to our message.
 _KNOWN = {
     OUT_OF_MEMORY: _MEMORY,
     r"Connection (closed|reset) by (remote )?peer|gloo/transport|NCCL.*remote process": (
@@ -38,7 +38,8 @@ _HEAD_START_SECONDS = 3
 
 
 def report(error: BaseException) -> int:
-    if isinstance(error, Stopped):  # the run has said so
+    """Print the message for `error` and return the exit code. Re-raise an unexpected error."""
+    if isinstance(error, Stopped):  # the run has already logged why it stopped
         return 128 + error.signal
     if isinstance(error, KeyboardInterrupt):
         with contextlib.suppress(OSError):
@@ -46,16 +47,17 @@ def report(error: BaseException) -> int:
         return 128 + signal.SIGINT
     if isinstance(error, BrokenPipeError):  # as with `swin predict ... | head`
         return 128 + signal.SIGPIPE
-    message, code = _explain(error), 2 if isinstance(error, InputError) else 1
+    message = _explain(error)
     if message is None:
         raise error
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
-        # When all ranks fail alike, the first one speaks and torchrun ends the others.
+        # When all ranks fail alike, waiting lets the first one print before torchrun ends the
+        # others.
         time.sleep(_HEAD_START_SECONDS)
     rank = "" if console.is_main_rank() else f" on rank {os.environ['RANK']}"
     with contextlib.suppress(OSError):
         console.write(f"error{rank}: {message}", to_stderr=True)
-    return code
+    return 2 if isinstance(error, InputError) else 1
 
 
 def _explain(error: BaseException) -> str | None:
@@ -79,7 +81,7 @@ def _explain(error: BaseException) -> str | None:
 
 
 def _limit_behind(error: BaseException | None) -> str | None:
-    """A limit of the system is the cause, whichever file was being opened when it was met."""
+    """Return the message for a memory or open-file limit in the error's chain, or None."""
     while error:
         if isinstance(error, OSError) and error.errno in _LIMITS:
             return _LIMITS[error.errno]
@@ -88,7 +90,7 @@ def _limit_behind(error: BaseException | None) -> str | None:
 
 
 def tell_launcher(code: int) -> None:
-    """torchrun exits with 1 whatever a rank did, so the launch scripts read the code here."""
+    """Append the exit code to SWIN_EXIT_CODE_FILE, as torchrun itself always exits with 1."""
     if path := os.environ.get("SWIN_EXIT_CODE_FILE"):
         with contextlib.suppress(OSError), open(path, "a") as file:
             file.write(f"{code}\n")

@@ -1,4 +1,4 @@
-"""What commands print beside the log: JSON, tables, and lines to type next."""
+"""Format what commands print besides the log: JSON, tables and suggested commands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def write_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no inf or NaN."""
+    """Replace inf and NaN with None at any depth, as JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -29,7 +29,7 @@ def _finite(value: Any) -> Any:
 def table(
     headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: Sequence[int]
 ) -> str:
-    """As text, so that it can be logged. All but `text_columns` are aligned to the right."""
+    """Format a table as plain text. All columns but `text_columns` are aligned to the right."""
     from rich import box
     from rich.console import Console as RichConsole
     from rich.table import Table
@@ -45,7 +45,7 @@ def table(
 
 
 def command(name: str, *arguments: object) -> str:
-    """A line to type next, spelled the way that this one was started."""
+    """Format a command for the user to run next, launched the way that this one was."""
     started = os.path.basename(sys.argv[0])
     python = _shortest(sys.executable)
     if started in ("train.py", "eval.py") and name in ("train", "eval"):
@@ -56,7 +56,7 @@ def command(name: str, *arguments: object) -> str:
 
 
 def program(name: str) -> str:
-    """One that was installed beside this Python."""
+    """Return the shortest way to call a program that is installed beside this Python."""
     beside = os.path.join(os.path.dirname(sys.executable), name)
     return _shortest(beside) if os.path.exists(beside) else name
 

@@ -1,1 +1,1 @@
-"""The devices: what each can do, and the only imports of a vendor's package."""
+"""This package describes each device, and holds the only imports of a vendor's package."""

@@ -1,4 +1,4 @@
-"""What the code above may ask of a device."""
+"""This module defines the interface that every device implements."""
 
 from __future__ import annotations
 
@@ -8,13 +8,7 @@ from typing import Any, ContextManager, Iterator
 
 import torch
 
-from swin.devices.capabilities import (
-    BFLOAT16,
-    CAPABILITIES,
-    FLOAT,
-    Capabilities,
-    Precision,
-)
+from swin.devices.capabilities import BFLOAT16, CAPABILITIES, FLOAT, Capabilities, Precision
 from swin.errors import InputError
 from swin.parallel.ranks import Ranks
 from swin.utils import compat
@@ -23,14 +17,14 @@ DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.floa
 
 
 class Device:
-    """Making one claims the device for this rank, or raises DeviceMissing."""
+    """The base of all devices. A constructor claims its rank's device or raises DeviceMissing."""
 
     name: str
     torch_device = torch.device("cpu")
     collectives = "gloo"
-    streams: ModuleType | None = None  # `torch.cuda` or its like, where copies can overlap
-    runs_on_host = False  # its arithmetic competes with the loader, and suits small chunks
-    fused_adamw_can_skip = False  # it honours `found_inf`, a flag on the device
+    streams: ModuleType | None = None  # a module like `torch.cuda`, if the device has streams
+    runs_on_host = False  # it shares cores with the loader, and is faster on small chunks
+    fused_adamw_can_skip = False  # fused AdamW skips an update on `found_inf`
 
     @property
     def capabilities(self) -> Capabilities:
@@ -38,7 +32,7 @@ class Device:
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
-        """Sets what the whole process shares, and puts it back afterwards."""
+        """Apply the device's process-wide settings for the duration of the block."""
         was_on = torch.are_deterministic_algorithms_enabled()
         only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         if deterministic:
@@ -50,20 +44,23 @@ class Device:
                 torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
     def describe(self) -> str:
+        """Return a short description of the device for the log."""
         raise NotImplementedError
 
     def default_precision(self, width: int) -> Precision:
+        """Return the precision for a model of this embedding width when the config sets none."""
         return FLOAT
 
     def lacks(self, precision: Precision) -> str | None:
-        """Why this very chip cannot do a precision that its kind can."""
+        """Return why this chip cannot run a precision that its kind supports, or None."""
         return None
 
     def approximations(self) -> dict[str, float]:
-        """Where it cannot be made to compute as torch does, with the error that each may cause."""
+        """Return the device's unavoidable deviations from torch, with a bound on each error."""
         return {}
 
     def emulates(self, precision: Precision) -> bool:
+        """Return whether the precision runs without hardware support, and so slowly."""
         return False
 
     def has_fast_bfloat16(self) -> bool:
@@ -75,18 +72,20 @@ class Device:
         return torch.autocast(self.name, dtype=DTYPES[precision.compute])
 
     def scaler(self, first_scale: float) -> Any:
+        """Return a gradient scaler for float16 training that starts at `first_scale`."""
         return compat.grad_scaler(self.name, first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
+        """Return the keywords that select AdamW's kernel. `scaled` means a scaler is in use."""
         return {"fused": True}
 
     def versions(self) -> dict[str, str]:
-        """Of the vendor's software, for a bug report."""
+        """Return the versions of the vendor's software, for a bug report."""
         return {}
 
 
 def claim(module: Any, name: str, ranks: Ranks) -> torch.device:
-    """One card for each rank on this node."""
+    """Select the GPU or NPU of this local rank. `module` is `torch.cuda` or `torch.npu`."""
     if ranks.local_world_size > module.device_count():
         raise InputError(
             f"{ranks.local_world_size} ranks were started on this node, but it shows "

@@ -1,4 +1,4 @@
-"""What each kind of device can do, known without its software."""
+"""This module lists what each kind of device supports, without importing its software."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Precision(NamedTuple):
+    """The number format of the computation, and that of the stored weights."""
+
     compute: str
     weights: str
 
@@ -19,19 +21,22 @@ INT16 = Precision("int16", "float")
 MIXED_HALF = Precision("half", "float")
 HALF = Precision("half", "half")
 
-# Ways to fall short of float32, each with a bound on the relative error that it gives one unit.
+# Each deviation from float32 maps to a bound on the relative error that it causes in one unit.
 TANH_GELU = {"tanh GELU": 1e-3}
-HALF_PRODUCTS = {"float32 multiplied in float16": 1e-2}
+HALF_MATMULS = {"float32 multiplied in float16": 1e-2}
 
 
 class Capabilities(NamedTuple):
+    """The precisions, optimizers and execution modes that a kind of device supports."""
+
     precisions: tuple[Precision, ...] = (FLOAT, BFLOAT16, MIXED_HALF)
     optimizers: tuple[str, ...] = ("adamw", "sgd", "lamb", "muon")
-    clipping: tuple[str, ...] = optimizers  # those whose gradients it can clip
+    clipping: tuple[str, ...] = optimizers  # the optimizers for which it can clip gradients
     static_shapes: bool = False
-    prefers_masking: bool = False  # skipping dropped samples would cost it more kernels
-    compiles: bool = False  # with torch.compile
-    compiles_ahead: bool = False  # one process drives every chip, through a compiler of its own
+    prefers_masking: bool = False  # skipping dropped samples would launch more kernels
+    compiles: bool = False  # it supports torch.compile
+    # The vendor compiles the whole update, and one process drives all chips.
+    compiles_ahead: bool = False
 
 
 CAPABILITIES = {

@@ -1,4 +1,4 @@
-"""The CPU."""
+"""This module chooses the CPU's thread count and precision."""
 
 from __future__ import annotations
 
@@ -17,26 +17,30 @@ from swin.model.kernels.cpu.rounding import int16_products
 from swin.parallel.ranks import Ranks
 from swin.utils import compat, host
 
-# In a narrower model, rounding costs about what the products gain. Ours round as they pack.
-_NARROWEST_FOR_OUR_PRODUCTS, _NARROWEST_FOR_TORCH = 64, 96
+# Below these widths, converting to 16 bits costs about what the faster matmuls gain. Our kernels
+# pay off sooner, as they convert while packing.
+_MIN_WIDTH_FOR_KERNELS = 64
+_MIN_WIDTH_FOR_TORCH = 96
 
 
 class Cpu(Device):
+    """The host's CPU, whose cores are divided among the ranks on this node."""
+
     name = "cpu"
     runs_on_host = True
 
     def __init__(self, ranks: Ranks) -> None:
         cores = max(1, host.cores() // ranks.local_world_size)
-        asked = os.environ.get("OMP_NUM_THREADS", "")
+        requested = os.environ.get("OMP_NUM_THREADS", "")
         self.threads = torch.get_num_threads()
-        if asked == "1" and ranks.local_world_size > 1:  # torchrun's doing, not the user's
+        if requested == "1" and ranks.local_world_size > 1:  # set by torchrun, not by the user
             self.threads = cores
-        elif not asked:
+        elif not requested:
             self.threads = min(cores, self.threads)
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
-        """It is always deterministic."""
+        """Set the thread count and the allocator. The CPU is always deterministic."""
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
@@ -49,9 +53,9 @@ class Cpu(Device):
         return f"cpu ({platform.machine()}, {counted(self.threads, 'thread')})"
 
     def default_precision(self, width: int) -> Precision:
-        if self.has_fast_bfloat16() and width >= _NARROWEST_FOR_TORCH:
+        if self.has_fast_bfloat16() and width >= _MIN_WIDTH_FOR_TORCH:
             return BFLOAT16
-        if width < _NARROWEST_FOR_OUR_PRODUCTS or self.lacks(INT16):
+        if width < _MIN_WIDTH_FOR_KERNELS or self.lacks(INT16):
             return FLOAT
         return BFLOAT16 if cpu.multiplies_in(torch.bfloat16) else INT16
 
@@ -72,5 +76,5 @@ class Cpu(Device):
         return host.has_native_bfloat16()
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
-        # With torch_npu imported, leaving `foreach` open would start the NPU.
+        # With torch_npu imported, leaving `foreach` unset would initialize the NPU.
         return {"fused": True} if compat.CPU_FUSED_ADAMW else {"foreach": False}

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU."""
+"""This module opens and configures an NVIDIA GPU."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from swin.utils import host
 
 
 class Cuda(Device):
+    """The NVIDIA GPU that belongs to this rank."""
+
     name = "cuda"
     collectives = "cpu:gloo,cuda:nccl"
     streams = torch.cuda
@@ -29,12 +31,10 @@ class Cuda(Device):
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            # TF32 is on by default for convolutions, and `float` must mean float32.
-            stack.enter_context(host.setting(torch.backends.cudnn, "allow_tf32", False))
-            if deterministic:
-                stack.enter_context(host.default_environment(CUBLAS_WORKSPACE_CONFIG=":4096:8"))
-            stack.enter_context(super().configured(deterministic))
+        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
+        # TF32 is on by default for convolutions, and `float` must mean float32.
+        without_tf32 = host.setting(torch.backends.cudnn, "allow_tf32", False)
+        with without_tf32, host.default_environment(**variables), super().configured(deterministic):
             yield
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""The Graphcore IPU."""
+"""This module imports PopTorch and finds a Graphcore IPU or its emulator."""
 
 from __future__ import annotations
 
@@ -15,15 +15,14 @@ _EMULATOR_SWITCHES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
 
 
 class Ipu(Device):
-    """The host's side of it: tensors stay on the CPU until PopTorch takes them."""
+    """The host's handle on the IPUs. Tensors stay on the CPU until PopTorch takes them."""
 
     name = "ipu"
 
     def __init__(self, offline: bool = False) -> None:
         self.offline = offline
-        self.emulated = not offline and any(
-            os.getenv(name, "0") != "0" for name in _EMULATOR_SWITCHES
-        )
+        wants_emulator = any(os.getenv(name, "0") != "0" for name in _EMULATOR_SWITCHES)
+        self.emulated = wants_emulator and not offline
         try:
             self.poptorch: Any = importlib.import_module("poptorch")
         except (ImportError, AssertionError, OSError) as error:
@@ -44,7 +43,7 @@ class Ipu(Device):
         return dict(TANH_GELU)
 
     def configured(self, deterministic: bool = False) -> ContextManager[None]:  # type: ignore[override]
-        """It is always deterministic."""
+        """Change no setting, as the IPU is always deterministic."""
         return contextlib.nullcontext()
 
     def versions(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The Ascend NPU, as a device for the eager and pipeline backends."""
+"""This module opens and configures an Ascend NPU through torch_npu."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import Any, Iterator
 import torch
 
 from swin.devices.base import Device, claim
-from swin.devices.capabilities import BFLOAT16, HALF_PRODUCTS, MIXED_HALF, TANH_GELU, Precision
+from swin.devices.capabilities import BFLOAT16, HALF_MATMULS, MIXED_HALF, TANH_GELU, Precision
 from swin.errors import DeviceMissing
 from swin.parallel.ranks import Ranks
 from swin.utils import host
 
 
 class Npu(Device):
+    """The Ascend NPU that belongs to this rank."""
+
     name = "npu"
     collectives = "cpu:gloo,npu:hccl"
 
@@ -27,7 +29,7 @@ class Npu(Device):
             remedy = "Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES (digits and commas only)"
             raise DeviceMissing("npu", "torch_npu finds no NPU", remedy)
         self.torch_device = claim(self._npu, "npu", ranks)
-        # bfloat16 came with the 910B, as did prebuilt kernels as the default and fused AdamW.
+        # The 910B introduced bfloat16, fused AdamW and prebuilt kernels by default.
         self._is_910b_or_later = bool(self._npu.is_bf16_supported())
         self._chip = self._npu.get_device_name(self.torch_device.index)
         # Older releases have no such switch, and a user may prefer the vendor's own kernels.
@@ -38,7 +40,7 @@ class Npu(Device):
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
-        """By default convolutions use HF32 and GELU is the tanh form; `float` must mean float32."""
+        """Turn off HF32 convolutions and the tanh GELU, so that `float` means float32."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(host.setting(self._npu.conv, "allow_hf32", False))
             if self._matches_torch:
@@ -54,7 +56,7 @@ class Npu(Device):
 
     def approximations(self) -> dict[str, float]:
         return {
-            **({} if self._is_910b_or_later else HALF_PRODUCTS),
+            **({} if self._is_910b_or_later else HALF_MATMULS),
             **({} if self._matches_torch else TANH_GELU),
         }
 
@@ -67,11 +69,11 @@ class Npu(Device):
         return None
 
     def scaler(self, first_scale: float) -> Any:
-        """A 910A saturates instead of giving inf, and only this scaler reads its overflow flag."""
+        """Return torch_npu's scaler, which reads the overflow flag: a 910A never gives inf."""
         return self._npu.amp.GradScaler(init_scale=first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
-        """The fused kernel ignores a scaler's `grad_scale` and `found_inf`."""
+        """Use fused AdamW only without a scaler, whose `grad_scale` and `found_inf` it ignores."""
         return {"fused": True} if self._is_910b_or_later and not scaled else {}
 
     def versions(self) -> dict[str, str]:

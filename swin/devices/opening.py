@@ -1,4 +1,4 @@
-"""From a device's name to the device."""
+"""Open a device by its name."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def open_device(name: str, ranks: Ranks) -> Device:
+    """Open the named device for this rank. `auto` tries CUDA, then an NPU, then the CPU."""
     if name == "ipu":
         return Ipu()
     if name != "auto":

@@ -1,4 +1,4 @@
-"""Writes a model in another library's layout, such that it loads strictly there."""
+"""Export a model in another library's layout, so that it loads strictly there."""
 
 from __future__ import annotations
 
@@ -24,22 +24,31 @@ _HF_FILES = ("model.safetensors", "config.json", "preprocessor_config.json")
 
 @dataclass(frozen=True)
 class Exported:
+    """A model to export, with the metadata that is written beside its weights."""
+
     model: SwinTransformer
     classes: list[str]
     preprocessing: Preprocessing
     config: Mapping[str, Any]  # as plain values
-    task: Mapping[str, Any] = field(default_factory=dict)  # what says how to read the outputs
+    task: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # metadata on how to interpret the outputs
 
 
 def check_destination(layout: str, out: Path, outputs: Outputs) -> None:
+    """Raise if an export may not write its files at `out`."""
     if layout == "hf" and any(Path(name).resolve() == out.resolve() for name in outputs.inputs):
         raise InputError(f"We never overwrite an input, as {out} is. Give another path.")
-    for path in [out / name for name in _HF_FILES] if layout == "hf" else [out]:
+    paths = [out / name for name in _HF_FILES] if layout == "hf" else [out]
+    for path in paths:
         outputs.check(path, f"{layout} export")
 
 
 def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = None) -> None:
-    model, outputs, kind = source.model, outputs or Outputs(overwrite=True), f"{layout} export"
+    """Write the model to `out` in the format `layout`, unless that would change its outputs."""
+    model = source.model
+    outputs = outputs or Outputs(overwrite=True)
+    kind = f"{layout} export"
     if layout == "onnx":
         content = onnx_graph(model, source.classes, source.preprocessing, source.task)
         with outputs.open(out, kind) as file:
@@ -55,54 +64,51 @@ def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = N
             "transformers' image processors cannot apply DATA.PIXEL_RANGE. "
             "--format onnx describes this model's input."
         )
-    state, described = dict(model.state_dict()), None
+    state = dict(model.state_dict())
     if layout == "hf":
-        state, out, folder = layouts.to_hf(state), out / _HF_FILES[0], out
+        state = layouts.to_hf(state)
     elif layout == "timm":
         state = layouts.to_timm(state)
     elif layout == "torchvision":
         state = layouts.to_torchvision({**state, **dict(_buffers(model, layout))})
     else:
         state.update(_buffers(model, layout))
-        described = {
-            "model": state,
-            "config": source.config,
-            "classes": source.classes,
-            **source.task,
-        }
-    with outputs.open(out, kind) as file:
-        if out.suffix == ".safetensors":
+    path = out / _HF_FILES[0] if layout == "hf" else out
+    with outputs.open(path, kind) as file:
+        if path.suffix == ".safetensors":
             from safetensors.torch import save
 
             file.write(save({k: v.contiguous() for k, v in state.items()}, {"format": "pt"}))
+        elif layout == "official":
+            metadata = {"config": source.config, "classes": source.classes, **source.task}
+            torch.save({"model": state, **metadata}, file)
         else:
-            torch.save(described or state, file)
+            torch.save(state, file)
     if layout == "hf":
-        for name, description in zip(_HF_FILES[1:], _hf_descriptions(source)):
-            outputs.write_text(folder / name, kind, json.dumps(description, indent=2))
+        for name, description in zip(_HF_FILES[1:], _hf_configs(source)):
+            outputs.write_text(out / name, kind, json.dumps(description, indent=2))
 
 
 def _buffers(model: SwinTransformer, layout: str) -> Iterator[tuple[str, Tensor]]:
-    """We rebuild these; Microsoft and torchvision store them."""
+    """Yield the derived buffers that Microsoft's and torchvision's state dicts include."""
     for name, module in model.named_modules():
         if isinstance(module, WindowAttention):
-            index, windows = module.relative_position_index, module.windows
-            yield (
-                f"{name}.relative_position_index",
-                index if layout == "official" else index.flatten(),
-            )
+            windows = module.windows
+            index = module.relative_position_index
+            index = index if layout == "official" else index.flatten()
+            yield f"{name}.relative_position_index", index
             if isinstance(module, CosineAttention):
-                offsets = (2 * side - 1 for side in windows.window)
-                yield (
-                    f"{name}.relative_coords_table",
-                    module.relative_coords_table.reshape(1, *offsets, 2),
-                )
+                sides = (2 * side - 1 for side in windows.window)
+                table = module.relative_coords_table.reshape(1, *sides, 2)
+                yield f"{name}.relative_coords_table", table
             if layout == "official" and windows.mask is not None:
                 yield f"{name}_mask", windows.mask
 
 
-def _hf_descriptions(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
-    arch, preprocessing = source.model.arch, source.preprocessing
+def _hf_configs(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the content of transformers' config.json and preprocessor_config.json."""
+    arch = source.model.arch
+    preprocessing = source.preprocessing
     height, width = arch.img_size
     family = "Swinv2" if arch.version == 2 else "Swin"
     config = {
@@ -122,22 +128,20 @@ def _hf_descriptions(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
         "label2id": {name: index for index, name in enumerate(source.classes)},
     }
     if arch.version == 2:
-        config["pretrained_window_sizes"] = [
-            arch.pretrained_window(n) for n in range(len(arch.depths))
-        ]
-    whole = {"height": height, "width": width}
+        stages = range(len(arch.depths))
+        config["pretrained_window_sizes"] = [arch.pretrained_window(stage) for stage in stages]
+    size = {"height": height, "width": width}
     preprocessor = {
-        "image_processor_type": "BitImageProcessor",  # ViT's cannot crop
-        "size": whole,
+        "image_processor_type": "BitImageProcessor",  # ViTImageProcessor cannot crop
+        "size": size,
         "do_center_crop": preprocessing.crop_pct is not None,
-        "crop_size": whole,
+        "crop_size": size,
         "do_convert_rgb": arch.in_chans == 3,
         "resample": int(FILTERS[preprocessing.evaluation_filter]),
         "image_mean": preprocessing.mean,
         "image_std": preprocessing.std,
     }
     if preprocessing.crop_pct:
-        preprocessor["size"] = {
-            "shortest_edge": math.floor(min(height, width) / preprocessing.crop_pct)
-        }
+        shortest_edge = math.floor(min(height, width) / preprocessing.crop_pct)
+        preprocessor["size"] = {"shortest_edge": shortest_edge}
     return {**config, **source.task}, preprocessor

@@ -1,4 +1,4 @@
-"""ONNX with a dynamic batch. The graph is run in ONNX Runtime before it is written."""
+"""Export a model to ONNX with a dynamic batch size, and verify it in ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from swin.utils import compat
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE = 1e-4  # of the largest logit
-_CHECKED_BATCHES = (1, 3)  # neither is the traced one
-_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_TOLERANCE = 1e-4  # relative to the largest logit
+_CHECKED_BATCHES = (1, 3)  # both differ from the traced batch size
+_MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 def onnx_graph(
@@ -30,15 +30,16 @@ def onnx_graph(
     preprocessing: Preprocessing,
     task: Mapping[str, Any],
 ) -> bytes:
+    """Return the serialized ONNX model, with its classes and preprocessing as metadata."""
     needed = ["onnx", "onnxruntime", *(["onnxscript"] if compat.DYNAMO_ONNX else [])]
     if absent := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
-    if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _LARGEST_FILE:
+    if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _MAX_FILE_BYTES:
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
     plain = SwinTransformer(model.arch, kernels="plain").eval()
     plain.load_state_dict(model.state_dict())
     graph = _capture(plain, torch.zeros(2, *preprocessing.shape))
-    described = {
+    settings = {
         "size": preprocessing.size,
         "channels": preprocessing.channels,
         "mean": preprocessing.mean,
@@ -48,10 +49,8 @@ def onnx_graph(
         "exif_rotate": preprocessing.exif_rotate,
     }
     if preprocessing.pixel_range:
-        described["pixel_range"] = preprocessing.pixel_range
-    graph.metadata_props.add(key="classes", value=json.dumps(list(classes)))
-    graph.metadata_props.add(key="preprocessing", value=json.dumps(described))
-    for key, value in task.items():
+        settings["pixel_range"] = preprocessing.pixel_range
+    for key, value in {"classes": list(classes), "preprocessing": settings, **task}.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
     _check(content, model, preprocessing.shape)
@@ -62,7 +61,7 @@ def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
     import onnx
 
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), _quiet_exporter():
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), only_errors_logged():
         warnings.simplefilter("ignore")
         if compat.DYNAMO_ONNX:
             shapes = ({0: torch.export.Dim("batch")},)
@@ -78,14 +77,14 @@ def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
 
 
 @contextlib.contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    logger = logging.getLogger("torch.onnx")
-    before = logger.level
-    logger.setLevel(logging.ERROR)
+def only_errors_logged() -> Iterator[None]:
+    """Silence every logger's warnings for the duration of the block."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logger.setLevel(before)
+        logging.disable(before)
 
 
 @torch.no_grad()

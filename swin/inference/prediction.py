@@ -1,4 +1,4 @@
-"""Runs a model on a user's images, a batch at a time, so that memory stays flat."""
+"""Run a model on a user's images one batch at a time, so that memory use stays constant."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ from swin.utils.text import printable
 log = logging.getLogger(__name__)
 
 DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlier checkpoint."
-_LARGEST_BATCH = 32
+_MAX_BATCH = 32
 
 
 class Sample(NamedTuple):
+    """One preprocessed image, with where it came from."""
+
     path: str | None  # None for an image in memory
-    name: str  # a relative path that no other image of the command has
-    pixels: Tensor  # as the model sees them
+    name: str  # a relative path that is unique among the command's images
+    pixels: Tensor  # resized and cropped for the model
 
 
 def read_samples(
@@ -37,34 +39,37 @@ def read_samples(
     skip_unreadable: bool = False,
     leave_out: Path | None = None,
 ) -> Iterator[Sample]:
-    """`images` are files, folders, PIL images or arrays."""
-    typed = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
-    for path in typed:
+    """Decode and preprocess files, folders, PIL images or arrays, except under `leave_out`."""
+    inputs = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
+    for path in inputs:
         if isinstance(path, str) and not os.path.exists(path):
             raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-    for image, name in _walk(typed, leave_out):
+    for image, name in _walk(inputs, leave_out):
         path = image if isinstance(image, str) else None
         try:
             if path is None:
-                photo = LazyImage.of(image, preprocessing.exif_rotate, name)
+                opened = LazyImage.of(image, preprocessing.exif_rotate, name)
             else:
                 content = read_file(path)
-                photo = LazyImage.open(content, preprocessing.exif_rotate, preprocessing.max_pixels)
-            yield Sample(path, name, preprocessing.pixels(photo))
+                opened = LazyImage.open(
+                    content, preprocessing.exif_rotate, preprocessing.max_pixels
+                )
+            yield Sample(path, name, preprocessing.pixels(opened))
         except Unreadable as reason:
             if not skip_unreadable:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
             log.warning(printable(f"Skipping {path or name}: {reason}."))
 
 
-def _walk(typed: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
+def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
+    """Yield each image or image path, with a unique name for it."""
     taken: set[str] = set()
-    for number, top in enumerate(typed, 1):
+    for index, top in enumerate(inputs):
         if not isinstance(top, str):
-            yield top, f"images[{number - 1}]"
+            yield top, f"images[{index}]"
             continue
         stem = os.path.basename(os.path.abspath(top))
-        stem = f"{number}-{stem}" if stem in taken else stem
+        stem = f"{index + 1}-{stem}" if stem in taken else stem
         taken.add(stem)
         if not os.path.isdir(top):
             yield top, stem
@@ -72,13 +77,14 @@ def _walk(typed: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, s
         for path in images_under(top):
             if not (leave_out and leave_out.absolute() in Path(path).absolute().parents):
                 inside = os.path.relpath(path, top)
-                yield path, inside if len(typed) == 1 else os.path.join(stem, inside)
+                yield path, inside if len(inputs) == 1 else os.path.join(stem, inside)
 
 
 def infer_each(
     infer: Infer, samples: Iterator[Sample], batch_size: int
 ) -> Iterator[tuple[Sample, Tensor]]:
-    while batch := list(itertools.islice(samples, min(_LARGEST_BATCH, batch_size))):
+    """Run `infer` in batches, and yield each sample with its output."""
+    while batch := list(itertools.islice(samples, min(_MAX_BATCH, batch_size))):
         for sample, output in zip(batch, infer(torch.stack([sample.pixels for sample in batch]))):
             if not output.isfinite().all():
                 raise RunError(

@@ -1,4 +1,4 @@
-"""Stochastic depth, in two ways that give the same result for the same mask.
+"""These modules implement stochastic depth in two ways, which agree for the same mask.
 
 Neither class owns the layer that it drops, so no `state_dict` key changes:
 
@@ -25,21 +25,21 @@ _REMEMBERED_DRAWS = 4096
 
 
 class Branch:
-    """A layer, and how its result joins the residual stream. A subclass may do both at once."""
+    """A residual branch. A subclass may fuse the layer with the residual addition."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
 
     def added_to(self, x: Tensor, scale: float = 1.0, kept: Tensor | None = None) -> Tensor:
-        """`kept` lists the samples that run the layer."""
+        """Return `x + scale * layer(x)`, running only the samples whose indices are in `kept`."""
         if kept is None:
             return x + self.layer(x) if scale == 1 else torch.add(x, self.layer(x), alpha=scale)
         kept = kept.to(x.device, non_blocking=True)
         return x.index_add(0, kept, self.layer(x.index_select(0, kept)).to(x.dtype), alpha=scale)
 
 
-def _ticket() -> int:
-    """A number from torch's host generator, which activation checkpointing rewinds."""
+def _call_id() -> int:
+    """Draw an id for this call from torch's CPU generator, which checkpointing rewinds."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -50,12 +50,12 @@ def _rank() -> int:
 
 
 def ambient_generator() -> np.random.Generator:
-    """Follows `torch.manual_seed`, but differs between ranks that share a seed."""
-    return generator(_ticket(), Stream.DROP, _rank())
+    """Return a generator that follows `torch.manual_seed` but differs between ranks."""
+    return generator(_call_id(), Stream.DROP, _rank())
 
 
 class Drop(nn.Module):
-    """What both classes share: the rate, and a mask of their own when they are given none."""
+    """The base of the stochastic depth modules. It draws a mask when the caller gives none."""
 
     _scale: Tensor
 
@@ -72,12 +72,12 @@ class Drop(nn.Module):
             raise ValueError(f"The drop rate is {rate}; it must be from 0 to 1.")
         self.rate = rate
         self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
-        # A compiler takes a float for a constant, and would build a graph for each block's rate.
+        # A compiler treats a float as a constant, and would build a graph for each block's rate.
         self.register_buffer("_scale", torch.tensor(self.scale), persistent=False)
         self.seed = seed
         self.drop_in_eval = drop_in_eval
         self._draws = 0
-        self._draw_of_ticket: dict[int, int] = {}
+        self._draw_of_call: dict[int, int] = {}
 
     def extra_repr(self) -> str:
         return f"rate={self.rate:.4g}, scale={self.scale:.4g}"
@@ -88,15 +88,16 @@ class Drop(nn.Module):
 
     @rate.setter
     def rate(self, rate: float) -> None:
-        self._rate, self._drops = rate, bool(rate > 0)  # a compiler then depends on the flag alone
+        self._rate = rate
+        self._drops = bool(rate > 0)  # a compiled graph guards on this flag, not on the rate
 
     @property
     def is_active(self) -> bool:
         return self._drops and (self.training or self.drop_in_eval)
 
     def draw(self, x: Tensor) -> Tensor:
-        """A `keep` for the samples of x."""
-        if compat.is_capturing():  # which would take numbers from the host for constants
+        """Draw a boolean [batch] mask that is True for the samples of x that are kept."""
+        if compat.is_capturing():  # a graph would record NumPy's numbers as constants
             return torch.rand(x.shape[0], device=x.device) >= self.rate
         return torch.from_numpy(self._generator().random(len(x)) >= self.rate)
 
@@ -109,9 +110,11 @@ class Drop(nn.Module):
         add: bool = False,
         owners: Iterable[nn.Module] = (),
     ) -> Tensor:
-        """`keep` is [batch], 1 for a sample that runs the layer and 0 for one that skips it.
+        """Apply `layer` to the kept samples, and pass the others through unchanged.
 
-        `owners` are the modules behind a `layer` that is a plain function.
+        `keep` is [batch], 1 for a sample that runs the layer and 0 for one that skips it. With
+        `add`, the layer's output is added to x. If `layer` is a plain function, `owners` are the
+        modules that hold its parameters.
         """
         if isinstance(layer, Branch):
             branch = layer
@@ -138,32 +141,35 @@ class Drop(nn.Module):
     def _generator(self) -> np.random.Generator:
         if self.seed is None:
             return ambient_generator()
-        # A recomputation runs inside backward and draws the ticket of the call that it repeats.
-        ticket = _ticket()
+        # A recomputation runs inside backward, and draws the same id as the call that it repeats.
+        call_id = _call_id()
         if torch._C._current_graph_task_id() == -1:
             self._draws += 1
-            self._draw_of_ticket[ticket] = self._draws
-            if len(self._draw_of_ticket) > _REMEMBERED_DRAWS:
-                del self._draw_of_ticket[next(iter(self._draw_of_ticket))]
-        elif ticket not in self._draw_of_ticket:
+            self._draw_of_call[call_id] = self._draws
+            if len(self._draw_of_call) > _REMEMBERED_DRAWS:
+                del self._draw_of_call[next(iter(self._draw_of_call))]
+        elif call_id not in self._draw_of_call:
             raise RuntimeError(
                 "This recomputation cannot find the mask of its forward pass. "
                 "Checkpoint with preserve_rng_state=True, or pass the mask as `keep`."
             )
-        return generator(self.seed, Stream.DROP, _rank(), self._draw_of_ticket[ticket])
+        return generator(self.seed, Stream.DROP, _rank(), self._draw_of_call[call_id])
 
 
 class NpuDropPath(Drop):
-    """Computes every sample and masks the result: static shapes, and one device operation."""
+    """Stochastic depth that computes every sample and masks the result, so shapes are static."""
 
 
 class LayerDropout(Drop):
-    """Computes the kept samples only. Leave `keep` on the host, or each call waits for it."""
+    """Stochastic depth that computes only the kept samples.
+
+    Leave `keep` on the host, or each call synchronizes with the device.
+    """
 
     def _add_kept(
         self, branch: Branch, x: Tensor, keep: Tensor, owners: Iterable[nn.Module]
     ) -> Tensor:
-        if compat.is_capturing():  # which needs fixed shapes
+        if compat.is_capturing():  # a captured graph needs static shapes
             return super()._add_kept(branch, x, keep, owners)
         kept = keep.nonzero().squeeze(1)
         if len(kept) == len(x):
@@ -174,7 +180,10 @@ class LayerDropout(Drop):
 
 
 class _ZeroGradients(torch.autograd.Function):
-    """Passes x on. Without a gradient, DDP would wait for the parameters and AdamW skip them."""
+    """An identity that gives zero gradients to the parameters of a skipped layer.
+
+    Without a gradient, DDP would wait for those parameters and AdamW would skip them.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:

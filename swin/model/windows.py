@@ -1,4 +1,4 @@
-"""How a feature map is cut into shifted windows."""
+"""Partition a feature map into shifted windows, and index the relative positions within one."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ MASKED = -100.0  # not -inf: published weights were trained with this value
 
 
 class Windows(nn.Module):
-    """The windows of one map size. Maps are [batch, height, width, channels], already padded."""
+    """The window partition for one size of feature map.
 
-    tokens: Tensor  # [windows, N]: each window's places in the flattened map
-    places: Tensor  # the inverse of `tokens`
+    Maps are [batch, height, width, channels] and already padded. N is the tokens in a window.
+    """
+
+    tokens: Tensor  # [windows, N]: each token's index in the flattened map
+    inverse_tokens: Tensor  # the inverse permutation of `tokens`
     regions: Tensor  # [windows, N]: a token attends only within its own region
-    mask: Tensor | None  # [windows, N, N]: `regions` as a term of the attention scores
+    mask: Tensor | None  # [windows, N, N]: added to the attention scores to separate regions
 
     def __init__(self, size: Size, window: Size, shifted: bool) -> None:
         super().__init__()
@@ -30,47 +33,52 @@ class Windows(nn.Module):
         self.counts = height // window[0], width // window[1]
 
         tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
-        # The roll carries the first rows and columns round to the far edge.
+        # The cyclic shift wraps the first rows and columns around to the opposite edge.
         regions = 2 * (tokens // width < self.shift[0]) + (tokens % width < self.shift[1])
         mask = region_mask(regions) if any(self.shift) else None
         self.register_buffer("tokens", tokens.contiguous(), persistent=False)
-        self.register_buffer("places", tokens.flatten().argsort(), persistent=False)
+        self.register_buffer("inverse_tokens", tokens.flatten().argsort(), persistent=False)
         self.register_buffer("regions", regions.contiguous(), persistent=False)
         self.register_buffer("mask", mask, persistent=False)
 
     def for_map(self, x: Tensor) -> Windows:
-        """These windows, or new ones for a map of another size than the model was built for."""
+        """Return these windows if they fit the map `x`, or else new ones for its size."""
         if x.shape[1:3] == self.size:
             return self
         return Windows((x.shape[1], x.shape[2]), self.window, self.shifted).to(x.device, x.dtype)
 
     def split(self, x: Tensor) -> Tensor:
-        """-> [batch * windows, N, channels]"""
-        (down, across), (height, width), channels = self.counts, self.window, x.shape[-1]
+        """Shift a map and partition it into [batch * windows, N, channels]."""
+        rows, columns = self.counts
+        height, width = self.window
+        channels = x.shape[-1]
         if any(self.shift):
             x = x.roll((-self.shift[0], -self.shift[1]), (1, 2))
-        x = x.reshape(-1, down, height, across, width, channels).transpose(2, 3)
+        x = x.reshape(-1, rows, height, columns, width, channels).transpose(2, 3)
         return x.reshape(-1, height * width, channels)
 
     def join(self, x: Tensor) -> Tensor:
+        """Merge windows into a map and undo the shift. This is the inverse of `split`."""
         channels = x.shape[-1]
         x = x.reshape(-1, *self.counts, *self.window, channels).transpose(2, 3)
         x = x.reshape(-1, *self.padded, channels)
         return x.roll(self.shift, (1, 2)) if any(self.shift) else x
 
     def gather(self, x: Tensor) -> Tensor:
-        """`split` as one copy."""
-        x = _Permute.apply(x.flatten(1, 2), self.tokens.flatten(), self.places)
+        """Compute `split` with a single indexed copy."""
+        x = _Permute.apply(x.flatten(1, 2), self.tokens.flatten(), self.inverse_tokens)
         return x.reshape(-1, self.tokens.shape[1], x.shape[-1])
 
     def scatter(self, x: Tensor) -> Tensor:
-        """`join` as one copy."""
-        x = x.reshape(-1, len(self.places), x.shape[-1])
-        return _Permute.apply(x, self.places, self.tokens.flatten()).unflatten(1, self.padded)
+        """Compute `join` with a single indexed copy."""
+        x = x.reshape(-1, len(self.inverse_tokens), x.shape[-1])
+        return _Permute.apply(x, self.inverse_tokens, self.tokens.flatten()).unflatten(
+            1, self.padded
+        )
 
 
 class _Permute(torch.autograd.Function):
-    """A gather whose backward is the inverse gather, where autograd would zero and add."""
+    """A permutation of tokens whose backward is a gather, where autograd would scatter-add."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -83,13 +91,14 @@ class _Permute(torch.autograd.Function):
 
 
 def region_mask(regions: Tensor) -> Tensor:
+    """Return the [windows, N, N] additive mask that blocks attention between regions."""
     return (regions[:, :, None] != regions[:, None]) * MASKED
 
 
 def attend_in_place(
     qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float
 ) -> Tensor:
-    """In plain torch, what a kernel computes that reads its windows straight from the map."""
+    """Compute window attention on an unpartitioned map, as the fused kernels do, in torch."""
     windows = qkv.flatten(1, 2)[:, tokens].unflatten(-1, (3, len(bias), -1))
     q, k, v = windows.permute(3, 0, 1, 4, 2, 5)  # each [batch, windows, heads, N, head width]
     scores = (q * scale) @ k.transpose(-2, -1) + bias + region_mask(regions)[:, None]
@@ -98,16 +107,16 @@ def attend_in_place(
 
 
 def relative_position_index(window: Size) -> Tensor:
-    """[N, N]: for each pair of tokens, the row of the position table that holds their offset."""
+    """Return [N, N]: for each pair of tokens, the position table's row for their offset."""
     height, width = window
     token = torch.arange(height * width)
     row, column = token // width, token % width
-    down = row[:, None] - row[None] + height - 1
-    return down * (2 * width - 1) + column[:, None] - column[None] + width - 1
+    row_offset = row[:, None] - row[None] + height - 1
+    return row_offset * (2 * width - 1) + column[:, None] - column[None] + width - 1
 
 
 def log_spaced_offsets(window: Size, pretrained_window: int) -> Tensor:
-    """[table rows, 2]: the input of V2's position network."""
+    """Return the [table rows, 2] log-spaced offsets that V2's position bias MLP takes."""
     axes = [
         # A window of 1 has only the offset 0; dividing it by 0 would give NaN.
         torch.arange(1 - side, side) * 8 / max((pretrained_window or side) - 1, 1)

@@ -1,1 +1,1 @@
-"""Optimizers, their parameter groups, the schedule and the EMA."""
+"""This package holds the optimizers, their parameter groups, the schedule and the EMA."""

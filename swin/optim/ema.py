@@ -1,4 +1,4 @@
-"""The exponential moving average of the weights."""
+"""Keep an exponential moving average (EMA) of the weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class EMA:
-    """With a decay of 0 it holds nothing, and the weights stand for themselves."""
+    """An exponential moving average of the trainable weights. A decay of 0 turns it off."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], decay: float) -> None:
         self.decay = decay
@@ -20,11 +20,11 @@ class EMA:
 
     @torch.no_grad()
     def update(self, updates: int = 1) -> float:
-        """Returns the fraction of the average that was kept."""
+        """Move the average towards the weights, and return the fraction of it that was kept."""
         kept = 1.0
         for _ in range(updates):
             self.updates += 1
-            # A short memory at first, or the random first weights would linger.
+            # The decay warms up, or the random initial weights would linger in the average.
             kept *= min(self.decay, (1 + self.updates) / (10 + self.updates))
         if self._averages:
             weights = [parameter.data.float() for parameter in self._parameters.values()]
@@ -33,6 +33,7 @@ class EMA:
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
+        """Put the averages into the model's parameters for the duration of the block."""
         weights = {name: _copy(parameter) for name, parameter in self._parameters.items()}
         self._set_weights(self._averages)
         try:
@@ -41,7 +42,7 @@ class EMA:
             self._set_weights(weights)
 
     def state(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """`model` is what a user should get; `weights` is where training stands, if elsewhere."""
+        """Return the averaged model under `model`, and the raw trained weights under `weights`."""
         averages = {name: average.cpu() for name, average in self._averages.items()}
         return {
             "model": {**weights, **averages},
@@ -50,7 +51,7 @@ class EMA:
         }
 
     def load(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Returns the weights to train on."""
+        """Restore the averages from `state`, and return the raw weights to continue training."""
         self.updates = state.get("updates", 0)
         for name, average in self._averages.items():
             average.copy_(state["model"][name])
@@ -62,5 +63,5 @@ class EMA:
 
 
 def _copy(parameter: nn.Parameter) -> Tensor:
-    """A plain float32 tensor, even of a parameter whose class PopTorch has swapped."""
+    """Copy a parameter to a plain float32 tensor, even if PopTorch has replaced its class."""
     return torch.empty(parameter.shape, device=parameter.device).copy_(parameter.data)

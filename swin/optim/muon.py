@@ -1,4 +1,4 @@
-"""timm's Muon, with the matrices of one shape orthogonalised together, in a type of our choice."""
+"""Speed up timm's Muon by orthogonalizing all matrices of one shape in one batch."""
 
 from __future__ import annotations
 
@@ -13,18 +13,23 @@ __all__ = ["BatchedMuon", "Float32Muon", "Muon"]
 
 
 class BatchedMuon(Muon):
+    """timm's Muon, with batched Newton-Schulz iterations in bfloat16."""
+
     dtype = torch.bfloat16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         for group in groups:
-            alike = defaultdict(list)
-            for parameter in () if group["use_fallback"] else group["params"]:
+            if group["use_fallback"]:
+                continue
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
                 if parameter.grad is not None:
-                    alike[tuple(sorted(parameter.shape))].append(parameter)
-            for matrices in alike.values():
+                    by_shape[tuple(sorted(parameter.shape))].append(parameter)
+            for matrices in by_shape.values():
                 self._update(matrices, group)
+        # timm's own step updates the remaining groups with AdamW.
         self.param_groups = [group for group in groups if group["use_fallback"]]
         try:
             super().step()
@@ -52,9 +57,11 @@ class BatchedMuon(Muon):
 
 
 class Float32Muon(BatchedMuon):
+    """A BatchedMuon that orthogonalizes in float32, for runs without fast bfloat16."""
+
     dtype = torch.float32
 
 
 def _wide(values: Tensor, matrix: Tensor) -> Tensor:
-    """Transposed if `matrix` is tall."""
+    """Transpose `values` if `matrix` has more rows than columns."""
     return values.t() if matrix.shape[0] > matrix.shape[1] else values

@@ -1,4 +1,4 @@
-"""Optimizers from a recipe, and their state by parameter name, which no layout changes."""
+"""Build optimizers, and key their state by parameter name so that any parallel layout loads it."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ from torch import Tensor, nn
 
 
 class Group(NamedTuple):
+    """The names of the parameters that share a learning rate scale and a weight decay."""
+
     names: Sequence[str]
     lr_scale: float
     weight_decay: float
-    hidden_matrices: bool  # which Muon orthogonalises
+    hidden_matrices: bool  # Muon orthogonalizes these, and gives the others to AdamW
 
 
 @dataclass(frozen=True)
 class OptimizerRecipe:
+    """An optimizer's name, hyperparameters and parameter groups, without any tensors."""
+
     name: str
     groups: Sequence[Group]
     betas: tuple[float, float] = (0.9, 0.999)
@@ -25,12 +29,13 @@ class OptimizerRecipe:
     momentum: float = 0.9
 
     def groups_among(self, parameters: Mapping[str, nn.Parameter]) -> list[Group]:
+        """Return the groups restricted to `parameters`, without those that become empty."""
         groups = (g._replace(names=[n for n in g.names if n in parameters]) for g in self.groups)
         return [group for group in groups if group.names]
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those that torch's, timm's and PopTorch's classes all spell alike."""
+        """Return the constructor keywords that torch, timm and PopTorch have in common."""
         if self.name == "sgd":
             return {"lr": 0.0, "momentum": self.momentum, "nesterov": self.momentum > 0}
         return {"lr": 0.0, "betas": self.betas, "eps": self.eps}
@@ -39,6 +44,7 @@ class OptimizerRecipe:
 def torch_groups(
     groups: Sequence[Group], parameters: Mapping[str, nn.Parameter]
 ) -> list[dict[str, Any]]:
+    """Convert groups of names to the `param_groups` that a torch optimizer takes."""
     return [
         {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
         for group in groups
@@ -62,7 +68,8 @@ class NamedOptimizer:
     ) -> None:
         self._groups = recipe.groups_among(parameters)
         self._names = [name for group in self._groups for name in group.names]
-        groups = torch_groups(self._groups, parameters) or [{"params": []}]  # a sampled head alone
+        # A rank has no group if a RowOptimizer updates all of its parameters.
+        groups = torch_groups(self._groups, parameters) or [{"params": []}]
         self.torch: torch.optim.Optimizer
         if recipe.name == "adamw":
             self.torch = torch.optim.AdamW(groups, **recipe.arguments, **adamw_options)
@@ -72,7 +79,8 @@ class NamedOptimizer:
         elif recipe.name == "lamb":
             from timm.optim import Lamb
 
-            self.torch = Lamb(groups, **recipe.arguments, max_grad_norm=None)  # we clip
+            # The backend clips gradients itself.
+            self.torch = Lamb(groups, **recipe.arguments, max_grad_norm=None)
         else:
             from swin.optim.muon import BatchedMuon, Float32Muon
 
@@ -89,19 +97,19 @@ class NamedOptimizer:
         return bool(self.torch.defaults.get("fused"))
 
     def step_unless(self, skip: Tensor) -> None:
-        """For a fused optimizer, which reads the flag on the device, as from a loss scaler."""
+        """Step a fused optimizer unless the device flag `skip` is set, without a host sync."""
         self.torch.found_inf = skip.float()  # type: ignore[attr-defined]
         self.torch.step()
 
     @torch.no_grad()
     def snapshot(self) -> Callable[[], None]:
-        """Gives a function that puts the parameters and all state back as they are now."""
+        """Return a function that restores the parameters and the optimizer to their state now."""
         state = {parameter: dict(values) for parameter, values in self.torch.state.items()}
         groups = [dict(settings) for settings in self.torch.param_groups]
         values = [value for holder in (*state.values(), *groups) for value in holder.values()]
         values += [parameter for settings in groups for parameter in settings["params"]]
         tensors = [value for value in values if isinstance(value, Tensor)]
-        # Multiplying copies a whole list in a few kernels, if it is all on one device.
+        # Multiplying by 1 copies a whole list in a few kernels, if it is all on one device.
         lists = [[t for t in tensors if t.is_cpu == on_host] for on_host in (False, True)]
         pairs = [pair for own in lists if own for pair in zip(own, torch._foreach_mul(own, 1))]
 
@@ -115,9 +123,11 @@ class NamedOptimizer:
         return restore
 
     def state(self) -> dict[str, dict[str, Any]]:
+        """Return each parameter's optimizer state by the parameter's name, on the host."""
         state = {}
         for settings, group in zip(self.torch.param_groups, self._groups):
-            shared = {"group_step": settings["step"]} if "step" in settings else {}  # LAMB's
+            # LAMB counts steps for each group.
+            shared = {"group_step": settings["step"]} if "step" in settings else {}
             for name, parameter in zip(group.names, settings["params"]):
                 values = {**self.torch.state.get(parameter, {}), **shared}
                 state[name] = {
@@ -128,7 +138,7 @@ class NamedOptimizer:
         return state
 
     def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        """Keeps the present hyper-parameters."""
+        """Load the result of `state`, keeping the current hyperparameters."""
         packed = self.torch.state_dict()
         for settings in packed["param_groups"]:
             for index in settings["params"]:
@@ -139,6 +149,7 @@ class NamedOptimizer:
                 if values:
                     packed["state"][index] = values
         self.torch.load_state_dict(packed)
-        if self.is_fused:  # torch 2.0 leaves the counts on the host, where the kernel cannot go
+        # Torch 2.0 leaves `step` on the host, but the kernel needs it on the device.
+        if self.is_fused:
             for parameter, values in self.torch.state.items():
                 values["step"] = values["step"].to(parameter.device)

@@ -1,4 +1,4 @@
-"""AdamW, SGD and the EMA for the few rows of a head that an update uses, and for no other."""
+"""Apply AdamW, SGD and the EMA sparsely, to only the rows of a head that an update uses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from swin.optim.optimizers import OptimizerRecipe
 
 
 class RowOptimizer(torch.optim.Optimizer):
-    """Its parameters are copies of the chosen rows, so DDP and clipping see only those."""
+    """An optimizer that updates only selected rows of a head's weight and bias.
+
+    Its parameters are copies of those rows, so DDP and gradient clipping see only them.
+    """
 
     def __init__(
         self, recipe: OptimizerRecipe, head: nn.Module, copies: nn.ParameterDict, keeps_ema: bool
@@ -28,14 +31,15 @@ class RowOptimizer(torch.optim.Optimizer):
         self._averages = {
             n: table.detach().clone() for n, table in self._tables.items() if keeps_ema
         }
-        # The log of what the EMA has kept over all updates, and up to each row's last one.
+        # These are the log of the product of all EMA decays, now and at each row's last update.
         self._log_kept = 0.0
         self._log_kept_by = torch.zeros(len(self._steps) if keeps_ema else 0, dtype=torch.float64)
 
     @torch.no_grad()
     def choose(self, ids: Tensor) -> None:
-        """`ids` are distinct, and on the host."""
-        self._host_ids, self._ids = ids, ids.to(self._tables["head.bias"].device)
+        """Copy the rows `ids` into the parameters. The ids must be distinct and on the host."""
+        self._host_ids = ids
+        self._ids = ids.to(self._tables["head.bias"].device)
         for name, table in self._tables.items():
             self._copies[name].copy_(table.index_select(0, self._ids))
 
@@ -48,7 +52,10 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def write_back(self, ema_kept: float) -> None:
-        """After `step`. A row's average first catches up with the updates that it sat out."""
+        """Write the updated rows back to the head and its EMA. Call this after `step`.
+
+        Each row's average first catches up with the updates in which the row was not selected.
+        """
         for name, averages in self._averages.items():
             missed = -torch.expm1(self._log_kept - self._log_kept_by[self._host_ids])
             before, rows = (t.index_select(0, self._ids) for t in (self._tables[name], averages))
@@ -61,17 +68,20 @@ class RowOptimizer(torch.optim.Optimizer):
             table.index_copy_(0, self._ids, self._copies[name])
 
     def _adamw(self, name: str, rows: Any, lr: float) -> None:
-        (beta1, beta2), steps = self._recipe.betas, self._steps[self._host_ids].double()
+        beta1, beta2 = self._recipe.betas
+        steps = self._steps[self._host_ids].double()
         with self._rows_of(name, "exp_avg") as mean, self._rows_of(name, "exp_avg_sq") as square:
             mean.lerp_(rows.grad, 1 - beta1)
             square.mul_(beta2).addcmul_(rows.grad, rows.grad, value=1 - beta2)
-        # Each row corrects the bias by its own count. The gathered moments are scratch now.
+        # Bias correction uses each row's own step count. `mean` and `square` are copies, which were
+        # stored above and may now be overwritten.
         square.sqrt_().div_(self._per_row((1 - beta2**steps).sqrt(), rows)).add_(self._recipe.eps)
         mean.mul_(self._per_row(lr / (1 - beta1**steps), rows))
         rows.mul_(1 - lr * self._decays[name]).addcdiv_(mean, square, value=-1)
 
     def _sgd(self, name: str, rows: Any, lr: float) -> None:
-        grad, momentum = rows.grad.add(rows, alpha=self._decays[name]), self._recipe.momentum
+        grad = rows.grad.add(rows, alpha=self._decays[name])
+        momentum = self._recipe.momentum
         if momentum:
             with self._rows_of(name, "momentum_buffer") as velocity:
                 grad.add_(velocity.mul_(momentum).add_(grad), alpha=momentum)
@@ -79,8 +89,9 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _rows_of(self, name: str, moment: str) -> Iterator[Tensor]:
+        """Yield the selected rows of a moment, and store them back when the block ends."""
         moments = self._moments[name]
-        if moment not in moments:  # not before, so that a resume never holds two
+        if moment not in moments:  # allocated late, so that a resume never holds two copies
             moments[moment] = torch.zeros_like(self._tables[name])
         rows = moments[moment].index_select(0, self._ids)
         yield rows
@@ -103,24 +114,27 @@ class RowOptimizer(torch.optim.Optimizer):
             self._averages[name], self._tables[name].data = self._tables[name].data, averages
 
     def add_state(self, state: dict[str, Any]) -> None:
-        """To the backend's, in which `model` holds the weights so far."""
+        """Add this optimizer's state to the backend's, whose `model` must hold the raw weights."""
         for name, moments in self._moments.items():
             state["optimizer"][name] = {key: value.cpu() for key, value in moments.items()}
         state["optimizer"]["head.bias"].update(
             steps=self._steps, log_kept=self._log_kept, log_kept_by=self._log_kept_by
         )
         for name, averages in self._averages.items():
-            state["weights"][name], state["model"][name] = state["model"][name], averages.cpu()
+            state["weights"][name] = state["model"][name]
+            state["model"][name] = averages.cpu()
 
     def load(self, state: Mapping[str, Any]) -> None:
         for name, averages in self._averages.items():
             averages.copy_(state["model"][name])
         if "optimizer" in state:
             stored = {name: dict(state["optimizer"][name]) for name in self._tables}
-            counts = [stored["head.bias"].pop(key) for key in ("steps", "log_kept", "log_kept_by")]
-            self._steps = counts[0]
-            if len(counts[2]) == len(self._log_kept_by):  # else the EMA was turned on or off
-                self._log_kept, self._log_kept_by = counts[1:]
+            self._steps = stored["head.bias"].pop("steps")
+            log_kept = stored["head.bias"].pop("log_kept")
+            log_kept_by = stored["head.bias"].pop("log_kept_by")
+            if len(log_kept_by) == len(self._log_kept_by):  # else the EMA was turned on or off
+                self._log_kept = log_kept
+                self._log_kept_by = log_kept_by
             for name, table in self._tables.items():
                 self._moments[name] = {
                     key: value.to(table.device) for key, value in stored[name].items()

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step, so that it has no state to save."""
+"""Compute the learning rate as a function of the step, so that it has no state to save."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Sequence
 
-_LINEAR_END = 0.01  # of the peak, as at Microsoft
+_LINEAR_END = 0.01  # the linear schedule ends at this fraction of the peak, as Microsoft's does
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Lengths count updates."""
+    """A learning rate schedule with linear warm-up. All lengths are in optimizer updates."""
 
     name: str
     steps: int
@@ -25,7 +25,7 @@ class Schedule:
     decay: float = 0.1
 
     def __call__(self, step: int) -> float:
-        """The rate of the update that follows `step` earlier ones."""
+        """Return the learning rate of the update with the zero-based index `step`."""
         if step < self.warmup_steps:
             return self.first + (self.peak - self.first) * step / self.warmup_steps
         if self.name == "step":

@@ -1,4 +1,4 @@
-"""The processes of a job, as torchrun starts them. With one process, nothing is sent."""
+"""Communicate between the processes that torchrun starts. A single process sends nothing."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ _JOINS = itertools.count()
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's rank within its job, and the collectives over all ranks."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     local_world_size: int = 1
-    # Asked before a device is opened, as torch_npu may then pin this thread to one core.
+    # This is read before a device is opened, as torch_npu may then pin this thread to one core.
     cpus: frozenset[int] = field(default_factory=host.cpus, compare=False)
 
     @classmethod
@@ -41,9 +43,8 @@ class Ranks:
                 "Start the job with torchrun, or unset WORLD_SIZE."
             )
         rank, world_size, local_rank = map(int, found.values())
-        return cls(
-            rank, world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        )
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        return cls(rank, world_size, local_rank, local_world_size)
 
     @property
     def is_main(self) -> bool:
@@ -51,8 +52,9 @@ class Ranks:
 
     @contextlib.contextmanager
     def joined(self, collectives: str) -> Iterator[None]:
-        """`collectives` names gloo for host tensors, and the device's library for its own."""
-        if self.world_size == 1 or dist.is_initialized():  # the latter by a caller of the API
+        """Join the process group for the block. `collectives` is torch's `backend` string."""
+        # A caller of the API may have its own group.
+        if self.world_size == 1 or dist.is_initialized():
             yield
             return
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -66,15 +68,16 @@ class Ranks:
             collectives, store=store, rank=self.rank, world_size=self.world_size
         )
         yield
-        # Not after a failure: it would wait for ranks that never come.
+        # This barrier is skipped after a failure, when it would wait for ranks that never arrive.
         self.sum([0])
         dist.destroy_process_group()
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        """In float64 on the host, which an NPU could not reduce."""
+        """Sum each value over all ranks, on the host, as an NPU cannot reduce float64."""
         return self._reduce(values, "SUM")
 
     def max(self, values: Sequence[float]) -> list[float]:
+        """Return the maximum of each value over all ranks."""
         return self._reduce(values, "MAX")
 
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
@@ -85,27 +88,27 @@ class Ranks:
         return reduced.tolist()
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return the list of every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value on the first rank; nothing on the others."""
-        outline, tensors = (b"", []) if self.is_main else serialization.pack(value)
-        outlines = [outline] * self.world_size if self.is_main else []
+        """Return the list of every rank's value on rank 0, and an empty list on the others."""
+        message, tensors = (b"", []) if self.is_main else serialization.pack(value)
+        messages = [message] * self.world_size if self.is_main else []
         if self.world_size > 1:
-            dist.gather_object(outline, outlines or None)
+            dist.gather_object(message, messages or None)
         for tensor in tensors:
             dist.send(tensor, 0)
         return [
-            serialization.unpack(outline, functools.partial(dist.recv, src=rank)) if rank else value
-            for rank, outline in enumerate(outlines)
+            serialization.unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
+            for rank, message in enumerate(messages)
         ]
 
     def broadcast(self, work: Callable[[], T]) -> T:
-        """The first rank does the work. All get its result, or its refusal."""
+        """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError."""
         if self.world_size == 1:
             return work()
         outcome: list[Any] = [None, None]
@@ -114,13 +117,13 @@ class Ranks:
                 outcome[0] = work()
             except (InputError, RunError) as error:
                 outcome[1] = error
-        outline, tensors = serialization.pack(outcome)
-        outlines = [outline]
-        dist.broadcast_object_list(outlines)
+        message, tensors = serialization.pack(outcome)
+        messages = [message]
+        dist.broadcast_object_list(messages)
         for tensor in tensors:
             dist.broadcast(tensor, 0)
         if not self.is_main:
-            outcome = serialization.unpack(outlines[0], functools.partial(dist.broadcast, src=0))
+            outcome = serialization.unpack(messages[0], functools.partial(dist.broadcast, src=0))
         if outcome[1]:
             raise outcome[1]
         return outcome[0]

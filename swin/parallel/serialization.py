@@ -1,7 +1,7 @@
-"""Objects for other ranks, with their tensors apart.
+"""Pickle objects for other ranks, leaving out their tensors.
 
-torch's object collectives hold several copies of all that they carry, which a checkpoint is too
-large for. So they carry only an outline, and each tensor follows on its own.
+torch's object collectives hold several copies of what they send, and a checkpoint is too large for
+that. So they send only the pickled metadata, and each tensor follows on its own.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def pack(value: Any) -> tuple[bytes, list[Tensor]]:
-    """The outline, and the host tensors in the order in which `unpack` asks for them."""
+    """Return the pickled metadata, and the host tensors in the order that `unpack` needs."""
     tensors: dict[int, Tensor] = {}
 
     class Packer(pickle.Pickler):
@@ -30,16 +30,16 @@ def pack(value: Any) -> tuple[bytes, list[Tensor]]:
     return file.getvalue(), [tensor.detach().contiguous() for tensor in tensors.values()]
 
 
-def unpack(outline: bytes, receive: Callable[[Tensor], object]) -> Any:
-    """`receive` fills an empty tensor with the next one."""
+def unpack(metadata: bytes, receive: Callable[[Tensor], object]) -> Any:
+    """Rebuild a packed object. `receive` must fill an empty tensor with the next one sent."""
     tensors: dict[int, Tensor] = {}
 
     class Unpacker(pickle.Unpickler):
-        def persistent_load(self, note: Any) -> Tensor:
-            key, shape, dtype = note
+        def persistent_load(self, tensor_id: Any) -> Tensor:
+            key, shape, dtype = tensor_id
             if key not in tensors:
                 tensors[key] = torch.empty(shape, dtype=dtype)
                 receive(tensors[key])
             return tensors[key]
 
-    return Unpacker(io.BytesIO(outline)).load()
+    return Unpacker(io.BytesIO(metadata)).load()

@@ -1,1 +1,1 @@
-"""The one training loop, and the schedule, records and checkpoints around it."""
+"""This package holds the training loop, with its run folder, logs and progress display."""

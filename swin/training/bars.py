@@ -1,4 +1,4 @@
-"""Progress bars. Neither has a thread: loader workers are forked, and could inherit its lock."""
+"""Draw progress bars without a thread, whose lock a forked loader worker could inherit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 
 
 def open_bar(steps: int) -> _TerminalBar | _NotebookBar | None:
+    """Return a progress bar for a notebook or a terminal, or None if the output is a pipe."""
     if hasattr(sys.stdout, "parent_header"):  # a Jupyter kernel's stream
         return _NotebookBar(steps)
     return _TerminalBar(steps) if sys.stdout and sys.stdout.isatty() else None
@@ -39,7 +40,7 @@ class _TerminalBar:
 
 
 class _NotebookBar:
-    """One output that is updated in place. rich's own needs ipywidgets."""
+    """A progress bar that updates one Jupyter output in place, without needing ipywidgets."""
 
     def __init__(self, steps: int) -> None:
         from IPython.display import display
@@ -56,4 +57,4 @@ class _NotebookBar:
         self._output.update(forms, raw=True)
 
     def close(self) -> None:
-        """It stays, with the last figures."""
+        """Leave the bar on display with its last figures."""

@@ -1,4 +1,4 @@
-"""`train.log`."""
+"""Write the log to a run's `train.log`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from swin.utils.text import printable_lines
 
 
 class LogFile(logging.Handler):
-    """Holds messages back until `open`, so that a refused command leaves the folder as it was."""
+    """A log handler that buffers until `open`, so that a refused command writes no file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,6 +24,7 @@ class LogFile(logging.Handler):
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[LogFile]:
+        """Attach this handler to the `swin` logger for the block, and log an error that ends it."""
         logger = logging.getLogger("swin")
         logger.addHandler(self)
         try:

@@ -1,4 +1,4 @@
-"""What a person sees while a run trains: a bar, or in a pipe plain lines."""
+"""Show a run's progress, as a bar in a terminal or as plain lines in a pipe."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from swin.training.bars import open_bar
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 0.2
-_STARVED_FRACTION, _STARVED_AFTER_SECONDS = 0.25, 20
+# The run warns once if it waits for data more than this fraction of the time.
+_STARVED_FRACTION = 0.25
+_STARVED_AFTER_SECONDS = 20
 
 
 class Stopwatch:
-    """Speed, and the fraction of it spent waiting for data. Evaluation and saving do not count."""
+    """The throughput of training steps, and the fraction of their time spent waiting for data."""
 
     def __init__(self) -> None:
         self.images = 0
@@ -38,14 +40,19 @@ class Stopwatch:
 
 
 class Monitor:
+    """The display of a run's loss, speed and remaining time. Without `shows` it draws no bar."""
+
     def __init__(
         self, steps: int, epochs: int, global_batch: int, workers: int, shows: bool
     ) -> None:
-        self._steps, self._epochs, self._global_batch = steps, epochs, global_batch
+        self._steps = steps
+        self._epochs = epochs
+        self._global_batch = global_batch
         self._workers = workers
-        self._overall, self._lately = Stopwatch(), Stopwatch()
+        self._overall = Stopwatch()
+        self._recent = Stopwatch()
         self._calls = 0
-        self._has_advised = False
+        self._has_warned = False
         self._drawn_at = 0.0
         self._loss = ""
         self._bar = open_bar(steps) if shows else None
@@ -59,10 +66,10 @@ class Monitor:
         waiting: float,
         working: float,
     ) -> None:
-        """The loss is None while the device is still at work on it."""
+        """Record finished updates and redraw. `loss` is None if the device has not yet given it."""
         if loss is not None:
             self._loss = f"loss {loss:.3f}  "
-        self._lately.add(updates * self._global_batch, waiting, working)
+        self._recent.add(updates * self._global_batch, waiting, working)
         if self._calls == 1:  # the first call also started workers and compiled
             self._overall = Stopwatch()
         self._calls += 1
@@ -71,11 +78,13 @@ class Monitor:
             time.monotonic() - self._drawn_at > _REFRESH_SECONDS or step >= self._steps
         ):
             self._drawn_at = time.monotonic()
-            status = f"{self._loss}{self._overall.images_per_s:,.1f} images/s  {self._left(step)}"
+            status = (
+                f"{self._loss}{self._overall.images_per_s:,.1f} images/s  {self._time_left(step)}"
+            )
             self._bar.update(f"epoch {epoch}/{self._epochs}", step, status)
         starved = self._overall.data_wait > _STARVED_FRACTION and self._calls > 1
-        if starved and self._overall.seconds > _STARVED_AFTER_SECONDS and not self._has_advised:
-            self._has_advised = True
+        if starved and self._overall.seconds > _STARVED_AFTER_SECONDS and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 f"{self._overall.data_wait:.0%} of the time goes to waiting for data. If there are "
                 f"idle cores, raise DATA.NUM_WORKERS from {self._workers}. Otherwise store smaller "
@@ -83,24 +92,26 @@ class Monitor:
             )
 
     def take_speed(self) -> dict[str, float]:
-        """Since this was last called."""
-        lately, self._lately = self._lately, Stopwatch()
-        return {"images_per_s": lately.images_per_s, "data_wait": lately.data_wait}
+        """Return the throughput and the data wait since the previous call."""
+        recent = self._recent
+        self._recent = Stopwatch()
+        return {"images_per_s": recent.images_per_s, "data_wait": recent.data_wait}
 
     def report(self, record: Mapping[str, Any]) -> None:
+        """Log one training record as a line."""
         norm = "" if record["grad_norm"] is None else f"  grad norm {record['grad_norm']:.3g}"
         log.log(
-            logging.DEBUG if self._bar else logging.INFO,  # the log file takes both
+            logging.DEBUG if self._bar else logging.INFO,  # the log file records both levels
             f"epoch {record['epoch']}/{self._epochs}  step {record['step']}/{self._steps}  "
             f"loss {record['loss']:.4f}  lr {record['lr']:.2e}{norm}  "
             f"{record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}  "
-            f"{self._left(record['step'])}",
+            f"{self._time_left(record['step'])}",
         )
 
     def close(self) -> None:
         if self._bar:
             self._bar.close()
 
-    def _left(self, step: int) -> str:
+    def _time_left(self, step: int) -> str:
         images = max(0, self._steps - step) * self._global_batch
         return f"{datetime.timedelta(seconds=round(images / self._overall.images_per_s))} left"

@@ -1,4 +1,4 @@
-"""`--profile`: a trace of a few steps, for Perfetto or chrome://tracing."""
+"""Record the trace of a few steps that `--profile` asks for."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ import torch
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_CALLS, _TRACED_CALLS = 2, 3
+_WARM_UP_CALLS = 2
+_TRACED_CALLS = 3
 
 
 @contextlib.contextmanager
 def profiling(trace: Path | None, calls: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each of the `calls` steps to come."""
+    """Profile the block into `trace`, if given. Call the yielded function after each step.
+
+    `calls` is the number of steps to come, so that a short run still gets a trace.
+    """
     if trace is None:
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard. The first is the record; the second is drawn from it."""
+"""Write a run's metrics to `metrics.jsonl`, and mirror them to TensorBoard."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from swin.training.progress import Progress
 from swin.utils import disk
 
 _NOT_CURVES = ("split", "step", "epoch", "images")
-_GRID_IMAGES, _FLUSH_SECONDS = 32, 10
+_GRID_IMAGES = 32
+_FLUSH_SECONDS = 10
 
 
 class Records:
-    """Opening them drops what was logged after `progress`, as those steps will be taken again."""
+    """The writer of a run's metrics.
+
+    Opening it drops what was logged after `progress`, as a resumed run repeats those steps.
+    """
 
     def __init__(self, folder: RunFolder, progress: Progress) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -39,7 +43,7 @@ class Records:
                 self._draw(record)
 
     def add(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """JSON has no NaN, so a value that is not finite becomes null."""
+        """Append a record and return it as written, with None for values that are not finite."""
         line = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in record.items()
@@ -53,7 +57,7 @@ class Records:
     def add_images(
         self, step: int, images: Tensor, tag: str = "train/augmented", columns: int = 8
     ) -> None:
-        """As a grid."""
+        """Log a batch of images to TensorBoard as one grid."""
         from torchvision.utils import make_grid
 
         framed = F.pad(images[:_GRID_IMAGES].cpu(), (1, 1, 1, 1), value=255)
@@ -63,7 +67,7 @@ class Records:
             self._board.add_image(tag, as_tensor(grid), step)
 
     def sync(self) -> None:
-        """Before a checkpoint, which must never be ahead of the record."""
+        """Flush the metrics to disk. Call this before saving, so that no checkpoint is ahead."""
         with self._writing():
             os.fsync(self._metrics.fileno())
 

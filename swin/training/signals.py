@@ -1,4 +1,4 @@
-"""Turns signals into requests that the loop meets at its next update boundary."""
+"""Turn signals into requests that the training loop handles between updates."""
 
 from __future__ import annotations
 
@@ -10,24 +10,29 @@ from typing import Any, Iterator, TypeVar
 T = TypeVar("T")
 
 
-class _Abandoned(BaseException):
-    """Ends a wait for data. No handler of `Exception` on the way may take it."""
+class _WaitInterrupted(BaseException):
+    """A stop interrupted a wait for data. No `except Exception` may catch this."""
 
 
 class Signals:
+    """The pending requests from signals: SIGUSR1 asks to save; SIGINT, SIGTERM, SIGHUP to stop."""
+
     def __init__(self) -> None:
-        self.stop = 0  # the number of the signal that asked for it
+        self.stop = 0  # the number of the signal that asked to stop, or 0
         self.save = False
         self._is_waiting = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Install the signal handlers for the block, if this is the main thread."""
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        if (
+            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):  # nohup ignores SIGHUP, and so must we
             numbers.append(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():
             numbers = []
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
@@ -35,17 +40,17 @@ class Signals:
                 signal.signal(number, handler)
 
     def next_unless_stopped(self, items: Iterator[T]) -> T | None:
-        """None at their end, or as soon as a stop is asked for, however stuck the loader is."""
+        """Return the next item, or None at the end or on a stop, even if the loader is stuck."""
         try:
             try:
                 self._is_waiting = True
                 return None if self.stop else next(items, None)
             finally:
                 self._is_waiting = False
-        except _Abandoned:
+        except _WaitInterrupted:
             return None
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: Any) -> None:
         if number == signal.SIGUSR1:
             self.save = True
             return
@@ -54,4 +59,4 @@ class Signals:
         self.stop = self.stop or number
         if self._is_waiting:
             self._is_waiting = False
-            raise _Abandoned
+            raise _WaitInterrupted

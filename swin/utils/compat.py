@@ -1,4 +1,4 @@
-"""Every check of torch's version. The oldest supported is 2.0.1, which PopTorch needs."""
+"""This module holds every check of torch's version. The oldest is 2.0.1, which PopTorch needs."""
 
 from __future__ import annotations
 
@@ -25,25 +25,26 @@ DYNAMO_ONNX = _VERSION >= (2, 9)
 
 
 def require(present: bool, feature: str, version: str) -> None:
+    """Raise InputError unless `present`, naming the torch `version` that `feature` needs."""
     if not present:
         raise InputError(f"{feature} needs torch {version} or later; found {torch.__version__}.")
 
 
 def has_triton() -> bool:
-    """Each torch brings its own Triton, so the one's version settles the other's."""
+    """Return whether Triton is usable. torch pins Triton, so only torch's version is checked."""
     return TRITON_OPERATORS and importlib.util.find_spec("triton") is not None
 
 
 def is_capturing() -> bool:
-    """Whether a compiler, a tracer or a transform of `torch.func` is at work."""
+    """Return whether the caller runs under a compiler, a tracer or a `torch.func` transform."""
     return (_VERSION >= (2, 3) and torch.compiler.is_compiling()) or _is_transforming()
 
 
 def is_only_compiling() -> bool:
-    """Whether that is `torch.compile` alone, whose graph stays in this process."""
-    if _VERSION < (2, 7) or not torch.compiler.is_compiling():  # older ones cannot tell export
+    """Return whether the caller runs under `torch.compile`, and not under export or tracing."""
+    if _VERSION < (2, 7) or not torch.compiler.is_compiling():  # older ones cannot detect export
         return False
-    # The flag itself, as some versions trace `is_exporting()` to True under `torch.compile` too.
+    # Read the flag, as some versions trace `is_exporting()` to True under `torch.compile` too.
     return not (torch.compiler._is_exporting_flag or _is_transforming())
 
 
@@ -68,7 +69,7 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def cpu_autocast_dtype() -> torch.dtype | None:
-    """None outside autocast."""
+    """Return the dtype of the active CPU autocast, or None outside autocast."""
     if _VERSION >= (2, 4):
         return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None

@@ -1,4 +1,4 @@
-"""The log, on standard output unless JSON needs it. Warnings go to standard error."""
+"""Print the log to standard output, unless JSON goes there, and warnings to standard error."""
 
 from __future__ import annotations
 
@@ -16,28 +16,31 @@ def is_main_rank() -> bool:
 
 
 class Console(logging.Handler):
+    """A log handler that prints each record, and stores a failed write instead of raising it."""
+
     all_to_stderr = False
     failure: OSError | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        text = ("warning: " if warns else "") + record.getMessage()
+        is_warning = record.levelno >= logging.WARNING
+        text = ("warning: " if is_warning else "") + record.getMessage()
         # A closed terminal or pipe must not end a run that has its own log.
         try:
-            write(text, to_stderr=warns or self.all_to_stderr)
+            write(text, to_stderr=is_warning or self.all_to_stderr)
         except OSError as error:
             self.failure = error
 
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[Console]:
-    """A level that the caller gave the logger `swin` holds for what is printed."""
+    """Print the `swin` logger's records, at the level that the caller set on it or else INFO."""
     logger = logging.getLogger("swin")
     if outer := [handler for handler in logger.handlers if isinstance(handler, Console)]:
         yield outer[0]
         return
     handler = Console(logger.level or logging.INFO)
-    before = logger.level, logger.propagate
+    old_level = logger.level
+    old_propagate = logger.propagate
     logger.setLevel(logging.DEBUG if is_main_rank() else logging.CRITICAL)
     logger.propagate = False
     logger.addHandler(handler)
@@ -45,11 +48,12 @@ def logging_to_console() -> Iterator[Console]:
         yield handler
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.setLevel(old_level)
+        logger.propagate = old_propagate
 
 
 def write(text: str, to_stderr: bool = False) -> None:
+    """Print text, escaping control characters and any that the stream cannot encode."""
     stream = sys.stderr if to_stderr else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)

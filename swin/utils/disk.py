@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or as it was."""
+"""Write files atomically, so that a crash leaves either the old content or the new."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ PARTIAL = ".partial"
 
 
 def write_failure(path: str | Path, error: OSError) -> Exception:
+    """Return the error for a failed write: RunError for a full or failing disk, else InputError."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
         return RunError(
             f"{path} could not be written: {error.strerror}. What was saved before is intact. "
             "Free some space and run the same command again."
         )
-    return InputError(f"{path} cannot be written: {error.strerror}. Choose a writable place.")
+    return InputError(f"{path} cannot be written: {error.strerror}. Choose a writable path.")
 
 
 def make_folder(path: Path) -> None:
@@ -32,7 +33,7 @@ def make_folder(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, or a name for an open descriptor, which cannot be renamed over."""
+    """Return whether `path` is a pipe, a device or an open descriptor, which no rename replaces."""
     if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
         return True
     return os.path.exists(path) and not (path.is_file() or path.is_dir())
@@ -40,13 +41,13 @@ def is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place and the mode of `path` once it is complete and on the disk."""
+    """Yield a file that atomically replaces `path`, keeping its mode, when the block succeeds."""
     try:
         with _streamed(path) if is_stream(path) else _renamed_over(path) as file:
             yield file
     except OSError as error:
         raise write_failure(path, error) from None
-    except RuntimeError as error:  # torch.save hides a failed write behind its own complaint
+    except RuntimeError as error:  # torch.save wraps a failed write in its own error
         if isinstance(error.__context__, OSError):
             raise write_failure(path, error.__context__) from None
         raise
@@ -54,7 +55,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _streamed(path: Path) -> Iterator[IO[bytes]]:
-    """Through memory, as a writer may seek. It appends, so that a shell's `>>` holds."""
+    """Buffer the content, as a writer may seek, and append it, so that a shell's `>>` works."""
     content = io.BytesIO()
     yield content
     with path.open("ab") as file:
@@ -65,9 +66,9 @@ def _streamed(path: Path) -> Iterator[IO[bytes]]:
 def _renamed_over(path: Path) -> Iterator[IO[bytes]]:
     target = Path(os.path.realpath(path))
     make_folder(target.parent)
-    partial = _partial(target)
+    partial = _partial_path(target)
     try:
-        partial.unlink(missing_ok=True)  # a kill may have left a link to another file there
+        partial.unlink(missing_ok=True)  # a killed run may have left a hard link there
         with partial.open("wb") as file:
             if target.exists():
                 with contextlib.suppress(PermissionError):  # some file systems have no modes
@@ -82,7 +83,7 @@ def _renamed_over(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
-def _partial(path: Path) -> Path:
+def _partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name[-50:]}{PARTIAL}")  # a name may have only 255 bytes
 
 
@@ -92,11 +93,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Without taking more space, where the file system has hard links."""
+    """Hard-link `source` to `target`, or copy it where the file system has no hard links."""
     make_folder(target.parent)
     try:
-        os.link(source, _partial(target))
-        _partial(target).replace(target)
+        os.link(source, _partial_path(target))
+        _partial_path(target).replace(target)
         _sync_folder(target.parent)
     except OSError:
         copy(source, target)

@@ -1,4 +1,4 @@
-"""What this computer offers: cores, instruction sets, a cache, and process-wide settings."""
+"""Query the host's cores, instruction sets and cache folder, and change process-wide settings."""
 
 from __future__ import annotations
 
@@ -14,35 +14,40 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4  # glibc's malloc.h
-# Small free blocks would keep the large ones from joining.
-_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0}
-# glibc cannot be asked for its settings. Its own thresholds rise to these once tensors are freed.
+# These are `mallopt` parameters, from glibc's malloc.h.
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# Fast bins are off, as small free blocks would stop large ones from coalescing.
+_KEEP_FREED = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0}
+# glibc's settings cannot be read back. Its dynamic thresholds reach these once tensors are freed.
 _USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 def cpus() -> frozenset[int]:
-    """Those that this thread may use."""
+    """Return the ids of the CPUs that this thread may run on."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
+    """Return how many CPUs this thread may run on."""
     return len(cpus())
 
 
 @functools.lru_cache(maxsize=None)
 def cpu_features() -> frozenset[str]:
-    """Linux's names for the instruction sets; empty elsewhere."""
+    """Return the CPU's feature flags from /proc/cpuinfo, or an empty set outside Linux."""
     try:
         with open("/proc/cpuinfo") as lines:
             line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
         return frozenset()
     features = line.partition(":")[2].split()
-    if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # torch's own way to do without the rest
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # torch's switch to turn AVX-512 off
         features = [name for name in features if not name.startswith(("avx512", "amx"))]
     return frozenset(features)
 
@@ -53,12 +58,13 @@ def has_native_bfloat16() -> bool:
 
 def cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return scratch_folder() if cache.startswith("~") else Path(cache, "swin")  # "~": no home
+    # "~" stays unexpanded when the user has no home folder.
+    return scratch_folder() if cache.startswith("~") else Path(cache, "swin")
 
 
 @functools.lru_cache(maxsize=None)
 def scratch_folder() -> Path:
-    """Private to this process, and gone with it."""
+    """Return a temporary folder that is private to this process and removed when it exits."""
     folder = tempfile.mkdtemp(prefix="swin-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
@@ -66,6 +72,7 @@ def scratch_folder() -> Path:
 
 @contextlib.contextmanager
 def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of `owner` for the duration of the block."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -76,7 +83,7 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def default_environment(**values: str) -> Iterator[None]:
-    """Sets the variables that the user has not."""
+    """Set environment variables for the duration of the block, except those already set."""
     added = {name: value for name, value in values.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -88,8 +95,8 @@ def default_environment(**values: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Stops glibc from unmapping large tensors, which the next step would fault back in."""
-    _tune_malloc(_KEEPING)
+    """Stop glibc from unmapping freed tensors, whose pages the next step would fault back in."""
+    _tune_malloc(_KEEP_FREED)
     try:
         yield
     finally:
@@ -108,6 +115,6 @@ def release_freed_memory() -> None:
 
 
 def die_with_parent() -> None:
-    """So that a killed job leaves no process behind to hold a device or the run folder."""
+    """Kill this process when its parent dies, so that no orphan holds a device or a run folder."""
     if platform.system() == "Linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

@@ -1,4 +1,4 @@
-"""The one way in which a command writes a user's file."""
+"""Write a command's output files without overwriting the user's own files by accident."""
 
 from __future__ import annotations
 
@@ -15,26 +15,30 @@ from typing import IO, Iterator, Sequence
 from swin.errors import InputError
 from swin.utils import disk, host
 
-# Some outputs give themselves away by their first bytes. Others, such as a bare state dict or a
-# submission, look like a user's own files, and are known by a hash that is noted in the cache.
-_BEGINNINGS = {
+# Some outputs are recognized by their first bytes. Others, such as a bare state dict or a
+# submission, look like a user's own files, so a marker named by their hash is kept in the cache.
+_SIGNATURES = {
     "table of predictions": rb"path,rank,label,probability\r\n",
     "report's table": rb"path,label,prediction,probability,correct\r\n",
     "report": rb"<!doctype html>.*default-src 'none'; img-src data:",
-    "heat map": rb"\x89PNG",  # under a name that only we give
+    "heat map": rb"\x89PNG",  # the name must also end in .heatmap.png
 }
 _RUN_FILES = re.compile(r"(last|best|before-\d+)\.pth(\.state)?")
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """A file replaces only an earlier output of its kind, or with `overwrite` any but an input."""
+    """A writer that guards a command's output files against accidental overwriting.
+
+    A file may replace an earlier output of the same kind. With `overwrite` it may replace any file
+    but an input or a run's checkpoint.
+    """
 
     inputs: Sequence[str | os.PathLike[str]] = ()  # files, or folders of them
     overwrite: bool = False
 
     def check(self, path: Path, kind: str) -> None:
-        """Call it before the long work. It changes nothing."""
+        """Raise if `path` may not be written. This changes nothing, so call it before long work."""
         if disk.is_stream(path):
             return
         target = Path(os.path.realpath(path))
@@ -59,8 +63,8 @@ class Outputs:
     def _check_replaceable(self, path: Path, target: Path, kind: str) -> None:
         is_ours = not target.stat().st_size or is_earlier_output(target, kind)
         # An earlier output may lie in an input folder. Anything else there is the user's data.
-        places = [target] if is_ours else [target, *target.parents]
-        if self._input_inodes.intersection(map(_inode, places)):
+        paths = [target] if is_ours else [target, *target.parents]
+        if self._input_inodes.intersection(map(_inode, paths)):
             raise InputError(f"We never overwrite an input, as {path} is. Give another path.")
         if not (is_ours or self.overwrite):
             raise InputError(
@@ -73,11 +77,11 @@ class Outputs:
         self.check(path, kind)
         with disk.replacing(path) as file:
             yield file
-        if not (disk.is_stream(path) or _is_evident(path, kind)):
-            with contextlib.suppress(OSError):  # then the next run asks for --overwrite
-                note = _note_of(path, kind)
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+        if not (disk.is_stream(path) or _has_signature(path, kind)):
+            with contextlib.suppress(OSError):  # without a marker, the next run needs --overwrite
+                marker = _marker_path(path, kind)
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
 
     def write_text(self, path: Path, kind: str, text: str) -> None:
         with self.open(path, kind) as file:
@@ -89,7 +93,7 @@ def _inode(path: str | Path) -> tuple[int, int]:
     return found.st_dev, found.st_ino
 
 
-def _beginning(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(512)
 
@@ -99,20 +103,21 @@ def _belongs_to_a_run(path: Path) -> bool:
         (p / ".lock").exists() for p in list(path.parents)[:2]
     ):
         return True
-    return path.exists() and re.match(rb"PK.*format_version", _beginning(path), re.S) is not None
+    return path.exists() and re.match(rb"PK.*format_version", _first_bytes(path), re.S) is not None
 
 
 def is_earlier_output(path: Path, kind: str) -> bool:
+    """Return whether swin wrote the file at `path` as an output of this kind."""
     if kind == "heat map" and not path.name.endswith(".heatmap.png"):
         return False
-    return _is_evident(path, kind) or _note_of(path, kind).exists()
+    return _has_signature(path, kind) or _marker_path(path, kind).exists()
 
 
-def _is_evident(path: Path, kind: str) -> bool:
-    return kind in _BEGINNINGS and re.match(_BEGINNINGS[kind], _beginning(path), re.S) is not None
+def _has_signature(path: Path, kind: str) -> bool:
+    return kind in _SIGNATURES and re.match(_SIGNATURES[kind], _first_bytes(path), re.S) is not None
 
 
-def _note_of(path: Path, kind: str) -> Path:
+def _marker_path(path: Path, kind: str) -> Path:
     digest = hashlib.sha256(kind.encode())
     with path.open("rb") as file:
         for block in iter(lambda: file.read(2**20), b""):

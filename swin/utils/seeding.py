@@ -1,4 +1,4 @@
-"""Random streams derived from the run's seed and a position, so that none has state to save."""
+"""Derive random streams from the run's seed and a position, so that none has state to save."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 
 class Stream(enum.IntEnum):
-    """One value per use. Renumbering them changes what every stored run resumes into."""
+    """The id of each use of randomness. Renumbering one changes how every stored run resumes."""
 
     ORDER = 1
     AUGMENT = 2
@@ -27,6 +27,7 @@ class Stream(enum.IntEnum):
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    """Return a new generator that depends only on the seed, the stream and the position."""
     return np.random.default_rng([seed, stream.value, *position])
 
 
@@ -35,13 +36,16 @@ def derived_seed(seed: int, stream: Stream, *position: int) -> int:
 
 
 def uniforms(seed: int, stream: Stream, step: int, samples: range, per_sample: int) -> np.ndarray:
-    """[samples, per_sample] in [0, 1). Each one's values are the same whatever the others."""
+    """Return [samples, per_sample] uniform numbers in [0, 1) for one step.
+
+    A row depends only on its sample's index, so any split of the batch gets the same numbers.
+    """
     source = np.random.PCG64([seed, stream.value, step]).advance(samples.start * per_sample)
     return np.random.Generator(source).random((len(samples), per_sample))
 
 
 def seed_libraries(seed: int) -> None:
-    """timm and torchvision draw from the global generators."""
+    """Seed the global generators of Python, NumPy and torch, which timm and torchvision use."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -49,11 +53,13 @@ def seed_libraries(seed: int) -> None:
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    """Restore the global generators of Python, NumPy and torch when the block ends."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(gpus):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

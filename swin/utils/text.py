@@ -1,4 +1,4 @@
-"""Text files as editors and spreadsheets save them, and names made safe to show."""
+"""Read text files in common encodings, and escape names so that they are safe to display."""
 
 from __future__ import annotations
 
@@ -12,29 +12,32 @@ import charset_normalizer
 
 from swin.errors import InputError
 
-# In order of preference. Among all code pages, a few class names are too little to go by: `niño`
-# comes back as `nińo`.
+# These are in order of preference. A few class names are too little text to choose among all code
+# pages: `niño` would come back as `nińo`.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _detected(file: IO[bytes]) -> str:
-    # Whole words of four bytes, up to one of ASCII, so that no character is cut.
+def _detect_encoding(file: IO[bytes]) -> str:
+    # Extend the sample four bytes at a time until they are ASCII, so that no character is cut.
     sample = bytearray(file.read(_SAMPLE_BYTES))
     while not (word := file.read(4)).isascii():
         sample += word
     sample += word
     file.seek(0)
-    fitting = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
-    names = [match.encoding for match in fitting if "\0" not in str(match)]
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
+    names = [match.encoding for match in matches if "\0" not in str(match)]
     return next((name for name in _ENCODINGS if name in names), "")
 
 
 @contextlib.contextmanager
 def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
-    """With any line ending. An empty `encoding` is detected. No byte is ever replaced."""
-    encoding = encoding or _detected(file)
+    """Yield `file` as text with universal newlines, detecting the encoding if it is empty.
+
+    An undecodable byte raises InputError, whose message starts with `name` and ends with `remedy`.
+    """
+    encoding = encoding or _detect_encoding(file)
     if not encoding:
         raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
     try:
@@ -53,7 +56,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, with which a file's name could steer a terminal."""
+    """Escape control characters, with which a file's name could send commands to a terminal."""
     return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
@@ -62,6 +65,6 @@ def printable_lines(text: str) -> str:
 
 
 def spreadsheet_cell(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    """Escape text for a CSV cell, so that a spreadsheet does not run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

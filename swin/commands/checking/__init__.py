@@ -1,1 +1,1 @@
-"""Compares a device and precision with float32 on the CPU."""
+"""Compare a device and precision with float32 on the CPU, for `swin check`."""

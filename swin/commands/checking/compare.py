@@ -1,4 +1,4 @@
-"""Runs any module twice, forward and backward, and measures how far the results lie apart."""
+"""Run a module forward and backward on two devices, and measure the relative error."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-# A tensor in which large terms all but cancel is judged against this fraction of the largest one.
+# A tensor's norm counts as at least this fraction of the largest norm, as its terms may cancel.
 _FLOOR = 0.05
 
 
 class Target(NamedTuple):
+    """The device, weight dtype and autocast under which a module runs."""
+
     device: torch.device = torch.device("cpu")
     dtype: torch.dtype = torch.float32  # of the weights
     autocast: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
 
 class Errors(NamedTuple):
-    """Each is the largest, over the tensors, of |found - expected| / |expected|."""
+    """The largest relative errors, in the L2 norm, among the outputs and among the gradients."""
 
     forward: float
     backward: float
@@ -31,20 +33,22 @@ class Errors(NamedTuple):
 def compare(
     module: nn.Module, inputs: Sequence[Any], target: Target, candidate: nn.Module | None = None
 ) -> Errors:
-    """Inputs and outputs may be nested. Floating inputs are cast to the type of the weights.
+    """Compare `module` on `target` with float32 on the CPU, leaving `module` unchanged.
 
-    `module` is left as it is. With `candidate`, which must be on the target already, that is
-    compared with `module` itself, which must be float32 on the CPU.
+    Inputs and outputs may be nested. Floating inputs are cast to the dtype of the weights. If
+    `candidate` is given, it must be on the target already, and is compared with `module` itself,
+    which must be float32 on the CPU.
     """
     if candidate is None:
         candidate = copy.deepcopy(module).to(target.device, target.dtype)
         module = copy.deepcopy(module).to("cpu", torch.float32)
-    expected, found = _run(module, inputs, Target()), _run(candidate, inputs, target)
+    expected = _run(module, inputs, Target())
+    found = _run(candidate, inputs, target)
     return Errors(*(relative_error(*pair) for pair in zip(expected, found)))
 
 
 def relative_error(expected: Sequence[Tensor | None], found: Sequence[Tensor | None]) -> float:
-    """inf where the two differ in structure, or the second is not finite."""
+    """Return the largest relative error, or inf if shapes differ or a value is not finite."""
     if [t is None or t.shape for t in expected] != [t is None or t.shape for t in found]:
         return math.inf
     pairs = [
@@ -72,18 +76,18 @@ def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 def _tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    _map(note, value)
+    _map(collect, value)
     return found
 
 
 def _run(
     module: nn.Module, inputs: Sequence[Any], target: Target
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
-    """The outputs and the gradients, on the host."""
+    """Run forward and backward, and return the outputs and the gradients on the host."""
 
     def move(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -96,11 +100,11 @@ def _run(
     leaves = [t for t in (*_tensors(moved), *module.parameters()) if t.requires_grad]
     roots = [output for output in outputs if output.requires_grad]
     generator = torch.Generator().manual_seed(0)
-    pulls = [
+    output_grads = [
         torch.randn(root.shape, generator=generator).to(root.dtype).to(root.device)
         for root in roots
     ]
-    grads = torch.autograd.grad(roots, leaves, pulls, allow_unused=True) if roots else ()
+    grads = torch.autograd.grad(roots, leaves, output_grads, allow_unused=True) if roots else ()
     return (
         [output.detach().cpu() for output in outputs],
         [None if grad is None else grad.cpu() for grad in grads],

@@ -1,4 +1,4 @@
-"""A Swin on a device beside its reference: unit by unit, and then over a few updates."""
+"""Compare a Swin on a device with its CPU reference, unit by unit and over a few updates."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from swin.devices.base import Device
 from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Precision
 from swin.model import SwinTransformer, Unit
 
-# For one unit. Rounding alone stays several times below these.
+# These bound the relative error of one unit. Rounding alone stays several times below them.
 _TOLERANCE = {FLOAT: 1e-4, INT16: 1e-2, MIXED_HALF: 1e-2, HALF: 2e-2, BFLOAT16: 6e-2}
-_WHOLE_MODEL = 5  # times that, where the errors of all units add up
-_ROWS, _LR = 3, 1e-3
+_WHOLE_MODEL = 5  # the whole model's tolerance is this many times one unit's
+_SAMPLES = 3
+_LR = 1e-3
 
 
 class Row(NamedTuple):
+    """One line of the check's table: the forward and backward errors, and their tolerance."""
+
     name: str
     forward: float | None
     backward: float | None
@@ -44,12 +47,13 @@ class Row(NamedTuple):
 
 
 def tolerance_on(device: Device, precision: Precision) -> float:
+    """Return the relative error that one unit may have on this device and precision."""
     return max([_TOLERANCE[precision], *device.approximations().values()])
 
 
 @torch.no_grad()
 def randomise(model: SwinTransformer, precision: Precision) -> None:
-    """Fresh weights would hide a fault: their branches are faint, and in V2 zero."""
+    """Randomize all weights, as initial ones would hide a fault: V2's branches start at zero."""
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             is_gain = name.endswith("weight")
@@ -63,6 +67,8 @@ def randomise(model: SwinTransformer, precision: Precision) -> None:
 
 
 class _OneUnit(nn.Module):
+    """One unit of a model as a module, with only that unit's parameters and a fixed drop mask."""
+
     def __init__(self, model: SwinTransformer, unit: Unit, keep: Tensor) -> None:
         super().__init__()
         self.own = nn.ParameterList(
@@ -77,12 +83,14 @@ class _OneUnit(nn.Module):
 def check_units(
     reference: SwinTransformer, model: SwinTransformer, target: Target, tolerance: float
 ) -> Iterator[Row]:
-    """Each unit gets the reference's input, so that an error stays with the unit that made it."""
+    """Compare each unit on the reference's input, so that errors do not propagate."""
     arch = reference.arch
     model.to(target.device)
-    keep = torch.from_numpy(reference.drop.draw_mask(arch.depth, _ROWS, np.random.default_rng(0)))
+    keep = torch.from_numpy(
+        reference.drop.draw_mask(arch.depth, _SAMPLES, np.random.default_rng(0))
+    )
     keep[0] = 1
-    x = torch.randn(_ROWS, *arch.boundary_shapes[0])
+    x = torch.randn(_SAMPLES, *arch.boundary_shapes[0])
     for expected, found in zip(reference.units(), model.units()):
         errors = compare(
             _OneUnit(reference, expected, keep), [x], target, _OneUnit(model, found, keep)
@@ -95,8 +103,12 @@ def check_units(
 def check_updates(
     expected: Backend, found: Backend, batches: Sequence[Batch], unit_tolerance: float
 ) -> Iterator[Row]:
-    """An update's forward error is that of its loss, and its backward error that of its norm."""
-    tolerance, pair = _WHOLE_MODEL * unit_tolerance, (expected, found)
+    """Compare two backends' logits, their first updates and the resulting weights.
+
+    An update's forward error is that of the loss, and its backward error that of the gradient norm.
+    """
+    tolerance = _WHOLE_MODEL * unit_tolerance
+    pair = (expected, found)
     logits = []
     for backend in pair:
         with backend.predicting() as predict:
@@ -105,15 +117,19 @@ def check_updates(
 
     before = _all_weights(expected)
     for number, batch in enumerate(batches, 1):
-        (wanted,), (got,) = expected.step(batch, _LR), found.step(batch, _LR)
-        errors = _apart(wanted.loss, got.loss), _apart(wanted.grad_norm, got.grad_norm)
+        (wanted,) = expected.step(batch, _LR)
+        (got,) = found.step(batch, _LR)
+        errors = (
+            _scalar_error(wanted.loss, got.loss),
+            _scalar_error(wanted.grad_norm, got.grad_norm),
+        )
         yield Row(f"update {number}", *errors, tolerance)
     moved = [[_all_weights(backend) - before] for backend in pair]
-    # A step is small beside a weight, so the weight's own rounding counts for more.
+    # An update is small relative to a weight, so the weight's own rounding adds to its error.
     yield Row("change of the weights", None, relative_error(*moved), 2 * tolerance)
 
 
-def _apart(expected: float | None, found: float | None) -> float | None:
+def _scalar_error(expected: float | None, found: float | None) -> float | None:
     if expected is None or found is None:
         return None
     return relative_error([torch.tensor(expected)], [torch.tensor(found)])
