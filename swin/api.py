@@ -136,7 +136,7 @@ def export(
     overwrite: bool = False,
     int8: bool = False,
 ) -> None:
-    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`, the last also in int8."""
+    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`. Only ONNX has int8."""
     with _call():
         from swin.commands.export import export
         from swin.resolve.checkpoint import load_checkpoint

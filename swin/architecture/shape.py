@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from swin.architecture.blocks import BLOCKS, BlockSpec
-from swin.architecture.geometry import Geometry, Size, ceil_div, padded_size, shift_for  # noqa: F401
+from swin.architecture.geometry import Geometry
 from swin.architecture.heads import HeadInput, HeadSpec
 from swin.architecture.units import Cost, UnitSpec
 

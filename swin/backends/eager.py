@@ -208,7 +208,7 @@ class EagerBackend(Backend):
         return Outcome.OVERFLOWED if math.isfinite(loss) and scale > 1 else Outcome.NOT_FINITE
 
     def _move(self, batch: Batch) -> Batch:
-        """Move a batch to the device. The drop mask stays if `LayerDropout` reads it on the host."""
+        """Move a batch to the device. The drop mask stays on the host for `LayerDropout`."""
         keep = self._to_device(batch.keep) if self._masks_on_device else batch.keep
         return Batch._make([*map(self._to_device, batch[:-1]), keep])
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _Program(nn.Module):
-    """The module that PopTorch compiles. It gives the loss of a whole batch, or infers on images."""
+    """PopTorch compiles this module, which gives the loss of a batch or infers on images."""
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ import logging
 
 from yacs.config import CfgNode
 
-from swin.architecture.shape import Architecture, ceil_div
+from swin.architecture.geometry import ceil_div
+from swin.architecture.shape import Architecture
 from swin.backends.base import Backend, OptimOptions, RuntimeOptions
 from swin.backends.eager import EagerBackend
 from swin.backends.ipu import IpuBackend

@@ -39,8 +39,8 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
         raise InputError(f"--int8 is for --format onnx; the format is {layout}.")
     if not architecture(trained.cfg).has_linear_head:
         raise InputError(
-            f"{trained.weights.name} was trained for {trained.cfg.MODEL.TASK}, and has no classifier "
-            "to export. Train from it first, with --cfg finetune --pretrained."
+            f"{trained.weights.name} was trained for {trained.cfg.MODEL.TASK}, and has no "
+            "classifier to export. Train from it first, with --cfg finetune --pretrained."
         )
     outputs = Outputs(trained.inputs, overwrite)
     formats.check_destination(layout, out, outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from swin.architecture.blocks import BLOCKS
 from swin.architecture.drop import CURVES
 from swin.config import kinds
 from swin.config.kinds import flag, integer, interval, list_of, number, one_of, optional, text
@@ -81,7 +82,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
-    "MODEL.TYPE": Key("swin", one_of("swin", "swinv2"), "`swin` reads `MODEL.SWIN.*`; `swinv2` reads `MODEL.SWINV2.*`.", FIXED),
+    "MODEL.TYPE": Key("swin", lambda name: one_of(*BLOCKS)(name), "The kind of block. `swin` reads `MODEL.SWIN.*`; `swinv2` reads `MODEL.SWINV2.*`.", FIXED),
     "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),

@@ -10,7 +10,8 @@ from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, BlockSpec, BlockSpecV2
 from swin.architecture.drop import DropSchedule
-from swin.architecture.shape import Architecture, Size
+from swin.architecture.geometry import Size
+from swin.architecture.shape import Architecture
 from swin.objectives import DEFAULT_TASK, objective_class
 
 

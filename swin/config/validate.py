@@ -1,4 +1,4 @@
-"""Checks the rules that span several keys. Those that depend on the device are in `swin.resolve.layout`."""
+"""Checks the rules that span several keys. `swin.resolve.layout` has those about the device."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 
 import torch
 
-from swin.architecture.shape import ceil_div
+from swin.architecture.geometry import ceil_div
 from swin.backends.base import Backend
 from swin.data.batch import Batch, Loaded, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages

@@ -15,7 +15,8 @@ from swin.data.transforms.preprocess import FILTERS, Preprocessing
 from swin.errors import InputError
 from swin.inference.export_onnx import onnx_graph
 from swin.model import SwinTransformer
-from swin.model.attention import CosineAttention, WindowAttention
+from swin.model.attention import WindowAttention
+from swin.model.blocks.v2 import CosineAttention
 from swin.utils.outputs import Outputs
 from swin.weights import geometry, layouts
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.shape import Size, padded_size, shift_for
+from swin.architecture.geometry import Size, padded_size, shift_for
 
 MASKED = -100.0  # not -inf: published weights were trained with this value
 

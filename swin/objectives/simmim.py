@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry
-from swin.architecture.shape import ceil_div
+from swin.architecture.geometry import Geometry, ceil_div
 from swin.architecture.units import Cost
 from swin.data.batch import Batch, Position
 from swin.data.split import Split

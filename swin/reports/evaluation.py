@@ -14,7 +14,6 @@ from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
 from swin.inference.evaluation import Scores
 from swin.objectives.base import Objective
-from swin.objectives.outcomes import Suspects
 from swin.reports import pages
 from swin.utils.outputs import Outputs
 from swin.utils.text import spreadsheet_cell

@@ -90,7 +90,7 @@ class LoadedCheckpoint:
 def load_checkpoint(
     checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = ()
 ) -> LoadedCheckpoint:
-    """Open the weights. `given` is a config for those that bring none, as `load_config` takes it."""
+    """Open the weights. `given` is the config for weights that bring none of their own."""
     name = os.fspath(checkpoint)
     cfg = None if given is None else load_config(given, opts)
     weights = open_weights(name)
@@ -173,7 +173,7 @@ def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, S
 def inference_setup(
     loaded: LoadedCheckpoint, device: Device, ranks: Ranks, split: Split | None
 ) -> Setup:
-    """Resolve for inference, in training's precision on the same kind of device, so scores agree."""
+    """Resolve for inference. On training's kind of device, keep its precision and so its scores."""
     cfg = loaded.cfg
     checkpoint = loaded.weights.checkpoint
     if not configured_precision(cfg):

@@ -83,7 +83,7 @@ def _batch_problems(cfg: CfgNode, layout: Layout) -> Iterator[str]:
     if 0 < sampled < min(layout.global_batch, cfg.MODEL.NUM_CLASSES):
         yield (
             f"MODEL.HEAD.SAMPLED_CLASSES is {sampled:,}, but a global batch can hold "
-            f"{layout.global_batch:,} classes. Make it at least that, and better several times that."
+            f"{layout.global_batch:,} classes. Make it at least that; several times is better."
         )
 
 

@@ -75,7 +75,7 @@ def resolve_run(
 ) -> tuple[RunPlan, Weights | None]:
     """Return the plan, and apart from it any pretrained weights, so that they can be freed.
 
-    The config is completed from the stored run, the data, the weights and the device, in that order.
+    The stored run, the data, the weights and the device complete the config, in that order.
     """
     stored = point.checkpoint if point else None
     if stored:

@@ -10,7 +10,8 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from swin.architecture.shape import Architecture, Size
+from swin.architecture.geometry import Size
+from swin.architecture.shape import Architecture
 from swin.errors import InputError, some_of
 from swin.model.transformer import SwinTransformer, resize_map
 from swin.weights import imagenet

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from swin.architecture.shape import Architecture, StageShape
+from swin.architecture.geometry import StageShape
+from swin.architecture.shape import Architecture
 
 LIBRARIES = {
     "official": "Microsoft's model",

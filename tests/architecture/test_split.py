@@ -11,8 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from swin.architecture.memory import MemoryModel
 from swin.architecture.partition import Splitter
-from swin.architecture.shape import Architecture, unit_of
-from swin.architecture.units import describe_units
+from swin.architecture.shape import Architecture, describe_units, unit_of
 from swin.errors import InputError
 from swin.model import SwinTransformer
 from tests.support import ROOT, cli

@@ -72,7 +72,7 @@ class _OneUnit(nn.Module):
     def __init__(self, model: SwinTransformer, unit: Unit, keep: Tensor) -> None:
         super().__init__()
         self.own = nn.ParameterList(
-            p for n, p in model.named_parameters() if unit_of(n) == unit.name
+            p for n, p in model.named_parameters() if unit_of(n, model.arch.block) == unit.name
         )
         self.run = lambda x: unit.run(x, keep)
 

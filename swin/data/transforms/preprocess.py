@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from swin.architecture.shape import Size
+from swin.architecture.geometry import Size
 from swin.data.images.decode import MODES, LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
 from swin.data.io.stores import Arrays, DatasetStore, Store, SyntheticStore, Unreadable
