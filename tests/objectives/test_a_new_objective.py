@@ -1,33 +1,40 @@
-"""A task of someone's own, in this one file, on every backend."""
+"""A task of someone's own, with its head and report section, in this one file."""
 
-import sys
+import csv
 
 import pytest
 import torch
+from torch import nn
 
+from swin.model import Head, HeadInput
 from swin.objectives import OBJECTIVES
-from swin.objectives.base import Objective
-from tests.backends.test_ipu import IPU
-from tests.backends.test_layouts import start
-from tests.support import SGD, STANDINS, Job, distance, swin
+from swin.objectives.base import Objective, ReportSection
+from tests.support import SGD, changed, cli, distance
+from tests.support.ipu import IPU
+from tests.support.layouts import TWO, start
 
-OPTS = [
-    *SGD[:2],
-    "TRAIN.BASE_LR",
-    0.03,
-    "MODEL.TASK",
-    "colour",
-    "AUG.AUTO_AUGMENT",
-    "none",
-    "TRAIN.CLIP_GRAD",
-    0,
-    "TRAIN.EPOCHS",
-    4,
-]
+PLAIN = {"TRAIN.BASE_LR": 0.03, "AUG.AUTO_AUGMENT": "none", "TRAIN.CLIP_GRAD": 0, "TRAIN.EPOCHS": 4}
+OPTS = changed(SGD, {**PLAIN, "MODEL.TASK": "colour"})
+
+
+class ColourHead(Head):
+    """Predicts a colour from each token of the last map, and averages the colours."""
+
+    takes = HeadInput.MAP
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.hidden = nn.Linear(arch.stages[-1].dim, 16)
+        self.colour = nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.colour(self.hidden(x).tanh()).mean((1, 2))
 
 
 class MeanColour(Objective):
-    """The head's three outputs learn the image's mean red, green and blue."""
+    """Learns the image's mean red, green and blue."""
+
+    head = ColourHead
 
     def prepare(self, batch, position):
         if not batch.images.numel():
@@ -37,29 +44,83 @@ class MeanColour(Objective):
     def loss(self, outputs, batch):
         return (outputs - batch.targets).square().mean(1)
 
+    def report(self, records, split):
+        rows = super().report(records, split).rows
+        worst = f"{records['loss'].max():.5f}"
+        return ReportSection(
+            "<h2>The worst colour is off by {{ worst }}</h2>", {"worst": worst}, rows
+        )
+
+
+class PyramidHead(Head):
+    takes = HeadInput.PYRAMID
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.colour = nn.Linear(sum(stage.dim for stage in arch.stages), 3)
+
+    def forward(self, maps):
+        return self.colour(torch.cat([x.mean((1, 2)) for x in maps], 1))
+
+
+class MeanColourOfAllStages(MeanColour):
+    head = PyramidHead
+
 
 def register():
     OBJECTIVES["colour"] = f"{__name__}.MeanColour"
-    sys.path.insert(0, str(STANDINS / "ipu"))
 
 
-def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, monkeypatch, tmp_path):
+def validation_losses(project, tag="default"):
+    return [record["loss"] for record in project.metrics("val", tag)]
+
+
+def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, monkeypatch, poptorch, tmp_path):
     project.train(opts=OPTS).refused("MODEL.TASK", "classification")
     monkeypatch.setitem(OBJECTIVES, "colour", f"{__name__}.MeanColour")
     project.train(opts=OPTS).ok()
-    start(
-        project, "4 stages with the 21k mapping", opts=OPTS, tag="pipeline", prepare=register
-    ).wait().ok()
-    Job(*project.command(opts=[*OPTS, *IPU], tag="ipu"), prepare=register).wait().ok()
+    start(project, "2 stages", opts=OPTS, tag="pipeline", prepare=register).wait().ok()
+    project.train(opts=[*OPTS, *IPU], tag="ipu").ok()
 
-    losses = [record["loss"] for record in project.metrics("val")]
+    losses = validation_losses(project)
     assert losses[-1] < losses[0] / 2
+    weights = project.checkpoint()["model"]
+    assert weights["head.colour.weight"].shape == (3, 16)
     for tag in ("pipeline", "ipu"):
-        assert distance(project.checkpoint(tag)["model"], project.checkpoint()["model"]) < 1e-5
-        assert [r["loss"] for r in project.metrics("val", tag)] == pytest.approx(losses, rel=1e-3)
+        assert distance(project.checkpoint(tag)["model"], weights) < 1e-5
+        assert validation_losses(project, tag) == pytest.approx(losses, rel=1e-3)
+
     best = ["--checkpoint", project.folder() / "best.pth", "--json"]
-    assert swin("eval", *best, "--report", tmp_path).json()["loss"] == pytest.approx(min(losses))
-    red, green, _ = (
-        swin("predict", *best, min(project.data.glob("val/red/*"))).json()["values"].values()
-    )
+    assert cli("eval", *best, "--report", tmp_path).json()["loss"] == pytest.approx(min(losses))
+    rows = csv.DictReader((tmp_path / "predictions.csv").read_text().splitlines())
+    worst = max(float(row["loss"]) for row in rows)
+    assert f"The worst colour is off by {worst:.5f}" in (tmp_path / "report.html").read_text()
+    answer = cli("predict", *best, min(project.data.glob("val/red/*"))).json()
+    red, green, _ = answer["values"].values()
     assert red > green
+
+
+def test_a_head_on_every_stage_trains_alone_and_is_refused_by_that_need(
+    project, monkeypatch, poptorch
+):
+    monkeypatch.setitem(OBJECTIVES, "colour", f"{__name__}.MeanColourOfAllStages")
+    project.train(opts=OPTS).ok()
+    losses = validation_losses(project)
+    assert losses[-1] < losses[0] / 2
+    need = "every stage's feature map"
+    project.train(opts=[*OPTS, *IPU], tag="ipu").refused(need, "ipu")
+    project.train("--pipeline", opts=[*OPTS, *TWO], tag="pipeline").refused(need, "--pipeline")
+
+
+def test_methods_under_their_released_names_are_still_called():
+    with pytest.warns(DeprecationWarning, match="is now"):
+
+        class Old(Objective):
+            def study(self, labels):
+                return "studied"
+
+            def interpret(self, output, top_k):
+                return "interpreted"
+
+    assert Old.fit_targets(None, []) == "studied"
+    assert Old.postprocess(None, None, 1) == "interpreted"

@@ -12,13 +12,13 @@ from tests.support import COLOURS, picture, write_classes
 from tests.support.objectives import PLAIN, assert_plain_loop_agrees, normalised
 
 
-def lopsided(*counts):
+def imbalanced(*counts):
     rng, names = np.random.default_rng(0), np.repeat(list(COLOURS), counts).tolist()
     return [(np.array(picture(COLOURS[name], rng, (32, 32))), name) for name in names]
 
 
 def test_a_balanced_loss_has_scikit_learns_weights(tiny, tmp_path):
-    data, labels = lopsided(8, 3, 1), np.repeat([0, 1, 2], [8, 3, 1])
+    data, labels = imbalanced(8, 3, 1), np.repeat([0, 1, 2], [8, 3, 1])
     opts = {**PLAIN, "TRAIN.BALANCE": "loss", "MODEL.LABEL_SMOOTHING": 0}
     run = swin.train(tiny, opts, data=data, val_data=data, output=tmp_path)
     weights = torch.tensor(compute_class_weight("balanced", classes=np.arange(3), y=labels)).float()
@@ -29,7 +29,7 @@ def test_a_balanced_loss_has_scikit_learns_weights(tiny, tmp_path):
 
 
 def test_a_balanced_sampler_shows_each_class_equally_often(tiny, tmp_path):
-    seen, data = [], lopsided(30, 4, 2)
+    seen, data = [], imbalanced(30, 4, 2)
 
     def loss(outputs, targets):
         seen.append(targets)
