@@ -39,7 +39,7 @@ def compare_fits(features: np.ndarray, labels: np.ndarray, is_train: np.ndarray)
     ):
         x, y, unseen = features[rows], numbers[rows], features[~is_train]
         objective = Classification(Task(names.tolist(), balances_loss=balanced))
-        objective.study(y)
+        objective.fit_targets(y)
         probe = fit_probe(objective, torch.from_numpy(x), y, seed=0)
         weights = "balanced" if balanced else None
         peer = LogisticRegressionCV(class_weight=weights, max_iter=2000, scoring="neg_log_loss")

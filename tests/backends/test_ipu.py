@@ -71,6 +71,7 @@ def test_an_unreadable_image_weighs_nothing(poptorch, project, tmp_path):
     project.assert_close_runs("default", "cpu", keys=LOSSES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 4])
 def test_resume_is_exact(poptorch, project, stop):
     opts = [*IPU, "TRAIN.EMA_DECAY", 0.9, "MODEL.DROP_RATE", 0.1]
@@ -80,6 +81,7 @@ def test_resume_is_exact(poptorch, project, stop):
     project.assert_same_run("default", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "opts, first, second",
     [
@@ -167,6 +169,7 @@ def test_the_emulator_is_accepted_and_named(poptorch, project, monkeypatch, name
     assert offline.seen_target == (2, 4) and offline.seen_options["cache"]
 
 
+@pytest.mark.slow
 def test_eval_pads_the_last_batch_and_the_checkpoint_opens_anywhere(poptorch, project):
     project.train(opts=IPU).ok()
     command = ["eval", "--checkpoint", project.folder() / "last.pth", "--json"]
@@ -191,6 +194,7 @@ def test_units_land_where_the_plan_says(poptorch, project):
     assert executor.seen_checkpoints == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_options_and_half_precision(poptorch, project, tmp_path):
     opts = [
         *("PRECISION", "half,half", "TRAIN.LOSS_SCALING", 64, "TRAIN.OPTIMIZER.RTS", True),
@@ -217,6 +221,7 @@ def test_options_and_half_precision(poptorch, project, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_device_iterations_round_stops_up_to_a_call(poptorch, project):
     constant = [*SGD, "TRAIN.WARMUP_EPOCHS", 0, "TRAIN.LR_SCHEDULER.NAME", "step"]
     project.train("--max-steps", 4, opts=[*constant, *IPU, "IPU.DEVICE_ITERATIONS", 3]).ok()
@@ -225,6 +230,7 @@ def test_device_iterations_round_stops_up_to_a_call(poptorch, project):
     assert distance(project.checkpoint()["model"], project.checkpoint("cpu")["model"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_only_weights_cross_to_another_device(poptorch, project):
     project.train("--max-steps", 2, opts=IPU).ok()
     project.train().refused("only the weights carry over", "--resume")
@@ -250,6 +256,7 @@ def test_compile_only_needs_no_hardware_or_data(poptorch, project, monkeypatch):
     project.train("--compile-only").refused("--compile-only", "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float,float", "half,half"])
 def test_check_and_rehearsal_use_the_device(poptorch, project, precision):
     options = ["--cfg", project.cfg, "--opts", *IPU, "PRECISION", precision]

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import SGD, V2, Job, Project, cli, distance, wait_until
+from tests.support import SGD, V2, Job, Project, cli, distance, slow, wait_until
 from tests.support.layouts import LAYOUTS, TWO, start
 
 
@@ -17,7 +17,7 @@ def shared(tiny, images, tmp_path_factory):
     return project
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [n if n.startswith("2") else slow(n) for n in LAYOUTS])
 def test_five_updates_and_101_images(shared, layout):
     result = start(shared, layout, "--max-steps", 5, opts=SGD, tag=layout).wait().ok()
     shared.assert_close_runs(layout, "one")
@@ -25,6 +25,7 @@ def test_five_updates_and_101_images(shared, layout):
     assert result.out.count("global batch") == 1
 
 
+@pytest.mark.slow
 def test_v2_with_checkpointing_in_a_pipeline(project):
     project.train("--max-steps", 4, opts=[*SGD, *V2], tag="one").ok()
     flags = ["--max-steps", 4, "--use-checkpoint"]
@@ -32,6 +33,7 @@ def test_v2_with_checkpointing_in_a_pipeline(project):
     project.assert_close_runs("default", "one")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_through_every_kind_of_layout(project):
     opts = ["TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.EMA_DECAY", 0.9]
     project.train(opts=opts, tag="one").ok()
@@ -42,6 +44,7 @@ def test_a_run_goes_on_through_every_kind_of_layout(project):
     project.assert_close_runs("default", "one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["2 ranks", "2 stages"])
 def test_ranks_agree_on_overflow(project, layout):
     opts = [*SGD, "PRECISION", "half", "TRAIN.LOSS_SCALING", 2**21, "TRAIN.EPOCHS", 3]

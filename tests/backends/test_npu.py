@@ -13,6 +13,7 @@ from tests.support import ROOT, SGD, V2
 from tests.support.npu import FLOAT, SMALL, install, on_npu
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opts", [SGD, [*V2, "TRAIN.OPTIMIZER.EPS", 1e-4]], ids=["sgd", "v2 adamw"])
 def test_training_resume_and_eval_match_the_cpu(project, opts):
     opts = [*opts, *FLOAT, "TRAIN.EMA_DECAY", 0.9]
@@ -79,6 +80,7 @@ def test_check_names_the_unit_of_a_faulty_operator(tiny, fault, unit):
     result.refused(unit, code=1) if unit else result.ok()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "environment, caveat",
     [
@@ -98,6 +100,7 @@ def test_without_torch_npu(project):
     project.train("--device", "npu").refused("torch-npu is not installed", "--device cpu")
 
 
+@pytest.mark.slow
 def test_torch_npu_without_cann_leaves_the_cpu_working(project, tmp_path):
     """As installed, torch-npu has an entry point through which `import torch` loads it."""
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")

@@ -69,6 +69,7 @@ def test_synthetic_data_trains_and_evaluates(tiny, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     for name in ("swin", "configs"):

@@ -54,6 +54,7 @@ def lose_the_account():
     os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
 
 
+@pytest.mark.slow
 def test_no_home_and_no_account(best, tmp_path):
     line = ["export", "--checkpoint", best, "--format", "official", "--out", tmp_path / "a.pth"]
     Job(*line, prepare=lose_the_account).wait().ok()

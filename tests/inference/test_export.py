@@ -126,6 +126,7 @@ def test_onnx_through_the_command(best, tmp_path):
     assert json.loads(metadata["preprocessing"])["std"] == [0.229, 0.224, 0.225]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_onnx_of_a_padded_model_with_random_weights(tmp_path, version):
     arch = dataclasses.replace(
@@ -146,6 +147,7 @@ def test_onnx_of_a_padded_model_with_random_weights(tmp_path, version):
     assert relative(torch.from_numpy(logits), model(images)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypatch):
     capture, forward = export_onnx._capture, SwinTransformer.forward
 
@@ -175,6 +177,7 @@ def test_what_an_export_loses_is_said(project, tmp_path):
     cli(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
 
 
+@pytest.mark.slow
 def test_int8_reports_the_agreement_that_its_file_has(best, images, tmp_path):
     flags = ["--checkpoint", best, "--int8", "--out", tmp_path / "small.onnx"]
     cli("export", *flags, "--format", "timm").refused("--int8", "onnx")

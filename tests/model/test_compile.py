@@ -10,6 +10,7 @@ from swin.backends.compiling import compiling
 from swin.builders import models
 from swin.config import as_plain
 from swin.model import LayerDropout, NpuDropPath
+from swin.resolve.migrations.config import with_drop_type
 from tests.support import SGD, randomised, relative
 
 
@@ -27,6 +28,7 @@ def graphs():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["swin_t", "swinv2_t"])
 def test_a_block_is_one_graph_for_every_step_and_drop_rate(graphs, name):
     """With CUDA's kernels and drop class. The third stage's shifted blocks differ in their rate."""
@@ -88,6 +90,6 @@ def test_cuda_masks_unless_the_run_began_otherwise(tiny, began, device, expected
 
     stored = began and checkpoint(swin.load_config(tiny, began[1]), began[0])
     for _ in range(2):  # the second time, from what the first has stored
-        cfg = models.with_drop_type(swin.load_config(tiny), device, stored)
+        cfg = with_drop_type(swin.load_config(tiny), device, stored)
         assert type(models.build_model(cfg, device).layers[0].blocks[1].drop_path) is expected
         stored = checkpoint(cfg, device)

@@ -82,6 +82,7 @@ def test_a_vectorised_jacobian():
     assert relative(*found) < 1e-4
 
 
+@pytest.mark.slow
 @versions
 @pytest.mark.filterwarnings("ignore")
 def test_export_compile_and_trace(version):

@@ -129,6 +129,7 @@ def test_a_hook_inside_the_mlp_is_not_bypassed():
     assert relative(model(images), before) < 1e-5 and seen == [1]
 
 
+@pytest.mark.slow
 def test_training_without_a_compiler_says_so(project, tmp_path):
     environment = {**os.environ, "CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
     command = [sys.executable, "-m", "swin", *project.command("--max-steps", 1)]

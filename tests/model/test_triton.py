@@ -19,6 +19,7 @@ ARCH = Architecture(1, (8, 16), 2, embed_dim=8, depths=(2,), num_heads=(1,), win
 IMAGES = torch.randn(2, 3, 8, 16, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_kernels_in_the_interpreter():
     """In another process, as Triton reads the variable when it is imported."""

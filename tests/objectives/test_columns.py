@@ -84,6 +84,7 @@ def through_onnx(run, paths, folder):
     return outputs, {key: json.loads(value) for key, value in stored.items()}
 
 
+@pytest.mark.slow
 def test_the_stored_thresholds_decide_in_eval_predict_and_onnx(tagger, tables, tmp_path):
     paths, targets = read_table(tables / "val.csv", COLOURS)
     results = swin.load_predictor(tagger.best).predict(paths)
@@ -100,6 +101,7 @@ def test_the_stored_thresholds_decide_in_eval_predict_and_onnx(tagger, tables, t
     assert (chosen == (1 / (1 + np.exp(-logits)) >= stored["thresholds"])).all()
 
 
+@pytest.mark.slow
 def test_numbers_come_back_in_the_users_units(regressor, tables, tmp_path):
     paths, targets = read_table(tables / "val.csv", MEASURES)
     results = swin.load_predictor(regressor.best).predict(paths)

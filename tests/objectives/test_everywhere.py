@@ -48,6 +48,7 @@ def assert_agrees(task, tag):
         assert line == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_layouts(task):
     more = ["accumulation", "3 ranks"] if task.name == "sampled" else []
     for layout in ["2 stages x 2 replicas", *more]:
@@ -55,6 +56,7 @@ def test_layouts(task):
         assert_agrees(task, layout)
 
 
+@pytest.mark.slow
 def test_the_npu(task):
     on_npu(*task.command(*SMALL, opts=[*task.opts, *FLOAT], tag="npu")).ok()
     assert_agrees(task, "npu")
@@ -76,6 +78,7 @@ def die_in_the_sixth_update():
     Schedule.__call__ = lambda s, n: os.kill(os.getpid(), signal.SIGKILL) if n == 5 else rate(s, n)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_bit(task):
     job = Job(*task.command(opts=task.opts), prepare=die_in_the_sixth_update)
     assert job.wait().code == -signal.SIGKILL and task.checkpoint()["step"] == 4

@@ -76,7 +76,7 @@ def test_regression_is_scored_in_the_users_units(seed):
     targets = rng.normal((1000, -2), (300, 0.01), (30, 2))
     targets[rng.random(targets.shape) < 0.2] = np.nan
     objective, outputs = Regression(names(2)), rng.normal(size=(30, 2))
-    objective.study(targets)
+    objective.fit_targets(targets)
     predicted = outputs * np.nanstd(targets, 0) + np.nanmean(targets, 0)
     pairs = [(t[~np.isnan(t)], p[~np.isnan(t)]) for t, p in zip(targets.T, predicted.T)]
     found = objective.summarize(records_of(objective, outputs, targets))

@@ -99,6 +99,7 @@ def test_microsofts_pretraining_checkpoint_starts_a_fine_tune(project, tmp_path)
     assert torch.equal(loaded["norm.weight"], state["norm.weight"])
 
 
+@pytest.mark.slow
 def test_a_folder_without_labels_is_pretrained_on_and_then_fine_tuned(images, tmp_path):
     write_classes(tmp_path, 30, colours={"unsorted": (90, 140, 30)})
     sizes = ["EMBED_DIM", 8, "DEPTHS", "2,2", "NUM_HEADS", "1,2", "WINDOW_SIZE", 4, "IN_CHANS", 1]

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, SGD, STANDINS, ended, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 LAUNCHERS = ["train_node", "train_multinode", "train_slurm", "train_ipu", "eval_node"]
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, ended, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Imported by every Python of the job. An update lasts until the test removes the file `hold`,
 # and torchrun's 30 seconds become a tenth of one.
 SLOW_UPDATE = """

@@ -83,6 +83,7 @@ def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
 
+@pytest.mark.slow
 def test_a_full_disk(project):
     project.train("--max-steps", 2).ok()
     Job(*project.command(), prepare=limit_file_size).wait().refused(
@@ -144,6 +145,7 @@ def report_resources():
     EagerBackend.step = counted
 
 
+@pytest.mark.slow
 def test_memory_files_and_processes_stay_flat_over_200_epochs(project, tmp_path):
     project.data = write_classes(tmp_path / "few", 6)
     opts = ["TRAIN.EPOCHS", 200, "DATA.BATCH_SIZE", 3, "DATA.NUM_WORKERS", 1]

@@ -137,6 +137,7 @@ def test_speed_and_memory_settings_change_no_result(project, reference, opts):
     project.assert_close_runs("default", "usual")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_blocks_change_no_result(project):
     opts = [*SGD, "MODEL.SWIN.DEPTHS", 2, "MODEL.SWIN.NUM_HEADS", 2]
@@ -223,6 +224,7 @@ def test_frozen_stages_stay_as_they_were(project, stages, learners):
         assert torch.equal(value, before[name]) != name.startswith(learners), name
 
 
+@pytest.mark.slow
 def test_profile_writes_a_trace_and_changes_nothing(project, reference):
     reference(tag="usual")
     project.train("--profile").ok()
@@ -239,6 +241,7 @@ def test_a_starved_run_is_told_once_what_to_change(caplog):
     assert caplog.text.count("75% of the time") == 1 and "DATA.NUM_WORKERS" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_instead_of_lines(project):
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}

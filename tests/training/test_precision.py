@@ -54,6 +54,7 @@ def test_a_run_keeps_its_precision_until_it_is_given_another_or_cannot(project):
     assert stored() == "int16"
 
 
+@pytest.mark.slow
 def test_a_run_of_the_released_fashion_mnist_resumes_as_it_began(tmp_path):
     released = {"PRECISION": "float"}
     whole = swin.train("fashion_mnist", released, output=tmp_path, tag="whole", max_steps=2)

@@ -28,7 +28,7 @@ def test_the_fit_is_logistic_regressions_at_that_penalty(images, width, balanced
     features, scale = features_and_scale(rng, images, width)
     labels = (features[:, :3] + rng.normal((2, 0, -1), 1, (images, 3))).argmax(1)
     objective = Classification(Task("abc", balances_loss=balanced))
-    objective.study(labels)
+    objective.fit_targets(labels)
     probe = fit_probe(objective, torch.from_numpy(features), labels, seed=0)
     theirs = LogisticRegression(
         C=1 / (probe.penalty * scale * images),
@@ -45,7 +45,7 @@ def test_for_numbers_it_is_ridge_regression():
     features, scale = features_and_scale(rng, 60, 10)
     targets = (100 * features[:, :1] + rng.normal(0, 80, (60, 1))).astype(np.float32)
     objective = Regression(Task(["price"]))
-    objective.study(targets)
+    objective.fit_targets(targets)
     probe = fit_probe(objective, torch.from_numpy(features), targets, seed=0)
     expected = Ridge(probe.penalty * scale * 60 / 2).fit(features, targets[:, 0]).predict(features)
     found = objective.decode(torch.from_numpy(features) @ probe.weight.T + probe.bias)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import V2, Job, assert_equal, wait_until
+from tests.support import V2, Job, assert_equal, slow, wait_until
 from tests.support.faults import cut_short, snapshot
 from tests.support.layouts import start
 
@@ -23,11 +23,11 @@ KILLS = int(os.environ.get("SWIN_TEST_KILLS", 4))
     "opts",
     [
         [],
-        V2,
-        ["TRAIN.OPTIMIZER.NAME", "muon"],
-        ["TRAIN.OPTIMIZER.NAME", "lamb"],
-        ["PRECISION", "half"],
-        ["TRAIN.CHUNK_SIZE", 5, "TRAIN.OPTIMIZER.NAME", "muon"],
+        slow(V2),
+        slow(["TRAIN.OPTIMIZER.NAME", "muon"]),
+        slow(["TRAIN.OPTIMIZER.NAME", "lamb"]),
+        slow(["PRECISION", "half"]),
+        slow(["TRAIN.CHUNK_SIZE", 5, "TRAIN.OPTIMIZER.NAME", "muon"]),
     ],
     ids=["adamw", "v2", "muon", "lamb", "scaler", "chunks"],
 )
@@ -54,6 +54,7 @@ def die_in_a_save(number):
     torch.save = dying
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["accumulation", "3 ranks", "2 stages"])
 def test_sigkill_at_random_moments_and_during_saves(project, layout):
     opts = [*EVERYTHING[:-1], KILLS + 1, "TRAIN.SAVE_STEPS", 2]

@@ -104,6 +104,7 @@ def test_v2_remembers_the_window_that_it_was_trained_with(project, tmp_path):
     assert config["MODEL"]["SWINV2"]["PRETRAINED_WINDOW_SIZES"] == [4, 4, 2]
 
 
+@pytest.mark.slow
 def test_the_quickstart_at_twice_the_size_beats_training_from_scratch(tmp_path):
     cli("train", "--output", tmp_path, "--max-steps", 93, "--opts", "TRAIN.EPOCHS", 1).ok()
     sample = builtin.fashion(builtin.SAMPLE, training=False)
