@@ -1,4 +1,4 @@
-"""`swin data`"""
+"""Prints the result of `swin data`."""
 
 from __future__ import annotations
 

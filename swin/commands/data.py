@@ -1,4 +1,4 @@
-"""`swin data`: what training would read."""
+"""Runs `swin data`, which shows what training would read."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from swin.builders.objectives import target_kind
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config import with_overrides
 from swin.data.audit.survey import Survey, duplicates, survey
-from swin.data.io.stores import SyntheticStore, Unreadable
+from swin.data.errors import Unreadable
 from swin.data.sources.builtin import idx_folder
 from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.data.transforms.augment import Augmenter, Draws
 from swin.errors import counted, some_of
 from swin.reports import pages
@@ -38,7 +39,7 @@ _HARMFUL_COPIES = {
 
 
 def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
-    """What `swin data --json` prints. `report` is a folder for the page."""
+    """Return what `swin data --json` prints, and write a page into the folder `report`."""
     targets = target_kind(cfg)
     path = Path(os.path.expanduser(cfg.DATA.DATA_PATH))
     if cfg.DATA.DATASET == "fashion_mnist" and cfg.DATA.DATA_PATH and not idx_folder(path):
@@ -49,7 +50,8 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
     with _collected_warnings() as warnings:
         cfg, data = training_data(cfg, targets=targets)
         check_channels(cfg, data.train, training=report is not None)
-        splits, preprocessing = {"train": data.train, "val": data.val}, build_preprocessing(cfg)
+        splits = {"train": data.train, "val": data.val}
+        preprocessing = build_preprocessing(cfg)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
         copies = duplicates(list(splits.values()), list(surveys.values()))
@@ -100,26 +102,27 @@ def _collected_warnings() -> Iterator[list[str]]:
 
 def _about(split: Split, found: Survey) -> dict[str, Any]:
     sizes = sorted(found.sizes.elements(), key=lambda size: size[0] * size[1])
-    places = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    indices = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
     return {
         "images": len(split),
         "source": split.source,
-        "sizes": {name: list(sizes[place]) for name, place in places.items()},
+        "sizes": {name: list(sizes[index]) for name, index in indices.items()},
     }
 
 
-def _counts(split: Split, targets: str) -> dict[str, int]:
-    """The images of each class or tag; for numbers, those that have one."""
+def _counts(split: Split, targets: TargetKind) -> dict[str, int]:
+    """Count the images of each class or tag, or those that have each number."""
     if split.labels.ndim == 1:
         counts = np.bincount(split.labels, minlength=len(split.classes))
     else:
-        counts = (split.labels == 1 if targets == "tags" else ~np.isnan(split.labels)).sum(axis=0)
+        are_tags = targets is TargetKind.TAGS
+        counts = (split.labels == 1 if are_tags else ~np.isnan(split.labels)).sum(axis=0)
     return dict(zip(split.classes, counts.tolist()))
 
 
-def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
-    """Some images from the start to the end of each class."""
-    has_classes = split.classes and targets != "numbers"
+def _examples(split: Split, targets: TargetKind) -> Iterator[tuple[str, list[int]]]:
+    """Yield each class's name with a few evenly spaced images of it."""
+    has_classes = split.classes and targets is not TargetKind.NUMBERS
     for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
         indices = np.arange(len(split))
         if has_classes:
@@ -130,20 +133,21 @@ def _examples(split: Split, targets: str) -> Iterator[tuple[str, list[int]]]:
 
 
 def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
-    split, preprocessing = data.train, build_preprocessing(cfg)
+    split = data.train
+    preprocessing = build_preprocessing(cfg)
     augmenter = Augmenter(build_augmentation(cfg), preprocessing)
 
-    def pictures(index: int) -> Iterator[tuple[str, str, str]]:
+    def thumbnails(index: int) -> Iterator[tuple[str, str, str]]:
         with contextlib.suppress(Unreadable):
             before = after = preprocessing.load(split.store, split.row(index))
-            if not isinstance(split.store, SyntheticStore):
+            if not split.store.is_synthetic:
                 draws = Draws(cfg.SEED, index, range(1))
-                photo = preprocessing.open(split.store, split.row(index))
-                after = augmenter.finish(augmenter.one(photo, draws, 0)[None], draws)[0]
+                image = preprocessing.open(split.store, split.row(index))
+                after = augmenter.finish(augmenter.one(image, draws, 0)[None], draws)[0]
             yield split.location(index), pages.thumbnail(before), pages.thumbnail(after)
 
     examples = [
-        (name, [picture for index in indices for picture in pictures(index)])
+        (name, [thumbnail for index in indices for thumbnail in thumbnails(index)])
         for name, indices in _examples(split, target_kind(cfg))
     ]
     figures = {

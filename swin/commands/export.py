@@ -12,7 +12,7 @@ import torch
 from swin.builders.pixels import build_preprocessing
 from swin.config import as_plain
 from swin.config.read import architecture
-from swin.data.io.stores import Unreadable
+from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize

@@ -1,4 +1,4 @@
-"""What the loader hands to a backend."""
+"""Defines the batches that the loader hands to a backend."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
+    """Images with their targets, mixing weights, sample weights and drop masks."""
+
     images: Tensor  # [samples, channels, height, width], 0 to 255: uint8, or float32 if deeper
     # [samples, 2, ...]: the sample's own target, and that of the image mixed into it.
     # Only the objective reads them, and its `prepare` may put others in their place.
@@ -21,7 +23,7 @@ class Batch(NamedTuple):
     def blank(
         cls, samples: int, shape: Sequence[int], branches: int = 0, dtype: torch.dtype = torch.uint8
     ) -> Batch:
-        """Black images of weight 0, with no branch dropped."""
+        """Return black images of weight 0, with no branch dropped."""
         return cls(
             torch.zeros(samples, *shape, dtype=dtype),
             torch.zeros(samples, 2, dtype=torch.int64),
@@ -39,7 +41,7 @@ class Batch(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where a batch lies in a run. All randomness derives from this."""
+    """The position of a batch in a run, from which all of its randomness derives."""
 
     seed: int
     step: int | None  # None in evaluation
@@ -51,5 +53,7 @@ Problems = Dict[int, str]  # index in the split -> why the image is unreadable
 
 
 class Loaded(NamedTuple):
+    """A batch, with the reason for each of its images that could not be read."""
+
     batch: Batch
     problems: Problems

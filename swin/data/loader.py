@@ -1,4 +1,4 @@
-"""Batches for training and evaluation. The data position is the step and nothing else."""
+"""Loads batches for training and evaluation. The step alone decides which images come next."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
-from swin.data.io.stores import Arrays, DatasetStore, SyntheticStore, Unreadable
+from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
@@ -34,7 +34,7 @@ _LARGEST_CACHE = 2**29  # bytes
 
 
 class Shard(NamedTuple):
-    """This process's part of the data."""
+    """Says which part of each batch this process loads, and with how many workers."""
 
     dp_rank: int = 0
     dp_size: int = 1
@@ -65,28 +65,30 @@ class UnreadableImages:
 
 @dataclass
 class _Reader:
+    """The base of both loaders, which reads a split's images into a batch."""
+
     split: Split
     preprocessing: Preprocessing
     shard: Shard
 
     @functools.cached_property
     def _cache(self) -> Tensor | None:
-        """A small set in memory is resized once, and then indexed a batch at a time."""
-        store, (height, width) = self.split.store, self.preprocessing.size
-        fits = isinstance(store, Arrays) and len(store.pixels) * height * width <= _LARGEST_CACHE
-        if isinstance(store, Arrays) and fits and self.preprocessing.channels in (1, 3):
-            return self.preprocessing.load_all(store)
-        return None
+        """The resized pixels of a small set in memory, which are indexed a batch at a time."""
+        pixels = self.split.store.pixels
+        if pixels is None or self.preprocessing.channels not in (1, 3):
+            return None
+        fits = len(pixels) * math.prod(self.preprocessing.size) <= _LARGEST_CACHE
+        return self.preprocessing.load_all(pixels) if fits else None
 
     def _in_order(
         self, load: Callable[[Any], Loaded], jobs: Iterable[Any], samples: int, ahead: int = 0
     ) -> Generator[Loaded, None, None]:
-        """A job has at most `samples` images, of up to four bytes a value."""
+        """Run jobs of at most `samples` images each, whose values take up to four bytes."""
         job_bytes = 4 * samples * math.prod(self.preprocessing.shape)
         return workers.in_order(load, jobs, self.shard.workers, job_bytes, ahead, self.shard.cpus)
 
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
-        """`load(place in the batch, row of the store)`; None gives the evaluation transform."""
+        """Read a batch with `load(sample, row of the store)`, or else the evaluation transform."""
         shape = self.preprocessing.shape if self.shard.reads_images else (0, 0, 0)
         labels = torch.from_numpy(self.split.labels[indices])
         labels = labels if labels.is_floating_point() else labels.long()
@@ -99,16 +101,17 @@ class _Reader:
         rows = indices if self.split.rows is None else self.split.rows[indices]
         if load is None and self._cache is not None:
             return Loaded(batch._replace(images=self._cache[torch.from_numpy(rows)]), {})
-        read = load or (lambda place, row: self.preprocessing.load(self.split.store, row))
-        for place, row in enumerate(rows.tolist()):
+        read = load or (lambda sample, row: self.preprocessing.load(self.split.store, row))
+        for sample, row in enumerate(rows.tolist()):
             try:
-                batch.images[place] = self._retry(functools.partial(read, place, row))
+                batch.images[sample] = self._retry(functools.partial(read, sample, row))
             except Unreadable as reason:
-                batch.weights[place], problems[int(indices[place])] = 0, str(reason)
+                batch.weights[sample] = 0
+                problems[int(indices[sample])] = str(reason)
         return Loaded(batch, problems)
 
     def _retry(self, read: Callable[[], Tensor]) -> Tensor:
-        """Only a fault of the image itself may cost it its weight, and not one of its disk."""
+        """Read again after a failure, and stop the run if the whole source has gone."""
         try:
             return read()
         except Unreadable as reason:
@@ -122,12 +125,15 @@ class _Reader:
 
 @dataclass
 class EvaluationLoader(_Reader):
+    """Yields this rank's part of a split once, in order and without augmentation."""
+
     prepare: Prepare | None = None
 
     @property
     def indices(self) -> range:
-        """May be empty, when there are fewer images than ranks."""
-        dp_rank, dp_size, images = self.shard.dp_rank, self.shard.dp_size, len(self.split)
+        """This rank's images. There may be none, if there are fewer images than ranks."""
+        dp_rank, dp_size = self.shard.dp_rank, self.shard.dp_size
+        images = len(self.split)
         return range(images * dp_rank // dp_size, images * (dp_rank + 1) // dp_size)
 
     def batches(self, samples: int) -> Generator[Loaded, None, None]:
@@ -146,6 +152,8 @@ class EvaluationLoader(_Reader):
 
 @dataclass
 class TrainingLoader(_Reader):
+    """Yields this rank's augmented and mixed part of the global batch of any step."""
+
     augmentation: Augmentation
     mixing: Mixing
     drop: DropSchedule
@@ -157,11 +165,11 @@ class TrainingLoader(_Reader):
 
     @property
     def steps_per_epoch(self) -> int:
-        """The images left over differ from epoch to epoch."""
+        """The number of whole global batches. The images left over differ between epochs."""
         return len(self.split) // self.global_batch
 
     def batches(self, steps: range, steps_per_batch: int = 1) -> Generator[Loaded, None, None]:
-        """This rank's samples of each step, with `steps_per_batch` steps joined into one."""
+        """Yield this rank's samples of each step, joining `steps_per_batch` steps into one."""
         count = self.global_batch // self.shard.dp_size
         samples = range(self.shard.dp_rank * count, (self.shard.dp_rank + 1) * count)
         # Small images go in larger jobs, as their cost is in the calls.
@@ -198,7 +206,8 @@ class TrainingLoader(_Reader):
 
     def _order(self, epoch: int) -> np.ndarray:
         if epoch not in self._orders:
-            rng, images = generator(self.seed, Stream.ORDER, epoch), len(self.split)
+            rng = generator(self.seed, Stream.ORDER, epoch)
+            images = len(self.split)
             order = rng.permutation(images)
             if self.sample_weights is not None:
                 # Evenly spaced draws, so that each image comes within one of its expected count.
@@ -230,22 +239,17 @@ class TrainingLoader(_Reader):
 
     def _augment(self, step: int, samples: range, indices: np.ndarray) -> Loaded:
         draws = Draws(self.seed, step, self.mixing.with_partners(samples, self.global_batch))
-        augmenter, store = self._augmenter, self.split.store
+        augmenter = self._augmenter
+        store = self.split.store
 
-        def augmented(place: int, row: int) -> Tensor:
-            if isinstance(
-                store, DatasetStore
-            ):  # a user's Dataset may draw from the global generators
-                seed_libraries(draws.seeds[place][0] + 1)
-            return augmenter.one(self.preprocessing.open(store, row), draws, place)
+        def augmented(sample: int, row: int) -> Tensor:
+            if store.may_be_random:
+                seed_libraries(draws.seeds[sample][0] + 1)
+            return augmenter.one(self.preprocessing.open(store, row), draws, sample)
 
-        if isinstance(store, SyntheticStore):
+        if store.is_synthetic:
             batch, problems = self._read(indices, None)
-        elif (
-            self.augmentation.crops
-            or self.augmentation.recolours
-            or isinstance(store, DatasetStore)
-        ):
+        elif self.augmentation.crops or self.augmentation.recolours or store.may_be_random:
             batch, problems = self._read(indices, augmented)
             batch = batch._replace(images=augmenter.finish(batch.images, draws))
         else:

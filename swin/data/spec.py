@@ -1,68 +1,33 @@
-"""What the user has said about the data, and what reading it has left over."""
+"""Holds what the config says about the data, and the diagnostics that reading it collects."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import shlex
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
-from swin.errors import InputError
+from swin.data.target_kind import TargetKind
 from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-# Version 1 knew no split column and no table in a subfolder, and put `class` before `label`.
-CONVENTIONS = 2
 
+@dataclass(frozen=True)
+class Conventions:
+    """The rules of reading that differ between releases. A run keeps those it began with."""
 
-class Unlabelled(InputError):
-    """Images without labels, which some tasks can use and a test split may be."""
-
-
-@dataclass
-class Findings:
-    ignored: list[dict[str, Any]] = field(default_factory=list)
-    encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
-    explained: set[str] = field(default_factory=set)  # images that a table sets aside, by stem
-    tables: set[str] = field(default_factory=set)  # those that were read
-    label_columns: list[str] = field(default_factory=list)  # of the last table with a header
-    _warned: set[str] = field(default_factory=set)
-
-    def ignore(self, what: object, why: str, files: int = 1) -> None:
-        entry = {"what": str(what), "why": why, "files": files}
-        if entry not in self.ignored:
-            self.ignored.append(entry)
-
-    def warn(self, message: str) -> None:
-        """Once, though a table may be read for each split."""
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(printable(message))
-
-    @contextlib.contextmanager
-    def naming_encodings(self) -> Iterator[None]:
-        """A file that is not there, or an unknown class, may come of a wrong encoding."""
-        try:
-            yield
-        except InputError as error:
-            if not self.encodings or "DATA.ENCODING" in str(error):
-                raise
-            raise InputError(
-                f"{error} We read {self.encodings_used}; if that is wrong, set DATA.ENCODING."
-            ) from None
-
-    @property
-    def encodings_used(self) -> str:
-        return ", ".join(f"{name} as {code}" for name, code in self.encodings.items())
+    version: int = 2
+    finds_split_column: bool = True
+    finds_nested_tables: bool = True  # in meta/, or among class folders
+    prefers_class_column: bool = False  # to a column called `label`
 
 
 @dataclass(frozen=True)
-class Description:
-    """The DATA keys of the same names. Conventions settle what is empty."""
+class DataSpec:
+    """Says how to read a data set. Most fields are DATA keys, and an empty one means detect."""
 
-    targets: str = "class"
+    targets: TargetKind = TargetKind.CLASS
+    labels_optional: bool = False  # images without labels are read too
     train: str = ""
     val: str = ""
     image_dirs: Sequence[str] = ()
@@ -74,12 +39,34 @@ class Description:
     group_column: str = ""
     encoding: str = ""
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
-    inherited: frozenset[str] = frozenset()  # keys set for other data, which hold where they fit
-    conventions: int = CONVENTIONS  # a run keeps those with which it began
+    inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
-    findings: Findings = field(default_factory=Findings)
+    conventions: Conventions = Conventions()
 
 
-def opts(*words: object) -> str:
-    """Keys and values, ready to paste."""
-    return f"`--opts {shlex.join(map(str, words))}`"
+@dataclass
+class Diagnostics:
+    """Collects what to tell the user about a data set. Nothing in it affects what is read."""
+
+    ignored: list[dict[str, Any]] = field(default_factory=list)
+    encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
+    _warned: set[str] = field(default_factory=set)
+
+    def ignore(self, what: object, why: str, files: int = 1) -> None:
+        entry = {"what": str(what), "why": why, "files": files}
+        if entry not in self.ignored:
+            self.ignored.append(entry)
+
+    def warn(self, message: str) -> None:
+        """Log a warning once, although a table may be read for each split."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(printable(message))
+
+    def note_encoding(self, file: object, encoding: str) -> None:
+        if not encoding.startswith("utf"):
+            self.encodings[str(file)] = encoding
+
+    @property
+    def encodings_used(self) -> str:
+        return ", ".join(f"{name} as {code}" for name, code in self.encodings.items())

@@ -1,4 +1,4 @@
-"""Labelled images, and how their labels are matched to the one class list."""
+"""Defines a split of labelled images, its hold-out, and how it is matched to a class list."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from swin.data.io.stores import Encoded, Store, Unreadable
+from swin.data.errors import Unreadable
+from swin.data.io.stores import Store
 from swin.errors import InputError, some_of
 from swin.utils.seeding import Stream, generator
 
@@ -20,20 +21,18 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 32
 
-TRAINS, VALIDATES, LEFT_OUT = range(3)  # a row's side
-
-TARGETS = ("class", "tags", "numbers", "none", "class or none")
+TRAINS, VALIDATES, LEFT_OUT = range(3)  # what a table's split column says of a row
 
 
 def class_name(text: str) -> str:
-    """macOS stores accents apart from their letters; everyone else composes them."""
+    """Normalize a class's name, as macOS stores accents apart from their letters."""
     # Under LC_ALL=C, the bytes of a folder's name may arrive undecoded.
     text = text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
     return unicodedata.normalize("NFC", text.strip())
 
 
 def look_alikes(classes: Sequence[str]) -> list[str]:
-    """Names that differ only in letter case, width, spacing or a final full stop."""
+    """Return the names that differ only in letter case, width, spacing or a final full stop."""
     groups: dict[str, list[str]] = {}
     for name in classes:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
@@ -43,33 +42,36 @@ def look_alikes(classes: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Split:
+    """Some or all of a store's images, with their targets and the names of the outputs."""
+
     source: str  # for messages
     store: Store
-    labels: np.ndarray  # int32 [images]: places in `classes`; or float32 [images, classes]
+    labels: np.ndarray  # int32 [images]: indices into `classes`; or float32 [images, classes]
     classes: list[str]
     numbered: bool = False  # the source gave numbers, so the order of `classes` is its own
     rows: np.ndarray | None = None  # the store's rows that belong to this split; None: all
-    groups: np.ndarray | None = None  # [images]: a hold-out keeps equal values on one side
-    sides: np.ndarray | None = None  # [images]: from a table's split column
+    groups: np.ndarray | None = None  # [images]: a hold-out keeps equal values together
+    roles: np.ndarray | None = None  # [images]: TRAINS or VALIDATES, from a split column
     unnamed: float = np.nan  # the target for a column that is not in `classes`; 0 for listed tags
-    reordered: bool = False
+    reordered: bool = False  # its images are no longer in the source's order
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def whole_size(self) -> int:
-        """The images in its source, counting both sides of a hold-out."""
-        return len(self.store.names) if isinstance(self.store, Encoded) else len(self)
+        """The number of images in its source, counting both parts of a hold-out."""
+        return len(self.store.names) or len(self)
 
     def row(self, index: int) -> int:
+        """Return the store's row for the image at `index` in this split."""
         return int(index if self.rows is None else self.rows[index])
 
     def location(self, index: int) -> str:
         return self.store.location(self.row(index))
 
     def sampled_files(self) -> list[bytes]:
-        """The content of a few images from start to end, leaving out the unreadable."""
+        """Return hashes of a few evenly spaced images, leaving out the unreadable ones."""
         found = []
         for index in range(0, len(self), max(1, len(self) // _SAMPLED_FILES)):
             with contextlib.suppress(Unreadable):
@@ -77,14 +79,13 @@ class Split:
         return found
 
     def fingerprint(self) -> str:
-        """Follows the names, the labels and a sample of the content, but not the place on disk."""
+        """Hash the names, the labels and a sample of the content, but not the data's path."""
         digest = hashlib.sha256(np.ascontiguousarray(self.labels, self._stored_type).data)
         if self.reordered:
             digest.update(b"reordered")
         if self.groups is not None:
             digest.update(self._group_numbers().astype("<i4").tobytes())
-        if isinstance(self.store, Encoded):
-            digest.update(self.store.names.buffer)
+        digest.update(self.store.names.buffer)
         digest.update(b"".join(self.sampled_files()))
         return digest.hexdigest()[:16]
 
@@ -103,12 +104,12 @@ class Split:
             labels=self.labels[indices],
             rows=indices if self.rows is None else self.rows[indices],
             groups=None if self.groups is None else self.groups[indices],
-            sides=None if self.sides is None else self.sides[indices],
+            roles=None if self.roles is None else self.roles[indices],
         )
 
     def in_standard_order(self) -> Split:
-        """By class and then by name, so that a run does not depend on how its data is packed."""
-        if not isinstance(self.store, Encoded):
+        """Sort by class and then by name, so that a run does not depend on the data's packing."""
+        if not self.store.names:
             return self
         order = np.argsort(self._strata, kind="stable")
         for block in np.split(order, np.cumsum(np.bincount(self._strata))[:-1]):
@@ -121,6 +122,9 @@ class Split:
             return self
         return replace(self.part(order), reordered=True)
 
+    def without_labels(self) -> Split:
+        return replace(self, labels=np.zeros(len(self), np.int32), classes=[], numbered=False)
+
     def one_hot(self) -> Split:
         is_set = self.labels[:, None] == np.arange(len(self.classes))
         return replace(self, labels=is_set.astype(np.float32), unnamed=0)
@@ -131,11 +135,11 @@ class Split:
         return replace(self, labels=labels.astype(np.int32), classes=classes, numbered=False)
 
     def matched_to(self, classes: Sequence[str], whose: str) -> Split:
-        """Matches by name. Numbers that come with no known name are places in `classes`."""
+        """Relabel the split for `classes`, by name. Numbers without a known name are indices."""
         if not (self.classes and classes):
             return self
-        place = {name: index for index, name in enumerate(classes)}
-        table = np.array([place.get(name, -1) for name in self.classes], np.int32)
+        index_of = {name: index for index, name in enumerate(classes)}
+        table = np.array([index_of.get(name, -1) for name in self.classes], np.int32)
         if self.labels.ndim == 1:
             used = np.flatnonzero(np.bincount(self.labels))
         else:
@@ -143,8 +147,8 @@ class Split:
         unknown = [self.classes[label] for label in used if table[label] < 0]
         only_numbers = self.numbered and len(unknown) == len(used) > 0
         nameless = all(self.classes[label] == str(label) for label in used)
-        if only_numbers and all(str(label) in place for label in used):
-            table[used] = [place[str(label)] for label in used]
+        if only_numbers and all(str(label) in index_of for label in used):
+            table[used] = [index_of[str(label)] for label in used]
         elif only_numbers and nameless and used[-1] < len(classes):
             log.info(f"{self.source} numbers its classes: 0 is {classes[0]!r}, and so on in order.")
             table[used] = used
@@ -161,14 +165,15 @@ class Split:
         return replace(self, labels=labels, classes=list(classes))
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
-        """A fraction of each class, but at least one image or group from any class that has two."""
+        """Divide the split, holding out `fraction` of each class: at least one, and never all."""
         if self.groups is None:
-            is_held, unit = _held(self._strata, fraction, seed), "images"
+            is_held = _held(self._strata, fraction, seed)
         else:
-            groups, unit = self._group_numbers(), "groups"
+            groups = self._group_numbers()
             strata = self._strata[np.unique(groups, return_index=True)[1]]
             is_held = _held(strata, fraction, seed)[groups]
         if not is_held.any():
+            unit = "images" if self.groups is None else "groups"
             raise InputError(
                 f"{self.source} has no validation split, and no class with two {unit} "
                 "from which to hold one out. Add images, or a val/ folder."
@@ -177,7 +182,7 @@ class Split:
         return self.part(kept), self.part(held, " (held out)")
 
     def _group_numbers(self) -> np.ndarray:
-        """In the order in which the groups first appear."""
+        """Number the groups in the order in which they first appear."""
         assert self.groups is not None
         _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[inverse]
@@ -195,7 +200,7 @@ def _held(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
 
 class Column:
-    """A text for each image, with each distinct text kept once."""
+    """Holds a text for each image, with each distinct text kept once."""
 
     def __init__(self, texts: Iterable[str] = (), title: str = "") -> None:
         self.title = title
@@ -217,7 +222,7 @@ class Column:
 
     @property
     def codes(self) -> np.ndarray:
-        """int32 [images]: places in `values`."""
+        """The index into `values` of each image's text, as int32."""
         return np.frombuffer(self._codes, np.int32)
 
     def only(self, rows: np.ndarray) -> Column:
@@ -228,11 +233,11 @@ class Column:
 
 
 def named_split(source: str, store: Store, names: Sequence[str], codes: np.ndarray) -> Split:
-    """`codes` are places in `names`. Classes are sorted, as torchvision sorts them."""
+    """Return a split with sorted classes, as in torchvision. `codes` are indices into `names`."""
     names = [class_name(name) for name in names]
     classes = sorted(set(names))
-    place = {name: index for index, name in enumerate(classes)}
-    table = np.array([place[name] for name in names], np.int32)
+    index_of = {name: index for index, name in enumerate(classes)}
+    table = np.array([index_of[name] for name in names], np.int32)
     return Split(source, store, table[codes], classes)
 
 

@@ -1,4 +1,4 @@
-"""A table's cells as classes, tags or numbers."""
+"""Turns a table's cells into classes, tags or numbers."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from swin.data.io.stores import Encoded, Store
-from swin.data.spec import Description, Unlabelled, opts
+from swin.data.errors import Unlabelled, opts
+from swin.data.io.stores import Store
+from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import Column, Split, class_name, named_split
 from swin.errors import InputError, some_of
 
@@ -59,49 +60,56 @@ def class_split(
     store: Store,
     column: Column,
     class_names: ClassNames,
-    said: Description,
+    spec: DataSpec,
+    diagnostics: Diagnostics,
     by_folder: bool = False,
 ) -> Split:
     """A number is a place in `class_names`. Without those, `by_folder` lets its folder name it."""
     values = [whole(value) for value in column.values]
     if set(values) <= {"", "-1"}:
-        raise Unlabelled(f"{source} has no labels: {column.title!r} is empty or -1 throughout.")
+        raise Unlabelled(f"{source} has no labels: {column.title!r} is empty or -1 throughout")
     if "" in values:
         raise _bad_cell(source, store, column, "", ". Give each image a class, or remove its row.")
     are_places = all(map(_PLACE.fullmatch, values))
     if "-1" in values and all(map(_PLACE.fullmatch, set(values) - {"-1"})) and class_names():
         raise _bad_cell(source, store, column, "-1", ", which marks no label. Remove its row.")
-    names = class_names() if are_places else []
     if are_places:
-        numbers = np.array([int(value) for value in values])
-        if names and numbers.max() >= len(names):
-            why = f"; with {len(names):,} class names, it must be from 0 to {len(names) - 1:,}."
-            if numbers.min() == 1 and numbers.max() == len(names):
-                why += " For numbers that start at 1, begin classes.txt with a line such as `none`."
-            raise _bad_cell(source, store, column, column.values[numbers.argmax()], why)
-        most = max(_SPARSE_CLASSES, 2 * len(values), len(names), len(said.known_classes))
-        if numbers.max() < min(most, MAX_CLASSES):
-            labels = numbers.astype(np.int32)[column.codes]
-            folders = _folder_names(store, labels) if by_folder and not names else {}
-            classes = list(names) or [folders.get(n, str(n)) for n in range(numbers.max() + 1)]
-            return Split(source, store, labels, classes, numbered=True)
-        used, places = np.unique(numbers, return_inverse=True)
-        classes = [names[number] if names else str(number) for number in used.tolist()]
-        return Split(source, store, places.astype(np.int32)[column.codes], classes)
-    problem = _not_single_labels(source, store, column, said)
-    if problem and not set(map(class_name, values)) <= {*class_names(), *said.known_classes}:
+        return _numbered_split(source, store, column, class_names(), spec, by_folder)
+    problem = _not_single_labels(source, store, column, spec)
+    if problem and not set(map(class_name, values)) <= {*class_names(), *spec.known_classes}:
         raise problem
     if "-1" in values and all(map(_PLACE.fullmatch, set(values) - {"-1"})) and len(values) > 3:
-        said.findings.warn(
+        diagnostics.warn(
             f"{source}: -1 is taken as a class. If it marks no label, remove its rows."
         )
     return named_split(source, store, values, column.codes)
 
 
+def _numbered_split(
+    source: str, store: Store, column: Column, names: Sequence[str], spec: DataSpec, by_folder: bool
+) -> Split:
+    values = [whole(value) for value in column.values]
+    numbers = np.array([int(value) for value in values])
+    if names and numbers.max() >= len(names):
+        why = f"; with {len(names):,} class names, it must be from 0 to {len(names) - 1:,}."
+        if numbers.min() == 1 and numbers.max() == len(names):
+            why += " For numbers that start at 1, begin classes.txt with a line such as `none`."
+        raise _bad_cell(source, store, column, column.values[numbers.argmax()], why)
+    most = max(_SPARSE_CLASSES, 2 * len(values), len(names), len(spec.known_classes))
+    if numbers.max() < min(most, MAX_CLASSES):
+        labels = numbers.astype(np.int32)[column.codes]
+        folders = _folder_names(store, labels) if by_folder and not names else {}
+        classes = list(names) or [folders.get(n, str(n)) for n in range(numbers.max() + 1)]
+        return Split(source, store, labels, classes, numbered=True)
+    used, places = np.unique(numbers, return_inverse=True)
+    classes = [names[number] if names else str(number) for number in used.tolist()]
+    return Split(source, store, places.astype(np.int32)[column.codes], classes)
+
+
 def _folder_names(store: Store, labels: np.ndarray) -> dict[int, str]:
     """Where each number has a folder of its own, the folder names the class."""
     found: dict[int, str] = {}
-    for name, label in zip(store.names if isinstance(store, Encoded) else (), labels.data):
+    for name, label in zip(store.names, labels.data):
         folder = name.rpartition("/")[0].rpartition("/")[2]
         if not folder or folder.isdecimal() or found.setdefault(label, folder) != folder:
             return {}
@@ -110,12 +118,12 @@ def _folder_names(store: Store, labels: np.ndarray) -> dict[int, str]:
 
 
 def _not_single_labels(
-    source: str, store: Store, column: Column, said: Description
+    source: str, store: Store, column: Column, spec: DataSpec
 ) -> InputError | None:
     keys, values = _column_keys([column]), column.values
     otherwise = "If these are the names of classes, list them in classes.txt, one to a line."
     reals = [v for v in values if _NUMBER.fullmatch(v) and not whole(v).lstrip("+-").isdecimal()]
-    several = _several_labels(values, said.label_separator)
+    several = _several_labels(values, spec.label_separator)
     offers = []
     if reals and all(map(is_number, values)):
         offers.append(f"To predict numbers, pass {opts('MODEL.TASK', 'regression', *keys)}.")
@@ -180,7 +188,7 @@ def one_hot_split(source: str, store: Store, columns: Sequence[Column]) -> Split
     is_set = _flags(source, store, columns) == 1
     counts = is_set.sum(axis=1)
     if not counts.any():
-        raise Unlabelled(f"{source} has no labels: no row has a 1.")
+        raise Unlabelled(f"{source} has no labels: no row has a 1")
     if (counts != 1).any():
         row = int((counts != 1).argmax())
         raise InputError(
@@ -193,9 +201,9 @@ def one_hot_split(source: str, store: Store, columns: Sequence[Column]) -> Split
 
 
 def tag_split(
-    source: str, store: Store, columns: Sequence[Column], names: Sequence[str], said: Description
+    source: str, store: Store, columns: Sequence[Column], names: Sequence[str], spec: DataSpec
 ) -> Split:
-    column, separator = columns[0], said.label_separator
+    column, separator = columns[0], spec.label_separator
     if len(columns) > 1 or not (separator or names or not all(map(is_flag, column.values))):
         titles = [class_name(column.title) for column in columns]
         return Split(source, store, _flags(source, store, columns), titles)
@@ -207,7 +215,7 @@ def tag_split(
     cells = [[whole(tag) for tag in cell] for cell in cells]
     tags = sorted({tag for cell in cells for tag in cell})
     if not tags:
-        raise Unlabelled(f"{source} has no labels: {column.title!r} is empty throughout.")
+        raise Unlabelled(f"{source} has no labels: {column.title!r} is empty throughout")
     numbered = all(map(_PLACE.fullmatch, tags))
     if numbered and max(map(int, tags)) < (len(names) or 2 * len(tags) + 10):
         tags = [str(number) for number in range(len(names) or max(map(int, tags)) + 1)]
@@ -231,7 +239,7 @@ def number_split(source: str, store: Store, columns: Sequence[Column], separator
     labels = np.stack([_numbers(source, store, c, separator)[c.codes] for c in columns], axis=1)
     titles = [class_name(column.title) for column in columns]
     if np.isnan(labels).all():
-        raise Unlabelled(f"{source} has no labels: there is no number in {some_of(titles)}.")
+        raise Unlabelled(f"{source} has no labels: there is no number in {some_of(titles)}")
     return Split(source, store, labels, titles)
 
 

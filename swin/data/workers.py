@@ -27,13 +27,13 @@ from swin.utils import host
 
 # A scheduler sends these to every process of a job. Only the trainer may act on them.
 _SAVE_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-_DEEPEST = 16  # jobs in hand for each worker: so few always fit its pipe
+_MAX_QUEUED = 16  # jobs for each worker; so few always fit its pipe
 _POLL_SECONDS = 0.1
 _give_up = contextvars.ContextVar("give_up", default=threading.Event())  # noqa: B039 (never set)
 
 
 def give_up_when(event: threading.Event) -> None:
-    """This thread's waits for a worker then end with the event, as no signal can end them."""
+    """Make this thread stop waiting for workers when `event` is set, as no signal reaches it."""
     _give_up.set(event)
 
 
@@ -45,11 +45,15 @@ def in_order(
     ahead: int = 0,
     cpus: Collection[int] = (),
 ) -> Generator[Loaded, None, None]:
-    """A job's images take at most `job_bytes`. Workers should have `ahead` results ready."""
+    """Yield `load(job)` for each job, in order.
+
+    A job's images take at most `job_bytes`. The workers keep about `ahead` results ready.
+    """
     if not workers:
         yield from map(load, jobs)
         return
-    depth, jobs = min(_DEEPEST, max(2, -(-ahead // workers))), iter(jobs)
+    depth = min(_MAX_QUEUED, max(2, -(-ahead // workers)))
+    jobs = iter(jobs)
     first = list(itertools.islice(jobs, workers * depth))
     with contextlib.ExitStack() as stack:
         pool = []
@@ -67,6 +71,8 @@ def in_order(
 
 
 class _Worker:
+    """A forked process that answers jobs in order, through `depth` slots of shared memory."""
+
     def __init__(
         self, load: Callable[[Any], Loaded], depth: int, job_bytes: int, cpus: Collection[int]
     ) -> None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from swin.backends.base import Infer
+from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
-from swin.data.io.stores import Unreadable, read_file
+from swin.data.io.stores import read_file
 from swin.data.sources.folders import images_under
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError

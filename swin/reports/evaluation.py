@@ -9,7 +9,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 import numpy as np
 
-from swin.data.io.stores import Unreadable
+from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
 from swin.inference.evaluation import Scores

@@ -1,27 +1,35 @@
-"""Config -> the splits to train on and to score."""
+"""Resolves a config into the splits to train on and to score: discovery first, then the audit."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 from yacs.config import CfgNode
 
 from swin.config import origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
-from swin.data.audit import leftovers
+from swin.data.audit import unused
 from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
+from swin.data.audit.sources import check_source
 from swin.data.sources import builtin, splits
 from swin.data.sources.datasets import read_dataset
 from swin.data.sources.discover import TRAIN, VAL, DataFolder, is_table
-from swin.data.spec import Description
-from swin.data.split import Split, look_alikes, unlabelled_split
+from swin.data.sources.found import Found
+from swin.data.spec import DataSpec, Diagnostics
+from swin.data.split import Split, look_alikes
+from swin.data.target_kind import TargetKind
 from swin.errors import InputError, some_of
+from swin.resolve import data_spec
+from swin.resolve.data_spec import PATH, absolute, data_path
+from swin.resolve.migrations.data import as_stored
 from swin.utils.outputs import is_earlier_output
+from swin.utils.text import UndecodableText
 
 __all__ = [
     "Data",
@@ -36,153 +44,163 @@ __all__ = [
 
 log = logging.getLogger(__name__)
 
-_PATH = "DATA.DATA_PATH"
-_HASHED_BYTES = 2**26
-_TABLE_KEYS = ("LABEL_COLUMNS", "SPLIT_COLUMN", "GROUP_COLUMN")
-_DESCRIBING_KEYS = (
-    *("TRAIN", "VAL", "IMAGE_DIRS", "IMAGE_COLUMN", "LABEL_SEPARATOR", "VAL_VALUE", "ENCODING"),
-    *_TABLE_KEYS,
-)
+_MAX_HASHED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class Data:
+    """A run's two splits, with what its checkpoints and its summary say about them."""
+
     train: Split
     val: Split
-    identity: dict[str, Any]  # by which a checkpoint knows this data again
-    notes: dict[str, str] = field(default_factory=dict)  # for the run's summary
+    identity: dict[str, Any]  # by which a checkpoint recognizes this data
+    notes: dict[str, str] = field(default_factory=dict)  # lines of the run's summary
     ignored: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Read:
+    """The splits as they were read. Without `val`, a part of `train` is yet to be held out."""
+
+    train: Split
+    val: Split | None
+    dataset: str  # DATA.DATASET, as the data turned out to be
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    hold_out_warning: str = ""
+
+
 def names_no_data(cfg: CfgNode) -> bool:
-    """Whether the config needs a data path, and nothing has tried to give one."""
-    return cfg.DATA.DATASET.startswith("imagenet") and origin_of(cfg, _PATH) is None
-
-
-def _data_path(cfg: CfgNode) -> Path | None:
-    typed, dataset = cfg.DATA.DATA_PATH, cfg.DATA.DATASET
-    if typed.strip():
-        path = Path(os.path.abspath(os.path.expanduser(typed)))
-        if not os.path.exists(path):
-            raise InputError(f"The data path {typed} does not exist. Give a folder of images.")
-        return path
-    if dataset.startswith("imagenet") or origin_of(cfg, _PATH) == COMMAND_LINE:
-        raise InputError(f"The data path ({_PATH}) is empty. Pass --data-path with your images.")
-    return None
-
-
-def _is_its_data(checkpoint: Mapping[str, Any] | None, path: Path | None) -> bool:
-    before = (checkpoint or {}).get("config", {}).get("DATA", {}).get("DATA_PATH")
-    return bool(path and before and path.resolve() == Path(before).resolve())
-
-
-def _describe(
-    cfg: CfgNode, targets: str, checkpoint: Mapping[str, Any] | None, path: Path | None
-) -> Description:
-    keys = {key.lower(): cfg.DATA[key] for key in _DESCRIBING_KEYS}
-    separator = keys["label_separator"]
-    keys["label_separator"] = {"space": " ", "tab": "\t"}.get(separator, separator)
-    if keys["val_value"] and not keys["split_column"]:
-        raise InputError("DATA.VAL_VALUE is set, so DATA.SPLIT_COLUMN must name its column.")
-    said = Description("class" if targets == "class or none" else targets, **keys)
-    if not checkpoint:
-        return said
-    said = replace(said, known_classes=frozenset(checkpoint.get("classes") or ()))
-    before = checkpoint.get("config", {}).get("DATA", {})
-    if _is_its_data(checkpoint, path):
-        return replace(said, conventions=checkpoint.get("run", {}).get("conventions", 1))
-    same = [key.lower() for key in _DESCRIBING_KEYS if cfg.DATA[key] == before.get(key)]
-    return replace(said, inherited=frozenset(same))
+    """Return whether the config needs a data path, and nothing has tried to give one."""
+    return cfg.DATA.DATASET.startswith("imagenet") and origin_of(cfg, PATH) is None
 
 
 def training_data(
     cfg: CfgNode,
     data: Any = None,
     val_data: Any = None,
-    targets: str = "class",
+    targets: TargetKind = TargetKind.CLASS,
     stored: Mapping[str, Any] | None = None,
 ) -> tuple[CfgNode, Data]:
-    """Also returns the config with the data's place and number of classes.
+    """Return the config with the data's path and number of classes, and the data.
 
     `data` is a user's Dataset, in the place of the data path. `val_data` is one too, or a path.
     `stored` is the checkpoint that is being resumed, whose order of images and classes is kept.
     """
-    path, dataset = _data_path(cfg) if data is None else None, cfg.DATA.DATASET
-    said, folder = _describe(cfg, targets, stored, path), None
-    if stored:  # though the data may have moved
-        conventions = stored.get("run", {}).get("conventions", 1)
-        said = replace(said, conventions=conventions, inherited=frozenset())
-    val: Split | None
+    path = data_path(cfg) if data is None else None
+    spec = data_spec.training_spec(cfg, targets, stored)
     if data is not None:
-        whole, val, dataset = read_dataset(data, targets), None, "imagenet"
-    elif dataset == "synthetic":
-        if path:
-            raise InputError(
-                f"DATA.DATASET is synthetic, which reads nothing from {path}; keep one."
-            )
-        whole, val = (_synthetic(cfg, training, targets) for training in (True, False))
-    elif path is None or (dataset == "fashion_mnist" and builtin.idx_folder(path)):
-        whole, val = (_fashion(path, training, targets) for training in (True, False))
+        read = _Read(read_dataset(data, targets), None, "imagenet")
+    elif path and not _is_built_in(cfg, path):
+        read = _read_folder(cfg, path, spec, stored, val_data is None)
     else:
-        if dataset == "fashion_mnist":
-            log.warning(
-                f"{path} holds no Fashion-MNIST idx files, so it is read as labelled images."
-            )
-            dataset = "imagenet"
-        if builtin.idx_folder(path):
-            raise InputError(f"{path} holds idx files. Read them with DATA.DATASET fashion_mnist.")
-        folder = DataFolder(path, cfg.DATA.ZIP_MODE, said)
-        with said.findings.naming_encodings():
-            whole, val = splits.training_and_validation(folder, targets, val_data is None)
-        _check_keys_are_used(cfg, said, whole)
-        whole = splits.as_stored(whole, stored) or _settled(cfg, whole).in_standard_order()
+        both = (_built_in(cfg, path, spec.targets, training) for training in (True, False))
+        read = _Read(next(both), next(both), cfg.DATA.DATASET)
     if val_data is not None:
-        val = _given_validation(val_data, said, targets)
-    if val is not None and (folder or val_data is not None):
-        with said.findings.naming_encodings():
-            val = val.matched_to(whole.classes, "the training data")
-        check_apart(whole, val)
-        _warn_of_predictions(val)
-    if folder:
-        leftovers.report(folder, [whole] if val is None else [whole, val])
+        val = _given_validation(val_data, spec, targets)
+        read = replace(read, val=_matched(read.train, val))
 
-    train, held_out = whole, val is None
-    if val is None:
-        train, val = _hold_out(cfg, whole)
-        if folder and folder.hold_out_warning:
-            log.warning(folder.hold_out_warning)
-    identity: dict[str, Any] = {"data": whole.fingerprint(), "validation": val.fingerprint()}
-    identity["held_out"] = held_out
-    identity["conventions"] = said.conventions
-    identity["training_marks"] = training_marks(train)
-    found_out: dict[str, Any] = {"DATA.DATASET": dataset}
+    train, val = (read.train, read.val) if read.val is not None else _hold_out(cfg, read)
+    identity = {
+        "data": read.train.fingerprint(),
+        "validation": val.fingerprint(),
+        "held_out": read.val is None,
+        "conventions": spec.conventions.version,
+        "training_marks": training_marks(train),
+    }
+    values: dict[str, Any] = {"DATA.DATASET": read.dataset}
     if train.classes:
         _check_classes(cfg, train)
-        found_out["MODEL.NUM_CLASSES"] = len(train.classes)
+        values["MODEL.NUM_CLASSES"] = len(train.classes)
     if path or data is not None:
-        found_out[_PATH] = str(path or "")
+        values[PATH] = str(path or "")
     notes = {"validation": val.source} if cfg.DATA.VAL or val_data is not None else {}
-    if note := _encoding_note(said, train):
+    if note := _encoding_note(read.diagnostics, train):
         notes["encoding"] = note
-    settled = with_overrides(cfg, found_out, "the data")
-    return settled, Data(train, val, identity, notes, said.findings.ignored)
+    resolved = with_overrides(cfg, values, "the data")
+    return resolved, Data(train, val, identity, notes, read.diagnostics.ignored)
 
 
-def _check_keys_are_used(cfg: CfgNode, said: Description, train: Split) -> None:
-    unused = [f"DATA.{key}" for key in _TABLE_KEYS if cfg.DATA[key]]
-    if unused and not any(train.source.startswith(table) for table in said.findings.tables):
+def _is_built_in(cfg: CfgNode, path: Path) -> bool:
+    dataset = cfg.DATA.DATASET
+    if dataset == "synthetic":
+        raise InputError(f"DATA.DATASET is synthetic, which reads nothing from {path}; keep one.")
+    has_idx_files = builtin.idx_folder(path) is not None
+    if has_idx_files and dataset != "fashion_mnist":
+        raise InputError(f"{path} holds idx files. Read them with DATA.DATASET fashion_mnist.")
+    return has_idx_files
+
+
+def _built_in(cfg: CfgNode, path: Path | None, targets: TargetKind, training: bool) -> Split:
+    if path is None and cfg.DATA.DATASET == "synthetic":
+        classes = max(cfg.MODEL.NUM_CLASSES, 1)
+        split = builtin.synthetic(cfg.DATA.SYNTHETIC_IMAGES, classes, cfg.SEED, training)
+    else:
+        split = builtin.fashion((path and builtin.idx_folder(path)) or builtin.SAMPLE, training)
+    if targets is TargetKind.NONE:
+        return split.without_labels()
+    return split if targets is TargetKind.CLASS else split.one_hot()
+
+
+def _read_folder(
+    cfg: CfgNode, path: Path, spec: DataSpec, stored: Mapping[str, Any] | None, finds_val: bool
+) -> _Read:
+    dataset = cfg.DATA.DATASET
+    if dataset == "fashion_mnist":
+        log.warning(f"{path} holds no Fashion-MNIST idx files, so it is read as labelled images.")
+        dataset = "imagenet"
+    folder = DataFolder(path, cfg.DATA.ZIP_MODE, spec)
+    with _naming_encodings(folder.diagnostics):
+        found = list(filter(None, splits.training_and_validation(folder, finds_val)))
+        agreeing = {table for one in found for table in check_source(folder, one)}
+        _check_keys_are_used(cfg, found[0])
+        train = found[0].split
+        train = as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
+        found[0] = replace(found[0], split=train)
+        val = _matched(train, found[1].split) if found[1:] and finds_val else None
+    unused.report(folder, found, agreeing)
+    return _Read(train, val, dataset, folder.diagnostics, found[0].hold_out_warning)
+
+
+@contextlib.contextmanager
+def _naming_encodings(diagnostics: Diagnostics) -> Iterator[None]:
+    """Add the detected encodings to a refusal, as a wrong one garbles paths and classes."""
+    try:
+        yield
+    except InputError as error:
+        if not diagnostics.encodings or isinstance(error, UndecodableText):
+            raise
         raise InputError(
-            f"{unused[0]} is set, but {train.source} is not a table. Name one with DATA.TRAIN."
+            f"{error} We read {diagnostics.encodings_used}; if that is wrong, set DATA.ENCODING."
+        ) from None
+
+
+def _matched(train: Split, val: Split) -> Split:
+    """Return the validation split with the training split's classes, and audit the pair."""
+    val = val.matched_to(train.classes, "the training data")
+    check_apart(train, val)
+    _warn_of_predictions(val)
+    return val
+
+
+def _check_keys_are_used(cfg: CfgNode, train: Found) -> None:
+    keys = [f"DATA.{key}" for key in data_spec.TABLE_KEYS if cfg.DATA[key]]
+    if keys and not train.table:
+        raise InputError(
+            f"{keys[0]} is set, but {train.split.source} is not a table. Name one with DATA.TRAIN."
         )
 
 
-def _encoding_note(said: Description, split: Split) -> str:
-    read, names = said.findings.encodings_used, some_of(sorted(split.classes, key=str.isascii), 3)
-    return read and f"{read}, which gives {names}. If that is wrong, set DATA.ENCODING."
+def _encoding_note(diagnostics: Diagnostics, split: Split) -> str:
+    if not diagnostics.encodings:
+        return ""
+    names = some_of(sorted(split.classes, key=str.isascii), 3)
+    return (
+        f"{diagnostics.encodings_used}, which gives {names}. If that is wrong, set DATA.ENCODING."
+    )
 
 
-def _settled(cfg: CfgNode, train: Split) -> Split:
-    """How many outputs numbered classes get."""
+def _with_outputs(cfg: CfgNode, train: Split) -> Split:
+    """Decide how many outputs numbered classes get."""
     if not (train.numbered and train.labels.ndim == 1):
         return train
     if cfg.DATA.DATASET == "imagenet22K":  # some of its numbers have no image
@@ -206,7 +224,8 @@ def _settled(cfg: CfgNode, train: Split) -> Split:
     return train
 
 
-def _hold_out(cfg: CfgNode, whole: Split) -> tuple[Split, Split]:
+def _hold_out(cfg: CfgNode, read: _Read) -> tuple[Split, Split]:
+    whole = read.train
     train, val = whole.hold_out(cfg.DATA.VAL_SHARE, cfg.SEED)
     has_classes = whole.labels.ndim == 1 and whole.classes
     share = f"DATA.VAL_SHARE {cfg.DATA.VAL_SHARE:g}{' of each class' if has_classes else ''}"
@@ -219,37 +238,27 @@ def _hold_out(cfg: CfgNode, whole: Split) -> tuple[Split, Split]:
         names = some_of([train.classes[label] for label in lone])
         unit = "image" if whole.groups is None else "group"
         log.warning(f"These classes have one {unit}, and so none for validation: {names}.")
+    if read.hold_out_warning:
+        log.warning(read.hold_out_warning)
     return train, val
 
 
-def _given_validation(data: Any, said: Description, targets: str) -> Split:
+def _given_validation(data: Any, spec: DataSpec, targets: TargetKind) -> Split:
     if not isinstance(data, (str, os.PathLike)):
         return read_dataset(data, targets)
-    inherited = frozenset(key.lower() for key in _DESCRIBING_KEYS)
-    said = replace(said, train="", val="", inherited=inherited)
-    folder = DataFolder(Path(os.path.abspath(os.path.expanduser(data))), said=said)
-    return splits.validation(folder, targets) or splits.training(folder, targets)
+    folder = DataFolder(absolute(data), spec=data_spec.for_other_data(spec))
+    with _naming_encodings(folder.diagnostics):
+        return _audited(folder, splits.validation(folder) or splits.training(folder))
 
 
-def _synthetic(cfg: CfgNode, training: bool, targets: str) -> Split:
-    classes = cfg.MODEL.NUM_CLASSES
-    split = builtin.synthetic(cfg.DATA.SYNTHETIC_IMAGES, max(classes, 1), cfg.SEED, training)
-    return _built_in(split, targets)
-
-
-def _fashion(path: Path | None, training: bool, targets: str) -> Split:
-    folder = (path and builtin.idx_folder(path)) or builtin.SAMPLE
-    return _built_in(builtin.fashion(folder, training), targets)
-
-
-def _built_in(split: Split, targets: str) -> Split:
-    if targets == "none":
-        return unlabelled_split(split.source, split.store, len(split))
-    return split.one_hot() if targets in ("tags", "numbers") else split
+def _audited(folder: DataFolder, found: Found) -> Split:
+    check_source(folder, found)
+    return found.split
 
 
 def _check_classes(cfg: CfgNode, train: Split) -> None:
-    count, origin = len(train.classes), origin_of(cfg, "MODEL.NUM_CLASSES")
+    count = len(train.classes)
+    origin = origin_of(cfg, "MODEL.NUM_CLASSES")
     if count < 2 and train.labels.ndim == 1:
         raise InputError(
             f"{train.source} has only the class {some_of(train.classes)}; training needs two or "
@@ -268,74 +277,75 @@ def evaluation_data(
     cfg: CfgNode,
     checkpoint: Mapping[str, Any] | None,
     data: Any = None,
-    targets: str = "class",
+    targets: TargetKind = TargetKind.CLASS,
     split: str = "val",
 ) -> Split:
-    """`checkpoint` is one of ours, which knows what it was trained on. `data` is a Dataset."""
+    """Return the split to score, from the data path or the Dataset `data`.
+
+    `checkpoint` is one of swin's own, which knows the data that trained it.
+    """
     training = split == "train"
+    path = data_path(cfg) if data is None else None
+    spec = data_spec.evaluation_spec(cfg, targets, checkpoint, path)
     if data is not None:
         whole = read_dataset(data, targets)
-        return _side_of_hold_out(whole, checkpoint, training) or whole
-    path = _data_path(cfg)
-    if path is None and cfg.DATA.DATASET == "synthetic":
-        return _synthetic(cfg, training, targets)
+        return _part_of_hold_out(whole, checkpoint, training) or whole
     if path is None or builtin.idx_folder(path):
-        return _fashion(path, training, targets)
-    said = _describe(cfg, targets, checkpoint, path)
-    folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, _PATH) != COMMAND_LINE, said)
-    with said.findings.naming_encodings():
-        found = _evaluated(folder, checkpoint, targets, training)
-    if note := _encoding_note(said, found):
+        return _built_in(cfg, path, spec.targets, training)
+    folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, PATH) != COMMAND_LINE, spec)
+    with _naming_encodings(folder.diagnostics):
+        found = _evaluated(folder, checkpoint, training)
+    if note := _encoding_note(folder.diagnostics, found):
         log.info(f"Read {note}")
     _warn_of_predictions(found)
     return found
 
 
 def _warn_of_predictions(split: Split) -> None:
-    """`predict --wide` writes what looks like any table of labels."""
+    """Warn of a table that `predict --wide` wrote, which looks like any table of labels."""
     path = Path(split.source)
-    is_small = os.path.isfile(path) and path.stat().st_size < _HASHED_BYTES
+    is_small = os.path.isfile(path) and path.stat().st_size < _MAX_HASHED_BYTES
     if is_small and is_earlier_output(path, "table of predictions"):
         log.warning(f"{path} holds swin's own predictions, so a score against it means little.")
 
 
-def _evaluated(
-    folder: DataFolder, checkpoint: Mapping[str, Any] | None, targets: str, training: bool
-) -> Split:
-    path, known = folder.path, sorted(folder.said.known_classes)
-    held_out = checkpoint and checkpoint.get("run", {}).get("held_out")
-    held_out = held_out and _is_its_data(checkpoint, path)
-    whole = None
-    if _is_its_data(checkpoint, path) and not folder.has(VAL) and folder.has(TRAIN):
-        # It tells whether a test table is needed, and labelled.
-        whole = splits.training(folder, targets)
-    is_divided = whole is not None and whole.sides is not None
-    if not (training or is_divided) and (val := splits.validation(folder, targets, known)):
-        return val
-    whole = whole or splits.training(folder, targets)
-    if whole.sides is not None:
+def _evaluated(folder: DataFolder, checkpoint: Mapping[str, Any] | None, training: bool) -> Split:
+    is_its_data = data_spec.trained_on(checkpoint, folder.path)
+    train = None
+    if is_its_data and not folder.has(VAL) and folder.has(TRAIN):
+        train = splits.training(folder)  # its columns tell whether a test table has labels
+    is_divided = train is not None and train.split.roles is not None
+    known = sorted(folder.spec.known_classes)
+    if not (training or is_divided) and (val := splits.validation(folder, known, train)):
+        return _audited(folder, val)
+    whole = _audited(folder, train or splits.training(folder))
+    if whole.roles is not None:
         return splits.divided(whole)[0 if training else 1]
-    if part := _side_of_hold_out(whole, checkpoint, training):
+    if part := _part_of_hold_out(whole, checkpoint, training):
         return part
-    if held_out:
+    if is_its_data and _held_out(checkpoint):
         raise InputError(
-            f"{path} has changed since training, so its held-out images cannot be told from the "
-            "training images. Pass --data-path with images that the model has not seen."
+            f"{folder.path} has changed since training, so its held-out images cannot be told from "
+            "the training images. Pass --data-path with images that the model has not seen."
         )
     if not training and folder.has(TRAIN) and not folder.is_whole:
         raise InputError(
-            f"{path} has a training split but no val/, val.csv or val.zip. Name one with DATA.VAL. "
-            f"To score the training images, pass --data-path {whole.source}."
+            f"{folder.path} has a training split but no val/, val.csv or val.zip. Name one with "
+            f"DATA.VAL. To score the training images, pass --data-path {whole.source}."
         )
     return whole
 
 
-def _side_of_hold_out(
+def _held_out(checkpoint: Mapping[str, Any] | None) -> bool:
+    return bool(checkpoint and checkpoint.get("run", {}).get("held_out"))
+
+
+def _part_of_hold_out(
     whole: Split, checkpoint: Mapping[str, Any] | None, training: bool
 ) -> Split | None:
-    if not (checkpoint and checkpoint.get("run", {}).get("held_out")):
-        return None
-    if (same := splits.as_stored(whole, checkpoint)) is None:
+    """Repeat the checkpoint's hold-out, if it made one of this very data."""
+    same = as_stored(whole, checkpoint) if _held_out(checkpoint) else None
+    if not (checkpoint and same):
         return None
     if not training:
         log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
@@ -344,23 +354,16 @@ def _side_of_hold_out(
 
 
 def listed_images(cfg: CfgNode, table: Path) -> list[tuple[str, str]]:
-    """Each row's id as written, and its file's path, in the table's order."""
-    return splits.listed_images(_table_folder(cfg, table))[1]
+    """Return each row's id as written, and its file's path, in the table's order."""
+    return splits.listed_images(DataFolder(absolute(table), spec=data_spec.prediction_spec(cfg)))[1]
 
 
 def image_column(cfg: CfgNode, table: Path) -> str:
-    """The title of the column that `listed_images` reads; `path` if the table has no header."""
-    return splits.listed_images(_table_folder(cfg, table))[0]
-
-
-def _table_folder(cfg: CfgNode, table: Path) -> DataFolder:
-    """Keys that a checkpoint brings were set for its training table, and hold where they fit."""
-    typed = {key for key in _DESCRIBING_KEYS if origin_of(cfg, f"DATA.{key}") == COMMAND_LINE}
-    inherited = frozenset(key.lower() for key in _DESCRIBING_KEYS if key not in typed)
-    said = replace(_describe(cfg, "none", None, None), inherited=inherited)
-    return DataFolder(Path(os.path.abspath(table)), said=said)
+    """Return the title of the column that `listed_images` reads, or `path` if it has none."""
+    return splits.listed_images(DataFolder(absolute(table), spec=data_spec.prediction_spec(cfg)))[0]
 
 
 def check_unseen(split: Split, checkpoint: Mapping[str, Any] | None, name: str) -> None:
+    """Warn if the split holds images that trained the checkpoint called `name`."""
     marks = (checkpoint or {}).get("run", {}).get("training_marks", [])
     warn_of_training_images(split, marks, name)

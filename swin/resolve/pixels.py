@@ -12,11 +12,13 @@ from swin.errors import InputError
 
 
 def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = False) -> None:
-    """Whether the split's images, going by a sample, reach the model as they should."""
+    """Check on a sample that the split's images reach the model without loss."""
     if split is None or split.store.is_synthetic:
         return
-    preprocessing, key = build_preprocessing(cfg), f"{shape_section(cfg)}.IN_CHANS"
-    channels, in_bytes = preprocessing.channels, not preprocessing.full_depth
+    preprocessing = build_preprocessing(cfg)
+    key = f"{shape_section(cfg)}.IN_CHANS"
+    channels = preprocessing.channels
+    in_bytes = not preprocessing.full_depth
     if training and in_bytes and channels in (2, 4) and build_augmentation(cfg).recolours:
         raise InputError(
             f"{key} is {channels}, but colour augmentation needs 1 or 3 channels. "
@@ -27,7 +29,7 @@ def check_channels(cfg: CfgNode, split: Split | None = None, training: bool = Fa
 
 
 def check_validation(cfg: CfgNode, split: Split) -> None:
-    """Formats and bands, which would otherwise stop the run after its first epoch."""
+    """Check formats and bands now, as they would stop the run after its first epoch."""
     if not split.store.is_synthetic:
         key = f"{shape_section(cfg)}.IN_CHANS"
         check_readable(split, build_preprocessing(cfg), key, cfg.DATA.MAX_UNREADABLE)

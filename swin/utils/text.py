@@ -19,6 +19,10 @@ _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class UndecodableText(InputError):
+    """A file is not text in the encoding that was given or detected."""
+
+
 def _detect_encoding(file: IO[bytes]) -> str:
     # Extend the sample four bytes at a time until they are ASCII, so that no character is cut.
     sample = bytearray(file.read(_SAMPLE_BYTES))
@@ -35,15 +39,15 @@ def _detect_encoding(file: IO[bytes]) -> str:
 def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
     """Yield `file` as text with universal newlines, detecting the encoding if it is empty.
 
-    An undecodable byte raises InputError, whose message starts with `name` and ends with `remedy`.
+    An undecodable byte raises UndecodableText, which names `name` and ends with `remedy`.
     """
     encoding = encoding or _detect_encoding(file)
     if not encoding:
-        raise InputError(f"{name} is not text in Unicode or Windows-1252. {remedy}")
+        raise UndecodableText(f"{name} is not text in Unicode or Windows-1252. {remedy}")
     try:
         yield io.TextIOWrapper(file, "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding)
     except UnicodeError:
-        raise InputError(f"{name} is not text in the encoding {encoding}. {remedy}") from None
+        raise UndecodableText(f"{name} is not text in the encoding {encoding}. {remedy}") from None
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from PIL import Image
 
 import swin as api
 from swin.data.batch import Batch
+from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.images.floats import FloatImage
-from swin.data.io.stores import Unreadable
 from swin.data.transforms import recolour
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing

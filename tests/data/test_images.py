@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
-from swin.data.io.stores import Unreadable
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing, as_tensor
 from tests.support import picture

@@ -434,7 +434,7 @@ def test_a_class_that_is_not_ascii_in_the_c_locale(tmp_path):
     write(tmp_path, {**images("train/é{c}/{n}.png", A), **images("é/{n}.png", B)})
     write(tmp_path, {"val.csv": table("", "é/{n}.png,é{c}", B)})
     code = (
-        "import pathlib, sys; from swin.data.discover import *; "
+        "import pathlib, sys; from swin.data.sources.discover import *; "
         "splits = map(DataFolder(pathlib.Path(sys.argv[1])).find, (TRAIN, VAL)); "
         "print(ascii([(split.classes, split.fingerprint()) for split in splits]))"
     )

@@ -1,80 +1,103 @@
-"""Class folders that may be something else: splits, parts, versions or masks."""
+"""Refuses class folders that look like splits or parts, and warns of masks among the images."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
+from swin.data.errors import opts
 from swin.data.io.filenames import ANY_SPLIT, PART, TEST, TRAIN, VAL, matches, mentions
-from swin.data.io.paths import Place
-from swin.data.spec import opts
-from swin.data.split import Split
+from swin.data.io.paths import DataPath
+from swin.data.sources.found import Found
+from swin.data.sources.root import DataRoot
 from swin.errors import InputError, some_of
-
-if TYPE_CHECKING:
-    from swin.data.sources.discover import DataFolder
 
 _SUSPECT = f"{mentions(ANY_SPLIT)}|{PART}|dev|eval(uation)?|hold[_ -]?out|learn(ing)?"
 _MASKS = r"(.*[_ -])?(masks?|segmentations?|ground[_ -]?truth)"
 _COMPARED_CLASSES = 20
 
 
-def check(split: Split, folder: DataFolder, places: Sequence[Place]) -> None:
-    """Refuses classes that look like splits, folds or parts."""
-    if len(places) > 1 or not split.classes or set(split.classes) <= folder.said.known_classes:
-        return
-    top, classes = places[0].opened, set(split.classes)
-    while len(top.folders()) == 1 and top.folders()[0].name not in classes:
+def check_class_folders(folder: DataRoot, found: Found) -> None:
+    """Refuse training classes whose names suggest splits, folds or parts of the data."""
+    top = found.paths[0].opened
+    names = set(found.split.classes)
+    while len(top.folders()) == 1 and top.folders()[0].name not in names:
         top = top.folders()[0]
-    inside = [place for place in top.folders() if place.name in classes]
-    as_classes = f"If they are classes, pass {opts('DATA.TRAIN', folder.relative(places[0]))}."
-    suspects = [p for p in inside if matches(_SUSPECT, p.name)]
-    nested = [place for place in suspects if place.folders()]
-    parts = [place for place in suspects if matches(PART, place.name)]
-    named = [place.name for place in suspects]
-    are_splits = all(matches(mentions(ANY_SPLIT), name) for name in classes) and any(
-        matches(mentions(f"{VAL}|{TEST}"), name) for name in classes
+    classes = [path for path in top.folders() if path.name in names]
+    doubt = (
+        _splits_of_classes(folder, classes)
+        or _flat_parts(classes, found.split.classes)
+        or _unlabelled_among(folder, top, classes)
     )
-    if len(nested) > 1 or (nested and len(suspects) == len(inside)):
-        training = [place for place in nested if matches(mentions(TRAIN), place.name)]
-        training = training or [place for place in nested if matches("learn.*", place.name)]
-        val = next((place for place in reversed(nested) if place not in training), None)
-        keys = ["DATA.TRAIN", folder.glob_of(training or [p for p in nested if p is not val])]
-        keys += ["DATA.VAL", folder.relative(val)] if val else []
-        remedy = f"If so, say which is which, such as with {opts(*keys)}."
-    elif len(parts) == len(inside) > 1 or (are_splits and len(classes) > 1):
-        named = split.classes
-        remedy = "If so, the labels need a table, which DATA.TRAIN names."
-    else:
-        suspects = [p for p in inside if matches(f"{VAL}|{TEST}|unlabell?ed", p.name)]
-        others = [place for place in inside if place not in suspects]
-        if not suspects or top.folders(TRAIN) or top.path != folder.root.path:
-            _warn_of_subfolders(inside, folder)
-            return
-        named = [place.name for place in suspects]
-        remedy = f"To leave that out, pass {opts('DATA.TRAIN', folder.glob_of(others))}."
-    raise InputError(
-        f"{top} holds {some_of(named)}, which may be splits or parts "
-        f"of the data, and not classes. {remedy} {as_classes}"
-    )
+    if doubt:
+        suspects, remedy = doubt
+        raise InputError(
+            f"{top} holds {some_of(suspects)}, which may be splits or parts of the data, and not "
+            f"classes. {remedy} If they are classes, pass "
+            f"{opts('DATA.TRAIN', folder.relative(found.paths[0]))}."
+        )
+    _warn_of_shared_subfolders(folder, classes)
 
 
-def _warn_of_subfolders(classes: Sequence[Place], folder: DataFolder) -> None:
-    """Of those that every class has."""
+def _named(paths: Sequence[DataPath], pattern: str) -> list[DataPath]:
+    return [path for path in paths if matches(pattern, path.name)]
+
+
+def _splits_of_classes(
+    folder: DataRoot, classes: Sequence[DataPath]
+) -> tuple[list[str], str] | None:
+    """Recognize `learn/CLASS` beside `holdout/CLASS`. Return their names and a remedy."""
+    suspects = _named(classes, _SUSPECT)
+    nested = [path for path in suspects if path.folders()]
+    if not nested or (len(nested) == 1 and len(suspects) < len(classes)):
+        return None
+    training = _named(nested, mentions(TRAIN)) or _named(nested, "learn.*")
+    val = next((path for path in reversed(nested) if path not in training), None)
+    keys = ["DATA.TRAIN", folder.glob_of(training or [path for path in nested if path is not val])]
+    if val:
+        keys += ["DATA.VAL", folder.relative(val)]
+    remedy = f"If so, say which is which, such as with {opts(*keys)}."
+    return [path.name for path in suspects], remedy
+
+
+def _flat_parts(classes: Sequence[DataPath], names: list[str]) -> tuple[list[str], str] | None:
+    """Recognize `part_1` beside `part_2`, or `train2017` beside `val2017`."""
+    are_parts = len(_named(classes, PART)) == len(classes) > 1
+    are_splits = all(matches(mentions(ANY_SPLIT), name) for name in names)
+    has_held_out = any(matches(mentions(f"{VAL}|{TEST}"), name) for name in names)
+    if are_parts or (are_splits and has_held_out and len(names) > 1):
+        return names, "If so, the labels need a table, which DATA.TRAIN names."
+    return None
+
+
+def _unlabelled_among(
+    folder: DataRoot, top: DataPath, classes: Sequence[DataPath]
+) -> tuple[list[str], str] | None:
+    """Recognize a flat `test/` beside the class folders."""
+    suspects = _named(classes, f"{VAL}|{TEST}|unlabell?ed")
+    if not suspects or top.folders(TRAIN) or top.path != folder.root.path:
+        return None
+    others = folder.glob_of([path for path in classes if path not in suspects])
+    remedy = f"To leave that out, pass {opts('DATA.TRAIN', others)}."
+    return [path.name for path in suspects], remedy
+
+
+def _warn_of_shared_subfolders(folder: DataRoot, classes: Sequence[DataPath]) -> None:
     if len(classes) < 2:
         return
-    listed = ({inner.name for inner in place.folders()} for place in classes[:_COMPARED_CLASSES])
-    shared, top = sorted(set.intersection(*listed)), classes[0] / ".."
+    listed = ({inner.name for inner in path.folders()} for path in classes[:_COMPARED_CLASSES])
+    shared = sorted(set.intersection(*listed))
+    top = classes[0] / ".."
     masks = [name for name in shared if matches(_MASKS, name)]
     words = [name for name in shared if not matches(rf"\d+|{PART}", name)]
     if masks and len(shared) > len(masks):
         photos = top / "*" / next(name for name in shared if name not in masks)
-        folder.said.findings.warn(
+        folder.diagnostics.warn(
             f"{top}: each class has the folder {masks[0]!r}, whose images are trained on too. To "
             f"leave them out, pass {opts('DATA.TRAIN', folder.relative(photos))}."
         )
     elif len(words) > len(classes):
-        folder.said.findings.warn(
-            f"{top}: the classes are {some_of(place.name for place in classes)}, which each hold "
+        folder.diagnostics.warn(
+            f"{top}: the classes are {some_of(path.name for path in classes)}, which each hold "
             f"{some_of(words, 3)}. If those are the classes, name the folders above them, such "
             f"as with {opts('DATA.TRAIN', folder.relative(classes[0]))}."
         )

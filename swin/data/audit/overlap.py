@@ -11,7 +11,7 @@ from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from swin.data.io.stores import Encoded, Files, Unreadable
+from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.errors import InputError, counted, some_of
 
@@ -23,15 +23,17 @@ _FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are follow
 
 
 def check_apart(train: Split, val: Split) -> None:
-    """Refuses a file that is in both splits, and warns of copies under the same name."""
-    if not (isinstance(train.store, Encoded) and isinstance(val.store, Encoded)):
+    """Refuse a file that is in both splits, and warn of copies under the same name."""
+    if not (train.store.names and val.store.names):
         return
     in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
     by_name = {
         (val.store.names[val.row(index)].rpartition("/")[2], val.labels[index].tobytes()): index
         for index in range(len(val))
     }
-    names, compared, copies = {name for name, _ in by_name}, 0, []
+    names = {name for name, _ in by_name}
+    compared = 0
+    copies = []
     suspects: Iterable[int] = range(len(train))
     if len(train) > _FOLLOWED_FILES:
         wanted = names | {path.rpartition("/")[2] for path in in_val}
@@ -70,7 +72,7 @@ def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str
     follows_files = len(split) <= _FOLLOWED_FILES
     for index in indices:
         path = split.location(index)
-        if not isinstance(split.store, Files) or "\0" in path:
+        if not split.store.has_paths or "\0" in path:
             yield index, path
         elif follows_files and os.path.islink(path):
             yield index, os.path.realpath(path)
@@ -80,17 +82,17 @@ def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str
 
 
 def training_marks(split: Split) -> list[list[str]]:
-    """For each sampled image, hashes of its file's name and of its content."""
-    if not isinstance(split.store, Encoded):
+    """Return hashes of the name and the content of a few hundred images, for a checkpoint."""
+    if not split.store.names:
         return []
     indices = range(0, len(split), max(1, len(split) // _MARKED_IMAGES))
     return [mark for index in indices for mark in _mark(split, index)]
 
 
 def warn_of_training_images(split: Split, marks: Sequence[Sequence[str]], model: str) -> None:
-    """Reads only the files whose names match."""
+    """Warn if the split holds a marked image. Only the files whose names match are read."""
     names = {name for name, _ in marks}
-    for index in range(len(split) if marks and isinstance(split.store, Encoded) else 0):
+    for index in range(len(split) if marks and split.store.names else 0):
         if _name(split, index) in names and any(mark in marks for mark in _mark(split, index)):
             log.warning(
                 f"{split.source} holds images that trained {model}, such as "

@@ -1,4 +1,4 @@
-"""Looks at a sample of a split's images, so that what would be lost is said before training."""
+"""Opens a sample of a split's images, to warn before training of bands or depth being lost."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage, NoScale, WrongBands, default_range, opaque
 from swin.data.images.floats import scaled
 from swin.data.images.rasters import Unsupported
-from swin.data.io.stores import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.preprocess import NEARLY_BLACK, Preprocessing, as_tensor
 from swin.errors import InputError
@@ -21,38 +21,45 @@ from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-_NAMES, _EXTENSIONS, _IMAGES, _VALUES = 4096, 8, 32, 4096  # the sizes of the samples
+_NAMES = 4096  # are drawn from a split
+_EXTENSIONS = 8  # the commonest among those names
+_IMAGES = 32  # are opened for each extension
+_VALUES = 4096  # are drawn from each deep image
 _EXTENSION = re.compile(r"\.[a-z]\w{1,4}$")
-_FLAT_BYTES, _FLAT_FLOATS = 3, 0.1  # standard deviations, of 255
+_FLAT_BYTES = 3  # a standard deviation, of 255, below which 8 bits show nothing
+_FLAT_FLOATS = 0.1
 _MAX_CLIPPED = 0.01
 
 
 @dataclass
 class _Seen:
+    """The bands and values of the sampled images."""
+
     bands: Counter[int] = field(default_factory=Counter)  # of the images that the model can take
     hidden: int = 0  # the most bands of an image that is cut down to RGB
-    veiled: int = 0  # the bands of an image whose alpha looks like a measurement
+    alpha_is_data: int = 0  # the bands of an image whose alpha looks like a measurement
     stored: list[np.ndarray] = field(default_factory=list)  # [bands, values] of each deep image
     levels: list[np.ndarray] = field(default_factory=list)  # the same, from 0 to 255
 
 
 def check_pixels(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> None:
-    """`key` sets the model's channels, and `allowed` is the share that may be unreadable."""
+    """Check formats, bands and range. `key` is the config key of the model's channels."""
     seen = check_readable(split, preprocessing, key, allowed)
     _check_bands(seen, split.source, preprocessing.channels, key)
     _check_range(seen, split.source, preprocessing)
 
 
 def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> _Seen:
+    """Refuse a split if more than the fraction `allowed` of it is in an unsupported form."""
     seen = _Seen()
-    for share, indices in _by_extension(split):
+    for fraction, indices in _by_extension(split):
         failures: list[tuple[int, int, Unsupported]] = []
         for index in indices:
             bands = 0
             try:
-                photo = preprocessing.open(split.store, split.row(index))
-                bands = photo.bands
-                _look(photo, preprocessing, seen)
+                lazy = preprocessing.open(split.store, split.row(index))
+                bands = lazy.bands
+                _look(lazy, preprocessing, seen)
             except Unsupported as error:
                 failures.append((index, bands, error))
             except Unreadable:
@@ -61,8 +68,9 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
             continue
         index, bands, reason = failures[0]
         failing = len(failures) / len(indices)
+        count = fraction * failing * len(split)
         message = printable(
-            f"About {max(1, round(share * failing * len(split))):,} of the {len(split):,} images "
+            f"About {max(1, round(count)):,} of the {len(split):,} images "
             f"in {split.source} cannot be read, such as {split.location(index)}: {reason}."
         )
         if isinstance(reason, WrongBands):
@@ -71,15 +79,15 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
                 message += " Only a TIFF has more than 1 to 4 bands."
         elif isinstance(reason, NoScale) and seen.stored:
             message += f" {_advice(seen.stored)}"
-        # A few failures in a sample say little about their share, which the loader will count.
-        if failing >= 0.25 and share * failing * len(split) > allowed * split.whole_size:
+        # A few failures in a sample say little about their number, which the loader will count.
+        if failing >= 0.25 and count > allowed * split.whole_size:
             raise InputError(message)
         log.warning(message)
     return seen
 
 
 def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
-    """For each kind of file, its share of the split and some of its images."""
+    """Return, for each common extension, its fraction of the split and some of its images."""
     drawn = np.random.default_rng(0).choice(len(split), min(len(split), _NAMES), replace=False)
     groups: dict[str, list[int]] = {}
     for index in drawn.tolist():
@@ -89,22 +97,22 @@ def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
     return [(len(group) / len(drawn), group[:_IMAGES]) for group in commonest]
 
 
-def _look(photo: LazyImage, preprocessing: Preprocessing, seen: _Seen) -> None:
-    """Raises what the loader would. An ordinary image is not decoded."""
-    flattened = photo.has_doubtful_alpha and preprocessing.channels in (1, 3)
-    if photo.is_plain and preprocessing.channels in MODES and not flattened:
-        seen.bands[photo.bands] += 1
+def _look(lazy: LazyImage, preprocessing: Preprocessing, seen: _Seen) -> None:
+    """Record an image, raising what the loader would. An ordinary image is not decoded."""
+    flattened = lazy.has_doubtful_alpha and preprocessing.channels in (1, 3)
+    if lazy.is_plain and preprocessing.channels in MODES and not flattened:
+        seen.bands[lazy.bands] += 1
         return
     try:
-        decoded = preprocessing.decode(photo)
+        decoded = preprocessing.decode(lazy)
     except NoScale:
-        seen.stored.append(_some(photo.stored()))
+        seen.stored.append(_some(lazy.stored()))
         raise
-    seen.bands[photo.bands] += 1
-    if photo.has_bands_after_rgb and photo.bands > preprocessing.channels:
-        seen.hidden = max(seen.hidden, photo.bands)
+    seen.bands[lazy.bands] += 1
+    if lazy.has_bands_after_rgb and lazy.bands > preprocessing.channels:
+        seen.hidden = max(seen.hidden, lazy.bands)
     try:
-        stored = _some(photo.stored())
+        stored = _some(lazy.stored())
     except Unsupported:  # without the extra, Pillow still gives the upper byte of 16-bit colour
         if seen.hidden:
             return
@@ -112,7 +120,7 @@ def _look(photo: LazyImage, preprocessing: Preprocessing, seen: _Seen) -> None:
     if flattened:
         stored, alpha = stored[:-1], stored[-1]
         if np.mean((alpha > 0) & (alpha < opaque(alpha))) > 0.5:
-            seen.veiled = photo.bands
+            seen.alpha_is_data = lazy.bands
     if stored.dtype != np.uint8:
         seen.stored.append(stored)
         seen.levels.append(scaled(stored, *(preprocessing.pixel_range or default_range(stored))))
@@ -130,10 +138,10 @@ def _check_bands(seen: _Seen, source: str, channels: int, key: str) -> None:
             f"Images in {source} have {seen.hidden} bands, and those after the third are left "
             f"out. Set {key} {seen.hidden} to use them."
         )
-    elif seen.veiled:
+    elif seen.alpha_is_data:
         log.warning(
             f"The last band of images in {source} is marked as alpha, so it fades the others to "
-            f"white. If it is a measurement, such as near infrared, set {key} {seen.veiled}."
+            f"white. If it is a measurement, such as near infrared, set {key} {seen.alpha_is_data}."
         )
     elif channels in (2, 4) and seen.stored and not seen.bands.keys() & {2, 4}:
         bands = max(seen.bands, default=1)
@@ -149,7 +157,8 @@ def _check_range(seen: _Seen, source: str, preprocessing: Preprocessing) -> None
         if given and given != (0, 255) and seen.bands:
             log.warning(f"DATA.PIXEL_RANGE has no effect on {source}, which is read in 8 bits.")
         return
-    stored, levels = _finite(seen.stored), _finite(seen.levels)
+    stored = _finite(seen.stored)
+    levels = _finite(seen.levels)
     if not stored.size:
         log.warning(f"The images in {source} hold only NaN or infinity.")
         return
@@ -176,7 +185,7 @@ def _finite(images: list[np.ndarray]) -> np.ndarray:
 
 
 def _advice(images: list[np.ndarray]) -> str:
-    """A range with a margin, as the sample has not seen every value."""
+    """Suggest a DATA.PIXEL_RANGE with a margin, as the sample has not seen every value."""
     values = _finite(images)
     # A no-data mark, such as -9999, lies far from all else.
     inner = values[(values > values.min(initial=0)) & (values < values.max(initial=0))]

@@ -1,4 +1,4 @@
-"""Reads every image once: what is unreadable or repeated, the sizes, and the channels' moments."""
+"""Reads every image once, for its size, its channels' moments, duplicates and damage."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Sequence
 
 import numpy as np
 
-from swin.data.io.stores import SyntheticStore, Unreadable
+from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
 
 
 @dataclass
 class Survey:
+    """What reading every image of a split has shown."""
+
     hashes: np.ndarray  # uint64 [images]; 0 for an unreadable image
     moments: np.ndarray  # [2, channels]: the sums of each image's mean and mean square, from 0 to 1
     unreadable: dict[str, str] = field(default_factory=dict)  # image -> why
@@ -28,17 +30,20 @@ class Survey:
 
 
 def survey(split: Split, preprocessing: Preprocessing) -> Survey:
-    """The moments are of the pixels that evaluation would give the model."""
+    """Read every image. The moments are of the pixels that evaluation would give the model."""
     found = Survey(np.zeros(len(split), np.uint64), np.zeros((2, preprocessing.channels)))
+    store = split.store
     for index in range(len(split)):
-        store, row = split.store, split.row(index)
+        row = split.row(index)
         try:
             content = store.read(row)
-            if isinstance(store, SyntheticStore):
-                size, pixels = preprocessing.size[::-1], preprocessing.load(store, row)
+            if store.is_synthetic:
+                size = preprocessing.size[::-1]
+                pixels = preprocessing.load(store, row)
             else:
-                photo = preprocessing.open(store, row)
-                size, pixels = (photo.width, photo.height), preprocessing.pixels(photo)
+                image = preprocessing.open(store, row)
+                size = image.width, image.height
+                pixels = preprocessing.pixels(image)
         except Unreadable as reason:
             found.unreadable[split.location(index)] = str(reason)
             continue
@@ -50,7 +55,7 @@ def survey(split: Split, preprocessing: Preprocessing) -> Survey:
 
 
 def duplicates(splits: Sequence[Split], surveys: Sequence[Survey]) -> dict[str, list[list[str]]]:
-    """Sets of files with the same bytes, by what harm they do."""
+    """Return the sets of files that have the same bytes, grouped by the harm that they do."""
     hashes = np.concatenate([found.hashes for found in surveys])
     values, counts = np.unique(hashes[hashes != 0], return_counts=True)
     copies: dict[int, list[tuple[Split, int]]] = {}

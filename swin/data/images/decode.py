@@ -1,4 +1,4 @@
-"""Bytes -> an upright image with the model's number of channels, in 8 bits or at full depth."""
+"""Decodes bytes into an upright image with the model's channels, in 8 bits or at full depth."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
+from swin.data.errors import Unreadable
 from swin.data.images import rasters
 from swin.data.images.floats import FloatImage, scaled, with_channels
 from swin.data.images.rasters import ORIENTATION, Raster, Unsupported
-from swin.data.io.stores import Unreadable
 from swin.errors import InputError
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
-# Others are rare, and some hand the file to another program.
+# Other formats are rare, and some hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
 _HEIC = re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,24}avi[fs]))", re.DOTALL)
 _DICOM = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # the preamble is optional
@@ -28,7 +28,7 @@ _DICOM = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # the pr
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Pillow's decoders raise almost any exception on a damaged file."""
+    """Turn the many exceptions that Pillow raises on a damaged file into Unreadable."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # we apply our own
     try:
         with warnings.catch_warnings():
@@ -45,11 +45,11 @@ def _reading() -> Iterator[None]:
 
 
 class NoScale(Unsupported):
-    """Only DATA.PIXEL_RANGE can say what its values mean."""
+    """An image's values have no known scale, so DATA.PIXEL_RANGE must give one."""
 
 
 class WrongBands(Unsupported):
-    """Its bands cannot be made into the model's channels."""
+    """An image's bands cannot be converted to the model's channels."""
 
 
 class LazyImage:
@@ -62,17 +62,18 @@ class LazyImage:
         self._refusal = ""  # for an array that not every model takes
         if isinstance(image, Raster):
             self.bands, self.height, self.width = image.shape
-            self._abridged = False
+            self._lossy_in_pillow = False
             return
         if exif_rotate and image.format != "TIFF":  # Pillow turns a TIFF itself
             self._orientation = image.getexif().get(ORIENTATION, 1)
         sideways = self._orientation in (5, 6, 7, 8)
         self.width, self.height = image.size[::-1] if sideways else image.size
-        self._abridged = bool(content) and rasters.pillow_abridges(image, content)
+        self._lossy_in_pillow = bool(content) and rasters.pillow_is_lossy(image, content)
         self.bands = rasters.band_count(image)
 
     @classmethod
     def open(cls, content: bytes, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        """Read an image file's header. Raise Unreadable if it is damaged or too large."""
         if not content:
             raise Unreadable("it is empty")
         with _reading():
@@ -90,7 +91,7 @@ class LazyImage:
 
     @classmethod
     def of(cls, image: Any, exif_rotate: bool, name: str) -> LazyImage:
-        """From a PIL image or an array that a user holds in memory."""
+        """Wrap a PIL image or an array that a user holds in memory."""
         if isinstance(image, Image.Image):
             with _reading():
                 image.load()  # or a reduced decode would shrink the user's own object
@@ -101,39 +102,39 @@ class LazyImage:
         found = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
         refusal = (
             f"{name} is a {type(image).__name__}{found}. Give a PIL image, or a uint8 array of "
-            "[height, width] or [height, width, channels]; swin resizes and normalises it. "
+            "[height, width] or [height, width, channels]; swin resizes and normalizes it. "
             "Other types of array need DATA.PIXEL_RANGE."
         )
         if not (is_array and image.dtype.kind in "uif"):
             raise InputError(refusal)
-        photo = cls(Raster.of(np.atleast_3d(image)))
-        photo._refusal = refusal
-        return photo
+        lazy = cls(Raster.of(np.atleast_3d(image)))
+        lazy._refusal = refusal
+        return lazy
 
     @property
     def is_plain(self) -> bool:
-        """Whether Pillow's 8-bit picture is all that there is."""
+        """Whether Pillow's 8-bit decode loses nothing of this image."""
         image = self._image
-        return not (isinstance(image, Raster) or self._abridged or _is_deep(image))
+        return not (isinstance(image, Raster) or self._lossy_in_pillow or _is_deep(image))
 
     @property
     def has_doubtful_alpha(self) -> bool:
-        """GDAL and tifffile mark any fourth band as alpha, unless told otherwise."""
+        """Whether its alpha may be data, as GDAL and tifffile mark any fourth band as alpha."""
         image = self._image
         if isinstance(image, Raster):
             return image.alpha
-        return image.mode == "RGBA" and (self._abridged or image.format == "TIFF")
+        return image.mode == "RGBA" and (self._lossy_in_pillow or image.format == "TIFF")
 
     @property
     def has_bands_after_rgb(self) -> bool:
-        """Other than alpha. A model of 1 or 3 channels goes without them."""
+        """Whether it has bands beyond RGB and alpha, which a model of 1 or 3 channels drops."""
         image = self._image
         if isinstance(image, Raster):
             return image.colours == 3 and self.bands > 3 + image.alpha
-        return self._abridged and rasters.hides_bands(image)
+        return self._lossy_in_pillow and rasters.hides_bands(image)
 
     def decode(self, channels: int, reduction: float = 1) -> Image.Image:
-        """In 8 bits. A JPEG may come back smaller by a power of two, at most `reduction`."""
+        """Decode to 8 bits. A JPEG may shrink by a power of two, of at most `reduction`."""
         image = self._image
         if self._refusal:
             raise InputError(self._refusal)
@@ -153,7 +154,7 @@ class LazyImage:
     def decode_bands(
         self, channels: int, pixel_range: Sequence[float] | None, reduction: float = 1
     ) -> FloatImage:
-        """At full depth. `pixel_range` does not apply to unsigned bytes."""
+        """Decode at full depth. `pixel_range` does not apply to unsigned bytes."""
         if self.is_plain and channels in MODES:
             return FloatImage(
                 band.convert("F") for band in self.decode(channels, reduction).split()
@@ -161,7 +162,7 @@ class LazyImage:
         return FloatImage.of(self._channels(channels, pixel_range))
 
     def stored(self) -> np.ndarray:
-        """The values in the file: [bands, height, width]."""
+        """Return the values in the file, as [bands, height, width]."""
         raster = self._raster()
         with _reading():
             return raster.read()
@@ -171,15 +172,15 @@ class LazyImage:
         if isinstance(image, Raster):
             return image
         with _reading():
-            if self._abridged and image.format == "PNG":
+            if self._lossy_in_pillow and image.format == "PNG":
                 return rasters.read_png(self._content, self._orientation)
-            if self._abridged:
+            if self._lossy_in_pillow:
                 return rasters.read_tiff(self._content)
             values = rasters.upright(rasters.pillow_values(image), self._orientation)
             return Raster.of(values.transpose(1, 2, 0))
 
     def _channels(self, channels: int, pixel_range: Sequence[float] | None) -> np.ndarray:
-        """float32 [channels, height, width], from 0 to 255."""
+        """Return float32 [channels, height, width], from 0 to 255."""
         raster = self._raster()
         bands, colours = raster.shape[0], raster.colours
         hides_bands = bands > colours + raster.alpha
@@ -202,11 +203,15 @@ class LazyImage:
 
 
 def opaque(values: np.ndarray) -> int:
+    """Return the alpha value that means fully opaque for this array's type."""
     return np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
 
 
 def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
-    """What means 0 and 1 without DATA.PIXEL_RANGE. `is_wide`: stored in 32 bits or more."""
+    """Return the stored values that mean 0 and 1 where DATA.PIXEL_RANGE is not set.
+
+    `is_wide` says that the file stores 32 bits or more.
+    """
     if values.itemsize == 1:
         return (-128, 127) if values.dtype.kind == "i" else (0, 255)
     top, low, high = 1 if values.dtype.kind == "f" else 65535, values.min(), values.max()
@@ -252,7 +257,7 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """Scale a deep image to 8 bits. Pillow's own conversion clips, which turns 16 bits white."""
     if not _is_deep(image):
         return image
     values = np.asarray(image)
@@ -264,7 +269,7 @@ def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
 
 
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """With 2 or 4 channels alpha is data. Otherwise what is transparent becomes white."""
+    """Convert to `channels`. With 2 or 4, alpha is data; otherwise transparency becomes white."""
     transparent = image.mode in ("RGBA", "RGBa", "LA", "La", "PA") or "transparency" in image.info
     if transparent and channels in (1, 3):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,4 +1,4 @@
-"""Images at full depth: any number of float bands, on the same scale of 0 to 255 as bytes."""
+"""Holds images at full depth, as float bands on the same scale of 0 to 255 as bytes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class FloatImage:
-    """The geometry of a PIL image. Pillow holds floats only in images of one band."""
+    """An image of float bands with a PIL image's geometric methods.
+
+    Pillow holds floats only in images of one band, so each band is a PIL image.
+    """
 
     def __init__(self, bands: Iterable[Image.Image]) -> None:
         self.bands = list(bands)
@@ -19,11 +22,11 @@ class FloatImage:
 
     @classmethod
     def of(cls, values: np.ndarray) -> FloatImage:
-        """From [bands, height, width]."""
+        """Wrap an array of [bands, height, width]."""
         return cls(Image.fromarray(np.ascontiguousarray(band, np.float32)) for band in values)
 
     def values(self) -> np.ndarray:
-        """float32 [bands, height, width]. Cubic filters overshoot, so it is clipped."""
+        """Return float32 [bands, height, width], clipped because cubic filters overshoot."""
         return np.stack([np.asarray(band) for band in self.bands]).clip(0, 255)
 
     def resize(self, *arguments: Any) -> FloatImage:
@@ -52,7 +55,7 @@ AnyImage = Union[Image.Image, FloatImage]
 
 
 def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """`low` to `high` -> float32 0 to 255. What lies outside is clipped, and NaN is 0."""
+    """Map `low` to 0 and `high` to 255, in float32. Other values are clipped, and NaN is 0."""
     exact = values.astype(np.result_type(values.dtype, np.float32)).clip(low, high)
     exact -= low
     exact *= 255 / (high - low)
@@ -60,14 +63,14 @@ def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def grey(values: np.ndarray) -> np.ndarray:
-    """[bands, height, width] -> [1, height, width]"""
+    """Reduce [bands, height, width] to [1, height, width]."""
     if len(values) == 3:
         return (values * LUMA[:, None, None]).sum(0, keepdims=True)
     return values.mean(0, keepdims=True)
 
 
 def with_channels(colours: np.ndarray, alpha: np.ndarray | None, channels: int) -> np.ndarray:
-    """Grey or RGB -> 1 to 4 channels, by the rules for 8-bit images."""
+    """Convert grey or RGB values to 1 to 4 channels, by the rules for 8-bit images."""
     if channels < 3:
         colours = grey(colours)
     elif len(colours) == 1:

@@ -1,4 +1,4 @@
-"""Stored values that Pillow would round, misread or leave out, and the extras that read them."""
+"""Reads the TIFF and PNG pixels that Pillow would round, misread or leave out."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
-from swin.data.io.stores import Unreadable
+from swin.data.errors import Unreadable
 
 BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for an ordinary TIFF
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
@@ -23,18 +23,18 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
 _JPEG = 7  # whose decoder gives RGB
 _STACK_MARKS = ('{"shape"', "ImageJ=", "<?xml")  # of tifffile, ImageJ and OME
 
-# They log what they then raise or get past, once for each file.
+# These libraries log, for each file, the problems that they then raise or work around.
 logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 class Unsupported(Unreadable):
-    """A setting, a package or a conversion would cure it, and its like will fail too."""
+    """An image needs a setting, a package or a conversion, as will all others of its format."""
 
 
 @dataclass(frozen=True)
 class Raster:
-    """An upright image of [bands, height, width], decoded on demand."""
+    """An upright image of [bands, height, width] that is decoded on demand."""
 
     shape: tuple[int, int, int]
     read: Callable[[], np.ndarray]
@@ -43,7 +43,7 @@ class Raster:
 
     @classmethod
     def of(cls, values: np.ndarray) -> Raster:
-        """From [height, width, bands], in which a second or fourth band is alpha."""
+        """Wrap an array of [height, width, bands], in which a second or fourth band is alpha."""
         height, width, bands = values.shape
         colours = {1: 1, 2: 1, 3: 3, 4: 3}.get(bands, 0)
         shape = bands, height, width
@@ -51,6 +51,7 @@ class Raster:
 
 
 def from_extra(module: str, extra: str, what: str) -> Any:
+    """Import an optional package, or raise Unsupported with the line that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -60,7 +61,7 @@ def from_extra(module: str, extra: str, what: str) -> Any:
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
-    """[bands, height, width], turned as the EXIF or TIFF tag says."""
+    """Rotate and flip [bands, height, width] as its EXIF or TIFF orientation says."""
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(1, 2)
     if orientation in (2, 3, 6, 7):
@@ -69,7 +70,7 @@ def upright(values: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _describe_tiff(content: bytes) -> str:
-    """Without the extra. Pillow reads the tags even where it has no mode for the pixels."""
+    """Describe a TIFF for a message. Pillow reads the tags even where it cannot read the pixels."""
     if content.startswith(BIG_ENDIAN_BIGTIFF):
         return "a big-endian BigTIFF"
     tags = tiff.ImageFileDirectory_v2(content[: 16 if content.startswith(b"II+") else 8])
@@ -83,7 +84,7 @@ def _describe_tiff(content: bytes) -> str:
 
 
 def pillow_misreads(image: Any) -> bool:
-    """For a TIFF that Pillow has opened."""
+    """Return whether Pillow would give wrong pixels for a TIFF that it has opened."""
     tags = image.tag_v2
     bits, samples = tags.get(tiff.BITSPERSAMPLE, (1,))[0], tags.get(tiff.SAMPLESPERPIXEL, 1)
     unsigned = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
@@ -100,8 +101,8 @@ def pillow_misreads(image: Any) -> bool:
     return tags.get(tiff.PLANAR_CONFIGURATION) == 2
 
 
-def pillow_abridges(image: Any, content: bytes) -> bool:
-    """Whether it gives a valid picture, but of fewer bits or bands than the file has."""
+def pillow_is_lossy(image: Any, content: bytes) -> bool:
+    """Return whether Pillow would decode fewer bits or bands than the file has."""
     if image.format == "PNG":
         return content[24] == 16 and image.mode in ("RGB", "RGBA")
     if image.format != "TIFF" or not image.mode.startswith("RGB"):
@@ -110,7 +111,7 @@ def pillow_abridges(image: Any, content: bytes) -> bool:
 
 
 def hides_bands(image: Any) -> bool:
-    """Bands after RGB that are not marked as alpha, such as near infrared."""
+    """Return whether a TIFF has bands after RGB that are not alpha, such as near infrared."""
     return image.format == "TIFF" and 0 in image.tag_v2.get(tiff.EXTRASAMPLES, ())
 
 
@@ -121,14 +122,14 @@ def band_count(image: Any) -> int:
 
 
 def holds_32_bit_integers(image: Any) -> bool:
-    """Pillow uses mode I for some 16-bit files too."""
+    """Return whether the file stores 32-bit integers. Pillow's mode I also covers 16 bits."""
     if image.mode == "I" and image.format == "TIFF":
         return image.tag_v2[tiff.BITSPERSAMPLE][0] == 32
     return image.mode == "I" and image.format is None
 
 
 def pillow_values(image: Any) -> np.ndarray:
-    """[bands, height, width]"""
+    """Return a PIL image's stored values as [bands, height, width]."""
     values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     unsigned = image.format == "TIFF" and image.tag_v2.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
     return values.view(np.uint32) if unsigned and image.mode == "I" else values

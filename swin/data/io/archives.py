@@ -1,4 +1,4 @@
-"""The index of a zip or tar file."""
+"""Indexes the members of a zip or tar file."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _DEEPEST = 100
 
 
 class Archive:
+    """The index of a zip or tar file, from which each member can be read by its offset."""
+
     def __init__(self, path: Path, encoding: str = "") -> None:
         self.members: dict[str, Member] = {}  # by path, without junk
         self.spelling: dict[str, str] = {}  # where the archive has another, such as `./a.jpg`
@@ -41,12 +43,12 @@ class Archive:
                 f"{path} is not a whole zip file ({reason}). Copy it again."
                 if self.is_zip
                 else f"{path} is not a whole, uncompressed tar file ({reason}). Copy it again, "
-                "or decompress it: members are read by their place in the file."
+                "or decompress it: members are read by their offset in the file."
             ) from None
 
     @functools.cached_property
     def folders(self) -> dict[str, tuple[set[str], list[str]]]:
-        """Path -> the names of its folders and of its files."""
+        """The names of the subfolders and of the files in each folder, by its path."""
         found: dict[str, tuple[set[str], list[str]]] = {"": (set(), [])}
         for path in self.members:
             folder, _, name = path.rpartition("/")
@@ -103,7 +105,7 @@ def _plain(name: str) -> str:
 
 
 def _check_end(file: IO[bytes], end: int) -> None:
-    """tarfile takes a cut, a damaged header or the zeros of a stopped download for the end."""
+    """Refuse a tar that is cut, damaged or ends in zeros, all of which tarfile takes as its end."""
     file.seek(end)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it has no end mark")

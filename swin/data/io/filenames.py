@@ -1,4 +1,4 @@
-"""What a name says about a file or a folder."""
+"""Recognizes images, tables, splits and junk by the names of files and folders."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def mentions(split: str) -> str:
-    """A pattern for names such as `seg_train`, `Training Data`, `train2017` and `trainset`."""
+    """Return a pattern for names such as `seg_train`, `Training Data` and `train2017`."""
     return rf"(.*[_. -])?({split})(set|data|images|imgs|labels|[_. \d-].*)?"
 
 
 def is_junk(name: str, folder: bool = False) -> bool:
-    """What operating systems, editors and archivers leave behind."""
+    """Return whether an operating system, an editor or an archiver left this behind."""
     return (_JUNK_FOLDER if folder else _JUNK_FILE).fullmatch(name) is not None
 
 
@@ -64,5 +64,5 @@ def starts_as_image(content: bytes) -> bool:
 
 
 def is_note(name: str) -> bool:
-    """Text that lies beside images in ordinary data."""
+    """Return whether this names a kind of text file that commonly lies beside images."""
     return matches(_NOTES, name)

@@ -1,4 +1,4 @@
-"""Files and folders, the same on disk and inside an archive."""
+"""Lists and opens files and folders in the same way on disk and inside an archive."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import os
 import posixpath
 import re
 from pathlib import Path
-from typing import IO, Iterator, TextIO
+from typing import IO, Iterator, Sequence, TextIO
 
+from swin.data.errors import Unreadable, opts
 from swin.data.io import filenames
 from swin.data.io.archives import Archive
 from swin.data.io.filenames import ARCHIVE, has_image_name, is_junk, matches, starts_as_image
-from swin.data.io.stores import Unreadable, on_disk
-from swin.data.spec import Description, opts
+from swin.data.io.stores import on_disk
 from swin.errors import InputError
 from swin.utils import text
 
@@ -24,7 +24,7 @@ _BACKUP = re.compile(r"(.*)(~|\.(bak|tmp|part|crdownload))", re.IGNORECASE | re.
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Sorted, without junk. `cat.bak/` is junk beside `cat/`; `spare.part/` alone is a class."""
+    """List a folder in order, without junk. `cat.bak/` is junk only beside `cat/`."""
     try:
         with os.scandir(folder) as listing:
             found = {e.name: e for e in listing if not is_junk(e.name, os.path.isdir(e))}
@@ -37,16 +37,20 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     ]
 
 
-class Place:
+class DataPath:
+    """The path of a file or folder, on disk or inside a zip or tar file."""
+
     def __init__(self, path: Path, archive: Archive | None = None, encoding: str = "") -> None:
-        self.path, self.archive, self.encoding = path, archive, encoding
+        self.path = path
+        self.archive = archive
+        self.encoding = encoding  # of text files and of a zip's names; empty: detected
         self.name = path.name
 
     def __str__(self) -> str:
         return str(self.path)
 
-    def __truediv__(self, name: str) -> Place:
-        return Place(Path(os.path.normpath(self.path / name)), self.archive, self.encoding)
+    def __truediv__(self, name: str) -> DataPath:
+        return DataPath(Path(os.path.normpath(self.path / name)), self.archive, self.encoding)
 
     @property
     def stem(self) -> str:
@@ -67,15 +71,15 @@ class Place:
         return matches(f".*{ARCHIVE}", self.name) and not self.is_folder
 
     @property
-    def opened(self) -> Place:
-        """An archive as a folder. Anything else stays as it is."""
+    def opened(self) -> DataPath:
+        """This archive as a folder, or this path itself if it is not an archive."""
         return self._as_folder if self.is_archive else self
 
     @functools.cached_property
-    def _as_folder(self) -> Place:
+    def _as_folder(self) -> DataPath:
         if self.archive:
             raise InputError(f"{self} is an archive in an archive. Unpack the outer one.")
-        return Place(self.path, Archive(self.path, self.encoding), self.encoding)
+        return DataPath(self.path, Archive(self.path, self.encoding), self.encoding)
 
     def has_file(self, name: str) -> bool:
         if self.archive:
@@ -83,7 +87,7 @@ class Place:
         return os.path.isfile(on_disk(os.path.join(self.path, name)))
 
     @functools.cached_property
-    def _listing(self) -> tuple[list[Place], list[Place], list[str]]:
+    def _listing(self) -> tuple[list[DataPath], list[DataPath], list[str]]:
         if self.archive:
             folders, files = map(sorted, self.archive.folders.get(self.inside, ((), ())))
         else:
@@ -93,19 +97,19 @@ class Place:
         others = [self / name for name in files if not has_image_name(name)]
         return [self / name for name in folders], others, files
 
-    def folders(self, pattern: str = ".*") -> list[Place]:
-        return [place for place in self._listing[0] if matches(pattern, place.name)]
+    def folders(self, pattern: str = ".*") -> list[DataPath]:
+        return [path for path in self._listing[0] if matches(pattern, path.name)]
 
-    def files(self, pattern: str = ".*") -> list[Place]:
-        """Those that are not named as images."""
-        return [place for place in self._listing[1] if matches(pattern, place.name)]
+    def files(self, pattern: str = ".*") -> list[DataPath]:
+        """List the files that match `pattern` and are not named as images."""
+        return [path for path in self._listing[1] if matches(pattern, path.name)]
 
     def has_images(self) -> bool:
-        """Directly, not in a subfolder."""
+        """Return whether images lie directly in this folder."""
         return any(map(self.is_image, self._listing[2]))
 
     def is_image(self, name: str) -> bool:
-        """By its name, so that a broken image is reported, or else by its first bytes."""
+        """Recognize an image by its name, so that a broken one is reported, or its first bytes."""
         if has_image_name(name):
             return True
         if filenames.is_note(name) or not self.has_file(name):
@@ -114,20 +118,22 @@ class Place:
             return starts_as_image(file.read(16))
         return False
 
-    def glob(self, pattern: str) -> list[Place]:
-        """With `*`, `?`, `[0-4]` and `{a,b}`. It looks into archives."""
+    def glob(self, pattern: str) -> list[DataPath]:
+        """Match a pattern of `*`, `?`, `[0-4]` and `{a,b}`, which may reach into archives."""
         if braces := re.fullmatch(r"(.*?)\{([^{}]*,[^{}]*)\}(.*)", pattern):
             start, choices, end = braces.groups()
             return [p for choice in choices.split(",") for p in self.glob(start + choice + end)]
         found = [self]
         for part in Path(os.path.expanduser(pattern.replace("\\", "/"))).parts:
-            found = [child for place in found for child in place.opened._children(part)]
+            found = [child for path in found for child in path.opened._children(part)]
         return found
 
-    def _children(self, pattern: str) -> list[Place]:
+    def _children(self, pattern: str) -> list[DataPath]:
         if pattern in ("/", ".."):
             is_top = pattern == "/" or (self.archive and not self.inside)
-            return [Place((self / pattern).path, None if is_top else self.archive, self.encoding)]
+            return [
+                DataPath((self / pattern).path, None if is_top else self.archive, self.encoding)
+            ]
         if not self.is_folder:
             return []
         if (self / pattern).is_folder or self.has_file(pattern):
@@ -149,12 +155,15 @@ class Place:
             raise InputError(f"{self} cannot be read: {reason}.") from None
 
     @contextlib.contextmanager
-    def open_text(self, said: Description) -> Iterator[TextIO]:
+    def open_text(self) -> Iterator[TextIO]:
         remedy = (
             f"Save it as UTF-8, or name its encoding, such as {opts('DATA.ENCODING', 'gbk')} "
             "(or cp932, cp949, big5, cp1250, cp1251, cp1252)."
         )
-        with self.open() as file, text.decoded(file, self, said.encoding, remedy) as opened:
-            if not opened.encoding.startswith("utf"):
-                said.findings.encodings[str(self)] = opened.encoding
+        with self.open() as file, text.decoded(file, self, self.encoding, remedy) as opened:
             yield opened
+
+
+def describe(paths: Sequence[DataPath]) -> str:
+    """Name one or several paths for a message."""
+    return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")

@@ -1,4 +1,7 @@
-"""Where images are kept. An index is a few flat buffers, which forked workers never copy."""
+"""Defines the stores that hold images.
+
+A store's index is a few flat buffers, which forked loader workers share and never copy.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ from pathlib import Path
 from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
+from PIL import Image
 
+from swin.data.errors import Unreadable
+from swin.data.images.decode import LazyImage
 from swin.errors import RunError
 from swin.utils.seeding import Stream, generator, keeping_random_state, seed_libraries
 
@@ -24,12 +30,8 @@ _SORTED_BYTES = 512  # of a name
 _ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
 
 
-class Unreadable(Exception):
-    """An image that gets weight 0. The message says why."""
-
-
 class Names:
-    """A list of strings in one buffer."""
+    """A list of strings that is kept in one buffer."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.buffer = bytearray()
@@ -68,15 +70,15 @@ class Names:
         return [text[a - start : b - start] for a, b in zip(ends, ends[1:])]
 
     def in_folder_order(self, rows: np.ndarray) -> np.ndarray:
-        """Sorted as folders are walked: by name, and a folder's files before its subfolders."""
+        """Sort rows as folders are walked: by name, and files before subfolders."""
         ends = np.frombuffer(self._ends, np.int64)
         starts, stops = ends[rows], ends[1:][rows]
         content = np.frombuffer(self.buffer or b"/", np.uint8)
         width = min(int((stops - starts).max(initial=0)) + 1, _SORTED_BYTES)
         keys = np.empty((len(rows), width), np.uint8)
         for block in (slice(at, at + _BLOCK) for at in range(0, len(rows), _BLOCK)):
-            places, key = starts[block, None] + np.arange(-1, width - 1), keys[block]
-            key[:] = content.take(places, mode="clip") * (places < stops[block, None])
+            offsets, key = starts[block, None] + np.arange(-1, width - 1), keys[block]
+            key[:] = content.take(offsets, mode="clip") * (offsets < stops[block, None])
             # A key is `/a/b/name`, with 1 for its last slash and 2 for the others.
             key[:, 0] = ord("/")
             is_slash = key == ord("/")
@@ -86,33 +88,52 @@ class Names:
 
 
 class Store:
+    """Holds images in numbered rows, and opens them."""
+
     decodes = False  # reading an image is work enough for a loader worker
+    has_paths = False  # each location is a file on disk
     is_synthetic = False  # its pixels are random, so there is nothing to check or to augment
+    may_be_random = False  # opening an image may draw from the global random generators
+    names = Names()  # one for each row, in a store of image files; otherwise empty
+    pixels: np.ndarray | None = None  # uint8 [images, height, width], if it holds them so
 
     def location(self, row: int) -> str:
-        """Names the image for a person."""
+        """Return the image's path, or another name by which a person can find it."""
         raise NotImplementedError
 
     def read(self, row: int) -> bytes:
-        """The stored bytes. Raises Unreadable."""
+        """Return the image's stored bytes, or raise Unreadable."""
+        raise NotImplementedError
+
+    def open(self, row: int, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        """Return the image, not yet decoded, or raise Unreadable."""
+        return LazyImage.open(self.read(row), exif_rotate, max_pixels)
+
+    def generate(self, row: int, shape: Sequence[int]) -> np.ndarray:
+        """Return uint8 pixels of this shape. Only a synthetic store can."""
         raise NotImplementedError
 
 
-class Encoded(Store):
-    """Image files, on their own or inside archives."""
+class EncodedStore(Store):
+    """Holds named image files, on their own or inside larger files."""
 
     decodes = True
 
     def __init__(self) -> None:
         self.names = Names()
 
-    def only(self, rows: Sequence[int]) -> Encoded:
+    def only(self, rows: Sequence[int]) -> EncodedStore:
+        """Return a store of these rows alone."""
         kept = copy.copy(self)
         kept.names = Names(self.names[row] for row in rows)
         return kept
 
 
-class Files(Encoded):
+class Files(EncodedStore):
+    """Holds image files on disk, by their paths from `root`."""
+
+    has_paths = True
+
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.root = root
@@ -125,7 +146,7 @@ class Files(Encoded):
 
 
 def on_disk(path: str) -> str:
-    """Under LC_ALL=C, Python may refuse to open a name that a UTF-8 table gives."""
+    """Re-encode a name from a UTF-8 table, which Python may refuse to open under LC_ALL=C."""
     return os.fsdecode(path.encode("utf-8", "surrogateescape")) if _ASCII_LOCALE else path
 
 
@@ -146,7 +167,7 @@ def _check_length(length: int) -> None:
 
 
 class Container:
-    """A file of many images. They are found by their place in it, so it must not change."""
+    """A file of many images. They are read by offset, so the run stops if the file changes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -177,6 +198,8 @@ MISSING, IN_TAR, STORED, DEFLATED, UNSUPPORTED = range(5)
 
 
 class Member(NamedTuple):
+    """Says where one file lies in an archive, and how it is compressed."""
+
     kind: int = MISSING
     offset: int = 0  # of the content in a tar, and of the header in a zip
     length: int = 0
@@ -203,8 +226,8 @@ class Member(NamedTuple):
         return content
 
 
-class ArchiveStore(Encoded):
-    """Read by offset: an open `ZipFile` would hold an object per member in every worker."""
+class ArchiveStore(EncodedStore):
+    """Holds images in archives, by offset. A `ZipFile` would keep an object for each member."""
 
     def __init__(self, inside: str = "") -> None:
         super().__init__()
@@ -236,8 +259,10 @@ class ArchiveStore(Encoded):
         return self._archives[number], Member(*member)
 
 
-class Arrays(Store):
-    """Small grey images in memory: uint8 [images, height, width]."""
+class ArrayStore(Store):
+    """Holds small grey images in memory."""
+
+    pixels: np.ndarray
 
     def __init__(self, name: str, pixels: np.ndarray) -> None:
         self.name = name
@@ -249,11 +274,15 @@ class Arrays(Store):
     def read(self, row: int) -> bytes:
         return self.pixels[row].tobytes()
 
+    def open(self, row: int, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        return LazyImage(Image.fromarray(self.pixels[row]))
+
 
 class DatasetStore(Store):
-    """A user's map-style Dataset of (image, target)."""
+    """Holds the images of a user's map-style Dataset of (image, target)."""
 
     decodes = True
+    may_be_random = True
 
     def __init__(self, dataset: Any, name: str = "") -> None:
         self.dataset = dataset
@@ -267,9 +296,12 @@ class DatasetStore(Store):
             seed_libraries(row)  # so that a random transform gives the same bytes each time
             return np.asarray(self.dataset[row][0]).tobytes()
 
+    def open(self, row: int, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        return LazyImage.of(self.dataset[row][0], exif_rotate, self.location(row))
+
 
 class SyntheticStore(Store):
-    """Seeded noise of any shape, which needs no decoding and gets no augmentation."""
+    """Generates seeded noise of any shape, which needs no decoding and gets no augmentation."""
 
     is_synthetic = True
 
@@ -281,9 +313,9 @@ class SyntheticStore(Store):
         return f"synthetic/{row}"
 
     def read(self, row: int) -> bytes:
-        return self.pixels(row, (16,)).tobytes()
+        return self.generate(row, (16,)).tobytes()
 
-    def pixels(self, row: int, shape: Sequence[int]) -> np.ndarray:
+    def generate(self, row: int, shape: Sequence[int]) -> np.ndarray:
         count = int(np.prod(shape))
         source = generator(self.seed, Stream.SYNTHETIC, self.part, row).bit_generator
         return source.random_raw(-(-count // 8)).view(np.uint8)[:count].reshape(shape)

@@ -1,4 +1,4 @@
-"""The sets that need no image files: Fashion-MNIST in idx files, and synthetic noise."""
+"""Provides the sets that need no image files: Fashion-MNIST's idx files, and synthetic noise."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swin.data.io.stores import Arrays, SyntheticStore
+from swin.data.io.stores import ArrayStore, SyntheticStore
 from swin.data.split import Split
 from swin.errors import InputError
 from swin.utils.seeding import Stream, generator
@@ -25,7 +25,7 @@ _UNPACK = {".gz": gzip.decompress, ".xz": lzma.decompress}
 
 
 def idx_folder(root: Path) -> Path | None:
-    """Where the idx files lie: in `root`, or where torchvision downloads them."""
+    """Find the idx files in `root`, or where torchvision downloads them."""
     folders = (root, root / "raw", root / "FashionMNIST" / "raw")
     return next((folder for folder in folders if any(folder.glob("*idx[13]-ubyte*"))), None)
 
@@ -47,14 +47,15 @@ def read_idx(folder: Path, stem: str, dimensions: int) -> np.ndarray:
 
 def fashion(folder: Path, training: bool) -> Split:
     stem = "train" if training else "t10k"
-    pixels, labels = read_idx(folder, f"{stem}-images", 3), read_idx(folder, f"{stem}-labels", 1)
+    pixels = read_idx(folder, f"{stem}-images", 3)
+    labels = read_idx(folder, f"{stem}-labels", 1)
     if len(pixels) != len(labels) or labels.max(initial=0) >= len(FASHION_CLASSES):
         raise InputError(
             f"{folder}: {stem} has {len(pixels):,} images and {len(labels):,} labels up to "
             f"{labels.max(initial=0)}. Fashion-MNIST has one label from 0 to 9 for each image."
         )
     source = "the bundled Fashion-MNIST sample" if folder == SAMPLE else str(folder)
-    return Split(source, Arrays(stem, pixels), labels.astype(np.int32), FASHION_CLASSES, True)
+    return Split(source, ArrayStore(stem, pixels), labels.astype(np.int32), FASHION_CLASSES, True)
 
 
 def synthetic(training_images: int, classes: int, seed: int, training: bool) -> Split:

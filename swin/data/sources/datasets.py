@@ -1,4 +1,4 @@
-"""A user's map-style Dataset as a split."""
+"""Reads a user's map-style Dataset as a split."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import DatasetStore
 from swin.data.split import Column, Split, named_split, unlabelled_split
+from swin.data.target_kind import TargetKind
 from swin.data.targets import MAX_CLASSES
 from swin.errors import InputError, counted
 
 _CHECKED_ITEMS = 32
 
 
-def read_dataset(dataset: Any, targets: str = "class") -> Split:
+def read_dataset(dataset: Any, targets: TargetKind = TargetKind.CLASS) -> Split:
     """A target is a class's name or its number in `dataset.classes`, a vector, or absent."""
     source, store = f"the {type(dataset).__name__}", DatasetStore(dataset)
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
@@ -23,16 +24,16 @@ def read_dataset(dataset: Any, targets: str = "class") -> Split:
             f"The data is a {type(dataset).__name__} without items to index. Give a path, or a "
             "map-style Dataset of (image, target) that is not empty."
         )
-    may_lack_labels = targets in ("none", "class or none")
+    may_lack_labels = targets in (TargetKind.NONE, TargetKind.OPTIONAL_CLASS)
     if may_lack_labels and not isinstance(dataset[0], (tuple, list)):
         store = DatasetStore(_WithoutTargets(dataset), type(dataset).__name__)
-    if may_lack_labels and (_target(store, 0) is None or targets == "none"):
+    if may_lack_labels and (_target(store, 0) is None or targets == TargetKind.NONE):
         return unlabelled_split(source, store, len(dataset))
     found = _targets(store)
     while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
         dataset = dataset.dataset
     names = [str(name) for name in getattr(dataset, "classes", ())]
-    if targets in ("tags", "numbers"):
+    if targets in (TargetKind.TAGS, TargetKind.NUMBERS):
         return _vectors(source, store, found, names, targets)
     if all(isinstance(target, str) for target in found):
         column = Column(found)
@@ -69,7 +70,7 @@ def _as_array(target: Any) -> np.ndarray:
 
 
 def _vectors(
-    source: str, store: DatasetStore, found: list[Any], names: list[str], targets: str
+    source: str, store: DatasetStore, found: list[Any], names: list[str], targets: TargetKind
 ) -> Split:
     width = len(names) or _as_array(found[0]).size
     labels = np.empty((len(found), width), np.float32)
@@ -79,9 +80,9 @@ def _vectors(
         if fits:
             labels[row] = values
             known = labels[row][~np.isnan(labels[row])]
-            fits = all(np.isin(known, (0, 1)) if targets == "tags" else np.isfinite(known))
+            fits = all(np.isin(known, (0, 1)) if targets == TargetKind.TAGS else np.isfinite(known))
         if not fits:
-            each = "0, 1 or NaN" if targets == "tags" else "finite or NaN"
+            each = "0, 1 or NaN" if targets == TargetKind.TAGS else "finite or NaN"
             raise InputError(
                 f"{source}: the target of {store.location(row)} is {target!r}; it must be "
                 f"{counted(width, 'number')}, one for each of `dataset.classes`, each {each}."
@@ -90,7 +91,7 @@ def _vectors(
 
 
 def _targets(store: DatasetStore) -> list[Any]:
-    """From `dataset.targets` where a sample of the items bears it out, as that reads no image."""
+    """Take `dataset.targets` where a sample of the items bears it out, as that reads no image."""
     rows = range(len(store.dataset))
     listed: Any = getattr(store.dataset, "targets", ())
     if len(listed) == len(rows) and getattr(store.dataset, "target_transform", None) is None:

@@ -1,4 +1,4 @@
-"""Images whose folders give their classes, on disk or in archives."""
+"""Reads images whose folders give their classes, on disk or in archives."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
+from swin.data.errors import Unlabelled, opts
 from swin.data.io import stores
 from swin.data.io.filenames import ANY_SPLIT, TRAIN, has_image_name, is_note, matches, mentions
-from swin.data.io.paths import Place, entries
-from swin.data.io.stores import ArchiveStore, Encoded, Files
+from swin.data.io.paths import DataPath, describe, entries
+from swin.data.io.stores import ArchiveStore, EncodedStore, Files
 from swin.data.sources import webdataset
-from swin.data.spec import Description, Unlabelled, opts
+from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import Column, Split, class_name, named_split, unlabelled_split
+from swin.data.target_kind import TargetKind
 from swin.data.targets import ClassNames, class_split
 from swin.errors import InputError, counted, some_of
 
@@ -25,7 +27,7 @@ _DEEPEST = 100
 
 
 def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry[str]]:
-    """At any depth, in torchvision's order. A link back to a parent is not followed."""
+    """Yield the files at any depth, in torchvision's order. A link to a parent is not followed."""
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -39,22 +41,22 @@ def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os
 
 
 def _is_image(path: str) -> bool:
-    return has_image_name(path) or Place(Path(path).parent).is_image(os.path.basename(path))
+    return has_image_name(path) or DataPath(Path(path).parent).is_image(os.path.basename(path))
 
 
 def images_under(folder: str) -> Iterator[str]:
     return (entry.path for entry in files_under(folder) if _is_image(entry.path))
 
 
-def image_names(folder: Place) -> Iterator[str]:
-    """Paths from `folder`, at any depth."""
+def image_names(folder: DataPath) -> Iterator[str]:
+    """Yield the paths from `folder` of its images, at any depth."""
     if folder.archive is None:
         prefix = len(os.path.join(folder.path, ""))
         return (path[prefix:] for path in images_under(str(folder)))
     return filter(folder.is_image, _member_names(folder))
 
 
-def _member_names(folder: Place) -> list[str]:
+def _member_names(folder: DataPath) -> list[str]:
     assert folder.archive
     prefix = posixpath.join(folder.inside, "")
     return [path[len(prefix) :] for path in folder.archive.members if path.startswith(prefix)]
@@ -69,35 +71,38 @@ def check_readable(member: stores.Member, name: object) -> None:
 
 
 class _Listing:
-    """The images of some folders or archives, and the folder in which each lies."""
+    """Lists the images of some folders or archives, and the folder in which each lies."""
 
-    def __init__(self, places: Sequence[Place], said: Description) -> None:
-        self.said, self.several = said, len(places) > 1
-        self.folders, self.stated = Column(), Column()  # WebDataset states its labels
+    def __init__(self, paths: Sequence[DataPath], spec: DataSpec, diagnostics: Diagnostics) -> None:
+        self.spec = spec
+        self.diagnostics = diagnostics
+        self.folders = Column()
+        self.stated = Column()  # WebDataset's labels
         self.others: collections.Counter[str] = collections.Counter()  # by extension
         self.links: dict[int, str] = {}  # row -> the file that it is a link to
-        on_disk = [place.archive is None and not place.is_archive for place in places]
+        on_disk = [path.archive is None and not path.is_archive for path in paths]
         if any(on_disk) != all(on_disk):
-            raise InputError(f"{some_of(map(str, places))} mix folders and archives. Unpack them.")
-        root = Path(os.path.commonpath([place.path for place in places]))
-        self.store: Encoded = Files(root) if all(on_disk) else ArchiveStore()
-        are_classes = self.several and all(p.is_folder and not p.folders() for p in places)
-        is_below_class = len({place.name for place in places}) == 1  # as in `*/images`
-        for place in places:
-            label = (place.path.parent if is_below_class else place).name if are_classes else ""
+            raise InputError(f"{some_of(map(str, paths))} mix folders and archives. Unpack them.")
+        root = Path(os.path.commonpath([path.path for path in paths]))
+        self._members = ArchiveStore()
+        self.store: EncodedStore = Files(root) if all(on_disk) else self._members
+        are_classes = len(paths) > 1 and all(p.is_folder and not p.folders() for p in paths)
+        is_below_class = len({path.name for path in paths}) == 1  # as in `*/images`
+        for path in paths:
+            label = (path.path.parent if is_below_class else path).name if are_classes else ""
             if all(on_disk):
-                self._add_folder(place, root, label)
-            elif place.is_archive and self.several:  # a copy, so that each index is freed in turn
+                self._add_folder(path, root, label)
+            elif path.is_archive and len(paths) > 1:  # a copy, so that each index is freed in turn
                 self._add_members(
-                    (place / ".").opened, "" if matches(_SHARD, place.stem) else place.stem
+                    (path / ".").opened, "" if matches(_SHARD, path.stem) else path.stem
                 )
             else:
-                self._add_members(place.opened, label)
+                self._add_members(path.opened, label)
 
-    def _add_folder(self, place: Place, root: Path, label: str) -> None:
-        from_root, from_place = (len(os.path.join(path, "")) for path in (root, place.path))
-        for entry in files_under(str(place)):
-            folder = entry.path[from_place:].rpartition("/")[0]
+    def _add_folder(self, top: DataPath, root: Path, label: str) -> None:
+        from_root, from_top = (len(os.path.join(path, "")) for path in (root, top.path))
+        for entry in files_under(str(top)):
+            folder = entry.path[from_top:].rpartition("/")[0]
             if _is_image(entry.path):
                 if entry.is_symlink():
                     self.links[len(self.store.names)] = os.path.realpath(entry)
@@ -108,27 +113,29 @@ class _Listing:
             else:
                 self._leave_out(entry.name)
 
-    def _add_members(self, place: Place, label: str) -> None:
-        """`label` is the class, if the images lie in no folders of their own."""
-        archive = place.archive
-        assert archive and isinstance(self.store, ArchiveStore)
-        names, images = _member_names(place), []
+    def _add_members(self, path: DataPath, label: str) -> None:
+        """List an archive. `label` is the class, if its images lie in no folders of their own."""
+        archive = path.archive
+        assert archive
+        names = _member_names(path)
+        images = []
         for name in sorted(names) if archive.is_zip else names:
-            if place.is_image(name):
+            if path.is_image(name):
                 images.append(name)
             else:
                 self._leave_out(posixpath.basename(name))
-        stated = webdataset.labelled_images(place, images, names, self.said)
-        tops = {name.partition("/")[0] if "/" in name else place.stem for name in images}
+        stated = webdataset.labelled_images(path, images, names, self.spec, self.diagnostics)
+        tops = {name.partition("/")[0] if "/" in name else path.stem for name in images}
         for name in stated or images:
-            path = posixpath.join(place.inside, name)
-            check_readable(archive.members[path], f"{place}/{name}")
-            self.store.add(archive.spelling.get(path, path), archive.file, archive.members[path])
+            inside = posixpath.join(path.inside, name)
+            member = archive.members[inside]
+            check_readable(member, f"{path}/{name}")
+            self._members.add(archive.spelling.get(inside, inside), archive.file, member)
             self.stated.append(stated.get(name, ""))
             folder = posixpath.dirname(name)
-            if tops == {place.stem} and label:
+            if tops == {path.stem} and label:
                 folder = label
-            elif tops == {place.stem}:  # `train.zip` that holds `train/`
+            elif tops == {path.stem}:  # `train.zip` that holds `train/`
                 folder = folder.partition("/")[2]
             self.folders.append(folder)
 
@@ -136,11 +143,10 @@ class _Listing:
         self.others["" if is_note(name) else Path(name).suffix.lower() or "no extension"] += 1
 
     def report_others(self, source: str) -> None:
-        findings = self.said.findings
         if notes := self.others.pop("", 0):
-            findings.ignore(f"{source}: text files", "they are not images", notes)
+            self.diagnostics.ignore(f"{source}: text files", "they are not images", notes)
         for extension, count in self.others.items():
-            findings.ignore(f"{source}: {extension}", "not a format that is read", count)
+            self.diagnostics.ignore(f"{source}: {extension}", "not a format that is read", count)
         if self.others:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.others.most_common(5))
             message = (
@@ -149,22 +155,24 @@ class _Listing:
             )
             if not len(self.store.names):
                 raise InputError(f"{source} holds no images: {message}")
-            findings.warn(f"{source}: {message}")
+            self.diagnostics.warn(f"{source}: {message}")
 
 
 def read_class_folders(root: Path) -> Split:
-    return read_folders([Place(root)], Description())
+    return read_folders([DataPath(root)], DataSpec(), Diagnostics())
 
 
-def read_folders(places: Sequence[Place], said: Description, names: ClassNames = list) -> Split:
-    """`names` gives those of the classes that WebDataset's shards number."""
-    source = str(places[0]) + (f" and {len(places) - 1} more" if len(places) > 1 else "")
-    listing = _Listing(places, said)
+def read_folders(
+    paths: Sequence[DataPath], spec: DataSpec, diagnostics: Diagnostics, names: ClassNames = list
+) -> Split:
+    """Read folders or archives as one split. `names` gives the classes that shards number."""
+    source = describe(paths)
+    listing = _Listing(paths, spec, diagnostics)
     store = listing.store
     listing.report_others(source)
     if not len(store.names):
         raise InputError(f"{source} holds no images. It needs a folder of images for each class.")
-    if said.targets == "none":
+    if spec.targets is TargetKind.NONE:
         return unlabelled_split(source, store, len(store.names))
     if any(listing.stated.values):
         if "" in listing.stated.values:
@@ -172,42 +180,50 @@ def read_folders(places: Sequence[Place], said: Description, names: ClassNames =
             raise InputError(
                 f"{bare} has no label. It needs a .cls file beside it, as others have."
             )
-        return class_split(source, store, listing.stated, names, said, by_folder=True)
+        return class_split(source, store, listing.stated, names, spec, diagnostics, by_folder=True)
+    return _by_folder(paths, listing)
 
-    paths = [folder.split("/") if folder else [] for folder in listing.folders.values]
-    depth = _wrappers(paths, said)
-    labels = [path[depth] if len(path) > depth else "" for path in paths]
+
+def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> Split:
+    """Label each image with its outermost folder, below any that enclose all the classes."""
+    source = describe(paths)
+    store = listing.store
+    diagnostics = listing.diagnostics
+    parts = [folder.split("/") if folder else [] for folder in listing.folders.values]
+    depth = _enclosing_depth(parts, listing.spec)
+    labels = [path[depth] if len(path) > depth else "" for path in parts]
     if not any(labels):
-        is_named_as_split = matches(TRAIN, places[0].name)
+        is_named_as_split = matches(TRAIN, paths[0].name)
         raise Unlabelled(
-            f"{source} holds images but no class folders, so they have no labels. Put them in a "
-            f"folder per class, or list paths and classes in {places[0].stem}.csv beside it."
-            + (f" If it is a class, pass {opts('DATA.TRAIN', '.')}." if is_named_as_split else "")
+            f"{source} holds images but no class folders, so they have no labels",
+            f"Put them in a folder per class, or list paths and classes in {paths[0].stem}.csv "
+            "beside it."
+            + (f" If it is a class, pass {opts('DATA.TRAIN', '.')}." if is_named_as_split else ""),
         )
     codes = listing.folders.codes
-    if isinstance(store, Files):
+    if store.has_paths:
         _check_links(store, codes, labels, listing.links)
     if "" in labels:
         is_loose = np.array([not label for label in labels])[codes]
         loose = [store.names[row] for row in np.flatnonzero(is_loose).tolist()]
-        said.findings.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
-        said.findings.warn(f"{source}: left out, as they lie in no class folder: {some_of(loose)}.")
+        diagnostics.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
+        diagnostics.warn(f"{source}: left out, as they lie in no class folder: {some_of(loose)}.")
         store = store.only(np.flatnonzero(~is_loose).tolist())
         used, codes = np.unique(codes[~is_loose], return_inverse=True)
         labels = [labels[code] for code in used]
-    inside = places[0].folders() if len(places) == 1 and not depth else []
-    if empty := sorted({folder.name for folder in inside} - {*labels, places[0].stem}):
-        said.findings.ignore(f"{source}: {some_of(empty)}", "no images", 0)
-        said.findings.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
+    inside = paths[0].folders() if len(paths) == 1 and not depth else []
+    if empty := sorted({folder.name for folder in inside} - {*labels, paths[0].stem}):
+        diagnostics.ignore(f"{source}: {some_of(empty)}", "no images", 0)
+        diagnostics.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
     return named_split(source, store, labels, codes)
 
 
-def _wrappers(paths: Sequence[Sequence[str]], said: Description) -> int:
-    """How many folders enclose all the class folders, as when an archive is unpacked into one."""
+def _enclosing_depth(paths: Sequence[Sequence[str]], spec: DataSpec) -> int:
+    """Count the folders that enclose all the classes, as when an archive is unpacked into one."""
     depth = 0
     while (
         len(names := {path[depth] for path in paths if len(path) > depth}) == 1
-        and class_name(names.pop()) not in said.known_classes
+        and class_name(names.pop()) not in spec.known_classes
         and sum(len(path) > depth + 1 for path in paths) > sum(len(p) == depth + 1 for p in paths)
     ):
         depth += 1
@@ -215,9 +231,9 @@ def _wrappers(paths: Sequence[Sequence[str]], said: Description) -> int:
 
 
 def _check_links(
-    store: Files, codes: np.ndarray, labels: Sequence[str], links: dict[int, str]
+    store: EncodedStore, codes: np.ndarray, labels: Sequence[str], links: dict[int, str]
 ) -> None:
-    """Refuses a folder or a file that links put under two classes."""
+    """Refuse a folder or a file that links put under two classes."""
     firsts = np.unique(codes, return_index=True)[1].tolist()
     folders = [(row, os.path.realpath(os.path.dirname(store.location(row)))) for row in firsts]
     seen: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Finds the files that a table names."""
+"""Finds the image files that a table names."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import posixpath
 from pathlib import Path
 from typing import Iterable, Sequence
 
+from swin.data.errors import opts
 from swin.data.io import filenames
 from swin.data.io.filenames import ANY_SPLIT, has_image_name, matches, mentions
-from swin.data.io.paths import Place
-from swin.data.io.stores import ArchiveStore, Encoded, Files, Member, Names
+from swin.data.io.paths import DataPath
+from swin.data.io.stores import ArchiveStore, EncodedStore, Files, Member, Names
 from swin.data.sources.folders import check_readable, image_names
-from swin.data.spec import Description, opts
+from swin.data.spec import DataSpec, Diagnostics
 from swin.errors import InputError, counted, some_of
 
 _SAMPLED_NAMES = 256
@@ -25,7 +26,7 @@ def tidy(path: str) -> str:
 
 
 class Index:
-    """Images by the end of their paths, with or without the extension."""
+    """Finds images by the end of their paths, with or without the extension."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._by_stem: dict[str, list[str]] = {}
@@ -35,9 +36,10 @@ class Index:
                 self._by_stem.setdefault(key, []).append(path)
 
     def find(self, name: str) -> list[str]:
-        """A name may also be longer than the path, as one from another machine is."""
+        """Return the paths that fit a name, which may be longer than they are."""
         stem = filenames.without_image_extension(name)
-        parts, found = stem.split("/"), []
+        parts = stem.split("/")
+        found = []
         for path in self._by_stem.get("/".join(parts[-2:]), ()):
             own = path if stem != name else filenames.without_image_extension(path)
             if f"/{own}".endswith(f"/{name}") or name.endswith(f"/{own}"):
@@ -46,19 +48,19 @@ class Index:
 
 
 class _Folders:
-    """Folders to look in, all on disk or all in one archive."""
+    """Some folders in which to look for images, all on disk or all in one archive."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self.places = places
-        top = Path(os.path.commonpath([place.path for place in places]))
-        self.top = Place(top, places[0].archive)
+    def __init__(self, paths: Sequence[DataPath]) -> None:
+        self.paths = paths
+        top = Path(os.path.commonpath([folder.path for folder in paths]))
+        self.top = DataPath(top, paths[0].archive)
 
     @functools.cached_property
     def index(self) -> Index:
-        """Of paths that start with the name of `top`."""
+        """The index of their images, whose paths start with the name of `top`."""
         return Index(
             posixpath.normpath(f"{self.top.name}/{os.path.relpath(p.path, self.top.path)}/{name}")
-            for p in self.places
+            for p in self.paths
             for name in image_names(p)
         )
 
@@ -67,54 +69,64 @@ class _Folders:
 
 
 class Lookup:
-    """In DATA.IMAGE_DIRS; or beside the table, in its split's folders, and then anywhere."""
+    """Finds a table's images in DATA.IMAGE_DIRS, or beside it, in `own`, and then anywhere."""
 
-    def __init__(self, table: Place, root: Place, own: Sequence[Place], said: Description) -> None:
-        self.table, self.root, self.said = table, root, said
+    def __init__(
+        self,
+        table: DataPath,
+        root: DataPath,
+        own: Sequence[DataPath],
+        spec: DataSpec,
+        diagnostics: Diagnostics,
+    ) -> None:
+        self.table = table
+        self.root = root
+        self.spec = spec
+        self.diagnostics = diagnostics
         self._own = own
-        is_overruled = own and "image_dirs" in said.inherited
-        names = () if is_overruled else said.image_dirs
-        self._given = [place for name in names for place in self._named(name)]
+        is_overruled = own and "image_dirs" in spec.inherited
+        names = () if is_overruled else spec.image_dirs
+        self._given = [folder for name in names for folder in self._named(name)]
         # With both train_images/ and val_images/ given, an id means the one of its own split.
-        own_paths = {place.path for place in own}
-        if any(place.path in own_paths for place in self._given):
+        own_paths = {folder.path for folder in own}
+        if any(folder.path in own_paths for folder in self._given):
             self._given = [
-                place
-                for place in self._given
-                if place.path in own_paths or not matches(mentions(ANY_SPLIT), place.stem)
+                folder
+                for folder in self._given
+                if folder.path in own_paths or not matches(mentions(ANY_SPLIT), folder.stem)
             ]
 
-    def _named(self, name: str) -> list[Place]:
-        found = [place.opened for place in self.root.glob(name) if place.opened.is_folder]
-        if not found and "image_dirs" not in self.said.inherited:
+    def _named(self, name: str) -> list[DataPath]:
+        found = [folder.opened for folder in self.root.glob(name) if folder.opened.is_folder]
+        if not found and "image_dirs" not in self.spec.inherited:
             raise InputError(
                 f"DATA.IMAGE_DIRS names {name!r}, which is not a folder in {self.root}. "
-                f"That holds {some_of(place.name for place in self.root.folders()) or 'none'}."
+                f"That holds {some_of(folder.name for folder in self.root.folders()) or 'none'}."
             )
         return found
 
     @functools.cached_property
-    def _bases(self) -> list[Place]:
-        """Where names may start as they are written."""
+    def _bases(self) -> list[DataPath]:
+        """The folders from which the table's names may be paths, as they are written."""
         if self._given:
             return self._given if len(self._given) == 1 else []
         beside = self.table / ".."
-        bases = [beside, self.root, *(place.opened for place in self._own)]
-        return list({str(place): place for place in bases}.values())
+        bases = [beside, self.root, *(folder.opened for folder in self._own)]
+        return list({str(folder): folder for folder in bases}.values())
 
     @functools.cached_property
     def _searched(self) -> list[_Folders]:
         if self._given:
-            if len({id(place.archive) for place in self._given}) > 1:
+            if len({id(folder.archive) for folder in self._given}) > 1:
                 raise InputError("DATA.IMAGE_DIRS must lie all on disk, or all in one archive.")
             return [_Folders(self._given)]
         folders = [p for p in self.root.folders() if not matches(mentions(ANY_SPLIT), p.name)]
-        own = [place for place in self._own if place.is_folder]
-        zips = [place for place in self._own if place.is_archive]
+        own = [folder for folder in self._own if folder.is_folder]
+        zips = [folder for folder in self._own if folder.is_archive]
         if not (self.root.archive or self._own):
             zips = self.root.files(r"(.*[_-])?(images?|imgs?|photos)\.(zip|tar)")
-        choices = [own, *([place.opened] for place in zips), folders, [self.root]]
-        return [_Folders(places) for places in choices if places]
+        choices = [own, *([folder.opened] for folder in zips), folders, [self.root]]
+        return [_Folders(paths) for paths in choices if paths]
 
     def is_file(self, name: str) -> bool:
         return bool(name) and any(
@@ -125,21 +137,22 @@ class Lookup:
         name = tidy(name)
         return self.is_file(name) or any(folders.find(name) for folders in self._searched)
 
-    def is_within(self, name: str, places: Sequence[Place]) -> bool:
-        starts = tuple(f"{place}/" for place in places)
+    def is_within(self, name: str, paths: Sequence[DataPath]) -> bool:
+        starts = tuple(f"{folder}/" for folder in paths)
         return any(
             f"{folders.top}/{path}".startswith(starts)
             for folders in self._searched
             for path in folders.find(name)
         )
 
-    def store(self, names: Names) -> Encoded:
-        """A name that leads nowhere stays, and is counted as an unreadable image."""
+    def store(self, names: Names) -> EncodedStore:
+        """Return the named images. A name that leads nowhere stays, as an unreadable image."""
         sample = [names[row] for row in range(0, len(names), -(-len(names) // _SAMPLED_NAMES))]
-        found, base = 0, self.root
-        for place in self._bases:
-            if (count := sum(map(place.has_file, sample))) > found:
-                found, base = count, place
+        found = 0
+        base = self.root
+        for folder in self._bases:
+            if (count := sum(map(folder.has_file, sample))) > found:
+                found, base = count, folder
             if found == len(sample):
                 return self._store(base, names)
         best = None
@@ -153,12 +166,13 @@ class Lookup:
                 f"{self.table} lists files that are not there, such as {names[0]!r}. Its paths "
                 f"must be relative to {self.root}, or to a folder in DATA.IMAGE_DIRS."
             )
-        return (
-            self._store(best.top, self._resolved(names, best)) if best else self._store(base, names)
-        )
+        if best:
+            return self._store(best.top, self._resolved(names, best))
+        return self._store(base, names)
 
     def _resolved(self, names: Names, folders: _Folders) -> Names:
-        resolved, missing = Names(), []
+        resolved = Names()
+        missing = []
         for name in names:
             paths = folders.find(name)
             if len(paths) > 1:
@@ -177,13 +191,13 @@ class Lookup:
         if missing and missing[-1] == names[len(names) - 1] and not has_image_name(missing[-1]):
             raise InputError(f"{self.table} ends in {missing[-1]!r}, which is no image. Remove it.")
         if missing:
-            self.said.findings.warn(
+            self.diagnostics.warn(
                 f"{self.table} lists {counted(len(missing), 'image')} not found in {folders.top}: "
                 f"{some_of(missing, 3)}."
             )
         return resolved
 
-    def _store(self, base: Place, names: Names) -> Encoded:
+    def _store(self, base: DataPath, names: Names) -> EncodedStore:
         if base.archive is None:
             files = Files(base.path)
             files.names = names

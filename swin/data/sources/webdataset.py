@@ -1,4 +1,4 @@
-"""Labels that lie beside their images in an archive, as WebDataset's `.cls` and `.json` do."""
+"""Reads WebDataset's labels, which lie beside their images in an archive."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ import json
 import posixpath
 from typing import Sequence
 
+from swin.data.errors import opts
 from swin.data.io.filenames import matches
-from swin.data.io.paths import Place
-from swin.data.spec import Description, opts
+from swin.data.io.paths import DataPath
+from swin.data.spec import DataSpec, Diagnostics
 from swin.errors import InputError, counted, some_of
 
 _MAX_LABEL_BYTES = 2**20
 
 
 def _key(name: str) -> str:
-    """A sample's members share what comes before the first dot of their names."""
+    """Return a member's sample, which is its name up to the first dot."""
     folder, file = posixpath.split(name)
     return posixpath.join(folder, file.partition(".")[0])
 
 
 def labelled_images(
-    shard: Place, images: Sequence[str], members: Sequence[str], said: Description
+    shard: DataPath,
+    images: Sequence[str],
+    members: Sequence[str],
+    spec: DataSpec,
+    diagnostics: Diagnostics,
 ) -> dict[str, str]:
-    """Each sample's image -> its label, or "". Empty if the shard is not of this kind."""
+    """Map each sample's image to its label. The map is empty if the shard has no labels."""
     labels = {}
     for kind in (".json", ".cls"):
         for name in members:
@@ -45,16 +50,18 @@ def labelled_images(
     if not any(_key(name) in by_key for name in images):
         return {}
     if len(set(map(_key, images))) < len(images):
-        images = _inputs(shard, images, said)
+        images = _inputs(shard, images, spec, diagnostics)
     return {name: by_key.get(_key(name), "") for name in images}
 
 
-def _inputs(shard: Place, images: Sequence[str], said: Description) -> list[str]:
-    """Where a sample has several images, such as a photo and its mask."""
+def _inputs(
+    shard: DataPath, images: Sequence[str], spec: DataSpec, diagnostics: Diagnostics
+) -> list[str]:
+    """Choose one image of each sample that has several, such as a photo and its mask."""
     fields = [name[len(_key(name)) + 1 :] for name in images]
     kinds = sorted(set(fields))
     usual = [kind for kind in kinds if matches(r"((input|image|img|rgb)\.)?\w+", kind)]
-    chosen = [said.image_column] if said.image_column else usual
+    chosen = [spec.image_column] if spec.image_column else usual
     if len(chosen) != 1 or chosen[0] not in kinds:
         raise InputError(
             f"{shard}: a sample has several images: {some_of(kinds)}. Name the one to read, "
@@ -62,16 +69,16 @@ def _inputs(shard: Place, images: Sequence[str], said: Description) -> list[str]
         )
     kept = [name for name, kind in zip(images, fields) if kind == chosen[0]]
     others = len(images) - len(kept)
-    said.findings.ignore(shard, f"images other than {chosen[0]}", others)
-    if not said.image_column:
-        said.findings.warn(
+    diagnostics.ignore(shard, f"images other than {chosen[0]}", others)
+    if not spec.image_column:
+        diagnostics.warn(
             f"{shard}: {counted(others, 'image')} left out, as each sample's {chosen[0]} is read. "
             "DATA.IMAGE_COLUMN chooses."
         )
     return kept
 
 
-def _label(member: Place) -> str:
+def _label(member: DataPath) -> str:
     with member.open() as file:
         content = file.read(_MAX_LABEL_BYTES)
     if len(content) == _MAX_LABEL_BYTES:

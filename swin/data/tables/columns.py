@@ -1,19 +1,20 @@
-"""Which row of a table is its header, and what each column means."""
+"""Finds a table's header, and its columns of images, splits and groups."""
 
 from __future__ import annotations
 
 import re
 from typing import Callable, Sequence
 
+from swin.data.errors import NeedsSetting, opts
 from swin.data.io.filenames import ANY_SPLIT, has_image_name, matches
-from swin.data.spec import Description, Unlabelled, opts
+from swin.data.spec import DataSpec
 from swin.data.tables.text import LOOK_AHEAD, Table
-from swin.data.targets import is_flag, is_number
+from swin.data.targets import is_flag
 from swin.errors import InputError, some_of
 
 _IMAGE = "(image|img|file|photo|picture)?s?(id|idcode|name|path|filename)?"
-_LABEL = "labels?"
-_OTHER_LABEL = "class|classname|labelname|category|target|classes|tags|targets"
+LABEL = "labels?"
+OTHER_LABEL = "class|classname|labelname|category|target|classes|tags|targets"
 _SPLIT = "split|set|subset|partition|usage|dataset|datasets|phase|stage|traintest"
 IS_VALIDATION = "is(val|valid|validation|test)"
 IS_TRAINING = "is(train|training)"
@@ -26,29 +27,29 @@ def plain(title: str) -> str:
 
 
 class Columns:
-    """Without a header, columns are called 1, 2, 3 and so on."""
+    """A table's columns and their roles. Without a header, their titles are 1, 2, 3 and so on."""
 
     def __init__(
         self,
         table: Table,
-        said: Description,
+        spec: DataSpec,
         is_image: Sequence[Callable[[str], bool]],
         embedded: Sequence[str] = (),
     ) -> None:
         """`is_image` are the tests of a cell, from the cheapest; `embedded` columns hold images."""
-        self.table, self.said, self.place = table, said, table.place
+        self.table, self.spec, self.path = table, spec, table.path
         self.start, self.has_header = 0, True
         if embedded:
             self.titles, self.rows = list(table.titles or ()), table.head
             candidates = [self.titles.index(title) for title in embedded]
         else:
             candidates = self._find_header(is_image)
-        given = self.named("image_column", said.image_column)
+        given = self.named("image_column", spec.image_column)
         self.image = self._image_column(candidates) if given is None else given
-        self._images = {*candidates, self.image} if embedded else {self.image}
-        self.group = self.named("group_column", said.group_column)
-        self.split = self.named("split_column", said.split_column)
-        if self.split is None and said.conventions > 1:
+        self.images = {*candidates, self.image} if embedded else {self.image}
+        self.group = self.named("group_column", spec.group_column)
+        self.split = self.named("split_column", spec.split_column)
+        if self.split is None and spec.conventions.finds_split_column:
             self.split = self._split_column()
 
     def _find_header(self, tests: Sequence[Callable[[str], bool]]) -> list[int]:
@@ -60,7 +61,7 @@ class Columns:
                 break
         else:
             raise InputError(
-                f"{self.place}: none of its first {LOOK_AHEAD} lines names an image that is there. "
+                f"{self.path}: none of its first {LOOK_AHEAD} lines names an image that is there. "
                 "A row should read like `photos/1.jpg,cat`. If it gives ids, name their folders "
                 "with DATA.IMAGE_DIRS."
             )
@@ -95,7 +96,7 @@ class Columns:
             for number, row in enumerate(self.table.head[: self.start])
             if sum(map(bool, row)) >= min(2, width)
         ]
-        known = f"{_IMAGE}|{_LABEL}|{_OTHER_LABEL}"
+        known = f"{_IMAGE}|{LABEL}|{OTHER_LABEL}"
         for number, row in reversed(above):
             if any(plain(cell) and matches(known, plain(cell)) for cell in row):
                 if not has_image_name(self.table.head[self.start][0]):
@@ -110,10 +111,10 @@ class Columns:
             found = [n for n, own in enumerate(self.titles) if form(own) == form(title)]
             if len(found) == 1:
                 return found[0]
-        if key in self.said.inherited:
+        if key in self.spec.inherited:
             return None
         raise InputError(
-            f"DATA.{key.upper()} names {title!r}, but {self.place} has {len(found) or 'no'} "
+            f"DATA.{key.upper()} names {title!r}, but {self.path} has {len(found) or 'no'} "
             f"columns of that name. It has {some_of(self.titles, 20)}."
         )
 
@@ -131,17 +132,17 @@ class Columns:
         if any(map(has_image_name, self.cells(candidates[0]))):
             return candidates[0]
         titles = [self.titles[n] for n in usual or candidates]
-        raise InputError(
-            f"{self.place}: the images could be in {some_of(titles)}. Name the column, such as "
+        raise NeedsSetting(
+            f"{self.path}: the images could be in {some_of(titles)}. Name the column, such as "
             f"with {opts('DATA.IMAGE_COLUMN', titles[0])}."
         )
 
     def _split_column(self) -> int | None:
-        labels = self.titled(f"{_LABEL}|{_OTHER_LABEL}")
+        labels = self.titled(f"{LABEL}|{OTHER_LABEL}")
         for n, title in enumerate(self.titles):
             if len(self.titles) < 3 and n not in self.titled("split"):
                 continue
-            if n in labels or title in self.said.label_columns or not self.rows:
+            if n in labels or title in self.spec.label_columns or not self.rows:
                 continue
             if matches(f"{IS_VALIDATION}|{IS_TRAINING}", plain(title)):
                 if all(map(is_flag, self.cells(n))):
@@ -150,7 +151,7 @@ class Columns:
                 return n
         return None
 
-    def unused_sides(self) -> list[str]:
+    def unused_split_columns(self) -> list[str]:
         """Titles of the columns that look as if they should decide the validation split."""
         if self.split is not None or self.group is not None:
             return []
@@ -160,93 +161,11 @@ class Columns:
 
     def others(self) -> list[int]:
         """The columns that could hold labels."""
-        taken = {*self._images, self.split, self.group, *self.titled(FOLD)}
+        taken = {*self.images, self.split, self.group, *self.titled(FOLD)}
         found = [n for n in range(len(self.titles)) if n not in taken and any(self.cells(n))]
         if self.has_header and self.table.titles is None:  # pandas saves its index without a title
             return [n for n in found if n not in self._unnamed] or found
         return found
-
-    @property
-    def are_predictions(self) -> bool:
-        return self.titles[:1] == ["path"] and {"label", "probability"} <= set(self.titles)
-
-    def labels(self) -> list[int]:
-        said = self.said
-        if said.targets == "none":
-            return []
-        if self.are_predictions:
-            raise InputError(
-                f"{self.place} holds swin's own predictions, which are not labels. If you have "
-                "checked them, remove the column `probability`."
-            )
-        expected = {plain(title) for title in said.expected_columns}
-        if expected and self.has_header and not self.titled("|".join([_LABEL, *expected])):
-            raise Unlabelled(f"{self.place} has no column {some_of(said.expected_columns)}.")
-        given = [self.named("label_columns", title) for title in said.label_columns]
-        if given and None not in given:
-            return [n for n in given if n is not None]
-        others = self.others()
-        usual = [n for n in self.titled(_LABEL) if n not in self._images]
-        alike = [n for n in self.titled(_OTHER_LABEL) if n in others]
-        alike += [n for n in others if self.titles[n] in self.table.class_names and n not in usual]
-        if not self.titled("x"):  # or else it is a box's or a point's
-            alike += [n for n in self.titled("y") if n in others]
-        alike = list(dict.fromkeys(alike))
-        if said.conventions == 1:
-            usual = self.titled("class")[:1] or usual or alike[:1]
-        if len(usual) == 1:
-            if rivals := [self.titles[n] for n in alike if not self._agree(n, usual[0])]:
-                said.findings.warn(
-                    f"{self.place}: the labels are in {self.titles[usual[0]]!r}, and "
-                    f"{some_of(rivals)} is ignored. DATA.LABEL_COLUMNS chooses."
-                )
-            return usual
-        if not others:
-            raise Unlabelled(f"{self.place} names images, but has no labels for them.")
-        if self.place.name == "val_annotations.txt" and not self.has_header:  # Tiny ImageNet
-            return others[:1]
-        are_flags = self.has_header and all(map(self._holds_flags, others))
-        if len(others) == 1 or (
-            are_flags and said.targets != "numbers" and not self._has_label_among(alike)
-        ):
-            return others
-        if alike and not usual and all(self._agree(n, alike[0]) for n in alike):
-            return alike[:1]
-        columns = usual or alike or others
-        raise InputError(
-            f"{self.place}: {len(columns)} columns could hold the labels: "
-            f"{some_of((self.titles[n] for n in columns), 20)}. Choose, such as with "
-            f"{opts('DATA.LABEL_COLUMNS', ','.join(self.likely_labels(columns)))}."
-        )
-
-    def _holds_flags(self, column: int) -> bool:
-        """A stray cell is refused later, by name."""
-        cells = self.cells(column)
-        return sum(not is_flag(cell) for cell in cells) <= min(1, len(cells) // 10)
-
-    def _has_label_among(self, alike: Sequence[int]) -> bool:
-        """`target` beside `is_smoker` is a class of 0 or 1, not a column of a one-hot row."""
-        return any(plain(self.titles[n]) != "y" for n in alike)
-
-    def _agree(self, one: int, other: int) -> bool:
-        cells = self.cells(one), self.cells(other)
-        return len(set(zip(*cells))) == len(set(cells[0])) == len(set(cells[1]))
-
-    def likely_labels(self, columns: Sequence[int]) -> list[str]:
-        """For a message to suggest."""
-
-        def repeats(n: int) -> bool:
-            return 1 < len(set(self.cells(n))) < len(self.rows)
-
-        titled = self.titled(f"{_OTHER_LABEL}|dx|diagnosis|species|breed")
-        flags = [n for n in columns if self._holds_flags(n)]
-        numbers = [n for n in columns if all(map(is_number, self.cells(n)))]
-        likely = [min(columns, key=lambda n: (n not in titled, not repeats(n), n in numbers))]
-        if self.said.targets == "numbers":
-            likely = numbers or likely
-        elif len(flags) > 1:
-            likely = flags
-        return [self.titles[n] for n in likely]
 
 
 def _is_comment(row: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV, text or JSON file, as cells of text."""
+"""Reads the rows of a CSV, TSV, text or JSON file, as cells of text."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import re
 from typing import Any, Generator, Iterator, Sequence, TextIO
 
 from swin.data.io.filenames import IMAGE_EXTENSION, has_image_name
-from swin.data.io.paths import Place
-from swin.data.spec import Description
+from swin.data.io.paths import DataPath
 from swin.data.targets import ITEM
 from swin.errors import InputError
 
@@ -29,11 +28,12 @@ Rows = Generator["list[str]", None, None]
 
 
 class Table:
-    """`titles` is None where the header, if there is one, is among the rows."""
+    """A file of rows. `titles` is None where the header, if there is one, is among the rows."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, path: DataPath) -> None:
+        self.path = path
         self.separator = ","
+        self.encoding = "utf-8"
         self.titles: list[str] | None = None
         self.class_names: dict[str, list[str]] = {}  # of the columns that number their classes
         self.head: list[list[str]] = []
@@ -47,16 +47,18 @@ class Table:
 
 
 class TextTable(Table):
-    def __init__(self, place: Place, said: Description) -> None:
-        super().__init__(place)
-        self._said = said
-        with place.open_text(said) as file:
+    """A table in a text file, whose format and separator are detected."""
+
+    def __init__(self, path: DataPath) -> None:
+        super().__init__(path)
+        with path.open_text() as file:
+            self.encoding = file.encoding
             is_pairs = re.match(r"\s*\[\s*\[", file.read(200)) is not None
             file.seek(0)
             lines = [] if is_pairs else list(itertools.islice(self._lines(file), LOOK_AHEAD))
         if is_pairs:
             self._parse, self.separator = self._json_pairs, " "
-        elif place.name.lower().endswith(".jsonl"):
+        elif path.name.lower().endswith(".jsonl"):
             self._parse = self._json_lines
             records = (self._record(line, n) for n, line in enumerate(lines, 1) if line.strip())
             self.titles = list(dict.fromkeys(key for record in records for key in record))
@@ -68,11 +70,11 @@ class TextTable(Table):
         self.head = self.first_rows(LOOK_AHEAD)
 
     def rows(self) -> Rows:
-        with self.place.open_text(self._said) as file:
+        with self.path.open_text() as file:
             try:
                 yield from self._parse(file)
             except (csv.Error, json.JSONDecodeError) as error:
-                raise InputError(f"{self.place} is not a table: {error}.") from None
+                raise InputError(f"{self.path} is not a table: {error}.") from None
 
     def _lines(self, file: TextIO) -> Iterator[str]:
         return itertools.chain.from_iterable(map(io.StringIO, self._blocks(file)))
@@ -82,7 +84,7 @@ class TextTable(Table):
         while block := file.read(_BLOCK):
             block += file.readline(MAX_LINE)
             if len(block) - block.rfind("\n", 0, -1) > MAX_LINE:
-                raise InputError(f"{self.place} has a line of over {MAX_LINE:,} characters.")
+                raise InputError(f"{self.path} has a line of over {MAX_LINE:,} characters.")
             yield block
 
     def _separated(self, file: TextIO) -> Iterator[list[str]]:
@@ -101,7 +103,7 @@ class TextTable(Table):
         for cell in row:
             swallowed = [part.split(self.separator) for part in cell.splitlines()[1:]]
             if any(len(cells) == len(row) or has_image_name(cells[0]) for cells in swallowed):
-                raise InputError(f"{self.place}, line {line}: a quote is not closed on its line.")
+                raise InputError(f"{self.path}, line {line}: a quote is not closed on its line.")
 
     def _spaced(self, file: TextIO) -> Iterator[list[str]]:
         """The path runs to its extension, and the class is the rest."""
@@ -117,7 +119,7 @@ class TextTable(Table):
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line), dict):
                 return record
-        raise InputError(f"{self.place}, line {number}: {line[:60]!r} is not a JSON object.")
+        raise InputError(f"{self.path}, line {number}: {line[:60]!r} is not a JSON object.")
 
     def _json_lines(self, file: TextIO) -> Iterator[list[str]]:
         for number, line in enumerate(self._lines(file), 1):
@@ -137,8 +139,15 @@ class TextTable(Table):
                 break
         if text.strip() != "]":
             raise InputError(
-                f"{self.place}: expected `[[path, number], ...]`, but found {text[:60]!r}."
+                f"{self.path}: expected `[[path, number], ...]`, but found {text[:60]!r}."
             )
+
+
+def holds_predictions(path: DataPath) -> bool:
+    """Recognize the ranked CSV that `swin predict` and `swin eval --report` write."""
+    with path.open() as file:
+        titles = file.readline(200).strip().split(b",")
+    return titles[0] == b"path" and {b"label", b"probability"} <= set(titles)
 
 
 def as_cell(value: Any) -> str:

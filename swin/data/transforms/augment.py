@@ -1,4 +1,4 @@
-"""Training augmentation. Every draw follows from (seed, step, position in the global batch)."""
+"""Augments training images. Every draw follows from (seed, step, index in the global batch)."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from swin.utils.seeding import Stream, seed_libraries, uniforms
 
 @dataclass(frozen=True)
 class Augmentation:
+    """The settings of the augmentations that apply to each image by itself."""
+
     crop_scale: Sequence[float] = (0.08, 1.0)
     crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
     shift: int = 0
@@ -44,7 +46,7 @@ class Augmentation:
 
 
 class Draws:
-    """The random choices for some samples of one step."""
+    """The random numbers with which some samples of one step are augmented."""
 
     def __init__(self, seed: int, step: int, samples: range) -> None:
         values = uniforms(seed, Stream.AUGMENT, step, samples, 6)
@@ -53,12 +55,14 @@ class Draws:
 
 
 class Augmenter:
+    """Applies an Augmentation: `one` to each image, and then `finish` to the batch."""
+
     def __init__(self, recipe: Augmentation, preprocessing: Preprocessing) -> None:
         self.recipe = recipe
         self.preprocessing = preprocessing
 
     def one(self, photo: LazyImage, draws: Draws, sample: int) -> Tensor:
-        """Crop, flip and recolour, in timm's order. Raises Unreadable."""
+        """Crop, flip and recolour one image, in timm's order. It may raise Unreadable."""
         seed_libraries(draws.seeds[sample][0])
         if self.recipe.crops:
             image = self._random_crop(photo)
@@ -73,12 +77,12 @@ class Augmenter:
         return as_tensor(self._recolour(image.convert("RGB")).convert("L"))
 
     def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
-        """All that `one` does, for a recipe that neither crops nor recolours."""
+        """Flip a batch at once, in place of `one` for a recipe that neither crops nor recolours."""
         flips = torch.from_numpy(draws.flip < self.recipe.hflip)
         return torch.where(flips[:, None, None, None], images.flip(3), images)
 
     def finish(self, images: Tensor, draws: Draws) -> Tensor:
-        """Shifts and erases a whole batch."""
+        """Shift and erase a whole batch."""
         if shift := self.recipe.shift:
             height, width = images.shape[2:]
             views = F.pad(images, [shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
@@ -89,23 +93,22 @@ class Augmenter:
             self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
         return images
 
-    def _random_crop(self, photo: LazyImage) -> AnyImage:
+    def _random_crop(self, source: LazyImage) -> AnyImage:
         from timm.data.transforms import RandomResizedCropAndInterpolation
 
-        size, interpolation = self.preprocessing.size, self.preprocessing.interpolation
+        size = self.preprocessing.size
+        interpolation = self.preprocessing.interpolation
         ratio = [bound * size[1] / size[0] for bound in self.recipe.crop_ratio]
         top, left, height, width = RandomResizedCropAndInterpolation.get_params(
-            torch.empty(0, photo.height, photo.width), self.recipe.crop_scale, ratio
+            torch.empty(0, source.height, source.width), self.recipe.crop_scale, ratio
         )
         if interpolation == "random":
             interpolation = random.choice(("bilinear", "bicubic"))
         spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
-        image = self.preprocessing.decode(photo, spare)
-        scale = image.width / photo.width
-        left, top = (
-            min(round(left * scale), image.width - 1),
-            min(round(top * scale), image.height - 1),
-        )
+        image = self.preprocessing.decode(source, spare)
+        scale = image.width / source.width
+        left = min(round(left * scale), image.width - 1)
+        top = min(round(top * scale), image.height - 1)
         right = min(image.width, left + max(1, round(width * scale)))
         bottom = min(image.height, top + max(1, round(height * scale)))
         return _resize_crop(image.crop((left, top, right, bottom)), size, interpolation)
@@ -115,7 +118,8 @@ class Augmenter:
         from timm.data import auto_augment_transform, rand_augment_transform
         from torchvision.transforms import ColorJitter
 
-        full_depth, mean = self.preprocessing.full_depth, self.preprocessing.mean
+        full_depth = self.preprocessing.full_depth
+        mean = self.preprocessing.mean
         if self.recipe.policy == "none" and full_depth:
             return functools.partial(recolour.jitter, self.recipe.colour_jitter)
         if self.recipe.policy == "none":
@@ -142,7 +146,7 @@ class Augmenter:
 
 @dataclass
 class _Erasable:
-    """timm erases by assigning normalised values to a tensor; this stores them as pixels."""
+    """Stands in for the tensor that timm erases, and stores its normalized values as pixels."""
 
     pixels: np.ndarray
     preprocessing: Preprocessing

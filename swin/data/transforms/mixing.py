@@ -1,4 +1,4 @@
-"""Mixup and CutMix between neighbours in the global batch, so that no layout changes them."""
+"""Applies mixup and CutMix between neighbours in the global batch, whatever the ranks."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _VALUES_IN_CACHE = 2**17
 
 @dataclass(frozen=True)
 class Mixing:
+    """The settings of mixup and CutMix, which it applies to a part of a global batch."""
+
     mixup: float = 0.0
     cutmix: float = 0.0
     cutmix_sides: Sequence[float] | None = None
@@ -28,14 +30,14 @@ class Mixing:
         return self.chance > 0 and bool(self.mixup or self.cutmix or self.cutmix_sides)
 
     def with_partners(self, samples: range, total: int) -> range:
-        """The samples to load in order to mix `samples`."""
+        """Return the samples that must be loaded in order to mix `samples`."""
         if not self.active:
             return samples
         partners = _partners(samples, total)
         return range(min(samples.start, partners.min()), max(samples.stop, partners.max() + 1))
 
     def apply(self, batch: Batch, samples: range, total: int, seed: int, step: int) -> Batch:
-        """`batch` holds `with_partners(samples)`. The result holds `samples`."""
+        """Return the mixed `samples`, from a batch that holds `with_partners(samples)`."""
         if not self.active:
             return batch
         first = self.with_partners(samples, total).start
@@ -55,7 +57,7 @@ class Mixing:
     def _draw(
         self, samples: range, total: int, size: tuple[int, int], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's `lam`, and its box (top, bottom, left, right), which is -1 for mixup."""
+        """Draw each sample's `lam`, and its box (top, bottom, left, right): -1 for mixup."""
         group = {"batch": total, "pair": 2, "elem": 1}[self.mode]
         count = -(-total // group)
         can_cut = bool(self.cutmix or self.cutmix_sides)
@@ -98,6 +100,6 @@ def _paste(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, boxes: np
 
 
 def _partners(samples: range, total: int) -> np.ndarray:
-    """0 with 1, 2 with 3, and so on. The last of an odd batch takes the sample before it."""
+    """Pair 0 with 1, 2 with 3, and so on. The last of an odd batch takes the sample before it."""
     partners = np.array(samples) ^ 1
     return np.where(partners < total, partners, max(total - 2, 0))

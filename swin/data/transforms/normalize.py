@@ -1,4 +1,4 @@
-"""From stored pixels to the model's input."""
+"""Converts pixels to the model's normalized input."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Normalize(nn.Module):
-    """Pixels from 0 to 255, bytes or floats -> the model's input, on the device."""
+    """Normalizes pixels of 0 to 255, as bytes or floats, by a mean and a standard deviation."""
 
     mean: Tensor
     std: Tensor

@@ -1,4 +1,4 @@
-"""What a model expects of its input, and the evaluation transform."""
+"""Describes the input that a model expects, and applies the evaluation transform."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from swin.architecture.geometry import Size
+from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
-from swin.data.io.stores import Arrays, DatasetStore, Store, SyntheticStore, Unreadable
+from swin.data.io.stores import Store
 from swin.data.transforms.normalize import Normalize
 from swin.errors import InputError
 
@@ -29,7 +30,7 @@ _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to g
 
 
 def as_tensor(image: AnyImage) -> Tensor:
-    """[channels, height, width]: uint8, or float32 from `FloatImage`."""
+    """Return [channels, height, width]: float32 for a FloatImage, and otherwise uint8."""
     if isinstance(image, FloatImage):
         return torch.from_numpy(image.values())
     # Pillow separates the channels several times faster than torch does.
@@ -44,7 +45,7 @@ def as_image(pixels: Tensor) -> Image.Image:
 
 
 def as_viewable(pixels: Tensor) -> Image.Image:
-    """RGB, from the first three channels or else the first."""
+    """Return an RGB image of the first three channels, or else of the first."""
     return as_image(pixels[: 3 if len(pixels) >= 3 else 1]).convert("RGB")
 
 
@@ -63,6 +64,8 @@ def resize(
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """Says how an image is decoded, resized and normalized for a model, and does it."""
+
     size: Size
     channels: int
     mean: tuple[float, ...]  # one for each channel, on a scale of 0 to 1
@@ -90,11 +93,7 @@ class Preprocessing:
         return "bilinear" if self.interpolation == "random" else self.interpolation
 
     def open(self, store: Store, row: int) -> LazyImage:
-        if isinstance(store, Arrays):
-            return LazyImage(Image.fromarray(store.pixels[row]))
-        if isinstance(store, DatasetStore):
-            return LazyImage.of(store.dataset[row][0], self.exif_rotate, store.location(row))
-        return LazyImage.open(store.read(row), self.exif_rotate, self.max_pixels)
+        return store.open(row, self.exif_rotate, self.max_pixels)
 
     def decode(self, photo: LazyImage, reduction: float = 1) -> AnyImage:
         if self.full_depth:
@@ -102,13 +101,13 @@ class Preprocessing:
         return photo.decode(self.channels, reduction)
 
     def load(self, store: Store, row: int) -> Tensor:
-        """An image as the model sees it in evaluation. Raises Unreadable."""
-        if isinstance(store, SyntheticStore):
-            return torch.from_numpy(store.pixels(row, self.shape)).to(self.dtype)
+        """Return a stored image's pixels for evaluation. It may raise Unreadable."""
+        if store.is_synthetic:
+            return torch.from_numpy(store.generate(row, self.shape)).to(self.dtype)
         return as_tensor(self.fit(self.decode(self.open(store, row))))
 
     def pixels(self, photo: LazyImage) -> Tensor:
-        """As `load`, for an image of no split, whose range nothing has checked."""
+        """Return an image's pixels for evaluation, and warn once if a deep one is nearly black."""
         pixels = as_tensor(self.fit(self.decode(photo)))
         unscaled = self.pixel_range is None and not photo.is_plain
         if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
@@ -125,7 +124,7 @@ class Preprocessing:
         return []
 
     def transform(self, image: Any) -> Tensor:
-        """A PIL image or an array -> the model's input."""
+        """Convert a PIL image or an array to the model's normalized input."""
         try:
             pixels = self.pixels(LazyImage.of(image, self.exif_rotate, "The image"))
         except Unreadable as reason:
@@ -133,7 +132,7 @@ class Preprocessing:
         return Normalize(self.mean, self.std)(pixels)
 
     def fit(self, image: AnyImage) -> AnyImage:
-        """Rounds as torchvision's Resize and CenterCrop do, to give Microsoft's very pixels."""
+        """Resize and crop, rounding as torchvision does so as to give Microsoft's pixels."""
         interpolation = self.evaluation_filter
         if self.crop_pct is None:
             return resize(image, self.size, interpolation)
@@ -150,9 +149,8 @@ class Preprocessing:
             return resize(image, self.size, interpolation, box)
         return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
 
-    def load_all(self, store: Arrays) -> Tensor:
-        """[images, channels, height, width], with grey channels sharing their memory."""
-        pixels = store.pixels
+    def load_all(self, pixels: np.ndarray) -> Tensor:
+        """Fit grey images at once. The channels of the result share their memory."""
         if pixels.shape[1:] != self.size or self.crop_pct is not None:
             pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
         return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)

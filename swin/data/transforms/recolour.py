@@ -1,4 +1,4 @@
-"""Colour augmentation of float bands. timm's own operations are tables of 256 bytes."""
+"""Augments the colours of float bands, as timm's own operations work only on bytes."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _solarize_add(values: np.ndarray, added: float) -> np.ndarray:
 
 
 def _posterize(values: np.ndarray, bits: int) -> np.ndarray:
-    """Left out, as all it does is to throw the depth away."""
+    """Leave the image as it is, as posterizing would only discard its depth."""
     return values
 
 
@@ -85,7 +85,7 @@ def _gaussian_blur_rand(values: np.ndarray, factor: float) -> np.ndarray:
     return _gaussian_blur(values, max(random.uniform(0.1, 2 * factor), 0.01))
 
 
-# By the name of timm's function. Its geometric ones work on `FloatImage` as they are.
+# The keys are the names of timm's functions. Its geometric ones work on `FloatImage` as they are.
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "auto_contrast": _auto_contrast,
     "brightness": _brightness,
@@ -104,7 +104,7 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def for_bands(policy: Any) -> Callable[[FloatImage], FloatImage]:
-    """Gives timm's RandAugment or AutoAugment these operations. It still makes the draws."""
+    """Make timm's RandAugment or AutoAugment use these operations. It still makes the draws."""
     for op in policy.ops if hasattr(policy, "ops") else sum(policy.policy, []):
         if operation := OPERATIONS.get(op.aug_fn.__name__):
             op.aug_fn = functools.partial(_apply, operation)
@@ -118,7 +118,7 @@ def _apply(
 
 
 def jitter(strength: float, image: FloatImage) -> FloatImage:
-    """As torchvision's ColorJitter, which takes only 1 or 3 channels."""
+    """Jitter colours as torchvision's ColorJitter does, for any number of bands."""
     for operation in random.sample([_brightness, _contrast, _color], 3):
         image = _apply(operation, image, random.uniform(1 - strength, 1 + strength))
     return image

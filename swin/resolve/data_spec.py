@@ -1,0 +1,85 @@
+"""Turns the config's DATA keys into a data path and the spec by which it is read."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping
+
+from yacs.config import CfgNode
+
+from swin.config import origin_of
+from swin.config.load import COMMAND_LINE
+from swin.data.spec import DataSpec
+from swin.data.target_kind import TargetKind
+from swin.errors import InputError
+from swin.resolve.migrations.data import stored_conventions
+
+PATH = "DATA.DATA_PATH"
+TABLE_KEYS = ("LABEL_COLUMNS", "SPLIT_COLUMN", "GROUP_COLUMN")
+_SPEC_KEYS = (
+    *("TRAIN", "VAL", "IMAGE_DIRS", "IMAGE_COLUMN", "LABEL_SEPARATOR", "VAL_VALUE", "ENCODING"),
+    *TABLE_KEYS,
+)
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def data_path(cfg: CfgNode) -> Path | None:
+    """Return the data path, or None for a built-in set that needs none."""
+    typed = cfg.DATA.DATA_PATH
+    if typed.strip():
+        if not os.path.exists(absolute(typed)):
+            raise InputError(f"The data path {typed} does not exist. Give a folder of images.")
+        return absolute(typed)
+    if cfg.DATA.DATASET.startswith("imagenet") or origin_of(cfg, PATH) == COMMAND_LINE:
+        raise InputError(f"The data path ({PATH}) is empty. Pass --data-path with your images.")
+    return None
+
+
+def trained_on(checkpoint: Mapping[str, Any] | None, path: Path | None) -> bool:
+    """Return whether `path` is the data path with which the checkpoint was trained."""
+    before = (checkpoint or {}).get("config", {}).get("DATA", {}).get("DATA_PATH")
+    return bool(path and before and path.resolve() == Path(before).resolve())
+
+
+def training_spec(cfg: CfgNode, targets: TargetKind, stored: Mapping[str, Any] | None) -> DataSpec:
+    """Return the spec for a new run, or for the stored one, whose data may have moved."""
+    keys = {key.lower(): cfg.DATA[key] for key in _SPEC_KEYS}
+    separator = keys["label_separator"]
+    keys["label_separator"] = {"space": " ", "tab": "\t"}.get(separator, separator)
+    if keys["val_value"] and not keys["split_column"]:
+        raise InputError("DATA.VAL_VALUE is set, so DATA.SPLIT_COLUMN must name its column.")
+    optional = targets == TargetKind.OPTIONAL_CLASS
+    spec = DataSpec(TargetKind.CLASS if optional else TargetKind(targets), optional, **keys)
+    if not stored:
+        return spec
+    known = frozenset(stored.get("classes") or ())
+    return replace(spec, known_classes=known, conventions=stored_conventions(stored))
+
+
+def evaluation_spec(
+    cfg: CfgNode, targets: TargetKind, checkpoint: Mapping[str, Any] | None, path: Path | None
+) -> DataSpec:
+    """Return the spec for scoring. On other data, the checkpoint's keys hold where they fit."""
+    spec = training_spec(cfg, targets, checkpoint)
+    if not checkpoint or trained_on(checkpoint, path):
+        return spec
+    before = checkpoint.get("config", {}).get("DATA", {})
+    same = frozenset(key.lower() for key in _SPEC_KEYS if cfg.DATA[key] == before.get(key))
+    return replace(spec, inherited=same, conventions=DataSpec.conventions)
+
+
+def for_other_data(spec: DataSpec) -> DataSpec:
+    """Return the training spec as it applies to validation data at a path of its own."""
+    return replace(spec, train="", val="", inherited=frozenset(map(str.lower, _SPEC_KEYS)))
+
+
+def prediction_spec(cfg: CfgNode) -> DataSpec:
+    """Return the spec for a table of images to predict, for which only typed keys are binding."""
+    untyped = [key for key in _SPEC_KEYS if origin_of(cfg, f"DATA.{key}") != COMMAND_LINE]
+    spec = training_spec(cfg, TargetKind.NONE, None)
+    return replace(spec, inherited=frozenset(map(str.lower, untyped)))
