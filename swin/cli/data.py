@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import logging
-from pathlib import Path
 from typing import Any, Iterator, Mapping
 
+from swin import api
 from swin.cli import output
-from swin.config import load_config
 from swin.errors import counted
 from swin.utils.text import printable
 
@@ -18,11 +17,7 @@ _SHOWN = 40  # lines of a list; --json has them all
 
 
 def run(args: argparse.Namespace) -> int:
-    cfg = load_config(args.cfg, args.opts)
-
-    from swin.commands.data import inspect_data  # after the config's checks, as torch is slow
-
-    found = inspect_data(cfg, Path(args.report) if args.report else None, args.overwrite)
+    found = api.inspect_data(args.cfg, args.opts, report=args.report, overwrite=args.overwrite)
     if args.json:
         output.write_json(found)
     else:

@@ -207,6 +207,7 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
         model.transform(Image.new("RGB", (32, 32)))
 
 
+@pytest.mark.slow
 def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(tmp_path):
     def make(label, rng):
         return tiff(rng.normal(1020 + 20 * label, 4, (32, 32, 1)).astype("uint16"))

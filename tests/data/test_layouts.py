@@ -305,7 +305,8 @@ def test_classes_with_misleading_names(tmp_path, caplog, names):
 def test_what_is_left_over_is_said(tmp_path, caplog, files, words):
     data = read(write(tmp_path, files))
     assert words in caplog.text
-    assert set(contents(data.train, data.val)) <= set(expected(A + B))
+    has_val_folder = any(name.startswith("val/") for name in files)
+    assert sorted(contents(data.train, data.val)) == expected(A + B if has_val_folder else A)
 
 
 @pytest.mark.parametrize("packing", [None, zipped])
@@ -430,6 +431,7 @@ def test_zip_names_in_utf8_without_the_flag(tmp_path):
     assert read(tmp_path / "a.zip").train.classes == ["café", "dog"]
 
 
+@pytest.mark.slow
 def test_a_class_that_is_not_ascii_in_the_c_locale(tmp_path):
     write(tmp_path, {**images("train/é{c}/{n}.png", A), **images("é/{n}.png", B)})
     write(tmp_path, {"val.csv": table("", "é/{n}.png,é{c}", B)})

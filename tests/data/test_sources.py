@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 
 from swin.data.sources.discover import VAL, DataFolder
 from swin.data.sources.folders import read_class_folders
-from tests.support import COLOURS, assert_equal, swin, write_classes
+from tests.support import COLOURS, assert_equal, slow, swin, write_classes
 
 CLASSES = sorted(COLOURS)
 
@@ -128,14 +128,14 @@ def predictions(best, data, report):
     "convert",
     [
         as_csv,
-        as_zip,
-        as_tar,
+        slow(as_zip),
+        slow(as_tar),
         as_shards,
         as_parquet,
-        as_22k_json,
-        with_other_split_names,
+        slow(as_22k_json),
+        slow(with_other_split_names),
         with_junk,
-        with_wrong_extensions,
+        slow(with_wrong_extensions),
     ],
 )
 def test_every_source_gives_the_same_predictions_and_weights(
