@@ -11,14 +11,14 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Sequence, Union
 
+from yacs.config import CfgNode
+
 from swin import config
 from swin.config.load import Opts, as_words
 from swin.errors import InputError
 from swin.utils import console
 
 if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
-    from yacs.config import CfgNode
-
     from swin.commands.predict import Predictor
     from swin.commands.train import Run
     from swin.objectives.base import Loss
@@ -30,6 +30,11 @@ if TYPE_CHECKING:  # what needs torch is imported by the call, after the config'
 
 def load_config(path: Config, opts: Opts = ()) -> CfgNode:
     """Return a checked, frozen config."""
+    if not isinstance(path, (str, os.PathLike, CfgNode)):
+        raise InputError(
+            f"`cfg` is a {type(path).__name__}; it must be a path, a shipped config's name or a "
+            "CfgNode. Give single keys as `opts`."
+        )
     return config.load_config(path, opts)
 
 
@@ -54,6 +59,7 @@ def train(
     `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
     of `metrics.jsonl`, and may raise `swin.StopTraining`.
     """
+    _check_paths(output=output, pretrained=pretrained)
     path, dataset = _path_or_dataset(data)
     keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
     loaded = load_config(cfg, _with_keys(opts, keys))
@@ -83,6 +89,7 @@ def evaluate(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Return the scores that `swin eval --json` prints. `report` is a folder for the report."""
+    _check_paths(report=report)
     path, dataset = _path_or_dataset(data)
     with _call():
         from swin.commands.evaluate import evaluate
@@ -103,6 +110,7 @@ def inspect_data(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Return what training would read, as `swin data --json` prints it. `report` is a folder."""
+    _check_paths(data=data, report=report)
     loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
     with _call():
         from swin.commands.data import inspect_data
@@ -114,7 +122,8 @@ def plan(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
     """Return what each device would carry, as `swin plan --json` prints it."""
     from swin.commands.plan import build_plan
 
-    return build_plan(load_config(cfg, opts))
+    with console.logging_to_console():
+        return build_plan(load_config(cfg, opts))
 
 
 def check(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
@@ -241,10 +250,20 @@ def embed_files(checkpoint: PathLike, cfg: Config | None, opts: Opts, **options:
 
 @contextlib.contextmanager
 def _call() -> Iterator[None]:
+    import torch
+
     from swin.utils.seeding import keeping_random_state
 
-    with console.logging_to_console(), keeping_random_state():
-        yield
+    # The caller may have turned gradients off.
+    with torch.inference_mode(False), torch.enable_grad():
+        with console.logging_to_console(), keeping_random_state():
+            yield
+
+
+def _check_paths(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, (str, os.PathLike)):
+            raise InputError(f"`{name}` is a {type(value).__name__}; it must be a path or a name.")
 
 
 def _path_or_dataset(data: Any) -> tuple[Any, Any]:

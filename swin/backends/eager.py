@@ -124,7 +124,9 @@ class EagerBackend(Backend):
         blank = self.objective.blank(
             self.strategy.chunk, arch.input_shape, 2 * arch.depth, self.runtime.pixels
         )
-        self.strategy.connect(self._stage, self._scaled, self._move(blank))
+        # A method of this backend would make a cycle, which keeps the model alive after a run.
+        scale = self._scaler.scale if self._scaler else _unscaled
+        self.strategy.connect(self._stage, scale, self._move(blank))
         self._stage.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
@@ -178,9 +180,6 @@ class EagerBackend(Backend):
 
     def _accumulate(self, batch: Batch) -> Tensor:
         return self.strategy.accumulate(batch)
-
-    def _scaled(self, loss: Tensor) -> Tensor:
-        return self._scaler.scale(loss) if self._scaler else loss
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
         finite = math.isfinite(loss) and math.isfinite(norm)
@@ -307,6 +306,10 @@ class EagerBackend(Backend):
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _unscaled(loss: Tensor) -> Tensor:
+    return loss
 
 
 def _padded(values: Tensor, size: int) -> Tensor:

@@ -181,6 +181,7 @@ def _parser() -> _Parser:
     data.add_argument("--overwrite", action="store_true", help="also replace files of your own")
 
     plan = command("plan", "Check a config, and show each device's blocks and memory.")
+    plan.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", "plan the model of these weights")
     batch_flags(plan, accumulation=True)
     command("check", "Compare the configured device and precision with float32 on the CPU.")
     return parser

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -11,14 +12,27 @@ from swin.cli import output
 from swin.utils import console
 from swin.utils.text import printable
 
+_SHOWN_BESIDE_A_CSV = 3
+
 
 def run(args: argparse.Namespace) -> int:
+    shown = itertools.count()
+
+    def show(result: Mapping[str, Any]) -> None:
+        number = next(shown)
+        if args.json:
+            output.write_json(result)
+        elif not args.csv or number < _SHOWN_BESIDE_A_CSV:
+            console.write(_as_text(result))
+        elif number == _SHOWN_BESIDE_A_CSV:
+            console.write("The other images' results go only to the CSV.")
+
     api.predict_files(
         args.checkpoint,
         args.cfg,
         args.opts,
         typed=args.images,
-        show=output.write_json if args.json else lambda result: console.write(_as_text(result)),
+        show=show,
         top_k=args.top_k,
         csv=Path(args.csv) if args.csv else None,
         wide=args.wide,

@@ -20,12 +20,14 @@ from swin.devices.opening import open_device
 from swin.model import kernels
 from swin.parallel.ranks import Ranks
 from swin.resolve.layout import build_layout
+from swin.resolve.pretrained import with_pretrained_shape
 from swin.resolve.setup import choose_precision, resolve
 from swin.resolve.trials import UPDATES, comparable_pair, with_made_up_targets
 from swin.version import __version__
 
 
 def run_check(cfg: CfgNode) -> dict[str, Any]:
+    cfg = with_pretrained_shape(cfg)
     device = open_device(cfg.MODEL.DEVICE, Ranks())
     with device.configured(cfg.TRAIN.DETERMINISTIC):
         return _check(cfg, device)

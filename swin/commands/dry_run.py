@@ -22,7 +22,7 @@ from swin.errors import DeviceMissing, InputError, RunError
 from swin.parallel.ranks import Ranks
 from swin.resolve import data
 from swin.resolve.layout import build_layout
-from swin.resolve.pretrained import settings_of, with_weights_settings
+from swin.resolve.pretrained import settings_of, with_pretrained_shape, with_weights_settings
 from swin.resolve.run import TrainArgs, checked_objective, resolve_run
 from swin.resolve.setup import resolve
 from swin.resolve.trials import UPDATES, on_the_cpu, shrunk, with_made_up_targets
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 def rehearse(cfg: CfgNode, pipeline: bool) -> None:
     """Make a few real updates on the bundled sample, and write nothing."""
     ranks = Ranks.from_environment()
+    cfg = with_pretrained_shape(cfg)
     try:
         device = open_device(cfg.MODEL.DEVICE, ranks)
     except DeviceMissing as error:
@@ -41,7 +42,7 @@ def rehearse(cfg: CfgNode, pipeline: bool) -> None:
         cfg = on_the_cpu(cfg)
         device = Cpu(ranks)
     if cfg.MODEL.PRETRAINED or cfg.MODEL.RESUME:
-        log.info("It starts from random weights; only a real run opens the ones that you named.")
+        log.info("It starts from random weights; only a real run loads the ones that you named.")
     full = build_layout(cfg, device.name, ranks.world_size, pipeline)
     sample = with_made_up_targets(cfg, builtin.fashion(builtin.SAMPLE, training=True))
     cfg = shrunk(cfg, device.name, pipeline)

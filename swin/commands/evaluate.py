@@ -18,6 +18,7 @@ from swin.inference.prediction import DIVERGED
 from swin.objectives import objective_class
 from swin.parallel.ranks import Ranks
 from swin.reports.evaluation import check_report, write_report
+from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.resolve.data import check_unseen, evaluation_data
 from swin.utils.outputs import Outputs
@@ -48,6 +49,10 @@ def evaluate(
         check_report(report, outputs, lists_suspects)
 
     with device.configured(setup.cfg.TRAIN.DETERMINISTIC), ranks.joined(device.collectives):
+        if ranks.world_size > 1:
+            contents = {"the data": split.fingerprint()}
+            check_ranks_agree(ranks, setup.cfg, loaded.weights, {"split": part}, contents)
+        lists_suspects = ranks.broadcast(lambda: lists_suspects)  # rank 0 alone may have `report`
         backend = inference_backend(loaded, setup)
         scores = score(setup, backend, split)
         if not math.isfinite(scores.values["loss"]):

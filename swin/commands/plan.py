@@ -11,6 +11,10 @@ from swin.resolve.layout import build_layout, fewest_micro_batches, memory_model
 
 
 def build_plan(cfg: CfgNode) -> dict[str, Any]:
+    if cfg.MODEL.PRETRAINED:  # only then does planning import torch
+        from swin.resolve.pretrained import with_pretrained_shape
+
+        cfg = with_pretrained_shape(cfg)
     device = "cpu" if cfg.MODEL.DEVICE == "auto" else cfg.MODEL.DEVICE
     arch = architecture(cfg)
     layout = build_layout(cfg, device)

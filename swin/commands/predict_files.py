@@ -13,7 +13,7 @@ from torch import Tensor
 from swin.commands.predict import Predictor
 from swin.data.target_kind import TargetKind
 from swin.errors import InputError, RunError, counted, some_of
-from swin.inference.prediction import Sample
+from swin.inference.prediction import Sample, Skipped
 from swin.objectives.base import Objective
 from swin.reports.evaluation import as_csv
 from swin.reports.heatmaps import Heatmaps
@@ -71,16 +71,21 @@ def predict_files(
     names = iter(images.ids or ())
     lines: list[str] = []
     # A table's rows must all come back, so there an unreadable image is refused.
-    results = predictor.outputs(images.paths, top_k, images.ids is None, heatmaps)
+    skipped: Skipped = {}
+    results = predictor.outputs(
+        images.paths, top_k, skipped if images.ids is None else None, heatmaps
+    )
     with contextlib.closing(results):
-        for count, (sample, output) in enumerate(results, 1):
+        for sample, output in results:
+            count += 1
             result = {"path": sample.path, **objective.postprocess(output, top_k)}
             name = next(names, sample.path)
             if csv:
                 rows = _ranked(name, result)
                 if wide or not rows:
                     rows = list(zip((images.column, name), *objective.as_row(output)))
-                lines.append(as_csv(rows if count == 1 else rows[1:]))
+                header = rows[0]
+                lines.append(as_csv(rows[1:]))
             try:
                 if not failure:
                     show(result)
@@ -93,11 +98,17 @@ def predict_files(
     if not count:
         raise InputError(f"There is no readable image in {some_of(typed)}.")
     if csv:
-        outputs.write_text(csv, _TABLE, "".join(lines))
+        for index, path in skipped.items():
+            lines.insert(index, as_csv([[path, *[""] * (len(header) - 1)]]))
+        outputs.write_text(csv, _TABLE, as_csv([header]) + "".join(lines))
     if failure:
         raise failure
     if written := [str(path) for path in (csv, heatmaps) if path]:
         log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
+    if csv and skipped:
+        log.warning(
+            f"In {csv}, only the path is given for {counted(len(skipped), 'unreadable file')}."
+        )
 
 
 def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:
@@ -122,7 +133,7 @@ def embed_files(predictor: Predictor, typed: Sequence[str], out: Path, overwrite
     images = _images(predictor, typed)
     outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
     outputs.check(out, _EMBEDDINGS)
-    features = predictor.features(images.paths, images.ids is None)
+    features = predictor.features(images.paths, {} if images.ids is None else None)
     found = [(sample.path, row) for sample, row in features]
     if not found:
         raise InputError(f"There is no readable image in {some_of(typed)}.")

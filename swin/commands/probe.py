@@ -69,7 +69,7 @@ def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Susp
     objective = probe_objective(setup.cfg, split)
     probe = fit_probe(objective, features, split.labels[indices], setup.cfg.SEED, judges_all=True)
     order = probe.losses.argsort(descending=True, stable=True).tolist()
-    answers = [objective.as_row(probe.held_out[row])[0][1] for row in order]
+    answers = [objective.as_row(probe.held_out(row))[0][1] for row in order]
     return Suspects(indices[order], probe.losses[order].numpy(), answers, note)
 
 

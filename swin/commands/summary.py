@@ -10,6 +10,7 @@ from typing import Mapping
 import numpy as np
 from yacs.config import CfgNode
 
+from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.errors import counted, some_of
 from swin.model import SwinTransformer, kernels
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _IMBALANCED = 5  # images of the commonest class for each one of the rarest
 _FEW_TO_VALIDATE = 50
+_NAMES_TRIED = 1000
 
 
 def aligned(facts: Mapping[str, str]) -> str:
@@ -50,7 +52,8 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         "classes": f"{len(classes):,}: {some_of(classes, 4)}",
         "global batch": layout.describe_batch(),
         "learning rate": f"{schedule.peak:.3g} at its peak ({cfg.TRAIN.OPTIMIZER.NAME}, "
-        f"{schedule.name}, {cfg.TRAIN.EPOCHS} epochs, {schedule.steps:,} updates)",
+        f"{schedule.name}, {counted(cfg.TRAIN.EPOCHS, 'epoch')}, "
+        f"{counted(schedule.steps, 'update')})",
     }
     if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
         facts["parameters"] += f", of which {frozen:,} frozen"
@@ -60,7 +63,7 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["device"] += f", blocks per stage {layout.layers}"
     if not configured_precision(cfg):
         facts["precision"] += ", chosen for the device"
-    if cfg.DATA.DATA_PATH and cfg.DATA.DATASET.startswith("imagenet") and cfg.DATA.REDUCED_DECODE:
+    if cfg.DATA.REDUCED_DECODE and _has_jpegs(data.train):
         facts["data"] += ", large JPEGs decoded at reduced scale"
     if schedule.warmup_steps >= schedule.steps:
         facts["learning rate"] += ", all within the warm-up"
@@ -77,6 +80,11 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
     if plan.args.loss is not None:
         facts["loss"] = f"{plan.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
     return {**facts, **data.notes}
+
+
+def _has_jpegs(split: Split) -> bool:
+    indices = range(0, len(split), max(1, len(split) // _NAMES_TRIED))
+    return any(split.location(index).lower().endswith((".jpg", ".jpeg")) for index in indices)
 
 
 def warn_of_weak_data(plan: RunPlan, chooses: bool) -> None:

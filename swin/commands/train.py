@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,13 +26,14 @@ from swin.parallel.ranks import Ranks
 from swin.resolve import resume
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import load_pretrained
-from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, resolve_run
+from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
 from swin.resolve.setup import choose_precision
 from swin.training.folder import ResumePoint, RunFolder
 from swin.training.logfile import LogFile
 from swin.training.progress import Progress
 from swin.utils import host
 from swin.weights import checkpoint
+from swin.weights.fitting import head_rows
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +90,8 @@ def _train(
 ) -> int:
     """Resolve the run and train it. Return the number of any signal that stopped it, or 0."""
     point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
-    plan, pretrained = resolve_run(cfg, device, ranks, args, point)
+    plan, pretrained = ranks.each(functools.partial(resolve_run, cfg, device, ranks, args, point))
+    check_same_plan(plan, pretrained)
     setup = plan.setup
     cfg = setup.cfg
     train_split = plan.data.train
@@ -109,6 +112,8 @@ def _train(
     facts = summary.opening(plan, model, schedule)
     if pretrained:
         facts["pretrained"] = load_pretrained(model, train_split.classes, pretrained)
+        kept = head_rows(pretrained, train_split.classes)
+        plan.objective.adopt_rows(model.head, kept, pretrained.objective)
     if point:
         resume.check_complete(point, model)
         facts["resuming"] = f"{point.path}, after step {point.checkpoint['step']}"
@@ -118,7 +123,7 @@ def _train(
     log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
     summary.warn_of_weak_data(plan, schedule.steps > period)
 
-    if cfg.TRAIN.PROBE != "none" and not point:
+    if plan.fits_probe and not point:
         fit_head(setup, model, train_split, args.loss)
         if cfg.TRAIN.PROBE == "only":
             progress.step = schedule.steps  # the fit stands for them all

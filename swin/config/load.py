@@ -20,7 +20,7 @@ from swin.errors import InputError, raise_all
 
 Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE ..., or a dict
 
-COMMAND_LINE = "the command line"
+COMMAND_LINE = "the arguments"  # flags and --opts, or those of a Python call
 ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
 
 _MAX_FILES = 100
@@ -217,7 +217,7 @@ def _unknown(key: str, value: Any) -> str | None:
         return None if value is None else f"{key} is a section; set one of the keys inside it."
     if near := _near_keys(key):
         return f"{key} is not a config key. It may be {' or '.join(near)}."
-    return f"{key} is not a config key, nor near to one. docs/config.md lists them."
+    return f"{key} is not a config key, nor near to one. Any run's config.yaml has them all."
 
 
 def _near_keys(typed: str) -> list[str]:

@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from swin.architecture.drop import select_blocks
 from swin.config.defaults import KEYS
 from swin.config.read import backbone, shape_section, value_of
+from swin.errors import counted
 from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
 
 # The key at fault, the rest of the sentence, and the other keys that the rule read.
@@ -34,7 +35,7 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
     if not 1 <= stages <= 8:
         yield f"{section}.DEPTHS", f"has {stages} stages; it must have 1 to 8."
         return
-    per_stage = f"but DEPTHS has {stages} stages; give one entry for each."
+    per_stage = f"but DEPTHS has {counted(stages, 'stage')}; give one entry for each."
     if len(arch.num_heads) != stages:
         yield f"{section}.NUM_HEADS", f"is {list(arch.num_heads)}, {per_stage}"
     for index, stage in enumerate(arch.stages):

@@ -12,7 +12,7 @@ from swin.architecture.geometry import ceil_div
 from swin.backends.base import Backend
 from swin.data.batch import Batch, Loaded, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
-from swin.errors import InputError
+from swin.errors import InputError, counted
 from swin.objectives.base import Metric, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
@@ -38,7 +38,7 @@ class Scores:
     def __str__(self) -> str:
         values = "  ".join(f"{title} {value}" for title, value in self.shown().items())
         skipped = f" ({self.skipped:,} unreadable skipped)" if self.skipped else ""
-        return f"{values}  {self.images:,} images{skipped}"
+        return f"{values}  {counted(self.images, 'image')}{skipped}"
 
     def as_dict(self) -> dict[str, Any]:
         return {"images": self.images, "skipped": self.skipped, **self.values}

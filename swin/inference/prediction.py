@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlier checkpoint."
 _MAX_BATCH = 32
 
+Skipped = Dict[int, str]  # an unreadable image's index among all images -> its path
+
 
 class Sample(NamedTuple):
     """One preprocessed image, with where it came from."""
@@ -37,15 +39,18 @@ class Sample(NamedTuple):
 def read_samples(
     images: Sequence[Any],
     preprocessing: Preprocessing,
-    skip_unreadable: bool = False,
+    skipped: Skipped | None = None,
     leave_out: Path | None = None,
 ) -> Iterator[Sample]:
-    """Decode and preprocess files, folders, PIL images or arrays, except under `leave_out`."""
+    """Decode and preprocess files, folders, PIL images or arrays, except under `leave_out`.
+
+    Given `skipped`, an unreadable image is added to it instead of being refused.
+    """
     inputs = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
     for path in inputs:
         if isinstance(path, str) and not os.path.exists(path):
             raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-    for image, name in _walk(inputs, leave_out):
+    for index, (image, name) in enumerate(_walk(inputs, leave_out)):
         path = image if isinstance(image, str) else None
         try:
             if path is None:
@@ -57,9 +62,10 @@ def read_samples(
                 )
             yield Sample(path, name, preprocessing.pixels(opened))
         except Unreadable as reason:
-            if not skip_unreadable:
+            if skipped is None:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
             log.warning(printable(f"Skipping {path or name}: {reason}."))
+            skipped[index] = path or name
 
 
 def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:

@@ -24,6 +24,7 @@ from swin.utils import compat
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks simply join
+Rows = Mapping[int, int]  # of a head: the index here -> the index in other weights
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -143,8 +144,8 @@ class Objective(nn.Module):
         with compat.without_autocast(outputs.device.type):
             if self.task.loss is None:
                 return self.loss(outputs, batch)
-            own = self._users_loss(outputs, self.plain_targets(batch, 0))
-            partner = self._users_loss(outputs, self.plain_targets(batch, 1))
+            own = self._users_loss(outputs, batch, 0)
+            partner = self._users_loss(outputs, batch, 1)
             return batch.lam * own + (1 - batch.lam) * partner
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -154,6 +155,10 @@ class Objective(nn.Module):
     def plain_targets(self, batch: Batch, side: int) -> Tensor:
         """Return targets for a user's loss: each sample's own (0) or its mixup partner's (1)."""
         return batch.targets[:, side]
+
+    def loss_weights(self, batch: Batch, side: int) -> Tensor:
+        """Return what `TRAIN.BALANCE loss` multiplies each value of a user's loss by."""
+        raise NotImplementedError
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
         """Return the [samples, any width] that `accumulate` and `postprocess` get on the host."""
@@ -200,16 +205,19 @@ class Objective(nn.Module):
     def fold_into(self, head: nn.Module) -> None:
         """Change the head so that, once exported, it gives outputs in the user's units."""
 
-    def _users_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def adopt_rows(self, head: Any, rows: Rows, state: Mapping[str, Any]) -> None:
+        """Convert the head's `rows`, which come from weights whose objective had that `state`."""
+
+    def _users_loss(self, outputs: Tensor, batch: Batch, side: int) -> Tensor:
         assert self.task.loss is not None
-        losses = self.task.loss(outputs, targets)
+        losses = self.task.loss(outputs, self.plain_targets(batch, side))
         if not isinstance(losses, Tensor) or losses.shape != outputs.shape[:1]:
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise InputError(
                 f"`loss` returned {found} for {len(outputs)} samples; it must return one value "
                 'for each, as with reduction="none".'
             )
-        return losses
+        return losses * self.loss_weights(batch, side) if self.task.balances_loss else losses
 
 
 deprecated.link_methods(Objective)

@@ -50,6 +50,10 @@ class Classification(Objective):
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
         return self._balanced_weights(labels)[labels]
 
+    def loss_weights(self, batch: Batch, side: int) -> Tensor:
+        assert self.class_weights is not None
+        return self.class_weights[batch.targets[:, side]]
+
     def _balanced_weights(self, labels: np.ndarray) -> np.ndarray:
         """Return a weight for each class, inverse to its count, whose mean over images is 1."""
         counts = np.bincount(labels, minlength=len(self.task.classes))

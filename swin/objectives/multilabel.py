@@ -39,6 +39,11 @@ class Multilabel(ColumnObjective):
             negatives, positives = ((labels == value).sum(0).clip(min=1) for value in (0, 1))
             self.positive_weights = torch.from_numpy(negatives / positives).float()
 
+    def loss_weights(self, batch: Batch, side: int) -> Tensor:
+        """Return the mean weight of an image's tags, as a user's loss has no term for each."""
+        values = batch.targets[:, side, 0]
+        return (1 + values * (self.positive_weights - 1)).mean(1)
+
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
         """Weigh each image by its rarest tag, where having no tag counts as a tag."""
         has = np.column_stack([labels == 1, ~(labels == 1).any(1)])

@@ -12,7 +12,7 @@ from swin.data.batch import Batch
 from swin.data.target_kind import TargetKind
 from swin.errors import InputError
 from swin.objectives import metrics
-from swin.objectives.base import LOSS, Metric, Records, Task
+from swin.objectives.base import LOSS, Metric, Records, Rows, Task
 from swin.objectives.columns import ColumnObjective
 
 
@@ -54,6 +54,18 @@ class Regression(ColumnObjective):
     def fold_into(self, head: Any) -> None:
         head.weight.copy_(head.weight * self.std[:, None])
         head.bias.copy_(self.decode(head.bias))
+
+    @torch.no_grad()
+    def adopt_rows(self, head: Any, rows: Rows, state: Mapping[str, Any]) -> None:
+        """Keep the rows' predictions. An export has no state, as it is in the user's units."""
+        for row, source in rows.items():
+            mean = state["mean"][source] if "mean" in state else 0.0
+            std = state["std"][source] if "std" in state else 1.0
+            ratio = float(std / self.std[row])
+            head.weight[row] *= ratio
+            head.bias[row] = (
+                head.bias[row].double() * ratio + (mean - self.mean[row]) / self.std[row]
+            )
 
     def encode(self, targets: Tensor) -> Tensor:
         return ((targets - self.mean) / self.std).float()

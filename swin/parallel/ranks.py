@@ -21,6 +21,12 @@ T = TypeVar("T")
 _JOINS = itertools.count()
 
 
+@functools.lru_cache(maxsize=None)
+def _store(pid: int, address: Any) -> Any:
+    """Open the job's store once. Were rank 0 to reopen it, a faster rank could join the old one."""
+    return next(dist.rendezvous("env://"))[0]
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This process's rank within its job, and the collectives over all ranks."""
@@ -59,11 +65,10 @@ class Ranks:
             return
         if "TORCHELASTIC_RUN_ID" in os.environ:
             host.die_with_parent()
-        store = next(dist.rendezvous("env://"))[0]
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-            restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"{restarts}/{next(_JOINS)}", store)
+        address = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT")
+        # The store outlives a call and a restart, and still holds the earlier groups' addresses.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"{restarts}/{next(_JOINS)}", _store(os.getpid(), address))
         dist.init_process_group(
             collectives, store=store, rank=self.rank, world_size=self.world_size
         )
@@ -106,6 +111,21 @@ class Ranks:
             serialization.unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
             for rank, message in enumerate(messages)
         ]
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Call `work`, which has no collective, on every rank. If one refuses its input, all do."""
+        refusal = None
+        try:
+            result = work()
+        except InputError as error:
+            refusal = error
+        messages = self.all_gather(refusal and str(refusal))
+        if refusal:
+            raise refusal
+        for rank, message in enumerate(messages):
+            if message:
+                raise InputError(f"On rank {rank}: {message}")
+        return result
 
     def broadcast(self, work: Callable[[], T]) -> T:
         """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError."""

@@ -20,16 +20,22 @@ from swin.config.read import architecture
 from swin.data.split import Split
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
-from swin.errors import InputError, some_of
+from swin.errors import InputError, counted, some_of
 from swin.model import SwinTransformer
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.parallel.ranks import Ranks
 from swin.resolve.layout import configured_precision
-from swin.resolve.pretrained import load_pretrained, settings_of, with_weights_settings
+from swin.resolve.pretrained import (
+    architecture_of,
+    load_pretrained,
+    pretrained_windows,
+    settings_of,
+    with_weights_settings,
+)
 from swin.resolve.setup import allows, resolve
 from swin.weights import geometry, imagenet
-from swin.weights.fitting import head_rows, load_exactly, without_task
+from swin.weights.fitting import head_rows, load_exactly, resize_positions, without_task
 from swin.weights.opened import Weights, open_weights
 
 log = logging.getLogger(__name__)
@@ -91,17 +97,16 @@ def load_checkpoint(
     checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = ()
 ) -> LoadedCheckpoint:
     """Open the weights. `given` is the config for weights that bring none of their own."""
+    if not isinstance(checkpoint, (str, os.PathLike)):
+        found = type(checkpoint).__name__
+        raise InputError(f"`checkpoint` is a {found}; it must be a path or a hub name.")
     name = os.fspath(checkpoint)
     cfg = None if given is None else load_config(given, opts)
     weights = open_weights(name)
     if weights.checkpoint:
         if cfg is not None:
             log.warning(f"{name} brings its own config, so the given one is unused; use --opts.")
-        stored = stored_source(name, weights.checkpoint["config"], _OF_THAT_RUN)
-        values = dict(stored.values)
-        if values.get("MODEL.KERNELS") == "triton":
-            del values["MODEL.KERNELS"]
-        return LoadedCheckpoint(from_sources([stored._replace(values=values)], opts), weights)
+        return _with_own_config(weights, opts)
 
     if cfg is None:
         cfg = from_sources([], opts)
@@ -116,7 +121,30 @@ def load_checkpoint(
     for difference in geometry.differences(architecture(cfg), weights.layout):
         library = geometry.LIBRARIES[weights.layout]
         log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")
-    return LoadedCheckpoint(cfg, weights)
+    return _at_its_size(cfg, weights)
+
+
+def _with_own_config(weights: Weights, opts: Opts = ()) -> LoadedCheckpoint:
+    assert weights.checkpoint is not None
+    stored = stored_source(weights.name, weights.checkpoint["config"], _OF_THAT_RUN)
+    values = dict(stored.values)
+    if values.get("MODEL.KERNELS") == "triton":
+        del values["MODEL.KERNELS"]
+    return _at_its_size(from_sources([stored._replace(values=values)], opts), weights)
+
+
+def _at_its_size(cfg: CfgNode, weights: Weights) -> LoadedCheckpoint:
+    """Fit the weights to the config's image and window sizes, as fine-tuning does."""
+    source = architecture_of(settings_of(weights), weights.name)
+    if source is None:  # then a table of another size means a wrong config
+        return LoadedCheckpoint(cfg, weights)
+    for key, sides in pretrained_windows(cfg, source).items():
+        if origin_of(cfg, key) == weights.name:
+            cfg = with_overrides(cfg, {key: sides}, weights.name)
+    state = dict(weights.state)
+    if resized := resize_positions(state, architecture(cfg), source):
+        log.info(f"Resized {counted(len(resized), 'position table')} of {weights.name}.")
+    return LoadedCheckpoint(cfg, replace(weights, state=state))
 
 
 def pretrained_model(cfg: CfgNode) -> SwinTransformer:
@@ -133,6 +161,8 @@ def pretrained_model(cfg: CfgNode) -> SwinTransformer:
     keeps_head = len(classes) == weights.head_rows
     # Rows are matched by name, and a head's own names may repeat or be absent.
     load_pretrained(model, classes, replace(weights, classes=classes if keeps_head else []))
+    if keeps_head and weights.checkpoint and model.arch.has_linear_head:
+        _with_own_config(weights).objective().fold_into(model.head)
     return loaded.described(model, loaded.class_names() if keeps_head else classes)
 
 

@@ -2,26 +2,60 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any, Mapping, Sequence
 
 from yacs.config import CfgNode
 
 from swin.architecture.shape import Architecture
 from swin.config import Source, flatten, from_sources, origin_of, with_overrides
+from swin.config.load import COMMAND_LINE
 from swin.config.read import backbone, shape_section
 from swin.errors import InputError
 from swin.model import SwinTransformer
 from swin.weights.fitting import load_adapted
-from swin.weights.opened import Weights
+from swin.weights.opened import Weights, open_weights
+
+log = logging.getLogger(__name__)
 
 _COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
 _FRAMING = ("DATA.INTERPOLATION", "TEST.CROP", "TEST.CROP_PCT")
 _SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
 
 
+def open_pretrained(cfg: CfgNode) -> Weights:
+    """Open the weights that MODEL.PRETRAINED names."""
+    try:
+        return open_weights(cfg.MODEL.PRETRAINED)
+    except InputError as error:
+        if origin_of(cfg, "MODEL.PRETRAINED") == COMMAND_LINE:
+            raise
+        raise InputError(
+            f"{error} To start from other weights, pass --pretrained with a file, a folder, or a "
+            "hub name such as microsoft/swin-tiny-patch4-window7-224."
+        ) from None
+
+
+def with_pretrained_shape(cfg: CfgNode) -> CfgNode:
+    """Return the config of the model that `train` would build, for a command that loads nothing.
+
+    A config's own choice of weights may be out of reach where it is planned, which is a warning.
+    """
+    if not cfg.MODEL.PRETRAINED or _sizes_its_model(cfg):
+        return cfg
+    try:
+        weights = open_pretrained(cfg)
+    except InputError as error:
+        if origin_of(cfg, "MODEL.PRETRAINED") == COMMAND_LINE:
+            raise
+        log.warning(f"This is the config's own model, which the weights may yet change. {error}")
+        return cfg
+    return with_weights_settings(cfg, settings_of(weights), weights.name)
+
+
 def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
     """Load the weights into the model, and return a line on what was kept, resized and reset."""
-    source = _architecture_of(settings_of(weights), weights.name)
+    source = architecture_of(settings_of(weights), weights.name)
     changes = load_adapted(model, classes, weights, source)
     return f"{weights.name} ({weights.layout}): {'; '.join(changes)}"
 
@@ -36,18 +70,22 @@ def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if key.startswith(wanted)}
 
 
-def _architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
+def architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
     """Return the weights' own architecture, or None if they do not say their image size."""
     known = "DATA.IMG_SIZE" in settings
     return backbone(from_sources([Source(name, settings)])) if known else None
 
 
+def _sizes_its_model(cfg: CfgNode) -> bool:
+    keys = ("EMBED_DIM", "DEPTHS", "NUM_HEADS")
+    return any(origin_of(cfg, f"{shape_section(cfg)}.{key}") for key in keys)
+
+
 def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) -> CfgNode:
     """Fill the keys that the config leaves unset. One that sizes its own model keeps its shape."""
     theirs = "MODEL.SWINV2" if settings["MODEL.TYPE"] == "swinv2" else "MODEL.SWIN"
-    own_size = (f"{shape_section(cfg)}.{key}" for key in ("EMBED_DIM", "DEPTHS", "NUM_HEADS"))
     other_type = origin_of(cfg, "MODEL.TYPE") and shape_section(cfg) != theirs
-    takes_shape = not (other_type or any(origin_of(cfg, key) for key in own_size))
+    takes_shape = not (other_type or _sizes_its_model(cfg))
     taken = {k: v for k, v in settings.items() if takes_shape or not k.startswith(_SHAPE)}
 
     channels = f"{theirs}.IN_CHANS"
@@ -61,13 +99,18 @@ def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) 
             f"--opts MODEL.TYPE swinv2 {window} 8 DATA.IMG_SIZE 256 with its own values."
         )
     result = with_overrides(cfg, taken, name, underneath=True)
-
-    source = _architecture_of(settings, name)
-    arch = backbone(result)
-    if takes_shape and source and arch.version == 2:
-        before = [shape.window for shape in source.stages]
-        if before != [shape.window for shape in arch.stages]:
-            sides = [source.pretrained_window(n) or max(pair) for n, pair in enumerate(before)]
-            taken[f"{theirs}.PRETRAINED_WINDOW_SIZES"] = sides
-            return with_overrides(cfg, taken, name, underneath=True)
+    if takes_shape and (windows := pretrained_windows(result, architecture_of(settings, name))):
+        return with_overrides(cfg, {**taken, **windows}, name, underneath=True)
     return result
+
+
+def pretrained_windows(cfg: CfgNode, source: Architecture | None) -> dict[str, list[int]]:
+    """Return the key that tells a Swin V2 the windows it was trained with, if they have changed."""
+    arch = backbone(cfg)
+    if not source or arch.version != 2:
+        return {}
+    before = [shape.window for shape in source.stages]
+    if before == [shape.window for shape in arch.stages]:
+        return {}
+    sides = [source.pretrained_window(n) or max(pair) for n, pair in enumerate(before)]
+    return {"MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": sides}

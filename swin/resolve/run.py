@@ -11,8 +11,7 @@ from yacs.config import CfgNode
 from swin.architecture.geometry import ceil_div
 from swin.builders.objectives import build_objective, target_kind, training_target_kind
 from swin.builders.setup import Setup
-from swin.config import as_plain, origin_of, with_overrides
-from swin.config.load import COMMAND_LINE
+from swin.config import as_plain, with_overrides
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.devices.base import Device
@@ -21,17 +20,23 @@ from swin.objectives.base import Loss, Objective
 from swin.parallel.layout import Layout
 from swin.parallel.ranks import Ranks
 from swin.resolve import resume
+from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.data import Data, check_unseen, training_data
 from swin.resolve.layout import sets_own_accumulation
 from swin.resolve.migrations.config import with_drop_type, with_stored_choices
 from swin.resolve.pixels import check_validation
-from swin.resolve.pretrained import settings_of, stored_settings, with_weights_settings
+from swin.resolve.pretrained import (
+    open_pretrained,
+    settings_of,
+    stored_settings,
+    with_weights_settings,
+)
 from swin.resolve.setup import resolve
 from swin.resolve.teacher import OpenedTeacher, open_teacher, with_teacher
 from swin.training.folder import ResumePoint
 from swin.training.trainer import Callback
 from swin.version import __version__
-from swin.weights.opened import Weights, open_weights
+from swin.weights.opened import Weights
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +63,7 @@ class RunPlan:
     data: Data
     objective: Objective
     metadata: dict[str, Any]  # what every checkpoint of the run says about it
+    fits_probe: bool
 
     @property
     def steps_per_epoch(self) -> int:
@@ -85,6 +91,9 @@ def resolve_run(
     cfg, data = training_data(cfg, args.data, args.val_data, training_target_kind(cfg), stored)
     teacher = open_teacher(cfg.TRAIN.DISTILL.TEACHER) if cfg.TRAIN.DISTILL.TEACHER else None
     has_val_labels = bool(data.val.classes)
+    fits_probe = cfg.TRAIN.PROBE != "none" and bool(data.train.classes)
+    if teacher and cfg.TRAIN.DISTILL.WEIGHT == 1 and not point:
+        _say_what_needs_labels(cfg, args.loss, bool(data.train.classes))
     if teacher and not data.train.classes:
         data = _with_teachers_classes(data, teacher)
         cfg = with_overrides(cfg, {"MODEL.NUM_CLASSES": len(teacher.classes)}, teacher.name)
@@ -94,7 +103,7 @@ def resolve_run(
         settings = stored_settings(point.checkpoint["config"])
         cfg = with_weights_settings(cfg, settings, str(point.path))
     elif cfg.MODEL.PRETRAINED:
-        pretrained = _open_pretrained(cfg)
+        pretrained = open_pretrained(cfg)
         check_unseen(data.val, pretrained.checkpoint, pretrained.name)
         cfg = with_weights_settings(cfg, settings_of(pretrained), pretrained.name)
 
@@ -118,7 +127,25 @@ def resolve_run(
     if point:
         resume.check_same_run(setup, metadata, point)
         objective.load(point.checkpoint.get("objective", {}))
-    return RunPlan(args, setup, data, objective, metadata), pretrained
+    return RunPlan(args, setup, data, objective, metadata, fits_probe), pretrained
+
+
+def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
+    """Refuse the run unless every rank has resolved the same one."""
+    run = plan.metadata["run"]
+    arguments = {
+        "max_steps": plan.args.max_steps,
+        "pipeline": plan.args.pipeline,
+        "loss": run.get("loss"),
+        "the global batch": run["global_batch"],
+        "the precision": str(plan.setup.precision),
+    }
+    contents = {
+        "the training data": (run["data"], plan.metadata["classes"]),
+        "the validation data": run["validation"],
+        "the teacher": run.get("teacher"),
+    }
+    check_ranks_agree(plan.setup.ranks, plan.setup.cfg, pretrained, arguments, contents)
 
 
 def checked_objective(
@@ -162,16 +189,18 @@ def _config_to_store(setup: Setup) -> CfgNode:
     return with_overrides(setup.cfg, values, "this run")
 
 
-def _open_pretrained(cfg: CfgNode) -> Weights:
-    try:
-        return open_weights(cfg.MODEL.PRETRAINED)
-    except InputError as error:
-        if origin_of(cfg, "MODEL.PRETRAINED") == COMMAND_LINE:
-            raise
-        raise InputError(
-            f"{error} To start from other weights, pass --pretrained with a file, a folder, or a "
-            "hub name such as microsoft/swin-tiny-patch4-window7-224."
-        ) from None
+def _say_what_needs_labels(cfg: CfgNode, loss: Loss | None, has_labels: bool) -> None:
+    """Name the settings that do nothing in a run that learns from its teacher alone."""
+    if cfg.TRAIN.PROBE != "none" and not has_labels:
+        log.info("The head is not fitted first (TRAIN.PROBE), as the images have no labels.")
+    balance = cfg.TRAIN.BALANCE
+    unused = {
+        "`loss`": loss is not None,
+        f"TRAIN.BALANCE {balance}": balance == "loss" or (balance == "sampler" and not has_labels),
+    }
+    for name, is_unused in unused.items():
+        if is_unused:
+            log.warning(f"{name} has no effect on the updates, as TRAIN.DISTILL.WEIGHT is 1.")
 
 
 def _with_teachers_classes(data: Data, teacher: OpenedTeacher) -> Data:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 
 from yacs.config import CfgNode
 
@@ -79,6 +80,12 @@ def _worker_count(cfg: CfgNode, device: Device, split: Split, ranks: Ranks) -> i
         # Here a worker takes a core from the model, whose threads then all wait for that one.
         workers = min(cfg.DATA.NUM_WORKERS, (cores - 1) // _CORES_PER_CPU_WORKER)
     else:
+        workers = 0
+    if workers and multiprocessing.current_process().daemon:
+        log.warning(
+            f"Images are loaded without the {counted(workers, 'worker')} of DATA.NUM_WORKERS, as a "
+            "daemonic process, such as a worker of multiprocessing.Pool, may start none."
+        )
         workers = 0
     processes = ranks.local_world_size * (1 + workers)
     if processes > _CROWDED * len(ranks.cpus):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Callable, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch, Position
+from swin.errors import RunError
 from swin.objectives.base import Objective
 from swin.utils.seeding import Stream, generator
 
 _FOLDS = 5
 _PENALTIES = [10 ** (2 - step / 2) for step in range(15)]  # for features scaled to variance 1
 _MAX_CV_VALUES = 2_000_000  # cross-validation uses at most this many images x outputs
+_LOGITS_AT_ONCE = 2**24  # so that memory follows the features, however many classes there are
 
 
 class Probe(NamedTuple):
@@ -23,8 +26,14 @@ class Probe(NamedTuple):
     weight: Tensor
     bias: Tensor
     penalty: float
-    held_out: Tensor  # the out-of-fold outputs for the images used in cross-validation
+    held_out: Callable[[int], Tensor]  # the out-of-fold output of the nth cross-validated image
     losses: Tensor  # the loss of each of those outputs
+
+
+class _Trial(NamedTuple):
+    penalty: float
+    heads: Tensor  # one for each fold
+    losses: Tensor
 
 
 def fit_probe(
@@ -58,21 +67,43 @@ def fit_probe(
     subset = Batch(*(field[used] for field in batch))
     fold = fold[used]
     train_mask = (fold != torch.arange(_FOLDS)[:, None]).float()  # [folds, images]
+    x_used = x[used]
 
     heads = torch.zeros(_FOLDS, 1 + len(variances), outputs)  # the bias first
-    tried = []
+    best = None
     for penalty in _PENALTIES:
-        heads = _fit_heads(objective, x[used], subset, train_mask, heads, penalty, variances)
-        held_out = _outputs(x[used], heads)[fold, torch.arange(len(fold))]
-        losses = objective(nn.Identity(), held_out, subset)
-        tried.append((float(losses.mean()), penalty, heads.mean(0, keepdim=True), held_out, losses))
-        best = min(tried, key=lambda trial: trial[0])
-        if best[1] > 5 * penalty:  # the last two penalties were both worse
+        heads = _fit_heads(objective, x_used, subset, train_mask, heads, penalty, variances)
+        losses = _held_out_losses(objective, x_used, subset, heads, fold)
+        if best is None or losses.mean() < best.losses.mean():
+            best = _Trial(penalty, heads, losses)
+        if best.penalty > 5 * penalty:  # the last two penalties were both worse
             break
-    _, penalty, start, held_out, losses = best
+    assert best is not None
+    penalty, fold_heads, losses = best
+    start = fold_heads.mean(0, keepdim=True)
     (head,) = _fit_heads(objective, x, batch, torch.ones(1, len(x)), start, penalty, variances)
     weight = (axes @ head[1:]).T
+
+    def held_out(row: int) -> Tensor:
+        return _outputs(x_used[row], fold_heads[fold[row]][None]).flatten()
+
     return Probe(weight, head[0] - weight @ mean, penalty, held_out, losses)
+
+
+def _chunks(images: int, heads: Tensor) -> list[slice]:
+    size = max(1, _LOGITS_AT_ONCE // (len(heads) * heads.shape[-1]))
+    return [slice(start, start + size) for start in range(0, images, size)]
+
+
+def _held_out_losses(
+    objective: Objective, x: Tensor, batch: Batch, heads: Tensor, fold: Tensor
+) -> Tensor:
+    """Return each image's loss under the head that was fitted without its fold."""
+    losses = []
+    for rows in _chunks(len(x), heads):
+        outputs = _outputs(x[rows], heads)[fold[rows], torch.arange(len(fold[rows]))]
+        losses.append(objective(nn.Identity(), outputs, Batch(*(field[rows] for field in batch))))
+    return torch.cat(losses)
 
 
 def _outputs(x: Tensor, heads: Tensor) -> Tensor:
@@ -91,18 +122,28 @@ def _fit_heads(
     """Fit one head for each row of `train_mask`, which is 1 for that head's training images."""
     step_sizes = torch.cat([torch.ones(1), (variances / 10 + penalty).rsqrt()])[:, None]
     free = (start / step_sizes).requires_grad_()
-    repeated = Batch.joined([batch] * len(train_mask))
-    weights = (train_mask / train_mask.sum(1, keepdim=True).clamp(min=1)).flatten()
+    weights = train_mask / train_mask.sum(1, keepdim=True).clamp(min=1)
     optimizer = torch.optim.LBFGS(
         [free], max_iter=300, tolerance_change=1e-7, history_size=10, line_search_fn="strong_wolfe"
     )
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        heads = free * step_sizes
-        losses = objective(nn.Identity(), _outputs(x, heads).flatten(0, 1), repeated)
-        total = losses @ weights + penalty / 2 * heads[:, 1:].square().sum()
-        total.backward()
+        total = torch.zeros(())
+        for rows in _chunks(len(x), start):
+            heads = free * step_sizes
+            repeated = Batch.joined([Batch(*(field[rows] for field in batch))] * len(heads))
+            losses = objective(nn.Identity(), _outputs(x[rows], heads).flatten(0, 1), repeated)
+            part = losses @ weights[:, rows].flatten()
+            if rows.start == 0:
+                part = part + penalty / 2 * heads[:, 1:].square().sum()
+            part.backward()
+            total += part.detach()
+        if not (math.isfinite(total) and free.grad is not None and free.grad.isfinite().all()):
+            raise RunError(
+                "The probe's loss or its gradient is not finite. If `loss` is your own, make it "
+                "leave out missing targets, which are NaN. TRAIN.PROBE none skips the probe."
+            )
         return total
 
     optimizer.step(closure)

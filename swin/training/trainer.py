@@ -81,6 +81,7 @@ class Trainer:
         self._signals = Signals()
         self._stop = 0
         self._callback_stops = False
+        self._callback_error: Exception | None = None
         self._queued: Batch | None = None  # that of the last update, until its outcome is known
         self._saved, self._saved_at = asdict(progress), time.monotonic()
         epochs = self.schedule.steps // self.training.steps_per_epoch
@@ -105,7 +106,12 @@ class Trainer:
             ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
             self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
             self._save_last(even_in_a_streak=True)
-            ranks.sum([0])  # no rank stops listening while the main one saves
+            # This also keeps every rank listening for signals while the main one saves.
+            (has_failed,) = ranks.max([self._callback_error is not None])
+        if has_failed:
+            raise self._callback_error or RunError(
+                "A callback failed on rank 0. The run has saved."
+            )
         return self._stop
 
     def _loop(self, batches: Iterator[Loaded], profiled: Callable[[], None]) -> None:
@@ -118,7 +124,7 @@ class Trainer:
             waited = time.perf_counter() - start
             if self._sync_flags(loaded.problems if loaded else {}):
                 self._save_last()
-            if loaded is None or self._stop:
+            if loaded is None or self._stop or self._callback_stops:
                 break
             if self._records and sample is None:
                 self._records.add_images(progress.step, loaded.batch.images)
@@ -148,10 +154,8 @@ class Trainer:
         )
 
     def _should_end(self) -> bool:
-        if self.options.callbacks:
-            self._callback_stops = bool(self.backend.ranks.max([self._callback_stops])[0])
         stale = self.progress.evaluations_without_gain(self._evaluation_period)
-        return bool(self._stop) or self._callback_stops or 0 < self.options.patience <= stale
+        return bool(self._stop) or 0 < self.options.patience <= stale
 
     @property
     def _evaluation_period(self) -> int:
@@ -212,11 +216,18 @@ class Trainer:
             self.folder.check_owned()
             line = self._records.add(record)
             for callback in self.options.callbacks:
-                try:
-                    callback(dict(line))
-                except StopTraining:
-                    self._callback_stops = True
+                self._call(callback, dict(line))
         return record
+
+    def _call(self, callback: Callback, line: dict[str, Any]) -> None:
+        """Call back. If that raises, the run stops and saves, and only then raises the error."""
+        try:
+            callback(line)
+        except StopTraining:
+            self._callback_stops = True
+        except Exception as error:
+            self._callback_stops = True
+            self._callback_error = self._callback_error or error
 
     def _check_update(self, update: Update, batch: Batch) -> None:
         progress = self.progress
@@ -256,11 +267,17 @@ class Trainer:
         ranks = self.backend.ranks
         minutes = self.options.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
-        stop, save, any_problem = ranks.max(
-            [self._signals.stop, self._signals.save or overdue, bool(problems)]
+        stop, callback_stops, save, any_problem = ranks.max(
+            [
+                self._signals.stop,
+                self._callback_stops,
+                self._signals.save or overdue,
+                bool(problems),
+            ]
         )
         self._stop = int(stop)
-        if any_problem and not stop:
+        self._callback_stops = bool(callback_stops)
+        if any_problem and not (stop or callback_stops):
             parts = ranks.all_gather(problems)
             found = {index: why for part in parts for index, why in part.items()}
             self._unreadable.note(found)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swin.architecture.geometry import Size
 from swin.architecture.shape import Architecture
-from swin.errors import InputError, some_of
+from swin.errors import InputError, counted, some_of
 from swin.model.transformer import SwinTransformer, resize_map
 from swin.weights import imagenet
 from swin.weights.layouts import State
@@ -56,10 +56,10 @@ def load_adapted(
     """
     wanted = model.state_dict()
     state = dict(weights.state)
-    resized = _resize_positions(state, model.arch, source)
+    resized = resize_positions(state, model.arch, source)
     lines = []
     if resized:
-        lines.append(f"resized {len(resized)} position tables")
+        lines.append(f"resized {counted(len(resized), 'position table')}")
     channels = model.arch.in_chans
     if _STEM in state and state[_STEM].shape[1] != channels:
         lines.append(f"adapted the stem from {state[_STEM].shape[1]} channels to {channels}")
@@ -82,7 +82,7 @@ def load_adapted(
         state.update({key: wanted[key] for key in own})
         head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
         if not rows:
-            head = f"reset the head for {len(classes):,} classes"
+            head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
         elif len(rows) < len(classes):
             head += ", reset the others"
     load_exactly(model, state, weights.name)
@@ -110,7 +110,8 @@ def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
     return {index: row_of[name] for index, name in enumerate(classes) if name in row_of}
 
 
-def _resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
+def resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
+    """Resize the state's position tables to fit `arch`, in place, and return their names."""
     resized = []
     for key, value in state.items():
         if key.endswith("relative_position_bias_table"):

@@ -40,8 +40,22 @@ def test_predictions_are_those_of_the_model_in_every_form(best, images, tmp_path
     }
     with (tmp_path / "a.csv").open() as file:
         rows = list(csv.DictReader(file))
+    assert list(rows.pop(66).values()) == [str(tmp_path / "photos/broken.jpg"), "", "", ""]
     assert len(rows) == 68 and float(rows[-2]["probability"]) == pytest.approx(expected, abs=1e-5)
     assert f"{lone}\n  {expected:7.2%}  blue\n" in cli(*command).ok().out
+
+
+@pytest.mark.parametrize("flags", [["--top-k", 1], ["--wide"]])
+def test_a_csv_has_a_row_for_every_file_and_the_screen_a_summary(best, images, tmp_path, flags):
+    photos = shutil.copytree(images / "val/red", tmp_path / "photos")
+    for name in ("0.jpg", "1-050.jpg", "z.jpg"):
+        (photos / name).write_text("no")
+    result = cli("predict", "--checkpoint", best, photos, "--csv", tmp_path / "a.csv", *flags).ok()
+    assert len(result.out.splitlines()) < 20 and "33 images" in result.err
+    assert "3 unreadable files" in result.err
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    assert [row["path"] for row in rows] == sorted(map(str, photos.iterdir()))
+    assert [row["label"] == "" for row in rows] == [row["path"].endswith("jpg") for row in rows]
 
 
 def test_predict_refuses_what_holds_no_image(best, tmp_path):

@@ -67,6 +67,15 @@ class MeanColourOfAllStages(MeanColour):
     head = PyramidHead
 
 
+class WithOwnInput(MeanColour):
+    def model_input(self, images, batch):
+        return images.flip(3)
+
+
+class WithTargetsInEvaluation(MeanColour):
+    needs_targets = True
+
+
 def register():
     OBJECTIVES["colour"] = f"{__name__}.MeanColour"
 
@@ -110,6 +119,18 @@ def test_a_head_on_every_stage_trains_alone_and_is_refused_by_that_need(
     need = "every stage's feature map"
     project.train(opts=[*OPTS, *IPU], tag="ipu").refused(need, "ipu")
     project.train("--pipeline", opts=[*OPTS, *TWO], tag="pipeline").refused(need, "--pipeline")
+
+
+@pytest.mark.parametrize(
+    "name, need",
+    [
+        ("WithOwnInput", "its own `model_input`"),
+        ("WithTargetsInEvaluation", "targets in evaluation"),
+    ],
+)
+def test_the_ipu_refuses_a_task_by_what_it_needs(project, monkeypatch, poptorch, name, need):
+    monkeypatch.setitem(OBJECTIVES, "colour", f"{__name__}.{name}")
+    project.train(opts=[*OPTS, *IPU]).refused("colour", need, "ipu")
 
 
 def test_methods_under_their_released_names_are_still_called():

@@ -1,0 +1,59 @@
+"""Refuses a job whose ranks were given different settings, data or weights."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, Mapping
+
+from yacs.config import CfgNode
+
+from swin.config import flatten
+from swin.errors import InputError
+from swin.parallel.ranks import Ranks
+from swin.weights.opened import Weights
+
+# These keys name a place or tune one machine. What they lead to is compared by its content.
+_LOCAL_KEYS = (
+    *("OUTPUT", "TAG", "MODEL.NAME", "MODEL.PRETRAINED", "MODEL.RESUME", "TRAIN.DISTILL.TEACHER"),
+    *("DATA.DATA_PATH", "DATA.TRAIN", "DATA.VAL", "DATA.IMAGE_DIRS", "DATA.ZIP_MODE"),
+    *("DATA.NUM_WORKERS", "DATA.PIN_MEMORY"),
+)
+_SHOWN = 60  # characters of a value
+
+
+def check_ranks_agree(
+    ranks: Ranks,
+    cfg: CfgNode,
+    weights: Weights | None,
+    arguments: Mapping[str, Any],
+    contents: Mapping[str, Any],
+) -> None:
+    """Compare every rank with rank 0. `contents` are fingerprints, which no message shows."""
+    if ranks.world_size == 1:
+        return
+    keys = {key: value for key, value in flatten(cfg).items() if key not in _LOCAL_KEYS}
+    hidden = {**contents, "the weights": weights and _checksum(weights)}
+    first, *others = ranks.all_gather({**hidden, **arguments, **keys})
+    for rank, own in enumerate(others, 1):
+        differences = [
+            name if name in hidden else f"{name} ({_short(first[name])} and {_short(own[name])})"
+            for name in first
+            if own[name] != first[name]
+        ]
+        if differences:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {', '.join(differences[:4])}. Give every rank the "
+                "same settings and the whole data, with any random split seeded: swin divides the "
+                "work itself."
+            )
+
+
+def _checksum(weights: Weights) -> int:
+    checksum = 0
+    for value in weights.state.values():
+        checksum = zlib.crc32(value.contiguous().numpy().data, checksum)
+    return checksum
+
+
+def _short(value: Any) -> str:
+    return repr(value)[:_SHOWN]
