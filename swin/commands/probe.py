@@ -49,14 +49,16 @@ def fit_head(setup: Setup, model: SwinTransformer, split: Split, loss: Loss | No
     whole = replace(resolve(cfg, setup.device, setup.ranks, training=False), workers=setup.workers)
     backend = backend_for(whole, copy.deepcopy(model), Embedding(), training=False)
     indices, features = _features(whole, backend, split)
-    probe = setup.ranks.broadcast(
-        lambda: fit_probe(objective, features, split.labels[indices], cfg.SEED)
-    )
-    model.head.load_state_dict({"weight": probe.weight, "bias": probe.bias})
-    log.info(
-        f"Held-out folds of those chose an L2 penalty of {probe.penalty:.2g}, "
-        f"with a loss of {probe.losses.mean():.4f}."
-    )
+
+    def fit() -> dict[str, Tensor]:
+        probe = fit_probe(objective, features, split.labels[indices], cfg.SEED)
+        log.info(
+            f"Held-out folds of those chose an L2 penalty of {probe.penalty:.2g}, "
+            f"with a loss of {probe.losses.mean():.4f}."
+        )
+        return {"weight": probe.weight, "bias": probe.bias}
+
+    model.head.load_state_dict(setup.ranks.broadcast(fit))
 
 
 def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Suspects | None:

@@ -29,6 +29,7 @@ def target_of(number, task):
     return {
         "classes": {"label": CLASSES[number]},
         "tags": dict(zip(TAGS, (int(value > 100) for value in (blue, green, red)))),
+        "one tag": {name: int(name == CLASSES[number]) for name in CLASSES},
         "numbers": {"price": 5000.0 + 10 * red, "depth": blue / 1000},
     }.get(task, {})
 
@@ -45,7 +46,7 @@ class Colours:
     def __init__(self, part, task):
         self.samples = samples(part)
         self.task = task
-        if task in ("tags", "numbers"):
+        if task in ("tags", "one tag", "numbers"):
             self.classes = list(target_of(0, task))
 
     def __len__(self):
@@ -77,7 +78,7 @@ def _write_file(path, content):
 
 def _folders(folder, part, rows):
     for name, png, target in rows:
-        label = "_".join(map(str, target.values()))
+        label = CLASSES[int(name.partition("-")[2])] if target else ""
         _write_file(folder / part / label / f"{name}.png", png)
 
 

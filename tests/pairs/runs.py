@@ -1,0 +1,92 @@
+"""Turns a row of features into a call of `swin.train`, in that row's layout."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import swin
+from tests.pairs import colours
+from tests.pairs.features import FEATURES
+from tests.support import Job, npu
+
+CONFIG = """
+PRINT_FREQ: 1
+MODEL:
+  NAME: pairs
+  DEVICE: cpu
+  DROP_PATH_RATE: 0.1
+  SWIN: {EMBED_DIM: 16, DEPTHS: [2, 2], NUM_HEADS: [1, 2], WINDOW_SIZE: 4}
+DATA: {IMG_SIZE: 32, BATCH_SIZE: 8, NUM_WORKERS: 0}
+TRAIN: {EPOCHS: 8, EVAL_FREQ: 8, WARMUP_EPOCHS: 0.5, BASE_LR: 6e-3, LR_REFERENCE_BATCH: 0}
+AUG: {AUTO_AUGMENT: none, COLOR_JITTER: 0, MIXUP: 0, CUTMIX: 0, REPROB: 0}
+"""
+_HALVES = {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2}
+_QUARTERS = {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 4}
+# Each has a global batch of 8.
+_LAYOUTS = {
+    "alone": {},
+    "accumulation": _HALVES,
+    "2 ranks": {"DATA.BATCH_SIZE": 4},
+    "2 stages": {**_HALVES, "IPU.LAYERS_PER_IPU": "2,2"},
+    "npu": {"MODEL.DEVICE": "npu", "PRECISION": "float"},
+    "ipu": {**_QUARTERS, "MODEL.DEVICE": "ipu", "IPU.LAYERS_PER_IPU": "2,2"},
+}
+
+
+def own_loss(outputs, targets):
+    if targets.dtype == torch.int64:
+        return F.cross_entropy(outputs, targets, reduction="none")
+    return F.smooth_l1_loss(outputs, targets, reduction="none").mean(1)
+
+
+def own_loss_for_tags(outputs, targets):
+    return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(1)
+
+
+def arguments_of(row, folder, weights):
+    """Write the row's data, and return the keywords of `swin.train`.
+
+    `weights(task, format)` returns the path of a model that has learned that task.
+    """
+    task = row["task"]
+    labelled_for = None if row["teacher"] == "unlabelled" else task
+    opts = {key: v for feature in row for key, v in FEATURES[feature][row[feature]].items()}
+    opts.update(_LAYOUTS[row["layout"]])
+    given = {"opts": opts, "output": folder, "pipeline": row["layout"] == "2 stages"}
+    given["cfg"] = folder / "pairs.yaml"
+    folder.mkdir(exist_ok=True)
+    given["cfg"].write_text(CONFIG)
+
+    parts = (
+        {"data": "train", "val_data": "val"} if row["validation"] == "split" else {"data": "train"}
+    )
+    if row["source"] == "dataset":
+        given.update({name: colours.Colours(part, labelled_for) for name, part in parts.items()})
+    else:
+        given["data"] = folder / "data"
+        for part in parts.values():
+            colours.write(given["data"], row["source"], part, labelled_for)
+        if task in ("tags", "numbers") and row["source"] != "folders":
+            opts["DATA.LABEL_COLUMNS"] = list(colours.target_of(0, task))
+
+    if row["teacher"] != "none":
+        opts["TRAIN.DISTILL.TEACHER"] = weights("classes", "checkpoint")
+    if row["loss"] == "own":
+        given["loss"] = own_loss_for_tags if task == "tags" else own_loss
+    if row["start"] != "none":
+        cannot_export = task == "simmim" and row["start"] != "checkpoint"
+        given["pretrained"] = weights("classes" if cannot_export else task, row["start"])
+    return given
+
+
+def train(row, given):
+    """Train in the row's layout, and return the run's folder."""
+    call = functools.partial(swin.train, **given)
+    if row["layout"] in ("2 ranks", "2 stages"):
+        Job(ranks=2, main=call).wait().ok()
+    elif row["layout"] == "npu":
+        Job(main=call, prepare=npu.install).wait().ok()
+    else:
+        call()
+    return given["output"] / "pairs" / "default"

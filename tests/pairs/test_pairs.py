@@ -1,0 +1,143 @@
+"""Every pair of features learns and gives the same answers, or is refused by both names."""
+
+import functools
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import swin
+from tests.pairs import colours, features, runs
+
+ROWS = features.covering_rows()
+REFUSED = features.refused_pairs()
+UNSEEN = [colours.image_of(*sample) for sample in colours.samples("val")]
+SUFFIXES = {"hf": "", "onnx": ".onnx", "int8": ".onnx"}
+
+
+def name_of(row):
+    return ",".join(f"{k}={v}" for k, v in sorted(row.items()) if v != features.PLAINEST[k])
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    @functools.lru_cache(maxsize=None)
+    def trained(task, format):
+        folder = tmp_path_factory.mktemp("weights")
+        if format != "checkpoint":
+            return export(trained(task, "checkpoint"), format, folder)
+        row = {**features.PLAINEST, "task": task}
+        return runs.train(row, runs.arguments_of(row, folder, None)) / "last.pth"
+
+    return trained
+
+
+def export(checkpoint, format, folder):
+    path = folder / f"exported{SUFFIXES.get(format, '.pth')}"
+    swin.export(checkpoint, format.replace("int8", "onnx"), path, int8=format == "int8")
+    return path
+
+
+def outputs_of(path, cfg, pixels):
+    if path.suffix == ".onnx":
+        session = onnxruntime.InferenceSession(path)
+        return torch.from_numpy(session.run(None, {"images": pixels.numpy()})[0])
+    return swin.load_model(path, cfg)(pixels).detach()
+
+
+def answers_of(task, outputs):
+    """Turn a model's outputs into the numbers that `predict` gives."""
+    return {"classes": outputs.softmax(1), "tags": outputs.sigmoid(), "numbers": outputs}[task]
+
+
+def predicted(predictor):
+    rows = []
+    for result in predictor.predict(UNSEEN, top_k=len(predictor.classes)):
+        named = result.get("values") or {
+            p["label"]: p["probability"] for p in result["predictions"]
+        }
+        rows.append([named[name] for name in predictor.classes])
+    return torch.tensor(rows)
+
+
+def truth_of(task, classes):
+    targets = [colours.target_of(number, task) for number, _ in colours.samples("val")]
+    if task == "classes":
+        return torch.tensor([classes.index(target["label"]) for target in targets])
+    return torch.tensor([[target[name] for name in classes] for target in targets])
+
+
+def assert_has_learned(task, answers, truth, scores):
+    """`scores` are those of `eval` on the same images, and must follow from the answers."""
+    if task == "classes":
+        top1 = 100 * (answers.argmax(1) == truth).float().mean().item()
+        assert top1 >= 70 and scores["top1"] == pytest.approx(top1)
+    elif task == "tags":
+        assert ((answers > 0.5) == truth).float().mean() > 0.85 and scores["map"] > 95
+    else:
+        errors = (answers - truth).abs().mean(0)
+        assert (errors < 0.3 * truth.std(0)).all()
+        assert scores["mae"] == pytest.approx(errors.mean().item(), rel=1e-3)
+
+
+def test_the_rows_hold_every_pair_that_is_not_refused():
+    covered = set().union(*map(features.pairs_of, ROWS))
+    assert covered == set(features.all_pairs()) - set(REFUSED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ROWS, ids=name_of)
+def test_it_learns_and_every_command_agrees(row, weights, tmp_path, poptorch):
+    task = row["task"]
+    given = runs.arguments_of(row, tmp_path / "run", weights)
+    folder = runs.train(row, given)
+    last = folder / "last.pth"
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+    if row["source"] == "dataset":
+        scores = (
+            swin.evaluate(last, given.get("val_data", given["data"])) if has_labels(row) else None
+        )
+    else:
+        read = swin.inspect_data(given["cfg"], given["opts"], data=given["data"])
+        assert read["splits"]["val"]["images"] == lines[-1]["images"]
+        scores = swin.evaluate(last) if has_labels(row) else None
+    if scores:
+        assert scores["images"] == lines[-1]["images"] == 20
+        assert scores["loss"] == pytest.approx(lines[-1]["loss"], rel=1e-3, abs=1e-5)
+    if task == "simmim":
+        assert scores["loss"] < (0.9 * lines[0]["loss"] if row["start"] != "checkpoint" else 1.1)
+        with pytest.raises(swin.InputError, match="simmim"):
+            export(last, row["export"], tmp_path)
+        return
+
+    predictor = swin.load_predictor(last)
+    answers = predicted(predictor)
+    targets = "one tag" if (task, row["source"]) == ("tags", "folders") else task
+    scores = swin.evaluate(last, colours.Colours("val", targets))
+    assert_has_learned(task, answers, truth_of(targets, predictor.classes), scores)
+
+    transform = swin.load_model(last).transform
+    pixels = torch.stack([transform(image) for image in UNSEEN])
+    exported = export(last, row["export"], tmp_path)
+    found = answers_of(task, outputs_of(exported, given["cfg"], pixels))
+    tolerance = 0.15 if row["export"] == "int8" else 1e-3
+    spread = answers.std(0) if task == "numbers" else 1
+    np.testing.assert_allclose(found / spread, answers / spread, atol=tolerance)
+
+
+def has_labels(row):
+    return row["teacher"] != "unlabelled"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", REFUSED, ids=lambda pair: name_of(dict(pair)))
+def test_it_is_refused_before_training_by_both_names(pair, weights, tmp_path, poptorch):
+    given = runs.arguments_of({**features.PLAINEST, **dict(pair)}, tmp_path, weights)
+    with pytest.raises(swin.InputError) as refusal:
+        swin.train(**given)
+    for word in REFUSED[pair]:
+        assert word in str(refusal.value)
+    assert not list(tmp_path.glob("pairs/default/*.pth"))
