@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import numpy as np
 from yacs.config import CfgNode
 
-from swin.builders.objectives import target_kind
+from swin.builders.objectives import training_target_kind
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config import with_overrides
 from swin.data.audit.survey import Survey, duplicates, survey
@@ -40,7 +40,7 @@ _HARMFUL_COPIES = {
 
 def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
     """Return what `swin data --json` prints, and write a page into the folder `report`."""
-    targets = target_kind(cfg)
+    targets = training_target_kind(cfg)
     path = Path(os.path.expanduser(cfg.DATA.DATA_PATH))
     if cfg.DATA.DATASET == "fashion_mnist" and cfg.DATA.DATA_PATH and not idx_folder(path):
         cfg = with_overrides(cfg, {"DATA.DATASET": "imagenet"}, "the data")  # as with no --cfg
@@ -148,7 +148,7 @@ def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
 
     examples = [
         (name, [thumbnail for index in indices for thumbnail in thumbnails(index)])
-        for name, indices in _examples(split, target_kind(cfg))
+        for name, indices in _examples(split, training_target_kind(cfg))
     ]
     figures = {
         "training images": f"{len(data.train):,}",

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from swin.builders.pixels import build_preprocessing
-from swin.config import as_plain
+from swin.config import as_plain, origin_of
+from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture
 from swin.data.errors import Unreadable
 from swin.data.split import Split
@@ -23,6 +24,7 @@ from swin.inference.export_onnx import onnx_graph
 from swin.inference.quantize import outputs_of, quantized
 from swin.resolve.checkpoint import LoadedCheckpoint
 from swin.resolve.data import evaluation_data
+from swin.resolve.data_spec import data_path, trained_on
 from swin.utils.outputs import Outputs
 from swin.weights.descriptions import PROBLEM_TYPES
 
@@ -67,10 +69,7 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
 def _export_int8(
     trained: LoadedCheckpoint, source: formats.Exported, out: Path, outputs: Outputs
 ) -> None:
-    cfg = trained.cfg
-    split = None
-    if cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist":
-        split = evaluation_data(cfg, trained.weights.checkpoint, targets=TargetKind.NONE)
+    split = _images_to_compare_on(trained)
     original = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
     content = quantized(original)
     if split is None:
@@ -80,6 +79,24 @@ def _export_int8(
         log.info(f"On {pair.shape[1]:,} images of {split.source}, {_agreement(trained, pair)}.")
     with outputs.open(out, "onnx export") as file:
         file.write(content)
+
+
+def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
+    """Return the given images, or else the run's validation split if it is still there."""
+    cfg = trained.cfg
+    checkpoint = trained.weights.checkpoint
+    if not (cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist"):
+        return None
+    try:
+        # A hold-out is found again by its labels, read as training read them. Others need none.
+        is_its_data = trained_on(checkpoint, data_path(cfg))
+        targets = trained.training_targets if is_its_data else TargetKind.NONE
+        return evaluation_data(cfg, checkpoint, targets=targets)
+    except InputError as error:
+        if origin_of(cfg, "DATA.DATA_PATH") == COMMAND_LINE:
+            raise
+        log.warning(str(error))
+        return None
 
 
 def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:

@@ -87,8 +87,8 @@ def _has_jpegs(split: Split) -> bool:
     return any(split.location(index).lower().endswith((".jpg", ".jpeg")) for index in indices)
 
 
-def warn_of_weak_data(plan: RunPlan, chooses: bool) -> None:
-    """Warn of imbalanced classes, and of too few validation images if those choose a best."""
+def warn_of_weak_data(plan: RunPlan, selects_best: bool) -> None:
+    """Warn of imbalanced classes, and of too few validation images to select `best.pth` by."""
     cfg = plan.setup.cfg
     train = plan.data.train
     images = len(plan.data.val)
@@ -102,7 +102,7 @@ def warn_of_weak_data(plan: RunPlan, chooses: bool) -> None:
                 f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
                 "alike, add --opts TRAIN.BALANCE loss TRAIN.BEST_METRIC balanced_accuracy."
             )
-    if chooses and images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
+    if selects_best and images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
         log.warning(
             f"The validation set is too small to choose by: one of its {images} images is "
             f"{1 / images:.0%} of it, so best.pth is partly luck. Give it more, or use k folds."

@@ -50,7 +50,8 @@ def in_order(
     A job's images take at most `job_bytes`. The workers keep about `ahead` results ready.
     """
     if not workers:
-        yield from map(load, jobs)
+        for job in jobs:  # `map` would take a Dataset's StopIteration for the end of the jobs
+            yield load(job)
         return
     depth = min(_MAX_QUEUED, max(2, -(-ahead // workers)))
     jobs = iter(jobs)

@@ -161,7 +161,7 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
-        """Return the [samples, any width] that `accumulate` and `postprocess` get on the host."""
+        """Return the outputs for `accumulate` and `postprocess`, as [samples, any width]."""
         return head(features)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:

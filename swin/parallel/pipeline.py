@@ -118,7 +118,7 @@ class Pipeline(Strategy):
         return self._loss_sum
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
-        """Run the stages in turn. All get the output, but only the first's samples have weight."""
+        """Run the stages in turn, and return the model's output on every one of them."""
         x = images
         rank = self._ranks.rank
         last_rank = self._first_rank + self._stages - 1

@@ -10,7 +10,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from swin.builders import models
-from swin.builders.objectives import inference_objective
+from swin.builders.objectives import inference_objective, training_target_kind
 from swin.builders.pixels import build_preprocessing
 from swin.builders.setup import Setup
 from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
@@ -18,6 +18,7 @@ from swin.config.defaults import KEYS
 from swin.config.load import Opts
 from swin.config.read import architecture
 from swin.data.split import Split
+from swin.data.target_kind import TargetKind
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.errors import InputError, counted, some_of
@@ -58,6 +59,13 @@ class LoadedCheckpoint:
     def inputs(self) -> list[str]:
         """The names of the weights and the config files, which no output may replace."""
         return [self.weights.name, *{origin_of(self.cfg, key) or "" for key in KEYS}]
+
+    @property
+    def training_targets(self) -> TargetKind:
+        """The kind of target that the run which wrote these weights asked of its data."""
+        checkpoint = self.weights.checkpoint
+        stored = checkpoint and from_sources([stored_source("", checkpoint["config"])])
+        return training_target_kind(stored or self.cfg)
 
     def model(self, device: str = "cpu") -> SwinTransformer:
         model = models.build_model(self.cfg, device)

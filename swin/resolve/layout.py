@@ -138,7 +138,7 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
     if can.compiles_ahead and cfg.MODEL.KERNELS == "triton":
         yield f"MODEL.KERNELS is triton, which needs a CUDA device, not the {device}; use auto."
-    if can.compiles_ahead and (need := _need_beyond_one_program(cfg)):
+    if can.compiles_ahead and (need := _unmet_need(cfg)):
         yield (
             f"MODEL.TASK is {cfg.MODEL.TASK}, which needs {need}, and the {device}'s program "
             "cannot give that. Train on another device; fine-tuning the result works here."
@@ -171,8 +171,8 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         )
 
 
-def _need_beyond_one_program(cfg: CfgNode) -> str | None:
-    """Name a need of the task that a program compiled ahead of time cannot meet."""
+def _unmet_need(cfg: CfgNode) -> str | None:
+    """Name something that the task needs and a compiled IPU program lacks, such as the host."""
     if cfg.MODEL.TASK == DEFAULT_TASK:  # which has none, so planning it needs no torch
         return None
     objective = objective_class(cfg.MODEL.TASK)

@@ -82,7 +82,7 @@ def _sizes_its_model(cfg: CfgNode) -> bool:
 
 
 def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) -> CfgNode:
-    """Fill the keys that the config leaves unset. One that sizes its own model keeps its shape."""
+    """Fill the keys that the config leaves unset, but for the shape if it sizes its own model."""
     theirs = "MODEL.SWINV2" if settings["MODEL.TYPE"] == "swinv2" else "MODEL.SWIN"
     other_type = origin_of(cfg, "MODEL.TYPE") and shape_section(cfg) != theirs
     takes_shape = not (other_type or _sizes_its_model(cfg))

@@ -23,7 +23,7 @@ _LOSS_SCALE = 128  # low enough that no update is lost to the scaler's search
 
 
 def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
-    """Return the same model and split, with the smallest global batch that will do."""
+    """Return the same model and pipeline split, with the smallest global batch that will do."""
     stages = len(build_layout(cfg, device, training=False).stages)
     has_pipeline = pipelined or CAPABILITIES[device].compiles_ahead
     values = {

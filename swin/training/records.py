@@ -57,7 +57,7 @@ class Records:
     def add_images(
         self, step: int, images: Tensor, tag: str = "train/augmented", columns: int = 8
     ) -> None:
-        """Log a batch of images to TensorBoard as one grid."""
+        """Log the first images of a batch to TensorBoard as one grid."""
         from torchvision.utils import make_grid
 
         framed = F.pad(images[:_GRID_IMAGES].cpu(), (1, 1, 1, 1), value=255)

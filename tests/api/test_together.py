@@ -3,6 +3,7 @@
 import csv
 import gc
 import multiprocessing
+import shutil
 import threading
 import warnings
 import weakref
@@ -38,6 +39,22 @@ def test_no_probe_is_fitted_to_images_without_labels(tiny, best, tmp_path):
     assert_equal(*map(weights, runs))
 
 
+def test_the_data_command_reads_what_a_student_trains_on(tiny, best, images):
+    opts = {"TRAIN.DISTILL.TEACHER": best, "TRAIN.DISTILL.WEIGHT": 1}
+    splits = swin.inspect_data(tiny, opts, data=images / "val/red")["splits"]
+    assert splits["train"]["images"] + splits["val"]["images"] == 33
+
+
+@pytest.mark.slow
+def test_int8_is_compared_on_the_hold_out_and_exports_without_it(tiny, images, tmp_path):
+    data = shutil.copytree(images / "val", tmp_path / "data")
+    run = swin.train(tiny, SHORT, data=data, output=tmp_path)
+    export = ["export", "--checkpoint", run.last, "--format", "onnx", "--int8", "--out"]
+    assert "On 9 images" in cli(*export, tmp_path / "a.onnx").ok().out
+    shutil.rmtree(data)
+    assert "compared with the original on no image" in cli(*export, tmp_path / "b.onnx").ok().err
+
+
 def test_a_regression_head_keeps_its_predictions_whatever_its_units(tiny, tmp_path):
     data = Colours("val", "numbers")
     first = swin.train(tiny, NUMBERS, data=data, output=tmp_path)
@@ -49,7 +66,9 @@ def test_a_regression_head_keeps_its_predictions_whatever_its_units(tiny, tmp_pa
     for start in (first.last, tmp_path / "hf"):
         run = swin.train(tiny, frozen, data=data, pretrained=start, output=tmp_path, tag=start.name)
         torch.testing.assert_close(swin.load_model(run.last)(pixels), expected)
-    built = swin.build_model(swin.load_config(tiny, {"MODEL.PRETRAINED": first.last}), True)
+    built = swin.build_model(
+        swin.load_config(tiny, {**NUMBERS, "MODEL.PRETRAINED": first.last}), True
+    )
     torch.testing.assert_close(built.eval()(pixels), expected)
 
 
@@ -127,6 +146,30 @@ def test_weights_load_at_another_size_as_a_run_would_start_from_them(project, op
     assert loaded.arch == built.arch != swin.load_model(last).arch
     pixels = torch.randn(2, 3, 48, 48)
     torch.testing.assert_close(loaded(pixels), built(pixels))
+
+
+class EndsEarly(Colours):
+    has_begun = False
+
+    def __getitem__(self, index):
+        if index == 15 and self.has_begun:
+            raise StopIteration
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_datasets_stop_iteration_is_an_error_and_not_the_end(tiny, tmp_path, workers):
+    val = EndsEarly("val", "classes")
+    with pytest.raises(RuntimeError):
+        swin.train(
+            tiny,
+            {**SHORT, "DATA.NUM_WORKERS": workers},
+            data=Colours("train", "classes"),
+            val_data=val,
+            callbacks=[lambda line: setattr(val, "has_begun", True)],
+            output=tmp_path,
+        )
+    assert not list(tmp_path.rglob("best.pth"))
 
 
 def test_a_failing_callback_saves_and_then_raises(project, reference):

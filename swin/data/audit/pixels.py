@@ -176,7 +176,7 @@ def _check_range(seen: _Seen, source: str, preprocessing: Preprocessing) -> None
     elif flat or np.quantile(levels, 0.99) < NEARLY_BLACK:
         log.warning(f"{found}, so the images come out nearly constant. {_advice(seen.stored)}")
     elif not preprocessing.full_depth:
-        log.info(f"The images in {source} are rounded to 8 bits; see docs/images.md to keep more.")
+        log.info(f"The images in {source} are rounded to 8 bits; DATA.PIXEL_RANGE keeps more.")
 
 
 def _finite(images: list[np.ndarray]) -> np.ndarray:

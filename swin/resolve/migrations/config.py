@@ -44,7 +44,7 @@ def _first_finetune_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> dict[str,
 
 
 def with_drop_type(cfg: CfgNode, device: str, stored: Mapping[str, Any] | None) -> CfgNode:
-    """Record the drop class on a device that prefers masking, or keep that of a stored run."""
+    """Resolve MODEL.DROP.TYPE auto where the device masks. A stored run keeps its own."""
     if cfg.MODEL.DROP.TYPE != "auto" or not CAPABILITIES[device].prefers_masking:
         return cfg
     chosen = "npu_drop_path"
