@@ -11,6 +11,17 @@ from torch import Tensor
 
 __all__ = ["BatchedMuon", "Float32Muon", "Muon"]
 
+# These are the Newton-Schulz steps that Keller Jordan's modded-nanogpt tuned, and timm defaults to.
+_COEFFICIENTS = {
+    "quintic": [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ]
+}
+
 
 class BatchedMuon(Muon):
     """timm's Muon, with batched Newton-Schulz iterations in bfloat16."""
@@ -40,7 +51,7 @@ class BatchedMuon(Muon):
         updates = muon.zeropower_via_newtonschulz(
             torch.stack([_wide(self._direction(m, group["momentum"]), m) for m in matrices]),
             group["ns_steps"],
-            muon.resolve_ns_coefficients(group["ns_coefficients"], muon._COEFFICIENTS),
+            muon.resolve_ns_coefficients(group["ns_coefficients"], _COEFFICIENTS),
             eps=group["eps"],
             dtype=self.dtype,
         )

@@ -87,7 +87,13 @@ class NamedOptimizer:
             for settings, group in zip(groups, self._groups):
                 settings["use_fallback"] = not group.hidden_matrices
             muon = BatchedMuon if fast_bfloat16 else Float32Muon
-            self.torch = muon(groups, **recipe.arguments, momentum=recipe.momentum, nesterov=True)
+            self.torch = muon(
+                groups,
+                **recipe.arguments,
+                momentum=recipe.momentum,
+                nesterov=True,
+                ns_coefficients="quintic",
+            )
 
     def set_learning_rate(self, lr: float) -> None:
         set_learning_rate(self.torch, self._groups, lr)

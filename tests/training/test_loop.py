@@ -147,6 +147,7 @@ def test_compiled_blocks_change_no_result(project):
 
 
 def test_muon_orthogonalises_in_float32_when_the_run_is_float32(project, monkeypatch):
+    monkeypatch.setattr(timm.optim.muon, "_COEFFICIENTS", None)  # which is private
     real, types = timm.optim.muon.zeropower_via_newtonschulz, []
 
     def watched(*args, **options):

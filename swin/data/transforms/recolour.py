@@ -106,8 +106,9 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
 def for_bands(policy: Any) -> Callable[[FloatImage], FloatImage]:
     """Make timm's RandAugment or AutoAugment use these operations. It still makes the draws."""
     for op in policy.ops if hasattr(policy, "ops") else sum(policy.policy, []):
-        if operation := OPERATIONS.get(op.aug_fn.__name__):
-            op.aug_fn = functools.partial(_apply, operation)
+        for name, value in list(vars(op).items()):  # timm does not say which holds the function
+            if operation := OPERATIONS.get(getattr(value, "__name__", "")):
+                setattr(op, name, functools.partial(_apply, operation))
     return policy
 
 
