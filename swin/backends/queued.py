@@ -55,7 +55,7 @@ class UpdateQueue:
         values = torch.stack([loss / weight, norm])
         if self._max_grad_norm:
             factor = factor * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        torch._foreach_mul_(grads, factor)
+        self._device.multiply_all(grads, factor)
 
         self._optimizer.set_learning_rate(lr)
         if self._device.fused_adamw_can_skip and self._optimizer.is_fused:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import gc
 import itertools
 import mmap
 import multiprocessing
@@ -84,9 +85,13 @@ class _Worker:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=self._serve, args=(load, theirs, cpus), daemon=True)
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _SAVE_SIGNALS)
+        collects = gc.isenabled()
+        gc.disable()  # until the worker has frozen what it inherits
         try:
             self._process.start()  # it inherits the blocked signals
         finally:
+            if collects:
+                gc.enable()
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
             theirs.close()
 
@@ -118,6 +123,8 @@ class _Worker:
         return next(self._slots).view(dtype)[: shape.numel()].view(shape)
 
     def _serve(self, load: Callable[[Any], Loaded], pipe: Any, cpus: Collection[int]) -> None:
+        gc.freeze()  # freeing an inherited pinned buffer would call CUDA, which aborts after a fork
+        gc.enable()
         host.die_with_parent()
         self._pipe.close()
         torch.set_num_threads(1)

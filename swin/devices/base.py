@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, ContextManager, Iterator
 
 import torch
+from torch import Tensor
 
 from swin.devices.capabilities import BFLOAT16, CAPABILITIES, FLOAT, Capabilities, Precision
 from swin.errors import InputError
@@ -78,6 +79,10 @@ class Device:
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
         """Return the keywords that select AdamW's kernel. `scaled` means a scaler is in use."""
         return {"fused": True}
+
+    def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:
+        """Multiply the tensors in place by a scalar that is on the device, in few kernels."""
+        torch._foreach_mul_(tensors, factor)
 
     def versions(self) -> dict[str, str]:
         """Return the versions of the vendor's software, for a bug report."""

@@ -8,6 +8,7 @@ import os
 from typing import Any, Iterator
 
 import torch
+from torch import Tensor
 
 from swin.devices.base import Device, claim
 from swin.devices.capabilities import BFLOAT16, HALF_MATMULS, MIXED_HALF, TANH_GELU, Precision
@@ -37,6 +38,7 @@ class Npu(Device):
             hasattr(self._npu, "use_compatible_impl")
             and os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "1") == "1"
         )
+        self._factor_layouts: list[Any] = []
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
@@ -75,6 +77,19 @@ class Npu(Device):
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
         """Use fused AdamW only without a scaler, whose `grad_scale` and `found_inf` it ignores."""
         return {"fused": True} if self._is_910b_or_later and not scaled else {}
+
+    def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:
+        """Multiply by views of one buffer of the factor, each laid out as its tensor is.
+
+        torch_npu batches a list times such a list, but has no kernel for a list times one tensor.
+        """
+        layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
+        if layouts != self._factor_layouts:
+            self._factors = factor.new_empty(max(tensor.numel() for tensor in tensors))
+            self._factor_views = [self._factors.as_strided(*layout) for layout in layouts]
+            self._factor_layouts = layouts
+        self._factors.copy_(factor)
+        torch._foreach_mul_(tensors, self._factor_views)
 
     def versions(self) -> dict[str, str]:
         cann = self._npu.utils.get_cann_version("CANN")

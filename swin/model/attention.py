@@ -14,6 +14,10 @@ from swin.model.kernels.layers import Linear
 from swin.model.kernels.second_order import TwiceDifferentiable
 from swin.model.windows import Windows, relative_position_index
 
+# CUDA's fused attention has a grid axis for the batch and one for the heads, which end here. Torch
+# divides a longer batch itself, but then cannot return the bias's gradient.
+_LONGEST_GRID_AXIS = 65_535
+
 
 class WindowAttention(kernels.Layer):
     """Attends within the windows of a map of [batch, height, width, channels].
@@ -92,13 +96,24 @@ class WindowAttention(kernels.Layer):
             # V2's bias lies near 16, where bfloat16 is coarse. A softmax ignores the shift.
             bias = bias - bias.detach().amax(-1, keepdim=True)
             bias = bias.reshape(1, -1, tokens, tokens).to(v.dtype).contiguous()
-            x = kernels.fused_attention(q, k, v, bias)
+            x = _fused_attention(q, k, v, bias)
             x = TwiceDifferentiable.apply(x, _plain_attention, q, k, v, bias)
         else:
             scores = ((q * self.scale) @ k.transpose(-2, -1)).reshape(-1, *bias.shape) + bias
             x = scores.softmax(-1).reshape(-1, self.heads, tokens, tokens) @ v
         x = x.reshape(-1, self.heads, tokens, head_dim).transpose(1, 2)
         return x.reshape(-1, tokens, channels)
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """Attend over [batch, heads, N, head width], in pieces where one call cannot take it all."""
+    if q.shape[0] > _LONGEST_GRID_AXIS:
+        pieces = zip(*(t.split(_LONGEST_GRID_AXIS) for t in (q, k, v)))
+        return torch.cat([_fused_attention(q, k, v, bias) for q, k, v in pieces])
+    if q.shape[1] > _LONGEST_GRID_AXIS:
+        pieces = zip(*(t.split(_LONGEST_GRID_AXIS, 1) for t in (q, k, v, bias)))
+        return torch.cat([kernels.fused_attention(*piece) for piece in pieces], 1)
+    return kernels.fused_attention(q, k, v, bias)
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from swin.data.batch import Batch
 from swin.parallel.ranks import Ranks
 from swin.parallel.strategy import Strategy, Transform
+from swin.utils import compat
 
 
 class DataParallel(Strategy):
@@ -28,7 +29,7 @@ class DataParallel(Strategy):
         self._scaled = scaled
         if self.dp_size > 1:
             self.module = DistributedDataParallel(
-                stage, broadcast_buffers=False, gradient_as_bucket_view=True
+                stage, gradient_as_bucket_view=True, **compat.DDP_WITHOUT_BUFFER_SYNC
             )
             # DDP regroups its buckets after its first backward pass, which changes the order of
             # its sums. Getting that over with makes the step after a resume like any other.

@@ -22,6 +22,10 @@ PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
 PIPELINING = _VERSION >= (2, 7)
 TRITON_OPERATORS = _VERSION >= (2, 7)
 DYNAMO_ONNX = _VERSION >= (2, 9)
+# This keyword stops DDP from broadcasting the buffers in each forward pass.
+DDP_WITHOUT_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if _VERSION >= (2, 13) else "broadcast_buffers": False
+}
 
 
 def require(present: bool, feature: str, version: str) -> None:
@@ -66,6 +70,41 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep CUDA's float32 matmuls and convolutions in float32, whichever flag asked for TF32.
+
+    From 2.9, torch has a newer flag for each operator, and reading an older one that contradicts
+    it raises. So both are set, and both are restored.
+    """
+    backends: Any = torch.backends
+    operators = []
+    if _VERSION >= (2, 9):
+        cudnn = backends.cudnn
+        operators = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+    precisions = [operator.fp32_precision for operator in operators]
+    matmul = "highest"  # the defaults, which hold where only the newer flags were set
+    convolutions = True
+    with contextlib.suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for operator in operators:
+        operator.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = convolutions
+        for operator, precision in zip(operators, precisions):
+            operator.fp32_precision = "none"  # which inherits the backend's, as it may have before
+            if operator.fp32_precision != precision:
+                operator.fp32_precision = precision
 
 
 def cpu_autocast_dtype() -> torch.dtype | None:

@@ -23,6 +23,7 @@ def test_five_updates_and_101_images(shared, layout):
     shared.assert_close_runs(layout, "one")
     assert shared.metrics("val", layout)[0]["images"] == 101
     assert result.out.count("global batch") == 1
+    assert "FutureWarning" not in result.err
 
 
 @pytest.mark.slow

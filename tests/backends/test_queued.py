@@ -13,9 +13,11 @@ import torch
 
 from swin.backends.eager import EagerBackend
 from swin.data.loader import TrainingLoader
+from swin.devices.npu import Npu
+from swin.parallel.ranks import Ranks
 from swin.training.trainer import Trainer
 from swin.weights.checkpoint import first_non_finite
-from tests.support import SGD, assert_equal, distance, wait_until
+from tests.support import SGD, Job, assert_equal, distance, wait_until
 from tests.support.layouts import start
 from tests.support.npu import install, on_npu
 from tests.support.queued import SMALL, queue_on_the_cpu, spoil, warnings
@@ -58,6 +60,28 @@ def test_an_ordinary_update_never_waits_and_the_next_batch_comes_meanwhile(proje
     # The first update's images go to TensorBoard, and the sixth is logged.
     assert seen["waits"][1:] == [0, 0, 0, 0, 1, 0, 0]
     assert seen["on_main"] == [True] + [False] * 7
+
+
+def count_clipping_kernels():
+    install()
+    from torch_npu import npu
+
+    device = Npu(Ranks())
+    values = [torch.randn(n % 7 + 1, 3).t() for n in range(96)]
+    grads = [value.to(device.torch_device) for value in values]
+    launches = []
+    for multiply in (torch._foreach_mul_, device.multiply_all, device.multiply_all):
+        factor = torch.tensor(len(launches) + 2.0).to(device.torch_device)
+        before = npu.counts.kernels
+        multiply(grads, factor)
+        launches.append(npu.counts.kernels - before)
+    assert all(torch.equal(grad.cpu(), value * 2 * 3 * 4) for grad, value in zip(grads, values))
+    print(json.dumps(launches))
+
+
+def test_the_npu_clips_in_a_few_launches():
+    by_one_tensor, _, ours = Job(main=count_clipping_kernels).wait().json()
+    assert by_one_tensor >= 96 and ours <= 3
 
 
 def spoil_on_npu(updates):

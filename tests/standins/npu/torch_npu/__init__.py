@@ -138,6 +138,16 @@ def _resize(tensor, size, memory_format=None):
     return tensor
 
 
+def _multiply_lists(tensors, others):
+    """op-plugin takes 48 pairs of like layout in a launch. It has no form for a single tensor."""
+    pairs = list(zip(tensors, others))
+    is_batched = all((a.shape, a.stride()) == (b.shape, b.stride()) for a, b in pairs)
+    for index, (tensor, other) in enumerate(pairs):
+        if index % 48 == 0 or not is_batched:
+            npu.note_kernel()
+        _to_host(tensor).mul_(_to_host(other))
+
+
 def _autocast(operator):
     def lower(tensor):
         return tensor.to(torch.get_autocast_dtype("npu")) if tensor.is_floating_point() else tensor
@@ -153,7 +163,7 @@ def _autocast(operator):
 
 def _register():
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    kernels = {"copy_": _copy, "resize_": _resize}
+    kernels = {"copy_": _copy, "resize_": _resize, "_foreach_mul_.List": _multiply_lists}
     for full_name in torch._C._dispatch_get_all_op_names():
         space, _, name = full_name.partition("::")
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CPU")
