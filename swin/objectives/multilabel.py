@@ -58,7 +58,8 @@ class Multilabel(ColumnObjective):
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         smoothing = self.task.label_smoothing
         soft = values * (1 - smoothing) + smoothing / 2
-        losses = -soft * F.logsigmoid(outputs) - (1 - soft) * F.logsigmoid(-outputs)
+        # PopTorch computes `logsigmoid` as the log of the sigmoid, which overflows.
+        losses = soft * F.softplus(-outputs) + (1 - soft) * F.softplus(outputs)
         return losses * (1 + values * (self.positive_weights - 1))
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:

@@ -7,13 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import swin
 from swin.architecture.shape import unit_of
 from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
 from swin.builders.objectives import build_objective
+from swin.commands.dry_run import compile_for_ipu
 from swin.config.defaults import KEYS
 from swin.devices.capabilities import CAPABILITIES, FLOAT
+from swin.model.blocks import v2
+from swin.objectives.base import Task
+from swin.objectives.multilabel import Multilabel
 from tests import support
 from tests.support import V2, Job, changed, cli, distance
 from tests.support.ipu import IPU
@@ -51,6 +56,25 @@ def test_training_matches_the_cpu(poptorch, project, opts):
     assert (training.seen_training_flag, inference.seen_training_flag) == (True, False)
     assert training.seen_rates == pytest.approx([r["lr"] for r in project.metrics("train")])
     assert training.seen_warnings == inference.seen_warnings == []
+
+
+def test_v2_compiles_with_three_blocks_of_one_stage_on_an_ipu(poptorch, project, monkeypatch):
+    opts = changed([*V2, *IPU], {"MODEL.SWINV2.DEPTHS": "1,1,4"})
+    project.train("--compile-only", opts=opts).ok()
+    monkeypatch.setattr(v2, "_normalize", lambda x, eps: F.normalize(x, dim=-1, eps=eps))
+    with pytest.raises(poptorch.Error, match="groupGatherNodes"):
+        compile_for_ipu(swin.load_config(project.cfg, opts))
+
+
+def test_the_multilabel_loss_stays_finite_at_extreme_logits(poptorch):
+    logits, values = torch.tensor([[-110.0, 110, -110, 110]]), torch.tensor([[0.0, 0, 1, 1]])
+    objective = Multilabel(Task(list("abcd"), label_smoothing=0))
+    with poptorch.tracing.reset(objective):
+        lowered = F.logsigmoid(logits)
+        losses = objective.elementwise_loss(logits, values)
+    assert lowered.isinf().any()
+    expected = F.binary_cross_entropy_with_logits(logits, values, reduction="none")
+    torch.testing.assert_close(losses, expected)
 
 
 def test_sgd_with_clipping_is_refused_as_it_would_make_another_update(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.architecture.blocks import BlockSpecV2
@@ -51,15 +50,20 @@ class CosineAttention(WindowAttention):
         eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
         x = x.reshape(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
         if not padded:
-            return F.normalize(x, dim=-1, eps=eps)
+            return _normalize(x, eps)
         # A padded token's key is all zeros, where a norm has no derivative.
         empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
-        return F.normalize(x + empty, dim=-1, eps=eps) * (1 - empty)
+        return _normalize(x + empty, eps) * (1 - empty)
 
     def bias_table(self) -> Tensor:
         # Near 16, bfloat16 has steps of 1/16, which would move a probability by 6%.
         with compat.without_autocast(self.relative_coords_table.device.type):
             return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))
+
+
+def _normalize(x: Tensor, eps: float) -> Tensor:
+    """Scale the last axis to length 1. PopTorch cannot trace the `clamp_min` of `F.normalize`."""
+    return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
 
 
 class BlockV2(Block, BlockSpecV2):

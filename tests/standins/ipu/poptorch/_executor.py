@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import torch
@@ -23,6 +24,8 @@ class _Tracing(TorchDispatchMode):
         self.ipu, self.blocks, self.losses, self.checkpoints = 0, {}, [], []
         self.names = {p.data_ptr(): name for name, p in model.named_parameters()}
         self.placement, self.operations = {}, []
+        self.gathers = collections.defaultdict(list)  # by IPU and shapes, the strays before each
+        self.strays = 0
         return self
 
     def begin(self, user_id, ipu_id):
@@ -38,11 +41,28 @@ class _Tracing(TorchDispatchMode):
         if only_max and args[0].data_ptr() in self.names:
             # clampHandler asks the node of its input for its only output. A parameter's has many.
             raise Error("outputs_.size() == 1 INTERNAL ASSERT FAILED")
+        self._check_grouping(name, args)
         self.operations.append(operation.__name__)
         for value in args:
             if isinstance(value, torch.Tensor) and value.data_ptr() in self.names:
                 self.placement[self.names[value.data_ptr()]] = self.ipu
-        return operation(*args, **(kwargs or {}))
+        result = operation(*args, **(kwargs or {}))
+        if name == "log_sigmoid_forward":  # logSigmoidHandler takes the log of the sigmoid
+            return args[0].sigmoid().log(), result[1]
+        return result
+
+    def _check_grouping(self, name, args):
+        """groupGatherNodes merges an IPU's gathers of one shape, and reorders what lies between.
+
+        The handlers of clamp_min and clamp_max leave a node outside the graph, which cannot be
+        ordered. In a Swin, that is reached from the third such gather on.
+        """
+        self.strays += name in ("clamp_min", "clamp_max")
+        if name == "embedding":
+            before = self.gathers[self.ipu, args[0].shape, args[1].shape]
+            before.append(self.strays)
+            if len(before) >= 3 and before[-1] > before[1]:
+                raise Error("groupGatherNodes: INTERNAL ASSERT FAILED")
 
 
 tracing = _Tracing()
