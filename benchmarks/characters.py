@@ -17,10 +17,10 @@ RECIPE = {
     "DATA.BATCH_SIZE": 50,
     "MODEL.DROP_PATH_RATE": 0,
     "MODEL.SWIN": {"PATCH_SIZE": 8, "EMBED_DIM": 128, "DEPTHS": [2], "NUM_HEADS": [4]},
-    "TRAIN": {"EVAL_FREQ": 1000, "BASE_LR": 0.2, "WEIGHT_DECAY": 1e-4},
-    "TRAIN.OPTIMIZER.NAME": "sgd",
+    "TRAIN": {"EVAL_FREQ": 1000, "WEIGHT_DECAY": 1e-4},
     "AUG": {"HFLIP": 0, "SHIFT": 0, "REPROB": 0},
 }
+RATES = {"adamw": 2e-3, "sgd": 0.2}
 
 
 def characters() -> list[str]:
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--train", nargs="+", required=True, metavar="FONT")
     parser.add_argument("--val", nargs="+", required=True, metavar="FONT")
     parser.add_argument("--epochs", type=int, default=24)
+    parser.add_argument("--optimizer", choices=RATES, default="adamw")
     parser.add_argument("--sampled", type=int, nargs="+", default=[0, CLASSES // 10], metavar="K")
     args, rng = parser.parse_args(), np.random.default_rng(0)
     logging.getLogger("swin").setLevel("WARNING")
@@ -54,7 +55,13 @@ def main() -> None:
     print("| Classes in an update | New drawings, training fonts | Unseen fonts |\n|--:|--:|--:|")
     for sampled in args.sampled:
         with tempfile.TemporaryDirectory() as output:
-            opts = {**RECIPE, "TRAIN.EPOCHS": args.epochs, "MODEL.HEAD.SAMPLED_CLASSES": sampled}
+            opts = {
+                **RECIPE,
+                "TRAIN.EPOCHS": args.epochs,
+                "TRAIN.OPTIMIZER.NAME": args.optimizer,
+                "TRAIN.BASE_LR": RATES[args.optimizer],
+                "MODEL.HEAD.SAMPLED_CLASSES": sampled,
+            }
             run = swin.train("fashion_mnist", opts, data=train, val_data=unseen, output=output)
             scores = swin.evaluate(run.last, fresh)["top1"], run.metrics[-1]["top1"]
         print(f"| {sampled or CLASSES:,} | {scores[0]:.2f} | {scores[1]:.2f} |", flush=True)

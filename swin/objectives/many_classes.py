@@ -79,7 +79,10 @@ class SampledSoftmax(ChunkedSoftmax):
     """
 
     needs_host = True
-    inclusion: Tensor  # the probability that each row's class had of being in the set
+    # A stored run may have begun under other rules.
+    corrects_logits = False  # by each class's inclusion probability, which slows learning
+    ages_moments = True
+    inclusion: Tensor  # each row's probability of being in the set; 1 without the correction
 
     def __init__(self, task: Task, count: int, width: int) -> None:
         super().__init__(task)
@@ -87,6 +90,13 @@ class SampledSoftmax(ChunkedSoftmax):
             {"weight": torch.zeros(count, width), "bias": torch.zeros(count)}
         )
         self.register_buffer("inclusion", torch.ones(count), persistent=False)
+
+    def state(self) -> dict[str, Any]:
+        return {"corrects_logits": self.corrects_logits, "ages_moments": self.ages_moments}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.corrects_logits = state.get("corrects_logits", self.corrects_logits)
+        self.ages_moments = state.get("ages_moments", self.ages_moments)
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
         more = torch.zeros(len(batch.targets), 3, dtype=torch.int64)
@@ -97,7 +107,8 @@ class SampledSoftmax(ChunkedSoftmax):
         if head is None:
             return _JoinChoice(self)
         head.requires_grad_(False)
-        return _UpdateRows(self, RowOptimizer(recipe, head, self.rows, keeps_ema))
+        optimizer = RowOptimizer(recipe, head, self.rows, keeps_ema, self.ages_moments)
+        return _UpdateRows(self, optimizer)
 
     def choose_rows(self, batch: Batch, ranks: Ranks) -> tuple[Tensor, Batch]:
         """Return the global batch's classes and then random others, the same on every rank."""
@@ -108,7 +119,8 @@ class SampledSoftmax(ChunkedSoftmax):
         wanted = len(self.inclusion) - len(present)
         drawn = np.sort(np.random.default_rng(targets[0, 2]).choice(others, wanted, replace=False))
         drawn += np.searchsorted(present - np.arange(len(present)), drawn, "right")  # skips those
-        self.inclusion.fill_(wanted / max(others, 1))[: len(present)] = 1
+        if self.corrects_logits:
+            self.inclusion.fill_(wanted / max(others, 1))[: len(present)] = 1
         # A label that is absent counts for nothing, and may point at any row.
         targets[:, 3:] = present.searchsorted(targets[:, :2]).clip(max=len(self.inclusion) - 1)
         batch = batch._replace(targets=torch.from_numpy(targets).to(batch.targets.device))

@@ -15,11 +15,17 @@ from swin.optim.optimizers import OptimizerRecipe
 class RowOptimizer(torch.optim.Optimizer):
     """An optimizer that updates only selected rows of a head's weight and bias.
 
-    Its parameters are copies of those rows, so DDP and gradient clipping see only them.
+    Its parameters are copies of those rows, so DDP and gradient clipping see only them. With
+    `ages_moments`, an update that leaves a row out counts as a zero in Adam's second moment.
     """
 
     def __init__(
-        self, recipe: OptimizerRecipe, head: nn.Module, copies: nn.ParameterDict, keeps_ema: bool
+        self,
+        recipe: OptimizerRecipe,
+        head: nn.Module,
+        copies: nn.ParameterDict,
+        keeps_ema: bool,
+        ages_moments: bool = True,
     ) -> None:
         super().__init__(list(copies.values()), {"lr": 0.0})
         self._recipe = recipe
@@ -28,6 +34,9 @@ class RowOptimizer(torch.optim.Optimizer):
         self._decays = {name: g.weight_decay for g in recipe.groups for name in g.names}
         self._moments: dict[str, dict[str, Tensor]] = {name: {} for name in self._tables}
         self._steps = torch.zeros(len(self._tables["head.bias"]), dtype=torch.int64)
+        self._ages_moments = ages_moments
+        self._updates = 0
+        self._last_update = torch.zeros_like(self._steps)  # the last that used each row
         self._averages = {
             n: table.detach().clone() for n, table in self._tables.items() if keeps_ema
         }
@@ -45,10 +54,12 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        self._updates += 1
         self._steps[self._host_ids] += 1
         update = self._adamw if self._recipe.name == "adamw" else self._sgd
         for name, rows in self._copies.items():
             update(name, rows, self.param_groups[0]["lr"])
+        self._last_update[self._host_ids] = self._updates
 
     @torch.no_grad()
     def write_back(self, ema_kept: float) -> None:
@@ -70,14 +81,25 @@ class RowOptimizer(torch.optim.Optimizer):
     def _adamw(self, name: str, rows: Any, lr: float) -> None:
         beta1, beta2 = self._recipe.betas
         steps = self._steps[self._host_ids].double()
+        decay, age = self._second_moment_clock(steps)
         with self._rows_of(name, "exp_avg") as mean, self._rows_of(name, "exp_avg_sq") as square:
             mean.lerp_(rows.grad, 1 - beta1)
-            square.mul_(beta2).addcmul_(rows.grad, rows.grad, value=1 - beta2)
-        # Bias correction uses each row's own step count. `mean` and `square` are copies, which were
-        # stored above and may now be overwritten.
-        square.sqrt_().div_(self._per_row((1 - beta2**steps).sqrt(), rows)).add_(self._recipe.eps)
+            square.mul_(self._per_row(decay, rows)).addcmul_(rows.grad, rows.grad, value=1 - beta2)
+        # `mean` and `square` are copies, which were stored above and may now be overwritten.
+        square.sqrt_().div_(self._per_row((1 - beta2**age).sqrt(), rows)).add_(self._recipe.eps)
         mean.mul_(self._per_row(lr / (1 - beta1**steps), rows))
         rows.mul_(1 - lr * self._decays[name]).addcdiv_(mean, square, value=-1)
+
+    def _second_moment_clock(self, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each selected row's decay of its second moment, and the updates that it spans."""
+        beta1, beta2 = self._recipe.betas
+        if not self._ages_moments:
+            return torch.full_like(steps, beta2), steps
+        elapsed = self._updates - self._last_update[self._host_ids].double()
+        # The first moment decays once for each use. If the second forgot a large gradient sooner,
+        # their ratio would grow with every use of a rarely drawn row.
+        decay = (beta2**elapsed).clamp(min=min(beta1, beta2))
+        return decay, torch.full_like(steps, self._updates)
 
     def _sgd(self, name: str, rows: Any, lr: float) -> None:
         grad = rows.grad.add(rows, alpha=self._decays[name])
@@ -118,7 +140,10 @@ class RowOptimizer(torch.optim.Optimizer):
         for name, moments in self._moments.items():
             state["optimizer"][name] = {key: value.cpu() for key, value in moments.items()}
         state["optimizer"]["head.bias"].update(
-            steps=self._steps, log_kept=self._log_kept, log_kept_by=self._log_kept_by
+            steps=self._steps,
+            last_update=self._last_update,
+            log_kept=self._log_kept,
+            log_kept_by=self._log_kept_by,
         )
         for name, averages in self._averages.items():
             state["weights"][name] = state["model"][name]
@@ -130,6 +155,8 @@ class RowOptimizer(torch.optim.Optimizer):
         if "optimizer" in state:
             stored = {name: dict(state["optimizer"][name]) for name in self._tables}
             self._steps = stored["head.bias"].pop("steps")
+            self._last_update = stored["head.bias"].pop("last_update", self._last_update)
+            self._updates = int(self._last_update.max())
             log_kept = stored["head.bias"].pop("log_kept")
             log_kept_by = stored["head.bias"].pop("log_kept_by")
             if len(log_kept_by) == len(self._log_kept_by):  # else the EMA was turned on or off

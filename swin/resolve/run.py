@@ -24,6 +24,7 @@ from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.data import Data, check_unseen, training_data
 from swin.resolve.layout import sets_own_accumulation
 from swin.resolve.migrations.config import with_drop_type, with_stored_choices
+from swin.resolve.migrations.objective import objective_state
 from swin.resolve.pixels import check_validation
 from swin.resolve.pretrained import (
     open_pretrained,
@@ -126,7 +127,7 @@ def resolve_run(
     objective.fit_targets(data.train.labels)
     if point:
         resume.check_same_run(setup, metadata, point)
-        objective.load(point.checkpoint.get("objective", {}))
+        objective.load(objective_state(point.checkpoint))
     return RunPlan(args, setup, data, objective, metadata, fits_probe), pretrained
 
 

@@ -9,8 +9,10 @@ import swin
 from swin.data.batch import Batch, Position
 from swin.objectives import many_classes
 from swin.objectives.base import Task
+from swin.optim.optimizers import Group, OptimizerRecipe
+from swin.optim.rows import RowOptimizer
 from swin.parallel.ranks import Ranks
-from tests.support import SGD, cli, distance
+from tests.support import SGD, assert_equal, cli, distance
 from tests.support.objectives import PLAIN, first_model, normalised
 
 KEY = "MODEL.HEAD.SAMPLED_CLASSES"
@@ -35,6 +37,21 @@ def twelve():
     return Twelve((rng.integers(256, size=(32, 32, 3), dtype=np.uint8), n) for n in labels)
 
 
+@torch.no_grad()
+def adamw_with_dense_second_moments(squares, gradients, step, lr, decay):
+    """Every row's second moment takes every step. The first averages the row's own gradients."""
+    for row, square in squares.items():
+        square.mul_(0.9)
+        if row.grad is not None:
+            square.add_(0.1 * row.grad**2)
+            gradients[row].insert(0, row.grad)
+            shares = [0.5**age for age in range(len(gradients[row]))]
+            mean = sum(map(torch.mul, gradients[row], shares)) / sum(shares)
+            row.mul_(1 - lr * decay if row.dim() else 1)
+            row.sub_(lr * mean / ((square / (1 - 0.9**step)).sqrt() + 1e-4))
+            row.grad = None
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path, name):
     data, decay, clip, ema_decay = twelve(), 0.1, 0.5, 0.2
@@ -43,6 +60,7 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
         KEY: K,
         "TRAIN.OPTIMIZER.NAME": name,
         "TRAIN.OPTIMIZER.EPS": 1e-4,
+        "TRAIN.OPTIMIZER.BETAS": [0.5, 0.9],
         "TRAIN.BASE_LR": 0.01,
         "TRAIN.MIN_LR": 0.005,
         "TRAIN.WEIGHT_DECAY": decay,
@@ -58,7 +76,7 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
         groups = [{"params": decayed, "weight_decay": decay}, {"params": others, "weight_decay": 0}]
         if name == "sgd":
             return torch.optim.SGD(groups, 0.0, momentum=0.9, nesterov=True)
-        return torch.optim.AdamW(groups, eps=1e-4)
+        return torch.optim.AdamW(groups, betas=(0.5, 0.9), eps=1e-4)
 
     model = first_model(run)
     body = {n: p for n, p in model.named_parameters() if not n.startswith("head")}
@@ -72,21 +90,21 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
     images, labels = normalised([image for image, _ in data]), [label for _, label in data]
     before = average = model.head.weight.detach().clone()
     sets, rates = [], [line["lr"] for line in run.metrics if line["split"] == "train"]
+    squares = {row: torch.zeros_like(row) for row in (*weights, *biases)}
+    gradients = {row: [] for row in squares}
     for step, (state, lr) in enumerate(zip(states, rates), 1):
         after = state["backend"]["weights"]["head.weight"]
         chosen = (after != before).any(1).nonzero()[:, 0].tolist()
         assert len(chosen) == K and set(labels) <= set(chosen)
         sets.append(chosen)
-        chance = (K - len(set(labels))) / (CLASSES - len(set(labels)))
-        stands_for = torch.tensor([1 if n in labels else 1 / chance for n in chosen])
         rows = [torch.stack([table[n] for n in chosen]) for table in (weights, biases)]
         logits = F.linear(model.embed(images), *rows)
-        logs = logits - (logits.exp() @ stands_for).log()[:, None]
-        own = logs[range(12), [chosen.index(label) for label in labels]]
-        loss = -(0.9 * own + 0.1 * logs @ stands_for / CLASSES).mean()
-        loss.backward()
+        targets = torch.tensor([chosen.index(label) for label in labels])
+        F.cross_entropy(logits, targets, label_smoothing=0.1).backward()
         used = [*body.values(), *(table[n] for table in (weights, biases) for n in chosen)]
         torch.nn.utils.clip_grad_norm_(used, clip)
+        if name == "adamw":
+            adamw_with_dense_second_moments(squares, gradients, step, lr, decay)
         for each in (trunk, *(by_row[n] for n in chosen)):
             for group in each.param_groups:
                 group["lr"] = lr
@@ -99,6 +117,33 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
         torch.testing.assert_close(state["model"]["head.weight"][chosen], average[chosen])
         before = after
     assert len({tuple(chosen) for chosen in sets}) == 4
+
+
+def test_a_rarely_drawn_row_takes_no_growing_steps():
+    head = torch.nn.Linear(1, 2)
+    copies = torch.nn.ParameterDict({"weight": torch.zeros(1, 1), "bias": torch.zeros(1)})
+    groups = [Group(["head.weight", "head.bias"], 1, 0, False)]
+    optimizer = RowOptimizer(OptimizerRecipe("adamw", groups, (0.9, 0.95)), head, copies, False)
+    optimizer.param_groups[0]["lr"] = 1
+    biases = [head.bias[0].item()]
+    for step in range(600):
+        optimizer.choose(torch.tensor([int(step % 100 != 99)]))
+        for rows in copies.values():  # row 0 is a label once, and then an easy negative
+            rows.grad = torch.full_like(rows, 1 if step < 100 else 1e-6)
+        optimizer.step()
+        optimizer.write_back(1)
+        biases.append(head.bias[0].item())
+    moves = -np.diff(biases[::100])
+    assert moves[0] == pytest.approx(0.05**-0.5, rel=0.01) and (np.diff(moves) < 0).all()
+
+
+def test_resuming_is_exact(project, forty_classes):
+    project.data = forty_classes
+    project.train("--max-steps", 5, opts=[KEY, 16], tag="whole").ok()
+    for steps in (2, 5):
+        project.train("--max-steps", steps, opts=[KEY, 16]).ok()
+    for part in ("model", "backend"):
+        assert_equal(project.checkpoint()[part], project.checkpoint("whole")[part])
 
 
 def test_every_other_class_is_drawn_alike_and_padding_brings_none():

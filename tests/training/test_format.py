@@ -36,7 +36,9 @@ def test_it_resumes_into_the_losses_of_its_own_release(name, tmp_path):
     folder = tmp_path / fixture.name / "default"
     folder.mkdir(parents=True)
     shutil.copy(fixture / "last.pth", folder)
-    cli("train", "--cfg", fixture / "config.yaml", "--output", tmp_path, "--max-steps", 64).ok()
+    command = ["train", "--cfg", fixture / "config.yaml", "--output", tmp_path, "--max-steps"]
+    for steps in (61, 64):  # the second start reads what this release stored of the run's rules
+        cli(*command, steps).ok()
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     losses = [record["loss"] for record in records]
     assert losses == pytest.approx(expected["next_losses"], rel=1e-4)
