@@ -27,6 +27,8 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         exif_rotate=cfg.DATA.EXIF_ROTATE,
         max_pixels=cfg.DATA.MAX_PIXELS,
         pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,
+        crop_squash=cfg.TEST.CROP_SQUASH,
+        crop_rounding=cfg.TEST.CROP_ROUNDING,
     )
 
 

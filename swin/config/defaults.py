@@ -167,6 +167,8 @@ KEYS: dict[str, Key] = {
 
     "TEST.CROP": Key(True, flag, "Evaluate on a centre crop. False, or a size of 32 or less, resizes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
+    "TEST.CROP_SQUASH": Key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each."),
+    "TEST.CROP_ROUNDING": Key("even", one_of("even", "down"), "How the centre crop's offset is rounded: to `even`, as by Microsoft, timm and torchvision, or `down`, as by transformers."),
 
     "IPU.LAYERS_PER_IPU": Key([], kinds.split, "Blocks per device, or `auto`. Also the split of `--pipeline`. Empty: one device.", FREE),
     "IPU.IPUS": Key(0, integer(0, 1024), "Number of devices for an `auto` split. With a list it must be 0 or the list's length.", FREE),

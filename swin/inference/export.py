@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ from swin.model.attention import WindowAttention
 from swin.model.blocks.v2 import CosineAttention
 from swin.utils.outputs import Outputs
 from swin.weights import geometry, layouts
+
+log = logging.getLogger(__name__)
 
 _HF_FILES = ("model.safetensors", "config.json", "preprocessor_config.json")
 
@@ -143,6 +146,24 @@ def _hf_configs(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
         "image_std": preprocessing.std,
     }
     if preprocessing.crop_pct:
-        shortest_edge = math.floor(min(height, width) / preprocessing.crop_pct)
-        preprocessor["size"] = {"shortest_edge": shortest_edge}
+        resized = {name: math.floor(side / preprocessing.crop_pct) for name, side in size.items()}
+        shorter = {"shortest_edge": min(resized.values())}
+        preprocessor["size"] = resized if preprocessing.crop_squash else shorter
+        preprocessor["swin_crop_rounding"] = preprocessing.crop_rounding
+        _warn_of_another_crop(preprocessing)
     return {**config, **source.task}, preprocessor
+
+
+def _warn_of_another_crop(preprocessing: Preprocessing) -> None:
+    height, width = preprocessing.size
+    if height != width and not preprocessing.crop_squash:
+        log.warning(
+            f"transformers' image processors cannot resize an image to cover {height} x {width}, "
+            "so they crop or pad it otherwise. With TEST.CROP_SQUASH True or TEST.CROP False, "
+            "they can give our pixels."
+        )
+    elif preprocessing.crop_rounding != "down":
+        log.warning(
+            "transformers rounds the centre crop's offset down, so it crops some images one pixel "
+            "from where we do. `swin eval --opts TEST.CROP_ROUNDING down` scores its pixels."
+        )

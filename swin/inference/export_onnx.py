@@ -46,6 +46,8 @@ def onnx_graph(
         "std": preprocessing.std,
         "interpolation": preprocessing.evaluation_filter,
         "crop_pct": preprocessing.crop_pct,
+        "crop_squash": preprocessing.crop_squash,
+        "crop_rounding": preprocessing.crop_rounding,
         "exif_rotate": preprocessing.exif_rotate,
     }
     if preprocessing.pixel_range:

@@ -19,7 +19,7 @@ from swin.weights.opened import Weights, open_weights
 log = logging.getLogger(__name__)
 
 _COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
-_FRAMING = ("DATA.INTERPOLATION", "TEST.CROP", "TEST.CROP_PCT")
+_FRAMING = ("DATA.INTERPOLATION", "TEST.CROP")  # and the keys that begin so
 _SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
 
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 import re
 from collections import Counter
 from typing import Any, Dict, Mapping
 
 from swin.errors import InputError
-from swin.weights import imagenet
+from swin.weights import imagenet, processors
 from swin.weights.layouts import State, version_of
+
+log = logging.getLogger(__name__)
 
 Settings = Dict[str, Any]  # KEY.PATH -> value
 
 # This maps our tasks to transformers' `problem_type`.
 PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 _TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
 _HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
 
 
@@ -70,7 +72,7 @@ def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
         data = ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
         keys = [f"{section_of(state)}.{key}" for key in model]
         keys += [f"DATA.{key}" for key in data]
-        keys += ["TEST.CROP", "TEST.CROP_PCT"]
+        keys += ["TEST.CROP", "TEST.CROP_PCT", "TEST.CROP_SQUASH", "TEST.CROP_ROUNDING"]
         return _without_none({key: _look_up(config, key) for key in keys})
     arguments = content.get("args")
     given = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
@@ -102,28 +104,9 @@ def from_hub_files(
     if version_of(state) == 2:
         settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
     settings["DATA.IMG_SIZE"] = config.get("image_size")
-    return _without_none(
-        {**settings, **(_from_hf_preprocessor(preprocessor) if preprocessor else {})}
-    )
-
-
-def _from_hf_preprocessor(preprocessor: Mapping[str, Any]) -> Settings:
-    def side(size: Any) -> int:
-        return min(filter(None, size.values())) if isinstance(size, Mapping) else size
-
-    crops = preprocessor.get("do_center_crop")
-    normalizes = preprocessor.get("do_normalize", True)
-    settings = {
-        "DATA.MEAN": preprocessor.get("image_mean") if normalizes else [0],
-        "DATA.STD": preprocessor.get("image_std") if normalizes else [1],
-        "DATA.INTERPOLATION": _PILLOW_FILTERS.get(preprocessor.get("resample", -1)),
-        "TEST.CROP": bool(crops),
-    }
-    if crops:
-        # Adding 0.5 stops the later division by CROP_PCT from rounding down a pixel.
-        resized = side(preprocessor["size"]) + 0.5
-        settings["TEST.CROP_PCT"] = side(preprocessor["crop_size"]) / resized
-    return settings
+    if preprocessor:
+        settings.update(processors.settings_of(preprocessor, config.get("image_size"), name))
+    return _without_none(settings)
 
 
 def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
@@ -137,6 +120,8 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
         if first_window:
             sides = [min(first_window, first_size // 4 // 2**stage) for stage in range(4)]
             settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = sides
+    if recipe.get("crop_mode") == "border":
+        log.warning("timm pads this model's images (crop_mode border), and we crop them.")
     input_size = recipe.get("input_size")
     given = {
         f"{section}.WINDOW_SIZE": arguments.get("window_size"),
@@ -145,7 +130,7 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
         "DATA.MEAN": recipe.get("mean"),
         "DATA.STD": recipe.get("std"),
         "DATA.INTERPOLATION": recipe.get("interpolation") or None,
-        "TEST.CROP": False if recipe.get("crop_mode") == "squash" else None,
+        "TEST.CROP_SQUASH": recipe.get("crop_mode") == "squash" or None,
         "TEST.CROP_PCT": recipe.get("crop_pct"),
     }
     return {**settings, **_without_none(given)}
@@ -155,10 +140,13 @@ def _without_none(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def task_of(metadata: Mapping[str, Any]) -> str | None:
-    """Return the task that transformers' `problem_type` names, or None."""
+def task_of(metadata: Mapping[str, Any], outputs: int) -> str | None:
+    """Return the task that transformers' `problem_type` names or would infer, or None."""
+    problem_type = metadata.get("problem_type")
+    if problem_type is None and outputs == 1 and "model_type" in metadata:
+        problem_type = "regression"
     tasks = {theirs: ours for ours, theirs in PROBLEM_TYPES.items()}
-    return tasks.get(str(metadata.get("problem_type")))
+    return tasks.get(str(problem_type))
 
 
 def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
@@ -166,6 +154,6 @@ def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
     names = metadata.get("label_names") or metadata.get("classes")
     if isinstance(metadata.get("id2label"), Mapping):
         names = [metadata["id2label"].get(str(index)) for index in range(count)]
-    if not isinstance(names, list) or len(names) != count or None in names:
+    if not count or not isinstance(names, list) or len(names) != count or None in names:
         return None
     return None if str(names[0]) == "LABEL_0" else imagenet.as_synsets(list(map(str, names)))

@@ -37,7 +37,9 @@ _HF: Renames = [
     ("mlp.fc2.", "output.dense."),
     ("head.", "classifier."),
 ]
-_SIMMIM: Renames = [("head.proj.", "decoder.0."), ("cpb_mlp.", "rpe_mlp.")]
+_SIMMIM: Renames = [("head.proj.", "decoder.0.")]
+# Microsoft's SimMIM code has its own name for V2's bias MLP, which fine-tuning keeps.
+_SIMMIM_V2: Renames = [("cpb_mlp.", "rpe_mlp.")]
 # These pairs are transformers' names for V1 in memory and on disk.
 _HF_IN_MEMORY: Renames = [
     *((f"attention.{part[0]}_proj.", f"attention.self.{part}.") for part in _PARTS),
@@ -76,6 +78,7 @@ def version_of(state: Mapping[str, Tensor]) -> int:
 def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
     """Return the state under Microsoft's names, and the layout found. Unknown names are kept."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
+    state = _renamed(state, _SIMMIM_V2, back=True)
     if any(name.endswith("mask_token") for name in state):
         state = _renamed(_substituted(state, r"^encoder\.", ""), _SIMMIM, back=True)
     if any(name.startswith("features.0.0.") for name in state):

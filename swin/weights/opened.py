@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from pathlib import Path
+from typing import Any, Mapping, Sequence
 
 from torch import Tensor
 
@@ -34,7 +35,7 @@ def open_weights(name: str) -> Weights:
     """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
     located = sources.locate(name)
     try:
-        content = read_file(located.weights)
+        content = _read_shards(located.shards) if located.shards else read_file(located.weights)
     except DamagedFile as error:
         if "://" not in name:
             raise
@@ -51,6 +52,16 @@ def open_weights(name: str) -> Weights:
     if non_finite := checkpoint.first_non_finite(weights.state):
         raise InputError(f"{name}: {non_finite} holds inf or NaN. Use an earlier checkpoint.")
     return weights
+
+
+def _read_shards(shards: Sequence[Path]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for path in shards:
+        part = read_file(path)
+        if not isinstance(part, Mapping):
+            raise InputError(f"{path} holds a {type(part).__name__}, not a part of a state dict.")
+        state.update(part)
+    return state
 
 
 def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
@@ -74,7 +85,8 @@ def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
     elif found is not content:
         settings.update(descriptions.from_training_file(content, state))
     metadata = located.config or content
-    classes = descriptions.class_names(metadata, len(state.get("head.weight", ())))
-    task = "simmim" if "head.proj.weight" in state else descriptions.task_of(metadata)
+    outputs = len(state.get("head.weight", ()))
+    classes = descriptions.class_names(metadata, outputs)
+    task = "simmim" if "head.proj.weight" in state else descriptions.task_of(metadata, outputs)
     objective = {"thresholds": metadata["thresholds"]} if task and "thresholds" in metadata else {}
     return Weights(name, state, layout, settings, classes, task=task, objective=objective)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import http.client
 import json
@@ -14,11 +15,13 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from swin.errors import InputError
+from swin.errors import InputError, some_of
 from swin.utils import disk, host
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_JSON_FILES = ("config.json", "preprocessor_config.json")
+_INDEX = ".index.json"  # it lists the shards of a model that was saved in several files
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = tuple(name + ending for name in _WHOLE_FILES for ending in ("", _INDEX))
+_SHARD = re.compile(r".+-\d{5}-of-\d{5}\.(safetensors|bin)")
 _HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
 _SILENT_SECONDS = 60  # a download that stalls for this long fails
@@ -30,6 +33,7 @@ class Located(NamedTuple):
     weights: Path
     config: dict[str, Any]  # a hub folder's config.json
     preprocessor: dict[str, Any]
+    shards: tuple[Path, ...] = ()  # if there are any, `weights` is their index
 
 
 def locate(typed: str) -> Located:
@@ -38,11 +42,13 @@ def locate(typed: str) -> Located:
         return Located(_download(typed), {}, {})
     path = Path(os.path.expanduser(typed))
     if typed and path.is_dir():
-        return _from_folder(typed, lambda name: path / name if (path / name).is_file() else None)
+        return _from_folder(typed, functools.partial(_file_in, path))
     if path.is_file():
-        beside = _JSON_FILES if path.name in _WEIGHT_FILES else ()
-        found = {name: path.with_name(name) for name in beside if path.with_name(name).is_file()}
-        return Located(path, *(_read_json(found.get(name)) for name in _JSON_FILES))
+        if _SHARD.fullmatch(path.name):
+            raise InputError(f"{typed} is one shard of a model. Give its folder, {path.parent}.")
+        if path.name in _WEIGHT_FILES:
+            return _described(path, functools.partial(_file_in, path.parent))
+        return Located(path, {}, {})
     hub = _HUB_NAME.fullmatch(typed)
     if hub and not typed.endswith(_FILE_ENDINGS):
         return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
@@ -52,15 +58,40 @@ def locate(typed: str) -> Located:
     )
 
 
+def _file_in(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def _described(weights: Path, get: Callable[[str], Path | None]) -> Located:
+    """Find the files that come with these weights."""
+    config = _read_json(get("config.json"))
+    is_timms = "architecture" in config  # timm's config holds the preprocessing too
+    preprocessor = {} if is_timms else _read_json(get("preprocessor_config.json"))
+    shards = _shards(weights, get) if weights.name.endswith(_INDEX) else ()
+    return Located(weights, config, preprocessor, shards)
+
+
+def _shards(index: Path, get: Callable[[str], Path | None]) -> tuple[Path, ...]:
+    weight_map = _read_json(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise InputError(
+            f"{index} must have a weight_map that names a file beside it for each tensor. "
+            "Copy it again."
+        )
+    found = {name: get(name) for name in sorted(set(names))}
+    if missing := [name for name, path in found.items() if path is None]:
+        raise InputError(f"{index} lists shards that are missing: {some_of(missing)}. Copy them.")
+    return tuple(filter(None, found.values()))
+
+
 def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
     weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
     if weights:
-        config = _read_json(get("config.json"))
-        is_timms = "architecture" in config  # timm's config holds the preprocessing too
-        return Located(weights, config, {} if is_timms else _read_json(get(_JSON_FILES[1])))
+        return _described(weights, get)
     checkpoints = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
     raise InputError(
-        f"{typed} holds neither {' nor '.join(_WEIGHT_FILES)}."
+        f"{typed} holds neither {' nor '.join(_WHOLE_FILES)}, whole or in shards."
         + (f" Name one of its checkpoints: {', '.join(checkpoints[:5])}." if checkpoints else "")
     )
 
@@ -78,9 +109,10 @@ def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except LocalEntryNotFoundError as error:  # we are offline, or the hub failed
-        is_known_absent = try_to_load_from_cache(repository, name, revision=revision) is not None
-        cached_bin = try_to_load_from_cache(repository, _WEIGHT_FILES[1], revision=revision)
-        if is_known_absent or (name == _WEIGHT_FILES[0] and isinstance(cached_bin, str)):
+        cached = functools.partial(try_to_load_from_cache, repository, revision=revision)
+        is_known_absent = cached(name) is not None
+        others = _WEIGHT_FILES if name in _WEIGHT_FILES else ()
+        if is_known_absent or any(isinstance(cached(other), str) for other in others):
             return None
         raise _unreachable(repository, name, error.__cause__ or error) from None
     except EntryNotFoundError:
@@ -101,9 +133,10 @@ def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
 
 def _unreachable(repository: str, name: str, error: BaseException) -> InputError:
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
+    cause = re.sub(r"(: None)?\.*$", "", cause)  # the client prints a missing reason as None
     return InputError(
         f"{repository} is not a file here, and its {name} could not be fetched from the Hugging "
-        f"Face hub ({cause.rstrip('.')}). Check the name and the network, or give a "
+        f"Face hub ({cause}). Check the name and the network, or give a "
         "downloaded folder."
     )
 

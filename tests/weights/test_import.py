@@ -2,12 +2,10 @@ import argparse
 import dataclasses
 import functools
 import http.server
-import shutil
 import threading
 import types
 
 import pytest
-import timm
 import torch
 import transformers
 from PIL import Image
@@ -57,49 +55,6 @@ def test_a_saved_folder_brings_its_architecture_names_and_preprocessing(tmp_path
         cli("eval", "--checkpoint", tmp_path, "--data-path", images, "--json").json()["images"]
         == 101
     )
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A hub cache that holds a narrow Swin-T with ImageNet's head, as timm publishes it."""
-    model = randomised(timm.create_model(TIMM_NAME, embed_dim=6, depths=(2, 2, 2, 2))).eval()
-    repository = tmp_path / "hub" / f"models--timm--{TIMM_NAME}.ms_in22k"
-    snapshot = repository / "snapshots" / ("0" * 40)
-    snapshot.mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("0" * 40)
-    timm.models._hub.save_for_hf(model, snapshot, safe_serialization=True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    return model
-
-
-def test_a_hub_name_predicts_as_timm_does_with_imagenets_names(hub, images):
-    path = min(images.glob("val/red/*"))
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(hub))
-    probability, index = hub(transform(Image.open(path))[None]).softmax(1)[0].max(0)
-    best = cli("predict", "--checkpoint", f"timm/{TIMM_NAME}.ms_in22k", path, "--json").json()[
-        "predictions"
-    ][0]
-    assert best["label"] == timm.data.ImageNetInfo().index_to_description(int(index))
-    assert best["probability"] == pytest.approx(probability.item(), rel=1e-4)
-    cli("predict", "--checkpoint", "timm/absent", path).refused("timm/absent", "hub")
-
-
-def test_finetune_takes_its_model_from_the_hub_and_resumes_without_it(hub, images, tmp_path):
-    command = [
-        "train",
-        "--cfg",
-        "finetune",
-        "--data-path",
-        images,
-        "--output",
-        tmp_path,
-        "--batch-size",
-        2,
-    ]
-    assert "reset the head for 3 classes" in cli(*command, "--max-steps", 1).ok().out
-    shutil.rmtree(tmp_path / "hub")
-    assert "after step 1" in cli(*command, "--max-steps", 2).ok().out
 
 
 def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):

@@ -75,6 +75,8 @@ class Preprocessing:
     exif_rotate: bool = True
     max_pixels: int = 100_000_000
     pixel_range: tuple[float, float] | None = None  # the stored values that mean 0 and 1
+    crop_squash: bool = False  # resize both sides before the crop
+    crop_rounding: str = "even"  # of the crop's offset; transformers rounds "down"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -137,11 +139,13 @@ class Preprocessing:
         if self.crop_pct is None:
             return resize(image, self.size, interpolation)
         height, width = (math.floor(side / self.crop_pct) for side in self.size)
-        if height * image.width >= width * image.height:
-            width = int(height * image.width / image.height)
-        else:
-            height = int(width * image.height / image.width)
-        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+        if not self.crop_squash:
+            if height * image.width >= width * image.height:
+                width = int(height * image.width / image.height)
+            else:
+                height = int(width * image.height / image.width)
+        rounded = math.floor if self.crop_rounding == "down" else round
+        top, left = rounded((height - self.size[0]) / 2), rounded((width - self.size[1]) / 2)
         right, bottom = left + self.size[1], top + self.size[0]
         if max(height, width) > _LONGEST_RESIZE:
             across, down = image.width / width, image.height / height
