@@ -48,7 +48,7 @@ def unit_of(parameter: str, block: type[BlockSpec] = BlockSpec) -> str:
         return "patch_embed"
     if parts[0] != "layers":
         return parts[0]
-    if parts[2] == "downsample":
+    if len(parts) < 5 or parts[2] != "blocks":  # a merge, or what a user has added to a stage
         return ".".join(parts[:3])
     return ".".join([*parts[:4], "attn" if parts[4] in block.first_half else "mlp"])
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from swin.architecture.geometry import Geometry
 from swin.model import kernels
+from swin.model.kernels import guards
 from swin.model.kernels.layers import Linear
 from swin.model.kernels.second_order import TwiceDifferentiable
+from swin.model.stock import mirrored
 from swin.model.windows import Windows, relative_position_index
 
 # CUDA's fused attention has a grid axis for the batch and one for the heads, which end here. Torch
@@ -37,6 +39,7 @@ class WindowAttention(kernels.Layer):
         index = relative_position_index(geometry.window)
         self.register_buffer("relative_position_index", index, persistent=False)
         self._add_parameters(arch, stage)
+        self.softmax = nn.Softmax(-1)
         self.proj = Linear(geometry.dim, geometry.dim)
         self.proj_drop = nn.Dropout(dropout)
 
@@ -51,12 +54,14 @@ class WindowAttention(kernels.Layer):
         """Return the bias of each relative position, as [offsets, heads]."""
         raise NotImplementedError
 
+    @mirrored
     def position_bias(self) -> Tensor:
         """Return the bias of each pair among a window's N tokens, as [heads, N, N]."""
         # Ids repeat. The backward of `embedding` sums each id's gradients in a fixed order;
         # that of `table[index]` adds them in whatever order the threads arrive.
         return F.embedding(self.relative_position_index, self.bias_table()).permute(2, 0, 1)
 
+    @mirrored
     def forward(self, x: Tensor) -> Tensor:
         windows = self.windows.for_map(x)
         height, width = windows.size
@@ -64,7 +69,7 @@ class WindowAttention(kernels.Layer):
         if padded:
             x = F.pad(x, (0, 0, 0, windows.padded[1] - width, 0, windows.padded[0] - height))
         bias = self.position_bias()
-        chosen = kernels.choose(self.kernels, x)
+        chosen = guards.attention_kernel(self, x)
 
         if chosen in kernels.READING_THE_MAP:
             x = kernels.attention(chosen, self.project(x, padded), bias, windows, self.scale)
@@ -78,6 +83,7 @@ class WindowAttention(kernels.Layer):
             x = x[:, :height, :width]
         return self.proj_drop(self.proj(x))
 
+    @mirrored
     def _attend(self, x: Tensor, bias: Tensor, windows: Windows, fused: bool = False) -> Tensor:
         """Attend within x, which is [batch * windows, N, channels]."""
         tokens, channels = x.shape[1:]
@@ -100,7 +106,7 @@ class WindowAttention(kernels.Layer):
             x = TwiceDifferentiable.apply(x, _plain_attention, q, k, v, bias)
         else:
             scores = ((q * self.scale) @ k.transpose(-2, -1)).reshape(-1, *bias.shape) + bias
-            x = scores.softmax(-1).reshape(-1, self.heads, tokens, tokens) @ v
+            x = self.softmax(scores).reshape(-1, self.heads, tokens, tokens) @ v
         x = x.reshape(-1, self.heads, tokens, head_dim).transpose(1, 2)
         return x.reshape(-1, tokens, channels)
 
@@ -132,6 +138,7 @@ class DotProductAttention(WindowAttention):
         self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn(offsets, self.heads))
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
 
+    @mirrored
     def project(self, x: Tensor, padded: bool) -> Tensor:
         return self.qkv(x)
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin.model.stock import mirrored
 from swin.utils import compat
 from swin.utils.seeding import Stream, generator
 
@@ -30,6 +31,7 @@ class Branch:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
 
+    @mirrored
     def added_to(self, x: Tensor, scale: float = 1.0, kept: Tensor | None = None) -> Tensor:
         """Return `x + scale * layer(x)`, running only the samples whose indices are in `kept`."""
         if kept is None:
@@ -70,14 +72,18 @@ class Drop(nn.Module):
         super().__init__()
         if not 0 <= rate <= 1:
             raise ValueError(f"The drop rate is {rate}; it must be from 0 to 1.")
-        self.rate = rate
-        self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
-        # A compiler treats a float as a constant, and would build a graph for each block's rate.
-        self.register_buffer("_scale", torch.tensor(self.scale), persistent=False)
+        self.set_rate(rate, rescale)
         self.seed = seed
         self.drop_in_eval = drop_in_eval
         self._draws = 0
         self._draw_of_call: dict[int, int] = {}
+
+    def set_rate(self, rate: float, rescale: bool) -> None:
+        """Set the rate, and with it the factor on the branches that are kept."""
+        self.rate = rate
+        self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
+        # A compiler treats a float as a constant, and would build a graph for each block's rate.
+        self.register_buffer("_scale", torch.tensor(self.scale), persistent=False)
 
     def extra_repr(self) -> str:
         return f"rate={self.rate:.4g}, scale={self.scale:.4g}"

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.architecture.shape import Architecture
+from swin.model import kernels
 from swin.model.blocks import Block, block_class
+from swin.model.blocks.foreign import is_foreign
 from swin.model.drop import Drop
 from swin.model.kernels.layers import LayerNorm, Linear
+from swin.model.stock import mirrored
 
 
 class PatchEmbed(nn.Module):
@@ -66,6 +70,7 @@ class Stage(nn.Module):
         dim = arch.stages[stage].dim
         self.downsample = None if is_last else PatchMerging(dim, arch.version == 2)
 
+    @mirrored
     def forward(self, x: Tensor, keep: Tensor | None = None, return_map: bool = False) -> Any:
         """Run the stage. `keep` is [batch, 2 * blocks]; `return_map` adds the unmerged map."""
         for index, block in enumerate(self.blocks):
@@ -76,4 +81,10 @@ class Stage(nn.Module):
 
 def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
     """Call a block or stage with its drop mask, or a user's replacement with x alone."""
-    return module(x, keep=keep) if isinstance(module, (Block, Stage)) else module(x)
+    if isinstance(module, (Block, Stage)):
+        return module(x, keep=keep)
+    if not is_foreign(module):
+        return module(x)
+    if module.checkpointing and module.training and torch.is_grad_enabled():
+        return kernels.checkpoint(lambda x: module(x, keep=keep), x)
+    return module(x, keep=keep)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.architecture.drop import DropSchedule
-from swin.architecture.heads import HeadInput
-from swin.architecture.shape import Architecture
+from swin.architecture.heads import HeadInput, HeadSpec
+from swin.architecture.shape import Architecture, unit_of
+from swin.errors import InputError
+from swin.model import attention_maps, stock
 from swin.model.blocks import Block
+from swin.model.blocks.foreign import is_foreign
+from swin.model.blocks.v1 import has_halves
 from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.heads import Head
 from swin.model.kernels import SETTINGS, Layer
@@ -21,6 +27,16 @@ from swin.model.layers import PatchEmbed, Stage, call
 from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
+
+_NOT_DECAYED = ("absolute_pos_embed", "mask_token")
+
+
+class Origin(NamedTuple):
+    """What a model carries along, so that it can be trained, saved and exported on its own."""
+
+    settings: Mapping[str, Any] = {}  # the config that built it, by dotted keys
+    weights: str = ""  # the name of the weights that it was given; empty if they were random
+    objective: Mapping[str, Any] = {}  # what its task has fitted
 
 
 class Unit(NamedTuple):
@@ -43,7 +59,8 @@ class SwinTransformer(nn.Module):
     recomputes each half of a block in backward, and `kernels` is a value of MODEL.KERNELS.
     """
 
-    # `swin.load_model` sets these.
+    # `swin.load_model`, `swin.build_model` and `swin.train` set these.
+    origin = Origin()
     classes: list[str]
     transform: Callable[[Any], Tensor]
 
@@ -88,8 +105,8 @@ class SwinTransformer(nn.Module):
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
             elif isinstance(module, Block):
-                module.checkpointing = checkpointing
                 module.drops_whole = self.drop.whole_blocks
+        self.set_grad_checkpointing(checkpointing)
         self.use_kernels(kernels)
 
     def use_kernels(self, setting: str) -> None:
@@ -97,10 +114,69 @@ class SwinTransformer(nn.Module):
         if setting not in SETTINGS:
             raise ValueError(f"kernels is {setting!r}; use one of {', '.join(SETTINGS)}.")
         self.kernels = setting
-        for module in self.modules():
+        for name, module in self.named_modules():
             if isinstance(module, Layer):
                 module.kernels = setting
+                module.label = name
 
+    @contextlib.contextmanager
+    def evaluating_plainly(self) -> Iterator[None]:
+        """Put the model in eval mode and on plain torch, for the duration of the block."""
+        with contextlib.ExitStack() as stack:
+            for module in self.modules():
+                stack.callback(setattr, module, "training", module.training)
+                if isinstance(module, Layer):
+                    stack.callback(setattr, module, "kernels", module.kernels)
+                    module.kernels = "plain"
+            self.eval()
+            yield
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute each block's activations in backward instead of storing them."""
+        block: Any
+        for block in self.modules():
+            if isinstance(block, Block) or is_foreign(block):
+                block.checkpointing = enable
+
+    def no_weight_decay(self) -> set[str]:
+        """Return the names of the position parameters and tokens, which get no weight decay."""
+        words = (*_NOT_DECAYED, *self.arch.block.not_decayed)
+        return {name for name, _ in self.named_parameters() if any(word in name for word in words)}
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """Put a new linear head on the pooled features. With 0 classes, there is no head."""
+        if not isinstance(num_classes, int) or num_classes < 0:
+            raise InputError(f"num_classes is {num_classes!r}; it must be a whole number from 0.")
+        self.head = nn.Identity()
+        if num_classes:
+            head = nn.Linear(self.arch.stages[-1].dim, num_classes)
+            nn.init.normal_(head.weight, std=0.02)
+            nn.init.zeros_(head.bias)
+            self.head = head.to(next(self.parameters()))
+        self.head.train(self.training)
+        self.mask_token = None
+        self.arch = replace(self.arch, num_classes=num_classes, sampled_classes=0, head=HeadSpec)
+        self.classes = [str(number) for number in range(num_classes)]
+        of_the_task = ("MODEL.TASK", "MODEL.HEAD.", "TRAIN.BEST_METRIC", "TRAIN.BALANCE")
+        settings = {k: v for k, v in self.origin.settings.items() if not k.startswith(of_the_task)}
+        self.origin = Origin(settings, self.origin.weights)
+
+    @torch.no_grad()
+    def attention_maps(self, images: Tensor) -> list[Tensor | None]:
+        """Return the attention that each token receives: [batch, heads, height, width] by block.
+
+        That is the sum of a token's weights over the queries of its window, so the mean is 1 where
+        the map is not padded. It is computed in eval mode. A block without attention gives None.
+        """
+        with self.evaluating_plainly():
+            return attention_maps.record(self.blocks(), lambda: self._last_map(images, None))
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the blocks of all stages, in the order in which they run."""
+        stages: Any = self.layers
+        return [block for stage in stages for block in stage.blocks]
+
+    @stock.mirrored
     def forward(
         self, images: Tensor, keep: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
@@ -117,6 +193,7 @@ class SwinTransformer(nn.Module):
         """Return each image's embedding, as [batch, width]."""
         return self.norm(self._last_map(images, keep)).mean((1, 2))
 
+    @stock.mirrored
     def _last_map(self, images: Tensor, keep: Tensor | None, mask: Tensor | None = None) -> Tensor:
         x = self._stem(images, mask)
         for stage, own in zip(self.layers, self._stage_masks(images, keep)):
@@ -144,6 +221,27 @@ class SwinTransformer(nn.Module):
                 block.auxiliary_loss = None
         return total
 
+    def unit_of(self, name: str) -> str:
+        """Return the unit that owns a parameter or buffer. A block without halves is its first."""
+        unit = unit_of(name, self.arch.block)
+        holder, _, last = unit.rpartition(".")
+        is_whole = last == "mlp" and not has_halves(self.get_submodule(holder))
+        return f"{holder}.attn" if is_whole else unit
+
+    def skipped_by(self, units: range) -> str | None:
+        """Say which of the user's code is skipped where a `section` begins with those units."""
+        reasons = [stock.own_forward(self), stock.changed_methods(self, "_last_map")]
+        names = self.arch.unit_names
+        if 0 < units.start < len(names) and names[units.start].startswith("layers."):
+            first = names[units.start].split(".")
+            before = names[units.start - 1].split(".")
+            if first[:2] == before[:2]:
+                reasons.append(stock.own_forward(self.layers[int(first[1])]))
+            block = self.get_submodule(".".join(first[:4]))
+            if first[:4] == before[:4] and has_halves(block):
+                reasons.append(stock.own_forward(block))
+        return next(filter(None, reasons), None)
+
     def units(self) -> list[Unit]:
         """Return the model's smallest pieces, as `arch.units` lists them."""
         if self.arch.head.takes is HeadInput.PYRAMID:  # several maps cross every other boundary
@@ -169,7 +267,8 @@ class SwinTransformer(nn.Module):
 
     def _unit(self, name: str) -> Unit:
         branches = [unit for unit in self.arch.unit_names if unit.endswith((".attn", ".mlp"))]
-        columns = [n for n, unit in enumerate(branches) if f"{unit}.".startswith(f"{name}.")]
+        holder = name.rpartition(".")[0] if name in branches else name  # a half gets its block's
+        columns = [n for n, unit in enumerate(branches) if unit.startswith(f"{holder}.")]
         own = slice(columns[0], columns[-1] + 1) if columns else None
         return Unit(name, partial(self._run_unit, name, own))
 
@@ -182,8 +281,10 @@ class SwinTransformer(nn.Module):
         holder, _, last = name.rpartition(".")
         if last in ("attn", "mlp"):
             block: Any = self.get_submodule(holder)
+            if not has_halves(block):
+                return call(block, x, keep) if last == "attn" else x
             half = block.attention_half if last == "attn" else block.mlp_half
-            return half(x, None if keep is None else keep[:, 0])
+            return half(x, None if keep is None else keep[:, int(last == "mlp")])
         return call(self.get_submodule(name), x, keep)
 
     def _stage_masks(self, images: Tensor, keep: Tensor | None) -> Sequence[Tensor | None]:

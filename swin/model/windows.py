@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from swin.architecture.geometry import Size, padded_size, shift_for
+from swin.model.stock import mirrored
 
 MASKED = -100.0  # not -inf: published weights were trained with this value
 
@@ -22,6 +23,10 @@ class Windows(nn.Module):
     inverse_tokens: Tensor  # the inverse permutation of `tokens`
     regions: Tensor  # [windows, N]: a token attends only within its own region
     mask: Tensor | None  # [windows, N, N]: added to the attention scores to separate regions
+
+    # `kernels.guards` notes here whether the tables above still agree, and when it last looked.
+    tables_fit = True
+    compared_state: Any = None
 
     def __init__(self, size: Size, window: Size, shifted: bool) -> None:
         super().__init__()
@@ -47,6 +52,7 @@ class Windows(nn.Module):
             return self
         return Windows((x.shape[1], x.shape[2]), self.window, self.shifted).to(x.device, x.dtype)
 
+    @mirrored
     def split(self, x: Tensor) -> Tensor:
         """Shift a map and partition it into [batch * windows, N, channels]."""
         rows, columns = self.counts
@@ -57,6 +63,7 @@ class Windows(nn.Module):
         x = x.reshape(-1, rows, height, columns, width, channels).transpose(2, 3)
         return x.reshape(-1, height * width, channels)
 
+    @mirrored
     def join(self, x: Tensor) -> Tensor:
         """Merge windows into a map and undo the shift. This is the inverse of `split`."""
         channels = x.shape[-1]

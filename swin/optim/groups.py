@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from swin.architecture.shape import unit_of
 from swin.model import SwinTransformer
 from swin.optim.optimizers import Group
-
-_NOT_DECAYED = ("absolute_pos_embed", "mask_token")
 
 
 def freeze_stages(model: SwinTransformer, stages: int) -> None:
     """Freeze the stem and the first stages. Freezing them all leaves only the head to learn."""
     frozen = {unit.name for unit in model.arch.units if unit.stage < stages} - {"head"}
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(unit_of(name, model.arch.block) not in frozen)
+        if model.unit_of(name) in frozen:
+            parameter.requires_grad_(False)
 
 
 def parameter_groups(
@@ -21,12 +19,12 @@ def parameter_groups(
 ) -> list[Group]:
     """Group the trainable parameters by their learning rate's factor and their weight decay."""
     below_top = {unit.name: model.arch.units[-1].layer - unit.layer for unit in model.arch.units}
-    not_decayed = (*_NOT_DECAYED, *model.arch.block.not_decayed)
+    not_decayed = model.no_weight_decay()
     names: dict[tuple[float, float, bool], list[str]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decays = parameter.dim() > 1 and not any(word in name for word in not_decayed)
+            decays = parameter.dim() > 1 and name not in not_decayed
             hidden = decays and name.startswith("layers.")
-            lr_scale = layer_decay ** below_top[unit_of(name, model.arch.block)]
+            lr_scale = layer_decay ** below_top.get(model.unit_of(name), 0)
             names.setdefault((lr_scale, weight_decay if decays else 0.0, hidden), []).append(name)
     return [Group(members, *settings) for settings, members in names.items()]

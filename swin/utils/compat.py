@@ -60,6 +60,20 @@ def _is_transforming() -> bool:
     )
 
 
+def active_mode() -> str | None:
+    """Return the class name of a dispatch or function mode that watches torch's operators."""
+    if is_capturing():  # a compiler has modes of its own
+        return None
+    # torch has no public way to ask.
+    if torch._C._len_torch_dispatch_stack():
+        return type(torch._C._get_dispatch_stack_at(0)).__name__
+    for index in range(torch._C._len_torch_function_stack()):
+        name = type(torch._C._get_function_stack_at(index)).__name__
+        if name != "DeviceContext":  # that of `torch.set_default_device`
+            return name
+    return None
+
+
 @contextlib.contextmanager
 def without_cudnn_attention() -> Iterator[None]:
     if _VERSION < (2, 3) or not torch.backends.cuda.cudnn_sdp_enabled():

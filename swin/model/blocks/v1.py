@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from swin.architecture.blocks import BlockSpec
 from swin.architecture.geometry import Geometry
 from swin.architecture.units import Cost
-from swin.model import kernels
+from swin.model import kernels, stock
 from swin.model.attention import DotProductAttention, WindowAttention
 from swin.model.drop import Branch, Drop, LayerDropout
 from swin.model.kernels import fusing
 from swin.model.kernels.layers import LayerNorm, Linear
+from swin.model.stock import mirrored
 
 
 class Mlp(kernels.Layer):
@@ -27,6 +30,7 @@ class Mlp(kernels.Layer):
         self.fc2 = Linear(hidden, dim)
         self.drop = nn.Dropout(dropout)
 
+    @mirrored
     def forward(self, x: Tensor) -> Tensor:
         if (fused := fusing.fused_mlp(self, x)) is not None:
             return fused
@@ -36,9 +40,9 @@ class Mlp(kernels.Layer):
 class Block(nn.Module, BlockSpec):
     """Adds window attention and then an MLP to a map of [batch, height, width, channels].
 
-    A pipeline may cut a block between `attention_half` and `mlp_half`, so a subclass changes those
-    or their submodules, and leaves `forward` alone. If it sets `has_auxiliary_loss`, either half
-    may store a float32 [batch] in `auxiliary_loss`, which training adds to each sample's loss.
+    A pipeline may cut a block between `attention_half` and `mlp_half`, unless its `forward` is
+    changed. If a subclass sets `has_auxiliary_loss`, either half may store a float32 [batch] in
+    `auxiliary_loss`, which training adds to each sample's loss.
     """
 
     attention_class: type[WindowAttention] = DotProductAttention
@@ -61,12 +65,9 @@ class Block(nn.Module, BlockSpec):
         """Count each half's parameters, and take the stock block's FLOPs and activations."""
         with torch.random.fork_rng(devices=[]):
             block = cls(arch, stage, index, LayerDropout(0), 0.0)
-        counts = [0, 0]
-        for name, parameter in block.named_parameters():
-            counts[name.split(".")[0] not in cls.first_half] += parameter.numel()
-        attention, mlp = super().costs(arch, stage, index)
-        return attention._replace(parameters=counts[0]), mlp._replace(parameters=counts[1])
+        return counted_costs(block, super().costs(arch, stage, index))
 
+    @mirrored
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
         """Run both halves. `keep` is [batch, 2], with 1 where a sample runs that half."""
         if keep is None and self.drops_whole and self.drop_path.is_active:
@@ -94,3 +95,20 @@ class Block(nn.Module, BlockSpec):
     def branch(self, layer: nn.Module, norm: nn.Module, x: Tensor) -> Branch:
         """Return the function that `residual` adds to x. V1 normalizes before the layer."""
         return fusing.pre_norm_branch(layer, norm, x)
+
+
+def has_halves(block: nn.Module) -> bool:
+    """Return whether the block's `forward` does nothing but run its two halves."""
+    return isinstance(block, Block) and not stock.changed_methods(block, "forward")
+
+
+def counted_costs(block: Any, estimates: tuple[Cost, Cost]) -> tuple[Cost, Cost]:
+    """Put the block's parameter counts into the estimates. One without halves is all first half."""
+    attention, mlp = estimates
+    counts = {name: parameter.numel() for name, parameter in block.named_parameters()}
+    total = sum(counts.values())
+    if not has_halves(block):
+        whole = Cost(total, attention.flops + mlp.flops, attention.activations + mlp.activations)
+        return whole, Cost(0, 0, 0)
+    first = sum(count for name, count in counts.items() if name.split(".")[0] in block.first_half)
+    return attention._replace(parameters=first), mlp._replace(parameters=total - first)

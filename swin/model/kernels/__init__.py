@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from swin.model import stock
 from swin.model.kernels import cpu, triton_attention
 from swin.model.kernels.cpu.constants import constant_weights as constant_weights
 from swin.model.kernels.cpu.rounding import keeping_rounding
@@ -31,6 +32,7 @@ class Layer(nn.Module):
     """A layer with several implementations. `SwinTransformer.use_kernels` changes the setting."""
 
     kernels = "auto"
+    label = ""  # its name in the model, for messages
 
 
 def choose(setting: str, x: Tensor) -> str:
@@ -38,14 +40,26 @@ def choose(setting: str, x: Tensor) -> str:
     compiling = compat.is_only_compiling()
     if (compat.is_capturing() and not compiling) or type(x) is not Tensor:
         return "plain"
-    if setting in ("triton", "fused", "gather", "plain"):
+    if setting in ("fused", "gather", "plain"):
         return setting
+    if setting == "triton":
+        return "plain" if _is_watched() else setting
     if x.is_cuda:
         return "fused"
     if compiling:
         return "plain"
     # Any float mask sends the NPU's fused attention down the matmul path, so it gains nothing.
-    return "native" if setting != "torch" and cpu.takes(x) else "gather"
+    if setting == "torch" or not cpu.takes(x):
+        return "gather"
+    return "plain" if _is_watched() else "native"
+
+
+def _is_watched() -> bool:
+    """Return whether a mode of torch's is active, which could not see into our own kernels."""
+    mode = compat.active_mode()
+    if mode:
+        stock.log_once("mode", mode, f"Under {mode}, every layer runs without our kernels.")
+    return bool(mode)
 
 
 def is_native(setting: str, x: Tensor) -> bool:
@@ -74,6 +88,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
 def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Call the function, and recompute it in backward with the same rounding of its matmuls."""
+    x = x.view_as(x)  # without a norm's record of its inputs, which a restored x would lack
     return torch.utils.checkpoint.checkpoint(keeping_rounding(function), x, use_reentrant=False)
 
 

@@ -1,39 +1,33 @@
 """Runs half a block as one CPU kernel.
 
-The kernel calls no module, so it is used only where none has been hooked or replaced. A layer
-offers itself with a `fuses_as` of its own class, which a subclass does not inherit.
+The kernel calls no module, so it is used only where all are stock. A layer offers itself with a
+`fuses_as` of its own class, which a subclass does not inherit.
 """
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
-from swin.model import kernels
+from swin.model import kernels, stock
 from swin.model.drop import Branch, Layer
+from swin.model.kernels import guards
 from swin.model.kernels.cpu.branches import Options, Weights, branch
 from swin.model.kernels.cpu.constants import once
 from swin.model.kernels.layers import LayerNorm, Linear
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
-
+@stock.mirrored
 def pre_norm_branch(layer: Any, norm: nn.Module, x: Tensor) -> Branch:
     """Return the branch `layer(norm(x))`, fused with its residual sum where that is possible."""
 
     def unfused(x: Tensor) -> Tensor:
         return layer(norm(x))
 
-    kind = getattr(type(layer), "fuses_as", None)
-    if not (
-        kind and kernels.is_native_matmul(layer.kernels, x) and "fuses_as" in vars(type(layer))
-    ):
-        return Branch(unfused)
-    if not (_is_untouched(layer, type(layer)) and _is_untouched(norm, LayerNorm)):
-        return Branch(unfused)
-    arguments = _mlp_arguments(layer) if kind == "mlp" else _attention_arguments(layer, x)
+    arguments = _half_arguments(layer, norm, x)
     return _FusedBranch(unfused, norm, *arguments) if arguments else Branch(unfused)
 
 
@@ -43,41 +37,73 @@ def fused_mlp(mlp: Any, x: Tensor) -> Tensor | None:
     return branch(x, *arguments) if arguments else None
 
 
+def _half_arguments(layer: Any, norm: nn.Module, x: Tensor) -> tuple[Weights, Options] | None:
+    kind = getattr(type(layer), "fuses_as", None)
+    if not (kind and kernels.is_native_matmul(layer.kernels, x)):
+        return None
+    if not stock.allows_kernel(layer, _changed_half(layer, norm)):
+        return None
+    return _mlp_arguments(layer) if kind == "mlp" else _attention_arguments(layer, x)
+
+
+def _changed_half(layer: nn.Module, norm: nn.Module) -> str | None:
+    if "fuses_as" not in vars(type(layer)):
+        return "it is a subclass of ours"
+    return (
+        stock.changed_call(layer, type(layer), "module")
+        or stock.changed_call(norm, LayerNorm, "norm")
+        or guards.layer_norm(norm)
+        or stock.changed_code(Branch, "added_to")
+        or stock.changed_code(sys.modules[__name__], "pre_norm_branch")
+    )
+
+
 def _mlp_arguments(mlp: Any) -> tuple[Weights, Options] | None:
-    is_gelu = _is_untouched(mlp.act, nn.GELU) and mlp.act.approximate == "none"
-    weights = _linear_weights(mlp.fc1, mlp.fc2, mlp.drop)
-    return (weights, Options()) if is_gelu and weights else None
+    reason = (
+        stock.changed_methods(mlp, "forward")
+        or stock.changed_call(mlp.act, nn.GELU, "act")
+        or (mlp.act.approximate != "none" and "its GELU is approximate")
+        or stock.changed_code(F, "gelu")
+        or _changed_linears(mlp, "fc1", "fc2", "drop")
+    )
+    if not stock.allows_kernel(mlp, reason) or _drops(mlp.drop):
+        return None
+    return Weights(mlp.fc1.weight, mlp.fc1.bias, mlp.fc2.weight, mlp.fc2.bias), Options()
 
 
 def _attention_arguments(attention: Any, x: Tensor) -> tuple[Weights, Options] | None:
+    reason = (
+        guards.within_windows(attention)
+        or stock.changed_methods(attention, "project", "position_bias")
+        or _changed_linears(attention, "qkv", "proj", "proj_drop")
+    )
+    if not stock.allows_kernel(attention, reason) or _drops(attention.proj_drop):
+        return None
     windows = attention.windows.for_map(x)
-    weights = _linear_weights(attention.qkv, attention.proj, attention.proj_drop)
-    if not weights or windows.padded != windows.size:
+    if windows.padded != windows.size:
         return None
 
     def transposed_bias() -> Tensor:  # laid out as the kernel reads it, which then needs no copy
         return attention.position_bias().mT.contiguous().mT
 
     bias = once(attention.bias_table(), windows.tokens.shape, transposed_bias)
-    options = Options(windows=windows, attention_scale=attention.scale)
-    return weights._replace(position_bias=bias), options
+    qkv = attention.qkv
+    proj = attention.proj
+    weights = Weights(qkv.weight, qkv.bias, proj.weight, proj.bias, position_bias=bias)
+    return weights, Options(windows=windows, attention_scale=attention.scale)
 
 
-def _linear_weights(first: Any, second: Any, dropout: Any) -> Weights | None:
-    is_idle = _is_untouched(dropout, nn.Dropout) and not (dropout.training and dropout.p)
-    if is_idle and _is_untouched(first, Linear) and _is_untouched(second, Linear):
-        return Weights(first.weight, first.bias, second.weight, second.bias)
-    return None
+def _changed_linears(layer: nn.Module, first: str, second: str, dropout: str) -> str | None:
+    for name in (first, second):
+        linear = getattr(layer, name)
+        if reason := stock.changed_call(linear, Linear, name) or guards.linear(linear):
+            return reason
+    changed = stock.changed_call(getattr(layer, dropout), nn.Dropout, dropout)
+    return changed or stock.changed_code(F, "dropout")
 
 
-def _is_untouched(module: nn.Module, kind: type) -> bool:
-    """Return whether calling the module would run the `forward` of that class and nothing else."""
-    own = vars(module)
-    return (
-        type(module) is kind
-        and not ("forward" in own or any(own[hooks] for hooks in _HOOKS))
-        and not any(vars(every_module)[f"_global{hooks}"] for hooks in _HOOKS)
-    )
+def _drops(dropout: nn.Dropout) -> bool:
+    return dropout.training and dropout.p > 0
 
 
 class _FusedBranch(Branch):
