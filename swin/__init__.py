@@ -2,6 +2,7 @@
 
 from swin import deprecated
 from swin.api import (
+    autocast,
     build_model,
     check,
     evaluate,
@@ -11,6 +12,8 @@ from swin.api import (
     load_model,
     load_predictor,
     plan,
+    register_block,
+    save,
     train,
 )
 from swin.errors import InputError, RunError, StopTraining
@@ -21,6 +24,7 @@ __all__ = [
     "RunError",
     "StopTraining",
     "__version__",
+    "autocast",
     "build_model",
     "check",
     "evaluate",
@@ -30,6 +34,8 @@ __all__ = [
     "load_model",
     "load_predictor",
     "plan",
+    "register_block",
+    "save",
     "train",
 ]
 

@@ -9,7 +9,7 @@ import contextlib
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Sequence, Union
+from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Sequence, Union
 
 from yacs.config import CfgNode
 
@@ -19,6 +19,8 @@ from swin.errors import InputError
 from swin.utils import console
 
 if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
+    from torch import nn
+
     from swin.commands.predict import Predictor
     from swin.commands.train import Run
     from swin.objectives.base import Loss
@@ -48,6 +50,7 @@ def train(
     tag: str | None = None,
     pretrained: PathLike | None = None,
     max_steps: int | None = None,
+    model: Any = None,
     loss: Loss | None = None,
     callbacks: Sequence[Callback] = (),
     pipeline: bool = False,
@@ -57,7 +60,8 @@ def train(
 
     `data` and `val_data` are paths, or map-style Datasets of (PIL image or uint8 array, target).
     `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
-    of `metrics.jsonl`, and may raise `swin.StopTraining`.
+    of `metrics.jsonl`, and may raise `swin.StopTraining`. `model` is your changed Swin, which
+    holds the last checkpoint's weights when the call returns.
     """
     _check_paths(output=output, pretrained=pretrained)
     path, dataset = _path_or_dataset(data)
@@ -72,9 +76,11 @@ def train(
         )
     with _call():
         from swin.commands.train import train
+        from swin.resolve.own_model import unwrapped
         from swin.resolve.run import TrainArgs
 
-        args = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile)
+        own = None if model is None else unwrapped(model)
+        args = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile, own)
         return train(loaded, args)
 
 
@@ -87,6 +93,7 @@ def evaluate(
     report: PathLike | None = None,
     split: str = "val",
     overwrite: bool = False,
+    model: Any = None,
 ) -> dict[str, Any]:
     """Return the scores that `swin eval --json` prints. `report` is a folder for the report."""
     _check_paths(report=report)
@@ -95,7 +102,8 @@ def evaluate(
         from swin.commands.evaluate import evaluate
         from swin.resolve.checkpoint import load_checkpoint
 
-        trained = load_checkpoint(checkpoint, cfg, _with_keys(opts, {"DATA.DATA_PATH": path}))
+        opts = _with_keys(opts, {"DATA.DATA_PATH": path})
+        trained = load_checkpoint(checkpoint, cfg, opts, model)
         return evaluate(
             trained, dataset, Path(report).expanduser() if report else None, split, overwrite
         )
@@ -136,7 +144,7 @@ def check(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
 
 
 def export(
-    checkpoint: PathLike,
+    checkpoint: PathLike | nn.Module,
     format: str,
     out: PathLike,
     *,
@@ -144,23 +152,58 @@ def export(
     opts: Opts = (),
     overwrite: bool = False,
     int8: bool = False,
+    model: Any = None,
 ) -> None:
-    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`. Only ONNX has int8."""
+    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`. Only ONNX has int8.
+
+    `checkpoint` may be the model itself.
+    """
     with _call():
         from swin.commands.export import export
+        from swin.commands.save import as_loaded
         from swin.resolve.checkpoint import load_checkpoint
 
-        trained = load_checkpoint(checkpoint, cfg, opts)
+        if isinstance(checkpoint, (str, os.PathLike)):
+            trained = load_checkpoint(checkpoint, cfg, opts, model)
+        elif cfg is None and model is None:
+            trained = as_loaded(checkpoint, opts)
+        else:
+            raise InputError("A model brings its config and its code; leave out `cfg` and `model`.")
         export(trained, format, Path(out).expanduser(), overwrite, int8)
 
 
-def load_predictor(checkpoint: PathLike, cfg: Config | None = None, opts: Opts = ()) -> Predictor:
+def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = None) -> None:
+    """Write a model from your own loop as a checkpoint, with its classes and preprocessing."""
+    _check_paths(path=path)
+    with _call():
+        from swin.commands.save import save
+
+        save(module, Path(path).expanduser(), classes)
+
+
+def autocast() -> ContextManager[None]:
+    """Return a context that computes in the precision that `train` would choose on this device."""
+    from swin.devices.autocast import autocast
+
+    return autocast()
+
+
+def register_block(name: str, block: type[nn.Module]) -> None:
+    """Make `MODEL.TYPE name` build the model from that class of block, sized by MODEL.SWIN.*."""
+    from swin.model.blocks.foreign import register
+
+    register(name, block)
+
+
+def load_predictor(
+    checkpoint: PathLike, cfg: Config | None = None, opts: Opts = (), *, model: Any = None
+) -> Predictor:
     """Return an object that predicts and embeds images with those weights, on their device."""
     with _call():
         from swin.commands.predict import Predictor
         from swin.resolve.checkpoint import load_checkpoint
 
-        return Predictor(load_checkpoint(checkpoint, cfg, opts))
+        return Predictor(load_checkpoint(checkpoint, cfg, opts, model))
 
 
 def load_model(
@@ -171,16 +214,18 @@ def load_model(
     num_classes: int | None = None,
     features_only: bool = False,
     out_indices: Sequence[int] | None = None,
+    model: Any = None,
 ) -> Any:
     """Return the model on the CPU, in eval mode, with its `classes` and `transform`.
 
     `num_classes` resets the head. `features_only` or `out_indices` give a backbone, as in timm.
+    With `model`, the weights go into that changed Swin, wherever it is.
     """
     with _call():
         from swin.model.backbone import Backbone
         from swin.resolve.checkpoint import load_checkpoint
 
-        trained = load_checkpoint(checkpoint, cfg, opts)
+        trained = load_checkpoint(checkpoint, cfg, opts, model)
         if features_only or out_indices is not None:
             return Backbone(trained.with_fresh_head(1), out_indices)
         if num_classes is None:
@@ -197,9 +242,8 @@ def build_model(
 ) -> Any:
     """Return a model on the CPU, with random weights or with those of `MODEL.PRETRAINED`."""
     loaded = load_config(cfg)
-    from swin.builders import models
     from swin.model.backbone import Backbone
-    from swin.resolve.checkpoint import pretrained_model
+    from swin.resolve.checkpoint import pretrained_model, random_model
 
     if loaded.MODEL.PRETRAINED and not pretrained:
         warnings.warn(
@@ -207,7 +251,7 @@ def build_model(
             "pass pretrained=True.",
             stacklevel=2,
         )
-    model = pretrained_model(loaded) if pretrained else models.build_model(loaded)
+    model = pretrained_model(loaded) if pretrained else random_model(loaded)
     return Backbone(model, out_indices) if features_only or out_indices is not None else model
 
 

@@ -6,9 +6,12 @@ from typing import Collection, ContextManager
 
 from torch import nn
 
-from swin.model import NpuDropPath, SwinTransformer
+from swin.model import NpuDropPath, SwinTransformer, stock
+from swin.model.attention import WindowAttention
 from swin.model.blocks import Block
+from swin.model.blocks.foreign import is_foreign
 from swin.model.drop import Drop
+from swin.model.kernels import guards
 from swin.utils import host
 
 _VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
@@ -19,6 +22,10 @@ def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[
     import torch._dynamo
 
     for name, block in model.named_modules():
+        if isinstance(block, WindowAttention):  # a compiled call can neither compare nor log
+            stock.allows_kernel(block, guards.within_windows(block))
+        if is_foreign(block):
+            block.compile(dynamic=False)
         if not isinstance(block, Block):
             continue
         is_whole = f"{name}.attn" in units and f"{name}.mlp" in units

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from swin.backends.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
+from swin.backends.buffers import Buffers
 from swin.backends.compiling import compiling
 from swin.backends.prefetch import prefetched
 from swin.backends.queued import UpdateQueue
@@ -68,6 +69,7 @@ class EagerBackend(Backend):
         self._stage = StageModule(model, objective, normalize, strategy.units, autocast)
         self._stage.to(device.torch_device)
         self._parameters = {name: p for name, p in model.named_parameters() if p.numel()}
+        self._buffers = Buffers(model, strategy.units_elsewhere(model))
         self._hook = UpdateHook()
         if optim:
             head = model.head if self._stage.has_head else None
@@ -110,7 +112,7 @@ class EagerBackend(Backend):
         )
         optimizers = self._optimizer.torch, self._hook.optimizer
         self._optimizers = [o for o in optimizers if o and o.param_groups[0]["params"]]
-        needs_host = scaled or self.objective.needs_host  # in every update
+        needs_host = scaled or self.objective.needs_host or bool(self._buffers)  # in every update
         if device.streams and compat.QUEUED_UPDATES and not needs_host:
             self._queue = UpdateQueue(
                 self._optimizer, self._ema, device, self.ranks.world_size, optim.max_grad_norm
@@ -126,14 +128,18 @@ class EagerBackend(Backend):
         )
         # A method of this backend would make a cycle, which keeps the model alive after a run.
         scale = self._scaler.scale if self._scaler else _unscaled
+        restore_buffers = self._buffers.snapshot()
         self.strategy.connect(self._stage, scale, self._move(blank))
+        restore_buffers()
         self._stage.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
         if self.queue(batch, lr):
             return [self.collect()]
         batch = self._hook.before_update(batch, lr, self.ranks)
+        restore_buffers = self._buffers.snapshot()
         grads, sums = self._backward(batch)
+        self.strategy.share_buffers(self._buffers.tensors())
         loss, weight, norm = torch.stack(sums).cpu().tolist()
         loss, weight, square = self.ranks.sum([loss, weight, norm**2])
         # The gradients are a mean over samples, and should be one over weight.
@@ -146,6 +152,8 @@ class EagerBackend(Backend):
         outcome = self._apply(grads, to_mean, loss, grad_norm)
         if outcome is Outcome.APPLIED:
             self._hook.after_update(self._ema.update())
+        else:
+            restore_buffers()
         self._zero_grad()
         return [Update(loss, grad_norm, outcome)]
 
@@ -287,6 +295,7 @@ class EagerBackend(Backend):
             "optimizer": self._optimizer.state(),
             "scaler": self._scaler.state_dict() if self._scaler else {},
         }
+        self._buffers.add_to(state["model"])
         self._hook.add_state(state)
         return state
 
@@ -297,6 +306,7 @@ class EagerBackend(Backend):
         weights = self._ema.load(state)
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
+        self._buffers.load(weights)
         if "optimizer" in state:
             self._optimizer.load(state["optimizer"])
         self._hook.load(state)

@@ -7,7 +7,6 @@ import logging
 from yacs.config import CfgNode
 
 from swin.architecture.geometry import ceil_div
-from swin.architecture.shape import Architecture
 from swin.backends.base import Backend, OptimOptions, RuntimeOptions
 from swin.backends.eager import EagerBackend
 from swin.backends.ipu import IpuBackend
@@ -18,7 +17,7 @@ from swin.builders.setup import Setup
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.devices.ipu import Ipu
-from swin.model import SwinTransformer
+from swin.model import SwinTransformer, stock
 from swin.objectives.base import Objective
 from swin.optim.groups import parameter_groups
 from swin.optim.optimizers import OptimizerRecipe
@@ -64,12 +63,16 @@ def build_backend(
         std=preprocessing.std,
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
-        chunk=_chunk(cfg, model.arch, precision) if device.runs_on_host else 0,
+        chunk=_chunk(cfg, model, precision) if device.runs_on_host else 0,
         stages=layout.stages if layout.pipelined or device.capabilities.compiles_ahead else (),
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
         pixels=preprocessing.dtype,
     )
+    for units in runtime.stages or [range(len(model.arch.units))]:
+        if reason := model.skipped_by(units):
+            message = f"{reason}, but that has no effect here, as swin calls its parts in turn."
+            stock.log_once("skipped", reason, message)
     optim = _optim_options(cfg, model) if training else None
     if isinstance(device, Ipu):
         settings = ipu_settings(cfg, precision, objective)
@@ -90,11 +93,14 @@ def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
     )
 
 
-def _chunk(cfg: CfgNode, arch: Architecture, precision: Precision) -> int:
+def _chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision) -> int:
     """Return how many samples of a micro-batch the CPU takes in one forward pass."""
     batch = cfg.DATA.BATCH_SIZE
     if cfg.TRAIN.CHUNK_SIZE:
         return min(batch, cfg.TRAIN.CHUNK_SIZE)
+    if any(hasattr(module, "running_mean") for module in model.modules()):
+        return batch  # a BatchNorm's result depends on the samples that it sees together
+    arch = model.arch
     budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
     if precision != FLOAT:  # most of them are stored in 16 bits
         budget += budget // 2

@@ -22,6 +22,9 @@ from swin.errors import InputError, some_of
 from swin.inference import export as formats
 from swin.inference.export_onnx import onnx_graph
 from swin.inference.quantize import outputs_of, quantized
+from swin.model import SwinTransformer, stock
+from swin.model.borrowing import borrowed
+from swin.model.changes import why_not_stock
 from swin.resolve.checkpoint import LoadedCheckpoint
 from swin.resolve.data import evaluation_data
 from swin.resolve.data_spec import data_path, trained_on
@@ -46,7 +49,31 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
         )
     outputs = Outputs(trained.inputs, overwrite)
     formats.check_destination(layout, out, outputs)
-    model = trained.standalone_model()
+    with borrowed(trained.module):
+        model = trained.standalone_model()
+        if layout != "onnx":
+            _check_stock(trained, layout)
+        _write(trained, model, layout, out, outputs, int8)
+
+
+def _check_stock(trained: LoadedCheckpoint, layout: str) -> None:
+    """Refuse to export only the weights of a model whose code is changed."""
+    reason = trained.module is not None and why_not_stock(trained.module)
+    if reason := reason or next(stock.changed_everywhere(), None):
+        raise InputError(
+            f"The {layout} format holds only a stock Swin's weights, and in this one {reason}. "
+            "Use the onnx format, or undo the change; an adapter can be merged into its layers."
+        )
+
+
+def _write(
+    trained: LoadedCheckpoint,
+    model: SwinTransformer,
+    layout: str,
+    out: Path,
+    outputs: Outputs,
+    int8: bool,
+) -> None:
     preprocessing = build_preprocessing(trained.cfg)
     task = {}
     if trained.cfg.MODEL.TASK in PROBLEM_TYPES:

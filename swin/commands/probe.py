@@ -5,16 +5,19 @@ from __future__ import annotations
 import copy
 import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from swin.backends.base import Backend
+from swin.backends.borrowed import BorrowingBackend
 from swin.builders.backends import backend_for
 from swin.builders.objectives import probe_objective
 from swin.builders.setup import Setup
 from swin.commands.inference import embedding_backend, score
+from swin.config.read import backbone
 from swin.data.split import Split
 from swin.errors import InputError
 from swin.model import SwinTransformer
@@ -31,11 +34,12 @@ log = logging.getLogger(__name__)
 # For a head that is only a start, more would cost much and gain little.
 _MOST_IMAGES = 5000
 _MOST_CLASSES = 1000
-_STEM = "patch_embed.proj.weight"
 
 
-def fit_head(setup: Setup, model: SwinTransformer, split: Split, loss: Loss | None) -> None:
-    """Set the model's head to a linear probe's."""
+def fit_head(
+    setup: Setup, model: SwinTransformer, split: Split, loss: Loss | None, is_own: bool = False
+) -> None:
+    """Set the model's head to a linear probe's. `is_own` marks a user's model."""
     cfg = setup.cfg
     is_a_start = cfg.TRAIN.PROBE == "first"
     if is_a_start and len(split.classes) > _MOST_CLASSES:
@@ -47,7 +51,10 @@ def fit_head(setup: Setup, model: SwinTransformer, split: Split, loss: Loss | No
         split = split.part(np.sort(order[:_MOST_IMAGES]))
     log.info(f"Fitting the head to the features of {len(split):,} training images.")
     whole = replace(resolve(cfg, setup.device, setup.ranks, training=False), workers=setup.workers)
-    backend = backend_for(whole, copy.deepcopy(model), Embedding(), training=False)
+    build = partial(backend_for, whole, objective=Embedding(), training=False)
+    backend = (
+        BorrowingBackend(model, lambda: build(model)) if is_own else build(copy.deepcopy(model))
+    )
     indices, features = _features(whole, backend, split)
 
     def fit() -> dict[str, Tensor]:
@@ -58,7 +65,8 @@ def fit_head(setup: Setup, model: SwinTransformer, split: Split, loss: Loss | No
         )
         return {"weight": probe.weight, "bias": probe.bias}
 
-    model.head.load_state_dict(setup.ranks.broadcast(fit))
+    for name, value in setup.ranks.broadcast(fit).items():
+        getattr(model.head, name).data.copy_(value)  # a user's head may be a wrapper
 
 
 def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Suspects | None:
@@ -86,7 +94,7 @@ def _feature_extractor(trained: LoadedCheckpoint) -> tuple[LoadedCheckpoint, str
     if pretrained := config["MODEL"]["PRETRAINED"]:
         try:
             extractor = load_checkpoint(pretrained, opts={"MODEL.DEVICE": trained.cfg.MODEL.DEVICE})
-            if extractor.weights.state[_STEM].shape == trained.weights.state[_STEM].shape:
+            if backbone(extractor.cfg).in_chans == backbone(trained.cfg).in_chans:
                 return (
                     extractor,
                     f"The features are those of {pretrained}, which the run started from.",

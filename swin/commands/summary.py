@@ -17,6 +17,7 @@ from swin.model import SwinTransformer, kernels
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.optim.schedule import Schedule
+from swin.resolve import own_model
 from swin.resolve.layout import configured_precision
 from swin.resolve.run import RunPlan
 from swin.training.folder import RunFolder
@@ -55,6 +56,9 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         f"{schedule.name}, {counted(cfg.TRAIN.EPOCHS, 'epoch')}, "
         f"{counted(schedule.steps, 'update')})",
     }
+    if plan.args.model is not None:
+        facts["model"] += f", {own_model.described(plan.metadata['run']['model'])}"
+        facts["weights"] = f"the model's, from {plan.args.model.origin.weights or 'no file'}"
     if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
         facts["parameters"] += f", of which {frozen:,} frozen"
     if setup.ranks.world_size > 1:

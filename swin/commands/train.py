@@ -22,8 +22,10 @@ from swin.devices.base import Device
 from swin.devices.opening import open_device
 from swin.errors import Stopped
 from swin.model import SwinTransformer
+from swin.model.borrowing import borrowed
 from swin.parallel.ranks import Ranks
 from swin.resolve import resume
+from swin.resolve.checkpoint import from_weights
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import load_pretrained
 from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
@@ -34,6 +36,7 @@ from swin.training.progress import Progress
 from swin.utils import host
 from swin.weights import checkpoint
 from swin.weights.fitting import head_rows
+from swin.weights.opened import open_weights
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +54,7 @@ class Run:
 def train(cfg: CfgNode, args: TrainArgs) -> Run:
     """Train or resume the run. After a signal, save and raise `Stopped`."""
     ranks = Ranks.from_environment()
-    device = _open_device(cfg, ranks, args.pipeline)
+    device = _open_device(cfg, ranks, args)
     folder = RunFolder(
         Path(cfg.OUTPUT).expanduser() / cfg.MODEL.NAME / cfg.TAG, cfg.TRAIN.KEEP_CHECKPOINTS
     )
@@ -60,7 +63,10 @@ def train(cfg: CfgNode, args: TrainArgs) -> Run:
         log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
         stack.enter_context(ranks.joined(device.collectives))
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
-        signal = _train(cfg, device, ranks, args, folder, log_file)
+        with borrowed(args.model):
+            signal = _train(cfg, device, ranks, args, folder, log_file)
+        if args.model is not None and not signal:
+            _load_result(args.model, folder, ranks)
         metrics = ranks.broadcast(folder.read_metrics)
     host.release_freed_memory()
     if signal:
@@ -68,9 +74,11 @@ def train(cfg: CfgNode, args: TrainArgs) -> Run:
     return Run(folder.path, folder.best, folder.last, metrics)
 
 
-def _open_device(cfg: CfgNode, ranks: Ranks, pipeline: bool) -> Device:
+def _open_device(cfg: CfgNode, ranks: Ranks, args: TrainArgs) -> Device:
     """Open the device, first making the checks that need not wait for the data."""
-    knows_shape = not cfg.MODEL.PRETRAINED  # or the weights may yet decide the architecture
+    pipeline = args.pipeline
+    # Weights or a user's model may yet decide the architecture.
+    knows_shape = not cfg.MODEL.PRETRAINED and args.model is None
     if knows_shape and cfg.MODEL.DEVICE != "auto":
         build_layout(cfg, cfg.MODEL.DEVICE, ranks.world_size, pipeline)
     device = open_device(cfg.MODEL.DEVICE, ranks)
@@ -108,7 +116,7 @@ def _train(
             return 0
 
     torch.manual_seed(cfg.SEED)
-    model = models.build_model(cfg, device.name)
+    model = _model(plan)
     facts = summary.opening(plan, model, schedule)
     if pretrained:
         facts["pretrained"] = load_pretrained(model, train_split.classes, pretrained)
@@ -124,7 +132,7 @@ def _train(
     summary.warn_of_weak_data(plan, schedule.steps > period)
 
     if plan.fits_probe and not point:
-        fit_head(setup, model, train_split, args.loss)
+        fit_head(setup, model, train_split, args.loss, is_own=args.model is not None)
         if cfg.TRAIN.PROBE == "only":
             progress.step = schedule.steps  # the fit stands for them all
     with contextlib.closing(backend_for(setup, model, plan.objective)) as backend:
@@ -148,6 +156,25 @@ def _train(
         ).run()
     log.info(ending.final_message(progress, signal))
     return signal
+
+
+def _model(plan: RunPlan) -> SwinTransformer:
+    setup = plan.setup
+    model = plan.args.model
+    if model is None:
+        return models.build_model(setup.cfg, setup.device.name)
+    # Each rank has made its own, perhaps from another seed.
+    model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))
+    names = zip(getattr(model, "classes", ()), plan.data.train.classes)
+    kept = {row: row for row, (old, new) in enumerate(names) if old == new != str(row)}
+    plan.objective.adopt_rows(model.head, kept, model.origin.objective)
+    return models.adapt_model(model, setup.cfg, setup.device.name)
+
+
+def _load_result(model: SwinTransformer, folder: RunFolder, ranks: Ranks) -> None:
+    """Leave the user's model as `load_model` gives the run's last checkpoint."""
+    weights = ranks.broadcast(lambda: open_weights(str(folder.last)))
+    from_weights(weights, None, (), model).standalone_model()
 
 
 def _claim_folder(

@@ -23,6 +23,13 @@ class Key(NamedTuple):
     on_resume: str = DELIBERATE
 
 
+def _block_name(value: Any) -> str:
+    try:
+        return one_of(*BLOCKS)(value)
+    except ValueError as expected:
+        raise ValueError(f"{expected}, or a name given to swin.register_block before") from None
+
+
 _COUNT = integer(1)
 _POSITIVE = number(above=True)
 _EPOCHS = number(0, 1e6)
@@ -82,7 +89,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
-    "MODEL.TYPE": Key("swin", lambda name: one_of(*BLOCKS)(name), "The kind of block. `swin` reads `MODEL.SWIN.*`; `swinv2` reads `MODEL.SWINV2.*`.", FIXED),
+    "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2` reads `MODEL.SWINV2.*`; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
     "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),

@@ -36,9 +36,8 @@ def onnx_graph(
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
     if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _MAX_FILE_BYTES:
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
-    plain = SwinTransformer(model.arch, kernels="plain").eval()
-    plain.load_state_dict(model.state_dict())
-    graph = _capture(plain, torch.zeros(2, *preprocessing.shape))
+    with model.evaluating_plainly():
+        graph = _capture(model, torch.zeros(2, *preprocessing.shape))
     settings = {
         "size": preprocessing.size,
         "channels": preprocessing.channels,

@@ -203,7 +203,7 @@ class Objective(nn.Module):
         return int(output.argmax())
 
     def fold_into(self, head: nn.Module) -> None:
-        """Change the head so that, once exported, it gives outputs in the user's units."""
+        """Change the head to give outputs in the user's units, and `state` to suit that head."""
 
     def adopt_rows(self, head: Any, rows: Rows, state: Mapping[str, Any]) -> None:
         """Convert the head's `rows`, which come from weights whose objective had that `state`."""

@@ -54,6 +54,7 @@ class Regression(ColumnObjective):
     def fold_into(self, head: Any) -> None:
         head.weight.copy_(head.weight * self.std[:, None])
         head.bias.copy_(self.decode(head.bias))
+        self.load({})
 
     @torch.no_grad()
     def adopt_rows(self, head: Any, rows: Rows, state: Mapping[str, Any]) -> None:

@@ -117,6 +117,11 @@ class Pipeline(Strategy):
                 grad.copy_(mean.view_as(grad))
         return self._loss_sum
 
+    def share_buffers(self, buffers: list[Tensor]) -> None:
+        if self.dp_size > 1:
+            for buffer in buffers:
+                dist.broadcast(buffer, self._index, self._peers)
+
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
         """Run the stages in turn, and return the model's output on every one of them."""
         x = images

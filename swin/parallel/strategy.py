@@ -8,7 +8,6 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.shape import unit_of
 from swin.data.batch import Batch
 
 Transform = Callable[[Tensor], Tensor]
@@ -25,10 +24,20 @@ class Strategy(ABC):
 
     def place(self, model: Any) -> None:
         """Free the parameters that this rank does not hold. It comes before the optimizer."""
-        own = {model.arch.units[index].name for index in self.units}
+        elsewhere = self.units_elsewhere(model)
         for name, parameter in model.named_parameters():
-            if unit_of(name, model.arch.block) not in own:
+            if model.unit_of(name) in elsewhere:
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
+
+    def units_elsewhere(self, model: Any) -> set[str]:
+        """Return the names of the units that this rank does not run."""
+        return {name for index, name in enumerate(model.arch.unit_names) if index not in self.units}
+
+    def share_buffers(self, buffers: list[Tensor]) -> None:
+        """Give every replica the first one's buffers, as only those are saved."""
+        if self.dp_size > 1:
+            for buffer in buffers:
+                torch.distributed.broadcast(buffer, 0)
 
     @abstractmethod
     def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
@@ -13,7 +13,7 @@ from swin.builders import models
 from swin.builders.objectives import inference_objective, training_target_kind
 from swin.builders.pixels import build_preprocessing
 from swin.builders.setup import Setup
-from swin.config import from_sources, load_config, origin_of, stored_source, with_overrides
+from swin.config import flatten, from_sources, load_config, origin_of, stored_source, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import Opts
 from swin.config.read import architecture
@@ -23,9 +23,11 @@ from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.errors import InputError, counted, some_of
 from swin.model import SwinTransformer
+from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.parallel.ranks import Ranks
+from swin.resolve import own_model
 from swin.resolve.layout import configured_precision
 from swin.resolve.pretrained import (
     architecture_of,
@@ -42,7 +44,7 @@ from swin.weights.opened import Weights, open_weights
 log = logging.getLogger(__name__)
 
 # What a checkpoint's config says about the machine and the way that trained it.
-_OF_THAT_RUN = (
+OF_THAT_RUN = (
     *("MODEL.DEVICE", "MODEL.PRETRAINED", "MODEL.FREEZE_STAGES", "PRECISION", "AMP_ENABLE"),
     *("DATA.NUM_WORKERS", "TRAIN.COMPILE", "TRAIN.DETERMINISTIC", "TRAIN.DISTILL.", "TRAIN.PROBE"),
 )
@@ -54,6 +56,7 @@ class LoadedCheckpoint:
 
     cfg: CfgNode
     weights: Weights
+    module: SwinTransformer | None = None  # the user's own, which `model` changes in place
 
     @property
     def inputs(self) -> list[str]:
@@ -68,9 +71,10 @@ class LoadedCheckpoint:
         return training_target_kind(stored or self.cfg)
 
     def model(self, device: str = "cpu") -> SwinTransformer:
-        model = models.build_model(self.cfg, device)
+        model = models.build_model(self.cfg, device) if self.module is None else self.module
         load_exactly(model, self.weights.state, self.weights.name)
-        return self.described(model, self.class_names()).eval()
+        model.arch = replace(model.arch, num_classes=self.cfg.MODEL.NUM_CLASSES)
+        return self.described(model, self.class_names(), self.weights.objective).eval()
 
     def objective(self, can_chunk: bool = False) -> Objective:
         objective = inference_objective(self.cfg, self.class_names(), can_chunk)
@@ -80,19 +84,31 @@ class LoadedCheckpoint:
     def standalone_model(self) -> SwinTransformer:
         """Return the model with a head whose outputs are in the user's units."""
         model = self.model()
-        self.objective().fold_into(model.head)
+        objective = self.objective()
+        objective.fold_into(model.head)
+        model.origin = model.origin._replace(objective=objective.state())
         return model
 
     def with_fresh_head(self, classes: int, device: str = "cpu") -> SwinTransformer:
+        if self.module is not None:
+            self.model().reset_classifier(classes)
+            return self.module
         changes = {"MODEL.NUM_CLASSES": classes, "MODEL.TASK": DEFAULT_TASK}
-        model = models.build_model(with_overrides(self.cfg, changes, "num_classes"), device)
+        fresh = replace(self, cfg=with_overrides(self.cfg, changes, "num_classes"))
+        model = models.build_model(fresh.cfg, device)
         head = {f"head.{name}": value for name, value in model.head.state_dict().items()}
         load_exactly(model, {**without_task(self.weights.state), **head}, self.weights.name)
-        return self.described(model, [str(number) for number in range(classes)]).eval()
+        return fresh.described(model, [str(number) for number in range(classes)], {}).eval()
 
-    def described(self, model: SwinTransformer, classes: list[str]) -> SwinTransformer:
+    def described(
+        self, model: SwinTransformer, classes: list[str], objective: Mapping[str, Any]
+    ) -> SwinTransformer:
+        """Attach what travels with a model: its classes, preprocessing and origin."""
         model.classes = classes
         model.transform = build_preprocessing(self.cfg).transform
+        # A user's model keeps the dropout that it was built with.
+        built = {"MODEL.DROP_RATE": model.origin.settings.get("MODEL.DROP_RATE", 0.0)}
+        model.origin = Origin({**flatten(self.cfg), **built}, self.weights.name, objective)
         return model
 
     def class_names(self) -> list[str]:
@@ -102,15 +118,31 @@ class LoadedCheckpoint:
 
 
 def load_checkpoint(
-    checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = ()
+    checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = (), model: Any = None
 ) -> LoadedCheckpoint:
     """Open the weights. `given` is the config for weights that bring none of their own."""
     if not isinstance(checkpoint, (str, os.PathLike)):
         found = type(checkpoint).__name__
         raise InputError(f"`checkpoint` is a {found}; it must be a path or a hub name.")
-    name = os.fspath(checkpoint)
     cfg = None if given is None else load_config(given, opts)
-    weights = open_weights(name)
+    module = None if model is None else own_model.unwrapped(model)
+    return from_weights(open_weights(os.fspath(checkpoint)), cfg, opts, module)
+
+
+def from_weights(
+    weights: Weights, given: CfgNode | None, opts: Opts, module: SwinTransformer | None
+) -> LoadedCheckpoint:
+    """Return the weights with their config, for a stock model or for the user's `module`."""
+    if module is None and weights.own_model:
+        raise own_model.needs_model(weights.name, weights.own_model)
+    loaded = _with_config(weights, given, opts)
+    if module is not None:
+        own_model.check_fits(module, weights, loaded.cfg)
+    return replace(loaded, module=module)
+
+
+def _with_config(weights: Weights, cfg: CfgNode | None, opts: Opts) -> LoadedCheckpoint:
+    name = weights.name
     if weights.checkpoint:
         if cfg is not None:
             log.warning(f"{name} brings its own config, so the given one is unused; use --opts.")
@@ -134,7 +166,7 @@ def load_checkpoint(
 
 def _with_own_config(weights: Weights, opts: Opts = ()) -> LoadedCheckpoint:
     assert weights.checkpoint is not None
-    stored = stored_source(weights.name, weights.checkpoint["config"], _OF_THAT_RUN)
+    stored = stored_source(weights.name, weights.checkpoint["config"], OF_THAT_RUN)
     values = dict(stored.values)
     if values.get("MODEL.KERNELS") == "triton":
         del values["MODEL.KERNELS"]
@@ -155,6 +187,14 @@ def _at_its_size(cfg: CfgNode, weights: Weights) -> LoadedCheckpoint:
     return LoadedCheckpoint(cfg, replace(weights, state=state))
 
 
+def random_model(cfg: CfgNode) -> SwinTransformer:
+    """Return a model with random weights, numbered classes and the config's preprocessing."""
+    model = models.build_model(cfg)
+    model.classes = [str(number) for number in range(cfg.MODEL.NUM_CLASSES)]
+    model.transform = build_preprocessing(cfg).transform
+    return model
+
+
 def pretrained_model(cfg: CfgNode) -> SwinTransformer:
     """Return the model that a run starts from. Its head stays unless the config resizes it."""
     if not cfg.MODEL.PRETRAINED:
@@ -171,7 +211,7 @@ def pretrained_model(cfg: CfgNode) -> SwinTransformer:
     load_pretrained(model, classes, replace(weights, classes=classes if keeps_head else []))
     if keeps_head and weights.checkpoint and model.arch.has_linear_head:
         _with_own_config(weights).objective().fold_into(model.head)
-    return loaded.described(model, loaded.class_names() if keeps_head else classes)
+    return loaded.described(model, loaded.class_names() if keeps_head else classes, {})
 
 
 def _with_its_head(cfg: CfgNode, weights: Weights) -> CfgNode:
@@ -204,7 +244,7 @@ def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, S
         head = {key: weights.state[key][rows] for key in ("head.weight", "head.bias")}
         weights = replace(weights, state={**weights.state, **head}, classes=thousand)
         cfg = with_overrides(loaded.cfg, {"MODEL.NUM_CLASSES": len(thousand)}, split.source)
-        loaded = LoadedCheckpoint(cfg, weights)
+        loaded = replace(loaded, cfg=cfg, weights=weights)
     return loaded, split.matched_to(loaded.class_names(), weights.name)
 
 
@@ -220,4 +260,7 @@ def inference_setup(
             stored = Precision(*checkpoint["config"]["PRECISION"])
             precision = stored if allows(cfg, stored) and not device.lacks(stored) else FLOAT
         cfg = with_overrides(cfg, {"PRECISION": list(precision)}, loaded.weights.name)
-    return resolve(cfg, device, ranks, split=split, training=False)
+    setup = resolve(cfg, device, ranks, split=split, training=False)
+    if loaded.module is not None:
+        own_model.check_runs(loaded.module, setup)
+    return setup

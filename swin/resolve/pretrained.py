@@ -55,6 +55,11 @@ def with_pretrained_shape(cfg: CfgNode) -> CfgNode:
 
 def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
     """Load the weights into the model, and return a line on what was kept, resized and reset."""
+    if weights.own_model:
+        log.warning(
+            f"{weights.name} holds a user's own model. Its weights go into one without those "
+            "changes; to keep them, pass swin.load_model(..., model=...) as `model`."
+        )
     source = architecture_of(settings_of(weights), weights.name)
     changes = load_adapted(model, classes, weights, source)
     return f"{weights.name} ({weights.layout}): {'; '.join(changes)}"

@@ -15,6 +15,7 @@ from swin.devices.capabilities import CAPABILITIES
 from swin.errors import DamagedFile, InputError, some_of
 from swin.model import SwinTransformer
 from swin.parallel.layout import Layout
+from swin.resolve import own_model
 from swin.training.folder import ResumePoint, RunFolder
 from swin.training.progress import Progress
 from swin.weights.checkpoint import first_non_finite, read_resumable
@@ -40,7 +41,7 @@ def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
     """Refuse a checkpoint that lacks a parameter or its optimizer state, or holds inf or NaN."""
     stored = point.checkpoint
     optimizer = stored["backend"].get("optimizer", {})
-    for name, parameter in model.named_parameters():
+    for name, parameter in {**model.state_dict(), **dict(model.named_parameters())}.items():
         value = stored["model"].get(name)
         lacking = None
         if getattr(value, "shape", None) != parameter.shape:
@@ -109,6 +110,8 @@ def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, 
 def _fixed_changes(
     stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
 ) -> Iterator[str]:
+    if change := own_model.change_between(stored["run"].get("model"), metadata["run"].get("model")):
+        yield change
     yield from _changed_keys(stored, metadata, FIXED)
     if stored["classes"] != metadata["classes"]:
         odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))

@@ -16,10 +16,11 @@ from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.devices.base import Device
 from swin.errors import InputError
+from swin.model import SwinTransformer
 from swin.objectives.base import Loss, Objective
 from swin.parallel.layout import Layout
 from swin.parallel.ranks import Ranks
-from swin.resolve import resume
+from swin.resolve import own_model, resume
 from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.data import Data, check_unseen, training_data
 from swin.resolve.layout import sets_own_accumulation
@@ -53,6 +54,7 @@ class TrainArgs:
     max_steps: int | None = None
     pipeline: bool = False
     profile: bool = False
+    model: SwinTransformer | None = None  # the user's own
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,9 @@ def resolve_run(
         cfg = with_overrides(cfg, {"MODEL.NUM_CLASSES": len(teacher.classes)}, teacher.name)
 
     pretrained = None
-    if cfg.MODEL.PRETRAINED and point:
+    if args.model is not None:
+        cfg = own_model.with_model_settings(cfg, args.model, stored)
+    elif cfg.MODEL.PRETRAINED and point:
         settings = stored_settings(point.checkpoint["config"])
         cfg = with_weights_settings(cfg, settings, str(point.path))
     elif cfg.MODEL.PRETRAINED:
@@ -120,6 +124,9 @@ def resolve_run(
     }
     if args.loss is not None:
         run["loss"] = getattr(args.loss, "__name__", type(args.loss).__name__)
+    if args.model is not None:
+        own_model.check_trains(args.model, setup, objective)
+        run["model"] = own_model.record_of(args.model)
     if teacher:
         objective = with_teacher(setup.cfg, objective, teacher, has_val_labels)
         run["teacher"] = teacher.fingerprint()
@@ -145,6 +152,7 @@ def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
         "the training data": (run["data"], plan.metadata["classes"]),
         "the validation data": run["validation"],
         "the teacher": run.get("teacher"),
+        "`model`": run.get("model"),
     }
     check_ranks_agree(plan.setup.ranks, plan.setup.cfg, pretrained, arguments, contents)
 

@@ -21,6 +21,7 @@ _SIGNATURES = {
     "table of predictions": rb"path,rank,label,probability\r\n",
     "report's table": rb"path,label,prediction,probability,correct\r\n",
     "report": rb"<!doctype html>.*default-src 'none'; img-src data:",
+    "saved model": rb"PK.*written_by.*swin\.save",
     "heat map": rb"\x89PNG",  # the name must also end in .heatmap.png
 }
 _RUN_FILES = re.compile(r"(last|best|before-\d+)\.pth(\.state)?")

@@ -85,8 +85,21 @@ def load_adapted(
             head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
         elif len(rows) < len(classes):
             head += ", reset the others"
+    added = _added_by_block(model, state)
+    if added:
+        state.update({key: wanted[key] for key in added})
+        lines.append(f"left {some_of(added, 1)} as the block made them")
     load_exactly(model, state, weights.name)
-    return [f"kept {len(wanted) - len(resized) - len(own)} tensors", *lines, head]
+    return [f"kept {len(wanted) - len(resized) - len(own) - len(added)} tensors", *lines, head]
+
+
+def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
+    """Return the tensors that a registered block adds to the blocks that the file has."""
+    if not model.arch.custom_block:
+        return []
+    blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
+    lacking = [key for key in model.state_dict() if key not in state]
+    return [key for key in lacking if tuple(key.split(".")[:4]) in blocks]
 
 
 def without_task(state: Mapping[str, Tensor]) -> State:

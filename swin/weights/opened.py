@@ -27,6 +27,11 @@ class Weights:
     objective: Mapping[str, Any] = field(default_factory=dict)  # that task's state
 
     @property
+    def own_model(self) -> Mapping[str, Any] | None:
+        """What the checkpoint records of a user's own model, or None if its model is stock."""
+        return (self.checkpoint or {}).get("run", {}).get("model")
+
+    @property
     def head_rows(self) -> int:
         return len(self.state.get("head.weight", ()))
 
@@ -42,11 +47,7 @@ def open_weights(name: str) -> Weights:
         located.weights.unlink()  # it is our cached download, and the next try fetches it again
         raise DamagedFile(str(error).replace(str(located.weights), name)) from None
     if checkpoint.is_checkpoint(content):
-        checkpoint.checked(content, name)
-        kept = {key: value for key, value in content.items() if key != "backend"}
-        state = content["model"]
-        objective = content.get("objective", {})
-        weights = Weights(name, state, "swin", {}, content["classes"], kept, objective=objective)
+        weights = from_checkpoint(name, checkpoint.checked(content, name))
     else:
         weights = _foreign(name, content, located)
     if non_finite := checkpoint.first_non_finite(weights.state):
@@ -62,6 +63,14 @@ def _read_shards(shards: Sequence[Path]) -> dict[str, Any]:
             raise InputError(f"{path} holds a {type(part).__name__}, not a part of a state dict.")
         state.update(part)
     return state
+
+
+def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
+    """Return the weights of one of our checkpoints, without its training state."""
+    kept = {key: value for key, value in content.items() if key != "backend"}
+    state = content["model"]
+    objective = content.get("objective", {})
+    return Weights(name, state, "swin", {}, content["classes"], kept, objective=objective)
 
 
 def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
