@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import resource
@@ -81,6 +82,29 @@ def train(args: argparse.Namespace) -> float:
         optimizer.zero_grad()
         logits = logits_of(model, images, args.side)
         torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+
+    return per_second(step, args.batch, args.repeats)
+
+
+def own_loop(args: argparse.Namespace) -> float:
+    """The loop of docs/extending.md, with the trainer's clipping, beside the real command."""
+    import swin
+
+    if args.side == "swin train":
+        return _train_with_the_real_command(args, [])
+    torch.manual_seed(args.seed)
+    model = swin.build_model(args.model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
+    images, labels = torch.randn(args.batch, 3, 224, 224), torch.randint(1000, (args.batch,))
+    context = swin.autocast if "autocast" in args.side else contextlib.nullcontext
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with context():
+            loss = torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
 
@@ -202,7 +226,7 @@ def multiply(args: argparse.Namespace) -> float:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (train, epoch, infer, load, multiply)}
+    tasks = {task.__name__: task for task in (train, own_loop, epoch, infer, load, multiply)}
     args = argparse.Namespace(**json.loads(sys.argv[1]))
     args.photos = Path(args.photos)
     torch.manual_seed(args.seed)

@@ -14,7 +14,8 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import swin
-from tests.support import ROOT, assert_equal, cli, distance
+from tests.support import assert_equal, cli, distance
+from tests.support.paths import examples
 
 
 def weights(run):
@@ -159,10 +160,6 @@ PIXELS = np.zeros((8, 8, 3), np.uint8)
 def test_bad_input_raises(tiny, images, tmp_path, given, words):
     with pytest.raises(swin.InputError, match=re.escape(words)):
         swin.train(tiny, output=tmp_path, **{"data": images, **given})
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_the_manuals_folds_feed_a_tracker(images, best, tmp_path, monkeypatch):

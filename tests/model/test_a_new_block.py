@@ -6,7 +6,8 @@ from torch import nn
 
 import swin
 from swin.model import BLOCKS, Block
-from tests.support import SGD, cli, distance
+from swin.optim.groups import parameter_groups
+from tests.support import SGD, changed, cli, distance
 from tests.support.ipu import IPU
 from tests.support.layouts import start
 
@@ -30,13 +31,29 @@ class GatedBlock(Block):
         return super().attention_half(x * (1 + gate), keep)
 
 
+class Mixer(nn.Module):
+    """Shares only its constructor's arguments and its `forward` with our block."""
+
+    def __init__(self, arch, stage, index, drop, dropout):
+        super().__init__()
+        dim = arch.stages[stage].dim
+        self.mix = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim), nn.Tanh())
+        self.skip = drop
+
+    def forward(self, x, keep=None):
+        return self.skip(self.mix, x, None if keep is None else keep[:, 1], add=True)
+
+
 def register():
-    BLOCKS["gated"] = GatedBlock
+    swin.register_block("gated", GatedBlock)
+    swin.register_block("mixer", Mixer)
 
 
 @pytest.fixture
-def registered(monkeypatch):
-    monkeypatch.setitem(BLOCKS, "gated", GatedBlock)
+def registered():
+    register()
+    yield
+    del BLOCKS["gated"], BLOCKS["mixer"]
 
 
 def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, registered, poptorch):
@@ -54,8 +71,43 @@ def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, registered, popto
     assert scores["loss"] == pytest.approx(project.metrics("val")[-1]["loss"])
 
 
-def test_the_planner_counts_its_parameters(tiny, registered):
-    cfg = swin.load_config(tiny, [*OPTS, "IPU.LAYERS_PER_IPU", "3,3"])
+@pytest.mark.slow
+def test_a_block_of_another_class_is_split_recomputed_and_decayed(project, registered, poptorch):
+    opts = [*changed(OPTS, {"MODEL.TYPE": "mixer"}), "TRAIN.LAYER_DECAY", 0.5]
+    project.train(opts=opts).ok()
+    project.train("--use-checkpoint", opts=opts, tag="recomputed").ok()
+    project.train(opts=[*opts, *IPU], tag="ipu").ok()
+    layout = "4 stages with the 21k mapping"
+    start(project, layout, opts=opts, tag="pipeline", prepare=register).wait().ok()
+    project.assert_same_run("default", "recomputed")
+    project.assert_close_runs("default", "pipeline")
+    assert distance(project.checkpoint("ipu")["model"], project.checkpoint()["model"]) < 1e-5
+    given = ["--checkpoint", project.folder() / "last.pth", "--out", project.output / "x.pth"]
+    cli("export", *given, "--format", "timm").refused("registered block", "onnx")
+
+    groups = parameter_groups(swin.load_model(given[1]), 0.05, 0.5)
+    scales = {name: group.lr_scale for group in groups for name in group.names}
+    assert scales["layers.2.blocks.0.mix.1.weight"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "name, block, words",
+    [
+        ("swin", GatedBlock, "one of our own"),
+        ("My Block", GatedBlock, "small letters"),
+        ("mine", nn.ReLU(), "a ReLU object"),
+        ("mine", nn.ReLU, "must take .self, arch, stage, index, drop, dropout"),
+        ("mine", nn.Identity, "must take .self, x, keep=None"),
+    ],
+)
+def test_what_cannot_be_registered(name, block, words):
+    with pytest.raises(swin.InputError, match=words):
+        swin.register_block(name, block)
+
+
+@pytest.mark.parametrize("name", ["gated", "mixer"])
+def test_the_planner_counts_its_parameters(tiny, registered, name):
+    cfg = swin.load_config(tiny, ["MODEL.TYPE", name, "IPU.LAYERS_PER_IPU", "3,3"])
     model = swin.build_model(cfg)
     planned = sum(unit.parameters for unit in model.arch.units)
     assert planned == sum(parameter.numel() for parameter in model.parameters())
@@ -63,4 +115,4 @@ def test_the_planner_counts_its_parameters(tiny, registered):
 
 
 def test_an_unregistered_name_is_refused(project):
-    project.train(opts=OPTS).refused("MODEL.TYPE", "swin, swinv2")
+    project.train(opts=OPTS).refused("MODEL.TYPE", "swin, swinv2", "swin.register_block")

@@ -25,6 +25,7 @@ FEATURES = {
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm", "torchvision", "hf", "onnx", "int8"), {}),
     "layout": dict.fromkeys(("alone", "accumulation", "2 ranks", "2 stages", "npu", "ipu"), {}),
+    "model": {"stock": {}, "own": {}},
 }
 
 # Each entry is two lists of feature=value, of which every pair is refused, and the message's words.
@@ -46,6 +47,7 @@ REFUSED = [
     ("teacher=labelled teacher=unlabelled", "layout=ipu", ["TEACHER", "ipu"]),
     ("loss=own", "head=sampled", ["`loss`", "SAMPLED_CLASSES"]),
     ("head=sampled", "layout=ipu", ["SAMPLED_CLASSES", "ipu"]),
+    ("model=own", "layout=ipu", ["`model`", "ipu"]),
 ]
 
 PLAINEST = {feature: next(iter(values)) for feature, values in FEATURES.items()}

@@ -80,9 +80,29 @@ def arguments_of(row, folder, weights):
     return given
 
 
+def model_of(row, given):
+    """Return the row's `model`. Only ONNX can hold a change, so for other formats it has none."""
+    if row["model"] == "stock":
+        return None
+    task = "one tag" if (row["task"], row["source"]) == ("tags", "folders") else row["task"]
+    outputs = {"tags": colours.TAGS, "numbers": colours.NUMBERS}.get(task, colours.CLASSES)
+    opts = {**given["opts"], "MODEL.NUM_CLASSES": len(outputs)}
+    opts["MODEL.PRETRAINED"] = given.get("pretrained", "")
+    torch.manual_seed(0)
+    model = swin.build_model(swin.load_config(given["cfg"], opts), "pretrained" in given)
+    if row["export"] in ("onnx", "int8"):
+        for block in model.blocks():
+            block.mlp.act = torch.nn.SiLU()
+    return model
+
+
+def train_here(row, given):
+    swin.train(**given, model=model_of(row, given))
+
+
 def train(row, given):
     """Train in the row's layout, and return the run's folder."""
-    call = functools.partial(swin.train, **given)
+    call = functools.partial(train_here, row, given)
     if row["layout"] in ("2 ranks", "2 stages"):
         Job(ranks=2, main=call).wait().ok()
     elif row["layout"] == "npu":

@@ -34,9 +34,11 @@ def weights(tmp_path_factory):
     return trained
 
 
-def export(checkpoint, format, folder):
+def export(checkpoint, format, folder, model=None):
     path = folder / f"exported{SUFFIXES.get(format, '.pth')}"
-    swin.export(checkpoint, format.replace("int8", "onnx"), path, int8=format == "int8")
+    swin.export(
+        checkpoint, format.replace("int8", "onnx"), path, int8=format == "int8", model=model
+    )
     return path
 
 
@@ -94,34 +96,34 @@ def test_it_learns_and_every_command_agrees(row, weights, tmp_path, poptorch):
     given = runs.arguments_of(row, tmp_path / "run", weights)
     folder = runs.train(row, given)
     last = folder / "last.pth"
+    model = runs.model_of(row, given)
+    evaluate = functools.partial(swin.evaluate, last, model=model)
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
     if row["source"] == "dataset":
-        scores = (
-            swin.evaluate(last, given.get("val_data", given["data"])) if has_labels(row) else None
-        )
+        scores = evaluate(given.get("val_data", given["data"])) if has_labels(row) else None
     else:
         read = swin.inspect_data(given["cfg"], given["opts"], data=given["data"])
         assert read["splits"]["val"]["images"] == lines[-1]["images"]
-        scores = swin.evaluate(last) if has_labels(row) else None
+        scores = evaluate() if has_labels(row) else None
     if scores:
         assert scores["images"] == lines[-1]["images"] == 20
         assert scores["loss"] == pytest.approx(lines[-1]["loss"], rel=1e-3, abs=1e-5)
     if task == "simmim":
         assert scores["loss"] < (0.9 * lines[0]["loss"] if row["start"] != "checkpoint" else 1.1)
         with pytest.raises(swin.InputError, match="simmim"):
-            export(last, row["export"], tmp_path)
+            export(last, row["export"], tmp_path, model)
         return
 
-    predictor = swin.load_predictor(last)
+    predictor = swin.load_predictor(last, model=model)
     answers = predicted(predictor)
     targets = "one tag" if (task, row["source"]) == ("tags", "folders") else task
-    scores = swin.evaluate(last, colours.Colours("val", targets))
+    scores = evaluate(colours.Colours("val", targets))
     assert_has_learned(task, answers, truth_of(targets, predictor.classes), scores)
 
-    transform = swin.load_model(last).transform
+    transform = swin.load_model(last, model=model).transform
     pixels = torch.stack([transform(image) for image in UNSEEN])
-    exported = export(last, row["export"], tmp_path)
+    exported = export(last, row["export"], tmp_path, model)
     found = answers_of(task, outputs_of(exported, given["cfg"], pixels))
     tolerance = 0.15 if row["export"] == "int8" else 1e-3
     spread = answers.std(0) if task == "numbers" else 1
@@ -135,9 +137,10 @@ def has_labels(row):
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", REFUSED, ids=lambda pair: name_of(dict(pair)))
 def test_it_is_refused_before_training_by_both_names(pair, weights, tmp_path, poptorch):
-    given = runs.arguments_of({**features.PLAINEST, **dict(pair)}, tmp_path, weights)
+    row = {**features.PLAINEST, **dict(pair)}
+    given = runs.arguments_of(row, tmp_path, weights)
     with pytest.raises(swin.InputError) as refusal:
-        swin.train(**given)
+        runs.train_here(row, given)
     for word in REFUSED[pair]:
         assert word in str(refusal.value)
     assert not list(tmp_path.glob("pairs/default/*.pth"))
