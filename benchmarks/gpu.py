@@ -28,7 +28,7 @@ SIDES = (BASELINE, PROFILED, "swin, compiled", "swin", "timm")
 NEEDED = {
     **{name: name for name in ("torch", "torchvision", "triton", "timm", "pytest", "yacs", "rich")},
     **{name: name for name in ("numpy", "tensorboard", "jinja2", "safetensors", "huggingface_hub")},
-    **{"PIL": "pillow", "yaml": "pyyaml", "charset_normalizer": "charset-normalizer"},
+    **{"PIL": "pillow", "yaml": "pyyaml", "ftfy": "ftfy"},
 }
 # What to allow for each step that shares the machine with others.
 _STEP_GIGABYTES, _STEP_CORES = 14, 3

@@ -37,6 +37,8 @@ def _describe(found: Mapping[str, Any]) -> Iterator[str]:
         ]
         yield "\n" + output.table(["class", *found["counts"]], rows, text_columns=[0])
         yield from _more(len(classes))
+    if found["example"]:
+        yield f"\nFor example, {found['example']}."
     if found["encoding"]:
         yield f"\nRead {printable(found['encoding'])}"
     yield f"\nThe training images have DATA.MEAN {found['mean']} and DATA.STD {found['std']}."

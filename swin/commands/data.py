@@ -69,6 +69,7 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
         "splits": {name: _about(split, surveys[name]) for name, split in splits.items()},
         "classes": data.train.classes or data.val.classes,
         "counts": {name: _counts(split, targets) for name, split in splits.items()},
+        "example": data.example,
         "ignored": data.ignored,
         "warnings": warnings,
         "encoding": data.notes.get("encoding"),

@@ -11,6 +11,7 @@ from swin.builders.objectives import training_target_kind
 from swin.builders.pixels import build_preprocessing
 from swin.commands.inference import inference_backend, score
 from swin.commands.probe import find_suspects
+from swin.data.audit.labels import check_scorable
 from swin.data.target_kind import TargetKind
 from swin.devices.opening import open_device
 from swin.errors import InputError, RunError
@@ -39,6 +40,7 @@ def evaluate(
     split = evaluation_data(loaded.cfg, checkpoint, dataset, kind, part)
     if kind is not TargetKind.NONE:
         loaded, split = matched(loaded, split)
+        check_scorable(split, kind)
     setup = inference_setup(loaded, device, ranks, split)
     if part == "val":
         check_unseen(split, checkpoint, name)

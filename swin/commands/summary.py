@@ -83,6 +83,8 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["teacher"] = f"{cfg.TRAIN.DISTILL.TEACHER}, with weight {cfg.TRAIN.DISTILL.WEIGHT:g}"
     if plan.args.loss is not None:
         facts["loss"] = f"{plan.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
+    if data.example:
+        facts["example"] = data.example
     return {**facts, **data.notes}
 
 

@@ -35,6 +35,7 @@ _POSITIVE = number(above=True)
 _EPOCHS = number(0, 1e6)
 _FRACTION = number(0, 1)
 _RATE = number(0, 1, below=True)
+_TAG_MEANING = one_of("missing", "absent", "present", **{"": ""})
 
 # fmt: off
 _SHAPE = {
@@ -67,6 +68,8 @@ KEYS: dict[str, Key] = {
     "DATA.IMAGE_COLUMN": Key("", text, "The column of a table that names the images.", FREE),
     "DATA.LABEL_COLUMNS": Key([], kinds.names, "The column with the label; or several, for one-hot, multi-label or regression targets.", FREE),
     "DATA.LABEL_SEPARATOR": Key("", text, "The separator between several labels in one cell.", FREE),
+    "DATA.BLANK_LABEL": Key("", _TAG_MEANING, "What an empty tag cell means: `missing`, `absent` or `present`. Empty: as the other cells show.", FREE),
+    "DATA.UNCERTAIN_LABEL": Key("", _TAG_MEANING, "What a tag of -1 beside 0 and 1 means: `missing`, `absent` or `present`.", FREE),
     "DATA.SPLIT_COLUMN": Key("", text, "The column that gives each row's split or fold.", FREE),
     "DATA.VAL_VALUE": Key("", text, "Rows with this value in `SPLIT_COLUMN` are the validation split.", FREE),
     "DATA.GROUP_COLUMN": Key("", text, "Rows that share a value of this column (a patient, a scene) stay in one split when validation data is held out.", FREE),

@@ -7,6 +7,8 @@ ValueError, whose text completes the sentence "it must be ...".
 from __future__ import annotations
 
 import codecs
+import contextlib
+import json
 import math
 import re
 from typing import Any, Callable
@@ -155,6 +157,9 @@ def names(value: Any) -> list[str]:
     """Parse a list of names, or text with commas between them. A name may contain spaces."""
     if isinstance(value, (list, tuple)):
         return [text(item) for item in value]
+    with contextlib.suppress(ValueError):
+        if text(value).startswith('["'):  # JSON, in which a name may contain a comma
+            return names(json.loads(value))
     items = (item.strip().strip("'\"") for item in text(value).strip().strip("[]").split(","))
     return [item for item in items if item]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import shlex
+from typing import Sequence
 
 from swin.errors import InputError
 
@@ -21,6 +23,13 @@ class Unlabelled(InputError):
 
 class NeedsSetting(InputError):
     """A file is a table of images, but reading it needs a config key or a package."""
+
+
+def label_column_keys(titles: Sequence[str]) -> list[str]:
+    """Return the key and value that choose these label columns."""
+    are_plain = not any(set(title) & set(",[]()'\"") for title in titles)
+    listed = ",".join(titles) if are_plain else json.dumps(list(titles), ensure_ascii=False)
+    return ["DATA.LABEL_COLUMNS", listed]
 
 
 def opts(*words: object) -> str:

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 class Conventions:
     """The rules of reading that differ between releases. A run keeps those it began with."""
 
-    version: int = 2
+    version: int = 3
+    # Doubtful labels are refused, and vectors and columns of presence are recognized.
+    strict: bool = True
+    judged_rows: int | None = None  # the first lines, by which columns are chosen; None: all
     finds_split_column: bool = True
     finds_nested_tables: bool = True  # in meta/, or among class folders
     prefers_class_column: bool = False  # to a column called `label`
@@ -34,6 +37,8 @@ class DataSpec:
     image_column: str = ""
     label_columns: Sequence[str] = ()
     label_separator: str = ""
+    blank_label: str = ""
+    uncertain_label: str = ""
     split_column: str = ""
     val_value: str = ""
     group_column: str = ""
@@ -41,7 +46,12 @@ class DataSpec:
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
+    peeking: bool = False  # a table may be about something else, so a malformed line just ends it
     conventions: Conventions = Conventions()
+
+    @property
+    def needs_labels(self) -> bool:
+        return not self.labels_optional and self.targets is not TargetKind.NONE
 
 
 @dataclass

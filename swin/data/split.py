@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import logging
 import unicodedata
-from array import array
 from dataclasses import dataclass, replace
-from typing import Iterable, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -29,6 +29,16 @@ def class_name(text: str) -> str:
     # Under LC_ALL=C, the bytes of a folder's name may arrive undecoded.
     text = text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
     return unicodedata.normalize("NFC", text.strip())
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Normalize names, and number the repeats, so that ImageNet has `crane` and `crane #2`."""
+    counts: collections.Counter[str] = collections.Counter()
+    distinct = []
+    for name in map(class_name, names):
+        counts[name] += 1
+        distinct.append(name if counts[name] == 1 else f"{name} #{counts[name]}")
+    return distinct
 
 
 def look_alikes(classes: Sequence[str]) -> list[str]:
@@ -53,6 +63,7 @@ class Split:
     groups: np.ndarray | None = None  # [images]: a hold-out keeps equal values together
     roles: np.ndarray | None = None  # [images]: TRAINS or VALIDATES, from a split column
     unnamed: float = np.nan  # the target for a column that is not in `classes`; 0 for listed tags
+    nameless: bool = False  # `classes` are the source's own numbers, ascending, for want of names
     reordered: bool = False  # its images are no longer in the source's order
 
     def __len__(self) -> int:
@@ -123,46 +134,57 @@ class Split:
         return replace(self.part(order), reordered=True)
 
     def without_labels(self) -> Split:
-        return replace(self, labels=np.zeros(len(self), np.int32), classes=[], numbered=False)
+        return replace(
+            self, labels=np.zeros(len(self), np.int32), classes=[], numbered=False, nameless=False
+        )
 
     def one_hot(self) -> Split:
         is_set = self.labels[:, None] == np.arange(len(self.classes))
         return replace(self, labels=is_set.astype(np.float32), unnamed=0)
 
-    def without_unused_classes(self) -> Split:
-        used, labels = np.unique(self.labels, return_inverse=True)
-        classes = [self.classes[label] for label in used]
-        return replace(self, labels=labels.astype(np.int32), classes=classes, numbered=False)
-
     def matched_to(self, classes: Sequence[str], whose: str) -> Split:
         """Relabel the split for `classes`, by name. Numbers without a known name are indices."""
-        if not (self.classes and classes):
+        if not (self.classes and classes) or self.classes == list(classes):
             return self
-        index_of = {name: index for index, name in enumerate(classes)}
-        table = np.array([index_of.get(name, -1) for name in self.classes], np.int32)
         if self.labels.ndim == 1:
             used = np.flatnonzero(np.bincount(self.labels))
         else:
             used = np.flatnonzero((self.labels != self.unnamed).any(axis=0))
-        unknown = [self.classes[label] for label in used if table[label] < 0]
-        only_numbers = self.numbered and len(unknown) == len(used) > 0
-        nameless = all(self.classes[label] == str(label) for label in used)
-        if only_numbers and all(str(label) in index_of for label in used):
-            table[used] = [index_of[str(label)] for label in used]
-        elif only_numbers and nameless and used[-1] < len(classes):
-            log.info(f"{self.source} numbers its classes: 0 is {classes[0]!r}, and so on in order.")
-            table[used] = used
-        elif unknown:
-            raise InputError(
-                f"{self.source} has classes that {whose} lacks: {some_of(unknown)}. "
-                f"Classes are matched by name, and {whose} has {some_of(classes)}. "
-                "Rename or remove the others."
-            )
+        table = np.zeros(len(self.classes), np.int32)
+        table[used] = self._indices_in(classes, used.tolist(), whose)
         if self.labels.ndim == 1:
-            return replace(self, labels=table[self.labels], classes=list(classes))
-        labels = np.full((len(self), len(classes)), self.unnamed, np.float32)
-        labels[:, table[used]] = self.labels[:, used]
-        return replace(self, labels=labels, classes=list(classes))
+            labels = table[self.labels]
+        else:
+            labels = np.full((len(self), len(classes)), self.unnamed, np.float32)
+            labels[np.isnan(self.labels).all(axis=1)] = np.nan
+            labels[:, table[used]] = self.labels[:, used]
+        return replace(self, labels=labels, classes=list(classes), nameless=False)
+
+    def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
+        index_of = {name: index for index, name in enumerate(distinct_names(classes))}
+        own = distinct_names(self.classes)
+        names = [own[label] for label in used]
+        unknown = [name for name in names if name not in index_of]
+        if not unknown:
+            twins = {f"{name} #2" for name in names if not self.numbered} & index_of.keys()
+            if twins := twins - set(own):
+                raise InputError(
+                    f"{self.source} has the class {min(twins)[:-3]!r}, of which {whose} has two. "
+                    f"Call the second {min(twins)!r}, or number the classes."
+                )
+            return [index_of[name] for name in names]
+        if self.numbered and unknown == names:
+            numbers = list(map(int, names)) if self.nameless else used
+            if all(str(number) in index_of for number in numbers):
+                return [index_of[str(number)] for number in numbers]
+            if names == list(map(str, numbers)) and numbers[-1] < len(classes):
+                first = classes[0]
+                log.info(f"{self.source} numbers its classes: 0 is {first!r}, and so on in order.")
+                return numbers
+        raise InputError(
+            f"{self.source} has classes that {whose} lacks: {some_of(unknown)}. Classes are "
+            f"matched by name, and {whose} has {some_of(classes)}. Rename or remove the others."
+        )
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
         """Divide the split, holding out `fraction` of each class: at least one, and never all."""
@@ -197,39 +219,6 @@ def _held(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     is_held = np.empty(len(strata), bool)
     is_held[order] = rank_in_class < np.repeat(held, counts)
     return is_held
-
-
-class Column:
-    """Holds a text for each image, with each distinct text kept once."""
-
-    def __init__(self, texts: Iterable[str] = (), title: str = "") -> None:
-        self.title = title
-        self._ids: dict[str, int] = {}
-        self._codes = array("i")
-        for text in texts:
-            self.append(text)
-
-    def append(self, text: str) -> None:
-        self._codes.append(self._ids.setdefault(text, len(self._ids)))
-
-    def extend(self, texts: Sequence[str]) -> None:
-        ids = self._ids
-        self._codes.extend([ids.setdefault(text, len(ids)) for text in texts])
-
-    @property
-    def values(self) -> list[str]:
-        return list(self._ids)
-
-    @property
-    def codes(self) -> np.ndarray:
-        """The index into `values` of each image's text, as int32."""
-        return np.frombuffer(self._codes, np.int32)
-
-    def only(self, rows: np.ndarray) -> Column:
-        return Column(map(self.values.__getitem__, self.codes[rows].data), self.title)
-
-    def first_row(self, value: str) -> int:
-        return self._codes.index(self._ids[value])
 
 
 def named_split(source: str, store: Store, names: Sequence[str], codes: np.ndarray) -> Split:

@@ -77,11 +77,13 @@ class Multilabel(ColumnObjective):
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
         found = {}
         for column, targets, scores in self.known_pairs(records):
+            if not targets.any():  # Without a positive, precision and recall are undefined.
+                continue
             found[column] = {
                 "map": 100 * metrics.average_precision(targets == 1, scores),
                 "macro_f1": 100 * metrics.f1(targets == 1, scores >= self.thresholds[column]),
             }
-            if 0 < targets.sum() < len(targets):
+            if not targets.all():
                 found[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
         return found
 

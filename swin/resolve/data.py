@@ -7,14 +7,14 @@ import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Collection, Iterator, Mapping
 
 import numpy as np
 from yacs.config import CfgNode
 
 from swin.config import origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
-from swin.data.audit import unused
+from swin.data.audit import labels, unused
 from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
 from swin.data.audit.sources import check_source
 from swin.data.sources import builtin, splits
@@ -22,14 +22,16 @@ from swin.data.sources.datasets import read_dataset
 from swin.data.sources.discover import TRAIN, VAL, DataFolder, is_table
 from swin.data.sources.found import Found
 from swin.data.spec import DataSpec, Diagnostics
-from swin.data.split import Split, look_alikes
+from swin.data.split import Split
 from swin.data.target_kind import TargetKind
+from swin.data.targets.classes import with_outputs
 from swin.errors import InputError, some_of
 from swin.resolve import data_spec
 from swin.resolve.data_spec import PATH, absolute, data_path
-from swin.resolve.migrations.data import as_stored
+from swin.resolve.migrations.data import as_stored, validation_fingerprint
 from swin.utils.outputs import is_earlier_output
-from swin.utils.text import UndecodableText
+from swin.utils.text import UndecodableText, printable
+from swin.weights import imagenet
 
 __all__ = [
     "Data",
@@ -56,6 +58,7 @@ class Data:
     identity: dict[str, Any]  # by which a checkpoint recognizes this data
     notes: dict[str, str] = field(default_factory=dict)  # lines of the run's summary
     ignored: list[dict[str, Any]] = field(default_factory=list)
+    example: str = ""  # one training image with its targets, as they were read
 
 
 @dataclass(frozen=True)
@@ -89,20 +92,25 @@ def training_data(
     path = data_path(cfg) if data is None else None
     spec = data_spec.training_spec(cfg, targets, stored)
     if data is not None:
-        read = _Read(read_dataset(data, targets), None, "imagenet")
+        whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
+        read = _Read(as_stored(whole, stored) or _with_outputs(cfg, whole), None, "imagenet")
     elif path and not _is_built_in(cfg, path):
         read = _read_folder(cfg, path, spec, stored, val_data is None)
     else:
         both = (_built_in(cfg, path, spec.targets, training) for training in (True, False))
         read = _Read(next(both), next(both), cfg.DATA.DATASET)
+    is_built_in = not read.train.store.decodes
+    if not is_built_in:
+        labels.check_learnable(read.train, spec.targets, read.diagnostics)
     if val_data is not None:
-        val = _given_validation(val_data, spec, targets)
+        val = _given_validation(val_data, spec)
         read = replace(read, val=_matched(read.train, val))
 
     train, val = (read.train, read.val) if read.val is not None else _hold_out(cfg, read)
+    labels.check_scorable(val, spec.targets)
     identity = {
         "data": read.train.fingerprint(),
-        "validation": val.fingerprint(),
+        "validation": validation_fingerprint(val, stored),
         "held_out": read.val is None,
         "conventions": spec.conventions.version,
         "training_marks": training_marks(train),
@@ -117,7 +125,8 @@ def training_data(
     if note := _encoding_note(read.diagnostics, train):
         notes["encoding"] = note
     resolved = with_overrides(cfg, values, "the data")
-    return resolved, Data(train, val, identity, notes, read.diagnostics.ignored)
+    example = "" if is_built_in else printable(labels.example_row(train, spec.targets))
+    return resolved, Data(train, val, identity, notes, read.diagnostics.ignored, example)
 
 
 def _is_built_in(cfg: CfgNode, path: Path) -> bool:
@@ -154,6 +163,9 @@ def _read_folder(
         agreeing = {table for one in found for table in check_source(folder, one)}
         _check_keys_are_used(cfg, found[0])
         train = found[0].split
+        if not (spec.encoding or stored):
+            labels.check_not_garbled(train, folder.diagnostics)
+        train = _with_synsets(train, spec.known_classes)
         train = as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
         found[0] = replace(found[0], split=train)
         val = _matched(train, found[1].split) if found[1:] and finds_val else None
@@ -176,14 +188,16 @@ def _naming_encodings(diagnostics: Diagnostics) -> Iterator[None]:
 
 def _matched(train: Split, val: Split) -> Split:
     """Return the validation split with the training split's classes, and audit the pair."""
-    val = val.matched_to(train.classes, "the training data")
+    val = _with_synsets(val, train.classes).matched_to(train.classes, "the training data")
     check_apart(train, val)
     _warn_of_predictions(val)
     return val
 
 
 def _check_keys_are_used(cfg: CfgNode, train: Found) -> None:
-    keys = [f"DATA.{key}" for key in data_spec.TABLE_KEYS if cfg.DATA[key]]
+    keys = [f"DATA.{key}" for key in ("SPLIT_COLUMN", "GROUP_COLUMN") if cfg.DATA[key]]
+    if cfg.DATA.LABEL_COLUMNS and not train.label_columns:
+        keys.append("DATA.LABEL_COLUMNS")
     if keys and not train.table:
         raise InputError(
             f"{keys[0]} is set, but {train.split.source} is not a table. Name one with DATA.TRAIN."
@@ -201,27 +215,20 @@ def _encoding_note(diagnostics: Diagnostics, split: Split) -> str:
 
 def _with_outputs(cfg: CfgNode, train: Split) -> Split:
     """Decide how many outputs numbered classes get."""
-    if not (train.numbered and train.labels.ndim == 1):
-        return train
-    if cfg.DATA.DATASET == "imagenet22K":  # some of its numbers have no image
-        more = map(str, range(len(train.classes), cfg.MODEL.NUM_CLASSES))
-        return replace(train, classes=[*train.classes, *more])
-    counts = np.bincount(train.labels, minlength=len(train.classes))
-    used = np.count_nonzero(counts)
-    unused = np.flatnonzero(counts == 0).tolist()
-    if named := [train.classes[n] for n in unused if train.classes[n] != str(n)]:
-        log.warning(
-            f"{train.source} has no image of {some_of(named)}. The number 0 is taken as "
-            f"{train.classes[0]!r}, and so on in order."
-        )
-    if named or used == len(counts):
-        return train
-    wanted = cfg.MODEL.NUM_CLASSES if origin_of(cfg, "MODEL.NUM_CLASSES") else None
-    if used < 2 or wanted == used or (len(counts) > 2 * used + 10 and wanted != len(counts)):
-        log.info(f"{train.source}: its {used:,} numbers are taken as names, in ascending order.")
-        return train.without_unused_classes()
-    log.info(f"{train.source}: the number n is output n, so {len(counts) - used:,} have no image.")
-    return train
+    if cfg.DATA.DATASET == "imagenet22K" and train.numbered:  # Some of its numbers have no image.
+        named = [] if train.nameless else train.classes
+        count = max(int(train.classes[-1]) + 1 if train.nameless else 0, cfg.MODEL.NUM_CLASSES)
+        return train.matched_to([*named, *map(str, range(len(named), count))], "ImageNet-22k")
+    return with_outputs(
+        train, cfg.MODEL.NUM_CLASSES if origin_of(cfg, "MODEL.NUM_CLASSES") else None
+    )
+
+
+def _with_synsets(split: Split, known: Collection[str]) -> Split:
+    """Name ImageNet's classes by synset, as its weights do, unless `known` has the descriptions."""
+    if not split.numbered or split.nameless or split.classes[0] in known:
+        return split
+    return replace(split, classes=imagenet.as_synsets(split.classes))
 
 
 def _hold_out(cfg: CfgNode, read: _Read) -> tuple[Split, Split]:
@@ -243,9 +250,9 @@ def _hold_out(cfg: CfgNode, read: _Read) -> tuple[Split, Split]:
     return train, val
 
 
-def _given_validation(data: Any, spec: DataSpec, targets: TargetKind) -> Split:
+def _given_validation(data: Any, spec: DataSpec) -> Split:
     if not isinstance(data, (str, os.PathLike)):
-        return read_dataset(data, targets)
+        return read_dataset(data, spec)
     folder = DataFolder(absolute(data), spec=data_spec.for_other_data(spec))
     with _naming_encodings(folder.diagnostics):
         return _audited(folder, splits.validation(folder) or splits.training(folder))
@@ -253,7 +260,7 @@ def _given_validation(data: Any, spec: DataSpec, targets: TargetKind) -> Split:
 
 def _audited(folder: DataFolder, found: Found) -> Split:
     check_source(folder, found)
-    return found.split
+    return _with_synsets(found.split, folder.spec.known_classes)
 
 
 def _check_classes(cfg: CfgNode, train: Split) -> None:
@@ -264,8 +271,6 @@ def _check_classes(cfg: CfgNode, train: Split) -> None:
             f"{train.source} has only the class {some_of(train.classes)}; training needs two or "
             "more. Give the folder that holds a folder for each class."
         )
-    if twins := look_alikes(train.classes):
-        log.warning(f"{train.source}: these classes stay separate, though alike: {some_of(twins)}.")
     if origin and count != cfg.MODEL.NUM_CLASSES:
         raise InputError(
             f"{origin}: MODEL.NUM_CLASSES is {cfg.MODEL.NUM_CLASSES}, but {train.source} has "
@@ -288,16 +293,16 @@ def evaluation_data(
     path = data_path(cfg) if data is None else None
     spec = data_spec.evaluation_spec(cfg, targets, checkpoint, path)
     if data is not None:
-        whole = read_dataset(data, targets)
+        whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
         return _part_of_hold_out(whole, checkpoint, training) or whole
     if path is None or builtin.idx_folder(path):
         return _built_in(cfg, path, spec.targets, training)
     folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, PATH) != COMMAND_LINE, spec)
     with _naming_encodings(folder.diagnostics):
         found = _evaluated(folder, checkpoint, training)
+    _warn_of_predictions(found)
     if note := _encoding_note(folder.diagnostics, found):
         log.info(f"Read {note}")
-    _warn_of_predictions(found)
     return found
 
 

@@ -17,10 +17,9 @@ from swin.errors import InputError
 from swin.resolve.migrations.data import stored_conventions
 
 PATH = "DATA.DATA_PATH"
-TABLE_KEYS = ("LABEL_COLUMNS", "SPLIT_COLUMN", "GROUP_COLUMN")
 _SPEC_KEYS = (
     *("TRAIN", "VAL", "IMAGE_DIRS", "IMAGE_COLUMN", "LABEL_SEPARATOR", "VAL_VALUE", "ENCODING"),
-    *TABLE_KEYS,
+    *("LABEL_COLUMNS", "BLANK_LABEL", "UNCERTAIN_LABEL", "SPLIT_COLUMN", "GROUP_COLUMN"),
 )
 
 

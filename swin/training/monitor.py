@@ -7,7 +7,7 @@ import logging
 import time
 from typing import Any, Mapping
 
-from swin.training.bars import open_bar
+from swin.utils.bars import open_bar
 
 log = logging.getLogger(__name__)
 

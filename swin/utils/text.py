@@ -8,14 +8,13 @@ import re
 from pathlib import Path
 from typing import IO, Iterator, TextIO
 
-import charset_normalizer
+import ftfy
 
 from swin.errors import InputError
 
-# These are in order of preference. A few class names are too little text to choose among all code
-# pages: `niño` would come back as `nińo`.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_SAMPLE_BYTES = 2**20
+_SAMPLE_BYTES = 2**24
+# ftfy names lenient codecs of its own. Python's refuse the bytes that those would let through.
+_CODECS = {"utf-8-variants": "utf-8", "sloppy-windows-1252": "cp1252"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -23,31 +22,30 @@ class UndecodableText(InputError):
     """A file is not text in the encoding that was given or detected."""
 
 
-def _detect_encoding(file: IO[bytes]) -> str:
-    # Extend the sample four bytes at a time until they are ASCII, so that no character is cut.
+def _sample(file: IO[bytes]) -> bytes:
+    """Return the start of a file, up to four ASCII bytes, so that no character is cut."""
     sample = bytearray(file.read(_SAMPLE_BYTES))
     while not (word := file.read(4)).isascii():
         sample += word
-    sample += word
     file.seek(0)
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
-    names = [match.encoding for match in matches if "\0" not in str(match)]
-    return next((name for name in _ENCODINGS if name in names), "")
+    return bytes(sample + word)
 
 
 @contextlib.contextmanager
 def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
-    """Yield `file` as text with universal newlines, detecting the encoding if it is empty.
+    """Yield `file` as text with universal newlines, or raise UndecodableText with `remedy`.
 
-    An undecodable byte raises UndecodableText, which names `name` and ends with `remedy`.
+    Without an `encoding`, it is UTF-16 by its mark, or else valid UTF-8, or else Windows-1252.
     """
-    encoding = encoding or _detect_encoding(file)
-    if not encoding:
-        raise UndecodableText(f"{name} is not text in Unicode or Windows-1252. {remedy}")
     try:
-        yield io.TextIOWrapper(file, "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding)
+        if not encoding:
+            text, encoding = ftfy.guess_bytes(_sample(file))
+            encoding = _CODECS.get(encoding, encoding)
+            if "\0" in text:
+                raise UnicodeError
+        yield io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
     except UnicodeError:
-        raise UndecodableText(f"{name} is not text in the encoding {encoding}. {remedy}") from None
+        raise UndecodableText(f"{name} is not text in {encoding or 'utf-16'}. {remedy}") from None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Small data sets, and what training reads from them."""
 
+import functools
 import io
 import json
 import re
@@ -17,6 +18,7 @@ from swin.resolve.data import training_data
 PETS = ("cat", "dog", "fox")
 
 
+@functools.lru_cache(maxsize=None)
 def image(number):
     """A PNG that no other number gives."""
     pixels = np.random.default_rng(number).integers(0, 256, (8, 8, 3), np.uint8)
@@ -57,8 +59,9 @@ def zipped(files):
 
 
 def tarred(files):
+    """`files` is a mapping, or pairs of a name and its content."""
     with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
-        for name, content in files.items():
+        for name, content in files.items() if isinstance(files, dict) else files:
             member = tarfile.TarInfo(name)
             member.size = len(_bytes(content))
             archive.addfile(member, io.BytesIO(_bytes(content)))
@@ -87,6 +90,25 @@ def read(path, *opts, **options):
 
 
 def refusal(path, *opts, **options):
+    """Return the message of a refusal that offers no keys. Others are for `readings`."""
+    message = _message(path, *opts, **options)
+    assert not offered(message), message
+    return message
+
+
+def readings(path, *opts, words=(), **options):
+    """Expect a refusal with these words, and read the data with each set of keys that it offers."""
+    message = _message(path, *opts, **options)
+    assert offered(message) and all(word in message for word in words), message
+    found = []
+    for keys in offered(message):
+        task = dict(zip(keys[::2], keys[1::2])).get("MODEL.TASK")
+        kind = {"targets": {"multilabel": "tags", "regression": "numbers"}[task]} if task else {}
+        found.append(read(path, *opts, *keys, **{**options, **kind}))
+    return found
+
+
+def _message(path, *opts, **options):
     with pytest.raises(InputError) as caught:
         read(path, *opts, **options)
     return str(caught.value)
@@ -107,6 +129,18 @@ def contents(*splits):
         for split in splits
         for index, label in enumerate(split.labels)
     ]
+
+
+def targets_by_image(data, count):
+    """Return the class, or the values by name, of `image(0)`, `image(1)` and so on."""
+    found = {}
+    for split in (data.train, data.val):
+        for index, label in enumerate(split.labels):
+            pixels = split.store.open(split.row(index), False, 64).decode(3).tobytes()
+            named = dict(zip(split.classes, label.tolist())) if label.ndim else split.classes[label]
+            assert pixels not in found
+            found[pixels] = named
+    return [found[Image.open(io.BytesIO(image(n))).tobytes()] for n in range(count)]
 
 
 def expected(rows):

@@ -301,3 +301,41 @@ def test_one_unsupported_file_among_many_is_named_before_training(tmp_path):
     (tmp_path / "tiny.yaml").write_text(TINY)
     project = Project(tmp_path / "tiny.yaml", tmp_path / "data", tmp_path / "output")
     assert "About 1 of" in project.train(opts=["TRAIN.EPOCHS", 1]).ok().err
+
+
+@pytest.mark.parametrize("dtype, white", [("uint8", 255), ("uint16", 65535), ("float32", 1)])
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_in_which_zero_is_white(dtype, white, compression):
+    values = np.random.default_rng(0).choice([0, 0.25, 0.5, 1], (20, 24, 1)) * white
+    values = values.astype(dtype)
+    plain = LazyImage.open(tiff(values), True, 10**6)
+    inverted = tiff(white - values, photometric="miniswhite", compression=compression)
+    assert LazyImage.open(inverted, True, 10**6).decode(1).tobytes() == plain.decode(1).tobytes()
+
+
+@pytest.mark.parametrize(
+    "shape, options",
+    [
+        ((5, 20, 24), {"imagej": True, "truncate": True}),
+        ((5, 20, 24), {"truncate": True}),
+        ((1, 5, 20, 24), {}),
+        ((5, 1, 20, 24), {}),
+        ((1, 1, 5, 20, 24), {"imagej": True}),
+    ],
+)
+def test_every_band_of_a_stack_is_read(shape, options):
+    values = np.random.default_rng(0).integers(0, 4096, shape, np.uint16)
+    tifffile.imwrite(file := io.BytesIO(), values, photometric="minisblack", **options)
+    stored = LazyImage.open(file.getvalue(), True, 10**6).stored()
+    np.testing.assert_array_equal(stored, values.reshape(5, 20, 24))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float64"])
+def test_a_small_tiff_with_huge_tiles_is_unreadable_before_it_is_decoded(dtype):
+    content = bytearray(tiff(np.zeros((16, 16, 1), dtype), tile=(16, 16), compression="zlib"))
+    tags = tifffile.TiffFile(io.BytesIO(content)).pages[0].tags
+    for name in ("TileWidth", "TileLength"):
+        at = tags[name].valueoffset
+        content[at : at + 4] = (60_000).to_bytes(4, "little")
+    with pytest.raises(Unreadable, match="tiles"):
+        LazyImage.open(bytes(content), True, 10**8)

@@ -26,6 +26,7 @@ from tests.data.downloads import (
     parquet,
     pets,
     read,
+    readings,
     refusal,
     table,
     tarred,
@@ -247,10 +248,17 @@ UNCLEAR = {
 }
 
 
+def assert_labelled_by_folder(data, root):
+    tops = {path.read_bytes(): path.relative_to(root).parts[0] for path in root.rglob("*.png")}
+    assert sorted(contents(data.train, data.val)) == sorted(tops.items())
+
+
 @pytest.mark.parametrize("layout", UNCLEAR)
 def test_a_refusal_gives_keys_that_work(tmp_path, layout):
-    data = read(tmp_path, *offered(refusal(write(tmp_path, UNCLEAR[layout])))[0])
-    assert sorted(contents(data.train, data.val)) == expected(A)
+    first, *others = readings(write(tmp_path, UNCLEAR[layout]))
+    assert sorted(contents(first.train, first.val)) == expected(A)
+    for data in others:  # The other reading takes the folders at the top as the classes.
+        assert_labelled_by_folder(data, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -335,16 +343,20 @@ def test_flat_splits_are_not_classes(tmp_path, pattern):
     write(tmp_path, {"labels/notes.xml": ""})
     for split, rows in (("train", A), ("val", B)):
         write(tmp_path / pattern.format(split), images("{n}.png", rows))
-    assert "need a table" in refusal(tmp_path)
+    (data,) = readings(tmp_path, words=["need a table"])
+    assert_labelled_by_folder(data, tmp_path / "images" if "/" in pattern else tmp_path)
 
 
 def test_a_list_of_ids_and_flags_is_no_training_split(tmp_path):
     files = {
         "images.txt": table("", "1{n} {c}/{n}.png", pets(15)),
-        "train_test_split.txt": table("", "{n} 1", pets(15)),
+        "train_test_split.txt": "".join(f"{n} {n % 2}\n" for n in range(15)),
     }
     write(tmp_path, {**images("images/{c}/{n}.png", pets(15)), **files})
-    assert "train_test_split.txt names the images" in refusal(tmp_path)
+    by_table, by_folder = readings(tmp_path, words=["train_test_split.txt names the images"])
+    flags = [(n, str(n % 2)) for n in range(15)]
+    assert sorted(contents(by_table.train, by_table.val)) == expected(flags)
+    assert sorted(contents(by_folder.train, by_folder.val)) == expected(pets(15))
     (tmp_path / "train_test_split.txt").unlink()
     data = read(tmp_path)
     assert sorted(contents(data.train, data.val)) == expected(pets(15))
@@ -371,7 +383,7 @@ def test_names_come_back_and_sort_as_folders_are_walked(seed, monkeypatch):
     assert [paths[row] for row in names.in_folder_order(np.arange(60))] == walked
 
 
-def test_parquet_holds_one_row_group_of_its_images(tmp_path, monkeypatch):
+def test_parquet_holds_few_of_its_images_in_memory(tmp_path, monkeypatch):
     pyarrow, rows = pytest.importorskip("pyarrow"), pets(100)
     size = 50_000
     monkeypatch.setattr("tests.data.downloads.image", lambda n: os.urandom(size))

@@ -16,9 +16,9 @@ from tests.data.downloads import (
     contents,
     image,
     images,
-    offered,
     pets,
     read,
+    readings,
     refusal,
     table,
     write,
@@ -68,33 +68,41 @@ def test_what_a_csv_writer_saves_comes_back(tmp_path, seed):
 def test_an_encoding_that_is_not_unicode_is_named_or_asked_for(tmp_path):
     note = read(labelled(tmp_path, "file,label", ["niño", "crème"], "cp1252")).notes["encoding"]
     assert all(word in note for word in ("cp1252", "niño", "DATA.ENCODING"))
-    assert "DATA.ENCODING" in refusal(tmp_path, "DATA.ENCODING", "utf-8")
-    keys = offered(refusal(labelled(tmp_path, "文件,类别", "猫狗鸟", "gbk")))[0]
-    assert read(tmp_path, *keys).train.classes == sorted("猫狗鸟")
+    with pytest.raises(InputError, match="not text in utf-8"):
+        read(tmp_path, "DATA.ENCODING", "utf-8")
+    (data,) = readings(labelled(tmp_path, "文件,类别", "猫狗鸟", "gbk"), words=["garbled"])
+    assert_targets(data, sorted("猫狗鸟"), list("猫狗鸟"))
 
 
-@pytest.mark.parametrize("name", ["≥5", "±1", "½", "猫", "α", "São€", "l’eau"])
-def test_short_utf8_is_not_taken_for_another_encoding(tmp_path, name):
-    write(labelled(tmp_path, "file,label", "01"), {"classes.txt": f"{name}\ncat"})
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("names", ["○×", "✓✗", "ⅠⅡ", "½α", "힣猫", ["−3", "±1"], ["São€", "Ã©"]])
+def test_valid_utf8_is_always_utf8(tmp_path, names, encoding):
+    data = read(labelled(tmp_path, "file,label", names, encoding))
+    assert_targets(data, sorted(names), list(names))
+    write(
+        labelled(tmp_path, "file,label", "01"), {"classes.txt": "\n".join(names).encode(encoding)}
+    )
     data = read(tmp_path)
-    assert (data.train.classes, data.notes) == ([name, "cat"], {})
+    assert (data.train.classes, data.notes) == (list(names), {})
 
 
-@pytest.mark.parametrize("name", ["−3", "✓"])
-def test_a_few_symbols_are_read_right_or_the_key_is_named(tmp_path, name):
-    write(labelled(tmp_path, "file,label", "01"), {"classes.txt": f"{name}\ncat"})
-    data = read(tmp_path)
-    assert data.train.classes == [name, "cat"] or "DATA.ENCODING" in data.notes["encoding"]
-    assert read(tmp_path, "DATA.ENCODING", "utf-8").train.classes == [name, "cat"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_large_file_is_not_misread_where_its_sample_ends(tmp_path, monkeypatch, encoding):
+    labelled(tmp_path, "file,label", ["猫🐈", "狗🐕"], encoding)
+    for size in range(8, 72, 4):
+        monkeypatch.setattr("swin.utils.text._SAMPLE_BYTES", size)
+        assert read(tmp_path).train.classes == ["狗🐕", "猫🐈"]
 
 
-def test_utf16_without_a_mark_needs_the_key(tmp_path):
-    assert "DATA.ENCODING" in refusal(labelled(tmp_path, "file,label", "ab", "utf-16-le"))
-    assert read(tmp_path, "DATA.ENCODING", "utf-16-le").train.classes == ["a", "b"]
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_other_wide_encodings_need_the_key(tmp_path, encoding):
+    with pytest.raises(InputError, match=f"DATA.ENCODING.*{encoding}"):
+        read(labelled(tmp_path, "file,label", "ab", encoding))
+    assert read(tmp_path, "DATA.ENCODING", encoding).train.classes == ["a", "b"]
 
 
 def test_a_refusal_names_the_detected_encoding(tmp_path):
-    labelled(tmp_path, "file,label", ["niño", "crème|brûlée"], "cp1252")
+    labelled(tmp_path, "file,label", ["niño", "", "crème"], "cp1252")
     assert "as cp1252; if that is wrong, set DATA.ENCODING" in refusal(tmp_path)
 
 
@@ -125,7 +133,7 @@ def test_a_quote_left_open_swallows_no_rows(tmp_path):
         (["10000000000", "9999999"], [], ["9999999", "10000000000"]),
     ],
 )
-def test_a_number_is_its_outputs_place_unless_it_is_plainly_a_name(tmp_path, cells, opts, classes):
+def test_numbers_as_outputs_and_as_names(tmp_path, cells, opts, classes):
     data = read(labelled(tmp_path, "file,label", cells), *opts)
     assert_targets(data, classes, [cell.partition(".")[0] for cell in cells])
 
@@ -143,9 +151,8 @@ def test_a_number_is_its_outputs_place_unless_it_is_plainly_a_name(tmp_path, cel
 def test_several_labels_are_refused_as_classes_and_read_as_tags(
     tmp_path, header, cells, classes, targets
 ):
-    keys = offered(refusal(labelled(tmp_path, header, cells)))[0]
-    assert keys[:2] == ["MODEL.TASK", "multilabel"]
-    assert_targets(read(tmp_path, *keys[2:], targets="tags"), list(classes), targets)
+    (data,) = readings(labelled(tmp_path, header, cells), words=["MODEL.TASK multilabel"])
+    assert_targets(data, list(classes), targets)
 
 
 def test_an_empty_cell_is_no_tags_and_validation_is_matched_by_name(tmp_path):
@@ -157,9 +164,9 @@ def test_an_empty_cell_is_no_tags_and_validation_is_matched_by_name(tmp_path):
 
 
 def test_real_numbers_are_refused_as_classes_unless_listed_as_such(tmp_path):
-    keys = offered(refusal(labelled(tmp_path, "file;age", ["1,5", "-2"], separator=";")))[0]
-    assert keys[:2] == ["MODEL.TASK", "regression"]
-    assert_targets(read(tmp_path, *keys[2:], targets="numbers"), ["age"], [[1.5], [-2]])
+    numbers, tags = readings(labelled(tmp_path, "file;age", ["1,5", "2"], separator=";"))
+    assert_targets(numbers, ["age"], [[1.5], [2]])
+    assert_targets(tags, ["1", "2", "5"], [[1, 0, 1], [0, 1, 0]])
     write(labelled(tmp_path, "file,grade", ["0.5", "1.5"]), {"classes.txt": "0.5\n1.5"})
     assert read(tmp_path).train.classes == ["0.5", "1.5"]
 

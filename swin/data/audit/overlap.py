@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import logging
 import os
+from dataclasses import replace
 from typing import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,10 +16,14 @@ import numpy as np
 from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.errors import InputError, counted, some_of
+from swin.utils.seeding import keeping_random_state, seed_libraries
 
 log = logging.getLogger(__name__)
 
 _MARKED_IMAGES = 256
+_MARKED_DECODED = 16  # of a split of files, by which a Dataset without files is recognized
+_COMPARED_DECODED = 1024
+_MAX_DECODED_PIXELS = 2**22
 _COMPARED_PAIRS = 200
 _FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are followed
 
@@ -25,6 +31,7 @@ _FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are follow
 def check_apart(train: Split, val: Split) -> None:
     """Refuse a file that is in both splits, and warn of copies under the same name."""
     if not (train.store.names and val.store.names):
+        warn_of_training_images(val, training_marks(train), "this run")
         return
     in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
     by_name = {
@@ -82,23 +89,59 @@ def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str
 
 
 def training_marks(split: Split) -> list[list[str]]:
-    """Return hashes of the name and the content of a few hundred images, for a checkpoint."""
-    if not split.store.names:
-        return []
-    indices = range(0, len(split), max(1, len(split) // _MARKED_IMAGES))
-    return [mark for index in indices for mark in _mark(split, index)]
+    """Return hashes of some images for a checkpoint: [name, content], or ["", pixels]."""
+    files = _files(split)
+    marks = (
+        [mark for index in _spaced(files, _MARKED_IMAGES) for mark in _mark(files, index)]
+        if files
+        else []
+    )
+    indices = _spaced(split, _MARKED_DECODED if files else _MARKED_IMAGES)
+    return marks + [["", pixels] for _, pixels in _pixel_hashes(split, indices)]
 
 
 def warn_of_training_images(split: Split, marks: Sequence[Sequence[str]], model: str) -> None:
-    """Warn if the split holds a marked image. Only the files whose names match are read."""
-    names = {name for name, _ in marks}
-    for index in range(len(split) if marks and split.store.names else 0):
-        if _name(split, index) in names and any(mark in marks for mark in _mark(split, index)):
-            log.warning(
-                f"{split.source} holds images that trained {model}, such as "
-                f"{split.location(index)}, so this is partly or wholly training accuracy."
-            )
-            return
+    """Warn if the split holds a marked image."""
+    for index in itertools.islice(_marked(split, marks), 1):
+        log.warning(
+            f"{split.source} holds images that trained {model}, such as "
+            f"{(_files(split) or split).location(index)}, so this is partly or wholly training "
+            "accuracy."
+        )
+
+
+def _marked(split: Split, marks: Sequence[Sequence[str]]) -> Iterator[int]:
+    """Read the files whose names match. Where either side has no files, compare some pixels."""
+    names = {name for name, _ in marks if name}
+    files = _files(split)
+    if names and files:
+        suspects = (index for index in range(len(split)) if _name(files, index) in names)
+        return (index for index in suspects if any(mark in marks for mark in _mark(files, index)))
+    marked = {pixels for name, pixels in marks if not name}
+    found = _pixel_hashes(split, _spaced(split, _COMPARED_DECODED) if marked else ())
+    return (index for index, pixels in found if pixels in marked)
+
+
+def _files(split: Split) -> Split | None:
+    """Return the split as named files, which a Dataset may list beside its items."""
+    store = split.store.files or split.store
+    return replace(split, store=store) if store.names else None
+
+
+def _spaced(split: Split, count: int) -> range:
+    return range(0, len(split), max(1, len(split) // count))
+
+
+def _pixel_hashes(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str]]:
+    for index in indices if split.store.decodes else ():
+        try:
+            with keeping_random_state():
+                seed_libraries(split.row(index))
+                image = split.store.open(split.row(index), False, _MAX_DECODED_PIXELS)
+            pixels = image.decode(3).tobytes() if image.is_plain else image.stored().tobytes()
+        except Unreadable:
+            continue
+        yield index, _digest(pixels)
 
 
 def _mark(split: Split, index: int) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ import os
 import re
 from typing import Sequence
 
-from swin.data.errors import opts
+from swin.data.errors import label_column_keys, opts
 from swin.data.io import filenames
 from swin.data.io.filenames import ANY_SPLIT, TEST, VAL, has_image_name, matches, mentions
 from swin.data.io.paths import DataPath, entries
@@ -95,7 +95,7 @@ def _agrees(folder: DataRoot, found: Found, manifest: Manifest, rows: _LabelledR
     key = "DATA.VAL" if found.name in (VAL, TEST) else "DATA.TRAIN"
     keys = [key, table]
     if len(columns.titled("labels?") or columns.others()) > 1 and not folder.spec.label_columns:
-        keys += ["DATA.LABEL_COLUMNS", ",".join(likely_labels(columns, rivals))]
+        keys += label_column_keys(likely_labels(columns, rivals))
     raise InputError(
         f"{manifest.source} names the images in {found.split.source}, but their folders "
         f"({some_of(found.split.classes, 3)}) would give them other labels. For the table, pass "

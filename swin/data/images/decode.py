@@ -10,6 +10,7 @@ import warnings
 from typing import Any, Iterator, Sequence
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from swin.data.errors import Unreadable
@@ -81,6 +82,11 @@ class LazyImage:
             bands, height, width = (
                 image.shape if isinstance(image, Raster) else (1, image.height, image.width)
             )
+            if isinstance(image, Raster) and image.tile_values > 4 * max_pixels:
+                raise Unreadable(
+                    f"its tiles have {image.tile_values:,} values; DATA.MAX_PIXELS allows "
+                    f"{max_pixels:,} pixels"
+                )
             if width * height * max(1, bands / 4) > max_pixels:
                 many = f" in {bands:,} bands, of which four count as one" if bands > 4 else ""
                 raise Unreadable(
@@ -91,19 +97,21 @@ class LazyImage:
 
     @classmethod
     def of(cls, image: Any, exif_rotate: bool, name: str) -> LazyImage:
-        """Wrap a PIL image or an array that a user holds in memory."""
+        """Wrap a PIL image, an array or a tensor that a user holds in memory."""
         if isinstance(image, Image.Image):
             with _reading():
                 image.load()  # or a reduced decode would shrink the user's own object
             return cls(image, exif_rotate)
+        if isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim in (2, 3):
+            image = _channels_last(image.cpu().numpy())
         is_array = isinstance(image, np.ndarray) and image.size > 0 and image.ndim in (2, 3)
         if is_array and image.dtype == np.uint8 and np.atleast_3d(image).shape[2] in MODES:
             return cls(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
         found = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
         refusal = (
-            f"{name} is a {type(image).__name__}{found}. Give a PIL image, or a uint8 array of "
-            "[height, width] or [height, width, channels]; swin resizes and normalizes it. "
-            "Other types of array need DATA.PIXEL_RANGE."
+            f"{name} is a {type(image).__name__}{found}. Give a PIL image, a uint8 array of "
+            "[height, width] or [height, width, channels], or a uint8 tensor of [channels, height, "
+            "width]; swin resizes and normalizes it. Other types of array need DATA.PIXEL_RANGE."
         )
         if not (is_array and image.dtype.kind in "uif"):
             raise InputError(refusal)
@@ -200,6 +208,13 @@ class LazyImage:
             return values
         alpha = scaled(stored[colours:], 0, opaque(stored)) if raster.alpha else None
         return with_channels(values[:colours], alpha, channels)
+
+
+def _channels_last(pixels: np.ndarray) -> np.ndarray:
+    """Reorder a tensor's [channels, height, width], unless only its last side can be channels."""
+    if pixels.ndim == 2 or (pixels.shape[0] not in MODES and pixels.shape[2] in MODES):
+        return pixels
+    return pixels.transpose(1, 2, 0)
 
 
 def opaque(values: np.ndarray) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import io
 import logging
+import math
+import re
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -22,6 +24,8 @@ _EXTRAS = {"tiff": "tifffile imagecodecs", "heic": "pi-heif"}
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
 _JPEG = 7  # whose decoder gives RGB
 _STACK_MARKS = ('{"shape"', "ImageJ=", "<?xml")  # of tifffile, ImageJ and OME
+_STACK_IN_ONE_DIRECTORY = re.compile(r'^images=(?!1$)|"truncated": true', re.MULTILINE)
+_MAX_TILE_PIXELS = 2**24
 
 # These libraries log, for each file, the problems that they then raise or work around.
 logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())
@@ -40,6 +44,7 @@ class Raster:
     read: Callable[[], np.ndarray]
     colours: int  # the first bands are grey (1) or RGB (3); 0: bands with no such meaning
     alpha: bool = False  # the band after the colours
+    tile_values: int = 0  # in the tiles of a TIFF, which are decoded whole
 
     @classmethod
     def of(cls, values: np.ndarray) -> Raster:
@@ -89,9 +94,15 @@ def pillow_misreads(image: Any) -> bool:
     bits, samples = tags.get(tiff.BITSPERSAMPLE, (1,))[0], tags.get(tiff.SAMPLESPERPIXEL, 1)
     unsigned = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 1
     compressed = tags.get(tiff.COMPRESSION, 1) != 1
-    is_stack = image.is_animated and str(tags.get(tiff.IMAGEDESCRIPTION)).startswith(_STACK_MARKS)
-    if samples == 1 and is_stack:
+    description = str(tags.get(tiff.IMAGEDESCRIPTION))
+    has_pages = image.is_animated or _STACK_IN_ONE_DIRECTORY.search(description)
+    if samples == 1 and has_pages and description.startswith(_STACK_MARKS):
         return True  # it gives the first band
+    if bits > 8 and tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        return True  # it gives a negative
+    tile_pixels = tags.get(tiff.TILEWIDTH, 0) * tags.get(tiff.TILELENGTH, 0)
+    if tile_pixels > max(_MAX_TILE_PIXELS, image.width * image.height):
+        return True  # it would allocate the tile without a limit
     if samples > len(image.getbands()) and image.mode != "RGB":
         return True
     if bits <= 8:
@@ -144,30 +155,35 @@ def read_tiff(content: bytes) -> Raster:
     what = _describe_tiff(content)
     from_extra("imagecodecs", "tiff", what)
     series = from_extra("tifffile", "tiff", what).TiffFile(io.BytesIO(content)).series[0]
-    page, samples = series.keyframe, series.keyframe.samplesperpixel
+    page = series.keyframe
+    samples = page.samplesperpixel
     orientation = page.tags.valueof(ORIENTATION, 1)
-    source = series if series.ndim <= 3 and samples == 1 else page
-    if (samples == 1 and series.ndim > 3) or source.ndim > 3 or page.dtype.kind not in "uif":
+    source = series if samples == 1 else page
+    # Sides of 1 before the last two, as in (1, bands, height, width), say nothing.
+    shape = (*(side for side in source.shape[:-2] if side > 1), *source.shape[-2:])
+    if len(shape) > 3 or page.dtype.kind not in "uif":
         raise Unsupported(f"it holds {page.dtype} {series.shape}, not one image of real bands")
     is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression == _JPEG)
     if not is_rgb and page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO):
         raise Unsupported("its colours are coded in a way that Pillow cannot read; save it as RGB")
     # tifffile saves a bare array of [height, width, bands] as `height` narrow pages.
-    narrow_pages = source.axes == "QYX" and source.shape[2] < min(source.shape[:2])
-    bands_last = source.axes == "YXS" or narrow_pages
+    narrow_pages = len(shape) == 3 and source.axes.endswith("QYX") and shape[2] < min(shape[:2])
+    bands_last = (source.axes.endswith("YXS") and len(shape) == 3) or narrow_pages
 
     def arranged(values: np.ndarray) -> np.ndarray:
         values = values.transpose(2, 0, 1) if bands_last else values
         return upright(values.reshape(-1, *values.shape[-2:]), orientation)
 
     def read() -> np.ndarray:
-        values = arranged(source.asarray(maxworkers=1))
-        inverted = page.photometric == _WHITE_IS_ZERO and values.dtype == np.uint8
-        return 255 - values if inverted else values
+        values = arranged(source.asarray(maxworkers=1).reshape(shape))
+        if page.photometric != _WHITE_IS_ZERO:
+            return values
+        white = {"u": 2**page.bitspersample - 1, "i": -1, "f": 1}[values.dtype.kind]
+        return values.dtype.type(white) - values
 
-    bands, height, width = arranged(np.broadcast_to(np.uint8(0), source.shape)).shape
+    bands, height, width = arranged(np.broadcast_to(np.uint8(0), shape)).shape
     colours = 3 if is_rgb else 1
     alpha = bands == colours + 1 and any(page.extrasamples)
     if colours == 1 and bands > 1 + alpha:
         colours = 0
-    return Raster((bands, height, width), read, colours, alpha)
+    return Raster((bands, height, width), read, colours, alpha, math.prod(page.chunks))

@@ -27,6 +27,7 @@ class Archive:
     def __init__(self, path: Path, encoding: str = "") -> None:
         self.members: dict[str, Member] = {}  # by path, without junk
         self.spelling: dict[str, str] = {}  # where the archive has another, such as `./a.jpg`
+        self.repeated: set[str] = set()  # paths that several members have
         self.is_zip = path.suffix.lower() == ".zip"
         try:
             self.file = Container(path)
@@ -65,6 +66,8 @@ class Archive:
         if len(folders) > _DEEPEST or not 0 <= min(member) <= max(member) < 2**63:
             raise ValueError(f"the entry of {name[:80]!r} is impossible")
         if file and not (is_junk(file) or any(is_junk(part, folder=True) for part in folders)):
+            if self.members.get(path, member) != member:
+                self.repeated.add(path)
             self.members[path] = member
             if path != name:
                 self.spelling[path] = name

@@ -20,6 +20,11 @@ from swin.data.io.stores import on_disk
 from swin.errors import InputError
 from swin.utils import text
 
+NAME_THE_ENCODING = (
+    f"Save it as UTF-8, or name its encoding, such as {opts('DATA.ENCODING', 'gbk')} "
+    "(or cp932, cp949, big5, cp1250, cp1251, cp1252, utf-16-le, utf-32)."
+)
+
 _BACKUP = re.compile(r"(.*)(~|\.(bak|tmp|part|crdownload))", re.IGNORECASE | re.DOTALL)
 
 
@@ -155,13 +160,10 @@ class DataPath:
             raise InputError(f"{self} cannot be read: {reason}.") from None
 
     @contextlib.contextmanager
-    def open_text(self) -> Iterator[TextIO]:
-        remedy = (
-            f"Save it as UTF-8, or name its encoding, such as {opts('DATA.ENCODING', 'gbk')} "
-            "(or cp932, cp949, big5, cp1250, cp1251, cp1252)."
-        )
-        with self.open() as file, text.decoded(file, self, self.encoding, remedy) as opened:
-            yield opened
+    def open_text(self, encoding: str = "") -> Iterator[TextIO]:
+        with self.open() as file:
+            with text.decoded(file, self, encoding or self.encoding, NAME_THE_ENCODING) as opened:
+                yield opened
 
 
 def describe(paths: Sequence[DataPath]) -> str:

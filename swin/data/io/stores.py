@@ -19,9 +19,10 @@ from typing import IO, Any, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 from PIL import Image
 
+from swin.data.cells import Column, as_cell
 from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
-from swin.errors import RunError
+from swin.errors import InputError, RunError
 from swin.utils.seeding import Stream, generator, keeping_random_state, seed_libraries
 
 MAX_FILE_BYTES = 2**30
@@ -95,6 +96,7 @@ class Store:
     is_synthetic = False  # its pixels are random, so there is nothing to check or to augment
     may_be_random = False  # opening an image may draw from the global random generators
     names = Names()  # one for each row, in a store of image files; otherwise empty
+    files: EncodedStore | None = None  # the files behind a Dataset's rows, if it lists them
     pixels: np.ndarray | None = None  # uint8 [images, height, width], if it holds them so
 
     def location(self, row: int) -> str:
@@ -172,7 +174,7 @@ class Container:
     def __init__(self, path: Path) -> None:
         self.path = path
         found = path.stat()
-        self._stamp = found.st_size, found.st_mtime_ns
+        self.stamp = found.st_size, found.st_mtime_ns
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -181,11 +183,17 @@ class Container:
                 try:
                     yield file
                 finally:
-                    found = os.fstat(file.fileno())
-                    if (found.st_size, found.st_mtime_ns) != self._stamp:
-                        raise self._changed() from None
+                    self.check(file.fileno())
         except FileNotFoundError:
             raise self._changed() from None
+
+    def check(self, descriptor: int | None = None) -> None:
+        """Raise RunError if the file has changed since it was indexed."""
+        with contextlib.suppress(OSError):
+            found = os.stat(self.path if descriptor is None else descriptor)
+            if (found.st_size, found.st_mtime_ns) == self.stamp:
+                return
+        raise self._changed() from None
 
     def _changed(self) -> RunError:
         return RunError(
@@ -284,9 +292,27 @@ class DatasetStore(Store):
     decodes = True
     may_be_random = True
 
-    def __init__(self, dataset: Any, name: str = "") -> None:
+    def __init__(self, dataset: Any, name: str = "", needs_targets: bool = True) -> None:
         self.dataset = dataset
         self.name = name or type(dataset).__name__
+        self._needs_targets = needs_targets
+        self._targets: tuple[Names, np.ndarray] | None = None
+
+    def expect(self, targets: Column) -> None:
+        """From now on, refuse an item whose target is not the one that was read for its row."""
+        self._targets = Names(targets.values), targets.codes
+
+    def item(self, row: int) -> tuple[Any, Any]:
+        try:
+            item = self.dataset[row]
+        except StopIteration as error:  # which would silently end the loop over the batches
+            raise RunError(f"{self.location(row)} raised StopIteration.") from error
+        if isinstance(item, (tuple, list)) and len(item) == 2:
+            return item[0], item[1]
+        if self._needs_targets or isinstance(item, (tuple, list)):
+            found = type(item).__name__
+            raise InputError(f"{self.location(row)} is a {found}; it must be (image, target).")
+        return item, None
 
     def location(self, row: int) -> str:
         return f"{self.name}[{row}]"
@@ -294,10 +320,25 @@ class DatasetStore(Store):
     def read(self, row: int) -> bytes:
         with keeping_random_state():
             seed_libraries(row)  # so that a random transform gives the same bytes each time
-            return np.asarray(self.dataset[row][0]).tobytes()
+            return np.asarray(self.item(row)[0]).tobytes()
 
     def open(self, row: int, exif_rotate: bool, max_pixels: int) -> LazyImage:
-        return LazyImage.of(self.dataset[row][0], exif_rotate, self.location(row))
+        image, target = self.item(row)
+        if self._targets:
+            values, codes = self._targets
+            if (cell := target_cell(target)) != values[codes[row]]:
+                raise InputError(
+                    f"{self.location(row)} has the target {cell[:80]}, but at the start it had "
+                    f"{values[codes[row]][:80]}. Bring the Dataset's `targets` up to date, or "
+                    "delete it. A target must not change between calls."
+                )
+        return LazyImage.of(image, exif_rotate, self.location(row))
+
+
+def target_cell(target: Any) -> str:
+    """Write a Dataset's target as a cell. A truth value is the number of its class."""
+    target = target.tolist() if hasattr(target, "tolist") else target
+    return as_cell(int(target) if isinstance(target, int) else target)
 
 
 class SyntheticStore(Store):

@@ -1,111 +1,225 @@
-"""Reads a user's map-style Dataset as a split."""
+"""Reads a user's map-style Dataset as a split, looking through subsets and concatenations."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Iterator, Sequence
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
-from swin.data.io.stores import DatasetStore
-from swin.data.split import Column, Split, named_split, unlabelled_split
+from swin.data.io.stores import DatasetStore, Files, target_cell
+from swin.data.spec import DataSpec, Diagnostics
+from swin.data.split import Split, unlabelled_split
 from swin.data.target_kind import TargetKind
-from swin.data.targets import MAX_CLASSES
-from swin.errors import InputError, counted
+from swin.data.targets import RawLabels, make_split
+from swin.errors import InputError, some_of
 
-_CHECKED_ITEMS = 32
+# These many items are compared with `dataset.targets` at the start, and the rest as they load.
+CHECKED_ITEMS = 2048
+_CHECKED_TORCHVISION_ITEMS = 32
 
 
-def read_dataset(dataset: Any, targets: TargetKind = TargetKind.CLASS) -> Split:
-    """A target is a class's name or its number in `dataset.classes`, a vector, or absent."""
-    source, store = f"the {type(dataset).__name__}", DatasetStore(dataset)
+@dataclass(frozen=True)
+class _Part:
+    """A Dataset inside subsets and concatenations, and the items that it supplies."""
+
+    dataset: Any
+    rows: np.ndarray  # in the outermost Dataset
+    inner_rows: np.ndarray  # the same items' indices in `dataset`
+
+
+def read_dataset(
+    dataset: Any, spec: DataSpec | None = None, diagnostics: Diagnostics | None = None
+) -> Split:
+    """Read a Dataset of (image, target). The numbers in targets are named by `dataset.classes`."""
+    spec = spec or DataSpec()
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
             f"The data is a {type(dataset).__name__} without items to index. Give a path, or a "
             "map-style Dataset of (image, target) that is not empty."
         )
-    may_lack_labels = targets in (TargetKind.NONE, TargetKind.OPTIONAL_CLASS)
-    if may_lack_labels and not isinstance(dataset[0], (tuple, list)):
-        store = DatasetStore(_WithoutTargets(dataset), type(dataset).__name__)
-    if may_lack_labels and (_target(store, 0) is None or targets == TargetKind.NONE):
+    store = DatasetStore(dataset, needs_targets=spec.needs_labels)
+    source = f"the {store.name}"
+    parts = _parts_of(dataset)
+    store.files = _files(parts, len(dataset))
+    if not spec.needs_labels and (_target(store, 0) is None or spec.targets is TargetKind.NONE):
         return unlabelled_split(source, store, len(dataset))
-    found = _targets(store)
-    while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
-        dataset = dataset.dataset
-    names = [str(name) for name in getattr(dataset, "classes", ())]
-    if targets in (TargetKind.TAGS, TargetKind.NUMBERS):
-        return _vectors(source, store, found, names, targets)
-    if all(isinstance(target, str) for target in found):
-        column = Column(found)
-        return named_split(source, store, column.values, column.codes)
-    limit = len(names) or MAX_CLASSES
-    for row, target in enumerate(found):
-        is_whole = _as_array(target).dtype.kind in "iub" and np.ndim(target) == 0
-        if not (is_whole and 0 <= target < limit):
-            raise InputError(
-                f"{source}: the class of {store.location(row)!r} is {target!r}; it must be a "
-                f"number from 0 to {limit - 1:,}. For a vector of 0 and 1, set MODEL.TASK "
-                "multilabel; for real numbers, MODEL.TASK regression."
-            )
-    labels = np.array([int(target) for target in found], np.int32)
-    return Split(source, store, labels, names or list(map(str, range(labels.max() + 1))), True)
+
+    found = np.empty(len(dataset), object)
+    names = []
+    for part in parts:
+        found[part.rows] = cells = _target_cells(store, part)
+        is_text = isinstance(_target(store, part.rows[0]), str)
+        names.append([] if is_text else _class_names(part, cells, spec.conventions.strict))
+    column = Column(found)
+    if spec.conventions.strict:
+        store.expect(column)
+    raw = RawLabels(source, store, [column], names[0].copy, positional=True, lists_are_vectors=True)
+    read = functools.partial(make_split, spec=spec, diagnostics=diagnostics or Diagnostics())
+    if all(own == names[0] for own in names):
+        return read(raw)
+    if not spec.conventions.strict:  # Earlier releases took a concatenation's numbers as they were.
+        return read(replace(raw, class_names=list))
+    splits = []
+    for part, own in zip(parts, names):
+        inner = DatasetStore(Subset(dataset, part.rows.tolist()), store.name)
+        splits.append(
+            read(replace(raw, store=inner, columns=[column.only(part.rows)], class_names=own.copy))
+        )
+    return _joined(raw, parts, splits)
 
 
-class _WithoutTargets:
-    def __init__(self, images: Any) -> None:
-        self.images = images
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, row: int) -> tuple[Any, None]:
-        return self.images[row], None
+def _parts_of(dataset: Any) -> list[_Part]:
+    rows = np.arange(len(dataset))
+    return [part for part in _parts(_Part(dataset, rows, rows)) if len(part.rows)]
 
 
-def _as_array(target: Any) -> np.ndarray:
-    try:
-        return np.asarray(target)
-    except ValueError:  # a ragged list
-        return np.asarray(None)
+def _parts(outer: _Part) -> Iterator[_Part]:
+    dataset = outer.dataset
+    getter = None if "classes" in getattr(dataset, "__dict__", ()) else type(dataset).__getitem__
+    if getter is Subset.__getitem__:
+        indices = np.asarray(dataset.indices, np.int64) % max(len(dataset.dataset), 1)
+        yield from _parts(_Part(dataset.dataset, outer.rows, indices[outer.inner_rows]))
+    elif getter is ConcatDataset.__getitem__:
+        for inner, end in zip(dataset.datasets, dataset.cumulative_sizes):
+            within = outer.inner_rows - (end - len(inner))
+            is_own = (within >= 0) & (within < len(inner))
+            yield from _parts(_Part(inner, outer.rows[is_own], within[is_own]))
+    else:
+        yield outer
 
 
-def _vectors(
-    source: str, store: DatasetStore, found: list[Any], names: list[str], targets: TargetKind
-) -> Split:
-    width = len(names) or _as_array(found[0]).size
-    labels = np.empty((len(found), width), np.float32)
-    for row, target in enumerate(found):
-        values = _as_array(target)
-        fits = values.dtype.kind in "iubf" and values.ndim < 2 and values.size == width > 0
-        if fits:
-            labels[row] = values
-            known = labels[row][~np.isnan(labels[row])]
-            fits = all(np.isin(known, (0, 1)) if targets == TargetKind.TAGS else np.isfinite(known))
-        if not fits:
-            each = "0, 1 or NaN" if targets == TargetKind.TAGS else "finite or NaN"
-            raise InputError(
-                f"{source}: the target of {store.location(row)} is {target!r}; it must be "
-                f"{counted(width, 'number')}, one for each of `dataset.classes`, each {each}."
-            )
-    return Split(source, store, labels, names or list(map(str, range(width))), not names)
+def _samples(dataset: Any) -> Sequence[tuple[Any, Any]] | None:
+    """Return the (path, class) pairs of a Dataset that is built as torchvision's ImageFolder is."""
+    samples = getattr(dataset, "samples", None)
+    is_folder = hasattr(dataset, "class_to_idx") and isinstance(samples, list)
+    return samples if is_folder and len(samples or ()) == len(dataset) else None
 
 
-def _targets(store: DatasetStore) -> list[Any]:
-    """Take `dataset.targets` where a sample of the items bears it out, as that reads no image."""
-    rows = range(len(store.dataset))
-    listed: Any = getattr(store.dataset, "targets", ())
-    if len(listed) == len(rows) and getattr(store.dataset, "target_transform", None) is None:
-        sample = rows[:: max(1, len(rows) // _CHECKED_ITEMS)]
-        if all(np.array_equal(_target(store, row), listed[row]) for row in sample):
-            return list(listed)
-    return [_target(store, row) for row in rows]
+def _files(parts: Sequence[_Part], count: int) -> Files | None:
+    """Return the files behind the items, if all the parts list theirs."""
+    paths = np.empty(count, object)
+    for part in parts:
+        samples = _samples(part.dataset)
+        if not (samples and isinstance(samples[0], tuple)):
+            return None
+        paths[part.rows] = [str(samples[row][0]) for row in part.inner_rows]
+    files = Files(Path.cwd())
+    files.names.extend(paths.tolist())
+    return files
+
+
+def _listed_cells(part: _Part) -> list[str] | None:
+    """Return the targets that a Dataset lists apart from its items, if it lists one for each."""
+    samples = _samples(part.dataset)
+    if samples and isinstance(samples[0], tuple):
+        return [target_cell(samples[row][-1]) for row in part.inner_rows]
+    listed: Any = getattr(part.dataset, "targets", None)
+    if not hasattr(listed, "__len__") or len(listed) != len(part.dataset):
+        return None
+    listed = listed.tolist() if hasattr(listed, "tolist") else list(listed)
+    return [target_cell(listed[row]) for row in part.inner_rows]
 
 
 def _target(store: DatasetStore, row: int) -> Any:
-    item = store.dataset[row]
-    if not (isinstance(item, (tuple, list)) and len(item) == 2):
+    image, target = store.item(int(row))
+    LazyImage.of(image, False, store.location(row))
+    return target
+
+
+def _target_cells(store: DatasetStore, part: _Part) -> list[str]:
+    """Return each item's target. Those that are listed spare decoding a large Dataset's images."""
+
+    @functools.lru_cache(maxsize=None)
+    def cell(index: int) -> str:
+        return target_cell(_target(store, part.rows[index]))
+
+    listed = _listed_cells(part)
+    if listed and getattr(part.dataset, "target_transform", None) is None:
+        is_torchvision = type(part.dataset).__getitem__.__module__.startswith("torchvision.")
+        count = _CHECKED_TORCHVISION_ITEMS if is_torchvision else CHECKED_ITEMS
+        if all(cell(index) == listed[index] for index in _spaced(len(listed), count)):
+            return listed
+    return list(map(cell, range(len(part.rows))))
+
+
+def _spaced(total: int, count: int) -> range:
+    return range(0, total, max(1, total // count))
+
+
+def _class_names(part: _Part, cells: Sequence[str], strict: bool) -> list[str]:
+    """Return the names of a part's numbers, refusing names that were meant for other numbers."""
+    dataset = part.dataset
+    names = _names_of(dataset)
+    if not (strict and names and all(is_index(whole(cell)) for cell in set(cells))):
+        return names
+    if cause := _relabelling(part, list(map(whole, cells)), names):
         raise InputError(
-            f"{store.location(row)} is a {type(item).__name__}; it must be (image, target)."
+            f"The {type(dataset).__name__} {cause}, so the classes {some_of(names, 3)} may not "
+            "name its targets. Set its `classes` to the names of the numbers that its items have, "
+            "or let each item give its class's name."
         )
-    LazyImage.of(item[0], False, store.location(row))
-    return item[1]
+    return names
+
+
+def _names_of(dataset: Any) -> list[str]:
+    while getattr(dataset, "classes", None) is None and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    return [] if names is None else [str(name) for name in names]
+
+
+def _relabelling(part: _Part, cells: Sequence[str], names: list[str]) -> str:
+    """Say how a Dataset changes the numbers that `names` were made for, if it does."""
+    dataset = part.dataset
+    for inner in getattr(dataset, "__dict__", {}).values():
+        is_dataset = isinstance(inner, Dataset) or inner is getattr(dataset, "dataset", ())
+        if is_dataset and _names_of(inner) == names:
+            return _relabelling_wrapper(part, cells, inner)
+    if names != list(map(str, getattr(dataset, "class_to_idx", names))):
+        return ""  # The user has set `classes`.
+    listed = _listed_cells(part)
+    if listed and all(map(is_index, set(listed))) and listed != cells:
+        return "has items whose targets differ from its `targets`"
+    transform = getattr(dataset, "target_transform", None)
+    if transform is None or not hasattr(dataset, "class_to_idx"):
+        return ""
+    keeps_numbers = all(whole(target_cell(transform(n))) == str(n) for n in range(len(names)))
+    return "" if keeps_numbers else "has a `target_transform` that changes its targets"
+
+
+def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
+    wrapper = part.dataset
+    rows = part.inner_rows
+    if len(getattr(wrapper, "indices", ())) == len(wrapper):
+        rows = np.asarray(wrapper.indices)[rows]
+    elif len(inner) != len(wrapper):  # Its items cannot be compared, so only its own word counts.
+        has_own = getattr(wrapper, "classes", None) is not None
+        return "" if has_own else f"has other items than the {type(inner).__name__} that it wraps"
+    subset = Subset(inner, rows.tolist())
+    store = DatasetStore(subset, type(inner).__name__)
+    for inner_part in _parts_of(subset):
+        inner_cells = _target_cells(store, inner_part)
+        _class_names(inner_part, inner_cells, strict=True)
+        own = [cells[row] for row in inner_part.rows]
+        if all(map(is_index, set(inner_cells))) and inner_cells != own:
+            return f"gives other targets than the {type(inner).__name__} that it wraps"
+    return ""
+
+
+def _joined(raw: RawLabels, parts: Sequence[_Part], splits: Sequence[Split]) -> Split:
+    """Join the parts of a concatenation whose classes differ, matching them by name."""
+    if any(split.nameless for split in splits):
+        raise InputError(
+            f"{raw.source} joins Datasets with and without `classes`, so their numbers cannot be "
+            "matched. Set `classes` on each of them."
+        )
+    classes = sorted({name for split in splits for name in split.classes})
+    labels = np.concatenate([split.matched_to(classes, raw.source).labels for split in splits])
+    order = np.argsort(np.concatenate([part.rows for part in parts]))
+    return Split(raw.source, raw.store, labels[order], classes, unnamed=splits[0].unnamed)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Sequence
 
-from swin.data import targets
 from swin.data.errors import Unlabelled, opts
 from swin.data.io.filenames import ARCHIVE, TABLE, TEST, TRAIN, VAL, matches, mentions
 from swin.data.io.paths import DataPath
@@ -72,7 +71,9 @@ class DataFolder(DataRoot):
         found = self._read(paths, split)
         if not found.split.sampled_files():
             raise InputError(f"{found.split.source} holds no image that can be read.")
-        return replace(found, paths=paths, name=split, by_convention=by_convention)
+        return replace(
+            found, paths=paths, files=found.files or paths, name=split, by_convention=by_convention
+        )
 
     def _read(self, paths: Sequence[DataPath], split: str) -> Found:
         first = paths[0]
@@ -96,7 +97,7 @@ class DataFolder(DataRoot):
         if table := self._table_in(inner, split):
             return self.manifest([table], [inner]).read(self.class_names)
         if packed := _packed_in(inner):
-            return self._read(packed, split)
+            return replace(self._read(packed, split), files=packed)
         return self._read_folders([folder])
 
     def manifest(self, tables: Sequence[DataPath], own: Sequence[DataPath]) -> Manifest:
@@ -113,20 +114,16 @@ class DataFolder(DataRoot):
         return None
 
     def _read_folders(self, paths: Sequence[DataPath]) -> Found:
+        """Read class folders or shards, unless they give no labels and a table does."""
         try:
-            if self.spec.targets is TargetKind.NUMBERS:
-                raise Unlabelled(f"{paths[0]} has no table, and folders give no numbers")
-            split = read_folders(paths, self.spec, self.diagnostics, self.class_names)
+            found = read_folders(paths, self.spec, self.diagnostics, self.class_names)
         except Unlabelled:
             if listed := self._read_any_table(paths):
                 return listed
             raise
-        if len(split.classes) == 1 and (listed := self._read_any_table(paths)):  # such as images/
-            return listed
-        if self.spec.targets is TargetKind.TAGS:
-            targets.check_size(split.source, len(split), len(split.classes))
-            split = split.one_hot()
-        return Found(split)
+        # One folder, such as images/, is no class, and numbered folders may be batches.
+        is_doubtful = len(found.split.classes) == 1 or self.spec.targets is TargetKind.NUMBERS
+        return (is_doubtful and not found.label_columns and self._read_any_table(paths)) or found
 
     def _read_any_table(self, paths: Sequence[DataPath]) -> Found | None:
         """Read the one table that labels images which have no class folders."""

@@ -10,16 +10,19 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
+from swin.data.cells import Column, is_number
 from swin.data.errors import Unlabelled, opts
 from swin.data.io import stores
 from swin.data.io.filenames import ANY_SPLIT, TRAIN, has_image_name, is_note, matches, mentions
 from swin.data.io.paths import DataPath, describe, entries
 from swin.data.io.stores import ArchiveStore, EncodedStore, Files
-from swin.data.sources import webdataset
+from swin.data.sources.found import Found
+from swin.data.sources.webdataset import ShardLabels
 from swin.data.spec import DataSpec, Diagnostics
-from swin.data.split import Column, Split, class_name, named_split, unlabelled_split
+from swin.data.split import Split, class_name, unlabelled_split
 from swin.data.target_kind import TargetKind
-from swin.data.targets import ClassNames, class_split
+from swin.data.targets import RawLabels, make_split
+from swin.data.targets.raw import ClassNames
 from swin.errors import InputError, counted, some_of
 
 _SHARD = rf"(?!class|label)(.*[-_.]|shard|part|data|images)\d+|\d{{3,}}|{mentions(ANY_SPLIT)}"
@@ -77,7 +80,7 @@ class _Listing:
         self.spec = spec
         self.diagnostics = diagnostics
         self.folders = Column()
-        self.stated = Column()  # WebDataset's labels
+        self.stated = ShardLabels(spec, diagnostics)
         self.others: collections.Counter[str] = collections.Counter()  # by extension
         self.links: dict[int, str] = {}  # row -> the file that it is a link to
         on_disk = [path.archive is None and not path.is_archive for path in paths]
@@ -107,7 +110,7 @@ class _Listing:
                 if entry.is_symlink():
                     self.links[len(self.store.names)] = os.path.realpath(entry)
                 self.store.names.append(entry.path[from_root:])
-                self.folders.append(label or folder)
+                self.folders.extend([label or folder])
             elif not folder and entry.is_symlink() and not os.path.exists(entry):
                 raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
             else:
@@ -124,20 +127,26 @@ class _Listing:
                 images.append(name)
             else:
                 self._leave_out(posixpath.basename(name))
-        stated = webdataset.labelled_images(path, images, names, self.spec, self.diagnostics)
+        has_classes = bool(label) or len(set(map(posixpath.dirname, images))) > 1
+        stated = self.stated.records(path, images, names, has_classes)
+        self.stated.extend([stated.get(name) for name in stated or images])
         tops = {name.partition("/")[0] if "/" in name else path.stem for name in images}
         for name in stated or images:
             inside = posixpath.join(path.inside, name)
+            if inside in archive.repeated and self.spec.conventions.strict:
+                raise InputError(
+                    f"{archive.file.path} has several members called {inside!r}, of which only "
+                    "the last would be read. Pack it again with a name for each image."
+                )
             member = archive.members[inside]
             check_readable(member, f"{path}/{name}")
             self._members.add(archive.spelling.get(inside, inside), archive.file, member)
-            self.stated.append(stated.get(name, ""))
             folder = posixpath.dirname(name)
             if tops == {path.stem} and label:
                 folder = label
             elif tops == {path.stem}:  # `train.zip` that holds `train/`
                 folder = folder.partition("/")[2]
-            self.folders.append(folder)
+            self.folders.extend([folder])
 
     def _leave_out(self, name: str) -> None:
         self.others["" if is_note(name) else Path(name).suffix.lower() or "no extension"] += 1
@@ -159,12 +168,12 @@ class _Listing:
 
 
 def read_class_folders(root: Path) -> Split:
-    return read_folders([DataPath(root)], DataSpec(), Diagnostics())
+    return read_folders([DataPath(root)], DataSpec(), Diagnostics()).split
 
 
 def read_folders(
     paths: Sequence[DataPath], spec: DataSpec, diagnostics: Diagnostics, names: ClassNames = list
-) -> Split:
+) -> Found:
     """Read folders or archives as one split. `names` gives the classes that shards number."""
     source = describe(paths)
     listing = _Listing(paths, spec, diagnostics)
@@ -173,18 +182,14 @@ def read_folders(
     if not len(store.names):
         raise InputError(f"{source} holds no images. It needs a folder of images for each class.")
     if spec.targets is TargetKind.NONE:
-        return unlabelled_split(source, store, len(store.names))
-    if any(listing.stated.values):
-        if "" in listing.stated.values:
-            bare = store.location(listing.stated.first_row(""))
-            raise InputError(
-                f"{bare} has no label. It needs a .cls file beside it, as others have."
-            )
-        return class_split(source, store, listing.stated, names, spec, diagnostics, by_folder=True)
-    return _by_folder(paths, listing)
+        return Found(unlabelled_split(source, store, len(store.names)))
+    if stated := listing.stated.raw_labels(source, store, names):
+        titles = [column.title for column in stated.columns]
+        return Found(make_split(stated, spec, diagnostics), label_columns=titles)
+    return Found(make_split(_by_folder(paths, listing), spec, diagnostics))
 
 
-def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> Split:
+def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> RawLabels:
     """Label each image with its outermost folder, below any that enclose all the classes."""
     source = describe(paths)
     store = listing.store
@@ -193,13 +198,18 @@ def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> Split:
     depth = _enclosing_depth(parts, listing.spec)
     labels = [path[depth] if len(path) > depth else "" for path in parts]
     if not any(labels):
-        is_named_as_split = matches(TRAIN, paths[0].name)
-        raise Unlabelled(
-            f"{source} holds images but no class folders, so they have no labels",
+        remedy = listing.stated.remedy() or (
             f"Put them in a folder per class, or list paths and classes in {paths[0].stem}.csv "
             "beside it."
-            + (f" If it is a class, pass {opts('DATA.TRAIN', '.')}." if is_named_as_split else ""),
         )
+        if matches(TRAIN, paths[0].name):
+            remedy += f" If it is a class, pass {opts('DATA.TRAIN', '.')}."
+        reason = f"{source} holds images but no class folders, so they have no labels"
+        raise Unlabelled(reason, remedy)
+    if listing.spec.targets is TargetKind.NUMBERS and not all(map(is_number, labels)):
+        reason = f"{source} has no table, and its folders are not named with numbers"
+        raise Unlabelled(reason, listing.stated.remedy())
+    column = listing.folders.replaced(labels)
     codes = listing.folders.codes
     if store.has_paths:
         _check_links(store, codes, labels, listing.links)
@@ -209,13 +219,13 @@ def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> Split:
         diagnostics.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
         diagnostics.warn(f"{source}: left out, as they lie in no class folder: {some_of(loose)}.")
         store = store.only(np.flatnonzero(~is_loose).tolist())
-        used, codes = np.unique(codes[~is_loose], return_inverse=True)
-        labels = [labels[code] for code in used]
+        column = column.only(np.flatnonzero(~is_loose))
     inside = paths[0].folders() if len(paths) == 1 and not depth else []
     if empty := sorted({folder.name for folder in inside} - {*labels, paths[0].stem}):
         diagnostics.ignore(f"{source}: {some_of(empty)}", "no images", 0)
         diagnostics.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
-    return named_split(source, store, labels, codes)
+    is_value = listing.spec.targets is TargetKind.NUMBERS
+    return RawLabels(source, store, [column], positional=is_value, are_names=True)
 
 
 def _enclosing_depth(paths: Sequence[Sequence[str]], spec: DataSpec) -> int:

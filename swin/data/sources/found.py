@@ -15,9 +15,10 @@ class Found:
 
     split: Split
     paths: Sequence[DataPath] = ()  # the folders, archives or tables that stand for the split
+    files: Sequence[DataPath] = ()  # the shards that were read, which may lie inside `paths`
     name: str = ""  # TRAIN, VAL or TEST; empty for data that has no splits
     by_convention: bool = False  # no key named the paths
     table: str = ""  # the table that lists the images, if any
-    label_columns: Sequence[str] = ()  # the titles of that table's labels
+    label_columns: Sequence[str] = ()  # the titles of the labels, in a table or WebDataset's JSON
     test_images: frozenset[str] = frozenset()  # the stems of the images that it keeps for a test
     hold_out_warning: str = ""  # about a column that a random hold-out would ignore

@@ -228,6 +228,7 @@ class DataRoot:
             image_dirs=self.spec.image_dirs,
             image_column=self.spec.image_column,
             inherited=self.spec.inherited | {"image_column"},
+            peeking=True,
             conventions=self.spec.conventions,
         )
         try:
@@ -250,10 +251,8 @@ class DataRoot:
             with path.open_text() as file:
                 self.diagnostics.note_encoding(path, file.encoding)
                 names = [class_name(line) for line in file.read().strip().split("\n")]
-            if len(set(filter(None, names))) < len(names):
-                raise InputError(
-                    f"{path} has an empty or repeated line; it needs a name per class."
-                )
+            if "" in names:
+                raise InputError(f"{path} has an empty line; it needs a name for each class.")
             return names
         return []
 

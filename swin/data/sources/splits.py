@@ -112,7 +112,7 @@ def listed_images(folder: DataFolder) -> tuple[str, list[tuple[str, str]]]:
     table = DataPath(folder.path, None, folder.spec.encoding)
     manifest = folder.manifest([table], folder.folders_of(folder.file_split))
     columns = manifest.columns
-    ids = [row[columns.image] for _, row in manifest.rows()]
+    ids = list(manifest.image_ids())
     store = manifest.store(Names(map(tidy, ids)))
     if not store.has_paths:
         raise InputError(f"The images of {table} are not files of their own. Unpack them.")

@@ -1,110 +1,52 @@
-"""Finds a table's header, and its columns of images, splits and groups."""
+"""Reads a table by columns, and finds those that give the images, the splits and the groups."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import re
-from typing import Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
+from swin.data.cells import is_flag
 from swin.data.errors import NeedsSetting, opts
 from swin.data.io.filenames import ANY_SPLIT, has_image_name, matches
 from swin.data.spec import DataSpec
-from swin.data.tables.text import LOOK_AHEAD, Table
-from swin.data.targets import is_flag
+from swin.data.tables.header import IMAGE, LABEL, OTHER_LABEL, Header, IsImage, find_header, plain
+from swin.data.tables.text import BLOCK, Table
 from swin.errors import InputError, some_of
 
-_IMAGE = "(image|img|file|photo|picture)?s?(id|idcode|name|path|filename)?"
-LABEL = "labels?"
-OTHER_LABEL = "class|classname|labelname|category|target|classes|tags|targets"
-_SPLIT = "split|set|subset|partition|usage|dataset|datasets|phase|stage|traintest"
 IS_VALIDATION = "is(val|valid|validation|test)"
 IS_TRAINING = "is(train|training)"
-FOLD = "k?fold(id)?"
 GROUP = "(patient|subject|lesion|study|case|scene|video|group)(id)?"
 
-
-def plain(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower())
+_FOLD = "k?fold(id)?"
+_SPLIT = "split|set|subset|partition|usage|datasets|phase|stage|traintest"
 
 
 class Columns:
     """A table's columns and their roles. Without a header, their titles are 1, 2, 3 and so on."""
 
-    def __init__(
-        self,
-        table: Table,
-        spec: DataSpec,
-        is_image: Sequence[Callable[[str], bool]],
-        embedded: Sequence[str] = (),
-    ) -> None:
-        """`is_image` are the tests of a cell, from the cheapest; `embedded` columns hold images."""
-        self.table, self.spec, self.path = table, spec, table.path
-        self.start, self.has_header = 0, True
-        if embedded:
-            self.titles, self.rows = list(table.titles or ()), table.head
-            candidates = [self.titles.index(title) for title in embedded]
+    def __init__(self, table: Table, spec: DataSpec, is_id: IsImage, is_file: IsImage) -> None:
+        """`is_id` recognizes a cell that leads to an image, and `is_file` one that is its path."""
+        self.table = table
+        self.spec = spec
+        self.path = table.path
+        self._is_file = is_file
+        if table.embedded:
+            header = Header(table.titles or [], 0, table.embedded)
         else:
-            candidates = self._find_header(is_image)
+            header = find_header(table, [_is_local_image, is_id])
+        self._header = header
+        self.has_header = any(header.titles)
+        self.titles = [title or str(number) for number, title in enumerate(header.titles, 1)]
         given = self.named("image_column", spec.image_column)
-        self.image = self._image_column(candidates) if given is None else given
-        self.images = {*candidates, self.image} if embedded else {self.image}
+        self.image = self._image_column(header.images) if given is None else given
+        self.images = {self.image, *table.embedded}
         self.group = self.named("group_column", spec.group_column)
-        self.split = self.named("split_column", spec.split_column)
-        if self.split is None and spec.conventions.finds_split_column:
-            self.split = self._split_column()
-
-    def _find_header(self, tests: Sequence[Callable[[str], bool]]) -> list[int]:
-        """Returns the columns that name images."""
-        head = [[] if _is_comment(row) else row for row in self.table.head]
-        for is_image in tests:
-            found = [{n for n, cell in enumerate(row) if cell and is_image(cell)} for row in head]
-            if any(found):
-                break
-        else:
-            raise InputError(
-                f"{self.path}: none of its first {LOOK_AHEAD} lines names an image that is there. "
-                "A row should read like `photos/1.jpg,cat`. If it gives ids, name their folders "
-                "with DATA.IMAGE_DIRS."
-            )
-        self.start = next(number for number, columns in enumerate(found) if columns)
-        width = len(head[self.start])
-        titles = self.table.titles
-        if titles is None:
-            titles = self._header(width)
-        else:
-            self.start = 0
-        self.has_header = bool(titles)
-        titles = [*titles, *[""] * (width - len(titles))]
-        self.rows = [
-            row + [""] * (len(titles) - len(row)) for row in head[self.start :] if any(row)
-        ]
-        self._unnamed = {
-            n for n, title in enumerate(titles) if matches(r"(unnamed: \d+|#)?", title)
-        }
-        self.titles = [title or str(number) for number, title in enumerate(titles, 1)]
-        distinct = [
-            len({row[n] for row, columns in zip(head, found) if n in columns})
-            for n in range(len(titles))
-        ]
-        if is_image is tests[0]:
-            return [n for n, count in enumerate(distinct) if count]
-        return [n for n, count in enumerate(distinct) if count == max(distinct)]
-
-    def _header(self, width: int) -> list[str]:
-        """Titles and comments may come before it, and rows whose images are missing after it."""
-        above = [
-            (number, row)
-            for number, row in enumerate(self.table.head[: self.start])
-            if sum(map(bool, row)) >= min(2, width)
-        ]
-        known = f"{_IMAGE}|{LABEL}|{OTHER_LABEL}"
-        for number, row in reversed(above):
-            if any(plain(cell) and matches(known, plain(cell)) for cell in row):
-                if not has_image_name(self.table.head[self.start][0]):
-                    self.start = number + 1
-                return row
-        return next((row for _, row in reversed(above) if not _is_comment(row)), [])
 
     def named(self, key: str, title: str) -> int | None:
+        """Return the column that a config key names. An inherited key need not fit."""
         if not title:
             return None
         for form in (str, plain):
@@ -122,14 +64,11 @@ class Columns:
         titles = map(plain, self.titles)
         return [n for n, title in enumerate(titles) if title and matches(pattern, title)]
 
-    def cells(self, column: int) -> list[str]:
-        return [row[column] for row in self.rows]
-
     def _image_column(self, candidates: Sequence[int]) -> int:
-        usual = [n for n in self.titled(_IMAGE) if n in candidates]
+        usual = [n for n in self.titled(IMAGE) if n in candidates]
         if len(candidates) == 1 or len(usual) == 1:
             return (usual or candidates)[0]
-        if any(map(has_image_name, self.cells(candidates[0]))):
+        if self._has_file_names(candidates[0]):
             return candidates[0]
         titles = [self.titles[n] for n in usual or candidates]
         raise NeedsSetting(
@@ -137,36 +76,156 @@ class Columns:
             f"with {opts('DATA.IMAGE_COLUMN', titles[0])}."
         )
 
-    def _split_column(self) -> int | None:
-        labels = self.titled(f"{LABEL}|{OTHER_LABEL}")
-        for n, title in enumerate(self.titles):
-            if len(self.titles) < 3 and n not in self.titled("split"):
-                continue
-            if n in labels or title in self.spec.label_columns or not self.rows:
-                continue
-            if matches(f"{IS_VALIDATION}|{IS_TRAINING}", plain(title)):
-                if all(map(is_flag, self.cells(n))):
-                    return n
-            elif all(matches(f"{ANY_SPLIT}|dev", cell) for cell in self.cells(n)):
-                return n
-        return None
+    def _has_file_names(self, column: int) -> bool:
+        head = self.table.head[self._header.start :]
+        return any(has_image_name(cell) for row in head for cell in row[column : column + 1])
 
-    def unused_split_columns(self) -> list[str]:
-        """Titles of the columns that look as if they should decide the validation split."""
-        if self.split is not None or self.group is not None:
-            return []
-        found = [n for n in self.titled(f"{_SPLIT}|{FOLD}") if plain(self.titles[n]) != "dataset"]
-        found += [n for n in self.titled(GROUP) if len(set(self.cells(n))) < len(self.rows)]
-        return [self.titles[n] for n in found if n != self.image]
+    def blocks(self, columns: Sequence[int], size: int = BLOCK) -> Iterator[list[Sequence[str]]]:
+        """Yield the cells of these columns, for `size` images at a time."""
+        rows = self._rows()
+        if self.spec.peeking:
+            rows = _until_refused(rows)
+        if self.table.is_columnar:
+            blocks = self.table.blocks(columns, size)
+            yield from _until_refused(blocks) if self.spec.peeking else blocks
+            return
+        while block := list(itertools.islice(rows, size)):
+            yield [[row[n] for _, row in block] for n in columns]
 
-    def others(self) -> list[int]:
-        """The columns that could hold labels."""
-        taken = {*self.images, self.split, self.group, *self.titled(FOLD)}
-        found = [n for n in range(len(self.titles)) if n not in taken and any(self.cells(n))]
-        if self.has_header and self.table.titles is None:  # pandas saves its index without a title
-            return [n for n in found if n not in self._unnamed] or found
+    def judged_blocks(self, columns: Sequence[int]) -> Iterator[list[Sequence[str]]]:
+        """Yield the blocks by which columns are chosen, which are all but in an earlier run."""
+        if lines := self.spec.conventions.judged_rows:
+            return itertools.islice(self.blocks(columns, max(1, lines - self._header.start)), 1)
+        return self.blocks(columns)
+
+    def position(self, index: int) -> str:
+        """Say where the image at `index` is in the file, reading it again if need be."""
+        if self.table.is_columnar:
+            return f"row {index + 1}"
+        return f"line {next(itertools.islice(self._rows(), index, None))[0]}"
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield each image's line number and cells, refusing a line that is something else."""
+        start = self._header.start
+        above = self.table.head[:start]
+        for number, row in enumerate(above, 1):
+            words = re.split(r'[\s;,|"]+', " ".join(row))
+            if row and not row[0].startswith("#") and any(map(has_image_name, words)):
+                raise self._bad_row(number, row)
+        image = self.image
+        width = len(self.titles)
+        has_ids = not self._has_file_names(image)
+        for number, row in enumerate(itertools.islice(self.table.rows(), start, None), start + 1):
+            if not (len(row) == width and has_image_name(row[image])):
+                if not any(row) or row in above:
+                    continue
+                cells = row + [""] * (width - len(row))
+                is_image = has_image_name(cells[image]) or self._is_file(cells[image])
+                if row[0].startswith("#") and not is_image:
+                    continue
+                if any(row[width:]) or not (is_image or (cells[image] and has_ids)):
+                    raise self._bad_row(number, row)
+                row = cells
+            yield number, row
+
+    def _bad_row(self, number: int, row: Sequence[str]) -> InputError:
+        separator = self.table.separator
+        return InputError(
+            f"{self.path}, line {number}: found {separator.join(row)[:120]!r}; expected an image "
+            f"and its label, in {len(self.titles)} cells separated by {separator!r}. Quote a value "
+            "that contains the separator."
+        )
+
+    def distinct(
+        self, columns: Sequence[int], is_enough: Callable[[set[str]], bool]
+    ) -> dict[int, set[str]]:
+        """Collect each column's distinct cells from every row, or until they are enough."""
+        found: dict[int, set[str]] = {n: set() for n in columns}
+        # The first row settles most columns, so the rest of a large one is never decoded.
+        for read in (lambda some: itertools.islice(self.blocks(some, 1), 1), self.judged_blocks):
+            columns = [n for n in columns if not is_enough(found[n])]
+            unsettled = set(columns)
+            for block in read(columns) if columns else ():
+                for n, cells in zip(columns, block):
+                    if n in unsettled:
+                        found[n].update(cells)
+                unsettled = {n for n in unsettled if not is_enough(found[n])}
+                if not unsettled:
+                    break
         return found
 
+    def where_all(self, columns: Sequence[int], test: Callable[[str], bool]) -> list[int]:
+        """Return those of the columns in which every cell passes a test."""
+        found = self.distinct(columns, lambda cells: not all(map(test, cells)))
+        return [n for n in columns if all(map(test, found[n]))]
 
-def _is_comment(row: Sequence[str]) -> bool:
-    return bool(row) and row[0].startswith("#") and row[0] != "#" and not has_image_name(row[0])
+    @functools.cached_property
+    def split(self) -> int | None:
+        """The column of DATA.SPLIT_COLUMN, or one of `train` and `val`, or one like `is_valid`."""
+        given = self.named("split_column", self.spec.split_column)
+        if given is not None or not self.spec.conventions.finds_split_column:
+            return given
+        taken = {*self.images, *self.titled(f"{LABEL}|{OTHER_LABEL}")}
+        free = range(len(self.titles)) if len(self.titles) > 2 else self.titled("split")
+        free = [n for n in free if n not in taken and self.titles[n] not in self.spec.label_columns]
+        flags = [n for n in self.titled(f"{IS_VALIDATION}|{IS_TRAINING}") if n in free]
+        found = self.where_all(flags, is_flag) + self.where_all(free, _is_split)
+        if not found and self.spec.conventions.strict:  # A stray value is refused later, by name.
+            titled = [n for n in self.titled(_SPLIT) if n in free]
+            found = sorted({*titled} - {*self.where_all(titled, lambda cell: not _is_split(cell))})
+        return min(found, default=None)
+
+    def unused_split_columns(self) -> list[int]:
+        """Return the columns that look as if they should decide the validation split."""
+        if self.split is not None or self.group is not None:
+            return []
+        found = self.titled(f"{_SPLIT}|{_FOLD}") + list(filter(self._repeats, self.titled(GROUP)))
+        return [n for n in found if n != self.image]
+
+    def _repeats(self, column: int) -> bool:
+        seen: set[str] = set()
+        count = 0
+        for (cells,) in self.blocks([column]):
+            seen.update(cells)
+            count += len(cells)
+            if len(seen) < count:
+                return True
+        return False
+
+    @functools.cached_property
+    def empty(self) -> list[int]:
+        """The titled columns that have no value in any row."""
+        return [n for n in self._blank if self._header.titles[n] and not self._is_index(n)]
+
+    @functools.cached_property
+    def _blank(self) -> list[int]:
+        return self.where_all(self._free, lambda cell: not cell)
+
+    @functools.cached_property
+    def _free(self) -> list[int]:
+        taken = {*self.images, self.split, self.group, *self.titled(_FOLD)}
+        return [n for n in range(len(self.titles)) if n not in taken]
+
+    def _is_index(self, column: int) -> bool:
+        """Recognize the title under which pandas saves its index, or none."""
+        pattern = r"(unnamed: \d+|#|__index_level_\d+__)?"
+        return self.has_header and matches(pattern, self._header.titles[column])
+
+    def others(self) -> list[int]:
+        """Return the columns that could hold labels."""
+        blank = set(self._blank)
+        found = [n for n in self._free if n not in blank]
+        return [n for n in found if not self._is_index(n)] or found
+
+
+def _until_refused(items: Iterator[Any]) -> Iterator[Any]:
+    with contextlib.suppress(InputError):
+        yield from items
+
+
+def _is_local_image(cell: str) -> bool:
+    return has_image_name(cell) and "://" not in cell
+
+
+def _is_split(cell: str) -> bool:
+    return matches(f"{ANY_SPLIT}|dev", cell)

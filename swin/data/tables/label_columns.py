@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from swin.data.errors import Unlabelled, opts
+from swin.data.cells import flag, is_flag, is_number
+from swin.data.errors import Unlabelled, label_column_keys, opts
 from swin.data.spec import Diagnostics
-from swin.data.tables.columns import LABEL, OTHER_LABEL, Columns, plain
+from swin.data.tables.columns import Columns
+from swin.data.tables.header import LABEL, OTHER_LABEL, plain
 from swin.data.target_kind import TargetKind
-from swin.data.targets import is_flag, is_number
 from swin.errors import InputError, some_of
+
+_PRESENCE = "confidence|(is)?(present|positive)|presence|value"
 
 
 def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int]:
@@ -22,18 +25,14 @@ def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int
     expected = {plain(title) for title in spec.expected_columns}
     if expected and columns.has_header and not columns.titled("|".join([LABEL, *expected])):
         raise Unlabelled(f"{columns.path} has no column {some_of(spec.expected_columns)}")
-    given = [columns.named("label_columns", title) for title in spec.label_columns]
-    if given and None not in given:
-        return [n for n in given if n is not None]
-    others = columns.others()
+    if given := given_label_columns(columns):
+        return given
     usual = [n for n in columns.titled(LABEL) if n not in columns.images]
-    alike = [n for n in columns.titled(OTHER_LABEL) if n in others]
-    named = [n for n in others if columns.titles[n] in columns.table.class_names]
-    alike += [n for n in named if n not in usual + alike]
+    alike = _titled_like_labels(columns, usual)
     if spec.conventions.prefers_class_column:
         usual = columns.titled("class")[:1] or usual or alike[:1]
     if len(usual) != 1:
-        return _among_others(columns, others, usual, alike)
+        return _among_others(columns, usual, alike, diagnostics)
     if rivals := [columns.titles[n] for n in alike if not _agree(columns, n, usual[0])]:
         diagnostics.warn(
             f"{columns.path}: the labels are in {columns.titles[usual[0]]!r}, and "
@@ -42,46 +41,105 @@ def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int
     return usual
 
 
+def given_label_columns(columns: Columns) -> list[int]:
+    """Return the columns of DATA.LABEL_COLUMNS, or none if an inherited value does not fit."""
+    given = [columns.named("label_columns", title) for title in columns.spec.label_columns]
+    return [] if None in given else [n for n in given if n is not None]
+
+
+def _titled_like_labels(columns: Columns, usual: Sequence[int]) -> list[int]:
+    """Return the other columns with a title such as `class`, or with class names in the schema."""
+    named = [n for n, title in enumerate(columns.titles) if title in columns.table.class_names]
+    found = [n for n in dict.fromkeys(columns.titled(OTHER_LABEL) + named) if n not in usual]
+    return [n for n in found if n in columns.others()]
+
+
 def _among_others(
-    columns: Columns, others: list[int], usual: list[int], alike: list[int]
+    columns: Columns, usual: list[int], alike: list[int], diagnostics: Diagnostics
 ) -> list[int]:
+    spec = columns.spec
+    others = columns.others()
     if not others:
         raise Unlabelled(f"{columns.path} names images, but has no labels for them")
-    is_tiny_imagenet = columns.path.name == "val_annotations.txt" and not columns.has_header
-    if len(others) == 1 or is_tiny_imagenet:
+    if columns.path.name == "val_annotations.txt" and not columns.has_header:  # Tiny ImageNet
         return others[:1]
     # `target` beside `is_smoker` is a class of 0 or 1, and not a column of a one-hot row.
-    may_be_flags = columns.has_header and not alike and columns.spec.targets != TargetKind.NUMBERS
-    if may_be_flags and all(_holds_flags(columns, n) for n in others):
-        return others
-    if alike and not usual and all(_agree(columns, n, alike[0]) for n in alike):
+    may_be_flags = not alike and spec.targets is not TargetKind.NUMBERS
+    has_several = len(others) > 1 or (columns.empty and spec.targets is TargetKind.TAGS)
+    if may_be_flags and has_several and _flag_columns(columns, others, strays=1) == others:
+        if spec.targets is TargetKind.TAGS and spec.blank_label in ("absent", "present"):
+            return sorted(others + columns.empty)
+        if not columns.has_header:  # A column's position is its number, so none is left out.
+            return list(range(others[0], others[-1] + 1))
+    elif len(others) > 1:
+        return _one_of_several(columns, usual, alike)
+    if columns.empty:
+        titles = some_of(columns.titles[n] for n in columns.empty)
+        diagnostics.warn(f"{columns.path}: left out, as they are empty in every row: {titles}.")
+    return others
+
+
+def _one_of_several(columns: Columns, usual: list[int], alike: list[int]) -> list[int]:
+    if alike and not usual and all(_agree(columns, n, alike[0]) for n in alike[1:]):
         return alike[:1]
-    choices = usual or alike or others
+    choices = usual or alike or columns.others()
     raise InputError(
         f"{columns.path}: {len(choices)} columns could hold the labels: "
         f"{some_of((columns.titles[n] for n in choices), 20)}. Choose, such as with "
-        f"{opts('DATA.LABEL_COLUMNS', ','.join(likely_labels(columns, choices)))}."
+        f"{opts(*label_column_keys(likely_labels(columns, choices)))}."
     )
 
 
-def _holds_flags(columns: Columns, column: int) -> bool:
-    """Allow for a stray cell, which is refused later, by name."""
-    cells = columns.cells(column)
-    return sum(not is_flag(cell) for cell in cells) <= min(1, len(cells) // 10)
+def _flag_columns(columns: Columns, choices: Sequence[int], strays: int = 0) -> list[int]:
+    """Return the columns of 0, 1, -1 and blanks. A stray value is refused later, by name."""
+
+    def has_others(cells: set[str]) -> bool:
+        return sum(not is_flag(cell) for cell in cells) > strays
+
+    found = columns.distinct(choices, has_others)
+    return [n for n in choices if not has_others(found[n]) and any(map(is_flag, found[n]))]
 
 
 def _agree(columns: Columns, one: int, other: int) -> bool:
-    cells = columns.cells(one), columns.cells(other)
-    return len(set(zip(*cells))) == len(set(cells[0])) == len(set(cells[1]))
+    """Return whether two columns divide the rows in the same way."""
+    pairs: set[tuple[str, ...]] = set()
+    for block in columns.judged_blocks([one, other]):
+        count = len(pairs)
+        pairs.update(zip(*block))
+        if len(pairs) > count and any(len(set(cells)) < len(pairs) for cells in zip(*pairs)):
+            return False
+    return True
 
 
 def likely_labels(columns: Columns, choices: Sequence[int]) -> list[str]:
     """Return titles for a message to give as an example of DATA.LABEL_COLUMNS."""
-    numbers = [n for n in choices if all(map(is_number, columns.cells(n)))]
-    flags = [n for n in choices if _holds_flags(columns, n)]
-    likely = [min(choices, key=lambda n: (n in numbers, len(set(columns.cells(n))) == 1))]
+    numbers = columns.where_all(choices, is_number)
+    flags = _flag_columns(columns, choices)
+    likely = [n for n in choices if n not in numbers][:1] or choices[:1]
     if columns.spec.targets is TargetKind.NUMBERS:
         likely = numbers or likely
     elif len(flags) > 1:
         likely = flags
     return [columns.titles[n] for n in likely]
+
+
+def presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
+    """Find the column that affirms or denies each row's tag, as Open Images' `Confidence` does.
+
+    It is known by its title, or as the second of two label columns whose first holds names.
+    """
+    if len(labels) == 2:
+        return labels[1] if _flag_columns(columns, labels, strays=1) == [labels[1]] else None
+    if len(labels) > 1 or not columns.spec.conventions.strict:
+        return None
+    titled = [n for n in columns.titled(_PRESENCE) if n != labels[0] and n in columns.others()]
+    if given_label_columns(columns):
+        titled = _flag_columns(columns, titled)
+    return titled[0] if titled else None
+
+
+def columns_that_deny(columns: Columns, labels: Sequence[int]) -> list[int]:
+    """Return the unread columns of flags that have a 0 or a -1."""
+    flags = _flag_columns(columns, [n for n in columns.others() if n not in labels])
+    never = columns.where_all(flags, lambda cell: flag(cell) not in (0, -1))
+    return [n for n in flags if n not in never]

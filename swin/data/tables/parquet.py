@@ -3,87 +3,135 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 import json
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
-import numpy as np
-
-from swin.data.errors import NeedsSetting, Unreadable
+from swin.data.cells import as_cell
+from swin.data.errors import NeedsSetting
 from swin.data.io.paths import DataPath
-from swin.data.io.stores import Container, EncodedStore, Names
-from swin.data.tables.text import LOOK_AHEAD, Rows, Table, as_cell
+from swin.data.io.stores import EncodedStore, Names
+from swin.data.io.unpacked import UnpackedStore
+from swin.data.tables.text import LOOK_AHEAD, Table
 from swin.errors import InputError
 
-MAX_GROUP_BYTES = 2**28  # a row group is the least that can be read
+MAX_GROUP_BYTES = 2**30  # a writer may put a whole row group in one page, which is read at once
+
+_IMAGES_AT_ONCE = 32
+_BUFFER_BYTES = 2**20
+
+
+class _Leaves(NamedTuple):
+    """The paths in the schema of one column's image bytes and of its text. Either may be empty."""
+
+    content: str
+    text: str
 
 
 @contextlib.contextmanager
-def _reading(path: object) -> Iterator[Any]:
+def _opened(path: DataPath, **options: Any) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise NeedsSetting(f"{path} is Parquet, which needs `pip install pyarrow`.") from None
-    try:
-        yield pyarrow.parquet
-    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"{path} is not a whole Parquet file ({reason}). Copy it again.") from None
+    with path.open() as file:
+        try:
+            yield pyarrow.parquet.ParquetFile(
+                file, pre_buffer=False, buffer_size=_BUFFER_BYTES, **options
+            )
+        except InputError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(
+                f"{path} is not a whole Parquet file ({reason}). Copy it again."
+            ) from None
 
 
 class ParquetTable(Table):
-    """A table in Parquet files. An image that they hold appears in its cell as its name."""
+    """A table in Parquet files, of which only the columns that are asked for are decoded.
+
+    An image that it holds appears in its cell as its name.
+    """
+
+    is_columnar = True
 
     def __init__(self, paths: Sequence[DataPath]) -> None:
         super().__init__(paths[0])
         self._paths = paths
         if self.path.archive:
             raise InputError(f"{self.path} is Parquet inside an archive. Unpack it.")
-        described = [self._describe(path) for path in paths]
-        self.titles, self.class_names, self._leaves = described[0]
-        for path, other in zip(paths, described):
-            if other != described[0]:
+        schemas = list(map(_describe, paths))
+        for path, schema in zip(paths, schemas):
+            if schema != schemas[0]:
                 raise InputError(f"{path} has other columns or class names than {self.path}.")
-        self.image_titles = [title for title, (data, _) in self._leaves.items() if data]
-        self.head = self.first_rows(LOOK_AHEAD)
+        leaves, self.class_names = schemas[0]
+        self.titles = list(leaves)
+        self._leaves = list(leaves.values())
+        self.embedded = [n for n, leaf in enumerate(self._leaves) if self._has_content(leaf)]
 
-    def _describe(self, path: DataPath) -> tuple[list[str], dict[str, list[str]], dict[str, Any]]:
-        """Also, for each column, where its bytes and its text are; either may be empty."""
-        with path.open() as file, _reading(path) as parquet:
-            schema = parquet.ParquetFile(file).schema_arrow
-            leaves = {}
-            for column in schema:
-                name, kind = column.name, str(column.type)
-                if kind.endswith("binary"):
-                    leaves[name] = name, ""
-                elif kind.startswith("struct") and column.type.get_field_index("bytes") >= 0:
-                    has_path = column.type.get_field_index("path") >= 0
-                    leaves[name] = f"{name}.bytes", f"{name}.path" if has_path else ""
-                else:
-                    leaves[name] = "", name
-            return list(leaves), _class_names(schema.metadata or {}), leaves
+    @functools.cached_property
+    def head(self) -> list[list[str]]:
+        every = range(len(self._leaves))
+        return [list(row) for row in zip(*next(self.blocks(every, LOOK_AHEAD), []))]
 
-    def rows(self) -> Rows:
-        texts = [text for _, text in self._leaves.values() if text]
+    def _has_content(self, leaves: _Leaves) -> bool:
+        """Return whether any row has bytes. `datasets` may write each image as a path alone."""
+        for path in self._paths if leaves.content else ():
+            with _opened(path) as file:
+                _check_row_groups(path, file.metadata, leaves.content)
+                if any(cells.null_count < len(cells) for cells in _contents(file, leaves.content)):
+                    return True
+        return False
+
+    def blocks(self, columns: Sequence[int], size: int) -> Iterator[list[Sequence[str]]]:
+        leaves = [self._leaves[n] for n in columns]
+        titles = [self.titles[n] for n in columns] if self.titles else []
+        wanted = list(dict.fromkeys(leaf.text for leaf in leaves if leaf.text))
         for path in self._paths:
-            with path.open() as file, _reading(path) as parquet:
-                opened = parquet.ParquetFile(file, pre_buffer=False)
-                for batch in opened.iter_batches(4096, columns=texts, use_threads=False):
-                    for record in batch.to_pylist() if texts else [{}] * batch.num_rows:
-                        yield [
-                            as_cell(
-                                (record.get(title) or {}).get("path") if data else record[title]
-                            )
-                            for title, (data, _) in self._leaves.items()
-                        ]
+            with _opened(path) as file:
+                texts = [leaf.path for leaf in file.schema if leaf.physical_type == "BYTE_ARRAY"]
+            # As a dictionary, a long text that many rows share is held once.
+            with _opened(path, read_dictionary=list({*texts} & {*wanted})) as file:
+                for batch in file.iter_batches(size, columns=wanted, use_threads=False):
+                    yield [
+                        _cells(batch.column(title), leaf) if leaf.text else [""] * batch.num_rows
+                        for title, leaf in zip(titles, leaves)
+                    ]
 
-    def store(self, title: str, names: Names) -> ParquetImages:
-        return ParquetImages(self._paths, self._leaves[title][0], names)
+    def store(self, column: int, names: Names) -> EncodedStore:
+        leaf = self._leaves[column].content
+        counts = []
+        for path in self._paths:
+            with _opened(path) as file:
+                _check_row_groups(path, file.metadata, leaf)
+                counts.append(file.metadata.num_rows)
+        if sum(counts) != len(names):
+            raise InputError(f"{self.path} is not a whole Parquet file: its rows do not add up.")
+        read = functools.partial(_images, self._paths, leaf)
+        return UnpackedStore([path.path for path in self._paths], counts, leaf, read, names)
+
+
+def _describe(path: DataPath) -> tuple[dict[str, _Leaves], dict[str, list[str]]]:
+    with _opened(path) as file:
+        schema = file.schema_arrow
+    leaves = {}
+    for column in schema:
+        name = column.name
+        kind = str(column.type)
+        if kind.endswith(("binary", "binary_view")):
+            leaves[name] = _Leaves(name, "")
+        elif kind.startswith("struct") and column.type.get_field_index("bytes") >= 0:
+            has_path = column.type.get_field_index("path") >= 0
+            leaves[name] = _Leaves(f"{name}.bytes", f"{name}.path" if has_path else "")
+        else:
+            leaves[name] = _Leaves("", name)
+    return leaves, _class_names(schema.metadata or {})
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
-    """`datasets` keeps a ClassLabel's names in the schema, directly or under a list."""
-    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
+    """Return the names that `datasets` keeps for a ClassLabel, directly or under a list."""
+    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError, RecursionError):
         found = {}
         for title, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -93,60 +141,46 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     return {}
 
 
-class ParquetImages(EncodedStore):
-    """Reads the images in Parquet files, holding one row group at a time."""
+def _cells(array: Any, leaves: _Leaves) -> Sequence[str]:
+    import pyarrow
 
-    def __init__(self, paths: Sequence[DataPath], leaf: str, names: Names) -> None:
-        super().__init__()
-        self.names, self._leaf = names, leaf
-        self._rows = np.arange(len(names))
-        self._groups: list[tuple[Container, Any, int]] = []  # a file, its metadata, the group in it
-        self._held: tuple[int, Any] = -1, None
-        starts = [0]
-        for path in paths:
-            container = Container(path.path)
-            with _reading(path) as parquet, container.open() as file:
-                metadata = parquet.ParquetFile(file).metadata
-                for number in range(metadata.num_row_groups):
-                    group = metadata.row_group(number)
-                    if group.total_byte_size > MAX_GROUP_BYTES:
-                        raise InputError(
-                            f"{path} has a row group of {group.total_byte_size:,} bytes, and one "
-                            f"may have {MAX_GROUP_BYTES:,}. Write it again with row_group_size=100."
-                        )
-                    self._groups.append((container, metadata, number))
-                    starts.append(starts[-1] + group.num_rows)
-        if starts[-1] != len(names):
-            raise InputError(f"{paths[0]} is not a whole Parquet file: its rows do not add up.")
-        self._starts = np.array(starts)
+    if leaves.content:
+        array = array.flatten()[0]
+    if pyarrow.types.is_dictionary(array.type):
+        indices = array.indices.to_pylist()
+        texts = {i: as_cell(array.dictionary[i].as_py()) for i in set(indices) - {None}}
+        return [texts.get(index, "") for index in indices]
+    if "[ns" in str(array.type):  # Python's own times stop at microseconds.
+        if pyarrow.types.is_nested(array.type):
+            return ["{time: ...}"] * len(array)
+        array = array.cast(pyarrow.string())
+    return list(map(as_cell, array.to_pylist()))
 
-    def only(self, rows: Sequence[int]) -> ParquetImages:
-        kept = copy.copy(self)
-        kept.names, kept._rows = Names(self.names[row] for row in rows), self._rows[rows]
-        return kept
 
-    def _find(self, row: int) -> tuple[int, int]:
-        """The row group, and the index in it."""
-        group = int(np.searchsorted(self._starts, self._rows[row], side="right")) - 1
-        return group, int(self._rows[row] - self._starts[group])
+def _check_row_groups(path: DataPath, metadata: Any, leaf: str) -> None:
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema == leaf and column.total_uncompressed_size > MAX_GROUP_BYTES:
+                raise InputError(
+                    f"{path} has a row group of {column.total_uncompressed_size:,} bytes, and one "
+                    f"may have {MAX_GROUP_BYTES:,}. Write it again with row_group_size=1000."
+                )
 
-    def location(self, row: int) -> str:
-        file = self._groups[self._find(row)[0]][0].path
-        return f"{file}/{self._rows[row]}/{self.names[row]}".rstrip("/")
 
-    def read(self, row: int) -> bytes:
-        group, index = self._find(row)
-        container, metadata, number = self._groups[group]
-        try:
-            with _reading(container.path) as parquet, container.open() as file:
-                if self._held[0] != group:
-                    opened = parquet.ParquetFile(file, metadata=metadata, pre_buffer=False)
-                    table = opened.read_row_group(number, [self._leaf], use_threads=False)
-                    self._held = group, table.column(0)
-                cell = self._held[1][index].as_py()
-        except (InputError, IndexError) as error:
-            raise Unreadable(str(error).rstrip(".")) from None
-        content = cell.get("bytes") if isinstance(cell, dict) else cell
-        if content is None:
-            raise Unreadable("its row holds no image")
-        return content
+def _contents(file: Any, leaf: str) -> Iterator[Any]:
+    """Yield arrays of a few images' bytes. No batch spans row groups, so that each is freed."""
+    for group in range(file.num_row_groups):
+        for batch in file.iter_batches(_IMAGES_AT_ONCE, [group], [leaf], use_threads=False):
+            array = batch.column(0)
+            yield array.flatten()[0] if str(array.type).startswith("struct") else array
+
+
+def _images(paths: Sequence[DataPath], leaf: str) -> Iterator[bytes]:
+    """Yield each row's image, which is empty where the row has none."""
+    import pyarrow
+
+    for path in paths:
+        with _opened(path) as file:
+            for array in _contents(file, leaf):
+                yield from (content or b"" for content in array.to_pylist())
+    pyarrow.default_memory_pool().release_unused()  # or each loader worker would inherit it

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import json
 import re
 from typing import Any, Generator, Iterator, Sequence, TextIO
 
+from swin.data.cells import as_cell, is_flag
 from swin.data.io.filenames import IMAGE_EXTENSION, has_image_name
 from swin.data.io.paths import DataPath
-from swin.data.targets import ITEM
+from swin.data.io.stores import EncodedStore, Names
 from swin.errors import InputError
 
-LOOK_AHEAD = 50  # rows in which to find the separator, the header and the columns
+LOOK_AHEAD = 50  # lines in which to find the separator and the header
+BLOCK = 256  # rows read at once; more would outlive the garbage collector's youngest generation
 MAX_LINE = 2**20  # characters
 
-_BLOCK = 2**16  # characters
+_CHUNK = 2**16  # characters
 _SEPARATORS = "\t;,|"
 _PATH_THEN_SPACE = re.compile(rf'(?:"[^"]*"|[^\t;,|"]*{IMAGE_EXTENSION}) +[^\s;,|]', re.IGNORECASE)
 _SPACED_ROW = re.compile(rf"\s*(.*?{IMAGE_EXTENSION})(?:\s+(.*?))?\s*$", re.IGNORECASE)
@@ -28,22 +31,36 @@ Rows = Generator["list[str]", None, None]
 
 
 class Table:
-    """A file of rows. `titles` is None where the header, if there is one, is among the rows."""
+    """A file of rows, which is read either by `rows` or, if it is columnar, by `blocks`."""
+
+    is_columnar = False
+    is_list = False  # each row is an image's path, and then all the rest of its line
+    separator = ","
+    encoding = "utf-8"
 
     def __init__(self, path: DataPath) -> None:
         self.path = path
-        self.separator = ","
-        self.encoding = "utf-8"
-        self.titles: list[str] | None = None
+        self.titles: list[str] | None = None  # None: any header is among the rows
         self.class_names: dict[str, list[str]] = {}  # of the columns that number their classes
-        self.head: list[list[str]] = []
+        self.embedded: list[int] = []  # the columns that hold images themselves
+
+    @functools.cached_property
+    def head(self) -> list[list[str]]:
+        """The first rows, in which the header is sought."""
+        with contextlib.closing(self.rows()) as rows:
+            return list(itertools.islice(rows, LOOK_AHEAD))
 
     def rows(self) -> Rows:
+        """Yield the cells of each line."""
         raise NotImplementedError
 
-    def first_rows(self, count: int) -> list[list[str]]:
-        with contextlib.closing(self.rows()) as rows:
-            return list(itertools.islice(rows, count))
+    def blocks(self, columns: Sequence[int], size: int) -> Iterator[list[Sequence[str]]]:
+        """Yield the cells of these columns, for up to `size` rows at a time."""
+        raise NotImplementedError
+
+    def store(self, column: int, names: Names) -> EncodedStore:
+        """Return the images that an embedded column holds."""
+        raise NotImplementedError
 
 
 class TextTable(Table):
@@ -55,33 +72,32 @@ class TextTable(Table):
             self.encoding = file.encoding
             is_pairs = re.match(r"\s*\[\s*\[", file.read(200)) is not None
             file.seek(0)
-            lines = [] if is_pairs else list(itertools.islice(self._lines(file), LOOK_AHEAD))
-        if is_pairs:
-            self._parse, self.separator = self._json_pairs, " "
-        elif path.name.lower().endswith(".jsonl"):
-            self._parse = self._json_lines
-            records = (self._record(line, n) for n, line in enumerate(lines, 1) if line.strip())
-            self.titles = list(dict.fromkeys(key for record in records for key in record))
-        else:
-            lines = [line for line in lines if line.strip() and not line.startswith("# ")]
-            self.separator = _separator(lines)
-            is_list = self.separator == " " and not _has_spaced_header(lines)
-            self._parse = self._spaced if is_list else self._separated
-        self.head = self.first_rows(LOOK_AHEAD)
+            if is_pairs:
+                self._parse = self._json_pairs
+                self.separator = " "
+            elif path.name.lower().endswith(".jsonl"):
+                self._parse = self._json_lines
+                self.titles = list({key: None for record in self._records(file) for key in record})
+            else:
+                head = itertools.islice(self._lines(file), LOOK_AHEAD)
+                lines = [line for line in head if line.strip() and not line.startswith("# ")]
+                self.separator = _separator(lines)
+                self.is_list = self.separator == " " and not _has_spaced_header(lines)
+                self._parse = self._spaced if self.is_list else self._separated
 
     def rows(self) -> Rows:
-        with self.path.open_text() as file:
+        with self.path.open_text(self.encoding) as file:
             try:
                 yield from self._parse(file)
             except (csv.Error, json.JSONDecodeError) as error:
                 raise InputError(f"{self.path} is not a table: {error}.") from None
 
     def _lines(self, file: TextIO) -> Iterator[str]:
-        return itertools.chain.from_iterable(map(io.StringIO, self._blocks(file)))
+        return itertools.chain.from_iterable(map(io.StringIO, self._chunks(file)))
 
-    def _blocks(self, file: TextIO) -> Iterator[str]:
-        """Of whole lines."""
-        while block := file.read(_BLOCK):
+    def _chunks(self, file: TextIO) -> Iterator[str]:
+        """Yield text in pieces of whole lines."""
+        while block := file.read(_CHUNK):
             block += file.readline(MAX_LINE)
             if len(block) - block.rfind("\n", 0, -1) > MAX_LINE:
                 raise InputError(f"{self.path} has a line of over {MAX_LINE:,} characters.")
@@ -99,35 +115,38 @@ class TextTable(Table):
             yield [*map(str.strip, row)]
 
     def _check_quotes(self, row: Sequence[str], line: int) -> None:
-        """A note may run over several lines, but a quote left open swallows the rows after it."""
+        """Refuse a quote that was left open and swallows rows. A note may span several lines."""
         for cell in row:
             swallowed = [part.split(self.separator) for part in cell.splitlines()[1:]]
             if any(len(cells) == len(row) or has_image_name(cells[0]) for cells in swallowed):
                 raise InputError(f"{self.path}, line {line}: a quote is not closed on its line.")
 
     def _spaced(self, file: TextIO) -> Iterator[list[str]]:
-        """The path runs to its extension, and the class is the rest."""
+        """Split each line into a path, which runs to its extension, and the rest."""
         for line in self._lines(file):
-            if '"' in line:
+            if '"' in line and "[" not in line:
                 yield next(csv.reader([line.strip()], delimiter=" ", skipinitialspace=True))
             elif len(words := line.split()) > 2 and (row := _SPACED_ROW.match(line[:4096])):
                 yield [row.group(1), " ".join(line[row.end(1) :].split())]
             else:
                 yield [" ".join(words[:-1]), words[-1]] if len(words) > 2 else words
 
-    def _record(self, line: str, number: int) -> dict[str, Any]:
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(record := json.loads(line), dict):
-                return record
-        raise InputError(f"{self.path}, line {number}: {line[:60]!r} is not a JSON object.")
+    def _records(self, file: TextIO) -> Iterator[dict[str, Any]]:
+        for number, line in enumerate(self._lines(file), 1):
+            try:
+                record = json.loads(line) if line.strip() else {}
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(f"{self.path}, line {number}: {line[:60]!r} is not a JSON object.")
+            yield record
 
     def _json_lines(self, file: TextIO) -> Iterator[list[str]]:
-        for number, line in enumerate(self._lines(file), 1):
-            record = self._record(line, number) if line.strip() else {}
+        for record in self._records(file):
             yield [as_cell(record.get(title)) for title in self.titles or ()]
 
     def _json_pairs(self, file: TextIO) -> Iterator[list[str]]:
-        """`[[path, number], ...]`, in pieces: parsed whole, 14 million rows take gigabytes."""
+        """Parse `[[path, number], ...]` in pieces, as 14 million rows would take gigabytes."""
         text = ""
         for block in iter(lambda: file.read(MAX_LINE), ""):
             text, at = text + block, 0
@@ -150,17 +169,10 @@ def holds_predictions(path: DataPath) -> bool:
     return titles[0] == b"path" and {b"label", b"probability"} <= set(titles)
 
 
-def as_cell(value: Any) -> str:
-    if isinstance(value, list):
-        return "".join(f"{item}{ITEM}" for item in value) if len(value) != 1 else str(value[0])
-    text = "" if value is None else str(value).strip()
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
-
-
 def _separator(lines: Sequence[str]) -> str:
-    """The sniffer gets the plainest line, as a title or a short row would defeat it."""
+    """Detect the separator from the plainest line, as a title or a short row would mislead."""
     whole = [line for line in lines if line.count('"') % 2 == 0] or lines  # no part of a long note
-    unquoted = [re.sub(r'"[^"]*"|["\']', "", line[:4096]) for line in whole]
+    unquoted = [re.sub(r'"[^"]*"|\[[^][]*\]|["\']', "", line[:4096]) for line in whole]
     separated = [line for line in reversed(unquoted) if set(line) & set(_SEPARATORS)]
     if not separated or 2 * sum(bool(_PATH_THEN_SPACE.match(line)) for line in lines) > len(lines):
         return " "
@@ -174,6 +186,13 @@ def _separator(lines: Sequence[str]) -> str:
 
 
 def _has_spaced_header(lines: Sequence[str]) -> bool:
+    """Return whether spaces divide titled columns, and not only each path from its label."""
     rows = [line.split() for line in lines]
-    is_even = len({len(row) for row in rows}) == 1 and len(rows[0]) > 2
-    return is_even and not any(map(has_image_name, rows[0]))
+    if len(rows) > 1 and len(rows[0]) == 1 and rows[0][0].isdecimal():  # CelebA's count of rows
+        del rows[0]
+    if not rows or any(map(has_image_name, rows[0])):
+        return False
+    widths = set(map(len, rows[1:]))
+    if widths == {len(rows[0]) + 1}:  # The images' column has no title.
+        return len(rows[0]) > 1 and all(is_flag(cell) for row in rows[1:] for cell in row[1:])
+    return widths <= {len(rows[0])} and len(rows[0]) > 2

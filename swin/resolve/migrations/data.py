@@ -5,18 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping
 
+import numpy as np
+
 from swin.data.spec import Conventions
 from swin.data.split import Split
 from swin.errors import InputError
 
-_CONVENTIONS = {
-    1: replace(
-        Conventions(version=1),
-        finds_split_column=False,
-        finds_nested_tables=False,
-        prefers_class_column=True,
-    ),
-}
+_RELEASE_0_2 = Conventions(version=2, strict=False, judged_rows=50)
+_RELEASE_0_1 = replace(
+    _RELEASE_0_2,
+    version=1,
+    finds_split_column=False,
+    finds_nested_tables=False,
+    prefers_class_column=True,
+)
+_CONVENTIONS = {1: _RELEASE_0_1, 2: _RELEASE_0_2}
 
 
 def stored_conventions(checkpoint: Mapping[str, Any]) -> Conventions:
@@ -36,3 +39,16 @@ def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | Non
     if whole.fingerprint() != checkpoint["run"]["data"]:
         whole = whole.in_standard_order()
     return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
+
+
+def validation_fingerprint(val: Split, stored: Mapping[str, Any] | None) -> str:
+    """Return the split's fingerprint, or the stored one if only a corrected match changed it.
+
+    0.2.0 gave every validation image of a repeated class name to the last class of that name.
+    """
+    if stored and val.labels.ndim == 1 and len(set(val.classes)) < len(val.classes):
+        last = {name: index for index, name in enumerate(val.classes)}
+        merged = np.array([last[name] for name in val.classes], np.int32)[val.labels]
+        if replace(val, labels=merged).fingerprint() == stored["run"].get("validation"):
+            return stored["run"]["validation"]
+    return val.fingerprint()

@@ -1,0 +1,167 @@
+"""Holds raw labels as cells of text, and recognizes the usual spellings of numbers and lists.
+
+Every source writes its values as cells, so a list from Parquet reads like one from a CSV.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from array import array
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
+
+_MISSING = frozenset([*map(str.lower, NULLS), "none"])  # where a cell cannot be a name
+_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+_WHOLE_DECIMAL = re.compile(r"(\d+)(\.|[.,]00?)")  # as spreadsheets and NumPy may save the class 3
+_EXPONENT = re.compile(r"[0-9]\.[0-9]+[eE]\+0[0-6]")  # as numpy.savetxt does
+_INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
+_NUMBER = re.compile(r"[-+−]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_BRACKETS = re.compile(r"(?:array\(|tensor\()?\[(.*)\](?:(?:, \w+=[^,]*)*\))?|[({](.*)[)}]", re.S)
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_QUOTED_OR_WORD = re.compile(rf"{_QUOTED}|[^\s,]+")
+
+
+class Column:
+    """Holds a cell for each row, with each distinct text kept once."""
+
+    def __init__(self, cells: Iterable[str] = (), title: str = "") -> None:
+        self.title = title
+        self._ids: dict[str, int] = {}
+        self._codes = array("i")
+        self.extend(cells)
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def extend(self, cells: Iterable[str]) -> None:
+        ids = self._ids
+        self._codes.extend([ids.setdefault(cell, len(ids)) for cell in cells])
+
+    @property
+    def values(self) -> list[str]:
+        """The distinct texts, in the order in which they first appear."""
+        return list(self._ids)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """The index into `values` of each row's cell, as int32."""
+        return np.frombuffer(self._codes, np.int32)
+
+    def only(self, rows: np.ndarray) -> Column:
+        return Column(map(self.values.__getitem__, self.codes[rows].data), self.title)
+
+    def replaced(self, values: Iterable[str]) -> Column:
+        """Return the column with these texts in the place of its `values`."""
+        column = Column(values, self.title)
+        column._codes = array("i", column.codes[self.codes].tobytes())
+        return column
+
+    def first_row(self, value: str) -> int:
+        return self._codes.index(self._ids[value])
+
+
+def as_cell(value: Any) -> str:
+    """Write a value from JSON, Parquet or a Dataset as a cell. A list is written as JSON."""
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    if isinstance(value, (list, tuple, set)):
+        items = [item.tolist() if hasattr(item, "tolist") else item for item in value]
+        # What is nested cannot be a label, so only its brackets are kept.
+        flat: list[Any] = [[] if isinstance(item, (list, tuple, dict)) else item for item in items]
+        text = json.dumps(flat, ensure_ascii=False, default=str)
+    elif isinstance(value, dict):
+        text = "{" + ", ".join(f"{key!r}: ..." for key in value) + "}"
+    else:
+        text = "" if value is None else str(value).strip()
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def whole(cell: str) -> str:
+    """Return `3` for `3.0` and `3.000e+00`, and any other cell as it is."""
+    if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
+        return str(int(float(cell)))
+    found = _WHOLE_DECIMAL.fullmatch(cell)
+    return found.group(1) if found else cell
+
+
+def is_index(cell: str) -> bool:
+    """Return whether a cell is a natural number. `007` is a name."""
+    return _INDEX.fullmatch(cell) is not None
+
+
+def number(cell: str) -> float | None:
+    """Return a cell's number, NaN if it is missing, or None if it is something else."""
+    if _NUMBER.fullmatch(cell):
+        return float(cell.replace(",", ".").replace("−", "-"))
+    return math.nan if cell.lower() in _MISSING else None
+
+
+def is_number(cell: str) -> bool:
+    return number(cell) is not None
+
+
+def is_fraction(cell: str) -> bool:
+    value = number(cell)
+    return value is not None and value % 1 > 0
+
+
+def flag(cell: str) -> float | None:
+    """Return 1, 0, -1 or NaN for a cell that could say whether an image has a tag, or None."""
+    value = _WORDS.get(cell.lower(), number(cell))
+    return value if value is None or value in (1, 0, -1) or math.isnan(value) else None
+
+
+def is_flag(cell: str) -> bool:
+    return flag(cell) is not None
+
+
+def is_nested(cell: str) -> bool:
+    """Return whether a cell holds a mapping, or a list of lists."""
+    found = _BRACKETS.fullmatch(cell)
+    if not found or cell.startswith("("):
+        return False
+    bare = re.sub(_QUOTED, "", found.group(found.lastindex or 0))
+    return "[" in bare or "{" in bare or (cell.startswith("{") and ":" in bare)
+
+
+def list_items(cell: str, separator: str = "") -> list[str] | None:
+    """Return the items of a list as JSON, Python or NumPy prints one, or None for other cells."""
+    found = _BRACKETS.fullmatch(cell)
+    if not found:
+        return None
+    inside = found.group(found.lastindex or 0).strip()
+    words = _QUOTED_OR_WORD.findall(inside)
+    if all(_is_quoted(word) or is_number(word) or is_flag(word) for word in set(words)):
+        return [_unquoted(word) for word in words]
+    if cell.startswith("("):  # such as the class `(other)`
+        return None
+    return split_items(inside, separator if separator and separator in inside else ",")
+
+
+def split_items(cell: str, separator: str) -> list[str]:
+    return [_unquoted(item.strip()) for item in cell.split(separator) if item.strip()]
+
+
+def _is_quoted(word: str) -> bool:
+    return len(word) > 1 and word[0] == word[-1] in "'\""
+
+
+def _unquoted(word: str) -> str:
+    if not _is_quoted(word):
+        return word
+    if "\\" not in word:
+        return word[1:-1]
+    try:
+        return as_cell(json.loads(word))
+    except ValueError:  # Python's quoting
+        return re.sub(r"\\(['\"\\])", r"\1", word[1:-1])
+
+
+def transposed(column: Column, vectors: Sequence[Sequence[str]]) -> list[Column]:
+    """Return a column for each position in `vectors`, which stand for the column's `values`."""
+    return [column.replaced(cells) for cells in zip(*vectors)]

@@ -1,0 +1,148 @@
+"""Defines the raw labels that a source yields, and reads a vector in a cell as columns."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Callable, Sequence
+
+import numpy as np
+
+from swin.data import cells
+from swin.data.cells import Column
+from swin.data.io.stores import Store
+from swin.data.split import Split, distinct_names
+from swin.errors import InputError, counted, some_of
+
+ClassNames = Callable[[], Sequence[str]]  # called only where they matter, as it may read a file
+
+_BETWEEN_NUMBERS = re.compile(r"\s*[,;|]\s*|\s+")
+
+
+@dataclass(frozen=True)
+class RawLabels:
+    """A cell in each column for each row of a store, and what the source knows about them."""
+
+    source: str  # for messages
+    store: Store
+    columns: Sequence[Column]
+    class_names: ClassNames = list  # of the numbers 0, 1, 2, or of a vector's positions
+    keys: Sequence[str] = ()  # the config keys and values that choose these columns
+    positional: bool = False  # the columns have no titles, so their order numbers them
+    are_names: bool = False  # as folders give them: never an index, a list or a missing value
+    lists_are_vectors: bool = False  # lists of numbers of one length are never indices
+    named_by_folder: bool = False  # a number's class may be named after its images' folder
+    point_may_group: bool = False  # `1.234` may be a thousand and more, as beside semicolons
+    presence: Column | None = None  # whether each row affirms or denies its tag
+    first_rows: np.ndarray | None = None  # the first row of each row's image, if any repeats
+    position: Callable[[int], str] | None = None  # such as `line 7`, for a row
+
+    def where(self, row: int) -> str:
+        return f"{self.source}, {self.position(row)}" if self.position else self.source
+
+    def refusal(self, column: Column, value: str, why: str) -> InputError:
+        """Return an error that points at the first cell with this value, and goes on with `why`."""
+        row = column.first_row(value)
+        title = "label" if column.title.isdecimal() or not column.title else repr(column.title)
+        shown = repr(value if len(value) <= 80 else f"{value[:77]}...") if value else "empty"
+        image = self.store.location(row)
+        return InputError(f"{self.where(row)}: the {title} of {image} is {shown}{why}")
+
+    def with_column(self, column: Column) -> RawLabels:
+        return replace(self, columns=[column])
+
+    def as_columns(self, vectors: Sequence[Sequence[str] | None]) -> RawLabels:
+        """Spread the one column over a column for each position. None is a missing vector."""
+        column = self.columns[0]
+        width = next(len(vector) for vector in vectors if vector is not None)
+        for value, vector in zip(column.values, vectors):
+            if vector is not None and not 0 < len(vector) == width:
+                why = f", a vector of {counted(len(vector), 'value')}, where the first has {width}."
+                raise self.refusal(column, value, f"{why} Give each a value for every position.")
+        filled = [[""] * width if vector is None else vector for vector in vectors]
+        return replace(self, columns=cells.transposed(column, filled), positional=True)
+
+    def column_names(self) -> list[str]:
+        """Return the columns' titles, or the names of their positions, if there are any."""
+        if not self.positional:
+            return distinct_names([column.title for column in self.columns])
+        names = self.class_names()
+        if names and len(names) != len(self.columns):
+            raise InputError(
+                f"{self.source} gives each image {counted(len(self.columns), 'value')}, but has "
+                f"{counted(len(names), 'class name')}: {some_of(names)}. Give each value a name."
+            )
+        return distinct_names(names)
+
+    def column_split(self, values: Sequence[np.ndarray], limit: int) -> Split:
+        """Return a split with an output for each column. `values` stand for its distinct cells."""
+        labels = self.new_labels(len(self.columns[0]), len(self.columns), limit)
+        for index, column in enumerate(self.columns):
+            labels[:, index] = values[index][column.codes]
+        if names := self.column_names():
+            return Split(self.source, self.store, labels, names)
+        numbers = list(map(str, range(len(values))))
+        return Split(self.source, self.store, labels, numbers, numbered=True, nameless=True)
+
+    def new_labels(self, images: int, outputs: int, limit: int) -> np.ndarray:
+        """Return float32 zeros of [images, outputs], unless that is more than `limit` values."""
+        if images * outputs > limit:
+            raise InputError(
+                f"{self.source} has {images:,} images and {outputs:,} labels; their product may be "
+                f"{limit:,}. Check DATA.LABEL_COLUMNS and DATA.LABEL_SEPARATOR."
+            )
+        return np.zeros((images, outputs), np.float32)
+
+
+def flag_vectors(raw: RawLabels, separator: str) -> list[list[str] | None] | None:
+    """Return each distinct cell's values if the one column holds multi-hot vectors, or else None.
+
+    A list of tags' numbers varies in length, and names each tag once. So lists are vectors if they
+    have one length and hold only 0 and 1, or repeat these. A wrong value is refused later.
+    """
+    vectors = [_numbers_in(value, separator) for value in raw.columns[0].values]
+    given = [vector for vector in vectors if vector is not None]
+    widths = set(map(len, given))
+    if max(widths, default=0) < 2:
+        return None
+    items = {item for vector in given for item in vector}
+    flags = set(filter(cells.is_flag, items))
+    repeats = any(sum(map(flags.__contains__, v)) > len(flags.intersection(v)) for v in given)
+    if items == flags:
+        are_indices = not repeats and all(cells.is_index(cells.whole(item)) for item in items)
+        may_be_indices = are_indices and (len(widths) > 1 or len(raw.class_names()) > 2)
+        return None if may_be_indices else vectors
+    are_numbers = all(map(cells.is_number, items))
+    never_indices = raw.lists_are_vectors or any(map(cells.is_fraction, items))
+    return vectors if len(widths) == 1 and (repeats or (are_numbers and never_indices)) else None
+
+
+def _numbers_in(cell: str, separator: str) -> list[str] | None:
+    if cell in cells.NULLS:
+        return None
+    items = cells.list_items(cell, separator)
+    if items is not None and (len(items) != 1 or " " not in items[0]):
+        return items
+    cell = items[0] if items else cell
+    if separator.strip():
+        return [item.strip() for item in cell.split(separator)]
+    return _BETWEEN_NUMBERS.split(cell)
+
+
+def several_labels(values: Sequence[str], given: str) -> tuple[str, str] | None:
+    """Return a separator and a cell that plainly holds several labels, if there is one.
+
+    `polar bear` and `tench, Tinca tinca` are single names, as their parts are not labels too.
+    """
+    alone = set(values)
+    for separator in filter(None, (given, "|", ";", ",", " ")):
+        for value in values:
+            items = cells.split_items(value, separator) if separator in value else []
+            are_labels = alone.issuperset(items) or all(map(str.isdecimal, items))
+            if len(items) > 1 and (are_labels or separator in (given, "|", ";")):
+                return separator, value
+    return None
+
+
+def separator_keys(separator: str) -> list[str]:
+    return ["DATA.LABEL_SEPARATOR", {" ": "space", "\t": "tab"}.get(separator, separator)]
