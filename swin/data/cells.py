@@ -18,7 +18,7 @@ NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL",
 _MISSING = frozenset([*map(str.lower, NULLS), "none"])  # where a cell cannot be a name
 _WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _WHOLE_DECIMAL = re.compile(r"(\d+)(\.|[.,]00?)")  # as spreadsheets and NumPy may save the class 3
-_EXPONENT = re.compile(r"[0-9]\.[0-9]+[eE]\+0[0-6]")  # as numpy.savetxt does
+_EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0[0-6]")  # as numpy.savetxt does
 _INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"[-+−]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _BRACKETS = re.compile(r"(?:array\(|tensor\()?\[(.*)\](?:(?:, \w+=[^,]*)*\))?|[({](.*)[)}]", re.S)
@@ -135,6 +135,8 @@ def list_items(cell: str, separator: str = "") -> list[str] | None:
     if not found:
         return None
     inside = found.group(found.lastindex or 0).strip()
+    if cell.startswith("(") and inside and not re.search(", |,$", inside):
+        return None  # such as an accountant's negative number
     words = _QUOTED_OR_WORD.findall(inside)
     if all(_is_quoted(word) or is_number(word) or is_flag(word) for word in set(words)):
         return [_unquoted(word) for word in words]

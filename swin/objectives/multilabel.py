@@ -76,14 +76,15 @@ class Multilabel(ColumnObjective):
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
         found = {}
+        has_positives = bool((records["targets"] == 1).any())
         for column, targets, scores in self.known_pairs(records):
-            if not targets.any():  # Without a positive, precision and recall are undefined.
+            if has_positives and not targets.any():  # Its precision and recall are undefined.
                 continue
             found[column] = {
                 "map": 100 * metrics.average_precision(targets == 1, scores),
                 "macro_f1": 100 * metrics.f1(targets == 1, scores >= self.thresholds[column]),
             }
-            if not targets.all():
+            if 0 < targets.sum() < len(targets):
                 found[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
         return found
 

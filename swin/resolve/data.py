@@ -24,7 +24,7 @@ from swin.data.sources.found import Found
 from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
-from swin.data.targets.classes import with_outputs
+from swin.data.targets import with_outputs
 from swin.errors import InputError, some_of
 from swin.resolve import data_spec
 from swin.resolve.data_spec import PATH, absolute, data_path

@@ -52,6 +52,9 @@ def training_spec(cfg: CfgNode, targets: TargetKind, stored: Mapping[str, Any] |
     keys["label_separator"] = {"space": " ", "tab": "\t"}.get(separator, separator)
     if keys["val_value"] and not keys["split_column"]:
         raise InputError("DATA.VAL_VALUE is set, so DATA.SPLIT_COLUMN must name its column.")
+    for key in ("BLANK_LABEL", "UNCERTAIN_LABEL"):
+        if cfg.DATA[key] and targets in (TargetKind.CLASS, TargetKind.NUMBERS):
+            raise InputError(f"DATA.{key} is for tags. Set MODEL.TASK multilabel, or leave it out.")
     optional = targets == TargetKind.OPTIONAL_CLASS
     spec = DataSpec(TargetKind.CLASS if optional else TargetKind(targets), optional, **keys)
     if not stored:

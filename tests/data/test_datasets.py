@@ -80,6 +80,15 @@ def test_subsets_and_plain_wrappers_keep_the_names(folder):
         assert targets_by_image(read("", data=dataset), 12) == NAMES
 
 
+def test_a_wrapper_may_load_the_images_of_a_dataset_of_paths(folder):
+    class Loading(Wrapper):
+        def __getitem__(self, index):
+            path, label = self.dataset[index]
+            return Image.open(path), label
+
+    assert targets_by_image(read("", data=Loading(ImageFolder(folder, loader=str))), 12) == NAMES
+
+
 class Reversed(ImageFolder):
     def __getitem__(self, index):
         photo, label = super().__getitem__(index)

@@ -78,6 +78,8 @@ def test_vectors_that_do_not_fit_are_refused_with_their_line(tmp_path):
     assert "line 4" in refusal(tmp_path, targets="tags")
     listed(tmp_path, "file,labels", ["0 1 0", "0 0 x", "1 1 0"])
     assert "line 3" in refusal(tmp_path, targets="tags")
+    listed(tmp_path, "file,labels", ["110", "10", "1"])  # A spreadsheet has dropped zeros.
+    assert "line 3" in refusal(tmp_path, targets="tags")
     write(listed(tmp_path, "file,labels", joined(FLAGS, " ")), {"classes.txt": "a\nb"})
     assert "3 values, but has 2 class names" in refusal(tmp_path, targets="tags")
 
@@ -121,6 +123,11 @@ def test_chexpert_needs_the_meanings_of_a_blank_and_of_minus_one(tmp_path):
     assert_read(data, ["Edema", "Mass"], [[1, nan], [1, 0], [nan, 1], [0, 1]])
 
 
+def test_the_keys_for_tags_are_refused_for_other_tasks(tmp_path):
+    listed(tmp_path, "file,label", "abab")
+    assert "MODEL.TASK multilabel" in refusal(tmp_path, "DATA.BLANK_LABEL", "absent")
+
+
 def test_a_tag_column_among_other_columns_is_offered(tmp_path):
     listed(
         tmp_path,
@@ -159,7 +166,13 @@ def test_confidences_that_disagree_or_are_fractions_are_refused(tmp_path):
     long_table(tmp_path, "id,label,confidence", [*VERIFIED, (0, "cat", 0)])
     assert "another 'confidence'" in refusal(tmp_path, targets="tags")
     long_table(tmp_path, "id,label,confidence", [*VERIFIED, (2, "cat", 0.5)])
-    assert "line 7" in refusal(tmp_path, targets="tags")
+    (data,) = readings(tmp_path, words=["line 7"], targets="tags")
+    assert_read(data, ["cat", "dog"], [[1, 1]] * 3)
+
+
+def test_a_column_of_names_beside_one_of_flags_is_no_row_for_each_tag(tmp_path):
+    listed(tmp_path, "file,sex,smoker", ["F,1", "M,0", "F,0"])
+    assert "'F'" in refusal(tmp_path, "DATA.LABEL_COLUMNS", "sex,smoker", targets="tags")
 
 
 def test_a_row_for_each_tag_is_no_class(tmp_path):
@@ -207,7 +220,7 @@ def test_a_split_column_is_judged_by_all_its_rows(tmp_path):
     assert (len(data.train), data.val.location(0)) == (61, str(tmp_path / "images/60.png"))
 
 
-@pytest.mark.parametrize("null", ["", "NA", "NaN", "nan", "N/A", "null", "None"])
+@pytest.mark.parametrize("null", ["", "NA", "NaN", "nan", "N/A", "null", "None", "#REF!"])
 def test_a_missing_class_is_refused_with_its_line(tmp_path, null):
     listed(tmp_path, "file,label", ["0.0", "1.0", null, "1.0"])
     assert "line 4: the 'label' of" in refusal(tmp_path)
@@ -298,6 +311,7 @@ def test_a_key_that_one_tar_repeats(tmp_path):
         ("file,tags", "wxyz", "tags", "a label of its own, such as 'w'"),
         ("file,mass", ["7", "", "7.0", "7"], "numbers", "'mass' never varies"),
         ("file,label", [*range(40), 0], "class", "a label of its own, such as '1'"),
+        ("file,label", [0, 1, 2, "?"] * 2, "class", "'?' is taken as a class"),
         ("file,a,b,c", ["1,0,", "0,1,"] * 2, "tags", "empty in every row: 'c'"),
     ],
 )

@@ -179,7 +179,8 @@ def test_several_numbers_with_gaps(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cells", [["1,234", "7"], ["1.234", "7"], ["1,5", "2.5"], ["1.234,5"], ["3 kg"], ["1e99"]]
+    "cells",
+    [["1,234", "7"], ["1.234", "7"], ["1,5", "2.5"], ["1.234,5"], ["3 kg"], ["1e99"], ["(2.5)"]],
 )
 def test_a_doubtful_number_is_refused(tmp_path, cells):
     labelled(tmp_path, "file;mass", cells, separator=";")

@@ -67,7 +67,12 @@ def _unlearnable(train: Split, kind: TargetKind) -> list[tuple[np.ndarray, str]]
 
 def check_scorable(val: Split, kind: TargetKind) -> None:
     """Name the tags that have no positive to be scored on."""
-    if kind is TargetKind.TAGS and len(lacking := np.flatnonzero(~(val.labels == 1).any(axis=0))):
+    if kind is not TargetKind.TAGS:
+        return
+    lacking = np.flatnonzero(~(val.labels == 1).any(axis=0))
+    if len(lacking) == len(val.classes):
+        log.warning(f"No image in {val.source} has a tag, so its mAP is 0 whatever the model.")
+    elif len(lacking):
         names = some_of(val.classes[index] for index in lacking)
         log.warning(
             f"{val.source} has no image with the tags {names}, so they are left out of the mAP, "

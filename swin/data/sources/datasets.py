@@ -47,14 +47,16 @@ def read_dataset(
     source = f"the {store.name}"
     parts = _parts_of(dataset)
     store.files = _files(parts, len(dataset))
-    if not spec.needs_labels and (_target(store, 0) is None or spec.targets is TargetKind.NONE):
+    if not spec.needs_labels and (
+        _checked_target(store, 0) is None or spec.targets is TargetKind.NONE
+    ):
         return unlabelled_split(source, store, len(dataset))
 
     found = np.empty(len(dataset), object)
     names = []
     for part in parts:
+        is_text = isinstance(_checked_target(store, part.rows[0]), str)
         found[part.rows] = cells = _target_cells(store, part)
-        is_text = isinstance(_target(store, part.rows[0]), str)
         names.append([] if is_text else _class_names(part, cells, spec.conventions.strict))
     column = Column(found)
     if spec.conventions.strict:
@@ -126,7 +128,8 @@ def _listed_cells(part: _Part) -> list[str] | None:
     return [target_cell(listed[row]) for row in part.inner_rows]
 
 
-def _target(store: DatasetStore, row: int) -> Any:
+def _checked_target(store: DatasetStore, row: int) -> Any:
+    """Return an item's target, refusing its image if that is in a form that cannot be read."""
     image, target = store.item(int(row))
     LazyImage.of(image, False, store.location(row))
     return target
@@ -137,7 +140,7 @@ def _target_cells(store: DatasetStore, part: _Part) -> list[str]:
 
     @functools.lru_cache(maxsize=None)
     def cell(index: int) -> str:
-        return target_cell(_target(store, part.rows[index]))
+        return target_cell(store.item(int(part.rows[index]))[1])
 
     listed = _listed_cells(part)
     if listed and getattr(part.dataset, "target_transform", None) is None:
@@ -202,6 +205,8 @@ def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
         has_own = getattr(wrapper, "classes", None) is not None
         return "" if has_own else f"has other items than the {type(inner).__name__} that it wraps"
     subset = Subset(inner, rows.tolist())
+    if not (isinstance(first := subset[0], (tuple, list)) and len(first) == 2):
+        return ""  # It has no targets to compare.
     store = DatasetStore(subset, type(inner).__name__)
     for inner_part in _parts_of(subset):
         inner_cells = _target_cells(store, inner_part)

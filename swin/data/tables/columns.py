@@ -179,10 +179,12 @@ class Columns:
         """Return the columns that look as if they should decide the validation split."""
         if self.split is not None or self.group is not None:
             return []
-        found = self.titled(f"{_SPLIT}|{_FOLD}") + list(filter(self._repeats, self.titled(GROUP)))
+        found = self.titled(f"{_SPLIT}|{_FOLD}") + list(
+            filter(self.has_repeats, self.titled(GROUP))
+        )
         return [n for n in found if n != self.image]
 
-    def _repeats(self, column: int) -> bool:
+    def has_repeats(self, column: int) -> bool:
         seen: set[str] = set()
         count = 0
         for (cells,) in self.blocks([column]):

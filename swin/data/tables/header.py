@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import Callable, NamedTuple, Sequence
 
 from swin.data.cells import is_flag
@@ -28,7 +29,7 @@ class Header(NamedTuple):
 
 def plain(title: str) -> str:
     """Return a title in lower case, without spaces or punctuation."""
-    return re.sub(r"[\W_]", "", title.lower())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", title).lower())
 
 
 def find_header(table: Table, tests: Sequence[IsImage]) -> Header:

@@ -126,16 +126,19 @@ def likely_labels(columns: Columns, choices: Sequence[int]) -> list[str]:
 def presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
     """Find the column that affirms or denies each row's tag, as Open Images' `Confidence` does.
 
-    It is known by its title, or as the second of two label columns whose first holds names.
+    It is known by its title, or as the second of two label columns where images have several rows.
     """
+    titled = columns.titled(_PRESENCE)
     if len(labels) == 2:
-        return labels[1] if _flag_columns(columns, labels, strays=1) == [labels[1]] else None
+        is_pair = _flag_columns(columns, labels, strays=1) == [labels[1]]
+        is_long = is_pair and (labels[1] in titled or columns.has_repeats(columns.image))
+        return labels[1] if is_long else None
     if len(labels) > 1 or not columns.spec.conventions.strict:
         return None
-    titled = [n for n in columns.titled(_PRESENCE) if n != labels[0] and n in columns.others()]
+    titled = [n for n in titled if n != labels[0] and n in columns.others()]
     if given_label_columns(columns):
         titled = _flag_columns(columns, titled)
-    return titled[0] if titled else None
+    return titled[0] if titled and not _flag_columns(columns, labels) else None
 
 
 def columns_that_deny(columns: Columns, labels: Sequence[int]) -> list[int]:

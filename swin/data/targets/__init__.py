@@ -15,11 +15,12 @@ from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.targets.classes import class_split
 from swin.data.targets.numbers import number_split
+from swin.data.targets.outputs import numbered_outputs
 from swin.data.targets.raw import RawLabels
 from swin.data.targets.tags import tag_split
 from swin.errors import InputError, counted
 
-__all__ = ["RawLabels", "make_split"]
+__all__ = ["RawLabels", "make_split", "with_outputs"]
 
 MAX_TARGETS = 2**30  # images x labels, at four bytes each
 
@@ -37,6 +38,11 @@ def make_split(raw: RawLabels, spec: DataSpec, diagnostics: Diagnostics) -> Spli
     if raw.first_rows is not None and split.rows is None:
         _check_repeats(raw, split, raw.first_rows, diagnostics)
     return split
+
+
+def with_outputs(train: Split, wanted: int | None) -> Split:
+    """Give a training split's numbers their outputs. `wanted` is a user's MODEL.NUM_CLASSES."""
+    return numbered_outputs(train, wanted, MAX_TARGETS)
 
 
 def _check_flat(raw: RawLabels) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from dataclasses import replace
+import re
 from typing import Sequence
 
 import numpy as np
@@ -13,13 +12,11 @@ from swin.data.cells import Column
 from swin.data.errors import Unlabelled, opts
 from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import Split, class_name, distinct_names, named_split
-from swin.data.targets.raw import RawLabels, flag_vectors, separator_keys, several_labels
+from swin.data.targets.raw import MAX_INDEX, RawLabels, flag_vectors, separator_keys, several_labels
 from swin.data.targets.tags import column_flags
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, counted
 
-log = logging.getLogger(__name__)
-
-_MAX_INDEX = 10_000_000  # the most outputs that a head may have
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _AS_NAMES = "If these are the names of classes, list them in classes.txt, one to a line."
 
 
@@ -35,8 +32,18 @@ def class_split(raw: RawLabels, spec: DataSpec, diagnostics: Diagnostics) -> Spl
         raise Unlabelled(f"{raw.source} has no labels: {title} is empty or -1 throughout")
     if all(map(cells.is_index, column.values)):
         return _numbered(raw, column)
-    if set(map(class_name, column.values)) <= {*spec.known_classes, *raw.class_names()}:
-        return named_split(raw.source, raw.store, column.values, column.codes)
+    names = set(map(class_name, column.values))
+    try:
+        if not names <= spec.known_classes:
+            return _interpreted(raw, column, spec, diagnostics)
+    except InputError:
+        if not names <= set(raw.class_names()):
+            raise
+    return named_split(raw.source, raw.store, column.values, column.codes)
+
+
+def _interpreted(raw: RawLabels, column: Column, spec: DataSpec, diagnostics: Diagnostics) -> Split:
+    """Read cells that are not known to be names, and so may be vectors, lists or missing."""
     vectors = flag_vectors(raw, spec.label_separator)
     if vectors and all(cells.is_flag(item) for vector in vectors for item in vector or ()):
         return _one_hot(raw.as_columns(vectors))
@@ -76,14 +83,14 @@ def _single_labels(raw: RawLabels, column: Column, spec: DataSpec) -> Column:
 
 def _check_none_is_missing(raw: RawLabels, column: Column, diagnostics: Diagnostics) -> None:
     names = [value for value in column.values if not cells.is_index(value)]
-    missing = [name for name in names if name in cells.NULLS]
-    if len(names) == 1 and len(column.values) > 1:  # the others are numbers
-        is_minus_one = cells.number(names[0]) == -1
-        if names == ["None"] or (is_minus_one and raw.class_names()):
+    missing = [name for name in names if name in cells.NULLS or _SPREADSHEET_ERROR.fullmatch(name)]
+    if len(names) == 1 and len(column.values) > 1 and not missing:  # The others are numbers.
+        if names == ["None"] or (cells.number(names[0]) == -1 and raw.class_names()):
             missing = names
-        elif is_minus_one and len(column.values) > 3:
+        elif len(column.values) > 3:
             diagnostics.warn(
-                f"{raw.source}: -1 is taken as a class. If it marks no label, remove its rows."
+                f"{raw.source}: {names[0]!r} is taken as a class, beside the numbers. If it marks "
+                "no label, remove its rows."
             )
     if missing:
         count = int((column.codes == column.values.index(missing[0])).sum())
@@ -121,7 +128,7 @@ def _numbered(raw: RawLabels, column: Column) -> Split:
         if numbers.min() == 1 and numbers.max() == len(names):
             why += " For numbers that start at 1, begin the names with one such as `none`."
         raise raw.refusal(column, column.values[numbers.argmax()], why)
-    if not names and raw.named_by_folder and numbers.max() < _MAX_INDEX:
+    if not names and raw.named_by_folder and numbers.max() < MAX_INDEX:
         names = _folder_names(raw, numbers[column.codes])
     if names:
         labels = numbers.astype(np.int32)[column.codes]
@@ -141,43 +148,3 @@ def _folder_names(raw: RawLabels, labels: np.ndarray) -> Sequence[str]:
     if not len(set(map(class_name, found.values()))) == len(found) > 1:
         return []
     return [found.get(number, str(number)) for number in range(max(found) + 1)]
-
-
-def with_outputs(train: Split, wanted: int | None) -> Split:
-    """Give a training split's numbered classes or tags their outputs.
-
-    The number n is output n if the numbers have names or include 0. Otherwise the numbers that
-    occur are the outputs, in ascending order. `wanted`, the MODEL.NUM_CLASSES that a user has set,
-    may choose the other way.
-    """
-    if not train.nameless:
-        return _with_named_outputs(train, wanted)
-    used = len(train.classes)
-    count = int(train.classes[-1]) + 1
-    by_index = train.classes[0] == "0" and 1 < used != wanted and count <= _MAX_INDEX
-    if count == used:
-        return train
-    if not (by_index or wanted == count):
-        log.info(f"{train.source}: its {used:,} numbers are taken as names, in ascending order.")
-        return train
-    log.info(
-        f"{train.source}: the number n is output n, so {count - used:,} outputs have no image. For "
-        f"only the numbers that occur, pass {opts('MODEL.NUM_CLASSES', used)}."
-    )
-    return train.matched_to(list(map(str, range(count))), "the head")
-
-
-def _with_named_outputs(train: Split, wanted: int | None) -> Split:
-    if not (train.numbered and train.labels.ndim == 1):
-        return train
-    counts = np.bincount(train.labels, minlength=len(train.classes))
-    unused = np.flatnonzero(counts == 0).tolist()
-    if named := [train.classes[n] for n in unused if train.classes[n] != str(n)]:
-        log.warning(
-            f"{train.source} has no image of {some_of(named)}. The number 0 is taken as "
-            f"{train.classes[0]!r}, and so on in order."
-        )
-    elif unused and wanted == len(counts) - len(unused):
-        kept = [train.classes[n] for n in np.flatnonzero(counts)]
-        return replace(train.matched_to(kept, "the head"), numbered=False)
-    return train

@@ -16,6 +16,8 @@ from swin.errors import InputError, counted, some_of
 
 ClassNames = Callable[[], Sequence[str]]  # called only where they matter, as it may read a file
 
+MAX_INDEX = 2**20  # numbers that reach beyond it are names, such as product codes
+
 _BETWEEN_NUMBERS = re.compile(r"\s*[,;|]\s*|\s+")
 
 
@@ -86,12 +88,16 @@ class RawLabels:
 
     def new_labels(self, images: int, outputs: int, limit: int) -> np.ndarray:
         """Return float32 zeros of [images, outputs], unless that is more than `limit` values."""
-        if images * outputs > limit:
-            raise InputError(
-                f"{self.source} has {images:,} images and {outputs:,} labels; their product may be "
-                f"{limit:,}. Check DATA.LABEL_COLUMNS and DATA.LABEL_SEPARATOR."
-            )
+        check_size(self.source, images, outputs, limit)
         return np.zeros((images, outputs), np.float32)
+
+
+def check_size(source: str, images: int, outputs: int, limit: int) -> None:
+    if images * outputs > limit:
+        raise InputError(
+            f"{source} has {images:,} images and {outputs:,} labels; their product may be "
+            f"{limit:,}. Check DATA.LABEL_COLUMNS and DATA.LABEL_SEPARATOR."
+        )
 
 
 def flag_vectors(raw: RawLabels, separator: str) -> list[list[str] | None] | None:

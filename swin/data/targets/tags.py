@@ -38,25 +38,32 @@ def tag_split(raw: RawLabels, spec: DataSpec, limit: int) -> Split:
 def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
     """Return the one column as flags, spreading any vectors. Return None if it lists tags."""
     column = raw.columns[0]
-    given = [value for value in column.values if value not in cells.NULLS]
+    separator = spec.label_separator
     reads_vectors = spec.conventions.strict or raw.lists_are_vectors
-    are_bits = all(re.fullmatch("[01]{2,}", value) for value in given)
-    if reads_vectors and are_bits and any(value.startswith("0") for value in given):
-        return raw.as_columns([list(value) if value in given else None for value in column.values])
+    bits = [None if value in cells.NULLS else value for value in column.values]
+    if reads_vectors and not (separator or raw.lists_are_vectors) and _are_bits(bits):
+        return raw.as_columns(bits)
 
     lists = [cells.list_items(value) for value in column.values]
     single = [v if i is None or len(i) != 1 else i[0] for v, i in zip(column.values, lists)]
-    numbers = all(map(cells.is_number, single)) and any("." in v for v in single)
-    if all(map(cells.is_flag, single)) or (numbers and any(map(cells.is_fraction, single))):
+    is_divided = separator and any(separator in value for value in single)  # `1,0` is then not 1.0
+    if not is_divided and (all(map(cells.is_flag, single)) or _are_measurements(single)):
         are_indices = all(cells.is_index(cells.whole(v)) for v in single if v not in cells.NULLS)
-        if spec.label_separator and any(spec.label_separator in value for value in single):
-            pass  # `1,0` is two values, and not a decimal comma
-        elif are_indices and (spec.label_separator or len(raw.class_names()) > 1):
-            return None
-        else:
-            return raw.with_column(column.replaced(single))
-    vectors = flag_vectors(raw, spec.label_separator) if reads_vectors else None
+        lists_indices = are_indices and (separator or len(raw.class_names()) > 1)
+        return None if lists_indices else raw.with_column(column.replaced(single))
+    vectors = flag_vectors(raw, separator) if reads_vectors else None
     return raw.as_columns(vectors) if vectors else None
+
+
+def _are_bits(values: Sequence[str | None]) -> bool:
+    """Recognize vectors such as `0110`, even if a spreadsheet has dropped their leading zeros."""
+    given = list(filter(None, values))
+    return all(re.fullmatch("[01]+", v) for v in given) and any(len(v) > 1 for v in given)
+
+
+def _are_measurements(values: Sequence[str]) -> bool:
+    has_fraction = any("." in value and cells.is_fraction(value) for value in values)
+    return has_fraction and all(map(cells.is_number, values))
 
 
 def column_flags(raw: RawLabels, columns: Sequence[Column]) -> list[np.ndarray]:
@@ -64,7 +71,9 @@ def column_flags(raw: RawLabels, columns: Sequence[Column]) -> list[np.ndarray]:
     for column in columns:
         if stray := next((value for value in column.values if not cells.is_flag(value)), None):
             why = "; a tag must be 0, 1 or NaN (empty)."
-            if cells.is_number(stray) and column is not raw.presence:
+            if column is raw.presence:
+                why += f" To count every row's tag as present, pass {opts(*raw.keys)}."
+            elif cells.is_number(stray):
                 why += f" To predict numbers, pass {opts('MODEL.TASK', 'regression', *raw.keys)}."
             raise raw.refusal(column, stray, why)
     return [np.array(list(map(cells.flag, column.values)), np.float32) for column in columns]
