@@ -271,8 +271,11 @@ def test_what_would_be_lost_is_said(kind, tmp_path, caplog):
 def test_values_without_a_scale_are_refused_with_a_range_that_passes_over_no_data(tmp_path, caplog):
     values = np.random.default_rng(0).uniform(-1, 1, (20, 24, 1)).astype("float32")
     values[:2], values[2:4] = np.nan, -9999
-    with pytest.raises(InputError, match=r"DATA.PIXEL_RANGE \[-1\.\d,1\.\d\]"):
+    with pytest.raises(InputError, match=r"DATA.PIXEL_RANGE \[-1\.\d,1\.\d\]") as caught:
         checked(tmp_path, caplog, tiff(values))
+    advice = str(caught.value).split("Set ")[1].split(", or")[0].split()
+    # Only the no-data marks, a ninth of the values that are not NaN, lie outside it.
+    assert "11% of them" in checked(tmp_path, caplog, tiff(values), "x.tif", *advice)
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ def test_a_column_of_names_beside_one_of_flags_is_no_row_for_each_tag(tmp_path):
 
 def test_a_row_for_each_tag_is_no_class(tmp_path):
     rows = [(0, "cat"), (1, "polar bear"), (0, "polar bear"), (2, "cat"), (2, "cat")]
-    (data,) = readings(long_table(tmp_path, "id,label", rows))
+    (data,) = readings(long_table(tmp_path, "id,label", rows), words=["one class"])
     assert_read(data, ["cat", "polar bear"], [[1, 1], [0, 1], [1, 0]])
     assert len(data.train) + len(data.val) == 3
 

@@ -12,6 +12,7 @@ from torchvision.datasets import ImageFolder
 
 from swin.data.sources.discover import VAL, DataFolder
 from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import contents, offered, readings
 from tests.support import COLOURS, assert_equal, slow, swin, write_classes
 
 CLASSES = sorted(COLOURS)
@@ -272,13 +273,7 @@ FAULTS = {
         [],
         ["line 2"],
     ),
-    "two classes for an image": (
-        write_list("val/red/1-002.png,red\nval/red/1-002.png,blue\n"),
-        [],
-        ["one class"],
-    ),
     "paths that lead nowhere": (write_list("a.png,red\n"), [], ["relative to"]),
-    "two validation folders": (lambda data: (data / "valid").mkdir(), [], ["'val', 'valid'"]),
     "no training split": (lambda data: shutil.rmtree(data / "train"), [], ["no train/"]),
     "empty": (lambda data: [shutil.rmtree(path) for path in data.iterdir()], [], ["no images"]),
     "missing": (shutil.rmtree, [], ["does not exist"]),
@@ -295,7 +290,13 @@ def test_what_is_ambiguous_is_refused_by_name(project, data, fault):
     change, opts, words = FAULTS[fault]
     if change:
         change(data)
-    project.train(opts=opts).refused(*words)
+    assert not offered(project.train(opts=opts).refused(*words).err)
+
+
+def test_two_validation_folders_are_refused_until_one_is_named(data):
+    (data / "valid").mkdir()
+    (chosen,) = readings(data, words=["'val', 'valid'"])
+    assert contents(chosen.val) == contents(read_class_folders(data / "val"))
 
 
 def test_eval_never_takes_training_images_by_accident(data, best):

@@ -61,10 +61,11 @@ def test_multilabel(seed):
     expected = {"map": [], "macro_f1": [], "auroc": []}
     for truth, logits in zip(targets.T, outputs.T):
         truth, logits = truth[~np.isnan(truth)], logits[~np.isnan(truth)]
+        if not truth.any():  # A tag without a positive is left out of the means.
+            continue
         expected["map"].append(theirs.average_precision_score(truth, logits))
         expected["macro_f1"].append(max(theirs.f1_score(truth, logits >= n) for n in set(logits)))
-        if truth.any():
-            expected["auroc"].append(theirs.roc_auc_score(truth, logits))
+        expected["auroc"].append(theirs.roc_auc_score(truth, logits))
     found = objective.summarize(records)
     for name, values in expected.items():
         assert found[name] == pytest.approx(100 * np.mean(values)), name
