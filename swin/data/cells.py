@@ -16,13 +16,17 @@ import numpy as np
 NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
 
 _MISSING = frozenset([*map(str.lower, NULLS), "none"])  # where a cell cannot be a name
-_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+_WORDS = {
+    **dict.fromkeys(["false", "no", "n", "absent"], 0.0),
+    **dict.fromkeys(["true", "yes", "y", "present"], 1.0),
+}
 _WHOLE_DECIMAL = re.compile(r"(\d+)(\.|[.,]00?)")  # as spreadsheets and NumPy may save the class 3
 _EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0[0-6]")  # as numpy.savetxt does
 _INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
 _NUMBER = re.compile(r"[-+−]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _BRACKETS = re.compile(r"(?:array\(|tensor\()?\[(.*)\](?:(?:, \w+=[^,]*)*\))?|[({](.*)[)}]", re.S)
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_SCALAR = re.compile(rf"(?:np\.\w+|tensor)\(({_QUOTED}|[^()]*)\)|np\.(True|False)_")
 _QUOTED_OR_WORD = re.compile(rf"{_QUOTED}|[^\s,]+")
 
 
@@ -76,6 +80,8 @@ def as_cell(value: Any) -> str:
         text = json.dumps(flat, ensure_ascii=False, default=str)
     elif isinstance(value, dict):
         text = "{" + ", ".join(f"{key!r}: ..." for key in value) + "}"
+    elif isinstance(value, bytes):
+        text = value.decode(errors="backslashreplace").strip()
     else:
         text = "" if value is None else str(value).strip()
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
@@ -133,8 +139,8 @@ def list_items(cell: str, separator: str = "") -> list[str] | None:
     """Return the items of a list as JSON, Python or NumPy prints one, or None for other cells."""
     found = _BRACKETS.fullmatch(cell)
     if not found:
-        return None
-    inside = found.group(found.lastindex or 0).strip()
+        return [] if cell == "set()" else None
+    inside = _SCALAR.sub(r"\1\2", found.group(found.lastindex or 0).strip())
     if cell.startswith("(") and inside and not re.search(", |,$", inside):
         return None  # such as an accountant's negative number
     words = _QUOTED_OR_WORD.findall(inside)

@@ -144,6 +144,10 @@ def test_uint8_tensors_of_channels_first():
     assert "uint8 tensor" in refusal("", data=[(pixels / 255, label) for pixels, label in items])
 
 
+def test_a_target_that_is_no_name_number_or_list_is_refused():
+    assert "a flat list" in refusal("", data=[(picture(n), picture(n)) for n in range(4)])
+
+
 def test_a_missing_class_is_refused_with_its_item():
     for null in (None, float("nan")):
         items = [(picture(n), label) for n, label in enumerate([0, 1, null, 1])]

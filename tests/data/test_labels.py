@@ -50,6 +50,10 @@ VECTORS = {
     "NumPy": ("file,labels", [str(np.array(row, float)) for row in FLAGS]),
     "a tensor": ("file,labels", [f'"tensor({row}, dtype=torch.int32)"' for row in FLAGS]),
     "unquoted, beside semicolons": ("file;labels", list(map(str, FLAGS)), "train.csv", ";"),
+    "NumPy 2 scalars": (
+        "file,labels",
+        [f'"[np.int64({a}), np.int64({b}), np.int64({c})]"' for a, b, c in FLAGS],
+    ),
     "semicolons": ("file,labels", joined(FLAGS, ";")),
     "bits": ("file,labels", joined(FLAGS, "")),
 }
@@ -126,6 +130,28 @@ def test_chexpert_needs_the_meanings_of_a_blank_and_of_minus_one(tmp_path):
 def test_the_keys_for_tags_are_refused_for_other_tasks(tmp_path):
     listed(tmp_path, "file,label", "abab")
     assert "MODEL.TASK multilabel" in refusal(tmp_path, "DATA.BLANK_LABEL", "absent")
+
+
+def test_a_label_that_runs_past_the_header(tmp_path):
+    (data,) = readings(listed(tmp_path, "file,label", ["cat,0.9", "dog,0.8"] * 2))
+    assert_read(data, ["cat", "dog"], ["cat", "dog"] * 2)
+    (data,) = readings(listed(tmp_path, "file,a,b", joined(FLAGS)), targets="tags")
+    assert_read(data, "ab", [row[:2] for row in FLAGS])
+    listed(tmp_path, "file,labels", list(map(str, FLAGS)))
+    assert "in quotes" in refusal(tmp_path, "DATA.LABEL_COLUMNS", "labels", targets="tags")
+
+
+@pytest.mark.parametrize("title", ["label", "target"])
+def test_a_tag_that_is_titled_like_a_label_does_not_hide_the_others(tmp_path, title):
+    every, alone = readings(listed(tmp_path, f"file,{title},b,c", joined(FLAGS)), targets="tags")
+    assert_read(every, [title, "b", "c"], FLAGS)
+    assert_read(alone, [title], [row[:1] for row in FLAGS])
+
+
+def test_an_unquoted_list_of_words_could_be_one_tag_or_several(tmp_path):
+    several, one = readings(listed(tmp_path, "file,tags", ["[a b]", "[c]", "[]"]), targets="tags")
+    assert_read(several, "abc", [[1, 1, 0], [0, 0, 1], [0, 0, 0]])
+    assert_read(one, ["a b", "c"], [[1, 0], [0, 1], [0, 0]])
 
 
 def test_a_tag_column_among_other_columns_is_offered(tmp_path):
@@ -312,6 +338,7 @@ def test_a_key_that_one_tar_repeats(tmp_path):
         ("file,mass", ["7", "", "7.0", "7"], "numbers", "'mass' never varies"),
         ("file,label", [*range(40), 0], "class", "a label of its own, such as '1'"),
         ("file,label", [0, 1, 2, "?"] * 2, "class", "'?' is taken as a class"),
+        ("file,label,confidence", ["a,1", "b,0"] * 2, "class", "a confidence of 0"),
         ("file,a,b,c", ["1,0,", "0,1,"] * 2, "tags", "empty in every row: 'c'"),
     ],
 )

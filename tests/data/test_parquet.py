@@ -22,6 +22,7 @@ from tests.data.downloads import (
     read,
     readings,
     refusal,
+    targets_by_image,
     write,
 )
 
@@ -70,6 +71,17 @@ def test_unused_columns_are_not_decoded(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_cells", counting)
     assert_pets(read(tmp_path))
     assert decoded.count("note") <= 2 and decoded.count("label") >= 12
+
+
+def test_class_labels_that_name_flags_or_numbers_give_those(tmp_path):
+    features = {"a": ["present", "absent"], "b": ["no", "yes"], "age": ["18", "30"]}
+    described = {"info": {"features": {title: {"names": n} for title, n in features.items()}}}
+    columns = {"image": EMBEDDED, **dict.fromkeys(features, [0, 1] * 6)}
+    written(tmp_path, columns, {"huggingface": json.dumps(described)})
+    tags = read(tmp_path, "DATA.LABEL_COLUMNS", "a,b", targets="tags")
+    assert targets_by_image(tags, 2) == [{"a": 1, "b": 0}, {"a": 0, "b": 1}]
+    numbers = read(tmp_path, "DATA.LABEL_COLUMNS", "age", targets="numbers")
+    assert targets_by_image(numbers, 2) == [{"age": 18}, {"age": 30}]
 
 
 def test_a_nan_is_no_class(tmp_path):

@@ -338,6 +338,8 @@ class DatasetStore(Store):
 def target_cell(target: Any) -> str:
     """Write a Dataset's target as a cell. A truth value is the number of its class."""
     target = target.tolist() if hasattr(target, "tolist") else target
+    if not isinstance(target, (type(None), int, float, str, bytes, list, tuple, set, dict)):
+        return as_cell({type(target).__name__: None})  # which is refused, as any mapping is
     return as_cell(int(target) if isinstance(target, int) else target)
 
 

@@ -141,10 +141,18 @@ class Manifest:
                 "checked them, remove the column `probability`."
             )
         labels = label_columns.choose_label_columns(self.columns, self.diagnostics)
-        if self.spec.targets is not TargetKind.TAGS:
-            return labels, None
-        presence = label_columns.presence_column(self.columns, labels)
-        return [n for n in labels if n != presence], presence
+        if self.spec.targets is TargetKind.TAGS:
+            presence = label_columns.presence_column(self.columns, labels)
+            return [n for n in labels if n != presence], presence
+        confidence = [n for n in self.columns.titled("confidence") if n not in labels]
+        if self.spec.targets is TargetKind.CLASS and label_columns.denying(
+            self.columns, confidence
+        ):
+            self.diagnostics.warn(
+                f"{self.source}: rows with a confidence of 0 count as their class too. If they "
+                "deny it, remove them, or set MODEL.TASK multilabel."
+            )
+        return labels, None
 
     def _read_columns(
         self, wanted: Sequence[int | None]
@@ -173,6 +181,8 @@ class Manifest:
     ) -> RawLabels:
         if not labels:
             return RawLabels(self.source, store, [self._folders(store)], are_names=True)
+        if len(labels) > 1 or self.spec.targets is TargetKind.NUMBERS:
+            labels = list(map(self._by_schema, labels))
         is_map = "_map" in self.table.path.name  # Microsoft's lists
         if labels[0].title in self.table.class_names:
             class_names = self.table.class_names[labels[0].title].copy
@@ -191,6 +201,15 @@ class Manifest:
             named_by_folder=is_map or not self.columns.has_header,
             point_may_group=self.table.separator == ";",
         )
+
+    def _by_schema(self, column: Column) -> Column:
+        """Put a ClassLabel's names in the place of its indices, if they are flags or numbers."""
+        names = self.table.class_names.get(column.title, ())
+        is_value = cells.is_number if self.spec.targets is TargetKind.NUMBERS else cells.is_flag
+        if not (names and self.spec.conventions.strict and all(map(is_value, names))):
+            return column
+        name_of = {"-1": "", **{str(index): name for index, name in enumerate(names)}}
+        return column.replaced(name_of.get(value, value) for value in column.values)
 
     def _folders(self, store: EncodedStore) -> Column:
         """Return the images' folders, for a bare list such as Food-101's `apple_pie/1005649`."""
@@ -226,7 +245,8 @@ class Manifest:
     def _warn_of_denials(self, labels: Sequence[int]) -> None:
         if label_columns.given_label_columns(self.columns):
             return
-        for column in label_columns.columns_that_deny(self.columns, labels)[:1]:
+        unread = [n for n in self.columns.others() if n not in labels]
+        for column in label_columns.denying(self.columns, unread)[:1]:
             titles = [self.columns.titles[n] for n in (labels[0], column)]
             self.diagnostics.warn(
                 f"{self.source}: each row gives its image a tag, and {titles[1]!r} is ignored. If "

@@ -34,7 +34,7 @@ class Columns:
         self.path = table.path
         self._is_file = is_file
         if table.embedded:
-            header = Header(table.titles or [], 0, table.embedded)
+            header = Header(table.titles or [], 0, len(table.titles or ()), table.embedded)
         else:
             header = find_header(table, [_is_local_image, is_id])
         self._header = header
@@ -212,6 +212,11 @@ class Columns:
         """Recognize the title under which pandas saves its index, or none."""
         pattern = r"(unnamed: \d+|#|__index_level_\d+__)?"
         return self.has_header and matches(pattern, self._header.titles[column])
+
+    def beyond_header(self) -> list[int]:
+        """Return the columns that have values although the header ends before them."""
+        beyond = range(self._header.width, len(self.titles)) if self.has_header else ()
+        return [n for n in beyond if n in self._free and n not in self._blank]
 
     def others(self) -> list[int]:
         """Return the columns that could hold labels."""

@@ -24,6 +24,7 @@ class Header(NamedTuple):
 
     titles: list[str]  # one for each column; empty where it has none
     start: int  # the index of the first row of data
+    width: int  # of the header itself, which the rows may exceed; 0 without one
     images: list[int]  # the columns that could name the images
 
 
@@ -55,8 +56,9 @@ def find_header(table: Table, tests: Sequence[IsImage]) -> Header:
         titles = ["", *titles[: len(rows[0]) - 1]]
     # In a list such as `a.jpg 3 7`, the first image may have no tags.
     width = max(map(len, rows)) if table.is_list else len(rows[0])
-    titles = [*titles, *[""] * (width - len(titles))]
-    return Header(titles, start, _image_columns(head, found, len(titles), is_image is tests[0]))
+    padded = [*titles, *[""] * (width - len(titles))]
+    images = _image_columns(head, found, len(padded), is_image is tests[0])
+    return Header(padded, start, len(titles), images)
 
 
 def _image_columns(

@@ -27,9 +27,35 @@ def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int
         raise Unlabelled(f"{columns.path} has no column {some_of(spec.expected_columns)}")
     if given := given_label_columns(columns):
         return given
+    chosen = _by_convention(columns, diagnostics)
+    if spec.conventions.strict:
+        _check_is_whole(columns, chosen)
+    return chosen
+
+
+def _check_is_whole(columns: Columns, labels: Sequence[int]) -> None:
+    """Refuse label columns that may be only a part of the labels."""
+    titles = [columns.titles[n] for n in labels]
+    alone = f"To read only {some_of(titles)}, pass {opts(*label_column_keys(titles))}."
+    if labels[-1] + 1 in columns.beyond_header():
+        raise InputError(
+            f"{columns.path} has rows with more cells than its header. Give each column a title, "
+            f"and quote a label that contains {columns.table.separator!r}. {alone}"
+        )
+    if columns.spec.targets is TargetKind.TAGS and len(labels) == 1 < len(columns.others()):
+        flags = _flag_columns(columns, labels) and _flag_columns(columns, columns.others())
+        if len(flags) > 1:
+            every = label_column_keys([columns.titles[n] for n in flags])
+            raise InputError(
+                f"{columns.path} has other columns of 0 and 1 beside {titles[0]!r}. If each is a "
+                f"tag, pass {opts(*every)}. {alone}"
+            )
+
+
+def _by_convention(columns: Columns, diagnostics: Diagnostics) -> list[int]:
     usual = [n for n in columns.titled(LABEL) if n not in columns.images]
     alike = _titled_like_labels(columns, usual)
-    if spec.conventions.prefers_class_column:
+    if columns.spec.conventions.prefers_class_column:
         usual = columns.titled("class")[:1] or usual or alike[:1]
     if len(usual) != 1:
         return _among_others(columns, usual, alike, diagnostics)
@@ -141,8 +167,8 @@ def presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
     return titled[0] if titled and not _flag_columns(columns, labels) else None
 
 
-def columns_that_deny(columns: Columns, labels: Sequence[int]) -> list[int]:
-    """Return the unread columns of flags that have a 0 or a -1."""
-    flags = _flag_columns(columns, [n for n in columns.others() if n not in labels])
+def denying(columns: Columns, choices: Sequence[int]) -> list[int]:
+    """Return those of the columns that hold flags, and among them a 0 or a -1."""
+    flags = _flag_columns(columns, choices)
     never = columns.where_all(flags, lambda cell: flag(cell) not in (0, -1))
     return [n for n in flags if n not in never]

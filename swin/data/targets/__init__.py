@@ -49,6 +49,8 @@ def _check_flat(raw: RawLabels) -> None:
     for column in raw.columns:
         if nested := next(filter(cells.is_nested, column.values), None):
             raise raw.refusal(column, nested, ". It must be a name, a number or a flat list.")
+        if cut := next((v for v in column.values if v.startswith("[") and "]" not in v), None):
+            raise raw.refusal(column, cut, ", the start of a list. Put each list in quotes.")
 
 
 def _check_repeats(

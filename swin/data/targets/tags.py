@@ -46,6 +46,8 @@ def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
 
     lists = [cells.list_items(value) for value in column.values]
     single = [v if i is None or len(i) != 1 else i[0] for v, i in zip(column.values, lists)]
+    if not reads_vectors and spec.known_classes.issuperset(set(single) - cells.NULLS):
+        return None
     is_divided = separator and any(separator in value for value in single)  # `1,0` is then not 1.0
     if not is_divided and (all(map(cells.is_flag, single)) or _are_measurements(single)):
         are_indices = all(cells.is_index(cells.whole(v)) for v in single if v not in cells.NULLS)
@@ -161,7 +163,8 @@ def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> list[list
     lists = {value: cells.list_items(value, spec.label_separator) for value in column.values}
     plain = [value for value, items in lists.items() if items is None and value not in blanks]
     if not spec.label_separator:
-        unknown = [value for value in plain if class_name(value) not in names]
+        unquoted = [v for v, items in lists.items() if items and v == f"[{items[0]}]"]
+        unknown = [value for value in plain + unquoted if class_name(value) not in names]
         _check_single_tags(raw, unknown, one_a_row or not spec.conventions.strict)
     # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown instead.
     doubtful = sorted(blanks - {""} if plain else blanks)
