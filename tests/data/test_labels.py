@@ -229,6 +229,11 @@ def test_a_null_among_tags_could_be_none_or_unknown(tmp_path, cells):
     assert_read(missing, "ab", [[1, 0], [nan, nan], [0, 1]])
 
 
+def test_a_null_in_a_list_is_no_tag(tmp_path):
+    listed(tmp_path, "file;tags", ["['a']", "['b', nan]"], separator=";")
+    assert "line 3" in refusal(tmp_path, targets="tags")
+
+
 def test_a_column_that_is_empty_in_the_first_rows(tmp_path):
     rows = [[n % 2, n % 2 if n >= 300 else nan] for n in range(304)]
     listed(tmp_path, "file,cat,emu", [cell.replace("nan", "") for cell in joined(rows)])

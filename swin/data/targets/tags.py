@@ -166,17 +166,34 @@ def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> list[list
         unquoted = [v for v, items in lists.items() if items and v == f"[{items[0]}]"]
         unknown = [value for value in plain + unquoted if class_name(value) not in names]
         _check_single_tags(raw, unknown, one_a_row or not spec.conventions.strict)
-    # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown instead.
-    doubtful = sorted(blanks - {""} if plain else blanks)
-    if doubtful and len(blanks) < len(lists) and spec.conventions.strict and not spec.blank_label:
-        raise raw.refusal(column, doubtful[0], f". {_blank_readings('that')}")
     for value in plain:
         separator = spec.label_separator
         lists[value] = cells.split_items(value, separator) if separator else [value]
-    return [
-        None if value in blanks else [cells.whole(class_name(tag)) for tag in items or () if tag]
-        for value, items in lists.items()
-    ]
+    found = {v: _tag_names(items) for v, items in lists.items() if items is not None}
+    if found and spec.conventions.strict:
+        # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown.
+        _check_nulls(raw, spec, found, blanks - {""} if plain else blanks, cells.NULLS - names)
+    return list(map(found.get, column.values))
+
+
+def _tag_names(items: Sequence[str]) -> list[str]:
+    return [cells.whole(class_name(item)) for item in items if item]
+
+
+def _check_nulls(
+    raw: RawLabels,
+    spec: DataSpec,
+    lists: dict[str, list[str]],
+    doubtful_cells: set[str],
+    nulls: frozenset[str],
+) -> None:
+    column = raw.columns[0]
+    if doubtful_cells and not spec.blank_label:
+        raise raw.refusal(column, min(doubtful_cells), f". {_blank_readings('that')}")
+    for value, tags in lists.items():
+        if not nulls.isdisjoint(tags):
+            why = ", which lists a null. Remove it, or if it is a tag, name it in classes.txt."
+            raise raw.refusal(column, value, why)
 
 
 def _check_single_tags(raw: RawLabels, values: Sequence[str], spaces_are_names: bool) -> None:
