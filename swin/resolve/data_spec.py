@@ -14,7 +14,7 @@ from swin.config.load import COMMAND_LINE
 from swin.data.spec import DataSpec
 from swin.data.target_kind import TargetKind
 from swin.errors import InputError
-from swin.resolve.migrations.data import stored_conventions
+from swin.resolve.migrations.data import stored_conventions, stored_encoding
 
 PATH = "DATA.DATA_PATH"
 _SPEC_KEYS = (
@@ -59,14 +59,18 @@ def training_spec(cfg: CfgNode, targets: TargetKind, stored: Mapping[str, Any] |
     spec = DataSpec(TargetKind.CLASS if optional else TargetKind(targets), optional, **keys)
     if not stored:
         return spec
-    known = frozenset(stored.get("classes") or ())
-    return replace(spec, known_classes=known, conventions=stored_conventions(stored))
+    return replace(
+        spec,
+        known_classes=frozenset(stored.get("classes") or ()),
+        conventions=stored_conventions(stored),
+        encoding=spec.encoding or stored_encoding(stored),
+    )
 
 
 def evaluation_spec(
     cfg: CfgNode, targets: TargetKind, checkpoint: Mapping[str, Any] | None, path: Path | None
 ) -> DataSpec:
-    """Return the spec for scoring. On other data, the checkpoint's keys hold where they fit."""
+    """Return the spec for scoring. On other data, a stored column that is absent is ignored."""
     spec = training_spec(cfg, targets, checkpoint)
     if not checkpoint or trained_on(checkpoint, path):
         return spec

@@ -33,6 +33,12 @@ def repeated_keys():
     return {"train-00000-of-00002.tar": tarred(sum(samples, []))}
 
 
+def listed_tags():
+    labels = [json.dumps({"label": ["ab"[n % 2]]}) for n in ROWS]
+    samples = [[(f"{n}.png", f"image {n}"), (f"{n}.json", labels[n])] for n in ROWS]
+    return {"train-0.tar": tarred(sum(samples, []))}
+
+
 SPACE = ["DATA.LABEL_SEPARATOR", "space"]
 # Each has a function that makes its files, the kind of target, and config keys.
 CASES = {
@@ -57,6 +63,8 @@ CASES = {
         [],
     ),
     "a late number": (lambda: table("file,a,b", lambda n: f"{n},{'7' * (n < 9)}"), "numbers", []),
+    "garbled symbols": (lambda: table("file,label", lambda n: "○×"[n % 2]), "class", []),
+    "listed tags": (listed_tags, "tags", []),
     "cranes": (cranes, "class", []),
     "repeated keys": (repeated_keys, "class", []),
 }

@@ -72,7 +72,7 @@ def _flat_parts(classes: Sequence[DataPath], names: list[str]) -> tuple[list[str
 def _unlabelled_among(
     folder: DataRoot, top: DataPath, classes: Sequence[DataPath]
 ) -> tuple[list[str], str] | None:
-    """Recognize a flat `test/` beside the class folders."""
+    """Find class folders named like `test` or `unlabelled`, and return them with a remedy."""
     suspects = _named(classes, f"{VAL}|{TEST}|unlabell?ed")
     if not suspects or top.folders(TRAIN) or top.path != folder.root.path:
         return None

@@ -32,6 +32,7 @@ class ShardLabels:
         self.diagnostics = diagnostics
         self._columns: dict[str, Column] = {}
         self._rows = 0
+        self._has_names = False
         self._first_bare: int | None = None  # the first row without a record
         self._fits: dict[str, bool] = {}  # whether each field's values all suit the task
 
@@ -71,6 +72,9 @@ class ShardLabels:
         record = {}
         for title, value in fields.items():
             cell = as_cell(value)
+            if isinstance(value, (list, dict)) and not self.spec.conventions.strict:
+                cell = str(value)  # earlier releases took this for the name of one class
+                self._has_names = self._has_names or title == "label"
             if title in self._fits or len(self._fits) < _MAX_FIELDS:
                 self._fits[title] = self._fits.get(title, True) and suits(cell)
             is_wanted = title == "label" or title in self.spec.label_columns
@@ -122,7 +126,15 @@ class ShardLabels:
             )
         columns = [self._columns.get(t) or Column([""] * self._rows, t) for t in titles]
         keys = label_column_keys(titles)
-        return RawLabels(source, store, columns, class_names, keys, named_by_folder=True)
+        return RawLabels(
+            source,
+            store,
+            columns,
+            class_names,
+            keys,
+            are_names=self._has_names,
+            named_by_folder=True,
+        )
 
     def _chosen(self, source: str) -> Sequence[str]:
         given = self.spec.label_columns

@@ -23,8 +23,20 @@ _CONVENTIONS = {1: _RELEASE_0_1, 2: _RELEASE_0_2}
 
 
 def stored_conventions(checkpoint: Mapping[str, Any]) -> Conventions:
-    """Return the rules of reading of the release that began this run. 0.1.0 stored no number."""
+    """Return the rules by which this run's release read data. 0.1.0 did not store them."""
     return _CONVENTIONS.get(checkpoint.get("run", {}).get("conventions", 1), Conventions())
+
+
+def stored_encoding(checkpoint: Mapping[str, Any]) -> str:
+    """Return `cp1252` if an earlier release took this run's UTF-8 for that, as its classes show."""
+    names = "".join(checkpoint.get("classes") or ())
+    if stored_conventions(checkpoint).strict or names.isascii():
+        return ""
+    try:
+        names.encode("cp1252").decode("utf-8")
+    except UnicodeError:
+        return ""
+    return "cp1252"
 
 
 def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
