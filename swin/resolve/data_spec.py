@@ -85,7 +85,7 @@ def for_other_data(spec: DataSpec) -> DataSpec:
 
 
 def prediction_spec(cfg: CfgNode) -> DataSpec:
-    """Return the spec for a table of images to predict, for which only typed keys are binding."""
+    """Return the spec for a table of images to predict, where a stored key may not apply."""
     untyped = [key for key in _SPEC_KEYS if origin_of(cfg, f"DATA.{key}") != COMMAND_LINE]
     spec = training_spec(cfg, TargetKind.NONE, None)
     return replace(spec, inherited=frozenset(map(str.lower, untyped)))
