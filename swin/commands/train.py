@@ -166,7 +166,8 @@ def _model(plan: RunPlan) -> SwinTransformer:
     # Each rank has made its own, perhaps from another seed.
     model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))
     names = zip(getattr(model, "classes", ()), plan.data.train.classes)
-    kept = {row: row for row, (old, new) in enumerate(names) if old == new != str(row)}
+    is_trained = bool(model.origin.objective)  # though bare weights do not name their outputs
+    kept = {n: n for n, (old, new) in enumerate(names) if is_trained or old == new != str(n)}
     plan.objective.adopt_rows(model.head, kept, model.origin.objective)
     return models.adapt_model(model, setup.cfg, setup.device.name)
 

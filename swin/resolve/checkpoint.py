@@ -209,9 +209,11 @@ def pretrained_model(cfg: CfgNode) -> SwinTransformer:
     keeps_head = len(classes) == weights.head_rows
     # Rows are matched by name, and a head's own names may repeat or be absent.
     load_pretrained(model, classes, replace(weights, classes=classes if keeps_head else []))
-    if keeps_head and weights.checkpoint and model.arch.has_linear_head:
-        _with_own_config(weights).objective().fold_into(model.head)
-    return loaded.described(model, loaded.class_names() if keeps_head else classes, {})
+    if not (keeps_head and model.arch.has_linear_head):
+        return loaded.described(model, classes, {})
+    objective = (_with_own_config(weights) if weights.checkpoint else loaded).objective()
+    objective.fold_into(model.head)
+    return loaded.described(model, loaded.class_names(), objective.state())
 
 
 def _with_its_head(cfg: CfgNode, weights: Weights) -> CfgNode:

@@ -207,7 +207,7 @@ def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> RawLabels:
         reason = f"{source} holds images but no class folders, so they have no labels"
         raise Unlabelled(reason, remedy)
     if listing.spec.targets is TargetKind.NUMBERS and not all(map(is_number, labels)):
-        reason = f"{source} has no table, and its folders are not named with numbers"
+        reason = f"MODEL.TASK needs numbers, but {source} has no table, nor numbered folders"
         raise Unlabelled(reason, listing.stated.remedy())
     column = listing.folders.replaced(labels)
     codes = listing.folders.codes
