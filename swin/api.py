@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # what needs torch is imported by the call, after the config'
 
     from swin.commands.predict import Predictor
     from swin.commands.train import Run
+    from swin.data.transforms.own import Transform
     from swin.objectives.base import Loss
     from swin.training.trainer import Callback
 
@@ -51,6 +52,7 @@ def train(
     pretrained: PathLike | None = None,
     max_steps: int | None = None,
     model: Any = None,
+    transform: Transform | None = None,
     loss: Loss | None = None,
     callbacks: Sequence[Callback] = (),
     pipeline: bool = False,
@@ -59,6 +61,7 @@ def train(
     """Train a model, or resume the run in that folder.
 
     `data` and `val_data` are paths, or map-style Datasets of (PIL image or uint8 array, target).
+    `transform` augments each training image: a PIL image in, and one or a uint8 array out.
     `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
     of `metrics.jsonl`, and may raise `swin.StopTraining`. `model` is your changed Swin, which
     holds the last checkpoint's weights when the call returns.
@@ -74,13 +77,17 @@ def train(
         raise InputError(
             f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
         )
+    if not (transform is None or callable(transform)):
+        raise InputError(f"`transform` must be a function of one image; found {transform!r}.")
     with _call():
         from swin.commands.train import train
         from swin.resolve.own_model import unwrapped
         from swin.resolve.run import TrainArgs
 
         own = None if model is None else unwrapped(model)
-        args = TrainArgs(dataset, val_data, loss, callbacks, max_steps, pipeline, profile, own)
+        args = TrainArgs(
+            dataset, val_data, loss, callbacks, max_steps, pipeline, profile, own, transform
+        )
         return train(loaded, args)
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 # Tests run side by side, and never use the network.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 if not os.path.exists("/sys/class/net/lo"):
     del os.environ["GLOO_SOCKET_IFNAME"]
 

@@ -10,6 +10,7 @@ from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config.read import architecture, drop_schedule
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
+from swin.data.transforms.augment import Augmentation
 from swin.objectives.base import Objective
 
 
@@ -28,7 +29,12 @@ def evaluation_loader(
 
 
 def training_loader(
-    cfg: CfgNode, split: Split, shard: Shard, global_batch: int, objective: Objective | None = None
+    cfg: CfgNode,
+    split: Split,
+    shard: Shard,
+    global_batch: int,
+    objective: Objective | None = None,
+    augmentation: Augmentation | None = None,
 ) -> TrainingLoader:
     objective = objective or build_objective(cfg)
     balances = cfg.TRAIN.BALANCE == "sampler"
@@ -36,7 +42,7 @@ def training_loader(
         split,
         build_preprocessing(cfg),
         shard,
-        augmentation=build_augmentation(cfg),
+        augmentation=augmentation or build_augmentation(cfg),
         mixing=objective.mixing,
         drop=drop_schedule(cfg),
         depth=architecture(cfg).depth,

@@ -17,6 +17,8 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
 
     crops = cfg.TEST.CROP and max(size) > LARGEST_UNCROPPED
+    if cfg.DATA.RESIZE:
+        crops = cfg.DATA.RESIZE == "crop"
     return Preprocessing(
         size,
         channels,
@@ -24,6 +26,7 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         std=per_channel(cfg.DATA.STD),
         interpolation=cfg.DATA.INTERPOLATION,
         crop_pct=cfg.TEST.CROP_PCT if crops else None,
+        pads=cfg.DATA.RESIZE == "pad",
         exif_rotate=cfg.DATA.EXIF_ROTATE,
         max_pixels=cfg.DATA.MAX_PIXELS,
         pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,
@@ -36,8 +39,12 @@ def build_augmentation(cfg: CfgNode) -> Augmentation:
     return Augmentation(
         crop_scale=cfg.AUG.CROP_SCALE,
         crop_ratio=cfg.AUG.CROP_RATIO,
+        crops_follow_image=cfg.DATA.RESIZE in ("squash", "pad"),
         shift=cfg.AUG.SHIFT,
         hflip=cfg.AUG.HFLIP,
+        vflip=cfg.AUG.VFLIP,
+        rotation=cfg.AUG.ROTATE,
+        quarter_turn=cfg.AUG.ROT90,
         policy=cfg.AUG.AUTO_AUGMENT,
         colour_jitter=cfg.AUG.COLOR_JITTER,
         erase_chance=cfg.AUG.REPROB,

@@ -10,6 +10,7 @@ from swin.backends.base import Backend
 from swin.builders import loaders
 from swin.builders.setup import Setup
 from swin.data.split import Split
+from swin.data.transforms.augment import Augmentation
 from swin.optim.schedule import Schedule
 from swin.parallel.layout import Layout
 from swin.training.folder import RunFolder
@@ -44,6 +45,7 @@ def build_trainer(
     folder: RunFolder,
     progress: Progress,
     metadata: Mapping[str, Any],
+    augmentation: Augmentation | None = None,
     **options: Any,
 ) -> Trainer:
     """Build the trainer. `options` are the fields of `TrainerOptions` that are not config keys."""
@@ -52,7 +54,9 @@ def build_trainer(
     shard = loaders.shard_of(backend, setup.workers)
     return Trainer(
         backend,
-        loaders.training_loader(cfg, train, shard, setup.layout.global_batch, objective),
+        loaders.training_loader(
+            cfg, train, shard, setup.layout.global_batch, objective, augmentation
+        ),
         loaders.evaluation_loader(cfg, val, shard, objective),
         schedule,
         folder,

@@ -14,6 +14,7 @@ from yacs.config import CfgNode
 from swin.builders.objectives import training_target_kind
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config import with_overrides
+from swin.data.audit.geometry import check_crop
 from swin.data.audit.survey import Survey, duplicates, survey
 from swin.data.errors import Unreadable
 from swin.data.sources.builtin import idx_folder
@@ -23,7 +24,7 @@ from swin.data.transforms.augment import Augmenter, Draws
 from swin.errors import counted, some_of
 from swin.reports import pages
 from swin.resolve.data import Data, training_data
-from swin.resolve.pixels import check_channels
+from swin.resolve.pixels import check_channels, with_whole_images
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
 from swin.utils.text import printable
@@ -48,10 +49,11 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
     if report:
         outputs.check(report / _PAGE, "report")
     with _collected_warnings() as warnings:
-        cfg, data = training_data(cfg, targets=targets)
+        cfg, data = training_data(with_whole_images(cfg), targets=targets)
         check_channels(cfg, data.train, training=report is not None)
         splits = {"train": data.train, "val": data.val}
         preprocessing = build_preprocessing(cfg)
+        check_crop(data.train, preprocessing)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
         copies = duplicates(list(splits.values()), list(surveys.values()))

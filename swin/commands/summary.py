@@ -10,6 +10,7 @@ from typing import Mapping
 import numpy as np
 from yacs.config import CfgNode
 
+from swin.builders.pixels import build_preprocessing
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.errors import counted, some_of
@@ -50,6 +51,7 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         "kernels": kernels.describe(model.kernels, setup.device.torch_device),
         "data": f"{data.train.source}: {len(data.train):,} training and {len(data.val):,} "
         "validation images",
+        "images": build_preprocessing(cfg).describe(),
         "classes": f"{len(classes):,}: {some_of(classes, 4)}",
         "global batch": layout.describe_batch(),
         "learning rate": f"{schedule.peak:.3g} at its peak ({cfg.TRAIN.OPTIMIZER.NAME}, "
@@ -73,6 +75,11 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["learning rate"] += ", all within the warm-up"
     if cfg.TRAIN.PROBE == "only":
         del facts["global batch"], facts["learning rate"]
+    elif plan.augmentation.crops:
+        least, most = plan.augmentation.crop_scale
+        facts["images"] += f"; training takes random crops of {least:.0%} to {most:.0%}"
+    if "transform" in plan.metadata["run"]:
+        facts["transform"] = plan.metadata["run"]["transform"]
     if cfg.MODEL.TASK != DEFAULT_TASK:
         facts["task"] = cfg.MODEL.TASK
     if not classes:

@@ -149,6 +149,7 @@ def _train(
             folder,
             progress,
             plan.metadata,
+            plan.augmentation,
             eval_epochs=plan.epochs_per_evaluation,
             max_steps=args.max_steps,
             profile=args.profile,

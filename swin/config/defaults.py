@@ -77,6 +77,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIXEL_RANGE": Key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full bit depth."),
     "DATA.BATCH_SIZE": Key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE),
     "DATA.IMG_SIZE": Key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED),
+    "DATA.RESIZE": Key("", kinds.or_empty(one_of("crop", "squash", "pad")), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says."),
     "DATA.INTERPOLATION": Key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation."),
     "DATA.MEAN": Key([0.485, 0.456, 0.406], list_of(_FRACTION), "Normalization mean, for pixels from 0 to 1: one value, or one per channel."),
     "DATA.STD": Key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Normalization standard deviation: one value, or one per channel."),
@@ -159,10 +160,13 @@ KEYS: dict[str, Key] = {
     "TRAIN.OPTIMIZER.MOMENTUM": Key(0.9, _RATE, "Momentum of SGD and Muon."),
     "TRAIN.OPTIMIZER.RTS": Key(False, flag, "IPU: shard the optimizer's state over the replicas.", FREE),
 
-    "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop."),
-    "AUG.CROP_RATIO": Key([0.75, 4 / 3], interval(number(1e-3, 1e3)), "Range of the aspect ratio of a random crop."),
+    "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop. `[1, 1]` turns cropping off, and with it `TEST.CROP`."),
+    "AUG.CROP_RATIO": Key(None, optional(interval(number(1e-3, 1e3))), "Range of a random crop's width / height. Empty: 3/4 to 4/3 of that of `IMG_SIZE`, or of the image's own with `DATA.RESIZE` `squash` or `pad`."),
     "AUG.SHIFT": Key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images."),
-    "AUG.HFLIP": Key(0.5, _FRACTION, "Probability of a horizontal flip."),
+    "AUG.HFLIP": Key(0.5, _FRACTION, "Probability of a horizontal flip. For regression the default is 0."),
+    "AUG.VFLIP": Key(0.0, _FRACTION, "Probability of a vertical flip."),
+    "AUG.ROTATE": Key(0.0, number(0, 180), "Rotate by up to this many degrees either way, filling with the mean colour."),
+    "AUG.ROT90": Key(0.0, _FRACTION, "Probability of a quarter turn, to the left or the right."),
     "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", kinds.policy, "A timm RandAugment or AutoAugment policy, or `none`."),
     "AUG.COLOR_JITTER": Key(0.4, _FRACTION, "Brightness, contrast and saturation. As in timm, only when `AUTO_AUGMENT` is `none`."),
     "AUG.REPROB": Key(0.25, _FRACTION, "Probability of random erasing."),
@@ -175,7 +179,7 @@ KEYS: dict[str, Key] = {
     "AUG.MIXUP_SWITCH_PROB": Key(0.5, _FRACTION, "Probability of CutMix when both are on."),
     "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
 
-    "TEST.CROP": Key(True, flag, "Evaluate on a centre crop. False, or a size of 32 or less, resizes the whole image."),
+    "TEST.CROP": Key(True, flag, "Where `DATA.RESIZE` is empty: evaluate on a centre crop. False, or a size of 32 or less, squashes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
     "TEST.CROP_SQUASH": Key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each."),
     "TEST.CROP_ROUNDING": Key("even", one_of("even", "down"), "How the centre crop's offset is rounded: to `even`, as by Microsoft, timm and torchvision, or `down`, as by transformers."),
@@ -216,12 +220,18 @@ LACKING: dict[str, tuple[tuple[str, ...], str]] = {
 }
 # fmt: on
 
+# Mirroring an image changes many of the numbers that describe it, such as an angle or a position.
+REGRESSION_DEFAULTS = {"AUG.HFLIP": 0.0}
 # `MODEL.TASK simmim` uses these defaults, which give Microsoft's input pipeline.
 SIMMIM_DEFAULTS = {
     "DATA.INTERPOLATION": "bilinear",
     "AUG.CROP_SCALE": [0.67, 1.0],
     "AUG.AUTO_AUGMENT": "none",
     **dict.fromkeys(("AUG.COLOR_JITTER", "AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"), 0.0),
+}
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "regression": REGRESSION_DEFAULTS,
+    "simmim": SIMMIM_DEFAULTS,
 }
 SIMMIM_KEYS = ("DATA.MASK_", "MODEL.SIMMIM.")
 DATASET_CLASSES = {"fashion_mnist": 10, "imagenet22K": 21_841}

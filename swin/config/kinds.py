@@ -111,6 +111,11 @@ def optional(kind: Kind) -> Kind:
     return lambda value: None if _word(value) in _NOTHING else kind(value)
 
 
+def or_empty(kind: Kind) -> Kind:
+    """Return a parser that also takes empty text."""
+    return lambda value: "" if _word(value) in _NOTHING else kind(value)
+
+
 def _items(value: Any) -> list[Any]:
     if isinstance(value, (list, tuple)):
         return list(value)

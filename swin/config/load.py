@@ -14,7 +14,7 @@ import yaml
 from yacs.config import CfgNode
 
 from swin.config import files
-from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING, SIMMIM_DEFAULTS, SIMMIM_KEYS
+from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING, SIMMIM_KEYS, TASK_DEFAULTS
 from swin.config.validate import conflicts
 from swin.errors import InputError, raise_all
 
@@ -63,8 +63,8 @@ def from_sources(
         values["MODEL.NUM_CLASSES"] = DATASET_CLASSES.get(values["DATA.DATASET"], 1000)
     if "MODEL.TASK" not in origins and any(key.startswith(SIMMIM_KEYS) for key in origins):
         values["MODEL.TASK"] = "simmim"
-    if values["MODEL.TASK"] == "simmim":
-        values.update({key: value for key, value in SIMMIM_DEFAULTS.items() if key not in origins})
+    of_task = TASK_DEFAULTS.get(values["MODEL.TASK"], {})
+    values.update({key: value for key, value in of_task.items() if key not in origins})
 
     # A refused key keeps its earlier value, which must not be blamed for a conflict.
     for key, problem, others in conflicts(_frozen(values, origins), origins):

@@ -25,6 +25,7 @@ def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
     for key, problem in _model(cfg, section, origins):
         yield key, problem, shape_keys
     yield from _training(cfg)
+    yield from _geometry(cfg, origins)
     for key, problem in _task(cfg):
         yield key, problem, ("MODEL.TASK",)
 
@@ -94,6 +95,15 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
     cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
     if task == "simmim" and cell % patch:
         yield "DATA.MASK_PATCH_SIZE", f"is {cell}; it must be a multiple of a patch, {patch}."
+
+
+def _geometry(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
+    resize = cfg.DATA.RESIZE
+    if resize and "TEST.CROP" in origins and (resize == "crop") != cfg.TEST.CROP:
+        order = list(dict.fromkeys(origins.values()))
+        if order.index(origins["TEST.CROP"]) > order.index(origins["DATA.RESIZE"]):
+            problem = f"has no effect, as DATA.RESIZE is {resize}; set that key instead."
+            yield "TEST.CROP", problem, ("DATA.RESIZE",)
 
 
 def _training(cfg: CfgNode) -> Iterator[Conflict]:

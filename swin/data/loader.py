@@ -75,7 +75,8 @@ class _Reader:
     def _cache(self) -> Tensor | None:
         """The resized pixels of a small set in memory, which are indexed a batch at a time."""
         pixels = self.split.store.pixels
-        if pixels is None or self.preprocessing.channels not in (1, 3):
+        # The cache holds one plane for all channels, and padding has a colour.
+        if pixels is None or self.preprocessing.channels not in (1, 3) or self.preprocessing.pads:
             return None
         fits = len(pixels) * math.prod(self.preprocessing.size) <= _LARGEST_CACHE
         return self.preprocessing.load_all(pixels) if fits else None
@@ -249,7 +250,7 @@ class TrainingLoader(_Reader):
 
         if store.is_synthetic:
             batch, problems = self._read(indices, None)
-        elif self.augmentation.crops or self.augmentation.recolours or store.may_be_random:
+        elif self.augmentation.needs_each_image or store.may_be_random:
             batch, problems = self._read(indices, augmented)
             batch = batch._replace(images=augmenter.finish(batch.images, draws))
         else:

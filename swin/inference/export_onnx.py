@@ -44,6 +44,7 @@ def onnx_graph(
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "interpolation": preprocessing.evaluation_filter,
+        "resize": preprocessing.resize,
         "crop_pct": preprocessing.crop_pct,
         "crop_squash": preprocessing.crop_squash,
         "crop_rounding": preprocessing.crop_rounding,

@@ -19,7 +19,7 @@ from swin.weights.opened import Weights, open_weights
 log = logging.getLogger(__name__)
 
 _COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
-_FRAMING = ("DATA.INTERPOLATION", "TEST.CROP")  # and the keys that begin so
+_FRAMING = ("DATA.RESIZE", "DATA.INTERPOLATION", "TEST.CROP")  # and the keys that begin so
 _SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
 
 
@@ -93,6 +93,9 @@ def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) 
     takes_shape = not (other_type or _sizes_its_model(cfg))
     taken = {k: v for k, v in settings.items() if takes_shape or not k.startswith(_SHAPE)}
 
+    resize = taken.get("DATA.RESIZE")
+    if resize and origin_of(cfg, "TEST.CROP") and (resize == "crop") != cfg.TEST.CROP:
+        del taken["DATA.RESIZE"]
     channels = f"{theirs}.IN_CHANS"
     sets_channels = origin_of(cfg, channels) or not takes_shape
     if sets_channels and backbone(cfg).in_chans != settings[channels]:

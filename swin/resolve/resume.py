@@ -139,6 +139,9 @@ def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> It
     if before.get("loss") != now.get("loss"):
         losses = [run.get("loss", "the task's own") for run in (before, now)]
         yield f"the loss was {losses[0]} and is now {losses[1]}"
+    if before.get("transform") != now.get("transform"):
+        transforms = [run.get("transform", "none") for run in (before, now)]
+        yield f"the transform was {transforms[0]} and is now {transforms[1]}"
     if before.get("teacher") != now.get("teacher"):
         yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
     if validates_on_other_images(stored, metadata):

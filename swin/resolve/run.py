@@ -10,10 +10,14 @@ from yacs.config import CfgNode
 
 from swin.architecture.geometry import ceil_div
 from swin.builders.objectives import build_objective, target_kind, training_target_kind
+from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.builders.setup import Setup
 from swin.config import as_plain, with_overrides
+from swin.data.audit.geometry import check_crop
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
+from swin.data.transforms.augment import Augmentation
+from swin.data.transforms.own import Transform
 from swin.devices.base import Device
 from swin.errors import InputError
 from swin.model import SwinTransformer
@@ -24,9 +28,10 @@ from swin.resolve import own_model, resume
 from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.data import Data, check_unseen, training_data
 from swin.resolve.layout import sets_own_accumulation
+from swin.resolve.migrations.augmentation import as_begun, augmentation_rules, with_stored_defaults
 from swin.resolve.migrations.config import with_drop_type, with_stored_choices
 from swin.resolve.migrations.objective import objective_state
-from swin.resolve.pixels import check_validation
+from swin.resolve.pixels import check_transform, check_validation, with_whole_images
 from swin.resolve.pretrained import (
     open_pretrained,
     settings_of,
@@ -55,6 +60,7 @@ class TrainArgs:
     pipeline: bool = False
     profile: bool = False
     model: SwinTransformer | None = None  # the user's own
+    transform: Transform | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class RunPlan:
     objective: Objective
     metadata: dict[str, Any]  # what every checkpoint of the run says about it
     fits_probe: bool
+    augmentation: Augmentation
 
     @property
     def steps_per_epoch(self) -> int:
@@ -90,6 +97,7 @@ def resolve_run(
     if stored:
         cfg = with_stored_choices(cfg, device, stored)
     cfg = with_drop_type(cfg, device.name, stored)
+    cfg = with_whole_images(with_stored_defaults(cfg, stored), stored)
 
     cfg, data = training_data(cfg, args.data, args.val_data, training_target_kind(cfg), stored)
     teacher = open_teacher(cfg.TRAIN.DISTILL.TEACHER) if cfg.TRAIN.DISTILL.TEACHER else None
@@ -114,6 +122,7 @@ def resolve_run(
 
     setup = resolve(cfg, device, ranks, split=data.train, pipeline=args.pipeline)
     check_validation(setup.cfg, data.val)
+    check_crop(data.train, build_preprocessing(setup.cfg))
     classes = list(data.train.classes)
     objective = checked_objective(setup.cfg, classes, args.loss)
     run = {
@@ -121,7 +130,13 @@ def resolve_run(
         "device": device.name,
         "global_batch": setup.layout.global_batch,
         "swin_version": __version__,
+        "augmentation_rules": augmentation_rules(stored),
     }
+    augmentation = as_begun(build_augmentation(setup.cfg), setup.cfg, stored)
+    if args.transform is not None:
+        check_transform(setup.cfg, data.train, args.transform)
+        augmentation = replace(augmentation, transform=args.transform)
+        run["transform"] = getattr(args.transform, "__name__", type(args.transform).__name__)
     if args.loss is not None:
         run["loss"] = getattr(args.loss, "__name__", type(args.loss).__name__)
     if args.model is not None:
@@ -135,7 +150,7 @@ def resolve_run(
     if point:
         resume.check_same_run(setup, metadata, point)
         objective.load(objective_state(point.checkpoint))
-    return RunPlan(args, setup, data, objective, metadata, fits_probe), pretrained
+    return RunPlan(args, setup, data, objective, metadata, fits_probe, augmentation), pretrained
 
 
 def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
@@ -145,6 +160,7 @@ def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
         "max_steps": plan.args.max_steps,
         "pipeline": plan.args.pipeline,
         "loss": run.get("loss"),
+        "transform": run.get("transform"),
         "the global batch": run["global_batch"],
         "the precision": str(plan.setup.precision),
     }

@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     CLASSES = 8
     MASK = 9
     FOLDS = 10
+    TURN = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

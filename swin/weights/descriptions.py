@@ -69,7 +69,7 @@ def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
     config = content.get("config")
     if isinstance(config, Mapping):
         model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
-        data = ("IMG_SIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
+        data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
         keys = [f"{section_of(state)}.{key}" for key in model]
         keys += [f"DATA.{key}" for key in data]
         keys += ["TEST.CROP", "TEST.CROP_PCT", "TEST.CROP_SQUASH", "TEST.CROP_ROUNDING"]

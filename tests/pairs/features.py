@@ -22,6 +22,12 @@ FEATURES = {
     "loss": {"none": {}, "own": {}},
     "ema": {"none": {}, "on": {"TRAIN.EMA_DECAY": 0.8}},
     "head": {"dense": {}, "sampled": {"MODEL.HEAD.SAMPLED_CLASSES": 8}},
+    "resize": {
+        "usual": {},
+        "pad": {"DATA.RESIZE": "pad"},
+        "turned": {"DATA.RESIZE": "squash", "AUG.VFLIP": 0.5, "AUG.ROT90": 0.5, "AUG.ROTATE": 5},
+    },
+    "transform": {"none": {}, "own": {}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm", "torchvision", "hf", "onnx", "int8"), {}),
     "layout": dict.fromkeys(("alone", "accumulation", "2 ranks", "2 stages", "npu", "ipu"), {}),

@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from torchvision.transforms import v2
 
 import swin
 from tests.pairs import colours
@@ -74,6 +75,8 @@ def arguments_of(row, folder, weights):
         opts["TRAIN.DISTILL.TEACHER"] = weights("classes", "checkpoint")
     if row["loss"] == "own":
         given["loss"] = own_loss_for_tags if task == "tags" else own_loss
+    if row["transform"] == "own":
+        given["transform"] = v2.RandomVerticalFlip()
     if row["start"] != "none":
         cannot_export = task == "simmim" and row["start"] != "checkpoint"
         given["pretrained"] = weights("classes" if cannot_export else task, row["start"])

@@ -19,3 +19,17 @@ def write_classes(folder, count, seed=0, colours=COLOURS):
         (folder / name).mkdir(parents=True, exist_ok=True)
         picture(colours[name], rng).save(folder / name / f"{seed}-{number:03}.png")
     return folder
+
+
+def write_strips(folder, count, seed=0):
+    """Write grey strips of 384 x 128, of which every other has a red defect near one end."""
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        pixels = rng.normal(128, 12, (128, 384, 3)).clip(0, 255).astype(np.uint8)
+        if number % 2:
+            top, left = rng.integers(24, 72), rng.choice([16, 328]) + rng.integers(8)
+            pixels[top : top + 32, left : left + 32] = (230, 30, 30)
+        path = folder / ("defect" if number % 2 else "good") / f"{seed}-{number:03}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path, quality=90)
+    return folder

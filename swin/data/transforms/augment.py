@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -16,9 +16,12 @@ from torch import Tensor
 from swin.data.images.decode import LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
 from swin.data.transforms import recolour
-from swin.data.transforms.preprocess import FILTERS, Preprocessing, as_tensor, resize
+from swin.data.transforms.own import Transform, transformed
+from swin.data.transforms.preprocess import FILTERS, Preprocessing, as_tensor, each_band, resize
 from swin.utils import compat
 from swin.utils.seeding import Stream, seed_libraries, uniforms
+
+USUAL_RATIO = (3 / 4, 4 / 3)
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Augmentation:
     """The settings of the augmentations that apply to each image by itself."""
 
     crop_scale: Sequence[float] = (0.08, 1.0)
-    crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
+    crop_ratio: Sequence[float] | None = None  # width / height; None: near the model's input's
     shift: int = 0
     hflip: float = 0.5
     policy: str = "none"
@@ -35,6 +38,11 @@ class Augmentation:
     erase_mode: str = "pixel"
     erase_count: int = 1
     reduced_decode: bool = True
+    crops_follow_image: bool = False  # without `crop_ratio`, a crop's shape is near its image's
+    vflip: float = 0.0
+    rotation: float = 0.0  # the largest angle, in degrees
+    quarter_turn: float = 0.0
+    transform: Transform | None = None  # the user's, which comes first
 
     @property
     def crops(self) -> bool:
@@ -44,6 +52,12 @@ class Augmentation:
     def recolours(self) -> bool:
         return self.policy != "none" or self.colour_jitter > 0
 
+    @property
+    def needs_each_image(self) -> bool:
+        """Whether it does more than `Augmenter.flip_all` and `finish` can do to a whole batch."""
+        turns = self.rotation > 0 or self.quarter_turn > 0
+        return self.crops or self.recolours or turns or self.transform is not None
+
 
 class Draws:
     """The random numbers with which some samples of one step are augmented."""
@@ -52,6 +66,8 @@ class Draws:
         values = uniforms(seed, Stream.AUGMENT, step, samples, 6)
         self.flip, self.erase, self.shift = values[:, 0], values[:, 1], values[:, 2:4]
         self.seeds = (values[:, 4:] * 2**53).astype(np.int64).tolist()  # for cropping and erasing
+        turns = uniforms(seed, Stream.TURN, step, samples, 4)
+        self.vflip, self.angle, self.quarter_turn, self.direction = turns.T
 
 
 class Augmenter:
@@ -62,12 +78,22 @@ class Augmenter:
         self.preprocessing = preprocessing
 
     def one(self, photo: LazyImage, draws: Draws, sample: int) -> Tensor:
-        """Crop, flip and recolour one image, in timm's order. It may raise Unreadable."""
-        seed_libraries(draws.seeds[sample][0])
-        if self.recipe.crops:
-            image = self._random_crop(photo)
+        """Crop, turn, flip and recolour one image, in timm's order. It may raise Unreadable."""
+        seed = draws.seeds[sample][0]
+        if self.recipe.transform is not None:
+            photo = transformed(self.recipe.transform, self.preprocessing.decode(photo), seed + 2)
+        seed_libraries(seed)
+        if draws.quarter_turn[sample] < self.recipe.quarter_turn:
+            sideways = replace(self.preprocessing, size=self.preprocessing.size[::-1])
+            is_left = draws.direction[sample] < 0.5
+            turn = Image.Transpose.ROTATE_90 if is_left else Image.Transpose.ROTATE_270
+            image = self._fitted(photo, sideways).transpose(turn)
         else:
-            image = self.preprocessing.fit(self.preprocessing.decode(photo))
+            image = self._fitted(photo, self.preprocessing)
+        if self.recipe.rotation:
+            image = self._rotated(image, (2 * draws.angle[sample] - 1) * self.recipe.rotation)
+        if draws.vflip[sample] < self.recipe.vflip:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if draws.flip[sample] < self.recipe.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if not self.recipe.recolours:
@@ -77,7 +103,10 @@ class Augmenter:
         return as_tensor(self._recolour(image.convert("RGB")).convert("L"))
 
     def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
-        """Flip a batch at once, in place of `one` for a recipe that neither crops nor recolours."""
+        """Flip a batch at once, in place of `one` for a recipe that does not need each image."""
+        if self.recipe.vflip:
+            flips = torch.from_numpy(draws.vflip < self.recipe.vflip)
+            images = torch.where(flips[:, None, None, None], images.flip(2), images)
         flips = torch.from_numpy(draws.flip < self.recipe.hflip)
         return torch.where(flips[:, None, None, None], images.flip(3), images)
 
@@ -93,19 +122,36 @@ class Augmenter:
             self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
         return images
 
-    def _random_crop(self, source: LazyImage) -> AnyImage:
+    def _fitted(self, source: LazyImage, preprocessing: Preprocessing) -> AnyImage:
+        if self.recipe.crops:
+            return preprocessing.padded(self._random_crop(source, preprocessing))
+        return preprocessing.fit(preprocessing.decode(source))
+
+    def _rotated(self, image: AnyImage, degrees: float) -> AnyImage:
+        is_nearest = self.preprocessing.interpolation == "nearest"
+        resample = FILTERS["nearest" if is_nearest else "bilinear"]
+        return each_band(
+            image,
+            self.preprocessing.fill,
+            lambda band, fill: band.rotate(degrees, resample, fillcolor=fill),
+        )
+
+    def _random_crop(self, source: LazyImage, preprocessing: Preprocessing) -> AnyImage:
         from timm.data.transforms import RandomResizedCropAndInterpolation
 
-        size = self.preprocessing.size
-        interpolation = self.preprocessing.interpolation
-        ratio = [bound * size[1] / size[0] for bound in self.recipe.crop_ratio]
+        size = preprocessing.size
+        interpolation = preprocessing.interpolation
+        like = (source.height, source.width) if self.recipe.crops_follow_image else size
+        ratio = self.recipe.crop_ratio or [bound * like[1] / like[0] for bound in USUAL_RATIO]
         top, left, height, width = RandomResizedCropAndInterpolation.get_params(
             torch.empty(0, source.height, source.width), self.recipe.crop_scale, ratio
         )
+        if preprocessing.pads:
+            size = preprocessing.resized_size(height, width)
         if interpolation == "random":
             interpolation = random.choice(("bilinear", "bicubic"))
         spare = min(height / size[0], width / size[1]) if self.recipe.reduced_decode else 1
-        image = self.preprocessing.decode(source, spare)
+        image = preprocessing.decode(source, spare)
         scale = image.width / source.width
         left = min(round(left * scale), image.width - 1)
         top = min(round(top * scale), image.height - 1)

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -62,6 +62,15 @@ def resize(
     return image.resize(size[::-1], FILTERS[interpolation], box)
 
 
+def each_band(
+    image: AnyImage, fills: Sequence[float], change: Callable[[Image.Image, float], Image.Image]
+) -> AnyImage:
+    """Return the image whose bands are `change(band, its fill)`, so that alpha is one like any."""
+    if isinstance(image, FloatImage):
+        return FloatImage(map(change, image.bands, fills))
+    return Image.merge(image.mode, list(map(change, image.split(), fills)))
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Says how an image is decoded, resized and normalized for a model, and does it."""
@@ -77,6 +86,19 @@ class Preprocessing:
     pixel_range: tuple[float, float] | None = None  # the stored values that mean 0 and 1
     crop_squash: bool = False  # resize both sides before the crop
     crop_rounding: str = "even"  # of the crop's offset; transformers rounds "down"
+    pads: bool = False  # keep the whole image's shape, and fill the rest; without `crop_pct`
+
+    @property
+    def resize(self) -> str:
+        """How an image is fitted to `size`, in the words of DATA.RESIZE."""
+        if self.crop_pct is not None:
+            return "crop"
+        return "pad" if self.pads else "squash"
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        """The mean colour, which the model sees as nearly 0."""
+        return tuple(round(255 * value) for value in self.mean)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -134,16 +156,11 @@ class Preprocessing:
         return Normalize(self.mean, self.std)(pixels)
 
     def fit(self, image: AnyImage) -> AnyImage:
-        """Resize and crop, rounding as torchvision does so as to give Microsoft's pixels."""
+        """Bring an image to `size`, rounding as torchvision does, for Microsoft's pixels."""
         interpolation = self.evaluation_filter
+        height, width = self.resized_size(image.height, image.width)
         if self.crop_pct is None:
-            return resize(image, self.size, interpolation)
-        height, width = (math.floor(side / self.crop_pct) for side in self.size)
-        if not self.crop_squash:
-            if height * image.width >= width * image.height:
-                width = int(height * image.width / image.height)
-            else:
-                height = int(width * image.height / image.width)
+            return self.padded(resize(image, (height, width), interpolation))
         rounded = math.floor if self.crop_rounding == "down" else round
         top, left = rounded((height - self.size[0]) / 2), rounded((width - self.size[1]) / 2)
         right, bottom = left + self.size[1], top + self.size[0]
@@ -152,6 +169,48 @@ class Preprocessing:
             box = left * across, top * down, right * across, bottom * down
             return resize(image, self.size, interpolation, box)
         return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
+
+    def resized_size(self, height: int, width: int) -> Size:
+        """Return the size to which such an image is resized, before any crop or padding."""
+        if self.pads:
+            scale = max(height / self.size[0], width / self.size[1])
+            return max(1, round(height / scale)), max(1, round(width / scale))
+        if self.crop_pct is None:
+            return self.size
+        least_height, least_width = (math.floor(side / self.crop_pct) for side in self.size)
+        if self.crop_squash:
+            return least_height, least_width
+        if least_height * width >= least_width * height:
+            return least_height, int(least_height * width / height)
+        return int(least_width * height / width), least_width
+
+    def seen_fraction(self, height: int, width: int) -> float:
+        """Return how much of such an image's area evaluation sees."""
+        return min(1.0, math.prod(self.size) / math.prod(self.resized_size(height, width)))
+
+    def padded(self, image: AnyImage) -> AnyImage:
+        """Centre an image that is smaller than `size` on the mean colour, as timm does."""
+        height, width = self.size
+        if image.size == (width, height):
+            return image
+        corner = (width - image.width) // 2, (height - image.height) // 2
+
+        def centred(band: Image.Image, fill: float) -> Image.Image:
+            canvas = Image.new(band.mode, (width, height), fill)
+            canvas.paste(band, corner)
+            return canvas
+
+        return each_band(image, self.fill, centred)
+
+    def describe(self) -> str:
+        """Say in words how an image reaches the model."""
+        size = "{} x {} px".format(*self.size)
+        if self.crop_pct is not None:
+            how = "squashed" if self.crop_squash else "resized"
+            return f"{how}, then cropped to the central {size} ({self.crop_pct:.1%} of a side)"
+        if self.pads:
+            return f"resized whole, then padded to {size} with the mean colour"
+        return f"squashed whole to {size}"
 
     def load_all(self, pixels: np.ndarray) -> Tensor:
         """Fit grey images at once. The channels of the result share their memory."""
