@@ -25,3 +25,5 @@ AUG:
   REPROB: 0
   MIXUP: 0
   CUTMIX: 0
+TEST:
+  CALIBRATE: True

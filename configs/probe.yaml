@@ -8,3 +8,5 @@ DATA:
 TRAIN:
   PROBE: only
   EPOCHS: 1
+TEST:
+  CALIBRATE: True

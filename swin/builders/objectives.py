@@ -47,6 +47,7 @@ def build_task(
         std=preprocessing.std,
         arch=architecture(cfg),
         settings={key: value_of(cfg, key) for key in objective_class(cfg.MODEL.TASK).config_keys},
+        calibrates=cfg.TEST.CALIBRATE,
     )
 
 

@@ -179,6 +179,7 @@ KEYS: dict[str, Key] = {
     "AUG.MIXUP_SWITCH_PROB": Key(0.5, _FRACTION, "Probability of CutMix when both are on."),
     "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
 
+    "TEST.CALIBRATE": Key(False, flag, "Fit one temperature on the validation images, and store it. It applies to the probabilities of classes and tags."),
     "TEST.CROP": Key(True, flag, "Where `DATA.RESIZE` is empty: evaluate on a centre crop. False, or a size of 32 or less, squashes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
     "TEST.CROP_SQUASH": Key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each."),

@@ -71,6 +71,7 @@ class Task:
     std: Sequence[float] = (1.0,)
     arch: Architecture = Architecture()
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the objective's `config_keys`
+    calibrates: bool = False  # with a temperature, if the task gives probabilities
 
 
 class Objective(nn.Module):
@@ -169,7 +170,10 @@ class Objective(nn.Module):
         return {"loss": self.loss(outputs, batch)}
 
     def calibrate(self, records: Records) -> None:
-        """Fit decision thresholds on validation records. Training calls this before `summarize`."""
+        """Fit thresholds or a temperature on validation records, and bring the records up to date.
+
+        Training calls this before `summarize`.
+        """
 
     def summarize(self, records: Records) -> dict[str, float]:
         """Return the value of each of `metrics` that these records can give."""

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from swin.data.batch import Batch
 from swin.data.split import Split
 from swin.objectives import metrics
-from swin.objectives.base import LOSS, TEMPLATES, Metric, Objective, Records, ReportSection, Task
+from swin.objectives.base import LOSS, TEMPLATES, Metric, Records, ReportSection, Task
 from swin.objectives.outcomes import Outcomes
+from swin.objectives.temperature import TemperatureScaled, fit_temperature
 from swin.weights import imagenet
+
+log = logging.getLogger(__name__)
 
 _MOST_PROBABILITIES = 50_000_000  # images x classes that are kept for AUROC: ImageNet's
 _WIDEST_ROW = 1000
 
 
-class Classification(Objective):
+class Classification(TemperatureScaled):
     """Trains by cross-entropy, with label smoothing, mixup and optional class weights."""
 
     works_with = (
@@ -76,7 +81,12 @@ class Classification(Objective):
         return -likelihood if mean is None else -((1 - smoothing) * likelihood + smoothing * mean)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        labels = batch.targets[:, 0]
+        keeps_all = images * outputs.shape[1] <= _MOST_PROBABILITIES
+        records = self._records(outputs, batch.targets[:, 0], keeps_all)
+        return {**records, "logits": outputs} if keeps_all and self.task.calibrates else records
+
+    def _records(self, logits: Tensor, labels: Tensor, keeps_all: bool) -> Records:
+        outputs = logits / self.temperature
         best_five = outputs.topk(min(5, outputs.shape[1])).indices
         records = {
             "label": labels,
@@ -85,9 +95,19 @@ class Classification(Objective):
             "loss": -outputs.log_softmax(1).gather(1, labels[:, None])[:, 0],
             "among_five": (best_five == labels[:, None]).any(1),
         }
-        if images * outputs.shape[1] <= _MOST_PROBABILITIES:
+        if keeps_all:
             records["probabilities"] = outputs.double().softmax(1)
         return records
+
+    def calibrate(self, records: Records) -> None:
+        if "logits" in records:
+            logits, labels = records["logits"].double(), records["label"]
+            self.temperature = fit_temperature(
+                lambda temperature: F.cross_entropy(logits / temperature, labels, reduction="sum")
+            )
+            records.update(self._records(records["logits"], labels, keeps_all=True))
+        elif self.task.calibrates:
+            log.info("TEST.CALIBRATE fits no temperature, as there are too many logits to keep.")
 
     def summarize(self, records: Records) -> dict[str, float]:
         labels, predicted = records["label"].numpy(), records["predicted"].numpy()
@@ -121,7 +141,7 @@ class Classification(Objective):
 
     def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
         """Return the most probable classes' indices, each with its probability."""
-        best = output.softmax(0).topk(min(count, len(output)))
+        best = (output / self.temperature).softmax(0).topk(min(count, len(output)))
         return list(zip(best.indices.tolist(), best.values.tolist()))
 
     def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:

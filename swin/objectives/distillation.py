@@ -15,7 +15,7 @@ from swin.utils import compat
 
 _UNCHANGED = (
     "metrics targets mixing needs_host fit_targets sample_weights state load update_hook blank "
-    "adopt_rows prepare model_input calibrate summarize visualize"
+    "adopt_rows prepare model_input summarize visualize"
 )
 
 
@@ -95,3 +95,7 @@ class Distillation(Objective):
             batch = batch._replace(targets=outputs[:, -1:].long())
             outputs = outputs[:, :-1]
         return self.inner.accumulate(outputs, batch, images)
+
+    def calibrate(self, records: Records) -> None:
+        if not self.needs_targets:  # a teacher's answers say nothing of how often one is right
+            self.inner.calibrate(records)

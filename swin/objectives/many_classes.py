@@ -41,14 +41,14 @@ class ChunkedSoftmax(Classification):
             best, classes = features[:, :0], labels.new_empty(len(features), 0)
             for start in range(0, len(head.weight), _CLASSES_AT_ONCE):
                 block = slice(start, start + _CLASSES_AT_ONCE)
-                logits = F.linear(features, head.weight[block], head.bias[block])
+                logits = F.linear(features, head.weight[block], head.bias[block]) / self.temperature
                 total = torch.cat([total, logits], 1).logsumexp(1, keepdim=True)
                 top = logits.topk(min(self.top_k, logits.shape[1]))
                 best = torch.cat([best, top.values], 1)
                 classes = torch.cat([classes, top.indices + start], 1)
                 best, kept = best.topk(min(self.top_k, best.shape[1]))
                 classes = classes.gather(1, kept)
-            own = (features * head.weight[labels]).sum(1) + head.bias[labels]
+            own = ((features * head.weight[labels]).sum(1) + head.bias[labels]) / self.temperature
             # float32 holds whole numbers up to 16 million.
             return torch.cat([own[:, None] - total, best - total, classes.float()], 1)
 

@@ -14,9 +14,10 @@ from swin.data.target_kind import TargetKind
 from swin.objectives import metrics
 from swin.objectives.base import LOSS, Metric, Records, Task
 from swin.objectives.columns import ColumnObjective
+from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
 
-class Multilabel(ColumnObjective):
+class Multilabel(TemperatureScaled, ColumnObjective):
     """Trains by binary cross-entropy, and fits each tag's threshold on the validation images."""
 
     metrics = {
@@ -50,9 +51,10 @@ class Multilabel(ColumnObjective):
         return (has / has.sum(0).clip(min=1)).max(1)
 
     def state(self) -> dict[str, Any]:
-        return {"thresholds": self.thresholds}
+        return {**super().state(), "thresholds": self.thresholds}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        super().load(state)
         self.thresholds = list(state.get("thresholds", self.thresholds))
 
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
@@ -63,12 +65,23 @@ class Multilabel(ColumnObjective):
         return losses * (1 + values * (self.positive_weights - 1))
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        values, known = batch.targets[:, 0].unbind(1)
-        losses = F.binary_cross_entropy_with_logits(outputs, values, known, reduction="none")
-        targets = self.plain_targets(batch, 0)
-        return {"loss": losses.mean(1), "targets": targets, "outputs": outputs.double().sigmoid()}
+        records = self._records(outputs, self.plain_targets(batch, 0))
+        return {**records, "logits": outputs} if self.task.calibrates else records
+
+    def _records(self, logits: Tensor, targets: Tensor) -> Records:
+        losses = _cross_entropy(logits / self.temperature, targets)
+        return {"loss": losses.mean(1), "targets": targets, "outputs": self.answers(logits)}
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return (outputs.double() / self.temperature).sigmoid()
 
     def calibrate(self, records: Records) -> None:
+        if self.task.calibrates:
+            logits, tags = records["logits"].double(), records["targets"].double()
+            self.temperature = fit_temperature(
+                lambda temperature: _cross_entropy(logits / temperature, tags).sum()
+            )
+            records.update(self._records(records["logits"], records["targets"]))
         self.thresholds = [0.5] * len(self.thresholds)
         for column, targets, scores in self.known_pairs(records):
             if 0 < targets.sum() < len(targets):
@@ -93,7 +106,7 @@ class Multilabel(ColumnObjective):
 
     def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
         """Return the most probable tags, and as `labels` all that reach their thresholds."""
-        pairs = list(zip(self.task.classes, output.double().sigmoid().tolist()))
+        pairs = list(zip(self.task.classes, self.answers(output).tolist()))
         best = sorted(pairs, key=lambda pair: -pair[1])[:top_k]
         return {
             "labels": [name for (name, p), least in zip(pairs, self.thresholds) if p >= least],
@@ -103,4 +116,10 @@ class Multilabel(ColumnObjective):
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
         separator = "|" if any(" " in name for name in self.task.classes) else " "
         labels = separator.join(self.postprocess(output, 1)["labels"])
-        return [("labels", labels), *zip(self.task.classes, output.double().sigmoid().tolist())]
+        return [("labels", labels), *zip(self.task.classes, self.answers(output).tolist())]
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each tag's loss, which is 0 where its target is NaN."""
+    known = (~targets.isnan()).to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, targets.nan_to_num(), known, reduction="none")

@@ -27,6 +27,7 @@ FEATURES = {
         "pad": {"DATA.RESIZE": "pad"},
         "turned": {"DATA.RESIZE": "squash", "AUG.VFLIP": 0.5, "AUG.ROT90": 0.5, "AUG.ROTATE": 5},
     },
+    "calibrate": {"none": {}, "on": {"TEST.CALIBRATE": True}},
     "transform": {"none": {}, "own": {}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm", "torchvision", "hf", "onnx", "int8"), {}),

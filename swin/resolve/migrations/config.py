@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 def with_stored_choices(cfg: CfgNode, device: Device, stored: Mapping[str, Any]) -> CfgNode:
     """Return the config under which the run of that checkpoint continues as it began."""
     values = _first_finetune_recipe(cfg, stored)
+    if Path(origin_of(cfg, "TEST.CALIBRATE") or "").resolve().parent == files.SHIPPED.resolve():
+        # The shipped configs of 0.2.0 did not calibrate.
+        values["TEST.CALIBRATE"] = flatten(stored["config"]).get("TEST.CALIBRATE", False)
     if not configured_precision(cfg) and stored["run"]["device"] == device.name:
         # The default precision depends on the chip and on the release, and a run may outlast both.
         precision = Precision(*stored["config"]["PRECISION"])
