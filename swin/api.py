@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # what needs torch is imported by the call, after the config'
 
     PathLike = Union[str, os.PathLike[str]]
     Config = Union[PathLike, CfgNode]
+    Checkpoints = Union[PathLike, Sequence[PathLike]]
 
 
 def load_config(path: Config, opts: Opts = ()) -> CfgNode:
@@ -92,7 +93,7 @@ def train(
 
 
 def evaluate(
-    checkpoint: PathLike,
+    checkpoint: Checkpoints,
     data: Any = None,
     *,
     cfg: Config | None = None,
@@ -101,18 +102,22 @@ def evaluate(
     split: str = "val",
     overwrite: bool = False,
     model: Any = None,
+    tta: bool = False,
 ) -> dict[str, Any]:
-    """Return the scores that `swin eval --json` prints. `report` is a folder for the report."""
+    """Return the scores that `swin eval --json` prints. `report` is a folder for the report.
+
+    A list of checkpoints is an ensemble. `tta` averages over the flips that training used.
+    """
     _check_paths(report=report)
     path, dataset = _path_or_dataset(data)
     with _call():
         from swin.commands.evaluate import evaluate
-        from swin.resolve.checkpoint import load_checkpoint
+        from swin.resolve.ensemble import load_members
 
         opts = _with_keys(opts, {"DATA.DATA_PATH": path})
-        trained = load_checkpoint(checkpoint, cfg, opts, model)
+        members = load_members(checkpoint, cfg, opts, model)
         return evaluate(
-            trained, dataset, Path(report).expanduser() if report else None, split, overwrite
+            members, dataset, Path(report).expanduser() if report else None, split, overwrite, tta
         )
 
 
@@ -203,14 +208,14 @@ def register_block(name: str, block: type[nn.Module]) -> None:
 
 
 def load_predictor(
-    checkpoint: PathLike, cfg: Config | None = None, opts: Opts = (), *, model: Any = None
+    checkpoint: Checkpoints, cfg: Config | None = None, opts: Opts = (), *, model: Any = None
 ) -> Predictor:
-    """Return an object that predicts and embeds images with those weights, on their device."""
+    """Return an object that predicts and embeds with those weights. A list is an ensemble."""
     with _call():
         from swin.commands.predict import Predictor
-        from swin.resolve.checkpoint import load_checkpoint
+        from swin.resolve.ensemble import load_members
 
-        return Predictor(load_checkpoint(checkpoint, cfg, opts, model))
+        return Predictor(*load_members(checkpoint, cfg, opts, model))
 
 
 def load_model(
@@ -283,7 +288,7 @@ def dry_run(cfg: CfgNode, pipeline: bool, compile_only: bool) -> None:
             rehearse(cfg, pipeline)
 
 
-def predict_files(checkpoint: PathLike, cfg: Config | None, opts: Opts, **options: Any) -> None:
+def predict_files(checkpoint: Checkpoints, cfg: Config | None, opts: Opts, **options: Any) -> None:
     """Predict for the files of `swin predict`, and write its CSV and heat maps."""
     from swin.commands.predict_files import predict_files
 

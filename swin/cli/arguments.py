@@ -10,6 +10,7 @@ from swin.errors import InputError
 from swin.version import __version__
 
 _WEIGHTS = "a checkpoint or another library's weights: a file, folder, URL or hub name"
+_ENSEMBLES = ("eval", "predict")
 # These flags of Microsoft's trainer have a replacement here.
 _REPLACED = {
     "--eval": "use `swin eval --checkpoint FILE --data-path DIR`",
@@ -78,6 +79,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"unrecognized arguments: {' '.join(unknown)}. {_hint(unknown[0], args.flags())}"
             f"See `swin {args.command} --help`."
         )
+    if hasattr(args, "checkpoint") and args.command not in _ENSEMBLES:
+        if len(args.checkpoint) > 1:
+            raise InputError(
+                f"`swin {args.command}` takes one --checkpoint; found {len(args.checkpoint)}. "
+                "Only `eval` and `predict` take an ensemble."
+            )
+        (args.checkpoint,) = args.checkpoint
     args.typed = words[1:]
     keys = {key: value for key, value in vars(args).items() if key.isupper() and value is not None}
     args.opts = [word for pair in keys.items() for word in pair] + args.opts
@@ -100,7 +108,14 @@ def _parser() -> _Parser:
     def command(name: str, meaning: str, weights: bool = False, json: bool = True) -> _Parser:
         sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
         if weights:
-            sub.add_argument("--checkpoint", required=True, metavar="WEIGHTS", help=_WEIGHTS)
+            sub.add_argument(
+                "--checkpoint",
+                required=True,
+                action="extend",
+                nargs="+" if name == "eval" else 1,  # elsewhere, images may follow it
+                metavar="WEIGHTS",
+                help=_WEIGHTS + ("; several are an ensemble" if name in _ENSEMBLES else ""),
+            )
             sub.add_argument("--cfg", help="a config, for weights that come without one")
             meaning = "replace an existing file, even if swin did not write it"
             sub.add_argument("--overwrite", action="store_true", help=meaning)
@@ -164,6 +179,10 @@ def _parser() -> _Parser:
     embed.add_argument("--out", required=True, metavar="FILE.npz", help="the file to write")
     predict.add_argument("--wide", action="store_true", help="make --csv one row per image")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes per image")
+    meaning = "give no answer for an image whose confidence is below this"
+    predict.add_argument("--min-confidence", type=float, default=0, metavar="P", help=meaning)
+    for sub in (evaluate, predict):
+        sub.add_argument("--tta", action="store_true", help="average over training's flips")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
     predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
 

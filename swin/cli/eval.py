@@ -16,6 +16,7 @@ def run(args: argparse.Namespace) -> int:
         report=args.report,
         split=args.split,
         overwrite=args.overwrite,
+        tta=args.tta,
     )
     if args.json:
         output.write_json(scores)

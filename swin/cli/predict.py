@@ -38,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
         wide=args.wide,
         heatmaps=Path(args.heatmaps) if args.heatmaps else None,
         overwrite=args.overwrite,
+        tta=args.tta,
+        min_confidence=args.min_confidence,
     )
     return 0
 
@@ -47,6 +49,8 @@ def _as_text(result: Mapping[str, Any]) -> str:
         lines = [f"  {value:10.5g}  {name}" for name, value in result["values"].items()]
     else:
         lines = [f"  {p['probability']:7.2%}  {p['label']}" for p in result["predictions"]]
-    if "labels" in result:
+    if not lines:
+        lines = ["  no answer: its confidence is below --min-confidence"]
+    elif "labels" in result:
         lines.append(f"  labels: {', '.join(result['labels']) or 'none'}")
     return "\n".join(map(printable, [result["path"], *lines]))

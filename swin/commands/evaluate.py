@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from swin.builders.objectives import training_target_kind
 from swin.builders.pixels import build_preprocessing
-from swin.commands.inference import inference_backend, score
+from swin.commands.inference import score_together
 from swin.commands.probe import find_suspects
 from swin.data.audit.labels import check_scorable
 from swin.data.target_kind import TargetKind
@@ -22,29 +22,45 @@ from swin.reports.evaluation import check_report, write_report
 from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.resolve.data import check_unseen, evaluation_data
+from swin.resolve.ensemble import check_held_out_by_all, check_members, training_flips
 from swin.utils.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    loaded: LoadedCheckpoint, dataset: Any, report: Path | None, part: str, overwrite: bool
+    members: Sequence[LoadedCheckpoint],
+    dataset: Any,
+    report: Path | None,
+    part: str,
+    overwrite: bool,
+    tta: bool = False,
 ) -> dict[str, Any]:
+    """Score one checkpoint, or several as an ensemble. The first says how the data is read."""
     if part not in ("val", "train"):
         raise InputError(f"The split is {part!r}; it must be val or train.")
     ranks = Ranks.from_environment()
-    name = loaded.weights.name
+    loaded = members[0]
+    name = " + ".join(member.weights.name for member in members)
     checkpoint = loaded.weights.checkpoint
     device = open_device(loaded.cfg.MODEL.DEVICE, ranks)
     kind = training_target_kind(loaded.cfg)
     split = evaluation_data(loaded.cfg, checkpoint, dataset, kind, part)
     if kind is not TargetKind.NONE:
+        others = [matched(member, split)[0] for member in members[1:]]
         loaded, split = matched(loaded, split)
+        members = [loaded, *others]
         check_scorable(split, kind)
-    setup = inference_setup(loaded, device, ranks, split)
-    if part == "val":
-        check_unseen(split, checkpoint, name)
-    outputs = Outputs([*loaded.inputs, setup.cfg.DATA.DATA_PATH], overwrite)
+    check_members(members)
+    flips = training_flips(members, tta)
+    setups = [inference_setup(member, device, ranks, split) for member in members]
+    setup = setups[0]
+    if part != "train":
+        check_held_out_by_all(members, split)
+        for member in members:
+            check_unseen(split, member.weights.checkpoint, member.weights.name)
+    inputs = [path for member in members for path in member.inputs]
+    outputs = Outputs([*inputs, setup.cfg.DATA.DATA_PATH], overwrite)
     can_probe = "TRAIN.PROBE" in objective_class(setup.cfg.MODEL.TASK).works_with
     lists_suspects = bool(report) and part == "train" and can_probe
     if report and ranks.is_main:
@@ -53,10 +69,11 @@ def evaluate(
     with device.configured(setup.cfg.TRAIN.DETERMINISTIC), ranks.joined(device.collectives):
         if ranks.world_size > 1:
             contents = {"the data": split.fingerprint()}
-            check_ranks_agree(ranks, setup.cfg, loaded.weights, {"split": part}, contents)
+            arguments = {"split": part, "tta": tta, "the number of checkpoints": len(members)}
+            for member, own in zip(members, setups):
+                check_ranks_agree(ranks, own.cfg, member.weights, arguments, contents)
         lists_suspects = ranks.broadcast(lambda: lists_suspects)  # rank 0 alone may have `report`
-        backend = inference_backend(loaded, setup)
-        scores = score(setup, backend, split)
+        objective, scores = score_together(members, setups, flips, split)
         if not math.isfinite(scores.values["loss"]):
             raise RunError(f"The loss of {name} on {split.source} is not finite. {DIVERGED}")
         log.info(f"{split.source}: {scores}")
@@ -65,7 +82,7 @@ def evaluate(
     if report and ranks.is_main:
         preprocessing = build_preprocessing(setup.cfg)
         written = write_report(
-            report, outputs, name, split, preprocessing, backend.objective, scores, suspects
+            report, outputs, name, split, preprocessing, objective, scores, suspects
         )
         log.info(f"Wrote {written[0]}, and beside it {' and '.join(p.name for p in written[1:])}.")
     return scores.as_dict()

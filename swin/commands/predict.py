@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any, Generator, Sequence
 
@@ -17,32 +18,47 @@ from swin.commands.inference import embedding_backend, inference_backend
 from swin.config.read import architecture
 from swin.devices.opening import open_device
 from swin.errors import InputError
-from swin.inference.prediction import Sample, Skipped, infer_each, read_samples
+from swin.inference.averaging import Ensemble, Flips, over_flips
+from swin.inference.prediction import Sample, Skipped, as_list, infer_each, read_samples
 from swin.objectives.base import Objective
 from swin.parallel.ranks import Ranks
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup
+from swin.resolve.ensemble import check_members, training_flips
 from swin.utils.seeding import keeping_random_state
 
 # A call changes and restores settings of the whole process, and uses all of the device anyway.
 _ONE_AT_A_TIME = threading.RLock()
 
+Results = Generator["tuple[Sample, Tensor]", None, None]
+
 
 class Predictor:
-    """A trained model on its device, for files, folders, PIL images or uint8 arrays."""
+    """A trained model on its device, or an ensemble of them, for images on disk or in memory."""
 
-    def __init__(self, trained: LoadedCheckpoint) -> None:
+    def __init__(self, trained: LoadedCheckpoint, *others: LoadedCheckpoint) -> None:
+        self.members = [trained, *others]
+        check_members(self.members)
         self.trained = trained
-        self.preprocessing = build_preprocessing(trained.cfg)
         self.classes = trained.class_names()
-        device = open_device(trained.cfg.MODEL.DEVICE, Ranks())
-        self._setup = inference_setup(trained, device, Ranks(), None)
+        self._preprocessings = [build_preprocessing(member.cfg) for member in self.members]
+        self.preprocessing = self._preprocessings[0]
+        self._device = open_device(trained.cfg.MODEL.DEVICE, Ranks())
+        self._setups = [inference_setup(m, self._device, Ranks(), None) for m in self.members]
+        self._averages = bool(others)
 
-    def predict(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
-        """Return a result for each image, in order. An unreadable image raises an InputError."""
+    def predict(
+        self, images: Sequence[Any], top_k: int = 5, tta: bool = False, min_confidence: float = 0
+    ) -> list[dict[str, Any]]:
+        """Return a result for each image, in order. An unreadable image raises an InputError.
+
+        `tta` averages over the flips that training used. Below `min_confidence`, an image's
+        `predictions` are empty.
+        """
         with _ONE_AT_A_TIME:
+            self.check_min_confidence(min_confidence)
             return [
-                {"path": sample.path, **self.objective.postprocess(output, top_k)}
-                for sample, output in self.outputs(images, top_k)
+                self.result(sample, output, top_k, min_confidence)
+                for sample, output in self.outputs(images, top_k, tta=tta)
             ]
 
     def embed(self, images: Sequence[Any]) -> np.ndarray:
@@ -56,7 +72,36 @@ class Predictor:
 
     @property
     def objective(self) -> Objective:
-        return self._predicting.objective
+        return self._ensemble.objective
+
+    @property
+    def inputs(self) -> list[str]:
+        return [path for member in self.members for path in member.inputs]
+
+    def check_min_confidence(self, least: Any) -> None:
+        if not (isinstance(least, Real) and 0 <= float(least) <= 1):
+            raise InputError(f"--min-confidence is {least!r}; it must be a number from 0 to 1.")
+        if least and not self.objective.has_confidence:
+            raise InputError(
+                f"--min-confidence needs probabilities, and MODEL.TASK "
+                f"{self.trained.cfg.MODEL.TASK} gives none. Leave it out."
+            )
+
+    def check_alone(self, what: str) -> None:
+        if len(self.members) > 1:
+            raise InputError(f"{what} belong to one model, not an ensemble. Give one checkpoint.")
+
+    def abstains(self, output: Tensor, min_confidence: float) -> bool:
+        return bool(min_confidence) and self.objective.confidence(output) < min_confidence
+
+    def result(
+        self, sample: Sample, output: Tensor, top_k: int, min_confidence: float
+    ) -> dict[str, Any]:
+        """Return one image's line of `predict --json`."""
+        answer = self.objective.postprocess(output, top_k)
+        if self.abstains(output, min_confidence):
+            answer = {name: [] for name in answer}
+        return {"path": sample.path, **answer}
 
     def outputs(
         self,
@@ -64,45 +109,64 @@ class Predictor:
         top_k: int,
         skipped: Skipped | None = None,
         leave_out: Path | None = None,
-    ) -> Generator[tuple[Sample, Tensor], None, None]:
+        tta: bool = False,
+    ) -> Results:
         """Yield each image with its output, computing a batch at a time to keep memory flat."""
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; it must be at least 1.")
+        flips = training_flips(self.members, tta)
+        if tta and not self._averages:
+            self._averages = True
+            if not self.objective.averages:  # a very large head gives only its top classes
+                self.close()
         self.objective.top_k = top_k
-        return self._run(self._predicting, images, skipped, leave_out)
+        return self._run(self._predicting, flips, images, skipped, leave_out)
 
-    def features(
-        self, images: Sequence[Any], skipped: Skipped | None = None
-    ) -> Generator[tuple[Sample, Tensor], None, None]:
-        return self._run(self._embedding, images, skipped, None)
+    def features(self, images: Sequence[Any], skipped: Skipped | None = None) -> Results:
+        self.check_alone("Embeddings")
+        return self._run(self._embedding, [()], images, skipped, None)
 
     def close(self) -> None:
         """Release the device."""
+        vars(self).pop("_ensemble", None)
         for name in ("_predicting", "_embedding"):
-            with contextlib.suppress(KeyError):
-                vars(self).pop(name).close()
+            for backend in vars(self).pop(name, ()):
+                backend.close()
 
     @cached_property
-    def _predicting(self) -> Backend:
+    def _predicting(self) -> list[Backend]:
         if not self.classes:
             raise InputError(
                 f"{self.trained.weights.name} has no head that predicts. Take its embeddings, or "
                 "train from it with --cfg finetune or --cfg probe, as --pretrained."
             )
         with keeping_random_state():
-            return inference_backend(self.trained, self._setup)
+            pairs = zip(self.members, self._setups)
+            return [inference_backend(member, setup, self._averages) for member, setup in pairs]
 
     @cached_property
-    def _embedding(self) -> Backend:
+    def _ensemble(self) -> Ensemble:
+        return Ensemble([backend.objective for backend in self._predicting])
+
+    @cached_property
+    def _embedding(self) -> list[Backend]:
         with keeping_random_state():
-            return embedding_backend(self.trained, self._setup)
+            return [embedding_backend(self.trained, self._setups[0])]
 
     def _run(
-        self, backend: Backend, images: Any, skipped: Skipped | None, leave_out: Path | None
-    ) -> Generator[tuple[Sample, Tensor], None, None]:
-        is_one = not hasattr(images, "__iter__") or isinstance(images, str)
-        if is_one or getattr(images, "ndim", None) in (2, 3):
-            images = [images]
-        samples = read_samples(list(images), self.preprocessing, skipped, leave_out)
-        with self._setup.device.configured(), backend.predicting() as infer:
-            yield from infer_each(infer, samples, backend.eval_batch_size)
+        self,
+        backends: Sequence[Backend],
+        flips: Sequence[Flips],
+        images: Any,
+        skipped: Skipped | None,
+        leave_out: Path | None,
+    ) -> Results:
+        samples = read_samples(as_list(images), self._preprocessings, skipped, leave_out)
+        with self._device.configured(), contextlib.ExitStack() as stack:
+            infers = [
+                over_flips(stack.enter_context(backend.predicting()), backend.objective, views)
+                for backend, views in zip(backends, flips)
+            ]
+            size = min(backend.eval_batch_size for backend in backends)
+            for sample, outputs in infer_each(infers, samples, size):
+                yield sample, self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]

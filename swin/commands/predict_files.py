@@ -32,6 +32,8 @@ class _Images(NamedTuple):
 
 
 def _images(predictor: Predictor, typed: Sequence[str]) -> _Images:
+    if weights := [path for path in typed if path.endswith(".pth")]:
+        raise InputError(f"{weights[0]} is among the images. Give each model its own --checkpoint.")
     tables = [path for path in typed if is_table(Path(path))]
     if not tables:
         return _Images(list(typed))
@@ -54,18 +56,21 @@ def predict_files(
     wide: bool,
     heatmaps: Path | None,
     overwrite: bool,
+    tta: bool = False,
+    min_confidence: float = 0,
 ) -> None:
     """Show each image's result. The CSV is written whole even if showing one, or a map, fails."""
     if wide and not csv:
         raise InputError("--wide shapes the CSV, and none was asked for. Add --csv FILE.")
+    predictor.check_min_confidence(min_confidence)
     images = _images(predictor, typed)
-    outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
+    outputs = Outputs([*predictor.inputs, *typed, *images.paths], overwrite)
     if csv:
         outputs.check(csv, _TABLE)
     maps = None
     if heatmaps:
+        predictor.check_alone("Heat maps")
         maps = Heatmaps(heatmaps, outputs, predictor.trained.model(), predictor.preprocessing)
-    objective = predictor.objective
     failure = None
     count = 0
     names = iter(images.ids or ())
@@ -73,17 +78,20 @@ def predict_files(
     # A table's rows must all come back, so there an unreadable image is refused.
     skipped: Skipped = {}
     results = predictor.outputs(
-        images.paths, top_k, skipped if images.ids is None else None, heatmaps
+        images.paths, top_k, skipped if images.ids is None else None, heatmaps, tta
     )
+    objective = predictor.objective
     with contextlib.closing(results):
         for sample, output in results:
             count += 1
-            result = {"path": sample.path, **objective.postprocess(output, top_k)}
+            result = predictor.result(sample, output, top_k, min_confidence)
             name = next(names, sample.path)
             if csv:
                 rows = _ranked(name, result)
                 if wide or not rows:
-                    rows = list(zip((images.column, name), *objective.as_row(output)))
+                    (title, answer), *others = objective.as_row(output)
+                    answer = "" if predictor.abstains(output, min_confidence) else answer
+                    rows = list(zip((images.column, name), (title, answer), *others))
                 header = rows[0]
                 lines.append(as_csv(rows[1:]))
             try:
@@ -113,11 +121,13 @@ def predict_files(
 
 def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:
     """Return a header and a row for each ranked prediction, or nothing if the task has none."""
+    if "predictions" not in result:
+        return []
     rows = [
         (name, rank, best["label"], f"{best['probability']:.6f}")
-        for rank, best in enumerate(result.get("predictions", ()), 1)
+        for rank, best in enumerate(result["predictions"], 1)
     ]
-    return [("path", "rank", "label", "probability"), *rows] if rows else []
+    return [("path", "rank", "label", "probability"), *(rows or [(name, "", "", "")])]
 
 
 def _write_heatmap(
@@ -131,7 +141,7 @@ def _write_heatmap(
 
 def embed_files(predictor: Predictor, typed: Sequence[str], out: Path, overwrite: bool) -> None:
     images = _images(predictor, typed)
-    outputs = Outputs([*predictor.trained.inputs, *typed, *images.paths], overwrite)
+    outputs = Outputs([*predictor.inputs, *typed, *images.paths], overwrite)
     outputs.check(out, _EMBEDDINGS)
     features = predictor.features(images.paths, {} if images.ids is None else None)
     found = [(sample.path, row) for sample, row in features]

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 
 import torch
+from torch import Tensor
 
 from swin.architecture.geometry import ceil_div
 from swin.backends.base import Backend
-from swin.data.batch import Batch, Loaded, Problems
+from swin.data.batch import Batch, Loaded, Position, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
+from swin.data.split import Split
 from swin.errors import InputError, counted
-from swin.objectives.base import Metric, Pictures, Records
+from swin.inference.averaging import Flips, over_flips
+from swin.objectives.base import Metric, Objective, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
 Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
@@ -50,8 +53,13 @@ def evaluate(
     unreadable: UnreadableImages,
     fetch: Fetch = lambda batches: (next(batches, None), False),
     calibrates: bool = False,
+    flips: Flips = (),
+    keeps_outputs: bool = False,
 ) -> Scores | None:
-    """Return the scores, or None if `fetch` asked to stop. Every rank calls it equally often."""
+    """Return the scores, or None if `fetch` asked to stop. Every rank calls it equally often.
+
+    With `keeps_outputs`, the records also hold what the model gave, as `model_output`.
+    """
     size = backend.eval_batch_size
     objective = backend.objective
     ranks = backend.ranks
@@ -67,7 +75,7 @@ def evaluate(
             if loaded is None:
                 continue
             inputs = loaded.batch[: 2 if objective.needs_targets else 1]
-            outputs = infer(*inputs)
+            outputs = over_flips(infer, objective, flips)(*inputs)
             real = loaded.batch.weights > 0
             if real.any():
                 batch = Batch(*(field[real] for field in loaded.batch))
@@ -75,6 +83,8 @@ def evaluate(
                 if not parts:
                     pictures = objective.visualize(outputs[real], batch)
                 records = objective.accumulate(outputs[real], batch, len(loader.split))
+                if keeps_outputs:
+                    records["model_output"] = outputs[real]
                 parts.append({"index": indices, **records})
             start += len(real)
             problems.update(loaded.problems)
@@ -88,13 +98,22 @@ def evaluate(
     images = len(loader.split) - skipped
     if not images:
         raise InputError(f"None of the images in {loader.split.source} can be read.")
-    records = _joined(ranks.gather(_joined(parts)))
+    records = joined(ranks.gather(joined(parts)))
     if calibrates and ranks.is_main:
         objective.calibrate(records)
     values = ranks.broadcast(lambda: objective.summarize(records))
     return Scores(images, skipped, values, objective.metrics, records, pictures)
 
 
-def _joined(parts: list[Records]) -> Records:
+def records_of(objective: Objective, split: Split, indices: Tensor, outputs: Tensor) -> Records:
+    """Return the records of outputs that were computed before, for those images of the split."""
+    labels = torch.from_numpy(split.labels[indices.numpy()])
+    labels = labels if labels.is_floating_point() else labels.long()
+    batch = Batch.blank(len(labels), (0, 0, 0))._replace(targets=torch.stack([labels, labels], 1))
+    batch = objective.prepare(batch, Position(0, None, range(len(labels))))
+    return {"index": indices, **objective.accumulate(outputs, batch, len(split))}
+
+
+def joined(parts: list[Records]) -> Records:
     parts = [part for part in parts if part]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}

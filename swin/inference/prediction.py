@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import logging
 import os
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlier checkpoint."
 _MAX_BATCH = 32
+_BYTES = (bytes, bytearray, memoryview)
 
 Skipped = Dict[int, str]  # an unreadable image's index among all images -> its path
 
@@ -33,16 +35,39 @@ class Sample(NamedTuple):
 
     path: str | None  # None for an image in memory
     name: str  # a relative path that is unique among the command's images
-    pixels: Tensor  # resized and cropped for the model
+    views: Sequence[Tensor]  # as each model of an ensemble is to see it
+
+    @property
+    def pixels(self) -> Tensor:
+        return self.views[0]
+
+
+def as_list(images: Any) -> list[Any]:
+    """Return one image or many as a list, with each open file replaced by its bytes."""
+    is_one = isinstance(images, (str, *_BYTES)) or hasattr(images, "read")
+    if is_one or not hasattr(images, "__iter__") or getattr(images, "ndim", None) in (2, 3):
+        images = [images]
+    return [_content(image) if hasattr(image, "read") else image for image in images]
+
+
+def _content(file: Any) -> bytes:
+    name = getattr(file, "name", "An open file")
+    try:
+        content = file.read(0) if isinstance(file, io.TextIOBase) else file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} cannot be read: {error}") from None
+    if not isinstance(content, bytes):
+        raise InputError(f"{name} gives text. Open it with 'rb'.")
+    return content
 
 
 def read_samples(
     images: Sequence[Any],
-    preprocessing: Preprocessing,
+    preprocessings: Sequence[Preprocessing],
     skipped: Skipped | None = None,
     leave_out: Path | None = None,
 ) -> Iterator[Sample]:
-    """Decode and preprocess files, folders, PIL images or arrays, except under `leave_out`.
+    """Decode and preprocess files, folders, bytes, PIL images or arrays, except under `leave_out`.
 
     Given `skipped`, an unreadable image is added to it instead of being refused.
     """
@@ -53,19 +78,22 @@ def read_samples(
     for index, (image, name) in enumerate(_walk(inputs, leave_out)):
         path = image if isinstance(image, str) else None
         try:
-            if path is None:
-                opened = LazyImage.of(image, preprocessing.exif_rotate, name)
-            else:
-                content = read_file(path)
-                opened = LazyImage.open(
-                    content, preprocessing.exif_rotate, preprocessing.max_pixels
-                )
-            yield Sample(path, name, preprocessing.pixels(opened))
+            source = image if path is None else read_file(path)
+            views = {each: _pixels(source, each, name) for each in dict.fromkeys(preprocessings)}
+            yield Sample(path, name, [views[each] for each in preprocessings])
         except Unreadable as reason:
             if skipped is None:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
             log.warning(printable(f"Skipping {path or name}: {reason}."))
             skipped[index] = path or name
+
+
+def _pixels(source: Any, preprocessing: Preprocessing, name: str) -> Tensor:
+    if isinstance(source, _BYTES):
+        opened = LazyImage.open(bytes(source), preprocessing.exif_rotate, preprocessing.max_pixels)
+    else:
+        opened = LazyImage.of(source, preprocessing.exif_rotate, name)
+    return preprocessing.pixels(opened)
 
 
 def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
@@ -88,13 +116,15 @@ def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, 
 
 
 def infer_each(
-    infer: Infer, samples: Iterator[Sample], batch_size: int
-) -> Iterator[tuple[Sample, Tensor]]:
-    """Run `infer` in batches, and yield each sample with its output."""
+    infers: Sequence[Infer], samples: Iterator[Sample], batch_size: int
+) -> Iterator[tuple[Sample, list[Tensor]]]:
+    """Run each model in batches, and yield each sample with its output from each."""
     while batch := list(itertools.islice(samples, min(_MAX_BATCH, batch_size))):
-        for sample, output in zip(batch, infer(torch.stack([sample.pixels for sample in batch]))):
-            if not output.isfinite().all():
+        inputs = zip(*(sample.views for sample in batch))
+        found = [infer(torch.stack(images)) for infer, images in zip(infers, inputs)]
+        for sample, *outputs in zip(batch, *found):
+            if not all(output.isfinite().all() for output in outputs):
                 raise RunError(
                     f"The model's output for {sample.path or sample.name} is not finite. {DIVERGED}"
                 )
-            yield sample, output
+            yield sample, outputs

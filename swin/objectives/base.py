@@ -91,6 +91,9 @@ class Objective(nn.Module):
     needs_targets = False  # in `infer`
     needs_host = False  # in every update, for `update_hook`
 
+    averages = False  # it has `answers` and `outputs_for`, for ensembles and flipped views
+    has_confidence = False  # it has `confidence`, for --min-confidence
+
     top_k = 5  # the most classes that `postprocess` will be asked for
 
     def __init__(self, task: Task) -> None:
@@ -201,6 +204,21 @@ class Objective(nn.Module):
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
         """Turn one image's output into its columns in `predict --wide`."""
         return list(self.postprocess(output, 1)["values"].items())
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """Turn outputs into what an ensemble averages, with a column for each of the classes."""
+        raise NotImplementedError
+
+    def outputs_for(self, answers: Tensor) -> Tensor:
+        """Return the float32 outputs that give those `answers`."""
+        raise NotImplementedError
+
+    def average_with(self, others: Sequence[Any]) -> None:
+        """Take the mean of what this and an ensemble's other objectives fitted for deciding."""
+
+    def confidence(self, output: Tensor) -> float:
+        """Return the probability that the model gives to its own answer for one image."""
+        raise NotImplementedError
 
     def top_output(self, output: Tensor) -> int:
         """Return the index of the head's output that a heat map is to explain."""

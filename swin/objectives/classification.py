@@ -13,7 +13,7 @@ from torch import Tensor
 
 from swin.data.batch import Batch
 from swin.data.split import Split
-from swin.objectives import metrics
+from swin.objectives import curves, metrics
 from swin.objectives.base import LOSS, TEMPLATES, Metric, Records, ReportSection, Task
 from swin.objectives.outcomes import Outcomes
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
@@ -136,7 +136,19 @@ class Classification(TemperatureScaled):
         for index, label, predicted, confidence in zip(*fields):
             answer = classes[predicted], f"{confidence:.6f}", int(label == predicted)
             rows.append((split.location(index), classes[label], *answer))
-        values = {"outcomes": outcomes, "classes": outcomes.per_class(), "names": names}
+        values: dict[str, Any] = {
+            "outcomes": outcomes,
+            "classes": outcomes.per_class(),
+            "names": names,
+        }
+        values["temperature"] = self.temperature
+        values["coverage"] = curves.coverage(outcomes.correct, outcomes.confidence)
+        values["rankings"] = []
+        if len(classes) == 2 and "probabilities" in records:
+            columns = enumerate(records["probabilities"].numpy().T)
+            values["rankings"] = curves.rankings(
+                (names[label], outcomes.labels == label, scores) for label, scores in columns
+            )
         return ReportSection(TEMPLATES / "classification.html", values, rows)
 
     def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
@@ -155,6 +167,15 @@ class Classification(TemperatureScaled):
             return [("label", classes[best]), ("probability", probability)]
         every = sorted(self.topk(output, len(classes)))
         return [("label", classes[best]), *((classes[n], p) for n, p in every)]
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return (outputs.double() / self.temperature).softmax(-1)
+
+    def outputs_for(self, answers: Tensor) -> Tensor:
+        return (answers.clamp(min=1e-300).log() * self.temperature).float()
+
+    def confidence(self, output: Tensor) -> float:
+        return self.topk(output, 1)[0][1]
 
     def top_output(self, output: Tensor) -> int:
         return self.topk(output, 1)[0][0]

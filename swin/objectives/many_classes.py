@@ -31,6 +31,7 @@ class ChunkedSoftmax(Classification):
 
     metrics = {name: m for name, m in Classification.metrics.items() if name != "auroc"}
     needs_targets = True
+    averages = False
 
     def infer(self, head: Any, features: Tensor, batch: Batch | None = None) -> Tensor:
         assert batch is not None

@@ -34,7 +34,7 @@ def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
 
 
 def average_precision(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    _, chosen, hits = _cuts(is_positive, scores)
+    _, chosen, hits = cuts(is_positive, scores)
     return float(np.diff(hits, prepend=0) @ (hits / chosen) / max(hits[-1], 1))
 
 
@@ -44,12 +44,12 @@ def f1(is_positive: np.ndarray, is_chosen: np.ndarray) -> float:
 
 def best_threshold(is_positive: np.ndarray, scores: np.ndarray) -> float:
     """Return the threshold that maximizes F1, midway between two neighbouring scores."""
-    values, chosen, hits = _cuts(is_positive, scores)
+    values, chosen, hits = cuts(is_positive, scores)
     best = np.argmax(hits / (chosen + hits[-1]))
     return float(values[best] + np.append(values, 0)[best + 1]) / 2
 
 
-def _cuts(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
+def cuts(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return the distinct scores, descending, and how many images and positives reach each."""
     values, group = np.unique(-scores, return_inverse=True)
     return -values, np.bincount(group).cumsum(), np.bincount(group, is_positive).cumsum()

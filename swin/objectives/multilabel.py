@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.split import Split
 from swin.data.target_kind import TargetKind
-from swin.objectives import metrics
-from swin.objectives.base import LOSS, Metric, Records, Task
+from swin.objectives import curves, metrics
+from swin.objectives.base import LOSS, Metric, Records, ReportSection, Task
 from swin.objectives.columns import ColumnObjective
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
@@ -74,6 +75,33 @@ class Multilabel(TemperatureScaled, ColumnObjective):
 
     def answers(self, outputs: Tensor) -> Tensor:
         return (outputs.double() / self.temperature).sigmoid()
+
+    def outputs_for(self, answers: Tensor) -> Tensor:
+        return (answers.logit(1e-15) * self.temperature).float()
+
+    def average_with(self, others: Sequence[Multilabel]) -> None:
+        named = [dict(zip(other.task.classes, other.thresholds)) for other in (self, *others)]
+        self.thresholds = [float(np.mean([n[tag] for n in named])) for tag in self.task.classes]
+
+    def confidence(self, output: Tensor) -> float:
+        return float(self._confidences(self.answers(output).numpy()))
+
+    def _confidences(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the probability of each image's least certain decision, for or against a tag."""
+        return np.where(probabilities >= self.thresholds, probabilities, 1 - probabilities).min(-1)
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        section = super().report(records, split)
+        targets, probabilities = records["targets"].numpy(), records["outputs"].numpy()
+        is_right = ((probabilities >= self.thresholds) == targets) | np.isnan(targets)
+        plots = {
+            "coverage": curves.coverage(is_right.all(1), self._confidences(probabilities)),
+            "rankings": curves.rankings(
+                (self.task.classes[column], tags == 1, scores)
+                for column, tags, scores in self.known_pairs(records)
+            ),
+        }
+        return section._replace(values={**section.values, **plots})
 
     def calibrate(self, records: Records) -> None:
         if self.task.calibrates:

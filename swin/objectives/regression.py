@@ -27,6 +27,7 @@ class Regression(ColumnObjective):
     }
     targets = TargetKind.NUMBERS
     works_with = ("TRAIN.PROBE",)
+    averages = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -73,6 +74,12 @@ class Regression(ColumnObjective):
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs * self.std + self.mean
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return self.decode(outputs)
+
+    def outputs_for(self, answers: Tensor) -> Tensor:
+        return self.encode(answers)
 
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         return (outputs - values) ** 2

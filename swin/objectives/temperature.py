@@ -21,6 +21,8 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 class TemperatureScaled(Objective):
     """The base of the tasks whose logits TEST.CALIBRATE divides by a temperature."""
 
+    averages = True
+    has_confidence = True
     temperature = 1.0
 
     def state(self) -> dict[str, Any]:
