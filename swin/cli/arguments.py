@@ -190,7 +190,12 @@ def _parser() -> _Parser:
     export.add_argument(
         "--format", required=True, choices=("official", "timm", "torchvision", "hf", "onnx")
     )
-    export.add_argument("--out", required=True, metavar="PATH", help="a file; for hf, a folder")
+    export.add_argument(
+        "--out",
+        required=True,
+        metavar="PATH",
+        help="a file; a folder for hf, and for timm if it has no extension",
+    )
     export.add_argument("--int8", action="store_true", help="quantize ONNX linear layers to int8")
     export.key("--data-path", "DATA.DATA_PATH", "DIR", "images to compare int8 and float32 on")
 

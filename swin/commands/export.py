@@ -28,6 +28,7 @@ from swin.model.changes import why_not_stock
 from swin.resolve.checkpoint import LoadedCheckpoint
 from swin.resolve.data import evaluation_data
 from swin.resolve.data_spec import data_path, trained_on
+from swin.resolve.history import history_of
 from swin.utils.outputs import Outputs
 from swin.weights.descriptions import PROBLEM_TYPES
 
@@ -80,16 +81,20 @@ def _write(
         task["problem_type"] = PROBLEM_TYPES[trained.cfg.MODEL.TASK]
     if "thresholds" in trained.weights.objective:
         task["thresholds"] = trained.weights.objective["thresholds"]
-    source = formats.Exported(model, model.classes, preprocessing, as_plain(trained.cfg), task)
+    config = as_plain(trained.cfg)
+    history = history_of(trained.weights.checkpoint, trained.objective())
+    source = formats.Exported(model, model.classes, preprocessing, config, task, history)
+    as_folder = formats.names_a_folder(layout, out)
     if int8:
         _export_int8(trained, source, out, outputs)
     else:
-        formats.export(source, layout, out, outputs)
+        formats.export(source, layout, out, outputs, as_folder)
     log.info(f"Wrote {out} in the {layout} format.")
-    if layout in ("timm", "torchvision") or out.suffix == ".safetensors":
+    if not as_folder and (layout in ("timm", "torchvision") or out.suffix == ".safetensors"):
         log.warning(
             f"{out} is a bare state dict, without class names or preprocessing. The head's order "
-            f"is {some_of(model.classes)}. The hf and onnx formats keep both."
+            f"is {some_of(model.classes)}, and an image is to be {preprocessing.describe()}. "
+            "The hf and onnx formats keep both, as does timm with a folder as --out."
         )
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 from swin.data.transforms.preprocess import FILTERS, Preprocessing
 from swin.errors import InputError
 from swin.inference.export_onnx import onnx_graph
+from swin.inference.export_timm import timm_config
+from swin.inference.model_card import History, model_card
 from swin.model import SwinTransformer
 from swin.model.attention import WindowAttention
 from swin.model.blocks.v2 import CosineAttention
@@ -23,7 +25,8 @@ from swin.weights import geometry, layouts
 
 log = logging.getLogger(__name__)
 
-_HF_FILES = ("model.safetensors", "config.json", "preprocessor_config.json")
+_WEIGHTS, _CARD = "model.safetensors", "README.md"
+_JSON_FILES = {"hf": ("config.json", "preprocessor_config.json"), "timm": ("config.json",)}
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,32 @@ class Exported:
     task: Mapping[str, Any] = field(
         default_factory=dict
     )  # metadata on how to interpret the outputs
+    history: History = History()
+
+
+def names_a_folder(layout: str, out: Path) -> bool:
+    """Return whether to write a folder. For timm that is one that exists, or a new bare name."""
+    is_new_and_bare = not (out.suffix or out.exists())
+    return layout == "hf" or (layout == "timm" and (out.is_dir() or is_new_and_bare))
 
 
 def check_destination(layout: str, out: Path, outputs: Outputs) -> None:
     """Raise if an export may not write its files at `out`."""
-    if layout == "hf" and any(Path(name).resolve() == out.resolve() for name in outputs.inputs):
+    is_folder = names_a_folder(layout, out)
+    if is_folder and any(Path(name).resolve() == out.resolve() for name in outputs.inputs):
         raise InputError(f"We never overwrite an input, as {out} is. Give another path.")
-    paths = [out / name for name in _HF_FILES] if layout == "hf" else [out]
+    paths = [out / name for name in (_WEIGHTS, *_JSON_FILES[layout])] if is_folder else [out]
     for path in paths:
         outputs.check(path, f"{layout} export")
 
 
-def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = None) -> None:
+def export(
+    source: Exported,
+    layout: str,
+    out: Path,
+    outputs: Outputs | None = None,
+    as_folder: bool = False,
+) -> None:
     """Write the model to `out` in the format `layout`, unless that would change its outputs."""
     model = source.model
     outputs = outputs or Outputs(overwrite=True)
@@ -63,9 +80,10 @@ def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = N
             f"{geometry.LIBRARIES[layout]} cannot represent this model: {'; '.join(differences)}. "
             "--format onnx can."
         )
-    if layout == "hf" and source.preprocessing.pixel_range:
+    as_folder = as_folder or layout == "hf"
+    if as_folder and source.preprocessing.pixel_range:
         raise InputError(
-            "transformers' image processors cannot apply DATA.PIXEL_RANGE. "
+            f"The preprocessing of {geometry.LIBRARIES[layout]} cannot apply DATA.PIXEL_RANGE. "
             "--format onnx describes this model's input."
         )
     state = dict(model.state_dict())
@@ -77,7 +95,7 @@ def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = N
         state = layouts.to_torchvision({**state, **dict(_buffers(model, layout))})
     else:
         state.update(_buffers(model, layout))
-    path = out / _HF_FILES[0] if layout == "hf" else out
+    path = out / _WEIGHTS if as_folder else out
     with outputs.open(path, kind) as file:
         if path.suffix == ".safetensors":
             from safetensors.torch import save
@@ -88,9 +106,32 @@ def export(source: Exported, layout: str, out: Path, outputs: Outputs | None = N
             torch.save({"model": state, **metadata}, file)
         else:
             torch.save(state, file)
+    if as_folder:
+        _describe(source, layout, out, outputs)
+
+
+def _describe(source: Exported, layout: str, folder: Path, outputs: Outputs) -> None:
+    """Write the library's JSON files and a model card beside the weights."""
+    kind = f"{layout} export"
+    preprocessing = source.preprocessing
     if layout == "hf":
-        for name, description in zip(_HF_FILES[1:], _hf_configs(source)):
-            outputs.write_text(out / name, kind, json.dumps(description, indent=2))
+        descriptions = list(_hf_configs(source))
+        caveats = list(_hf_caveats(preprocessing))
+    else:
+        config = timm_config(source.model.arch, source.classes, preprocessing)
+        descriptions = [{**config, **source.task}]
+        caveats = list(_timm_caveats(preprocessing))
+    for name, description in zip(_JSON_FILES[layout], descriptions):
+        outputs.write_text(folder / name, kind, json.dumps(description, indent=2))
+    for caveat in caveats:
+        log.warning(caveat)
+    card = model_card(
+        geometry.LIBRARIES[layout], source.history, source.classes, preprocessing, caveats
+    )
+    try:
+        outputs.write_text(folder / _CARD, kind, card)
+    except InputError as error:  # such as a card that the user has edited
+        log.warning(f"No model card was written. {error}")
 
 
 def _buffers(model: SwinTransformer, layout: str) -> Iterator[tuple[str, Tensor]]:
@@ -150,20 +191,39 @@ def _hf_configs(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
         shorter = {"shortest_edge": min(resized.values())}
         preprocessor["size"] = resized if preprocessing.crop_squash else shorter
         preprocessor["swin_crop_rounding"] = preprocessing.crop_rounding
-        _warn_of_another_crop(preprocessing)
+    if preprocessing.pads:
+        preprocessor["swin_resize"] = preprocessing.resize
     return {**config, **source.task}, preprocessor
 
 
-def _warn_of_another_crop(preprocessing: Preprocessing) -> None:
+def _timm_caveats(preprocessing: Preprocessing) -> Iterator[str]:
+    """Say where timm's transform gives other pixels than ours."""
+    if preprocessing.resize != "crop":
+        return
     height, width = preprocessing.size
-    if height != width and not preprocessing.crop_squash:
-        log.warning(
+    if preprocessing.crop_rounding == "down" or (height != width and not preprocessing.crop_squash):
+        yield "timm rounds this centre crop otherwise, so it crops some images a pixel from ours."
+
+
+def _hf_caveats(preprocessing: Preprocessing) -> Iterator[str]:
+    """Say where transformers' image processor gives other pixels than ours."""
+    height, width = preprocessing.size
+    if preprocessing.pads:
+        yield (
+            "transformers' image processors cannot express DATA.RESIZE pad, and would squash an "
+            f"image. First pad it to the shape of {height} x {width} with the colour "
+            f"{preprocessing.fill}, or use the timm format, which pads."
+        )
+    elif preprocessing.resize == "squash":
+        return
+    elif height != width and not preprocessing.crop_squash:
+        yield (
             f"transformers' image processors cannot resize an image to cover {height} x {width}, "
-            "so they crop or pad it otherwise. With TEST.CROP_SQUASH True or TEST.CROP False, "
+            "so they crop or pad it otherwise. With TEST.CROP_SQUASH True or DATA.RESIZE squash, "
             "they can give our pixels."
         )
     elif preprocessing.crop_rounding != "down":
-        log.warning(
+        yield (
             "transformers rounds the centre crop's offset down, so it crops some images one pixel "
             "from where we do. `swin eval --opts TEST.CROP_ROUNDING down` scores its pixels."
         )

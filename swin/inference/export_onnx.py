@@ -11,6 +11,7 @@ import warnings
 from typing import Any, Iterator, Mapping, Sequence
 
 import torch
+from torch import nn
 
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
@@ -59,10 +60,25 @@ def onnx_graph(
     return content
 
 
-def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
+class _WithEmbeddings(nn.Module):
+    """Gives a model's output, and beside it what the model gave to its head."""
+
+    def __init__(self, model: SwinTransformer) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs: list[torch.Tensor] = []
+        with self.model.head.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+            return self.model(images), inputs[0]
+
+
+def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
     import onnx
 
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
+    model = _WithEmbeddings(swin)
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits", "embeddings"]}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), only_errors_logged():
         warnings.simplefilter("ignore")
         if compat.DYNAMO_ONNX:
@@ -73,7 +89,7 @@ def _capture(model: SwinTransformer, example: torch.Tensor) -> Any:
             assert program is not None
             return program.model_proto
         traced: Any = io.BytesIO()
-        axes = {"images": {0: "batch"}, "logits": {0: "batch"}}
+        axes = {name: {0: "batch"} for name in ("images", "logits", "embeddings")}
         torch.onnx.export(model, (example,), traced, dynamic_axes=axes, opset_version=17, **names)
     return onnx.load_from_string(traced.getvalue())
 

@@ -127,6 +127,7 @@ def resolve_run(
     objective = checked_objective(setup.cfg, classes, args.loss)
     run = {
         **data.identity,
+        "images": [len(data.train), len(data.val)],
         "device": device.name,
         "global_batch": setup.layout.global_batch,
         "swin_version": __version__,

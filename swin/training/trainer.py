@@ -80,6 +80,7 @@ class Trainer:
         self._unreadable_val = UnreadableImages(self.validation.split, options.max_unreadable)
         self._signals = Signals()
         self._stop = 0
+        self._scores: dict[int, dict[str, float]] = {}  # of the last evaluation, by its step
         self._callback_stops = False
         self._callback_error: Exception | None = None
         self._queued: Batch | None = None  # that of the last update, until its outcome is known
@@ -321,6 +322,7 @@ class Trainer:
                 f"use one of {', '.join(scores.values)}."
             )
         progress.evaluated_step = progress.step
+        self._scores = {progress.step: {key: float(value) for key, value in scores.values.items()}}
         score = scores.values[name]
         is_best = progress.is_beaten_by(score, loss, scores.metrics[name].higher_is_better)
         mark = "  (best)" if is_best else ""
@@ -356,6 +358,7 @@ class Trainer:
             "model": state.pop("model"),
             "progress": self.progress.stored(),
             "objective": self.backend.objective.state(),
+            "scores": self._scores.get(self.progress.step, {}),
             "backend": state,
         }
 

@@ -1,8 +1,9 @@
-"""This module holds every check of torch's version. The oldest is 2.0.1, which PopTorch needs."""
+"""This module holds every check of a version. The oldest torch is 2.0.1, which PopTorch needs."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import re
 from typing import Any, ContextManager, Iterator
@@ -32,6 +33,12 @@ def require(present: bool, feature: str, version: str) -> None:
     """Raise InputError unless `present`, naming the torch `version` that `feature` needs."""
     if not present:
         raise InputError(f"{feature} needs torch {version} or later; found {torch.__version__}.")
+
+
+def timm_takes_odd_maps() -> bool:
+    """Return whether timm's Swin sizes the map after an odd one as we do, and has windows of 1."""
+    version = re.findall(r"\d+", importlib.metadata.version("timm"))[:3]
+    return tuple(map(int, version)) >= (1, 0, 31)
 
 
 def has_triton() -> bool:

@@ -121,7 +121,9 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
             sides = [min(first_window, first_size // 4 // 2**stage) for stage in range(4)]
             settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = sides
     if recipe.get("crop_mode") == "border":
-        log.warning("timm pads this model's images (crop_mode border), and we crop them.")
+        settings["DATA.RESIZE"] = "pad"
+        if recipe.get("crop_pct") != 1:
+            log.warning("timm crops this model's images after padding them, and we only pad them.")
     input_size = recipe.get("input_size")
     given = {
         f"{section}.WINDOW_SIZE": arguments.get("window_size"),
@@ -132,6 +134,7 @@ def _from_timm(config: Mapping[str, Any], state: State) -> Settings:
         "DATA.INTERPOLATION": recipe.get("interpolation") or None,
         "TEST.CROP_SQUASH": recipe.get("crop_mode") == "squash" or None,
         "TEST.CROP_PCT": recipe.get("crop_pct"),
+        "DATA.EXIF_ROTATE": config.get("swin_exif_rotate"),  # our export's own
     }
     return {**settings, **_without_none(given)}
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from swin.architecture.geometry import StageShape
+from swin.architecture.geometry import StageShape, shift_for
 from swin.architecture.shape import Architecture
+from swin.utils import compat
 
 LIBRARIES = {
     "official": "Microsoft's model",
@@ -19,7 +20,7 @@ def differences(arch: Architecture, layout: str) -> list[str]:
     """List why the library of `layout` would not give our logits. It is empty if it would."""
     found = list(_unsupported_options(arch, layout))
     for index, stage in enumerate(arch.stages):
-        if problem := _window_difference(arch, stage, index == len(arch.depths) - 1, layout):
+        if problem := _window_difference(arch, index, layout):
             height, width = stage.size
             found.append(
                 f"stage {index} has a {height} x {width} map and a window of {arch.window_size}, "
@@ -48,9 +49,9 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
         yield "it rounds down the map of an image that the patch size does not divide"
 
 
-def _window_difference(
-    arch: Architecture, stage: StageShape, is_last: bool, layout: str
-) -> str | None:
+def _window_difference(arch: Architecture, index: int, layout: str) -> str | None:
+    stage = arch.stages[index]
+    is_last = index == len(arch.depths) - 1
     shrunk = stage.window != (arch.window_size,) * 2
     padded = stage.padded != stage.size
     shifts = stage.depth > 1 and any(stage.shift)
@@ -64,10 +65,26 @@ def _window_difference(
         return "and it shrinks or shifts both axes alike"
     if layout == "official" and (padded or odd):
         return "and it cannot pad"
-    if layout == "timm" and padded and shifts:
+    if layout == "timm" and shifts and not _pads_whole_shifts(stage):
         return "and it rolls before it pads, where we pad first"
-    if layout in ("timm", "hf") and odd:
-        return "and it rounds the size of the next map down"
+    if layout == "timm" and compat.timm_takes_odd_maps():
+        return None
+    if layout == "timm" and (odd or (padded and shifts)):
+        return "and before version 1.0.31 it misjudges the size of an odd or padded map"
+    if layout == "hf" and arch.version == 2 and _changes_if_rounded_down(arch, index):
+        return "and it rounds that size down, which gives it another window or shift"
     if layout != "torchvision" and arch.version == 2 and 1 in stage.window:
         return "and its position network gives NaN there"
     return None
+
+
+def _pads_whole_shifts(stage: StageShape) -> bool:
+    """Return whether each axis lacks half a window or nothing, so timm's windows are ours."""
+    return all(2 * (side % window) in (0, window) for side, window in zip(stage.size, stage.window))
+
+
+def _changes_if_rounded_down(arch: Architecture, index: int) -> bool:
+    stage = arch.stages[index]
+    height, width = (side // arch.stride(index) for side in arch.img_size)
+    window = min(height, arch.window_size), min(width, arch.window_size)
+    return (window, shift_for((height, width), window)) != (stage.window, stage.shift)

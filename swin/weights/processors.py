@@ -48,6 +48,8 @@ def _geometry(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
     def warn(difference: str) -> None:
         log.warning(f"Our pixels for {name} may differ from its image processor's: {difference}.")
 
+    if processor.get("swin_resize") == "pad":  # our export's own
+        return {"DATA.RESIZE": "pad"}
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""
     family = re.sub("(ImageProcessor|FeatureExtractor).*", "", kind)
     if family not in (*_TO_A_SQUARE, *_TO_A_SHORTER_SIDE, "ConvNext"):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
 import transformers
 from PIL import Image
@@ -16,7 +17,8 @@ from swin.errors import InputError, RunError
 from swin.inference import export_onnx
 from swin.inference.export import Exported, export
 from swin.model import SwinTransformer
-from tests.support import cli, randomised, relative
+from swin.weights import geometry
+from tests.support import V2, cli, randomised, relative, slow
 from tests.support.models import ARCH, random_architecture
 from tests.support.peers import BUILDERS, logits_of
 
@@ -116,11 +118,73 @@ def test_transformers_preprocesses_an_exported_model_as_we_do(project, images, t
     )
 
 
+@pytest.mark.parametrize(
+    "opts",
+    [
+        ["DATA.RESIZE", "pad", "DATA.IMG_SIZE", "32,96"],
+        slow([*V2, "DATA.RESIZE", "squash", "MODEL.TASK", "multilabel", "TEST.CALIBRATE", True]),
+        slow(["DATA.IMG_SIZE", 64]),
+    ],
+)
+def test_timm_opens_an_exported_folder_and_answers_as_we_do(project, images, tmp_path, opts):
+    project.train("--max-steps", 4, opts=opts).ok()
+    last, out, path = (
+        project.folder() / "last.pth",
+        tmp_path / "timm",
+        min(images.glob("val/red/*")),
+    )
+    for _ in range(2):
+        assert not cli("export", "--checkpoint", last, "--format", "timm", "--out", out).ok().err
+    theirs = timm.create_model(f"local-dir:{out}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+    ours = swin.load_model(last)
+    assert theirs.pretrained_cfg["label_names"] == ours.classes
+    expected = ours(ours.transform(Image.open(path))[None])
+    assert relative(theirs(transform(Image.open(path))[None]), expected) < 1e-5
+    again = swin.evaluate(out, images)
+    assert again == pytest.approx(swin.evaluate(last), rel=1e-4)
+
+    card = (out / "README.md").read_text()
+    assert f"| macro F1 | {again['macro_f1']:.2f}% |" in card and "| Training images | 48 |" in card
+    assert "TRAIN.EPOCHS: 2" in card and str(images.parent) not in card
+
+
+def test_hf_says_that_it_cannot_pad_and_leaves_an_edited_card(best, images, tmp_path):
+    pads = ["--opts", "DATA.RESIZE", "pad", "DATA.IMG_SIZE", 64]
+    command = ["export", "--checkpoint", best, "--format", "hf", "--out", tmp_path, *pads]
+    assert "DATA.RESIZE pad" in cli(*command).ok().err
+    assert "DATA.RESIZE pad" in (tmp_path / "README.md").read_text()
+    assert swin.evaluate(tmp_path, images) == pytest.approx(swin.evaluate(best, opts=pads[1:]))
+    (tmp_path / "README.md").write_text("mine")
+    assert "No model card" in cli(*command).ok().err
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["timm", "hf"])
+def test_a_non_square_model_is_refused_only_where_the_logits_differ(tmp_path, monkeypatch, layout):
+    differences = geometry.differences
+    monkeypatch.setattr(geometry, "differences", lambda arch, layout: [])
+    for seed in range(50):
+        rng = random.Random(seed)
+        size = tuple(rng.sample([16, 20, 24, 36, 40, 48, 64, 96], 2))
+        arch = dataclasses.replace(any_geometry(1 + seed % 2, seed), img_size=size)
+        images = torch.randn(2, 3, *size)
+        ours = exported(arch, layout, tmp_path / str(seed))(images)
+        try:
+            theirs = logits_of(in_its_library(arch, layout, tmp_path / str(seed)), images)
+        except RuntimeError:
+            theirs = -ours
+        assert (relative(theirs, ours) < 1e-5) == (not differences(arch, layout)), arch
+
+
 def test_onnx_through_the_command(best, tmp_path):
     cli("export", "--checkpoint", best, "--format", "onnx", "--out", tmp_path / "a.onnx").ok()
     session, images = onnxruntime.InferenceSession(tmp_path / "a.onnx"), torch.randn(5, 3, 32, 32)
-    logits = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-    assert relative(logits, swin.load_model(best)(images)) < 1e-5
+    outputs = session.run(["logits", "embeddings"], {"images": images.numpy()})
+    logits, embeddings = map(torch.from_numpy, outputs)
+    model = swin.load_model(best)
+    assert relative(logits, model(images)) < 1e-5 > relative(embeddings, model.embed(images))
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == ["blue", "green", "red"]
     assert json.loads(metadata["preprocessing"])["std"] == [0.229, 0.224, 0.225]

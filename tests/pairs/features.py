@@ -30,7 +30,7 @@ FEATURES = {
     "calibrate": {"none": {}, "on": {"TEST.CALIBRATE": True}},
     "transform": {"none": {}, "own": {}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
-    "export": dict.fromkeys(("official", "timm", "torchvision", "hf", "onnx", "int8"), {}),
+    "export": dict.fromkeys(("official", "timm folder", "torchvision", "hf", "onnx", "int8"), {}),
     "layout": dict.fromkeys(("alone", "accumulation", "2 ranks", "2 stages", "npu", "ipu"), {}),
     "model": {"stock": {}, "own": {}},
 }

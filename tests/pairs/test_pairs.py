@@ -14,7 +14,7 @@ from tests.pairs import colours, features, runs
 ROWS = features.covering_rows()
 REFUSED = features.refused_pairs()
 UNSEEN = [colours.image_of(*sample) for sample in colours.samples("val")]
-SUFFIXES = {"hf": "", "onnx": ".onnx", "int8": ".onnx"}
+SUFFIXES = {"hf": "", "timm folder": "", "onnx": ".onnx", "int8": ".onnx"}
 
 
 def name_of(row):
@@ -36,9 +36,8 @@ def weights(tmp_path_factory):
 
 def export(checkpoint, format, folder, model=None):
     path = folder / f"exported{SUFFIXES.get(format, '.pth')}"
-    swin.export(
-        checkpoint, format.replace("int8", "onnx"), path, int8=format == "int8", model=model
-    )
+    layout = format.replace("int8", "onnx").split()[0]
+    swin.export(checkpoint, layout, path, int8=format == "int8", model=model)
     return path
 
 
