@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Keys that only the host reads, or whose effect the cache's key has in another form. Any other key
 # may be a constant of the program, so a key that is missing here costs a compilation and no more.
 _HOST_KEYS = {
-    "": "OUTPUT TAG SEED PRINT_FREQ SAVE_FREQ PRECISION AMP_ENABLE",
+    "": "OUTPUT TAG SEED PRINT_FREQ SAVE_FREQ TRACKERS PRECISION AMP_ENABLE",
     "DATA.": """DATASET DATA_PATH TRAIN VAL IMAGE_DIRS IMAGE_COLUMN LABEL_COLUMNS LABEL_SEPARATOR
         SPLIT_COLUMN VAL_VALUE GROUP_COLUMN ENCODING INTERPOLATION VAL_SHARE EXIF_ROTATE
         REDUCED_DECODE MAX_PIXELS MAX_UNREADABLE ZIP_MODE NUM_WORKERS PIN_MEMORY

@@ -9,12 +9,14 @@ from yacs.config import CfgNode
 from swin.backends.base import Backend
 from swin.builders import loaders
 from swin.builders.setup import Setup
+from swin.config import flatten
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.optim.schedule import Schedule
 from swin.parallel.layout import Layout
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
+from swin.training.trackers import Tracking
 from swin.training.trainer import Trainer, TrainerOptions
 
 
@@ -69,6 +71,7 @@ def build_trainer(
             max_unreadable=cfg.DATA.MAX_UNREADABLE,
             best_metric=cfg.TRAIN.BEST_METRIC,
             patience=cfg.TRAIN.PATIENCE,
+            tracking=Tracking(cfg.TRACKERS, cfg.MODEL.NAME, cfg.TAG, flatten(metadata["config"])),
             **options,
         ),
         progress,

@@ -57,6 +57,7 @@ KEYS: dict[str, Key] = {
     "SEED": Key(0, integer(0, 2**32 - 1), "Seeds the initial weights, the data order, augmentation and drop masks."),
     "PRINT_FREQ": Key(10, _COUNT, "Log every this many updates.", FREE),
     "SAVE_FREQ": Key(1, _COUNT, "Write `last.pth` every this many epochs.", FREE),
+    "TRACKERS": Key([], list_of(one_of("mlflow", "wandb")), "Experiment trackers that get the config and the metrics: `mlflow`, `wandb`.", FREE),
     "PRECISION": Key([], kinds.precision, "`[compute, weights]` from `float`, `bfloat16`, `half`, `int16`. Empty: the device's default.", FREE),
     "AMP_ENABLE": Key(True, flag, "False makes an empty `PRECISION` mean `[float, float]`.", FREE),
 
@@ -210,7 +211,7 @@ LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "TEST.SEQUENTIAL": (("true", "false"), "evaluation always counts each image once, in order"),
     "TEST.SHUFFLE": (("false",), "evaluation always counts each image once, in order"),
     "TRAIN.EARLY_STOPPING": ((), "set TRAIN.PATIENCE"),
-    **dict.fromkeys(("WANDB", "MLFLOW"), ((), "feed a tracker from a callback of `swin.train`")),
+    **dict.fromkeys(("WANDB", "MLFLOW"), ((), "set TRACKERS, or feed another tracker from a callback of `swin.train`")),
     "ENABLE_AMP": (("false",), "set PRECISION"),
     "AMP_OPT_LEVEL": (("",), "set PRECISION"),
     "EVAL_MODE": (("false",), "use `swin eval`"),

@@ -16,7 +16,7 @@ from swin.weights.opened import Weights
 _LOCAL_KEYS = (
     *("OUTPUT", "TAG", "MODEL.NAME", "MODEL.PRETRAINED", "MODEL.RESUME", "TRAIN.DISTILL.TEACHER"),
     *("DATA.DATA_PATH", "DATA.TRAIN", "DATA.VAL", "DATA.IMAGE_DIRS", "DATA.ZIP_MODE"),
-    *("DATA.NUM_WORKERS", "DATA.PIN_MEMORY"),
+    *("DATA.NUM_WORKERS", "DATA.PIN_MEMORY", "TRACKERS"),
 )
 _SHOWN = 60  # characters of a value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from dataclasses import dataclass, replace
 from typing import Any, Sequence
@@ -93,6 +94,8 @@ def resolve_run(
 
     The stored run, the data, the weights and the device complete the config, in that order.
     """
+    if ranks.is_main:
+        _check_trackers(cfg)
     stored = point.checkpoint if point else None
     if stored:
         cfg = with_stored_choices(cfg, device, stored)
@@ -200,6 +203,11 @@ def check_one_batch(train: Split, layout: Layout) -> None:
             f"{train.source} has {len(train):,} training images, fewer than one global batch of "
             f"{layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
         )
+
+
+def _check_trackers(cfg: CfgNode) -> None:
+    if absent := [name for name in cfg.TRACKERS if not importlib.util.find_spec(name)]:
+        raise InputError(f"TRACKERS needs more packages: pip install {' '.join(absent)}")
 
 
 def _config_to_store(setup: Setup) -> CfgNode:

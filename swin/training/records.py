@@ -1,4 +1,4 @@
-"""Write a run's metrics to `metrics.jsonl`, and mirror them to TensorBoard."""
+"""Write a run's metrics to `metrics.jsonl`, and mirror them to TensorBoard and any trackers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import os
-from typing import IO, Any, Iterator, Mapping
+from typing import IO, Any, Iterable, Iterator, Mapping
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch import Tensor
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
+from swin.training.trackers import Trackers, Tracking
 from swin.utils import disk
+from swin.utils.text import printable
 
 _NOT_CURVES = ("split", "step", "epoch", "images")
 _GRID_IMAGES = 32
@@ -27,8 +29,11 @@ class Records:
     Opening it drops what was logged after `progress`, as a resumed run repeats those steps.
     """
 
-    def __init__(self, folder: RunFolder, progress: Progress) -> None:
+    def __init__(
+        self, folder: RunFolder, progress: Progress, tracking: Tracking, scores: Iterable[str]
+    ) -> None:
         from torch.utils.tensorboard import SummaryWriter
+        from torch.utils.tensorboard.summary import hparams
 
         self._folder = folder
         limits = {"train": progress.step, "val": progress.evaluated_step}
@@ -39,8 +44,14 @@ class Records:
                 old.unlink()
             self._metrics: IO[bytes] = folder.metrics.open("ab")
             self._board = SummaryWriter(str(folder.tensorboard), flush_secs=_FLUSH_SECONDS)
+            # `add_hparams` would make a run of its own, and log a value for each of the scores.
+            values = {key: _as_scalar(value) for key, value in tracking.config.items()}
+            for summary in hparams(values, {f"val/{name}": 0 for name in scores}):
+                self._board.file_writer.add_summary(summary)
             for record in kept:
                 self._draw(record)
+        earlier = [(record["step"], _curves(record)) for record in kept]
+        self._trackers = Trackers(tracking, folder, earlier)
 
     def add(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Append a record and return it as written, with None for values that are not finite."""
@@ -52,6 +63,7 @@ class Records:
             self._metrics.write(json.dumps(line).encode() + b"\n")
             self._metrics.flush()
             self._draw(line)
+        self._trackers.add(line["step"], _curves(line))
         return line
 
     def add_images(
@@ -71,15 +83,18 @@ class Records:
         with self._writing():
             os.fsync(self._metrics.fileno())
 
-    def close(self) -> None:
+    def __enter__(self) -> Records:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._trackers.close(has_failed=error is not None)
         for file in (self._metrics, self._board):
             with contextlib.suppress(OSError):  # a full disk has been reported already
                 file.close()
 
     def _draw(self, record: Mapping[str, Any]) -> None:
-        for key, value in record.items():
-            if key not in _NOT_CURVES and isinstance(value, (int, float)):
-                self._board.add_scalar(f"{record['split']}/{key}", value, record["step"])
+        for name, value in _curves(record).items():
+            self._board.add_scalar(name, value, record["step"])
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -87,3 +102,16 @@ class Records:
             yield
         except OSError as error:
             raise disk.write_failure(self._folder.metrics, error) from None
+
+
+def _curves(record: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        f"{record['split']}/{key}": value
+        for key, value in record.items()
+        if key not in _NOT_CURVES and isinstance(value, (int, float))
+    }
+
+
+def _as_scalar(value: Any) -> Any:
+    """Return a config's value as TensorBoard can store it: a number, or valid UTF-8."""
+    return value if isinstance(value, (int, float)) else printable(str(value))

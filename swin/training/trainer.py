@@ -23,6 +23,7 @@ from swin.training.profiling import profiling
 from swin.training.progress import Progress
 from swin.training.records import Records
 from swin.training.signals import Signals
+from swin.training.trackers import Tracking
 from swin.utils.seeding import Stream, derived_seed
 from swin.weights.checkpoint import first_non_finite
 
@@ -53,6 +54,7 @@ class TrainerOptions:
     max_steps: int | None = None
     profile: bool = False
     callbacks: Sequence[Callback] = ()  # called on the main rank
+    tracking: Tracking = Tracking()
 
 
 @dataclass
@@ -89,9 +91,11 @@ class Trainer:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signals.listening())
-            self._records = Records(self.folder, progress) if ranks.is_main else None
-            if self._records:
-                stack.callback(self._records.close)
+            self._records = None
+            if ranks.is_main:
+                scores = self.backend.objective.metrics
+                records = Records(self.folder, progress, options.tracking, scores)
+                self._records = stack.enter_context(records)
             self._monitor = Monitor(
                 end, epochs, self.training.global_batch, self.training.shard.workers, ranks.is_main
             )
