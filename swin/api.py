@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Sequence, Union
 from yacs.config import CfgNode
 
 from swin import config
+from swin.config import search
 from swin.config.load import Opts, as_words
 from swin.errors import InputError
 from swin.utils import console
@@ -286,6 +287,19 @@ def dry_run(cfg: CfgNode, pipeline: bool, compile_only: bool) -> None:
             compile_for_ipu(cfg)
         else:
             rehearse(cfg, pipeline)
+
+
+def compare_runs(folders: Sequence[PathLike]) -> list[dict[str, Any]]:
+    """Return the best scores, the time and the differing keys of the runs in those folders."""
+    with _call():
+        from swin.commands.compare import compare_runs
+
+        return compare_runs([Path(folder).expanduser() for folder in folders])
+
+
+def find_keys(words: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Return the default and the meaning of each config key that matches all the words."""
+    return search.find_keys(words)
 
 
 def predict_files(checkpoint: Checkpoints, cfg: Config | None, opts: Opts, **options: Any) -> None:

@@ -21,10 +21,7 @@ _REPLACED = {
     "--fused_layernorm": "MODEL.KERNELS chooses the kernels",
 }
 _OF_OTHER_TRAINERS = {
-    "--epochs": "TRAIN.EPOCHS",
-    "--lr": "TRAIN.BASE_LR",
     "--seed": "SEED",
-    "--img-size": "DATA.IMG_SIZE",
     "--workers": "DATA.NUM_WORKERS",
     "--weight-decay": "TRAIN.WEIGHT_DECAY",
 }
@@ -88,6 +85,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         (args.checkpoint,) = args.checkpoint
     args.typed = words[1:]
     keys = {key: value for key, value in vars(args).items() if key.isupper() and value is not None}
+    if getattr(args, "lr", None) is not None:
+        keys.update({"TRAIN.BASE_LR": args.lr, "TRAIN.LR_REFERENCE_BATCH": 0})
     args.opts = [word for pair in keys.items() for word in pair] + args.opts
     return args
 
@@ -158,6 +157,9 @@ def _parser() -> _Parser:
     train.key("--tag", "TAG", "NAME", "this run's name; default: default")
     train.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", f"start from {_WEIGHTS}")
     train.key("--resume", "MODEL.RESUME", "FILE", "resume from this checkpoint, not the newest")
+    train.key("--epochs", "TRAIN.EPOCHS", "N", "epochs to train")
+    train.add_argument("--lr", metavar="RATE", help="the peak learning rate, whatever the batch")
+    train.key("--img-size", "DATA.IMG_SIZE", "SIZE", "the input size, as 224 or HEIGHTxWIDTH")
     train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
     train.add_argument("--pipeline", action="store_true", help="split the model over the ranks")
     train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")
@@ -208,4 +210,15 @@ def _parser() -> _Parser:
     plan.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", "plan the model of these weights")
     batch_flags(plan, accumulation=True)
     command("check", "Compare the configured device and precision with float32 on the CPU.")
+
+    def plain_command(name: str, meaning: str) -> _Parser:
+        sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
+        sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
+        sub.set_defaults(opts=[], flags=sub.flags)
+        return sub
+
+    compare = plain_command("compare", "Show runs side by side: scores, time, and differing keys.")
+    compare.add_argument("runs", nargs="+", metavar="DIR", help="run folders, or folders of them")
+    keys = plain_command("keys", "List the config keys that match, with defaults and meanings.")
+    keys.add_argument("words", nargs="*", metavar="WORD", help="part of a key, or of its meaning")
     return parser

@@ -49,6 +49,7 @@ class Run:
     best: Path  # exists once there has been an evaluation
     last: Path
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    best_score: float | None = None  # of TRAIN.BEST_METRIC, once there has been an evaluation
 
 
 def train(cfg: CfgNode, args: TrainArgs) -> Run:
@@ -64,14 +65,15 @@ def train(cfg: CfgNode, args: TrainArgs) -> Run:
         stack.enter_context(ranks.joined(device.collectives))
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
         with borrowed(args.model):
-            signal = _train(cfg, device, ranks, args, folder, log_file)
+            signal, progress = _train(cfg, device, ranks, args, folder, log_file)
         if args.model is not None and not signal:
             _load_result(args.model, folder, ranks)
         metrics = ranks.broadcast(folder.read_metrics)
     host.release_freed_memory()
     if signal:
         raise Stopped(signal)
-    return Run(folder.path, folder.best, folder.last, metrics)
+    best_score = progress.best_score if progress.best_step else None
+    return Run(folder.path, folder.best, folder.last, metrics, best_score)
 
 
 def _open_device(cfg: CfgNode, ranks: Ranks, args: TrainArgs) -> Device:
@@ -95,8 +97,8 @@ def _train(
     args: TrainArgs,
     folder: RunFolder,
     log_file: LogFile | None,
-) -> int:
-    """Resolve the run and train it. Return the number of any signal that stopped it, or 0."""
+) -> tuple[int, Progress]:
+    """Resolve the run and train it. Return any signal that stopped it, or 0, and its progress."""
     point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
     plan, pretrained = ranks.each(functools.partial(resolve_run, cfg, device, ranks, args, point))
     check_same_plan(plan, pretrained)
@@ -113,7 +115,7 @@ def _train(
             if not ranks.broadcast(lambda: folder.read_best() is not None):
                 progress.take_best(Progress())
             log.info(ending.final_message(progress, trained=False))
-            return 0
+            return 0, progress
 
     torch.manual_seed(cfg.SEED)
     model = _model(plan)
@@ -156,7 +158,7 @@ def _train(
             callbacks=args.callbacks,
         ).run()
     log.info(ending.final_message(progress, signal))
-    return signal
+    return signal, progress
 
 
 def _model(plan: RunPlan) -> SwinTransformer:

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
@@ -43,6 +44,8 @@ class RunFolder:
         self.log = path / "train.log"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
+        self._clock = path / "seconds.txt"
+        self._counted_until = time.monotonic()
         self._earlier = path / "checkpoints"
         self._lock = path / ".lock"
         self._descriptor: int | None = None
@@ -145,6 +148,8 @@ class RunFolder:
             partial.unlink()
         for path in damaged:
             self._set_damaged_aside(path)
+        if not self.checkpoints():
+            self._clock.unlink(missing_ok=True)
 
     def check_space(self, checkpoint_bytes: int) -> None:
         """Raise RunError unless the disk has room for all of the run's checkpoints.
@@ -173,6 +178,16 @@ class RunFolder:
             checkpoint.write(content, self.last)
         for old in self.earlier()[self.keep :]:
             old.unlink()
+        now = time.monotonic()
+        disk.write_text(self._clock, f"{(self.seconds() or 0) + now - self._counted_until:.2f}\n")
+        self._counted_until = now
+
+    def seconds(self) -> float | None:
+        """Return the time that all attempts took up to `last.pth`, if it was recorded."""
+        try:
+            return float(self._clock.read_text())
+        except (OSError, ValueError):
+            return None
 
     def save_best(self, content: Checkpoint) -> None:
         """Write `best.pth` without training state, to keep it small, and its `.state` file with."""

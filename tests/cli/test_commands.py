@@ -13,7 +13,9 @@ NARROW = ["MODEL.SWIN.EMBED_DIM", 8, "DATA.IMG_SIZE", 32]
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        (["train", "--epochs", 3], ["--epochs", "--opts TRAIN.EPOCHS"]),
+        (["train", "--seed", 3], ["--seed", "--opts SEED"]),
+        (["keys", "zebra"], ["zebra"]),
+        (["compare", "nowhere"], ["nowhere", "no run"]),
         (["train", "--batch", 3], ["nearest flag is --batch-size"]),
         (["train", "--data_path=x"], ["nearest flag is --data-path"]),
         (["train", "--opts", "TRAIN.LR", 1], ["TRAIN.BASE_LR or"]),
