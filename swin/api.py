@@ -22,6 +22,7 @@ from swin.utils import console
 if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
     from torch import nn
 
+    from swin.commands.folds import Folds
     from swin.commands.predict import Predictor
     from swin.commands.train import Run
     from swin.data.transforms.own import Transform
@@ -68,19 +69,8 @@ def train(
     of `metrics.jsonl`, and may raise `swin.StopTraining`. `model` is your changed Swin, which
     holds the last checkpoint's weights when the call returns.
     """
-    _check_paths(output=output, pretrained=pretrained)
-    path, dataset = _path_or_dataset(data)
-    keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
-    loaded = load_config(cfg, _with_keys(opts, keys))
-    if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
-        raise InputError(f"max_steps is {max_steps!r}; it must be a whole number of at least 1.")
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    if not all(map(callable, callbacks if loss is None else [*callbacks, loss])):
-        raise InputError(
-            f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
-        )
-    if not (transform is None or callable(transform)):
-        raise InputError(f"`transform` must be a function of one image; found {transform!r}.")
+    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
+    callbacks = _checked_arguments(max_steps, transform, loss, callbacks)
     with _call():
         from swin.commands.train import train
         from swin.resolve.own_model import unwrapped
@@ -91,6 +81,43 @@ def train(
             dataset, val_data, loss, callbacks, max_steps, pipeline, profile, own, transform
         )
         return train(loaded, args)
+
+
+def cross_validate(
+    cfg: Config,
+    opts: Opts = (),
+    *,
+    data: Any = None,
+    folds: int = 5,
+    output: PathLike | None = None,
+    tag: str | None = None,
+    pretrained: PathLike | None = None,
+    max_steps: int | None = None,
+    model: Any = None,
+    transform: Transform | None = None,
+    loss: Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+    pipeline: bool = False,
+    profile: bool = False,
+) -> Folds:
+    """Train or resume a run for each fold of the training images, and score them out of fold.
+
+    The other arguments are those of `train`. Each fold trains a copy of `model`.
+    """
+    if not isinstance(folds, int) or folds < 2:
+        raise InputError(f"--folds is {folds!r}; it must be a whole number of at least 2.")
+    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
+    callbacks = _checked_arguments(max_steps, transform, loss, callbacks)
+    with _call():
+        from swin.commands.folds import cross_validate
+        from swin.resolve.own_model import unwrapped
+        from swin.resolve.run import TrainArgs
+
+        own = None if model is None else unwrapped(model)
+        args = TrainArgs(
+            dataset, None, loss, callbacks, max_steps, pipeline, profile, own, transform
+        )
+        return cross_validate(loaded, args, folds)
 
 
 def evaluate(
@@ -328,6 +355,30 @@ def _call() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad():
         with console.logging_to_console(), keeping_random_state():
             yield
+
+
+def _training_config(
+    cfg: Config, opts: Opts, data: Any, output: Any, tag: Any, pretrained: Any
+) -> tuple[CfgNode, Any]:
+    """Return the config with the keys that those arguments set, and `data` if it is a Dataset."""
+    _check_paths(output=output, pretrained=pretrained)
+    path, dataset = _path_or_dataset(data)
+    keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
+    return load_config(cfg, _with_keys(opts, keys)), dataset
+
+
+def _checked_arguments(max_steps: Any, transform: Any, loss: Any, callbacks: Any) -> list[Callback]:
+    """Refuse an argument of the wrong kind, and return the callbacks as a list."""
+    if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
+        raise InputError(f"max_steps is {max_steps!r}; it must be a whole number of at least 1.")
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, callbacks if loss is None else [*callbacks, loss])):
+        raise InputError(
+            f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
+        )
+    if not (transform is None or callable(transform)):
+        raise InputError(f"`transform` must be a function of one image; found {transform!r}.")
+    return callbacks
 
 
 def _check_paths(**arguments: Any) -> None:

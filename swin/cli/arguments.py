@@ -161,6 +161,9 @@ def _parser() -> _Parser:
     train.add_argument("--lr", metavar="RATE", help="the peak learning rate, whatever the batch")
     train.key("--img-size", "DATA.IMG_SIZE", "SIZE", "the input size, as 224 or HEIGHTxWIDTH")
     train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
+    train.add_argument(
+        "--folds", type=int, metavar="K", help="cross-validate: K runs, one per fold"
+    )
     train.add_argument("--pipeline", action="store_true", help="split the model over the ranks")
     train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")
     train.add_argument("--profile", action="store_true", help="profile a few steps")

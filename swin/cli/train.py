@@ -29,7 +29,15 @@ def run(args: argparse.Namespace) -> int:
         log.info(f"\nThe rehearsal went well. For the real run:\n  {real}")
         return 0
 
-    done = api.train(cfg, max_steps=args.max_steps, pipeline=args.pipeline, profile=args.profile)
+    options = {"max_steps": args.max_steps, "pipeline": args.pipeline, "profile": args.profile}
+    if args.folds is not None:
+        folds = api.cross_validate(cfg, folds=args.folds, **options)
+        flags = [word for fold in folds.runs for word in ("--checkpoint", fold.last)]
+        ensemble = output.command("predict", *flags, "IMAGE_OR_FOLDER")
+        log.info(f"The answers are in {folds.predictions}. For the ensemble:\n  {ensemble}")
+        return 0
+
+    done = api.train(cfg, **options)
     weights = done.best if done.best.exists() else done.last
     commands = [
         output.command("eval", "--checkpoint", weights, "--report", done.folder / "report"),

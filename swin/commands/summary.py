@@ -63,6 +63,8 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["weights"] = f"the model's, from {plan.args.model.origin.weights or 'no file'}"
     if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
         facts["parameters"] += f", of which {frozen:,} frozen"
+    if not len(data.val):
+        facts["data"] += ", so best.pth is the newest, and nothing is calibrated"
     if setup.ranks.world_size > 1:
         facts["device"] += f", {setup.ranks.world_size} ranks"
     if layout.pipelined or setup.device.capabilities.compiles_ahead:
@@ -115,7 +117,7 @@ def warn_of_weak_data(plan: RunPlan, selects_best: bool) -> None:
                 f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
                 "alike, add --opts TRAIN.BALANCE loss TRAIN.BEST_METRIC balanced_accuracy."
             )
-    if selects_best and images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
+    if selects_best and 0 < images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
         log.warning(
             f"The validation set is too small to choose by: one of its {images} images is "
             f"{1 / images:.0%} of it, so best.pth is partly luck. Give it more, or use k folds."

@@ -26,6 +26,7 @@ from swin.model.borrowing import borrowed
 from swin.parallel.ranks import Ranks
 from swin.resolve import resume
 from swin.resolve.checkpoint import from_weights
+from swin.resolve.data import Data
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import load_pretrained
 from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
@@ -54,6 +55,11 @@ class Run:
 
 def train(cfg: CfgNode, args: TrainArgs) -> Run:
     """Train or resume the run. After a signal, save and raise `Stopped`."""
+    return train_keeping_data(cfg, args)[0]
+
+
+def train_keeping_data(cfg: CfgNode, args: TrainArgs) -> tuple[Run, Data]:
+    """Train as `train` does, and also return the splits that the run read."""
     ranks = Ranks.from_environment()
     device = _open_device(cfg, ranks, args)
     folder = RunFolder(
@@ -65,7 +71,7 @@ def train(cfg: CfgNode, args: TrainArgs) -> Run:
         stack.enter_context(ranks.joined(device.collectives))
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
         with borrowed(args.model):
-            signal, progress = _train(cfg, device, ranks, args, folder, log_file)
+            signal, progress, data = _train(cfg, device, ranks, args, folder, log_file)
         if args.model is not None and not signal:
             _load_result(args.model, folder, ranks)
         metrics = ranks.broadcast(folder.read_metrics)
@@ -73,7 +79,7 @@ def train(cfg: CfgNode, args: TrainArgs) -> Run:
     if signal:
         raise Stopped(signal)
     best_score = progress.best_score if progress.best_step else None
-    return Run(folder.path, folder.best, folder.last, metrics, best_score)
+    return Run(folder.path, folder.best, folder.last, metrics, best_score), data
 
 
 def _open_device(cfg: CfgNode, ranks: Ranks, args: TrainArgs) -> Device:
@@ -97,8 +103,8 @@ def _train(
     args: TrainArgs,
     folder: RunFolder,
     log_file: LogFile | None,
-) -> tuple[int, Progress]:
-    """Resolve the run and train it. Return any signal that stopped it, or 0, and its progress."""
+) -> tuple[int, Progress, Data]:
+    """Resolve the run and train it. Return any signal that stopped it or 0, and its state."""
     point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
     plan, pretrained = ranks.each(functools.partial(resolve_run, cfg, device, ranks, args, point))
     check_same_plan(plan, pretrained)
@@ -115,7 +121,7 @@ def _train(
             if not ranks.broadcast(lambda: folder.read_best() is not None):
                 progress.take_best(Progress())
             log.info(ending.final_message(progress, trained=False))
-            return 0, progress
+            return 0, progress, plan.data
 
     torch.manual_seed(cfg.SEED)
     model = _model(plan)
@@ -158,7 +164,7 @@ def _train(
             callbacks=args.callbacks,
         ).run()
     log.info(ending.final_message(progress, signal))
-    return signal, progress
+    return signal, progress, plan.data
 
 
 def _model(plan: RunPlan) -> SwinTransformer:

@@ -111,6 +111,11 @@ def _training(cfg: CfgNode) -> Iterator[Conflict]:
     if scheduler.NAME == "multistep" and not scheduler.MULTISTEPS:
         problem = "is empty; the multistep schedule needs epochs, such as [30, 60]."
         yield "TRAIN.LR_SCHEDULER.MULTISTEPS", problem, ()
+    if cfg.DATA.FOLDS == 1:
+        yield "DATA.FOLDS", "is 1; it must be at least 2, or 0 for none.", ()
+    elif max(1, cfg.DATA.FOLDS) <= cfg.DATA.FOLD:
+        problem = f"is {cfg.DATA.FOLD}; it must be less than DATA.FOLDS, {cfg.DATA.FOLDS}."
+        yield "DATA.FOLD", problem, ("DATA.FOLDS",)
     if not cfg.AMP_ENABLE and cfg.PRECISION not in ([], ["float", "float"]):
         yield "AMP_ENABLE", f"is False, but PRECISION is {cfg.PRECISION}; keep one.", ()
     if "int16" in cfg.PRECISION and not allows_int16(cfg):

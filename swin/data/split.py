@@ -95,7 +95,7 @@ class Split:
         if self.reordered:
             digest.update(b"reordered")
         if self.groups is not None:
-            digest.update(self._group_numbers().astype("<i4").tobytes())
+            digest.update(self.group_numbers().astype("<i4").tobytes())
         digest.update(self.store.names.buffer)
         digest.update(b"".join(self.sampled_files()))
         return digest.hexdigest()[:16]
@@ -188,10 +188,12 @@ class Split:
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
         """Divide the split, holding out `fraction` of each class: at least one, and never all."""
+        if not fraction:
+            return self, self.part(np.arange(0), " (none held out)")
         if self.groups is None:
             is_held = _held(self._strata, fraction, seed)
         else:
-            groups = self._group_numbers()
+            groups = self.group_numbers()
             strata = self._strata[np.unique(groups, return_index=True)[1]]
             is_held = _held(strata, fraction, seed)[groups]
         if not is_held.any():
@@ -203,7 +205,7 @@ class Split:
         kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         return self.part(kept), self.part(held, " (held out)")
 
-    def _group_numbers(self) -> np.ndarray:
+    def group_numbers(self) -> np.ndarray:
         """Number the groups in the order in which they first appear."""
         assert self.groups is not None
         _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)

@@ -15,8 +15,10 @@ from yacs.config import CfgNode
 from swin.config import origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
 from swin.data.audit import labels, unused
+from swin.data.audit.geometry import check_repeatable
 from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
 from swin.data.audit.sources import check_source
+from swin.data.folds import divided_by_fold
 from swin.data.sources import builtin, splits
 from swin.data.sources.datasets import read_dataset
 from swin.data.sources.discover import TRAIN, VAL, DataFolder, is_table
@@ -105,9 +107,13 @@ def training_data(
     if val_data is not None:
         val = _given_validation(val_data, spec)
         read = replace(read, val=_matched(read.train, val))
+    if cfg.DATA.FOLDS and read.val is not None:
+        log.info(f"{read.val.source} takes no part in the folds, so it can test their models.")
+        read = replace(read, val=None)
 
     train, val = (read.train, read.val) if read.val is not None else _hold_out(cfg, read)
-    labels.check_scorable(val, spec.targets)
+    if len(val):
+        labels.check_scorable(val, spec.targets)
     identity = {
         "data": read.train.fingerprint(),
         "validation": validation_fingerprint(val, stored),
@@ -233,21 +239,39 @@ def _with_synsets(split: Split, known: Collection[str]) -> Split:
 
 def _hold_out(cfg: CfgNode, read: _Read) -> tuple[Split, Split]:
     whole = read.train
-    train, val = whole.hold_out(cfg.DATA.VAL_SHARE, cfg.SEED)
+    train, val = _divided(whole, cfg)
+    if not len(val):
+        log.info(f"DATA.VAL_SHARE is 0, so all of {whole.source} trains, and nothing is evaluated.")
+        return train, val
     has_classes = whole.labels.ndim == 1 and whole.classes
     share = f"DATA.VAL_SHARE {cfg.DATA.VAL_SHARE:g}{' of each class' if has_classes else ''}"
     groups = "" if whole.groups is None else f", in whole groups of {cfg.DATA.GROUP_COLUMN!r}"
+    if cfg.DATA.FOLDS:
+        share = f"fold {cfg.DATA.FOLD} of DATA.FOLDS {cfg.DATA.FOLDS}"
+    why = "is cross-validated" if cfg.DATA.FOLDS else "has no validation split"
     log.info(
-        f"{whole.source} has no validation split, so {len(val):,} of its {len(whole):,} images "
+        f"{whole.source} {why}, so {len(val):,} of its {len(whole):,} images "
         f"are held out ({share}{groups}, by SEED)."
     )
-    if has_classes and len(lone := np.setdiff1d(train.labels, val.labels)):
+    if has_classes and len(unseen := np.setdiff1d(val.labels, train.labels)):
+        names = some_of([train.classes[label] for label in unseen])
+        log.warning(f"All images of these classes are held out, so none trains: {names}.")
+    if has_classes and not cfg.DATA.FOLDS and len(lone := np.setdiff1d(train.labels, val.labels)):
         names = some_of([train.classes[label] for label in lone])
         unit = "image" if whole.groups is None else "group"
         log.warning(f"These classes have one {unit}, and so none for validation: {names}.")
     if read.hold_out_warning:
         log.warning(read.hold_out_warning)
+    check_repeatable(val)
     return train, val
+
+
+def _divided(whole: Split, config: Mapping[str, Any]) -> tuple[Split, Split]:
+    """Return the images that train and those held out, by a live or a stored config."""
+    keys = config["DATA"]
+    if keys.get("FOLDS"):
+        return divided_by_fold(whole, keys["FOLDS"], keys["FOLD"], config["SEED"])
+    return whole.hold_out(keys["VAL_SHARE"], config["SEED"])
 
 
 def _given_validation(data: Any, spec: DataSpec) -> Split:
@@ -325,7 +349,10 @@ def _evaluated(folder: DataFolder, checkpoint: Mapping[str, Any] | None, trainin
         return _audited(folder, val)
     whole = _audited(folder, train or splits.training(folder))
     if whole.roles is not None:
-        return splits.divided(whole)[0 if training else 1]
+        train_rows, val_rows = splits.divided(whole)
+        if not training:
+            return val_rows
+        return _part_of_hold_out(train_rows, checkpoint, training) or train_rows
     if part := _part_of_hold_out(whole, checkpoint, training):
         return part
     if is_its_data and _held_out(checkpoint):
@@ -352,10 +379,16 @@ def _part_of_hold_out(
     same = as_stored(whole, checkpoint) if _held_out(checkpoint) else None
     if not (checkpoint and same):
         return None
-    if not training:
-        log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
-    stored = checkpoint["config"]
-    return same.hold_out(stored["DATA"]["VAL_SHARE"], stored["SEED"])[0 if training else 1]
+    train, val = _divided(same, checkpoint["config"])
+    if training:
+        return train
+    if not len(val):
+        raise InputError(
+            f"All of {whole.source} trained this model (DATA.VAL_SHARE 0). Pass --data-path with "
+            "images that it has not seen, or --split train."
+        )
+    log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
+    return val
 
 
 def listed_images(cfg: CfgNode, table: Path) -> list[tuple[str, str]]:

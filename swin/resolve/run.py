@@ -84,7 +84,7 @@ class RunPlan:
     def epochs_per_evaluation(self) -> int:
         # An image costs a third as much to evaluate as to learn, so 0 adds at most a sixth.
         cheap = ceil_div(2 * len(self.data.val), len(self.data.train))
-        return self.setup.cfg.TRAIN.EVAL_FREQ or cheap
+        return self.setup.cfg.TRAIN.EVAL_FREQ or cheap or 1
 
 
 def resolve_run(
@@ -104,6 +104,11 @@ def resolve_run(
 
     cfg, data = training_data(cfg, args.data, args.val_data, training_target_kind(cfg), stored)
     teacher = open_teacher(cfg.TRAIN.DISTILL.TEACHER) if cfg.TRAIN.DISTILL.TEACHER else None
+    if cfg.DATA.FOLDS and not data.train.classes:
+        raise InputError(
+            f"--folds (DATA.FOLDS) scores labels, and MODEL.TASK {cfg.MODEL.TASK} reads none from "
+            f"{data.train.source}. Leave it out."
+        )
     has_val_labels = bool(data.val.classes)
     fits_probe = cfg.TRAIN.PROBE != "none" and bool(data.train.classes)
     if teacher and cfg.TRAIN.DISTILL.WEIGHT == 1 and not point:

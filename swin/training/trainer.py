@@ -150,7 +150,8 @@ class Trainer:
         progress = self.progress
         if progress.skipped == progress.step >= self.schedule.steps:
             raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
-        if progress.evaluated_step < progress.step and not self.backend.is_finite_on(sample):
+        is_evaluated = len(self.validation.split) and progress.evaluated_step == progress.step
+        if not is_evaluated and not self.backend.is_finite_on(sample):
             raise self._diverged("the model's outputs are")
 
     def _diverged(self, what: str) -> RunError:
@@ -306,6 +307,11 @@ class Trainer:
         if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
             return
         self._collect()
+        if not len(self.validation.split):  # with nothing to choose by, the newest is the best
+            progress.evaluated_step = progress.step
+            if content := self._checkpoint():
+                self.folder.save_best(content)
+            return
         fetch = self._fetch_for_evaluation
         scores = evaluate(
             self.backend, self.validation, self._unreadable_val, fetch, calibrates=True

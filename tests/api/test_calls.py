@@ -2,7 +2,6 @@ import logging
 import os
 import random
 import re
-import shutil
 import signal
 import threading
 
@@ -162,17 +161,14 @@ def test_bad_input_raises(tiny, images, tmp_path, given, words):
         swin.train(tiny, output=tmp_path, **{"data": images, **given})
 
 
-def test_the_manuals_folds_feed_a_tracker(images, best, tmp_path, monkeypatch):
+def test_the_manuals_folds_are_one_call(images, best, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(images / "train", "folds/images")
-    paths = sorted(tmp_path.glob("folds/images/*/*"))
-    rows = [f"images/{p.parent.name}/{p.name},{p.parent.name},{n % 3}" for n, p in enumerate(paths)]
-    (tmp_path / "folds/train.csv").write_text("\n".join(["image,label,fold", *rows]))
-    tracked = {}
-    namespace = {"weights": best, "track": tracked.update}
-    exec(*examples("finetuning.md"), namespace)
-    assert namespace["scores"] == [tracked[f"fold{n}/val/top1"] for n in range(3)]
-    assert namespace["run"].metrics[-1]["images"] == 16
+    (tmp_path / "photos").symlink_to(images)
+    namespace = {"weights": best}
+    exec(*examples("experiments.md"), namespace)
+    folds = namespace["folds"]
+    assert [run.metrics[-1]["images"] for run in folds.runs] == [10, 10, 10, 9, 9]
+    assert folds.scores["top1"] > 90 and len(namespace["predictor"].members) == 5
 
 
 def test_the_manuals_examples_run_twice(images, tmp_path, monkeypatch):
