@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 from typing import Any, Callable, Sequence
 
-import numpy as np
 import torch
 
 from swin.backends.base import Backend
@@ -95,9 +93,9 @@ def score_together(
     ranks = setups[0].ranks
     records: Records = {}
     if ranks.is_main:
-        indices = [part["index"].numpy() for part in found]
-        common = functools.reduce(np.intersect1d, indices)  # the images that every model could read
-        outputs = [part["model_output"][np.isin(own, common)] for part, own in zip(found, indices)]
-        records = records_of(objective, split, torch.from_numpy(common), ensemble.mean(outputs))
+        indices, counts = torch.cat([part["index"] for part in found]).unique(return_counts=True)
+        common = indices[counts == len(found)]  # the images that every model could read
+        outputs = [part["model_output"][torch.isin(part["index"], common)] for part in found]
+        records = records_of(objective, split, common, ensemble.mean(outputs))
     images, values = ranks.broadcast(lambda: (len(records["index"]), objective.summarize(records)))
     return objective, Scores(images, len(split) - images, values, objective.metrics, records)

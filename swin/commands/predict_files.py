@@ -123,7 +123,7 @@ def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:
     """Return a header and a row for each ranked prediction, or nothing if the task has none."""
     if "predictions" not in result:
         return []
-    rows = [
+    rows: list[Any] = [
         (name, rank, best["label"], f"{best['probability']:.6f}")
         for rank, best in enumerate(result["predictions"], 1)
     ]

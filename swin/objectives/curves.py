@@ -8,7 +8,7 @@ import numpy as np
 
 from swin.objectives import metrics
 
-_LEVELS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+_LEVELS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_POINTS = 600
 _MOST_RANKINGS = 8
 

@@ -46,8 +46,9 @@ class Records:
             self._board = SummaryWriter(str(folder.tensorboard), flush_secs=_FLUSH_SECONDS)
             # `add_hparams` would make a run of its own, and log a value for each of the scores.
             values = {key: _as_scalar(value) for key, value in tracking.config.items()}
+            writer: Any = self._board.file_writer
             for summary in hparams(values, {f"val/{name}": 0 for name in scores}):
-                self._board.file_writer.add_summary(summary)
+                writer.add_summary(summary)
             for record in kept:
                 self._draw(record)
         earlier = [(record["step"], _curves(record)) for record in kept]
@@ -63,7 +64,7 @@ class Records:
             self._metrics.write(json.dumps(line).encode() + b"\n")
             self._metrics.flush()
             self._draw(line)
-        self._trackers.add(line["step"], _curves(line))
+        self._trackers.add(record["step"], _curves(line))
         return line
 
     def add_images(

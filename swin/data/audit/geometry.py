@@ -8,6 +8,7 @@ import logging
 import numpy as np
 
 from swin.data.errors import Unreadable
+from swin.data.io.stores import DatasetStore
 from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
 from swin.utils.seeding import keeping_random_state, seed_libraries
@@ -42,13 +43,14 @@ def check_crop(split: Split, preprocessing: Preprocessing) -> None:
 
 def check_repeatable(held: Split) -> None:
     """Warn if a Dataset's held-out items differ between two reads, as under a random transform."""
-    if not held.store.may_be_random:
+    store = held.store
+    if not isinstance(store, DatasetStore):
         return
     with keeping_random_state():
         seed_libraries(0)
         for index in np.linspace(0, len(held) - 1, _READ_TWICE, dtype=int):
             row = held.row(index)
-            first, second = (np.array(held.store.dataset[row][0]).tobytes() for _ in range(2))
+            first, second = (np.array(store.item(row)[0]).tobytes() for _ in range(2))
             if first != second:
                 log.warning(
                     f"{held.location(index)} differs between two reads, so the held-out images are "
