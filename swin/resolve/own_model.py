@@ -20,6 +20,7 @@ from swin.model import SwinTransformer, changes
 from swin.model.drop import Drop
 from swin.model.layers import Stage
 from swin.objectives.base import Objective
+from swin.objectives.temperature import TemperatureScaled
 from swin.resolve.pretrained import stored_settings
 from swin.weights.opened import Weights
 
@@ -229,7 +230,15 @@ def _check_head(model: SwinTransformer, cfg: CfgNode, objective: Objective) -> N
             f"{in_use[0]} is {value_of(cfg, in_use[0])!r}, which trains a linear head, and that of "
             f"`model` is frozen or more than that. Make the key {KEYS[in_use[0]].default!r}."
         )
-    if type(objective).fold_into is not Objective.fold_into and not changes.has_linear_head(model):
+    if isinstance(objective, TemperatureScaled):
+        if cfg.TEST.CALIBRATE and not changes.has_linear_head(model):
+            raise InputError(
+                "TEST.CALIBRATE puts its temperature into a linear head, and that of `model` is "
+                "more than that. Make the key False."
+            )
+    elif type(objective).fold_into is not Objective.fold_into and not changes.has_linear_head(
+        model
+    ):
         raise InputError(
             f"MODEL.TASK {cfg.MODEL.TASK} puts its units into a linear head, and that of `model` "
             "is more than that. Keep `head` linear, and add layers to `norm`."

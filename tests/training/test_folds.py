@@ -1,10 +1,12 @@
 """Cross-validation, and training on everything."""
 
+import copy
 import csv
 import json
 
 import numpy as np
 import pytest
+import torch
 from sklearn import metrics as reference
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -138,3 +140,25 @@ def test_a_dataset_that_augments_its_hold_out_is_warned_of(project, capsys, tran
     data = ImageFolder(project.data / "train", transform)
     swin.train(project.cfg, data=data, output=project.output, max_steps=1)
     assert ("differs between two reads" in capsys.readouterr().err) == bool(transform)
+
+
+@pytest.mark.slow
+def test_each_fold_trains_a_copy_of_a_users_model(project):
+    model = swin.build_model(swin.load_config(project.cfg, {"MODEL.NUM_CLASSES": 3}))
+    model.head = torch.nn.Sequential(torch.nn.Tanh(), model.head)
+    before = copy.deepcopy(model.state_dict())
+    given = {"data": project.data, "output": project.output, "folds": 2, "model": model}
+    with pytest.raises(swin.InputError, match="TEST.CALIBRATE"):
+        swin.cross_validate(project.cfg, {"TEST.CALIBRATE": True}, **given)
+    done = swin.cross_validate(project.cfg, {"TRAIN.EPOCHS": 1}, **given)
+    assert_equal(model.state_dict(), before)
+    assert done.mean["loss"] == pytest.approx(np.mean([r.metrics[-1]["loss"] for r in done.runs]))
+
+    def probability(weights):
+        (result,) = swin.load_predictor(weights, model=model).predict(
+            min(project.data.glob("val/*/*"))
+        )
+        return next(p["probability"] for p in result["predictions"] if p["label"] == "red")
+
+    lasts = [run.last for run in done.runs]
+    assert probability(lasts) == pytest.approx(np.mean(list(map(probability, lasts))))
