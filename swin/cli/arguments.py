@@ -173,7 +173,7 @@ def _parser() -> _Parser:
     evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
 
     meaning = "the split to score; with train, the report lists labels that look wrong"
-    evaluate.add_argument("--split", choices=("val", "train"), default="val", help=meaning)
+    evaluate.add_argument("--split", choices=("val", "test", "train"), default="val", help=meaning)
 
     predict = command("predict", "Print a model's predictions for images.", weights=True)
     embed = command("embed", "Write each image's embedding.", weights=True)

@@ -37,8 +37,8 @@ def evaluate(
     tta: bool = False,
 ) -> dict[str, Any]:
     """Score one checkpoint, or several as an ensemble. The first says how the data is read."""
-    if part not in ("val", "train"):
-        raise InputError(f"The split is {part!r}; it must be val or train.")
+    if part not in ("val", "test", "train"):
+        raise InputError(f"The split is {part!r}; it must be val, test or train.")
     ranks = Ranks.from_environment()
     loaded = members[0]
     name = " + ".join(member.weights.name for member in members)
@@ -59,6 +59,10 @@ def evaluate(
         check_held_out_by_all(members, split)
         for member in members:
             check_unseen(split, member.weights.checkpoint, member.weights.name)
+    if part == "test" and split.fingerprint() == (checkpoint or {}).get("run", {}).get(
+        "validation"
+    ):
+        log.warning(f"{split.source} validated this run, so its score is not a held-back test's.")
     inputs = [path for member in members for path in member.inputs]
     outputs = Outputs([*inputs, setup.cfg.DATA.DATA_PATH], overwrite)
     can_probe = "TRAIN.PROBE" in objective_class(setup.cfg.MODEL.TASK).works_with

@@ -46,6 +46,7 @@ class DataSpec:
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
+    scores_test_rows: bool = False  # a split column's test rows take its validation rows' place
     peeking: bool = False  # a table may be about something else, so a malformed line just ends it
     conventions: Conventions = Conventions()
 

@@ -316,6 +316,8 @@ def evaluation_data(
     training = split == "train"
     path = data_path(cfg) if data is None else None
     spec = data_spec.evaluation_spec(cfg, targets, checkpoint, path)
+    if data is not None and split == "test":
+        raise InputError("A Dataset has no splits. Pass the test Dataset, and leave `split` out.")
     if data is not None:
         whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
         return _part_of_hold_out(whole, checkpoint, training) or whole
@@ -323,7 +325,10 @@ def evaluation_data(
         return _built_in(cfg, path, spec.targets, training)
     folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, PATH) != COMMAND_LINE, spec)
     with _naming_encodings(folder.diagnostics):
-        found = _evaluated(folder, checkpoint, training)
+        if split == "test":
+            found = _audited(folder, splits.testing(folder, sorted(spec.known_classes)))
+        else:
+            found = _evaluated(folder, checkpoint, training)
     _warn_of_predictions(found)
     if note := _encoding_note(folder.diagnostics, found):
         log.info(f"Read {note}")

@@ -24,11 +24,11 @@ def row_roles(
     values = [cells.whole(value).lower() for value in column.values]
     validates = _validates(source, column, values, spec)
     is_test = [matches(f".*{TEST}", value) for value in values]
-    if not any(validates):
+    if spec.scores_test_rows or not any(validates):
         validates = [
             test and _has_labels(labels, column.codes == code) for code, test in enumerate(is_test)
         ]
-        if any(validates) and not all(validates):
+        if any(validates) and not all(validates) and not spec.scores_test_rows:
             diagnostics.warn(f"{source} has no validation rows, so its test rows serve as those.")
     table = np.select([np.array(validates), np.array(is_test)], [VALIDATES, LEFT_OUT], TRAINS)
     roles = table.astype(np.int8)[column.codes]

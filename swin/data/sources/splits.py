@@ -40,11 +40,31 @@ def validation(
     needs_labels = bool(classes) or not folder.spec.labels_optional
     found = _discover(folder, VAL, needs_labels)
     if found is None:
-        expected = (train and train.label_columns) or folder.spec.label_columns
-        found = _test_split(folder.with_spec(expected_columns=expected), needs_labels, classes)
+        found = _test_split(folder, needs_labels, classes, train)
+        if found:
+            folder.diagnostics.warn(
+                f"{folder.root} has no validation split, so {found.split.source} serves as one."
+            )
     if found and found.split.roles is not None:
         return replace(found, split=divided(found.split)[1])
     return found
+
+
+def testing(folder: DataFolder, classes: Sequence[str]) -> Found:
+    """Read the test split: one of that name with labels, or else a table's labelled test rows."""
+    folder = folder.with_spec(scores_test_rows=True)
+    train = training(folder) if folder.has(TRAIN) or folder.has_table or folder.file else None
+    found = _test_split(folder, folder.spec.needs_labels, classes, train)
+    if found and found.split.roles is None:
+        return found
+    table = found or train
+    if table and table.split.roles is not None and (table.split.roles == VALIDATES).any():
+        rows = np.flatnonzero(table.split.roles == VALIDATES)
+        return replace(table, split=table.split.part(rows, " (test rows)"))
+    raise InputError(
+        f"--split is test, but {folder.path} has no test/, test.csv or rows marked `test` with "
+        "labels. Give the images to score as --data-path, or use `swin predict` if they have none."
+    )
 
 
 def _discover(folder: DataFolder, name: str, needs_labels: bool) -> Found | None:
@@ -59,9 +79,12 @@ def _discover(folder: DataFolder, name: str, needs_labels: bool) -> Found | None
     return found
 
 
-def _test_split(folder: DataFolder, needs_labels: bool, classes: Sequence[str]) -> Found | None:
+def _test_split(
+    folder: DataFolder, needs_labels: bool, classes: Sequence[str], train: Found | None
+) -> Found | None:
+    expected = (train and train.label_columns) or folder.spec.label_columns
     try:
-        found = _discover(folder, TEST, needs_labels)
+        found = _discover(folder.with_spec(expected_columns=expected), TEST, needs_labels)
     except Unlabelled as error:
         folder.diagnostics.ignore(f"{folder.root}: the test split", error.reason, 0)
         return None
@@ -71,9 +94,6 @@ def _test_split(folder: DataFolder, needs_labels: bool, classes: Sequence[str]) 
     if _has_one_name(split) and classes and split.classes[0] not in classes:  # test/images/
         folder.diagnostics.ignore(split.source, "it has no labels", len(split))
         return None
-    folder.diagnostics.warn(
-        f"{folder.root} has no validation split, so {split.source} serves as one."
-    )
     return found
 
 
