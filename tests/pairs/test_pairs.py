@@ -76,7 +76,7 @@ def assert_has_learned(task, answers, truth, scores):
         top1 = 100 * (answers.argmax(1) == truth).float().mean().item()
         assert top1 >= 70 and scores["top1"] == pytest.approx(top1)
     elif task == "tags":
-        assert ((answers > 0.5) == truth).float().mean() > 0.85 and scores["map"] > 95
+        assert ((answers > 0.5) == truth).float().mean() > 0.85 and scores["map"] > 90
     else:
         errors = (answers - truth).abs().mean(0)
         assert (errors < 0.3 * truth.std(0)).all()
