@@ -29,6 +29,7 @@ def test_runs_are_compared_by_their_best_scores_and_the_keys_that_differ(project
     assert swin.train(folder / "config.yaml", tag="unscored", max_steps=1).best_score is None
 
 
+@pytest.mark.slow
 def test_the_rate_of_lr_is_not_scaled_by_the_batch(project):
     project.cfg = "swin_t"
     small = ["MODEL.SWIN.EMBED_DIM", 24, "MODEL.DEVICE", "cpu", "DATA.NUM_WORKERS", 0]

@@ -160,6 +160,7 @@ def test_regression_flips_only_if_asked(tiny):
     assert swin.load_config("finetune", {**numbers, "AUG.HFLIP": 0.5}).AUG.HFLIP == 0.5
 
 
+@pytest.mark.slow
 def test_a_run_of_the_earlier_rules_keeps_its_crops_through_two_resumes(project):
     """Those rules multiplied the ratio by that of IMG_SIZE, and left TEST.CROP on."""
     wide = ["DATA.IMG_SIZE", "32,64", "TRAIN.EPOCHS", 1]

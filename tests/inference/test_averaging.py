@@ -61,7 +61,7 @@ def answers_of(results, classes):
     return torch.tensor([[row[name] for name in classes] for row in named])
 
 
-@pytest.mark.parametrize("tta", [False, True])
+@pytest.mark.parametrize("tta", [slow(False), True])
 def test_an_ensemble_gives_the_mean_of_its_models(pair, tmp_path, tta):
     task, paths, (a, b) = pair
     flips = ([[3]], [[3], [2], [2, 3]]) if tta else ((), ())

@@ -11,7 +11,7 @@ from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.many_classes import ChunkedSoftmax
 from swin.objectives.multilabel import Multilabel
-from tests.support import assert_equal
+from tests.support import assert_equal, slow
 
 
 def fitted(kind, logits, targets):
@@ -54,7 +54,7 @@ def test_a_head_that_is_evaluated_in_chunks_applies_it():
     assert objective.topk(output, 1)[0][1] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("task", ["classification", "multilabel"])
+@pytest.mark.parametrize("task", ["classification", slow("multilabel")])
 def test_it_leaves_the_weights_and_reaches_every_command(project, best, tmp_path, task):
     opts = ["MODEL.TASK", task, "TRAIN.EPOCHS", 1, "MODEL.PRETRAINED", best]
     project.train(opts=opts, tag="plain").ok()
@@ -79,6 +79,7 @@ def test_it_leaves_the_weights_and_reaches_every_command(project, best, tmp_path
     torch.testing.assert_close(swin.load_model(last)(pixels)[0], logits)
 
 
+@pytest.mark.slow
 def test_a_probe_of_an_earlier_release_is_still_the_same_run(images, best, tmp_path):
     given = {"data": images, "pretrained": best, "output": tmp_path}
     run = swin.train("probe", **given)

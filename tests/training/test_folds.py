@@ -44,6 +44,7 @@ def test_folds_are_even_in_each_class_and_keep_groups_whole(seed):
     assert np.ptp(counts(numbers, labels), axis=0).max() <= np.bincount(groups).max()
 
 
+@pytest.mark.slow
 def test_an_interrupted_cross_validation_ends_as_a_whole_one(project):
     given = {"data": project.data / "train", "output": project.output, "folds": 2}
     opts = {"TRAIN.EPOCHS": 1, "TEST.CALIBRATE": True}
@@ -119,6 +120,7 @@ def test_folds_that_cannot_be_made_are_refused_first(project, flags, words):
     assert not project.output.exists()
 
 
+@pytest.mark.slow
 def test_without_a_hold_out_every_image_trains(project, images, reference):
     project.data = images / "train"
     opts = ["DATA.VAL_SHARE", 0, "TEST.CALIBRATE", True, "TRAIN.EVAL_FREQ", 0]
