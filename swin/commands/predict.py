@@ -43,6 +43,11 @@ class Predictor:
         self._preprocessings = [build_preprocessing(member.cfg) for member in self.members]
         self.preprocessing = self._preprocessings[0]
         self._device = open_device(trained.cfg.MODEL.DEVICE, Ranks())
+        if others and self._device.capabilities.compiles_ahead:
+            raise InputError(
+                f"An ensemble predicts with all its models on the device, and the "
+                f"{self._device.name} holds one at a time. Pass --device cpu, or one --checkpoint."
+            )
         self._setups = [inference_setup(m, self._device, Ranks(), None) for m in self.members]
         self._averages = bool(others)
 

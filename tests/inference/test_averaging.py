@@ -175,3 +175,11 @@ def test_the_reports_curves_are_scikit_learns(seed):
     assert area == pytest.approx(reference.average_precision_score(is_positive, scores))
     expected = [((scores >= s).mean(), is_positive[scores >= s].mean()) for s in np.unique(scores)]
     np.testing.assert_allclose(curves.coverage(is_positive, scores).points[::-1], expected)
+
+
+@pytest.mark.slow
+def test_an_ipu_scores_an_ensemble_in_turns_and_cannot_predict_with_one(best, images, poptorch):
+    flags = ["--checkpoint", best, "--checkpoint", best, "--tta"]
+    on_ipu = cli("eval", *flags, "--device", "ipu", "--json").json()
+    assert on_ipu == pytest.approx(cli("eval", *flags, "--json").json(), rel=1e-3)
+    cli("predict", images / "val", *flags, "--device", "ipu").refused("ensemble", "ipu")
