@@ -2,7 +2,7 @@
 # Usage: scripts/train_node.sh CARDS [ARGUMENTS OF swin train...]
 #
 # Trains with one rank for each of CARDS GPUs or NPUs on this machine, or with CARDS CPU ranks.
-# Add --pipeline to split the model over them.
+# Add --pipeline to split the model over them, or --shard to divide its weights and state.
 #
 #   MAX_RESTARTS   times to go on from the last checkpoint after a rank fails (default 0)
 #   MASTER_PORT    default: a free one, on loopback

@@ -34,6 +34,7 @@ class RuntimeOptions:
     compile: bool = False
     pin_memory: bool = True
     pixels: torch.dtype = torch.uint8
+    shard_size: int = 0  # ranks over which each parameter is divided; 0: it is not
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,9 @@ class Backend(ABC):
     @abstractmethod
     def predicting(self) -> ContextManager[Infer]:
         """Return a context that gives the objective's `infer`, on the EMA if there is one."""
+
+    def predict_nothing(self) -> None:  # noqa: B027 (most backends' ranks predict on their own)
+        """Stand in for a call of the predictor, on a rank that has no images left."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

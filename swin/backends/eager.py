@@ -29,8 +29,9 @@ from swin.optim.optimizers import NamedOptimizer
 from swin.parallel.data_parallel import DataParallel
 from swin.parallel.pipeline import Pipeline
 from swin.parallel.ranks import Ranks
+from swin.parallel.sharded import Sharded
 from swin.parallel.strategy import Strategy
-from swin.utils import compat
+from swin.utils import compat, host
 
 _FIRST_SCALE = 65536.0
 
@@ -57,8 +58,10 @@ class EagerBackend(Backend):
         self.reads_images = strategy.reads_images
         self.eval_batch_size = runtime.micro_batch
         self._masks_on_device = any(isinstance(module, NpuDropPath) for module in model.modules())
-        self._keeps_gradients = strategy.chunk < runtime.micro_batch
+        self._keeps_gradients = strategy.chunk < runtime.micro_batch and not strategy.shards
         self._cleanup = contextlib.ExitStack()
+        if strategy.shards and device.runs_on_host:
+            self._cleanup.enter_context(host.returning_freed_memory())
         if runtime.compile:
             own = {model.arch.units[index].name for index in strategy.units}
             self._cleanup.enter_context(compiling(model, own))
@@ -67,9 +70,8 @@ class EagerBackend(Backend):
         normalize = Normalize(runtime.mean, runtime.std)
         autocast = functools.partial(device.autocast, runtime.precision)
         self._stage = StageModule(model, objective, normalize, strategy.units, autocast)
-        self._stage.to(device.torch_device)
-        self._parameters = {name: p for name, p in model.named_parameters() if p.numel()}
         self._buffers = Buffers(model, strategy.units_elsewhere(model))
+        self._parameters = strategy.hold(self._stage, device.torch_device)
         self._hook = UpdateHook()
         if optim:
             head = model.head if self._stage.has_head else None
@@ -84,9 +86,12 @@ class EagerBackend(Backend):
     def _choose_strategy(self) -> Strategy:
         runtime = self.runtime
         arch = self.model.arch
+        units = range(len(arch.units))
+        chunk = runtime.chunk or runtime.micro_batch
+        if runtime.shard_size:
+            return Sharded(self.ranks, units, chunk, runtime.shard_size, self.device.torch_device)
         if len(runtime.stages) <= 1:
-            chunk = runtime.chunk or runtime.micro_batch
-            return DataParallel(self.ranks, range(len(arch.units)), chunk)
+            return DataParallel(self.ranks, units, chunk)
         return Pipeline(
             self.ranks,
             arch,
@@ -109,6 +114,7 @@ class EagerBackend(Backend):
             {name: p for name, p in self._parameters.items() if p.requires_grad},
             device.adamw_options(scaled),
             fast_bfloat16=precision != FLOAT and device.has_fast_bfloat16(),
+            shards=self.strategy.shards,
         )
         optimizers = self._optimizer.torch, self._hook.optimizer
         self._optimizers = [o for o in optimizers if o and o.param_groups[0]["params"]]
@@ -117,7 +123,7 @@ class EagerBackend(Backend):
             self._queue = UpdateQueue(
                 self._optimizer, self._ema, device, self.ranks.world_size, optim.max_grad_norm
             )
-        self._trained = [p for p in self._stage.parameters() if p.requires_grad]
+        self._trained = self.strategy.trained(self._stage)
         if self._keeps_gradients:
             # Made during backward, they would lie among the freed activations and split that space.
             for parameter in self._trained:
@@ -194,7 +200,7 @@ class EagerBackend(Backend):
         limit = self._optim.max_grad_norm
         if finite and limit:
             factor *= min(1.0, limit / (norm + 1e-6))
-        if finite and factor != 1:
+        if finite and factor != 1 and grads:
             torch._foreach_mul_(grads, factor)
         if not self._scaler:
             if not finite:
@@ -253,14 +259,24 @@ class EagerBackend(Backend):
             batch = self.strategy.broadcast_batch(self._move(batch._replace(targets=given)))
         else:
             batch = batch._replace(images=self._to_device(batch.images))
-        with constant_weights(self._derived):
-            outputs = [
-                self.strategy.forward_eval(
-                    part.images, functools.partial(self._stage.infer, batch=part)
-                )
-                for part in batch.split(self.strategy.chunk)
-            ]
+        parts = batch.split(self.strategy.chunk)
+        self._make_blank_passes(self.strategy.passes_to_match(len(parts)))
+        # Packed weights are whole, so a rank that kept them would hold the whole model.
+        with contextlib.nullcontext() if self.strategy.shards else constant_weights(self._derived):
+            outputs = [self._infer(part) for part in parts]
         return torch.cat(outputs).cpu()[:samples]
+
+    def _infer(self, part: Batch) -> Tensor:
+        run = functools.partial(self._stage.infer, batch=part)
+        return self.strategy.forward_eval(part.images, run)
+
+    def predict_nothing(self) -> None:
+        self._make_blank_passes(self.strategy.passes_to_match(0))
+
+    def _make_blank_passes(self, count: int) -> None:
+        for _ in range(count):
+            blank = self.objective.blank(1, self.model.arch.input_shape, 0, self.runtime.pixels)
+            self._infer(self._move(blank))
 
     def is_finite_on(self, batch: Batch) -> bool:
         self.model.eval()
@@ -275,7 +291,8 @@ class EagerBackend(Backend):
             x = self._stage.enter(x, part)
             with self._stage.autocast():
                 for unit in units:
-                    x = unit.run(x, part.keep)
+                    with self.strategy.running(unit.name):
+                        x = unit.run(x, part.keep)
                     if not (x[-1] if isinstance(x, list) else x).isfinite().all():
                         found.add(unit.name)
             return x.float().flatten(1) if self._stage.has_head else x.float()

@@ -53,6 +53,8 @@ def build_backend(
         compat.require(compat.MODULE_COMPILE, "TRAIN.COMPILE", "2.2")
     if layout.pipelined:
         compat.require(compat.PIPELINING, "--pipeline", "2.7")
+    if layout.is_sharded:
+        compat.require(compat.SHARDING, "--shard (TRAIN.SHARD_SIZE)", "2.7")
     if device.emulates(precision):
         log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
     objective = objective or build_objective(cfg)
@@ -68,6 +70,7 @@ def build_backend(
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
         pixels=preprocessing.dtype,
+        shard_size=layout.shard_size if layout.is_sharded else 0,
     )
     for units in runtime.stages or [range(len(model.arch.units))]:
         if reason := model.skipped_by(units):

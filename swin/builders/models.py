@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from yacs.config import CfgNode
 
+from swin.builders.setup import Setup
 from swin.config import flatten
 from swin.config.read import architecture, drop_schedule
 from swin.devices.capabilities import CAPABILITIES
 from swin.model import LayerDropout, NpuDropPath, SwinTransformer
 from swin.model.drop import Drop
+from swin.model.skeleton import without_weights
 from swin.model.transformer import Origin
 from swin.optim.groups import freeze_stages
 
@@ -29,6 +33,12 @@ def build_model(cfg: CfgNode, device: str | None = None) -> SwinTransformer:
     model.origin = Origin(flatten(cfg))
     freeze_stages(model, cfg.MODEL.FREEZE_STAGES)
     return model
+
+
+def model_for(setup: Setup) -> SwinTransformer:
+    """Build this rank's model. When sharding, only rank 0's has values, which it deals out."""
+    with contextlib.nullcontext() if setup.holds_weights else without_weights():
+        return build_model(setup.cfg, setup.device.name)
 
 
 def adapt_model(model: SwinTransformer, cfg: CfgNode, device: str) -> SwinTransformer:

@@ -22,3 +22,8 @@ class Setup:
     layout: Layout
     precision: Precision
     workers: int  # loader processes on each rank
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether this rank builds and loads the whole model."""
+        return self.ranks.is_main or not self.layout.is_sharded

@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
         """Add a flag whose value sets a config key."""
         self.add_argument(flag, dest=key, metavar=metavar, help=f"{meaning} ({key})")
 
-    def switch(self, flag: str, key: str, value: bool, meaning: str) -> None:
+    def switch(self, flag: str, key: str, value: bool | str, meaning: str) -> None:
         """Add a flag that takes no value and sets a config key to `value`."""
         self.add_argument(flag, dest=key, action="store_const", const=value, help=meaning)
 
@@ -143,6 +143,8 @@ def _parser() -> _Parser:
         if accumulation:
             sub.key("--accumulation-steps", "TRAIN.ACCUMULATION_STEPS", "N", "passes per update")
             sub.switch("--use-checkpoint", "TRAIN.USE_CHECKPOINT", True, "recompute activations")
+            meaning = "divide the weights, gradients and optimizer state over all ranks"
+            sub.switch("--shard", "TRAIN.SHARD_SIZE", "all", meaning)
 
     train = command("train", "Train a model, or resume a run.")
     evaluate = command("eval", "Score a model on labelled images.", weights=True)

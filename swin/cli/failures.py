@@ -50,6 +50,8 @@ def report(error: BaseException) -> int:
     message = _explain(error)
     if message is None:
         raise error
+    if message == _MEMORY:
+        message += getattr(error, "memory_advice", "")
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
         # When all ranks fail alike, waiting lets the first one print before torchrun ends the
         # others.

@@ -55,6 +55,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
             f"The slowest stage is on device {plan['slowest_stage']}. "
             f"As a pipeline, the devices idle {plan['idle_share']:.0%} of the time."
         )
+    if plan["sharding"]:
+        lines += _describe_sharding(plan["sharding"], plan["shard_size"])
     sizes = [
         [
             str(index),
@@ -72,6 +74,19 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
             f"learning rate  {plan['learning_rate']:.3g} at its peak",
         ]
     )
+
+
+def _describe_sharding(sharding: Mapping[str, Any], shard_size: int) -> list[str]:
+    rows = [[str(row["cards"]), f"{row['bytes'] / 1e6:,.0f}"] for row in sharding["ranks"]]
+    lines = [f"That is each of {shard_size} ranks that share the model."] if shard_size > 1 else []
+    lines += ["", output.table(["cards, with --shard", "MB on each"], rows, [])]
+    if not sharding["limit"]:
+        return [*lines, "Set IPU.MEMORY_LIMIT_MB to a card's memory to see how many it takes."]
+    limit = f"{sharding['limit'] / 1e6:,.0f} MB"
+    if sharding["fewest_cards"]:
+        return [*lines, f"The fewest cards of {limit} that fit: {sharding['fewest_cards']}."]
+    advice = "Lower --batch-size, or pass --use-checkpoint."
+    return [*lines, f"No number of cards of {limit} fits. {advice}"]
 
 
 def _span(units: Sequence[str]) -> str:

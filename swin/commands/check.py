@@ -22,7 +22,7 @@ from swin.parallel.ranks import Ranks
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import with_pretrained_shape
 from swin.resolve.setup import choose_precision, resolve
-from swin.resolve.trials import UPDATES, comparable_pair, with_made_up_targets
+from swin.resolve.trials import UPDATES, comparable_pair, unsharded, with_made_up_targets
 from swin.version import __version__
 
 
@@ -35,7 +35,7 @@ def run_check(cfg: CfgNode) -> dict[str, Any]:
 
 def _check(cfg: CfgNode, device: Device) -> dict[str, Any]:
     ranks = Ranks()
-    build_layout(cfg, device.name)
+    build_layout(unsharded(cfg), device.name)
     precision = choose_precision(cfg, device)
     cfg, reference_cfg = comparable_pair(cfg, device.name, precision)
 

@@ -50,7 +50,7 @@ def rehearse(cfg: CfgNode, pipeline: bool) -> None:
     schedule = build_schedule(cfg, full, max(1, len(sample) // full.global_batch))
 
     torch.manual_seed(cfg.SEED)
-    model = models.build_model(cfg, device.name)
+    model = models.model_for(setup)
     global_batch = setup.layout.global_batch
     log.info(
         f"Taking {UPDATES} updates of {global_batch} images from {sample.source}, on "

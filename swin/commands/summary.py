@@ -67,6 +67,10 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["data"] += ", so best.pth is the newest, and nothing is calibrated"
     if setup.ranks.world_size > 1:
         facts["device"] += f", {setup.ranks.world_size} ranks"
+    if layout.is_sharded:
+        facts["device"] += f", sharded over {layout.shard_size}"
+    elif cfg.TRAIN.SHARD_SIZE:
+        facts["device"] += ", not sharded, as that takes two ranks"
     if layout.pipelined or setup.device.capabilities.compiles_ahead:
         facts["device"] += f", blocks per stage {layout.layers}"
     if not configured_precision(cfg):

@@ -16,6 +16,7 @@ from swin.builders import models
 from swin.builders.backends import backend_for
 from swin.builders.training import build_schedule, build_trainer
 from swin.commands import summary
+from swin.commands.plan import advising_on_memory
 from swin.commands.probe import fit_head
 from swin.config import dump
 from swin.devices.base import Device
@@ -28,7 +29,7 @@ from swin.resolve import resume
 from swin.resolve.checkpoint import from_weights
 from swin.resolve.data import Data
 from swin.resolve.layout import build_layout
-from swin.resolve.pretrained import load_pretrained
+from swin.resolve.pretrained import load_pretrained, open_pretrained
 from swin.resolve.run import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
 from swin.resolve.setup import choose_precision
 from swin.training.folder import ResumePoint, RunFolder
@@ -37,7 +38,7 @@ from swin.training.progress import Progress
 from swin.utils import host
 from swin.weights import checkpoint
 from swin.weights.fitting import head_rows
-from swin.weights.opened import open_weights
+from swin.weights.opened import Weights, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +106,10 @@ def _train(
     log_file: LogFile | None,
 ) -> tuple[int, Progress, Data]:
     """Resolve the run and train it. Return any signal that stopped it or 0, and its state."""
-    point = ranks.broadcast(lambda: resume.find_checkpoint(cfg, folder))
-    plan, pretrained = ranks.each(functools.partial(resolve_run, cfg, device, ranks, args, point))
+    point, pretrained = _open_files(cfg, ranks, args, folder)
+    plan, pretrained = ranks.each(
+        functools.partial(resolve_run, cfg, device, ranks, args, point, pretrained)
+    )
     check_same_plan(plan, pretrained)
     setup = plan.setup
     cfg = setup.cfg
@@ -127,11 +130,9 @@ def _train(
     model = _model(plan)
     facts = summary.opening(plan, model, schedule)
     if pretrained:
-        facts["pretrained"] = load_pretrained(model, train_split.classes, pretrained)
-        kept = head_rows(pretrained, train_split.classes)
-        plan.objective.adopt_rows(model.head, kept, pretrained.objective)
+        facts["pretrained"] = ranks.each(functools.partial(_start_from, pretrained, plan, model))
     if point:
-        resume.check_complete(point, model)
+        ranks.each(functools.partial(resume.check_complete, point, model))
         facts["resuming"] = f"{point.path}, after step {point.checkpoint['step']}"
     progress = ranks.broadcast(lambda: _claim_folder(plan, point, folder, model))
     if log_file:
@@ -143,7 +144,9 @@ def _train(
         fit_head(setup, model, train_split, args.loss, is_own=args.model is not None)
         if cfg.TRAIN.PROBE == "only":
             progress.step = schedule.steps  # the fit stands for them all
-    with contextlib.closing(backend_for(setup, model, plan.objective)) as backend:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(advising_on_memory(setup))
+        backend = stack.enter_context(contextlib.closing(backend_for(setup, model, plan.objective)))
         if point:
             backend.load(resume.state_to_load(point, plan.metadata))
         point = pretrained = None  # each may hold gigabytes
@@ -167,11 +170,42 @@ def _train(
     return signal, progress, plan.data
 
 
+def _open_files(
+    cfg: CfgNode, ranks: Ranks, args: TrainArgs, folder: RunFolder
+) -> tuple[ResumePoint | None, Weights | None]:
+    """Return the checkpoint to resume and, when sharding, any weights to start from.
+
+    When sharding, only rank 0 gets their values, and the other ranks their shapes.
+    """
+    is_sharded = cfg.TRAIN.SHARD_SIZE not in (0, 1)
+
+    def outlined(point: ResumePoint) -> ResumePoint:
+        return point._replace(checkpoint=checkpoint.outlined(point.checkpoint))
+
+    def pretrained() -> Weights | None:
+        is_needed = is_sharded and cfg.MODEL.PRETRAINED and not point and args.model is None
+        return open_pretrained(cfg) if is_needed else None
+
+    find = functools.partial(resume.find_checkpoint, cfg, folder)
+    point = ranks.broadcast(find, outlined if is_sharded else None)
+    return point, ranks.broadcast(pretrained, Weights.outlined)
+
+
+def _start_from(pretrained: Weights, plan: RunPlan, model: SwinTransformer) -> str:
+    """Load the weights where this rank holds any, and return the summary's line on them."""
+    if not plan.setup.holds_weights:
+        return ""
+    classes = plan.data.train.classes
+    line = load_pretrained(model, classes, pretrained)
+    plan.objective.adopt_rows(model.head, head_rows(pretrained, classes), pretrained.objective)
+    return line
+
+
 def _model(plan: RunPlan) -> SwinTransformer:
     setup = plan.setup
     model = plan.args.model
     if model is None:
-        return models.build_model(setup.cfg, setup.device.name)
+        return models.model_for(setup)
     # Each rank has made its own, perhaps from another seed.
     model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))
     names = zip(getattr(model, "classes", ()), plan.data.train.classes)

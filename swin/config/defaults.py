@@ -139,6 +139,7 @@ KEYS: dict[str, Key] = {
     "TRAIN.CLIP_GRAD": Key(5.0, optional(number()), "Largest gradient norm; 0 turns clipping off."),
     "TRAIN.ACCUMULATION_STEPS": Key(1, _COUNT, "Micro-batches per update.", FREE),
     "TRAIN.CHUNK_SIZE": Key(0, integer(), "The CPU takes a micro-batch this many images at a time, to save memory. 0: chosen from the model.", FREE),
+    "TRAIN.SHARD_SIZE": Key(0, kinds.shard_size, "Ranks over which weights, gradients and optimizer state are divided: a number, or `all`, as `--shard` sets. 0: none.", FREE),
     "TRAIN.USE_CHECKPOINT": Key(False, flag, "Recompute activations in backward. On the IPU: a recomputation checkpoint in the middle of each stage.", FREE),
     "TRAIN.COMPILE": Key(False, flag, "Put each block through `torch.compile` (CPU, CUDA).", FREE),
     "TRAIN.DETERMINISTIC": Key(False, flag, "Make CUDA and the NPU use deterministic kernels. The CPU always does.", FREE),

@@ -199,6 +199,14 @@ def split(value: Any) -> str | list[int]:
     return "auto" if _word(value) == "auto" else list_of(integer(-(2**31)))(value)
 
 
+def shard_size(value: Any) -> str | int:
+    """Parse `all` or a number of ranks."""
+    try:
+        return "all" if _word(value) == "all" else integer()(value)
+    except ValueError:
+        raise ValueError("all, a number of ranks, or 0 for no sharding") from None
+
+
 def precision(value: Any) -> list[str]:
     """Parse `[compute, weights]`. A single type means float weights."""
     dtype = one_of(

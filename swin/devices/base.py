@@ -48,6 +48,12 @@ class Device:
         """Return a short description of the device for the log."""
         raise NotImplementedError
 
+    def memory(self) -> int | None:
+        """Return the bytes of the device's own memory, or None if its ranks share the host's."""
+        if not self.streams:
+            return None
+        return self.streams.get_device_properties(self.torch_device).total_memory
+
     def default_precision(self, width: int) -> Precision:
         """Return the precision for a model of this embedding width when the config sets none."""
         return FLOAT

@@ -73,6 +73,7 @@ def evaluate(
             if is_stopped:
                 return None
             if loaded is None:
+                backend.predict_nothing()
                 continue
             inputs = loaded.batch[: 2 if objective.needs_targets else 1]
             outputs = over_flips(infer, objective, flips)(*inputs)

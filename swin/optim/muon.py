@@ -9,6 +9,8 @@ import torch
 from timm.optim import Muon, muon
 from torch import Tensor
 
+from swin.parallel.shards import NeedsWholeTensors
+
 __all__ = ["BatchedMuon", "Float32Muon", "Muon"]
 
 # These are the Newton-Schulz steps that Keller Jordan's modded-nanogpt tuned, and timm defaults to.
@@ -23,7 +25,7 @@ _COEFFICIENTS = {
 }
 
 
-class BatchedMuon(Muon):
+class BatchedMuon(Muon, NeedsWholeTensors):
     """timm's Muon, with batched Newton-Schulz iterations in bfloat16."""
 
     dtype = torch.bfloat16
@@ -37,7 +39,7 @@ class BatchedMuon(Muon):
             by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    by_shape[tuple(sorted(parameter.shape))].append(parameter)
+                    by_shape[tuple(sorted(self._shape(parameter)))].append(parameter)
             for matrices in by_shape.values():
                 self._update(matrices, group)
         # timm's own step updates the remaining groups with AdamW.
@@ -47,18 +49,30 @@ class BatchedMuon(Muon):
         finally:
             self.param_groups = groups
 
+    def _shape(self, matrix: Tensor) -> torch.Size:
+        return self.shards.whole_shapes[matrix] if self.shards else matrix.shape
+
     def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        updates = muon.zeropower_via_newtonschulz(
-            torch.stack([_wide(self._direction(m, group["momentum"]), m) for m in matrices]),
+        updates = [self._direction(matrix, group["momentum"]) for matrix in matrices]
+        shapes = [self._shape(matrix) for matrix in matrices]
+        if self.shards:
+            self.shards.apply_to_whole(lambda m: self._orthogonal([m], group)[0], updates, shapes)
+        else:
+            updates = self._orthogonal(updates, group)
+        for matrix, shape, update in zip(matrices, shapes, updates):
+            scale = muon.get_lr_scale(shape, group["adjust_lr_fn"])
+            matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.add_(update, alpha=-group["lr"] * scale)
+
+    def _orthogonal(self, matrices: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+        results = muon.zeropower_via_newtonschulz(
+            torch.stack([_wide(matrix, matrix) for matrix in matrices]),
             group["ns_steps"],
             muon.resolve_ns_coefficients(group["ns_coefficients"], _COEFFICIENTS),
             eps=group["eps"],
             dtype=self.dtype,
         )
-        for matrix, update in zip(matrices, updates):
-            scale = muon.get_lr_scale(matrix.shape, group["adjust_lr_fn"])
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.add_(_wide(update, matrix), alpha=-group["lr"] * scale)
+        return [_wide(result, matrix) for result, matrix in zip(results, matrices)]
 
     def _direction(self, matrix: Any, momentum: float) -> Tensor:
         state = self.state[matrix]

@@ -8,6 +8,8 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
+from swin.parallel.shards import NeedsWholeTensors, Shards
+
 
 class Group(NamedTuple):
     """The names of the parameters that share a learning rate scale and a weight decay."""
@@ -65,6 +67,7 @@ class NamedOptimizer:
         parameters: Mapping[str, nn.Parameter],
         adamw_options: Mapping[str, Any],
         fast_bfloat16: bool,
+        shards: Shards | None = None,
     ) -> None:
         self._groups = recipe.groups_among(parameters)
         self._names = [name for group in self._groups for name in group.names]
@@ -79,8 +82,11 @@ class NamedOptimizer:
         elif recipe.name == "lamb":
             from timm.optim import Lamb
 
+            from swin.optim.lamb import ShardedLamb
+
             # The backend clips gradients itself.
-            self.torch = Lamb(groups, **recipe.arguments, max_grad_norm=None)
+            lamb: Any = ShardedLamb if shards else Lamb
+            self.torch = lamb(groups, **recipe.arguments, max_grad_norm=None)
         else:
             from swin.optim.muon import BatchedMuon, Float32Muon
 
@@ -94,6 +100,8 @@ class NamedOptimizer:
                 nesterov=True,
                 ns_coefficients="quintic",
             )
+        if isinstance(self.torch, NeedsWholeTensors):
+            self.torch.shards = shards
 
     def set_learning_rate(self, lr: float) -> None:
         set_learning_rate(self.torch, self._groups, lr)

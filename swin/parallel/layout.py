@@ -16,6 +16,11 @@ class Layout:
     micro_batch: int
     accumulation: int
     dp_size: int
+    shard_size: int = 1  # ranks over which each parameter is divided
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.shard_size > 1
 
     @property
     def global_batch(self) -> int:

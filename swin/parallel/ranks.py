@@ -127,8 +127,11 @@ class Ranks:
                 raise InputError(f"On rank {rank}: {message}")
         return result
 
-    def broadcast(self, work: Callable[[], T]) -> T:
-        """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError."""
+    def broadcast(self, work: Callable[[], T], for_others: Callable[[Any], T] | None = None) -> T:
+        """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError.
+
+        `for_others` turns a result that is not None into what the other ranks get.
+        """
         if self.world_size == 1:
             return work()
         outcome: list[Any] = [None, None]
@@ -137,7 +140,10 @@ class Ranks:
                 outcome[0] = work()
             except (InputError, RunError) as error:
                 outcome[1] = error
-        message, tensors = serialization.pack(outcome)
+        sent = outcome
+        if for_others and outcome[0] is not None:
+            sent = [for_others(outcome[0]), None]
+        message, tensors = serialization.pack(sent)
         messages = [message]
         dist.broadcast_object_list(messages)
         for tensor in tensors:

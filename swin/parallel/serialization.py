@@ -20,7 +20,7 @@ def pack(value: Any) -> tuple[bytes, list[Tensor]]:
 
     class Packer(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
-            if not isinstance(item, Tensor):
+            if not isinstance(item, Tensor) or item.is_meta:
                 return None
             tensors[id(item)] = item
             return id(item), tuple(item.shape), item.dtype
@@ -28,6 +28,13 @@ def pack(value: Any) -> tuple[bytes, list[Tensor]]:
     file = io.BytesIO()
     Packer(file).dump(value)
     return file.getvalue(), [tensor.detach().contiguous() for tensor in tensors.values()]
+
+
+def outline(value: Any) -> Any:
+    """Return nested dicts with the shape of each tensor but not its values. Scalars are kept."""
+    if isinstance(value, dict):
+        return {key: outline(inner) for key, inner in value.items()}
+    return value.to("meta") if isinstance(value, Tensor) and value.dim() else value
 
 
 def unpack(metadata: bytes, receive: Callable[[Tensor], object]) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, ContextManager, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
+from swin.parallel.shards import Shards
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -21,6 +23,7 @@ class Strategy(ABC):
     units: range  # those that this rank runs
     chunk: int  # samples in one forward pass
     reads_images = True
+    shards: Shards | None = None  # set if this rank holds only some rows of each parameter
 
     def place(self, model: Any) -> None:
         """Free the parameters that this rank does not hold. It comes before the optimizer."""
@@ -28,6 +31,15 @@ class Strategy(ABC):
         for name, parameter in model.named_parameters():
             if model.unit_of(name) in elsewhere:
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
+
+    def hold(self, stage: Any, device: torch.device) -> dict[str, nn.Parameter]:
+        """Move this rank's `StageModule` to the device, and return the parameters that it holds."""
+        stage.to(device)
+        return {name: p for name, p in stage.model.named_parameters() if p.numel()}
+
+    def trained(self, stage: nn.Module) -> list[nn.Parameter]:
+        """Return the parameters in which `accumulate` leaves this rank's gradients."""
+        return [parameter for parameter in stage.parameters() if parameter.requires_grad]
 
     def units_elsewhere(self, model: Any) -> set[str]:
         """Return the names of the units that this rank does not run."""
@@ -62,6 +74,14 @@ class Strategy(ABC):
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
         """Return the whole model's output, where `run` is this rank's part of the model."""
         return run(images)
+
+    def passes_to_match(self, passes: int) -> int:
+        """Return how many more forward passes this rank must make, as other ranks wait for it."""
+        return 0
+
+    def running(self, unit: str) -> ContextManager[None]:
+        """Return a context in which that unit can run on its own."""
+        return contextlib.nullcontext()
 
     def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Return the whole training state on the main rank, from each rank's own."""

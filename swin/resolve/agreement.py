@@ -51,7 +51,8 @@ def check_ranks_agree(
 def _checksum(weights: Weights) -> int:
     checksum = 0
     for value in weights.state.values():
-        checksum = zlib.crc32(value.contiguous().numpy().data, checksum)
+        if not value.is_meta:  # as rank 0 sends them if it alone is set to shard
+            checksum = zlib.crc32(value.contiguous().numpy().data, checksum)
     return checksum
 
 

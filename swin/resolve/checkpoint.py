@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 OF_THAT_RUN = (
     *("MODEL.DEVICE", "MODEL.PRETRAINED", "MODEL.FREEZE_STAGES", "PRECISION", "AMP_ENABLE"),
     *("DATA.NUM_WORKERS", "TRAIN.COMPILE", "TRAIN.DETERMINISTIC", "TRAIN.DISTILL.", "TRAIN.PROBE"),
+    "TRAIN.SHARD_SIZE",
 )
 
 
@@ -262,6 +263,9 @@ def inference_setup(
             stored = Precision(*checkpoint["config"]["PRECISION"])
             precision = stored if allows(cfg, stored) and not device.lacks(stored) else FLOAT
         cfg = with_overrides(cfg, {"PRECISION": list(precision)}, loaded.weights.name)
+    if cfg.TRAIN.SHARD_SIZE:
+        log.info("TRAIN.SHARD_SIZE is for training; here each rank runs the whole model.")
+        cfg = with_overrides(cfg, {"TRAIN.SHARD_SIZE": 0}, "this command")
     setup = resolve(cfg, device, ranks, split=split, training=False)
     if loaded.module is not None:
         own_model.check_runs(loaded.module, setup)

@@ -13,7 +13,7 @@ from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture
 from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
-from swin.errors import InputError, raise_all
+from swin.errors import InputError, counted, raise_all
 from swin.objectives import DEFAULT_TASK, objective_class
 from swin.parallel.layout import Layout
 
@@ -66,7 +66,11 @@ def build_layout(
                 f"IPU.NUM_LOCALREPLICA x accumulation is {micro_batches}, which {dp_size} "
                 "replicas cannot share evenly. Pass --accumulation-steps."
             )
-    layout = Layout(device, layers, stages, pipelined, cfg.DATA.BATCH_SIZE, accumulation, dp_size)
+    shards = ranks if cfg.TRAIN.SHARD_SIZE == "all" else max(1, cfg.TRAIN.SHARD_SIZE)
+    if cfg.TRAIN.SHARD_SIZE:
+        problems += _shard_problems(cfg, device, shards, ranks, pipeline)
+    batch = cfg.DATA.BATCH_SIZE, accumulation, dp_size
+    layout = Layout(device, layers, stages, pipelined, *batch, shards)
     raise_all([*problems, *_batch_problems(cfg, layout)] if training else problems)
     return layout
 
@@ -195,6 +199,26 @@ def _ipu_problems(stages: int, replicas: int, ranks: int) -> Iterator[str]:
         yield (
             f"IPU.NUM_LOCALREPLICA {replicas} x {stages} stages is {stages * replicas} IPUs; "
             f"one process can hold {_IPUS_PER_PROCESS}."
+        )
+
+
+def _shard_problems(
+    cfg: CfgNode, device: str, shards: int, ranks: int, pipeline: bool
+) -> Iterator[str]:
+    found = f"TRAIN.SHARD_SIZE (--shard) is {cfg.TRAIN.SHARD_SIZE}"
+    if CAPABILITIES[device].compiles_ahead:
+        yield f"{found}, but the {device} divides only its optimizer: use TRAIN.OPTIMIZER.RTS."
+    elif ranks % shards:
+        yield (
+            f"{found}, and the job has {counted(ranks, 'rank')}. Start a multiple of {shards}, as "
+            f"with `scripts/train_node.sh {shards}`, or make it all."
+        )
+    if pipeline:
+        yield f"{found}, which cannot go with --pipeline. Both divide the model; keep one."
+    if cfg.MODEL.HEAD.SAMPLED_CLASSES:
+        yield (
+            f"{found}, but MODEL.HEAD.SAMPLED_CLASSES needs the whole head on every rank. "
+            "Make one of them 0."
         )
 
 

@@ -195,6 +195,11 @@ def check_runs(model: SwinTransformer, setup: Setup) -> None:
 def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> None:
     """Refuse a model that this run cannot train."""
     check_runs(model, setup)
+    if setup.cfg.TRAIN.SHARD_SIZE:
+        raise InputError(
+            "TRAIN.SHARD_SIZE (--shard) cannot go with `model`, which every rank holds whole. "
+            "Make it 0, or put the change into a block for swin.register_block."
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("Every parameter of `model` is frozen, so there is nothing to train.")
     if model.arch.has_linear_head:

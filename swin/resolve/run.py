@@ -88,11 +88,17 @@ class RunPlan:
 
 
 def resolve_run(
-    cfg: CfgNode, device: Device, ranks: Ranks, args: TrainArgs, point: ResumePoint | None
+    cfg: CfgNode,
+    device: Device,
+    ranks: Ranks,
+    args: TrainArgs,
+    point: ResumePoint | None,
+    opened: Weights | None = None,
 ) -> tuple[RunPlan, Weights | None]:
     """Return the plan, and apart from it any pretrained weights, so that they can be freed.
 
     The stored run, the data, the weights and the device complete the config, in that order.
+    `opened` is MODEL.PRETRAINED, if the caller has opened it.
     """
     if ranks.is_main:
         _check_trackers(cfg)
@@ -124,7 +130,7 @@ def resolve_run(
         settings = stored_settings(point.checkpoint["config"])
         cfg = with_weights_settings(cfg, settings, str(point.path))
     elif cfg.MODEL.PRETRAINED:
-        pretrained = open_pretrained(cfg)
+        pretrained = opened or open_pretrained(cfg)
         check_unseen(data.val, pretrained.checkpoint, pretrained.name)
         cfg = with_weights_settings(cfg, settings_of(pretrained), pretrained.name)
 
@@ -179,6 +185,8 @@ def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
         "the teacher": run.get("teacher"),
         "`model`": run.get("model"),
     }
+    if plan.setup.layout.is_sharded:  # then only rank 0 has read them
+        pretrained = None
     check_ranks_agree(plan.setup.ranks, plan.setup.cfg, pretrained, arguments, contents)
 
 

@@ -24,7 +24,7 @@ _LOSS_SCALE = 128  # low enough that no update is lost to the scaler's search
 
 def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
     """Return the same model and pipeline split, with the smallest global batch that will do."""
-    stages = len(build_layout(cfg, device, training=False).stages)
+    stages = len(build_layout(unsharded(cfg), device, training=False).stages)
     has_pipeline = pipelined or CAPABILITIES[device].compiles_ahead
     values = {
         "DATA.BATCH_SIZE": min(cfg.DATA.BATCH_SIZE, _LARGEST_MICRO_BATCH),
@@ -37,12 +37,17 @@ def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
     return with_overrides(cfg, values, COMMAND_LINE)
 
 
+def unsharded(cfg: CfgNode) -> CfgNode:
+    return with_overrides(cfg, {"TRAIN.SHARD_SIZE": 0}, COMMAND_LINE)
+
+
 def on_the_cpu(cfg: CfgNode) -> CfgNode:
     return with_overrides(cfg, {"MODEL.DEVICE": "cpu", "PRECISION": "float"}, "the rehearsal")
 
 
 def comparable_pair(cfg: CfgNode, device: str, precision: Precision) -> tuple[CfgNode, CfgNode]:
     """Return a shrunk config without device-specific randomness, and its float32 reference."""
+    cfg = unsharded(cfg)  # one process runs both
     comparable = {
         "MODEL.DROP_RATE": 0,  # each device has its own random numbers
         "TRAIN.EMA_DECAY": 0,

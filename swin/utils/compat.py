@@ -21,6 +21,7 @@ CPU_HALF = _VERSION >= (2, 3)
 CPU_FUSED_ADAMW = _VERSION >= (2, 4)
 PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
 PIPELINING = _VERSION >= (2, 7)
+SHARDING = _VERSION >= (2, 7)
 TRITON_OPERATORS = _VERSION >= (2, 7)
 DYNAMO_ONNX = _VERSION >= (2, 9)
 # This keyword stops DDP from broadcasting the buffers in each forward pass.

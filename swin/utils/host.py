@@ -12,7 +12,7 @@ import shutil
 import signal
 import tempfile
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, ContextManager, Iterator
 
 # These are `mallopt` parameters, from glibc's malloc.h.
 _M_MXFAST = 1
@@ -23,6 +23,8 @@ _M_MMAP_MAX = -4
 _KEEP_FREED = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0}
 # glibc's settings cannot be read back. Its dynamic thresholds reach these once tensors are freed.
 _USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
+_RETURN_FREED = {**_USUAL, _M_MMAP_THRESHOLD: 2**20, _M_TRIM_THRESHOLD: 2**22}
+_in_force = [_USUAL]
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
@@ -93,14 +95,25 @@ def default_environment(**values: str) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-@contextlib.contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory() -> ContextManager[None]:
     """Stop glibc from unmapping freed tensors, whose pages the next step would fault back in."""
-    _tune_malloc(_KEEP_FREED)
+    return _tuned(_KEEP_FREED)
+
+
+def returning_freed_memory() -> ContextManager[None]:
+    """Make glibc unmap freed tensors. It would keep, scattered, all that sharding has gathered."""
+    return _tuned(_RETURN_FREED)
+
+
+@contextlib.contextmanager
+def _tuned(options: dict[int, int]) -> Iterator[None]:
+    _in_force.append(options)
+    _tune_malloc(options)
     try:
         yield
     finally:
-        _tune_malloc(_USUAL)
+        _in_force.remove(options)
+        _tune_malloc(_in_force[-1])
 
 
 def _tune_malloc(options: dict[int, int]) -> None:

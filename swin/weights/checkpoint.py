@@ -8,6 +8,7 @@ from typing import Any, Dict, Mapping
 import torch
 
 from swin.errors import DamagedFile, InputError
+from swin.parallel.serialization import outline
 from swin.utils import disk
 from swin.weights.files import read_file
 
@@ -80,10 +81,16 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
 
 
+def outlined(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with only the shapes of its weights and its training state."""
+    heavy = [key for key in ("model", "backend") if key in checkpoint]
+    return {**checkpoint, **{key: outline(checkpoint[key]) for key in heavy}}
+
+
 def first_non_finite(state: Any, name: str = "") -> str | None:
     """Return the dotted name of the first tensor in `state` that holds inf or NaN, or None."""
     if isinstance(state, torch.Tensor):
-        if not (state.is_floating_point() and state.numel()):
+        if state.is_meta or not (state.is_floating_point() and state.numel()):
             return None
         # The minimum and maximum reveal any inf or NaN, without allocating a mask.
         return None if torch.stack(state.float().aminmax()).isfinite().all() else name

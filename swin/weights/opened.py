@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from torch import Tensor
 
 from swin.errors import DamagedFile, InputError, some_of
+from swin.parallel.serialization import outline
 from swin.weights import checkpoint, descriptions, layouts, sources
 from swin.weights.files import read_file
 
@@ -34,6 +35,11 @@ class Weights:
     @property
     def head_rows(self) -> int:
         return len(self.state.get("head.weight", ()))
+
+    def outlined(self) -> Weights:
+        """Return these weights with the shapes of their tensors, but not the values."""
+        stored = self.checkpoint and checkpoint.outlined(self.checkpoint)
+        return replace(self, state=outline(self.state), checkpoint=stored)
 
 
 def open_weights(name: str) -> Weights:

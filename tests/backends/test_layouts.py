@@ -46,7 +46,7 @@ def test_a_run_goes_on_through_every_kind_of_layout(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["2 ranks", "2 stages"])
+@pytest.mark.parametrize("layout", ["2 ranks", "2 stages", "2 shards"])
 def test_ranks_agree_on_overflow(project, layout):
     opts = [*SGD, "PRECISION", "half", "TRAIN.LOSS_SCALING", 2**21, "TRAIN.EPOCHS", 3]
     result = start(project, layout, opts=opts).wait().ok()

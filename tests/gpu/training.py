@@ -1,4 +1,4 @@
-"""The commands on a GPU: parity with the CPU, resuming, queued updates, and NCCL."""
+"""The commands on a GPU: parity with the CPU, resuming, queued updates, NCCL and sharding."""
 
 import copy
 
@@ -7,9 +7,12 @@ import torch
 import torch.distributed as dist
 
 from swin import build_model, load_config
+from swin.backends.eager import EagerBackend
+from swin.parallel.sharded import Sharded
 from swin.training.trainer import Trainer
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
-from tests.support import cli, distance, randomised, relative
+from tests.support import SGD, cli, distance, randomised, relative
+from tests.support.layouts import start
 from tests.support.queued import SMALL, queue_on_the_cpu, spoil, warnings
 
 PRECISIONS = ["float", "[bfloat16, float]", "[half, float]"]
@@ -137,3 +140,31 @@ def test_collectives_with_one_rank(project, tmp_path):
     grads = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, alone)]
     assert relative(*grads) < 1e-4 and on_host.item() == 1.5
     assert len(project.metrics("train")) == 2
+
+
+def test_a_sharded_step(project, tmp_path, monkeypatch):
+    """`--shard` does nothing with one rank, so the strategy is forced here."""
+
+    def sharded(self):
+        units = range(len(self.model.arch.units))
+        return Sharded(self.ranks, units, self.runtime.micro_batch, 1, self.device.torch_device)
+
+    opts = [*SGD, "MODEL.DEVICE", DEVICE, "PRECISION", "float", "TRAIN.EMA_DECAY", 0.9]
+    project.train("--max-steps", 4, opts=opts, tag="whole").ok()
+    monkeypatch.setattr(EagerBackend, "_choose_strategy", sharded)
+    backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for steps in (2, 4):
+            project.train("--max-steps", steps, opts=opts).ok()
+    finally:
+        dist.destroy_process_group()
+    assert distance(project.checkpoint()["model"], project.checkpoint("whole")["model"]) < 1e-3
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_sharding_over_two_cards(project):
+    opts = [*SGD, "MODEL.DEVICE", DEVICE, "PRECISION", "float"]
+    project.train("--max-steps", 4, opts=opts, tag="whole").ok()
+    start(project, "2 shards", "--max-steps", 4, opts=opts).wait().ok()
+    assert distance(project.checkpoint()["model"], project.checkpoint("whole")["model"]) < 1e-3

@@ -31,7 +31,9 @@ FEATURES = {
     "transform": {"none": {}, "own": {}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm folder", "torchvision", "hf", "onnx", "int8"), {}),
-    "layout": dict.fromkeys(("alone", "accumulation", "2 ranks", "2 stages", "npu", "ipu"), {}),
+    "layout": dict.fromkeys(
+        ("alone", "accumulation", "2 ranks", "2 stages", "sharded", "npu", "ipu"), {}
+    ),
     "model": {"stock": {}, "own": {}},
 }
 
@@ -54,7 +56,9 @@ REFUSED = [
     ("teacher=labelled teacher=unlabelled", "layout=ipu", ["TEACHER", "ipu"]),
     ("task=simmim teacher=unlabelled", "validation=fold", ["DATA.FOLDS", "reads none"]),
     ("loss=own", "head=sampled", ["`loss`", "SAMPLED_CLASSES"]),
+    ("head=sampled", "layout=sharded", ["SAMPLED_CLASSES", "SHARD_SIZE"]),
     ("head=sampled", "layout=ipu", ["SAMPLED_CLASSES", "ipu"]),
+    ("model=own", "layout=sharded", ["`model`", "SHARD_SIZE"]),
     ("model=own", "layout=ipu", ["`model`", "ipu"]),
 ]
 

@@ -30,6 +30,7 @@ _LAYOUTS = {
     "accumulation": _HALVES,
     "2 ranks": {"DATA.BATCH_SIZE": 4},
     "2 stages": {**_HALVES, "IPU.LAYERS_PER_IPU": "2,2"},
+    "sharded": {"DATA.BATCH_SIZE": 4, "TRAIN.SHARD_SIZE": "all"},
     "npu": {"MODEL.DEVICE": "npu", "PRECISION": "float"},
     "ipu": {**_QUARTERS, "MODEL.DEVICE": "ipu", "IPU.LAYERS_PER_IPU": "2,2"},
 }
@@ -106,7 +107,7 @@ def train_here(row, given):
 def train(row, given):
     """Train in the row's layout, and return the run's folder."""
     call = functools.partial(train_here, row, given)
-    if row["layout"] in ("2 ranks", "2 stages"):
+    if row["layout"] in ("2 ranks", "2 stages", "sharded"):
         Job(ranks=2, main=call).wait().ok()
     elif row["layout"] == "npu":
         Job(main=call, prepare=npu.install).wait().ok()

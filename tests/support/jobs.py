@@ -50,6 +50,7 @@ _processes.set_forkserver_preload(
         "pytest",
         "torch.utils.tensorboard",
         "torch.distributed.pipelining",
+        "torch.distributed.fsdp",
     ]
 )
 

@@ -55,7 +55,7 @@ def die_in_a_save(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["accumulation", "3 ranks", "2 stages"])
+@pytest.mark.parametrize("layout", ["accumulation", "3 ranks", "2 stages", "2 shards"])
 def test_sigkill_at_random_moments_and_during_saves(project, layout):
     opts = [*EVERYTHING[:-1], KILLS + 1, "TRAIN.SAVE_STEPS", 2]
     start(project, layout, opts=opts, tag="whole").wait().ok()
