@@ -46,6 +46,15 @@ class BlockSpecV2(BlockSpec):
     version = 2
     not_decayed = ("cpb_mlp", "logit_scale")
 
+    @classmethod
+    def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
+        attention, mlp = super().costs(arch, stage, index)
+        if arch.has_extra_norm(index):
+            shape = arch.stages[stage]
+            activations = mlp.activations + shape.tokens * shape.dim
+            mlp = Cost(mlp.parameters + 2 * shape.dim, mlp.flops, activations)
+        return attention, mlp
+
     @staticmethod
     def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
         return shape.heads + (3 + shape.heads) * 512 + (2 * shape.dim if arch.qkv_bias else 0)

@@ -61,6 +61,7 @@ class Geometry:
     patch_norm: bool = True
     pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
     sampled_classes: int = 0  # rows of the head in one update; 0: all
+    extra_norm_period: int = 0  # V2 only; 0: no norm on the residual stream
 
     @property
     def depth(self) -> int:
@@ -88,6 +89,10 @@ class Geometry:
     def pretrained_window(self, stage: int) -> int:
         sizes = self.pretrained_window_sizes
         return sizes[stage] if stage < len(sizes) else 0
+
+    def has_extra_norm(self, index: int) -> bool:
+        """Return whether a norm follows block `index`, which is counted within its stage."""
+        return self.extra_norm_period > 0 and (index + 1) % self.extra_norm_period == 0
 
     def hidden_dim(self, dim: int) -> int:
         return int(dim * self.mlp_ratio)

@@ -120,6 +120,7 @@ KEYS: dict[str, Key] = {
     "MODEL.SWIN.QK_SCALE": Key(None, optional(_POSITIVE), "Scale of the attention scores. Empty: 1 / sqrt(head width).", FIXED),
     **{f"MODEL.SWINV2.{name}": key for name, key in _SHAPE.items()},
     "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the current window.", FIXED),
+    "MODEL.SWINV2.EXTRA_NORM_PERIOD": Key(0, integer(0, 1000), "A norm on the residual stream after every so many blocks of a stage; 0: none.", FIXED),
 
     "TRAIN.EPOCHS": Key(300, _COUNT, "Epochs to train, which is also the length of the schedule."),
     "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),

@@ -60,6 +60,8 @@ def from_shapes(state: State, name: str) -> Settings:
     }
     if not is_v2:
         shape["WINDOW_SIZE"] = (math.isqrt(len(tables[0])) + 1) // 2
+    elif normed := [int(found[2]) for found in blocks if found and ".norm3." in found.string]:
+        shape["EXTRA_NORM_PERIOD"] = min(normed) + 1
     settings = {f"{section_of(state)}.{key}": value for key, value in shape.items()}
     return {"MODEL.TYPE": "swinv2" if is_v2 else "swin", **settings}
 

@@ -41,6 +41,7 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
         uses["QKV_BIAS False"] = not arch.qkv_bias
         uses[f"IN_CHANS {arch.in_chans}"] = arch.in_chans != 3
         uses["PRETRAINED_WINDOW_SIZES"] = any(old and (old, old) != new for old, new in windows)
+    uses["EXTRA_NORM_PERIOD"] = any(map(arch.has_extra_norm, range(max(arch.depths))))
     uses["a registered block"] = arch.custom_block is not None
     for option, is_used in uses.items():
         if is_used:

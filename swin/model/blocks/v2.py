@@ -12,7 +12,7 @@ from swin.architecture.geometry import Geometry
 from swin.model.attention import WindowAttention
 from swin.model.blocks.v1 import Block
 from swin.model.drop import Branch, Drop
-from swin.model.kernels.layers import Linear
+from swin.model.kernels.layers import LayerNorm, Linear
 from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 
@@ -75,6 +75,11 @@ class BlockV2(Block, BlockSpecV2):
         super().__init__(arch, stage, index, drop, dropout)
         nn.init.zeros_(self.norm1.weight)
         nn.init.zeros_(self.norm2.weight)
+        self.norm3 = LayerNorm(arch.stages[stage].dim) if arch.has_extra_norm(index) else None
+
+    def mlp_half(self, x: Tensor, keep: Tensor | None) -> Tensor:
+        x = super().mlp_half(x, keep)
+        return x if self.norm3 is None else self.norm3(x)  # of every sample, dropped or not
 
     def branch(self, layer: nn.Module, norm: nn.Module, x: Tensor) -> Branch:
         return Branch(lambda x: norm(layer(x).to(x.dtype)))
