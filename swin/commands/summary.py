@@ -43,8 +43,9 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
     layout = setup.layout
     classes = data.train.classes
     height, width = model.arch.img_size
+    kind = cfg.MODEL.TYPE if model.arch.custom_block else f"Swin V{model.arch.version}"
     facts = {
-        "model": f"{cfg.MODEL.NAME} (Swin V{model.arch.version}, {height} x {width} px)",
+        "model": f"{cfg.MODEL.NAME} ({kind}, {height} x {width} px)",
         "parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
         "device": setup.device.describe(),
         "precision": str(setup.precision),

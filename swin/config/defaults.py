@@ -96,7 +96,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
-    "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2` reads `MODEL.SWINV2.*`; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
+    "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2` and `swin_mlp` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
     "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
@@ -121,6 +121,7 @@ KEYS: dict[str, Key] = {
     **{f"MODEL.SWINV2.{name}": key for name, key in _SHAPE.items()},
     "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the current window.", FIXED),
     "MODEL.SWINV2.EXTRA_NORM_PERIOD": Key(0, integer(0, 1000), "A norm on the residual stream after every so many blocks of a stage; 0: none.", FIXED),
+    **{f"MODEL.SWIN_MLP.{name}": key for name, key in _SHAPE.items() if name != "QKV_BIAS"},
 
     "TRAIN.EPOCHS": Key(300, _COUNT, "Epochs to train, which is also the length of the schedule."),
     "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),
@@ -209,7 +210,6 @@ KEYS: dict[str, Key] = {
 LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "DATA.CACHE_MODE": (("no", "false"), "archives are read by index, and the operating system caches them"),
     "MODEL.SWIN_MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
-    "MODEL.SWIN_MLP": ((), "Swin-MLP is not implemented; the model types are swin and swinv2"),
     "TRAIN.MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
     "TRAIN.START_EPOCH": (("0",), "a run takes its position from the checkpoint; use --resume"),
     "TEST.SEQUENTIAL": (("true", "false"), "evaluation always counts each image once, in order"),

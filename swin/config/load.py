@@ -15,7 +15,7 @@ from yacs.config import CfgNode
 
 from swin.config import files
 from swin.config.defaults import DATASET_CLASSES, KEYS, LACKING, SIMMIM_KEYS, TASK_DEFAULTS
-from swin.config.validate import conflicts
+from swin.config.validate import conflicts, unused_keys
 from swin.errors import InputError, raise_all
 
 Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE ..., or a dict
@@ -72,8 +72,7 @@ def from_sources(
             found.append(f"{origins.get(key, 'the defaults')}: {key} {problem}")
     raise_all(found)
 
-    unused = "MODEL.SWIN." if values["MODEL.TYPE"] == "swinv2" else "MODEL.SWINV2."
-    for key in [key for key in origins if key.startswith(unused)]:
+    for key in unused_keys(values["MODEL.TYPE"], origins):
         values[key] = KEYS[key].default
         del origins[key]
     return _frozen(values, origins)

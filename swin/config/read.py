@@ -21,7 +21,7 @@ def value_of(cfg: CfgNode, key: str) -> Any:
 
 def shape_section(cfg: CfgNode) -> str:
     """Return the section whose keys size the model."""
-    return "MODEL.SWINV2" if BLOCKS[cfg.MODEL.TYPE].version == 2 else "MODEL.SWIN"
+    return BLOCKS[cfg.MODEL.TYPE].section
 
 
 def image_size(cfg: CfgNode) -> Size:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Tuple
+from typing import Iterable, Iterator, Mapping, Tuple
 
 from yacs.config import CfgNode
 
+from swin.architecture.blocks import BLOCKS, SECTIONS
 from swin.architecture.drop import select_blocks
 from swin.config.defaults import KEYS
 from swin.config.read import backbone, shape_section, value_of
@@ -62,14 +63,20 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         if len(values) not in (1, arch.in_chans) and values != KEYS[key].default:
             yield key, f"has {len(values)} values; give one, or one per channel ({arch.in_chans})."
 
-    # The other version's keys may come from a BASE file, but a later source means them to count.
-    other = "SWIN" if arch.version == 2 else "SWINV2"
+    # Another type's keys may come from a BASE file, but a later source means them to count.
     order = list(dict.fromkeys(origins.values()))
     type_set_at = order.index(origins["MODEL.TYPE"]) if "MODEL.TYPE" in origins else 0
-    for name, value in cfg.MODEL[other].items():
-        key = f"MODEL.{other}.{name}"
-        if value != KEYS[key].default and order.index(origins[key]) >= type_set_at:
-            yield key, f"has no effect, as MODEL.TYPE is {cfg.MODEL.TYPE}; set {section}.{name}."
+    for key in unused_keys(cfg.MODEL.TYPE, origins):
+        if value_of(cfg, key) != KEYS[key].default and order.index(origins[key]) >= type_set_at:
+            own = f"{section}.{key.rpartition('.')[2]}"
+            remedy = f"set {own}" if own in KEYS else "leave it out"
+            yield key, f"has no effect, as MODEL.TYPE is {cfg.MODEL.TYPE}; {remedy}."
+
+
+def unused_keys(model_type: str, keys: Iterable[str]) -> list[str]:
+    """Return those of the keys that size another type of model."""
+    others = tuple(f"{name}." for name in SECTIONS if name != BLOCKS[model_type].section)
+    return [key for key in keys if key.startswith(others)]
 
 
 def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:

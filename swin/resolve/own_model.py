@@ -57,7 +57,7 @@ def shape_of(model: SwinTransformer) -> dict[str, Any]:
         "MODEL.TYPE": built_as or names[0],
         "DATA.IMG_SIZE": height if height == width else [height, width],
     }
-    section = "MODEL.SWINV2." if arch.version == 2 else "MODEL.SWIN."
+    section = f"{arch.block.section}."
     for key in KEYS:
         if key.startswith(section):
             value = getattr(arch, key[len(section) :].lower())

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 
 from yacs.config import CfgNode
 
+from swin.architecture.blocks import BLOCKS, SECTIONS, BlockSpec
 from swin.architecture.shape import Architecture
 from swin.config import Source, flatten, from_sources, origin_of, with_overrides
 from swin.config.load import COMMAND_LINE
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
 _FRAMING = ("DATA.RESIZE", "DATA.INTERPOLATION", "TEST.CROP")  # and the keys that begin so
-_SHAPE = ("MODEL.TYPE", "MODEL.SWIN.", "MODEL.SWINV2.", "DATA.IMG_SIZE")
+_SHAPE = ("MODEL.TYPE", *(f"{section}." for section in SECTIONS), "DATA.IMG_SIZE")
 
 
 def open_pretrained(cfg: CfgNode) -> Weights:
@@ -88,7 +89,7 @@ def _sizes_its_model(cfg: CfgNode) -> bool:
 
 def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) -> CfgNode:
     """Fill the keys that the config leaves unset, but for the shape if it sizes its own model."""
-    theirs = "MODEL.SWINV2" if settings["MODEL.TYPE"] == "swinv2" else "MODEL.SWIN"
+    theirs = BLOCKS.get(settings["MODEL.TYPE"], BlockSpec).section
     other_type = origin_of(cfg, "MODEL.TYPE") and shape_section(cfg) != theirs
     takes_shape = not (other_type or _sizes_its_model(cfg))
     taken = {k: v for k, v in settings.items() if takes_shape or not k.startswith(_SHAPE)}

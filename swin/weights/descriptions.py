@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from typing import Any, Dict, Mapping
 
+from swin.architecture.blocks import BLOCKS
 from swin.errors import InputError
 from swin.weights import imagenet, processors
 from swin.weights.layouts import State, version_of
@@ -23,9 +24,28 @@ _TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
 _HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
 
 
+def type_of(state: State) -> str:
+    """Return the MODEL.TYPE of these weights."""
+    if any(".spatial_mlp." in key for key in state):
+        return "swin_mlp"
+    return "swinv2" if version_of(state) == 2 else "swin"
+
+
 def section_of(state: State) -> str:
-    """Return the config section that describes these weights' version of Swin."""
-    return "MODEL.SWINV2" if version_of(state) == 2 else "MODEL.SWIN"
+    """Return the config section that describes these weights' type of Swin."""
+    return BLOCKS[type_of(state)].section
+
+
+def _heads_and_window(state: State, kind: str, stage: int) -> tuple[int, int | None]:
+    """Read a stage's heads, and its window's side if that shows, from its first block."""
+    block = f"layers.{stage}.blocks.0"
+    if kind == "swin_mlp":
+        rows, tokens, _ = state[f"{block}.spatial_mlp.weight"].shape
+        return rows // tokens, math.isqrt(tokens)
+    if kind == "swinv2":
+        return state[f"{block}.attn.logit_scale"].shape[0], None
+    offsets, heads = state[f"{block}.attn.relative_position_bias_table"].shape
+    return heads, (math.isqrt(offsets) + 1) // 2
 
 
 def from_shapes(state: State, name: str) -> Settings:
@@ -34,14 +54,12 @@ def from_shapes(state: State, name: str) -> Settings:
     indices = {(int(found[1]), int(found[2])) for found in blocks if found}
     blocks_in_stage = Counter(stage for stage, _ in indices)
     depths = [blocks_in_stage[stage] for stage in range(len(blocks_in_stage))]
-    is_v2 = version_of(state) == 2
-    per_head = "logit_scale" if is_v2 else "relative_position_bias_table"
+    kind = type_of(state)
     try:
         width, channels, patch, _ = state["patch_embed.proj.weight"].shape
         hidden = len(state["layers.0.blocks.0.mlp.fc1.weight"])
-        tables = [state[f"layers.{stage}.blocks.0.attn.{per_head}"] for stage in range(len(depths))]
-        heads = [table.shape[0 if is_v2 else 1] for table in tables]
-    except (KeyError, ValueError, IndexError) as error:
+        heads, windows = zip(*(_heads_and_window(state, kind, n) for n in range(len(depths))))
+    except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
         flaw = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
         raise InputError(
             f"{name} is not a Swin V1 or V2 in Microsoft's, timm's, torchvision's or "
@@ -52,18 +70,21 @@ def from_shapes(state: State, name: str) -> Settings:
         "IN_CHANS": channels,
         "EMBED_DIM": width,
         "DEPTHS": depths,
-        "NUM_HEADS": heads,
+        "NUM_HEADS": list(heads),
         "MLP_RATIO": hidden / width,
         "QKV_BIAS": any(key.endswith(("qkv.bias", "q_bias")) for key in state),
         "APE": "absolute_pos_embed" in state,
         "PATCH_NORM": "patch_embed.norm.weight" in state,
     }
-    if not is_v2:
-        shape["WINDOW_SIZE"] = (math.isqrt(len(tables[0])) + 1) // 2
-    elif normed := [int(found[2]) for found in blocks if found and ".norm3." in found.string]:
+    if windows[0]:
+        shape["WINDOW_SIZE"] = windows[0]
+    if kind == "swin_mlp":
+        del shape["QKV_BIAS"]
+    normed = [int(found[2]) for found in blocks if found and ".norm3." in found.string]
+    if kind == "swinv2" and normed:
         shape["EXTRA_NORM_PERIOD"] = min(normed) + 1
     settings = {f"{section_of(state)}.{key}": value for key, value in shape.items()}
-    return {"MODEL.TYPE": "swinv2" if is_v2 else "swin", **settings}
+    return {"MODEL.TYPE": kind, **settings}
 
 
 def from_training_file(content: Mapping[str, Any], state: State) -> Settings:

@@ -10,6 +10,7 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from swin.architecture.blocks import SHIPPED
 from swin.architecture.geometry import Size
 from swin.architecture.shape import Architecture
 from swin.errors import InputError, counted, some_of
@@ -95,7 +96,7 @@ def load_adapted(
 
 def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
     """Return the tensors that a registered block adds to the blocks that the file has."""
-    if not model.arch.custom_block:
+    if model.arch.block in SHIPPED:
         return []
     blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
     lacking = [key for key in model.state_dict() if key not in state]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from swin.architecture.blocks import SHIPPED, BlockSpecMlp
 from swin.architecture.geometry import StageShape, shift_for
 from swin.architecture.shape import Architecture
 from swin.utils import compat
@@ -42,7 +43,8 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
         uses[f"IN_CHANS {arch.in_chans}"] = arch.in_chans != 3
         uses["PRETRAINED_WINDOW_SIZES"] = any(old and (old, old) != new for old, new in windows)
     uses["EXTRA_NORM_PERIOD"] = any(map(arch.has_extra_norm, range(max(arch.depths))))
-    uses["a registered block"] = arch.custom_block is not None
+    uses["a registered block"] = arch.block not in SHIPPED
+    uses["MODEL.TYPE swin_mlp"] = arch.block is BlockSpecMlp and layout != "official"
     for option, is_used in uses.items():
         if is_used:
             yield f"it has no option like {option}"

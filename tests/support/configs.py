@@ -22,3 +22,10 @@ def changed(opts, changes):
     """Return the KEY VALUE list `opts` with the mapping `changes` applied."""
     values = {**dict(zip(opts[::2], opts[1::2])), **changes}
     return [word for pair in values.items() for word in pair]
+
+
+def tiny_as(model_type, **keys):
+    """Return the opts that give the tiny config that type of block, with keys of its section."""
+    shape = {"EMBED_DIM": 8, "DEPTHS": "2,2,2", "NUM_HEADS": "1,2,2", "WINDOW_SIZE": 4, **keys}
+    named = {f"MODEL.{model_type.upper()}.{key}": value for key, value in shape.items()}
+    return changed(["MODEL.TYPE", model_type], named)

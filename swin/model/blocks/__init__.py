@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from swin.architecture.blocks import BlockSpec, BlockSpecV2
+from swin.architecture.blocks import BlockSpec, BlockSpecMlp, BlockSpecV2
 from swin.model.blocks.foreign import ForeignBlock
+from swin.model.blocks.mlp import BlockMlp
 from swin.model.blocks.v1 import Block
 from swin.model.blocks.v2 import BlockV2
 
 __all__ = ["Block", "block_class"]
+
+_MODULES = {BlockSpec: Block, BlockSpecV2: BlockV2, BlockSpecMlp: BlockMlp}
 
 
 def block_class(spec: Any) -> Any:
     """Return what builds the block that a spec describes. A subclass of `Block` is its own spec."""
     if isinstance(spec, ForeignBlock):
         return spec.build
-    return {BlockSpec: Block, BlockSpecV2: BlockV2}.get(spec, spec)
+    return _MODULES.get(spec, spec)
