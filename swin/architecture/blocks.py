@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from swin.architecture.geometry import Geometry, StageShape, ceil_div
 from swin.architecture.units import Cost
@@ -15,6 +16,7 @@ class BlockSpec:
     section = "MODEL.SWIN"  # the config keys that size it
     first_half = ("norm1", "attn")  # the submodules of the attention half; all others are the MLP's
     not_decayed: tuple[str, ...] = ("relative_position_bias_table",)  # parts of parameters' names
+    stacked: tuple[str, ...] = ()  # parameters that are stacks of matrices, to Muon
     has_auxiliary_loss = False
 
     @classmethod
@@ -83,11 +85,43 @@ class BlockSpecMlp(BlockSpec):
         return mixing, super().costs(arch, stage, index)[1]
 
 
+class BlockSpecMoe(BlockSpec):
+    """Describes Swin-MoE's block, of which some have experts in the place of the MLP."""
+
+    section = "MODEL.SWIN_MOE"
+    not_decayed = ("cpb_mlp", "fc1_bias", "fc2_bias", "cosine_projector", "sim_matrix")
+    stacked = ("batched_fc1_w", "batched_fc2_w")
+    has_auxiliary_loss = True
+
+    @classmethod
+    def costs(cls, arch: Any, stage: int, index: int) -> tuple[Cost, Cost]:
+        attention, mlp = super().costs(arch, stage, index)
+        experts = arch.experts
+        shape = arch.stages[stage]
+        norm = 2 * shape.dim
+        each = mlp.parameters - norm - (0 if experts.mlp_fc2_bias else shape.dim)
+        if not experts.are_in(stage, index):
+            return attention, mlp._replace(parameters=norm + each)
+        router = shape.dim * experts.num_experts
+        if experts.cosine_router:
+            router = (shape.dim + 1 + experts.num_experts) * experts.cosine_router_dim + 1
+        return attention, Cost(
+            parameters=norm + router + experts.num_experts * each,
+            flops=experts.top_value * mlp.flops + 2 * shape.tokens * router,
+            activations=experts.top_value * (mlp.activations + 2 * shape.tokens * shape.dim),
+        )
+
+    @staticmethod
+    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
+        return (3 + shape.heads) * 512 + (3 * shape.dim if arch.qkv_bias else 0)
+
+
 # MODEL.TYPE -> its spec. A new kind of block adds its subclass of `swin.model.Block` here.
 BLOCKS: dict[str, type[BlockSpec]] = {
     "swin": BlockSpec,
     "swinv2": BlockSpecV2,
     "swin_mlp": BlockSpecMlp,
+    "swin_moe": BlockSpecMoe,
 }
 SHIPPED = {spec: name for name, spec in BLOCKS.items()}
 SECTIONS = tuple(spec.section for spec in SHIPPED)

@@ -46,6 +46,7 @@ class DropSchedule:
     layers: str = ":"
     whole_blocks: bool = False
     rescale: bool = True
+    with_seeds: bool = False  # for a model that needs other noise too
 
     def block_rates(self, depth: int) -> list[float]:
         chosen = select_blocks(self.layers, depth)
@@ -55,10 +56,16 @@ class DropSchedule:
     def draw_mask(self, depth: int, samples: int, rng: np.random.Generator) -> np.ndarray:
         """Draw a float32 [samples, 2 * depth] mask that is 1 where a sample runs a branch.
 
-        The columns alternate between each block's attention and its MLP.
+        The columns alternate between each block's attention and its MLP. `with_seeds` adds a last
+        one, of whole numbers from which a block can derive each sample's noise.
         """
         draws = rng.random((samples, depth, 2))
         if self.whole_blocks:
             draws[..., 1] = draws[..., 0]
         rates = [[rate] for rate in self.block_rates(depth)]
-        return (draws >= rates).reshape(samples, 2 * depth).astype("float32")
+        mask = (draws >= rates).reshape(samples, 2 * depth).astype("float32")
+        if not self.with_seeds:
+            return mask
+        seeded = rng.integers(2**24, size=(samples, 2 * depth + 1)).astype("float32")
+        seeded[:, :-1] = mask
+        return seeded

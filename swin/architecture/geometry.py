@@ -62,6 +62,7 @@ class Geometry:
     pretrained_window_sizes: tuple[int, ...] = ()  # V2 only; 0 or absent means the window itself
     sampled_classes: int = 0  # rows of the head in one update; 0: all
     extra_norm_period: int = 0  # V2 only; 0: no norm on the residual stream
+    init_std: float = 0.02  # of the linear layers' first weights
 
     @property
     def depth(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from swin.architecture.blocks import BLOCKS, BlockSpec
+from swin.architecture.experts import Experts
 from swin.architecture.geometry import Geometry
 from swin.architecture.heads import HeadInput, HeadSpec
 from swin.architecture.units import Cost, UnitSpec
@@ -18,6 +19,7 @@ class Architecture(Geometry):
 
     custom_block: type[BlockSpec] | None = None  # None: the stock block of `version`
     head: type[HeadSpec] = HeadSpec
+    experts: Experts = Experts()  # false unless some block has any
 
     @property
     def block(self) -> type[BlockSpec]:

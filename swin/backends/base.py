@@ -123,6 +123,10 @@ class Backend(ABC):
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         """Return the name of the first unit whose output on this batch holds inf or NaN."""
 
+    def expert_shares(self) -> dict[str, list[float]]:
+        """Return each expert's share of the last update's tokens, by block. Most have none."""
+        return {}
+
     def is_finite_on(self, batch: Batch) -> bool:
         """Check the outputs of a run that ends unevaluated, unless that needs a compilation."""
         return True

@@ -183,6 +183,8 @@ class EagerBackend(Backend):
         if not self.model.training:
             self.model.train()
         batch = self._move(batch)
+        if self.model.arch.experts:
+            self.model.take_tallies()
         loss_sum = self._accumulate(batch)
         grads = [p.grad for p in self._trained if p.grad is not None]
         weight = batch.weights.sum() if self.reads_images else torch.zeros_like(loss_sum)
@@ -277,6 +279,19 @@ class EagerBackend(Backend):
         for _ in range(count):
             blank = self.objective.blank(1, self.model.arch.input_shape, 0, self.runtime.pixels)
             self._infer(self._move(blank))
+
+    def expert_shares(self) -> dict[str, list[float]]:
+        if not self.model.arch.experts:
+            return {}
+        totals: dict[str, Tensor] = {}
+        own = {name: tally.cpu() for name, tally in self.model.take_tallies().items()}
+        for tallies in self.ranks.all_gather(own):
+            for name, tally in tallies.items():
+                totals[name] = totals.get(name, 0) + tally.double()
+        return {
+            name: [round(share, 4) for share in (tally[:-1] / tally.sum()).tolist()]
+            for name, tally in totals.items()
+        }
 
     def is_finite_on(self, batch: Batch) -> bool:
         self.model.eval()

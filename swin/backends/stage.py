@@ -41,6 +41,7 @@ class StageModule(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, auxiliary: Tensor | None = None) -> Any:
         """Train on one micro-batch. `auxiliary` is the loss that earlier stages' blocks added."""
+        self.model.give_seeds(batch.keep)
         with self.autocast():
             x = run_units(self.body, self.enter(x, batch), batch.keep)
             if self.model.arch.block.has_auxiliary_loss:

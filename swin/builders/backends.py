@@ -97,7 +97,15 @@ def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
 
 
 def _chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision) -> int:
-    """Return how many samples of a micro-batch the CPU takes in one forward pass."""
+    """Return how many samples of a micro-batch the CPU takes at once: whole routing groups."""
+    experts = model.arch.experts
+    group = experts.group_size if experts else 1
+    if experts and experts.eval_capacity:
+        group = cfg.DATA.BATCH_SIZE
+    return group * ceil_div(_smallest_chunk(cfg, model, precision), group)
+
+
+def _smallest_chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision) -> int:
     batch = cfg.DATA.BATCH_SIZE
     if cfg.TRAIN.CHUNK_SIZE:
         return min(batch, cfg.TRAIN.CHUNK_SIZE)

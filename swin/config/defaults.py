@@ -50,6 +50,31 @@ _SHAPE = {
     "APE": Key(False, flag, "Add a learned absolute position embedding.", FIXED),
     "PATCH_NORM": Key(True, flag, "Normalize after the patch embedding.", FIXED),
 }
+_QK_SCALE = Key(None, optional(_POSITIVE), "Scale of the attention scores. Empty: 1 / sqrt(head width).", FIXED)
+_PRETRAINED_WINDOWS = Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the current window.", FIXED)
+_MOE = {
+    **_SHAPE,
+    "QK_SCALE": _QK_SCALE,
+    "PRETRAINED_WINDOW_SIZES": _PRETRAINED_WINDOWS,
+    "MLP_FC2_BIAS": Key(True, flag, "Give the second layer of each MLP and expert a bias.", FIXED),
+    "INIT_STD": Key(0.02, number(0, 10, above=True), "Standard deviation of the linear layers' first weights."),
+    "MOE_BLOCKS": Key([[-1], [-1], [-1], [-1]], kinds.blocks_by_stage, "The blocks of each stage that have experts; -1: none.", FIXED),
+    "NUM_EXPERTS": Key(0, integer(0, 4096), "Experts in each such block. Unless you set it, it is read from a `MODEL.NAME` like Microsoft's `..._32expert_...`.", FIXED),
+    "NUM_LOCAL_EXPERTS": Key(1, integer(-4096, 4096), "Microsoft's number of experts on each rank, which has no effect here.", FREE),
+    "TOP_VALUE": Key(1, _COUNT, "Experts that each token goes to."),
+    "CAPACITY_FACTOR": Key(1.25, number(0, 4096), "In training, an expert takes at most this many times its even share of a routing group; 0: no limit."),
+    "GROUP_SIZE": Key(1, _COUNT, "Consecutive images that share the experts' capacity and the balancing loss. It must divide `DATA.BATCH_SIZE`."),
+    "EVAL_CAPACITY": Key(False, flag, "Limit capacity in evaluation too, over each batch, as Microsoft does. A prediction then depends on its batch."),
+    "USE_BPR": Key(True, flag, "Batch prioritized routing: a full expert keeps its most probable tokens, not its first."),
+    "NORMALIZE_GATE": Key(False, flag, "Scale the probabilities of a token's several experts to a sum of 1."),
+    "GATE_NOISE": Key(1.0, number(0, 1e3), "In training, the router's logits get normal noise of this deviation / `NUM_EXPERTS`."),
+    "IS_GSHARD_LOSS": Key(False, flag, "Balance by GShard's loss, instead of the importance and load losses."),
+    "AUX_LOSS_WEIGHT": Key(0.01, number(0, 1e3), "Weight of the balancing loss."),
+    "COSINE_ROUTER": Key(False, flag, "Route by cosines instead of a linear map.", FIXED),
+    "COSINE_ROUTER_DIM": Key(256, integer(1, 2**14), "Width in which the cosine router compares.", FIXED),
+    "COSINE_ROUTER_INIT_T": Key(0.5, number(0.01, 100), "First temperature of the cosine router."),
+    "MOE_DROP": Key(0.0, _RATE, "Dropout rate inside the experts."),
+}
 
 KEYS: dict[str, Key] = {
     "OUTPUT": Key("output", text, "Runs go to `OUTPUT/MODEL.NAME/TAG`.", FREE),
@@ -96,7 +121,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIN_MEMORY": Key(True, flag, "Stage batches in pinned memory on their way to a GPU or NPU.", FREE),
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
-    "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2` and `swin_mlp` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
+    "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2`, `swin_mlp` and `swin_moe` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
     "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
@@ -117,11 +142,12 @@ KEYS: dict[str, Key] = {
     "MODEL.DROP.UNIT": Key("branch", one_of("branch", "block"), "`branch` drops attention and MLP independently; `block` drops them together."),
     "MODEL.DROP.RESCALE": Key(True, flag, "Divide kept branches by the keep probability."),
     **{f"MODEL.SWIN.{name}": key for name, key in _SHAPE.items()},
-    "MODEL.SWIN.QK_SCALE": Key(None, optional(_POSITIVE), "Scale of the attention scores. Empty: 1 / sqrt(head width).", FIXED),
+    "MODEL.SWIN.QK_SCALE": _QK_SCALE,
     **{f"MODEL.SWINV2.{name}": key for name, key in _SHAPE.items()},
-    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], list_of(integer()), "Each stage's window in pre-training; 0 means the current window.", FIXED),
+    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": _PRETRAINED_WINDOWS,
     "MODEL.SWINV2.EXTRA_NORM_PERIOD": Key(0, integer(0, 1000), "A norm on the residual stream after every so many blocks of a stage; 0: none.", FIXED),
     **{f"MODEL.SWIN_MLP.{name}": key for name, key in _SHAPE.items() if name != "QKV_BIAS"},
+    **{f"MODEL.SWIN_MOE.{name}": key for name, key in _MOE.items()},
 
     "TRAIN.EPOCHS": Key(300, _COUNT, "Epochs to train, which is also the length of the schedule."),
     "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),
@@ -209,11 +235,10 @@ KEYS: dict[str, Key] = {
 # ignore, and what to do instead. A name also covers the keys beneath it.
 LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "DATA.CACHE_MODE": (("no", "false"), "archives are read by index, and the operating system caches them"),
-    "MODEL.SWIN_MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
-    "TRAIN.MOE": ((), "Swin-MoE is not implemented; the model types are swin and swinv2"),
+    "TRAIN.MOE.SAVE_MASTER": (("true", "false"), "a checkpoint is always one file"),
     "TRAIN.START_EPOCH": (("0",), "a run takes its position from the checkpoint; use --resume"),
     "TEST.SEQUENTIAL": (("true", "false"), "evaluation always counts each image once, in order"),
-    "TEST.SHUFFLE": (("false",), "evaluation always counts each image once, in order"),
+    "TEST.SHUFFLE": (("true", "false"), "evaluation always counts each image once, in order"),
     "TRAIN.EARLY_STOPPING": ((), "set TRAIN.PATIENCE"),
     **dict.fromkeys(("WANDB", "MLFLOW"), ((), "set TRACKERS, or feed another tracker from a callback of `swin.train`")),
     "ENABLE_AMP": (("false",), "set PRECISION"),

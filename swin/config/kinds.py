@@ -194,6 +194,15 @@ def block_selection(value: Any) -> str:
     )
 
 
+def blocks_by_stage(value: Any) -> list[list[int]]:
+    """Parse a list of block indices for each stage, in which -1 stands for none."""
+    text = re.sub(r"""[\s'"]""", "", str(value)).replace("(", "[").replace(")", "]")
+    indices = r"\[((?:-1|\d{1,3})(?:,\d{1,3})*)?\]"
+    if not re.fullmatch(rf"\[{indices}(,{indices})*\]", text):
+        raise ValueError("a list of blocks for each stage, such as [[-1], [-1], [1, 3, 5], [1]]")
+    return [list_of(integer(-1))(inner) or [-1] for inner in re.findall(indices, text)]
+
+
 def split(value: Any) -> str | list[int]:
     """Parse `auto` or the blocks per device. A later check refuses negative entries."""
     return "auto" if _word(value) == "auto" else list_of(integer(-(2**31)))(value)

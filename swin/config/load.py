@@ -23,6 +23,7 @@ Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE 
 COMMAND_LINE = "the arguments"  # flags and --opts, or those of a Python call
 ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
 
+_EXPERTS = "MODEL.SWIN_MOE.NUM_EXPERTS"
 _MAX_FILES = 100
 _SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2, 3)} - KEYS.keys()
 
@@ -61,6 +62,9 @@ def from_sources(
         origins.update(dict.fromkeys(parsed, source.name))
     if "MODEL.NUM_CLASSES" not in origins:
         values["MODEL.NUM_CLASSES"] = DATASET_CLASSES.get(values["DATA.DATASET"], 1000)
+    named = re.search(r"_(\d{1,3})expert_", values["MODEL.NAME"])  # Microsoft's only record of it
+    if named and values["MODEL.TYPE"] == "swin_moe" and _EXPERTS not in origins:
+        values[_EXPERTS] = int(named[1])
     if "MODEL.TASK" not in origins and any(key.startswith(SIMMIM_KEYS) for key in origins):
         values["MODEL.TASK"] = "simmim"
     of_task = TASK_DEFAULTS.get(values["MODEL.TASK"], {})
@@ -164,7 +168,7 @@ def parse_opts(opts: Opts, problems: list[str]) -> dict[str, Any]:
             value = words.pop(0)
         is_list = key not in KEYS or not isinstance(KEYS[key].default, str)
         # A shell splits `[2, 2]` at the space.
-        while words and re.fullmatch(r"[\[(][^\])]*", str(value)) and is_list:
+        while words and is_list and _is_unclosed(str(value)):
             value += " " + str(words.pop(0))
         if key in values and str(values[key]) != str(value):
             problems.append(
@@ -172,6 +176,11 @@ def parse_opts(opts: Opts, problems: list[str]) -> dict[str, Any]:
             )
         values[key] = value
     return values
+
+
+def _is_unclosed(text: str) -> bool:
+    opened, closed = (sum(map(text.count, brackets)) for brackets in ("[(", "])"))
+    return text.startswith(("[", "(")) and opened > closed
 
 
 def _add_file(path: Path, chain: list[Path], sources: list[Source], problems: list[str]) -> None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, BlockSpec, BlockSpecV2
 from swin.architecture.drop import DropSchedule
+from swin.architecture.experts import Experts
 from swin.architecture.geometry import Size
 from swin.architecture.shape import Architecture
+from swin.config.defaults import KEYS
 from swin.objectives import DEFAULT_TASK, objective_class
 
 
@@ -32,9 +34,9 @@ def image_size(cfg: CfgNode) -> Size:
 def backbone(cfg: CfgNode) -> Architecture:
     """Return the architecture with a linear head, whatever the task."""
     block = BLOCKS[cfg.MODEL.TYPE]
-    shape: dict[str, Any] = {
-        key.lower(): tuple(value) if isinstance(value, list) else value
-        for key, value in value_of(cfg, shape_section(cfg)).items()
+    shape = {key.lower(): _frozen(value) for key, value in value_of(cfg, block.section).items()}
+    experts = {
+        field.name: shape.pop(field.name) for field in fields(Experts) if field.name in shape
     }
     return Architecture(
         block.version,
@@ -42,8 +44,25 @@ def backbone(cfg: CfgNode) -> Architecture:
         num_classes=cfg.MODEL.NUM_CLASSES,
         sampled_classes=min(cfg.MODEL.HEAD.SAMPLED_CLASSES, cfg.MODEL.NUM_CLASSES),
         custom_block=None if block in (BlockSpec, BlockSpecV2) else block,
+        experts=Experts(**experts),
         **shape,
     )
+
+
+def shape_keys(arch: Architecture) -> dict[str, Any]:
+    """Return the keys of the architecture's section, from which `backbone` would build it."""
+    prefix = f"{arch.block.section}."
+    values = {**vars(arch), **vars(arch.experts)}
+    found = {key: values[key[len(prefix) :].lower()] for key in KEYS if key.startswith(prefix)}
+    return {key: _thawed(value) for key, value in found.items() if value != ()}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _thawed(value: Any) -> Any:
+    return list(map(_thawed, value)) if isinstance(value, tuple) else value
 
 
 def architecture(cfg: CfgNode) -> Architecture:
@@ -56,5 +75,10 @@ def architecture(cfg: CfgNode) -> Architecture:
 def drop_schedule(cfg: CfgNode) -> DropSchedule:
     drop = cfg.MODEL.DROP
     return DropSchedule(
-        cfg.MODEL.DROP_PATH_RATE, drop.SCALE, drop.LAYERS, drop.UNIT == "block", drop.RESCALE
+        cfg.MODEL.DROP_PATH_RATE,
+        drop.SCALE,
+        drop.LAYERS,
+        drop.UNIT == "block",
+        drop.RESCALE,
+        with_seeds=bool(backbone(cfg).experts),
     )

@@ -8,6 +8,7 @@ from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, SECTIONS
 from swin.architecture.drop import select_blocks
+from swin.architecture.shape import Architecture
 from swin.config.defaults import KEYS
 from swin.config.read import backbone, shape_section, value_of
 from swin.errors import counted
@@ -50,6 +51,8 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
     windows = arch.pretrained_window_sizes
     if any(windows) and len(windows) != stages:
         yield f"{section}.PRETRAINED_WINDOW_SIZES", f"is {list(windows)}, {per_stage}"
+    if arch.experts:
+        yield from ((f"{section}.{key}", problem) for key, problem in _experts(arch, per_stage))
     if arch.patch_size > min(arch.img_size):
         yield "DATA.IMG_SIZE", f"is {cfg.DATA.IMG_SIZE}, less than one patch of {arch.patch_size}."
     if stages < cfg.MODEL.FREEZE_STAGES:
@@ -71,6 +74,34 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
             own = f"{section}.{key.rpartition('.')[2]}"
             remedy = f"set {own}" if own in KEYS else "leave it out"
             yield key, f"has no effect, as MODEL.TYPE is {cfg.MODEL.TYPE}; {remedy}."
+
+
+def _experts(arch: Architecture, per_stage: str) -> Iterator[tuple[str, str]]:
+    experts = arch.experts
+    blocks = [list(indices) for indices in experts.moe_blocks]
+    if len(blocks) != len(arch.depths):
+        yield "MOE_BLOCKS", f"is {blocks}, {per_stage}"
+    for stage, (indices, depth) in enumerate(zip(blocks, arch.depths)):
+        if max(indices) >= depth:
+            yield (
+                "MOE_BLOCKS",
+                f"names block {max(indices)} of stage {stage}, which has 0 to {depth - 1}.",
+            )
+    if experts.num_experts < 2:
+        hint = "At Microsoft, they are NUM_LOCAL_EXPERTS x the ranks."
+        yield "NUM_EXPERTS", f"is {experts.num_experts}; give the experts in all, from 2. {hint}"
+    elif experts.top_value > experts.num_experts:
+        yield "TOP_VALUE", f"is {experts.top_value}, but there are {experts.num_experts} experts."
+    elif experts.capacity_factor:
+        used = [shape for shape, indices in zip(arch.stages, blocks) if max(indices) >= 0]
+        if any(not experts.capacity(experts.group_size * shape.tokens) for shape in used):
+            problem = "which leaves an expert no token; raise it."
+            yield "CAPACITY_FACTOR", f"is {experts.capacity_factor}, {problem}"
+    if not (experts.gate_noise or experts.is_gshard_loss):
+        yield (
+            "GATE_NOISE",
+            "is 0, and the load loss divides by it. Raise it, or set IS_GSHARD_LOSS.",
+        )
 
 
 def unused_keys(model_type: str, keys: Iterable[str]) -> list[str]:

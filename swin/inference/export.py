@@ -12,6 +12,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from swin.architecture.blocks import BlockSpecMoe
 from swin.data.transforms.preprocess import FILTERS, Preprocessing
 from swin.errors import InputError
 from swin.inference.export_onnx import onnx_graph
@@ -70,11 +71,18 @@ def export(
     model = source.model
     outputs = outputs or Outputs(overwrite=True)
     kind = f"{layout} export"
+    if layout == "onnx" and model.arch.experts.eval_capacity:
+        raise InputError(
+            "ONNX cannot hold MODEL.SWIN_MOE.EVAL_CAPACITY, as the capacity follows the batch's "
+            "size. Make it False."
+        )
     if layout == "onnx":
         content = onnx_graph(model, source.classes, source.preprocessing, source.task)
         with outputs.open(out, kind) as file:
             file.write(content)
         return
+    if model.arch.block is BlockSpecMoe:
+        raise InputError(f"MODEL.TYPE swin_moe cannot be exported as {layout}. --format onnx can.")
     if differences := geometry.differences(model.arch, layout):
         raise InputError(
             f"{geometry.LIBRARIES[layout]} cannot represent this model: {'; '.join(differences)}. "

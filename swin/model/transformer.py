@@ -80,7 +80,9 @@ class SwinTransformer(nn.Module):
         first, last = arch.stages[0], arch.stages[-1]
         self._grid = first.size
         self.absolute_pos_embed = (
-            nn.Parameter(0.02 * torch.randn(1, first.tokens, first.dim)) if arch.ape else None
+            nn.Parameter(arch.init_std * torch.randn(1, first.tokens, first.dim))
+            if arch.ape
+            else None
         )
         self.patch_embed = PatchEmbed(arch)
         self.pos_drop = nn.Dropout(dropout)
@@ -101,7 +103,7 @@ class SwinTransformer(nn.Module):
 
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=arch.init_std)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
             elif isinstance(module, Block):
@@ -221,6 +223,22 @@ class SwinTransformer(nn.Module):
                 block.auxiliary_loss = None
         return total
 
+    def give_seeds(self, keep: Tensor) -> None:
+        """Hand the blocks the seeds in a drop mask's extra column, if it has one."""
+        if keep.shape[1] > 2 * self.arch.depth:
+            for block in self.blocks():
+                if isinstance(block, Block):
+                    block.seeds = keep[:, -1]
+
+    def take_tallies(self) -> dict[str, Tensor]:
+        """Return each `Block.tally` since the last call, by the block's name."""
+        tallies = {}
+        for name, block in self.named_modules():
+            if isinstance(block, Block) and block.tally is not None:
+                tallies[name] = block.tally
+                block.tally = None
+        return tallies
+
     def unit_of(self, name: str) -> str:
         """Return the unit that owns a parameter or buffer. A block without halves is its first."""
         unit = unit_of(name, self.arch.block)
@@ -293,6 +311,9 @@ class SwinTransformer(nn.Module):
             keep = torch.from_numpy(drawn)
         if keep is None:
             return [None] * len(self.layers)
+        if keep.shape[1] > 2 * self.arch.depth:
+            self.give_seeds(keep)
+            keep = keep[:, :-1]
         return keep.split([2 * depth for depth in self.arch.depths], 1)
 
     def _stem(self, images: Tensor, mask: Tensor | None = None) -> Tensor:

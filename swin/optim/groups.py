@@ -24,7 +24,8 @@ def parameter_groups(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decays = parameter.dim() > 1 and name not in not_decayed
-            hidden = decays and parameter.dim() == 2 and name.startswith("layers.")
+            is_matrix = parameter.dim() == 2 or name.endswith(model.arch.block.stacked)
+            hidden = decays and is_matrix and name.startswith("layers.")
             lr_scale = layer_decay ** below_top.get(model.unit_of(name), 0)
             names.setdefault((lr_scale, weight_decay if decays else 0.0, hidden), []).append(name)
     return [Group(members, *settings) for settings, members in names.items()]

@@ -39,7 +39,8 @@ class BatchedMuon(Muon, NeedsWholeTensors):
             by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    by_shape[tuple(sorted(self._shape(parameter)))].append(parameter)
+                    shape = self._shape(parameter)
+                    by_shape[(*shape[:-2], *sorted(shape[-2:]))].append(parameter)
             for matrices in by_shape.values():
                 self._update(matrices, group)
         # timm's own step updates the remaining groups with AdamW.
@@ -60,19 +61,24 @@ class BatchedMuon(Muon, NeedsWholeTensors):
         else:
             updates = self._orthogonal(updates, group)
         for matrix, shape, update in zip(matrices, shapes, updates):
-            scale = muon.get_lr_scale(shape, group["adjust_lr_fn"])
+            scale = muon.get_lr_scale(shape[-2:], group["adjust_lr_fn"])
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.add_(update, alpha=-group["lr"] * scale)
 
     def _orthogonal(self, matrices: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+        """Orthogonalize matrices of one shape, or stacks of them, such as a layer's experts."""
+        stacked = torch.stack([_wide(matrix, matrix) for matrix in matrices])
         results = muon.zeropower_via_newtonschulz(
-            torch.stack([_wide(matrix, matrix) for matrix in matrices]),
+            stacked.flatten(0, -3),
             group["ns_steps"],
             muon.resolve_ns_coefficients(group["ns_coefficients"], _COEFFICIENTS),
             eps=group["eps"],
             dtype=self.dtype,
         )
-        return [_wide(result, matrix) for result, matrix in zip(results, matrices)]
+        return [
+            _wide(result, matrix)
+            for result, matrix in zip(results.reshape(stacked.shape), matrices)
+        ]
 
     def _direction(self, matrix: Any, momentum: float) -> Tensor:
         state = self.state[matrix]
@@ -89,4 +95,4 @@ class Float32Muon(BatchedMuon):
 
 def _wide(values: Tensor, matrix: Tensor) -> Tensor:
     """Transpose `values` if `matrix` has more rows than columns."""
-    return values.t() if matrix.shape[0] > matrix.shape[1] else values
+    return values.transpose(-2, -1) if matrix.shape[-2] > matrix.shape[-1] else values

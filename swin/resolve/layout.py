@@ -11,7 +11,7 @@ from swin.architecture.memory import MemoryModel
 from swin.architecture.partition import Splitter
 from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
-from swin.config.read import architecture
+from swin.config.read import architecture, backbone
 from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
 from swin.errors import InputError, counted, raise_all
 from swin.objectives import DEFAULT_TASK, objective_class
@@ -83,6 +83,12 @@ def _batch_problems(cfg: CfgNode, layout: Layout) -> Iterator[str]:
             f"TRAIN.ACCUMULATION_STEPS (IPU.GRADIENT_ACCUMULATION_STEPS) is {layout.accumulation}; "
             f"a pipeline of {len(layout.stages)} stages on the {device} needs at least {fewest}."
         )
+    experts = backbone(cfg).experts
+    if experts and layout.micro_batch % experts.group_size:
+        yield (
+            f"DATA.BATCH_SIZE is {layout.micro_batch}, and a routing group cannot span two passes. "
+            f"Make it a multiple of MODEL.SWIN_MOE.GROUP_SIZE, {experts.group_size}."
+        )
     sampled = cfg.MODEL.HEAD.SAMPLED_CLASSES
     if 0 < sampled < min(layout.global_batch, cfg.MODEL.NUM_CLASSES):
         yield (
@@ -142,6 +148,14 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield f"TRAIN.COMPILE is True, but the {device} does not use torch.compile; make it False."
     if can.compiles_ahead and cfg.MODEL.KERNELS == "triton":
         yield f"MODEL.KERNELS is triton, which needs a CUDA device, not the {device}; use auto."
+    if backbone(cfg).experts and (can.compiles_ahead or cfg.TRAIN.COMPILE):
+        compiler, remedy = "TRAIN.COMPILE", "Make that False"
+        if can.compiles_ahead:
+            compiler, remedy = f"the {device}", "Use another device"
+        yield (
+            f"MODEL.TYPE is {cfg.MODEL.TYPE}, whose experts take varying numbers of tokens, and "
+            f"{compiler} needs fixed shapes. {remedy}."
+        )
     if can.compiles_ahead and (need := _unmet_need(cfg)):
         yield (
             f"MODEL.TASK is {cfg.MODEL.TASK}, which needs {need}, and the {device}'s program "

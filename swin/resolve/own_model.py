@@ -14,7 +14,7 @@ from swin.builders.setup import Setup
 from swin.config import origin_of, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import COMMAND_LINE
-from swin.config.read import architecture, value_of
+from swin.config.read import architecture, shape_keys, value_of
 from swin.errors import InputError, some_of
 from swin.model import SwinTransformer, changes
 from swin.model.drop import Drop
@@ -57,13 +57,7 @@ def shape_of(model: SwinTransformer) -> dict[str, Any]:
         "MODEL.TYPE": built_as or names[0],
         "DATA.IMG_SIZE": height if height == width else [height, width],
     }
-    section = f"{arch.block.section}."
-    for key in KEYS:
-        if key.startswith(section):
-            value = getattr(arch, key[len(section) :].lower())
-            if value != ():
-                shape[key] = list(value) if isinstance(value, tuple) else value
-    return shape
+    return {**shape, **shape_keys(arch)}
 
 
 def settings_of(model: SwinTransformer) -> dict[str, Any]:

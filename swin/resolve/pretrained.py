@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 from swin.architecture.blocks import BLOCKS, SECTIONS, BlockSpec
 from swin.architecture.shape import Architecture
 from swin.config import Source, flatten, from_sources, origin_of, with_overrides
+from swin.config.defaults import KEYS
 from swin.config.load import COMMAND_LINE
 from swin.config.read import backbone, shape_section
 from swin.errors import InputError
@@ -103,9 +104,11 @@ def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) 
         taken = {key: value for key, value in taken.items() if key not in _COLOURS}
     window = f"{theirs}.WINDOW_SIZE"
     if takes_shape and window not in settings and not origin_of(cfg, window):
+        kind = settings["MODEL.TYPE"]
         raise InputError(
-            f"{name} is a Swin V2 that does not say its window. Give its config, or add "
-            f"--opts MODEL.TYPE swinv2 {window} 8 DATA.IMG_SIZE 256 with its own values."
+            f"{name} is a {'Swin V2' if kind == 'swinv2' else 'Swin-MoE'} that does not say its "
+            "window. Give its config, or add "
+            f"--opts MODEL.TYPE {kind} {window} 8 DATA.IMG_SIZE 256 with its own values."
         )
     result = with_overrides(cfg, taken, name, underneath=True)
     if takes_shape and (windows := pretrained_windows(result, architecture_of(settings, name))):
@@ -114,12 +117,13 @@ def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) 
 
 
 def pretrained_windows(cfg: CfgNode, source: Architecture | None) -> dict[str, list[int]]:
-    """Return the key that tells a Swin V2 the windows it was trained with, if they have changed."""
+    """Return the key that tells a position network its earlier windows, if they have changed."""
     arch = backbone(cfg)
-    if not source or arch.version != 2:
+    key = f"{shape_section(cfg)}.PRETRAINED_WINDOW_SIZES"
+    if not source or key not in KEYS:
         return {}
     before = [shape.window for shape in source.stages]
     if before == [shape.window for shape in arch.stages]:
         return {}
     sides = [source.pretrained_window(n) or max(pair) for n, pair in enumerate(before)]
-    return {"MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": sides}
+    return {key: sides}

@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 from swin.builders.objectives import target_kind
 from swin.config import with_overrides
 from swin.config.load import COMMAND_LINE
+from swin.config.read import backbone
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.devices.capabilities import CAPABILITIES, Precision
@@ -34,6 +35,9 @@ def shrunk(cfg: CfgNode, device: str, pipelined: bool = False) -> CfgNode:
         "TRAIN.PROBE": "none",
         "TRAIN.BALANCE": "none",
     }
+    experts = backbone(cfg).experts
+    if experts and experts.group_size > 1:
+        values["DATA.BATCH_SIZE"] = experts.group_size
     return with_overrides(cfg, values, COMMAND_LINE)
 
 
@@ -56,6 +60,15 @@ def comparable_pair(cfg: CfgNode, device: str, precision: Precision) -> tuple[Cf
         "TRAIN.LOSS_SCALING": _LOSS_SCALE if precision.compute == "half" else None,
         "IPU.STOCHASTIC_ROUNDING": False,
     }
+    if backbone(cfg).experts:  # each unit is compared on its own, without seeds or whole groups
+        quiet = {
+            "GATE_NOISE": 0,
+            "IS_GSHARD_LOSS": True,
+            "MOE_DROP": 0,
+            "CAPACITY_FACTOR": 0,
+            "GROUP_SIZE": 1,
+        }
+        comparable.update({f"MODEL.SWIN_MOE.{key}": value for key, value in quiet.items()})
     cfg = with_overrides(shrunk(cfg, device), comparable, COMMAND_LINE)
     plain = {"MODEL.KERNELS": "plain", "PRECISION": "float", "TRAIN.COMPILE": False}
     return cfg, with_overrides(cfg, plain, COMMAND_LINE)

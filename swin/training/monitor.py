@@ -107,6 +107,9 @@ class Monitor:
             f"{record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}  "
             f"{self._time_left(record['step'])}",
         )
+        for block, shares in record.get("expert_shares", {}).items():
+            each = " ".join(f"{share:.0%}" for share in shares)
+            log.debug(f"  experts of {block}: {each}; overflow {max(0, 1 - sum(shares)):.0%}")
 
     def close(self) -> None:
         if self._bar:

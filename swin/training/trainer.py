@@ -189,7 +189,13 @@ class Trainer:
             progress.step += 1
             if progress.step % self.options.print_steps == 0:
                 speed = speed or self._monitor.take_speed()
-                values = {"loss": update.loss, "lr": lr, "grad_norm": update.grad_norm}
+                values: dict[str, Any] = {
+                    "loss": update.loss,
+                    "lr": lr,
+                    "grad_norm": update.grad_norm,
+                }
+                if shares := self.backend.expert_shares():
+                    values["expert_shares"] = shares
                 self._monitor.report(self._record("train", **values, **speed))
             self._check_update(update, batch)
 

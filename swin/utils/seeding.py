@@ -64,3 +64,19 @@ def keeping_random_state() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def hashed_keys(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """Derive `count` keys of 32 bits from each int64 key, alike on every device: [..., count]."""
+    return _scrambled(_scrambled(keys)[..., None] + torch.arange(count, device=keys.device))
+
+
+def hashed_uniforms(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """Derive `count` float32 numbers, uniform strictly between 0 and 1, from each int64 key."""
+    return ((hashed_keys(keys, count) >> 9).float() + 0.5) / 2**23
+
+
+def _scrambled(x: torch.Tensor) -> torch.Tensor:
+    for _ in range(2):  # the factor has 27 bits, so no product overflows
+        x = ((x ^ (x >> 16)) * 0x45D9F3B).bitwise_and_(2**32 - 1)
+    return x ^ (x >> 16)

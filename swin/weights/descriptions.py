@@ -11,7 +11,7 @@ from typing import Any, Dict, Mapping
 
 from swin.architecture.blocks import BLOCKS
 from swin.errors import InputError
-from swin.weights import imagenet, processors
+from swin.weights import experts, imagenet, processors
 from swin.weights.layouts import State, version_of
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ Settings = Dict[str, Any]  # KEY.PATH -> value
 # This maps our tasks to transformers' `problem_type`.
 PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 _TIMM_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
+_ROUTING = ("TOP_VALUE", "CAPACITY_FACTOR", "NORMALIZE_GATE", "USE_BPR")
 _HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
 
 
@@ -28,7 +29,9 @@ def type_of(state: State) -> str:
     """Return the MODEL.TYPE of these weights."""
     if any(".spatial_mlp." in key for key in state):
         return "swin_mlp"
-    return "swinv2" if version_of(state) == 2 else "swin"
+    if version_of(state) == 2:
+        return "swinv2"
+    return "swin_moe" if any(".cpb_mlp." in key for key in state) else "swin"
 
 
 def section_of(state: State) -> str:
@@ -42,6 +45,8 @@ def _heads_and_window(state: State, kind: str, stage: int) -> tuple[int, int | N
     if kind == "swin_mlp":
         rows, tokens, _ = state[f"{block}.spatial_mlp.weight"].shape
         return rows // tokens, math.isqrt(tokens)
+    if kind == "swin_moe":
+        return len(state[f"{block}.attn.cpb_mlp.2.weight"]), None
     if kind == "swinv2":
         return state[f"{block}.attn.logit_scale"].shape[0], None
     offsets, heads = state[f"{block}.attn.relative_position_bias_table"].shape
@@ -57,7 +62,8 @@ def from_shapes(state: State, name: str) -> Settings:
     kind = type_of(state)
     try:
         width, channels, patch, _ = state["patch_embed.proj.weight"].shape
-        hidden = len(state["layers.0.blocks.0.mlp.fc1.weight"])
+        stacked = state.get("layers.0.blocks.0.mlp._moe_layer.experts.batched_fc1_w")
+        hidden = len(state["layers.0.blocks.0.mlp.fc1.weight"] if stacked is None else stacked[0])
         heads, windows = zip(*(_heads_and_window(state, kind, n) for n in range(len(depths))))
     except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
         flaw = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
@@ -80,6 +86,8 @@ def from_shapes(state: State, name: str) -> Settings:
         shape["WINDOW_SIZE"] = windows[0]
     if kind == "swin_mlp":
         del shape["QKV_BIAS"]
+    if kind == "swin_moe":
+        shape.update(_experts(state, depths))
     normed = [int(found[2]) for found in blocks if found and ".norm3." in found.string]
     if kind == "swinv2" and normed:
         shape["EXTRA_NORM_PERIOD"] = min(normed) + 1
@@ -87,11 +95,27 @@ def from_shapes(state: State, name: str) -> Settings:
     return {"MODEL.TYPE": kind, **settings}
 
 
+def _experts(state: State, depths: list[int]) -> Settings:
+    """Infer the keys of a Swin-MoE that show in its shapes."""
+    counts = [
+        [experts.count_in(state, f"layers.{stage}.blocks.{index}.mlp") for index in range(depth)]
+        for stage, depth in enumerate(depths)
+    ]
+    settings = {
+        "MOE_BLOCKS": [[n for n, count in enumerate(stage) if count] or [-1] for stage in counts],
+        "NUM_EXPERTS": max(map(max, counts)),
+        "MLP_FC2_BIAS": any(key.endswith(("fc2.bias", "fc2_bias")) for key in state),
+    }
+    if widths := [len(value) for key, value in state.items() if key.endswith(".sim_matrix")]:
+        settings.update(COSINE_ROUTER=True, COSINE_ROUTER_DIM=widths[0])
+    return settings
+
+
 def from_training_file(content: Mapping[str, Any], state: State) -> Settings:
     """Read settings from the config in a Microsoft or Graphcore checkpoint, or timm's `args`."""
     config = content.get("config")
     if isinstance(config, Mapping):
-        model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES")
+        model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES", *_ROUTING)
         data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
         keys = [f"{section_of(state)}.{key}" for key in model]
         keys += [f"DATA.{key}" for key in data]

@@ -45,6 +45,8 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
     uses["EXTRA_NORM_PERIOD"] = any(map(arch.has_extra_norm, range(max(arch.depths))))
     uses["a registered block"] = arch.block not in SHIPPED
     uses["MODEL.TYPE swin_mlp"] = arch.block is BlockSpecMlp and layout != "official"
+    if layout == "official" and arch.experts and not arch.experts.eval_capacity:
+        yield "it drops the tokens that overflow an expert, as MODEL.SWIN_MOE.EVAL_CAPACITY would"
     for option, is_used in uses.items():
         if is_used:
             yield f"it has no option like {option}"

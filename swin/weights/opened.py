@@ -11,6 +11,7 @@ from torch import Tensor
 from swin.errors import DamagedFile, InputError, some_of
 from swin.parallel.serialization import outline
 from swin.weights import checkpoint, descriptions, layouts, sources
+from swin.weights.experts import read_joined, without_leftovers
 from swin.weights.files import read_file
 
 
@@ -46,7 +47,7 @@ def open_weights(name: str) -> Weights:
     """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
     located = sources.locate(name)
     try:
-        content = _read_shards(located.shards) if located.shards else read_file(located.weights)
+        content = _read_shards(located.shards) if located.shards else read_joined(located.weights)
     except DamagedFile as error:
         if "://" not in name:
             raise
@@ -91,7 +92,7 @@ def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
             f"{some_of(others)} are not tensors."
         )
     state, layout = layouts.to_official(found)
-    state = {key: value.float() for key, value in state.items()}
+    state = {key: value.float().contiguous() for key, value in without_leftovers(state).items()}
     settings = descriptions.from_shapes(state, name)
     if located.config:
         settings.update(

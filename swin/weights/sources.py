@@ -17,6 +17,7 @@ import torch
 
 from swin.errors import InputError, some_of
 from swin.utils import disk, host
+from swin.weights.experts import first_part
 
 _INDEX = ".index.json"  # it lists the shards of a model that was saved in several files
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -49,6 +50,8 @@ def locate(typed: str) -> Located:
         if path.name in _WEIGHT_FILES:
             return _described(path, functools.partial(_file_in, path.parent))
         return Located(path, {}, {})
+    if part := first_part(path):
+        return Located(part, {}, {})
     hub = _HUB_NAME.fullmatch(typed)
     if hub and not typed.endswith(_FILE_ENDINGS):
         return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))

@@ -78,7 +78,7 @@ BOMB = "A0: &a0 [1, 1, 1]\n" + "".join(f"A{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" fo
         ("TRAIN:\n  BASE_LR: 0,001", ["point for decimals"]),
         ("TRAIN: {BASE_LR: .nan}", ["TRAIN.BASE_LR"]),
         ("MODEL: {SWIN: {NUM_HEADS: [5, 6, 12, 24]}}", ["NUM_HEADS", "96"]),
-        ("MODEL: {TYPE: swin_moe}", ["swin_moe", "swinv2"]),
+        ("MODEL: {TYPE: swin_v3}", ["swin_v3", "swinv2"]),
         ("MODEL: {SWIN_MLP: {EMBED_DIM: 3}}", ["no effect", "MODEL.SWIN.EMBED_DIM"]),
         ("MODEL: {SWINV2: {WINDOW_SIZE: 8}}", ["no effect", "MODEL.SWIN.WINDOW_SIZE"]),
         ("SEED: x\nTAG: ''\nPRINT: 1", ["3 problems", "SEED", "TAG", "PRINT_FREQ"]),

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from swin.architecture.blocks import BlockSpec, BlockSpecMlp, BlockSpecV2
+from swin.architecture.blocks import BlockSpec, BlockSpecMlp, BlockSpecMoe, BlockSpecV2
 from swin.model.blocks.foreign import ForeignBlock
 from swin.model.blocks.mlp import BlockMlp
+from swin.model.blocks.moe import BlockMoe
 from swin.model.blocks.v1 import Block
 from swin.model.blocks.v2 import BlockV2
 
 __all__ = ["Block", "block_class"]
 
-_MODULES = {BlockSpec: Block, BlockSpecV2: BlockV2, BlockSpecMlp: BlockMlp}
+_MODULES = {BlockSpec: Block, BlockSpecV2: BlockV2, BlockSpecMlp: BlockMlp, BlockSpecMoe: BlockMoe}
 
 
 def block_class(spec: Any) -> Any:

@@ -47,6 +47,8 @@ class Block(nn.Module, BlockSpec):
 
     attention_class: type[WindowAttention] = DotProductAttention
     auxiliary_loss: Tensor | None = None
+    seeds: Tensor | None = None  # [batch], for the next call, if the drop mask came with any
+    tally: Tensor | None = None  # the tokens that each expert took, and last those that none did
     checkpointing = False  # recompute each branch in backward
     drops_whole = False  # with no `keep`, draw once for both branches
 
