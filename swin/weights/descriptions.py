@@ -68,8 +68,8 @@ def from_shapes(state: State, name: str) -> Settings:
     except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
         flaw = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes are not a Swin's"
         raise InputError(
-            f"{name} is not a Swin V1 or V2 in Microsoft's, timm's, torchvision's or "
-            f"Hugging Face's layout: {flaw}."
+            f"{name} is not a Swin V1 or V2 in Microsoft's, timm's, torchvision's, "
+            f"OpenMMLab's or Hugging Face's layout: {flaw}."
         ) from None
     shape = {
         "PATCH_SIZE": patch,
@@ -202,6 +202,9 @@ def task_of(metadata: Mapping[str, Any], outputs: int) -> str | None:
 def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
     """Return the class names in a hub config or an export, or None if they are placeholders."""
     names = metadata.get("label_names") or metadata.get("classes")
+    for key in ("meta.dataset_meta.classes", "meta.CLASSES"):  # OpenMMLab's, new and old
+        if isinstance(stored := _look_up(metadata, key), (list, tuple)):
+            names = list(stored)
     if isinstance(metadata.get("id2label"), Mapping):
         names = [metadata["id2label"].get(str(index)) for index in range(count)]
     if not count or not isinstance(names, list) or len(names) != count or None in names:

@@ -14,6 +14,7 @@ LIBRARIES = {
     "timm": "timm",
     "torchvision": "torchvision",
     "hf": "transformers",
+    "mmlab": "mmpretrain",
 }
 
 
@@ -42,7 +43,9 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
         uses["QKV_BIAS False"] = not arch.qkv_bias
         uses[f"IN_CHANS {arch.in_chans}"] = arch.in_chans != 3
         uses["PRETRAINED_WINDOW_SIZES"] = any(old and (old, old) != new for old, new in windows)
-    uses["EXTRA_NORM_PERIOD"] = any(map(arch.has_extra_norm, range(max(arch.depths))))
+    uses["EXTRA_NORM_PERIOD"] = layout != "mmlab" and any(
+        map(arch.has_extra_norm, range(max(arch.depths)))
+    )
     uses["a registered block"] = arch.block not in SHIPPED
     uses["MODEL.TYPE swin_mlp"] = arch.block is BlockSpecMlp and layout != "official"
     if layout == "official" and arch.experts and not arch.experts.eval_capacity:
@@ -64,9 +67,9 @@ def _window_difference(arch: Architecture, index: int, layout: str) -> str | Non
     odd = not is_last and any(side % 2 for side in stage.size)
     if layout == "torchvision" and shrunk:
         return "and it pads the map where we shrink the window"
-    if layout == "hf" and shrunk and arch.version == 1:
+    if layout in ("hf", "mmlab") and shrunk and arch.version == 1:
         return "and it cannot shrink its position table with the window"
-    if layout in ("official", "hf") and one_axis_only:
+    if layout in ("official", "hf", "mmlab") and one_axis_only:
         return "and it shrinks or shifts both axes alike"
     if layout == "official" and (padded or odd):
         return "and it cannot pad"

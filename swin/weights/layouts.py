@@ -37,6 +37,12 @@ _HF: Renames = [
     ("mlp.fc2.", "output.dense."),
     ("head.", "classifier."),
 ]
+_MMLAB: Renames = [
+    ("patch_embed.proj.", "patch_embed.projection."),
+    ("attn.", "attn.w_msa."),
+    ("mlp.fc1.", "ffn.layers.0.0."),
+    ("mlp.fc2.", "ffn.layers.1."),
+]
 _SIMMIM: Renames = [("head.proj.", "decoder.0.")]
 # Microsoft's SimMIM code has its own name for V2's bias MLP, which fine-tuning keeps.
 _SIMMIM_V2: Renames = [("cpb_mlp.", "rpe_mlp.")]
@@ -79,6 +85,8 @@ def to_official(state: Mapping[str, Tensor]) -> tuple[State, str]:
     """Return the state under Microsoft's names, and the layout found. Unknown names are kept."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
     state = _renamed(state, _SIMMIM_V2, back=True)
+    if any(".w_msa." in name or name.startswith("backbone.patch_embed.") for name in state):
+        return _from_mmlab(state), "mmlab"
     if any(name.endswith("mask_token") for name in state):
         state = _renamed(_substituted(state, r"^encoder\.", ""), _SIMMIM, back=True)
     if any(name.startswith("features.0.0.") for name in state):
@@ -117,6 +125,33 @@ def to_torchvision(state: State) -> State:
     state = _renumbered(state, r"layers\.(\d+)\.blocks\.", "features.{}.", 2, 1)
     state = _renumbered(state, _DOWNSAMPLE, "features.{}.", 2, 2)
     return _renamed(state, _TORCHVISION)
+
+
+def _from_mmlab(whole: State) -> State:
+    """Convert a classifier of mmpretrain, or take the backbone out of a detector or segmenter."""
+    prefix = "backbone." if any(name.startswith("backbone.") for name in whole) else ""
+    state = {k[len(prefix) :]: v for k, v in whole.items() if k.startswith(prefix)}
+    head = _renamed(whole, _TIMM, back=True)
+    state.update({name: head[name] for name in ("head.weight", "head.bias") if name in head})
+    is_unfolded = any(name.startswith("stages.") for name in state)  # else it is Microsoft's fork
+    state = _substituted(_renamed(state, _MMLAB, back=True), r"^stages\.", "layers.")
+    if not any(name.startswith("layers.0.downsample.") for name in state):  # V2 merges first
+        state = _renumbered(state, _DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
+
+    # Each stage that feeds a neck has a norm of its own. The last stage's is our final one.
+    stages = {name.split(".")[1] for name in state if name.startswith("layers.")}
+    state = _substituted(state, rf"^norm{len(stages) - 1}\.", "norm.")
+    state = {name: value for name, value in state.items() if not re.match(r"norm\d", name)}
+    if positions := [v for k, v in state.items() if k == "absolute_pos_embed" and v.dim() == 4]:
+        state["absolute_pos_embed"] = positions[0].flatten(2).transpose(1, 2)
+
+    before_merging = ("reduction.",) if version_of(state) == 2 else ("reduction.", "norm.")
+    for name, value in state.items():
+        is_merged = name.partition(".downsample.")[2].startswith(before_merging)
+        if is_unfolded and is_merged and value.shape[-1] % 4 == 0:
+            # `nn.Unfold` orders by (channel, row, column), and we by (column, row, channel).
+            state[name] = value.unflatten(-1, (-1, 2, 2)).transpose(-3, -1).flatten(-3)
+    return state
 
 
 def _from_hf(state: State) -> State:
