@@ -7,6 +7,9 @@ a line in `REFUSED`, with words that its message must hold.
 import itertools
 import random
 
+_SHAPE = {"EMBED_DIM": 16, "DEPTHS": [2, 2], "NUM_HEADS": [1, 2], "WINDOW_SIZE": 4}
+_EXPERTS = {"MOE_BLOCKS": [[1], [1]], "NUM_EXPERTS": 3, "GROUP_SIZE": 2}
+
 FEATURES = {
     "task": {
         "classes": {},
@@ -29,6 +32,11 @@ FEATURES = {
     },
     "calibrate": {"none": {}, "on": {"TEST.CALIBRATE": True}},
     "transform": {"none": {}, "own": {}},
+    "block": {
+        "swin": {},
+        "mlp": {"MODEL.TYPE": "swin_mlp", "MODEL.SWIN_MLP": _SHAPE},
+        "moe": {"MODEL.TYPE": "swin_moe", "MODEL.SWIN_MOE": {**_SHAPE, **_EXPERTS}},
+    },
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm folder", "torchvision", "hf", "onnx", "int8"), {}),
     "layout": dict.fromkeys(
@@ -56,11 +64,17 @@ REFUSED = [
     ("teacher=labelled teacher=unlabelled", "layout=ipu", ["TEACHER", "ipu"]),
     ("task=simmim teacher=unlabelled", "validation=fold", ["DATA.FOLDS", "reads none"]),
     ("loss=own", "head=sampled", ["`loss`", "SAMPLED_CLASSES"]),
+    ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
+    ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
+    ("block=moe", "layout=ipu", ["swin_moe", "ipu"]),
     ("head=sampled", "layout=sharded", ["SAMPLED_CLASSES", "SHARD_SIZE"]),
     ("head=sampled", "layout=ipu", ["SAMPLED_CLASSES", "ipu"]),
     ("model=own", "layout=sharded", ["`model`", "SHARD_SIZE"]),
     ("model=own", "layout=ipu", ["`model`", "ipu"]),
 ]
+
+# The formats that can hold another kind of block than Swin's
+FORMATS = {"mlp": ("checkpoint", "official", "onnx", "int8"), "moe": ("checkpoint", "onnx", "int8")}
 
 PLAINEST = {feature: next(iter(values)) for feature, values in FEATURES.items()}
 

@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 import swin
 from tests.pairs import colours
-from tests.pairs.features import FEATURES
+from tests.pairs.features import FEATURES, FORMATS
 from tests.support import Job, npu
 
 CONFIG = """
@@ -49,7 +49,7 @@ def own_loss_for_tags(outputs, targets):
 def arguments_of(row, folder, weights):
     """Write the row's data, and return the keywords of `swin.train`.
 
-    `weights(task, format)` returns the path of a model that has learned that task.
+    `weights(task, format, block)` returns the path of a model that has learned that task.
     """
     task = row["task"]
     labelled_for = None if row["teacher"] == "unlabelled" else task
@@ -79,8 +79,9 @@ def arguments_of(row, folder, weights):
     if row["transform"] == "own":
         given["transform"] = v2.RandomVerticalFlip()
     if row["start"] != "none":
+        block = row["block"] if row["start"] in FORMATS.get(row["block"], ()) else "swin"
         cannot_export = task == "simmim" and row["start"] != "checkpoint"
-        given["pretrained"] = weights("classes" if cannot_export else task, row["start"])
+        given["pretrained"] = weights("classes" if cannot_export else task, row["start"], block)
     return given
 
 

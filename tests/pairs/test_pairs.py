@@ -24,11 +24,11 @@ def name_of(row):
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     @functools.lru_cache(maxsize=None)
-    def trained(task, format):
+    def trained(task, format, block="swin"):
         folder = tmp_path_factory.mktemp("weights")
         if format != "checkpoint":
-            return export(trained(task, "checkpoint"), format, folder)
-        row = {**features.PLAINEST, "task": task}
+            return export(trained(task, "checkpoint", block), format, folder)
+        row = {**features.PLAINEST, "task": task, "block": block}
         return runs.train(row, runs.arguments_of(row, folder, None)) / "last.pth"
 
     return trained
@@ -120,10 +120,15 @@ def test_it_learns_and_every_command_agrees(row, weights, tmp_path, poptorch):
     scores = evaluate(colours.Colours("val", targets))
     assert_has_learned(task, answers, truth_of(targets, predictor.classes), scores)
 
+    if row["export"] not in features.FORMATS.get(row["block"], [row["export"]]):
+        with pytest.raises(swin.InputError, match=f"swin_{row['block']}"):
+            export(last, row["export"], tmp_path, model)
+        return
     transform = swin.load_model(last, model=model).transform
     pixels = torch.stack([transform(image) for image in UNSEEN])
     exported = export(last, row["export"], tmp_path, model)
-    found = answers_of(task, outputs_of(exported, given["cfg"], pixels))
+    cfg = swin.load_config(given["cfg"], features.FEATURES["block"][row["block"]])
+    found = answers_of(task, outputs_of(exported, cfg, pixels))
     tolerance = 0.15 if row["export"] == "int8" else 1e-3
     spread = answers.std(0) if task == "numbers" else 1
     np.testing.assert_allclose(found / spread, answers / spread, atol=tolerance)
