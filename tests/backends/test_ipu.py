@@ -20,7 +20,7 @@ from swin.model.blocks import v2
 from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
 from tests import support
-from tests.support import V2, Job, changed, cli, distance
+from tests.support import V2, Job, changed, cli, distance, slow
 from tests.support.ipu import IPU
 
 SGD = [*support.SGD, "TRAIN.CLIP_GRAD", 0]
@@ -41,10 +41,10 @@ def test_every_module_imports():
     [
         SGD,
         [*SGD, *V2],
-        changed(V2, {"MODEL.SWINV2.WINDOW_SIZE": 3, "TRAIN.OPTIMIZER.EPS": 1e-4}),
-        ["TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.EMA_DECAY", 0.9, "TRAIN.LAYER_DECAY", 0.7],
-        LAMB,
-        [*SGD, "MODEL.FREEZE_STAGES", 1],
+        slow(changed(V2, {"MODEL.SWINV2.WINDOW_SIZE": 3, "TRAIN.OPTIMIZER.EPS": 1e-4})),
+        slow(["TRAIN.OPTIMIZER.EPS", 1e-4, "TRAIN.EMA_DECAY", 0.9, "TRAIN.LAYER_DECAY", 0.7]),
+        slow(LAMB),
+        slow([*SGD, "MODEL.FREEZE_STAGES", 1]),
     ],
     ids=["sgd", "v2", "v2 with padded windows", "adamw", "lamb", "frozen"],
 )
@@ -87,6 +87,7 @@ def test_sgd_with_clipping_is_refused_as_it_would_make_another_update(
     assert distance(project.checkpoint()["model"], project.checkpoint("cpu")["model"]) > 1e-3
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_weighs_nothing(poptorch, project, tmp_path):
     project.data = shutil.copytree(project.data, tmp_path / "copy")
     next(project.data.glob("train/red/*")).write_bytes(b"broken")
@@ -127,6 +128,7 @@ def test_a_resume_in_the_other_precision_keeps_the_momentum(poptorch, project, o
     assert distance(moved["other"], moved["same"]) < 0.15  # half rounds a gain by a tenth of a step
 
 
+@pytest.mark.slow
 def test_a_resume_on_more_ipus(poptorch, project):
     project.train("--max-steps", 3, opts=[*SGD, *IPU], tag="whole").ok()
     project.train("--max-steps", 2, opts=[*SGD, *IPU]).ok()
@@ -167,6 +169,7 @@ def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
     assert NOT_COMPILED_IN.issubset(KEYS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version, split, ipus", [(21, "3,3", 4), (2, "2,2,2", 8)], ids=str)
 def test_a_run_finds_what_compile_only_built(poptorch, project, monkeypatch, version, split, ipus):
     monkeypatch.setattr(poptorch._devices, "HARDWARE_VERSION", version)

@@ -28,6 +28,7 @@ def test_training_resume_and_eval_match_the_cpu(project, opts):
     assert (scores["images"], scores["top1"]) == (101, project.metrics("val", "cpu")[-1]["top1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip, precision", [("910A", "half"), ("910B", "bfloat16")])
 def test_each_chip_gets_its_precision(project, reference, chip, precision):
     opts = ["TRAIN.LOSS_SCALING", 256]

@@ -52,6 +52,7 @@ def test_a_block_is_one_graph_for_every_step_and_drop_rate(graphs, name):
     assert relative(*grads) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_run_compiles_once_to_train_and_once_to_evaluate(graphs, project, checkpointing):
     """Its last evaluation batch is short, and its two epochs have eight updates."""

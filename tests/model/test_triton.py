@@ -83,6 +83,7 @@ def test_the_gpu_check_says_that_there_is_no_gpu(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_gpu_check_lists_every_step_that_failed(tmp_path):
     done = check_gpu("--cpu", "--minutes", "0.003", "--out", tmp_path)

@@ -62,6 +62,7 @@ def test_the_npu(task):
     assert_agrees(task, "npu")
 
 
+@pytest.mark.slow
 def test_the_ipu(task, poptorch):
     result = task.train(opts=[*task.opts, *IPU], tag="ipu")
     if task.name in REFUSED_ON_THE_IPU:
