@@ -34,8 +34,8 @@ class TemperatureScaled(Objective):
     @torch.no_grad()
     def fold_into(self, head: Any) -> None:
         if self.temperature != 1:
-            head.weight /= self.temperature
-            head.bias /= self.temperature
+            head.weight.div_(self.temperature)
+            head.bias.div_(self.temperature)
             self.temperature = 1.0
 
 

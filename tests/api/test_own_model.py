@@ -190,7 +190,7 @@ def test_onnx_holds_the_changes(project, tmp_path):
     swin.export(run.last, "onnx", tmp_path / "own.onnx", model=with_batch_norm(project.cfg))
     images = torch.randn(3, 3, 32, 32)
     session = onnxruntime.InferenceSession(tmp_path / "own.onnx")
-    (logits,) = session.run(None, {"images": images.numpy()})
+    (logits,) = session.run(["logits"], {"images": images.numpy()})
     assert relative(torch.from_numpy(logits), model(images)) < 1e-4
 
 
@@ -350,6 +350,7 @@ def test_the_manuals_examples(project, images, tmp_path, monkeypatch, request):
     page.weights = str(best)
     monkeypatch.setitem(sys.modules, "extending", page)
     request.addfinalizer(lambda: (BLOCKS.pop("qk_norm", None), OBJECTIVES.pop("colour", None)))
+    torch.manual_seed(0)  # for the examples' fresh heads
     for cell in examples("extending.md"):
         exec(cell, vars(page))
 

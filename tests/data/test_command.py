@@ -8,7 +8,7 @@ from PIL import Image
 
 from swin import train
 from tests.data.downloads import image, images, pets, write
-from tests.support import swin
+from tests.support import cli
 
 
 def test_it_shows_what_training_would_read(project, tmp_path):
@@ -19,7 +19,7 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     files["train/dog/scan.dcm"] = bytes(200)
     root = write(tmp_path / "data", files)
     command = ["data", "--cfg", project.cfg, "--data-path", root]
-    found = swin(*command, "--json", "--opts", "DATA.IMG_SIZE", 8).json()
+    found = cli(*command, "--json", "--opts", "DATA.IMG_SIZE", 8).json()
 
     assert [split["images"] for split in found["splits"].values()] == [14, 4]
     assert found["splits"]["train"]["sizes"]["median"] == [8, 8]
@@ -36,7 +36,7 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     assert found["mean"] == pytest.approx(pixels.mean(axis=(0, 1, 2)), abs=1e-4)
     assert found["std"] == pytest.approx(pixels.std(axis=(0, 1, 2)), abs=1e-4)
 
-    assert "Under two labels" in swin(*command, "--report", tmp_path / "report").ok().out
+    assert "Under two labels" in cli(*command, "--report", tmp_path / "report").ok().out
     page = (tmp_path / "report/data.html").read_text()
     assert page.count("data:image/jpeg") >= 20 and "<b>.png" not in page
 
@@ -45,17 +45,17 @@ def test_the_page_replaces_only_an_earlier_one(tmp_path):
     root = write(tmp_path / "data", images("{c}/{n}.png", pets(6)))
     command = ["data", "--data-path", root, "--report", tmp_path]
     for _ in range(2):
-        assert not swin(*command).ok().err
+        assert not cli(*command).ok().err
     (tmp_path / "data.html").write_text("Mine")
-    swin(*command).refused("data.html exists")
+    cli(*command).refused("data.html exists")
     assert (tmp_path / "data.html").read_text() == "Mine"
-    swin(*command, "--overwrite").ok()
+    cli(*command, "--overwrite").ok()
 
 
 def test_a_newline_in_a_name_starts_no_line_of_the_log(project, tmp_path):
     files = {**images("{c}/{n}.png", pets(24)), "cat/a\nForged.png": "", "b\nForged/x.txt": ""}
     project.data = write(tmp_path / "data", files)
-    shown = swin("data", "--cfg", project.cfg, "--data-path", project.data)
+    shown = cli("data", "--cfg", project.cfg, "--data-path", project.data)
     for result in (shown.ok(), project.train("--batch-size", 11).ok()):
         assert "a\\nForged.png" in result.err
         assert "\nForged" not in result.out + result.err
@@ -63,12 +63,12 @@ def test_a_newline_in_a_name_starts_no_line_of_the_log(project, tmp_path):
 
 def test_own_predictions_are_not_scored_as_labels(best, tmp_path):
     root = write(tmp_path, images("{n}.png", pets(3)))
-    swin("predict", "--checkpoint", best, root, "--top-k", 1, "--csv", root / "val.csv").ok()
+    cli("predict", "--checkpoint", best, root, "--top-k", 1, "--csv", root / "val.csv").ok()
     for path in (root, root / "val.csv"):
-        result = swin("eval", "--checkpoint", best, "--data-path", path)
+        result = cli("eval", "--checkpoint", best, "--data-path", path)
         assert result.code == 2 and "own predictions" in result.err
-    swin("predict", "--checkpoint", best, root, "--wide", "--csv", root / "val.csv").ok()
-    assert "own predictions" in swin("eval", "--checkpoint", best, "--data-path", root).ok().err
+    cli("predict", "--checkpoint", best, root, "--wide", "--csv", root / "val.csv").ok()
+    assert "own predictions" in cli("eval", "--checkpoint", best, "--data-path", root).ok().err
 
 
 @pytest.mark.parametrize(

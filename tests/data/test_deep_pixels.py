@@ -17,7 +17,7 @@ from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable
 from swin.errors import InputError
-from tests.support import ROOT, TINY, Project, picture, swin, write_classes
+from tests.support import ROOT, TINY, Project, cli, picture, write_classes
 
 tifffile = pytest.importorskip("tifffile")
 imagecodecs = pytest.importorskip("imagecodecs")
@@ -197,8 +197,8 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
     last, file = project.folder() / "last.pth", project.data / "val/1/1.tif"
     given = ["--checkpoint", last]
     report = ["--data-path", project.data, "--report", tmp_path / "report", "--json"]
-    assert swin("eval", *given, *report).json()["top1"] == 100
-    answer = swin("predict", *given, file, "--json", "--heatmaps", tmp_path / "maps").json()
+    assert cli("eval", *given, *report).json()["top1"] == 100
+    answer = cli("predict", *given, file, "--json", "--heatmaps", tmp_path / "maps").json()
     model = api.load_model(last)
     chances = model(model.transform(tifffile.imread(file).transpose(1, 2, 0))[None]).softmax(1)
     assert answer["predictions"][0]["label"] == "1"
@@ -221,7 +221,7 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
     assert project.metrics("val")[-1]["top1"] == 100
 
     onnx, out = pytest.importorskip("onnx"), tmp_path / "model.onnx"
-    swin(
+    cli(
         "export", "--checkpoint", project.folder() / "last.pth", "--format", "onnx", "--out", out
     ).ok()
     described = {entry.key: entry.value for entry in onnx.load(out).metadata_props}

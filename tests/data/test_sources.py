@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from swin.data.sources.discover import VAL, DataFolder
 from swin.data.sources.folders import read_class_folders
 from tests.data.downloads import contents, offered, readings
-from tests.support import COLOURS, assert_equal, slow, swin, write_classes
+from tests.support import COLOURS, assert_equal, cli, slow, write_classes
 
 CLASSES = sorted(COLOURS)
 
@@ -118,7 +118,7 @@ def data(project, tmp_path):
 
 
 def predictions(best, data, report):
-    scores = swin(
+    scores = cli(
         "eval", "--checkpoint", best, "--data-path", data, "--json", "--report", report
     ).json()
     with (report / "predictions.csv").open() as file:
@@ -201,7 +201,7 @@ def test_a_folder_with_no_split_holds_out_a_share_of_each_class(project, images,
     assert [row[0] for row in rows[1:]] == sorted(CLASSES * 3)
     assert scores["loss"] == pytest.approx(project.metrics("val")[-1]["loss"])
     min(project.data.glob("red/*")).unlink()
-    swin("eval", "--checkpoint", project.folder() / "last.pth").refused("has changed")
+    cli("eval", "--checkpoint", project.folder() / "last.pth").refused("has changed")
 
 
 def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, data):
@@ -211,10 +211,10 @@ def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, dat
     result = project.train().ok()
     assert [result.err.count(str(path)) for path in broken] == [1, 1]
     command = ["eval", "--checkpoint", project.folder() / "last.pth", "--json"]
-    scores = swin(*command).json()
+    scores = cli(*command).json()
     broken[1].unlink()
     assert (
-        scores == pytest.approx({**swin(*command).json(), "skipped": 1}) and scores["images"] == 100
+        scores == pytest.approx({**cli(*command).json(), "skipped": 1}) and scores["images"] == 100
     )
 
 
@@ -302,10 +302,10 @@ def test_two_validation_folders_are_refused_until_one_is_named(data):
 def test_eval_never_takes_training_images_by_accident(data, best):
     assert (
         "training accuracy"
-        in swin("eval", "--checkpoint", best, "--data-path", data / "train").ok().err
+        in cli("eval", "--checkpoint", best, "--data-path", data / "train").ok().err
     )
     shutil.rmtree(data / "val")
-    swin("eval", "--checkpoint", best, "--data-path", data).refused("no val/")
+    cli("eval", "--checkpoint", best, "--data-path", data).refused("no val/")
 
 
 @pytest.mark.parametrize("channels", [1, 2, 4])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from swin.data.sources.folders import read_class_folders
-from tests.support import assert_equal, swin
+from tests.support import assert_equal, cli
 
 SEEN = "holds images that trained"
 
@@ -21,10 +21,10 @@ def test_a_changed_copy_of_the_training_folder(unsplit, images, tmp_path):
     unsplit.train().ok()
     command = ["eval", "--checkpoint", unsplit.folder() / "last.pth", "--data-path"]
     copy = shutil.copytree(unsplit.data, tmp_path / "copy")
-    assert not swin(*command, copy).ok().err
-    assert not swin(*command, images / "train").ok().err
+    assert not cli(*command, copy).ok().err
+    assert not cli(*command, images / "train").ok().err
     min(copy.glob("red/*")).unlink()
-    assert SEEN in swin(*command, copy).ok().err
+    assert SEEN in cli(*command, copy).ok().err
 
 
 def test_fine_tuning_with_another_hold_out(unsplit):

@@ -11,8 +11,6 @@ from tests.support.paths import ROOT, STANDINS
 from tests.support.tensors import assert_equal, distance, randomised, relative
 from tests.support.tiers import slow
 
-swin = cli  # an older name, which shadows the package
-
 __all__ = [
     "COLOURS",
     "Job",
@@ -33,7 +31,6 @@ __all__ = [
     "randomised",
     "relative",
     "slow",
-    "swin",
     "wait_until",
     "write_classes",
 ]

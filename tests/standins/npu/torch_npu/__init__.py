@@ -102,6 +102,9 @@ def _kernel(operator):
         host = tree_map_only(torch.Tensor, _to_host, named)
         if "device" in host:
             host["device"] = torch.device("cpu")
+        if operator._opname.startswith("bitwise_") and "Tensor" in operator._overloadname:
+            # Torch hands a wrapped scalar to Python as a number, which these do not take back.
+            host["other"] = torch.as_tensor(host["other"])
         unsized = [n for n in written if isinstance(host[n], torch.Tensor) and not host[n].numel()]
         host.update({name: host[name].clone() for name in unsized})  # so that it can grow
         given = list(_with_vendor_arithmetic(operator._opname, host).items())
