@@ -50,7 +50,7 @@ def run(
     timms = [side for side in case.sides if side.startswith("timm")]
     first = max(timms or case.sides[:1], key=rates.__getitem__)
     print(f"\n### {case.title}, on {cpu_name()}\n")
-    print(f"| | {unit} | x {first} (range) | peak MB | share of product rate |")
+    print(f"| | {unit} | x {first} (range) | peak MB | share of matmul rate |")
     print("|---|--:|--:|--:|--:|")
     for side, own in results.items():
         ratios = [a["rate"] / b["rate"] for a, b in zip(own, results[first])]
