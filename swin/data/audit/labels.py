@@ -66,7 +66,7 @@ def _unlearnable(train: Split, kind: TargetKind) -> list[tuple[np.ndarray, str]]
 
 
 def check_scorable(val: Split, kind: TargetKind) -> None:
-    """Name the tags that have no positive to be scored on."""
+    """Warn of tags that no image of the scored split has."""
     if kind is not TargetKind.TAGS:
         return
     lacking = np.flatnonzero(~(val.labels == 1).any(axis=0))

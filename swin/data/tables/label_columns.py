@@ -34,7 +34,7 @@ def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int
 
 
 def _check_is_whole(columns: Columns, labels: Sequence[int]) -> None:
-    """Refuse label columns that may be only a part of the labels."""
+    """Refuse the chosen label columns if other columns may hold more labels."""
     titles = [columns.titles[n] for n in labels]
     alone = f"To read only {some_of(titles)}, pass {opts(*label_column_keys(titles))}."
     if labels[-1] + 1 in columns.beyond_header():

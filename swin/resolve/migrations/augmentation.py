@@ -18,7 +18,7 @@ _FIRST_DEFAULTS = {"AUG.CROP_RATIO": list(USUAL_RATIO), "AUG.HFLIP": KEYS["AUG.H
 
 
 def augmentation_rules(stored: Mapping[str, Any] | None) -> int:
-    """Return the number of the rules that a run follows, which its checkpoints keep."""
+    """Return the version of the augmentation rules that a run follows and stores."""
     return stored["run"].get("augmentation_rules", _FIRST) if stored else _CURRENT
 
 
