@@ -18,6 +18,7 @@ class BlockSpec:
     not_decayed: tuple[str, ...] = ("relative_position_bias_table",)  # parts of parameters' names
     stacked: tuple[str, ...] = ()  # parameters that are stacks of matrices, to Muon
     has_auxiliary_loss = False
+    shrinks = True  # its parameters also serve a smaller window, for TRAIN.IMG_SIZES
 
     @classmethod
     def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
@@ -69,6 +70,7 @@ class BlockSpecMlp(BlockSpec):
 
     section = "MODEL.SWIN_MLP"
     first_half = ("norm1", "spatial_mlp")
+    shrinks = False
 
     @classmethod
     def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:

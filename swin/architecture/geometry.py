@@ -7,6 +7,8 @@ from typing import NamedTuple, Tuple
 
 Size = Tuple[int, int]  # height, width
 
+_NARROWEST_STEM = 16
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -63,6 +65,7 @@ class Geometry:
     sampled_classes: int = 0  # rows of the head in one update; 0: all
     extra_norm_period: int = 0  # V2 only; 0: no norm on the residual stream
     init_std: float = 0.02  # of the linear layers' first weights
+    stem: str = "patch"  # or "conv"
 
     @property
     def depth(self) -> int:
@@ -82,6 +85,13 @@ class Geometry:
             dim = self.embed_dim * 2**index
             stages.append(StageShape(size, window, shift_for(size, window), dim, heads, depth))
         return stages
+
+    @property
+    def stem_widths(self) -> list[int]:
+        """The channels before and after each of the conv stem's convolutions."""
+        later = reversed(range(self.patch_size.bit_length() - 1))
+        narrowest = min(self.embed_dim, _NARROWEST_STEM)
+        return [self.in_chans, *(max(narrowest, self.embed_dim // 4**n) for n in later)]
 
     def stride(self, stage: int) -> int:
         """Return how many pixels one token of that stage covers along a side."""

@@ -90,9 +90,19 @@ def describe_units(arch: Architecture) -> list[UnitSpec]:
 
 def _stem_cost(arch: Architecture) -> Cost:
     stage = arch.stages[0]
-    patch = arch.in_chans * arch.patch_size**2
     values = stage.tokens * stage.dim
-    parameters = (patch + (3 if arch.patch_norm else 1)) * stage.dim + (values if arch.ape else 0)
-    if arch.head.needs_mask_token:
-        parameters += stage.dim
-    return Cost(parameters, 2 * patch * values, math.prod(arch.input_shape) + values)
+    parameters = stage.dim * (2 * arch.patch_norm + arch.head.needs_mask_token) + values * arch.ape
+    flops = 0
+    activations = math.prod(arch.input_shape)
+    # Each convolution has its inputs for one output, its output channels, and its positions.
+    convolutions = [(arch.in_chans * arch.patch_size**2, stage.dim, stage.tokens)]
+    if arch.stem == "conv":
+        widths = arch.stem_widths
+        pixels = stage.tokens * arch.patch_size**2
+        pairs = enumerate(zip(widths, widths[1:]))
+        convolutions = [(9 * before, after, pixels // 4**n) for n, (before, after) in pairs]
+    for inputs, outputs, positions in convolutions:
+        parameters += (inputs + 1) * outputs
+        flops += 2 * inputs * outputs * positions
+        activations += outputs * positions
+    return Cost(parameters, flops, activations)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, ContextManager, Generator, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from swin.architecture.geometry import Size
 from swin.data.batch import Batch, Loaded
 from swin.devices.capabilities import Precision
 from swin.objectives.base import Objective
@@ -35,6 +36,7 @@ class RuntimeOptions:
     pin_memory: bool = True
     pixels: torch.dtype = torch.uint8
     shard_size: int = 0  # ranks over which each parameter is divided; 0: it is not
+    smaller_sizes: Mapping[Size, int] = field(default_factory=dict)  # each with its `chunk`
 
 
 @dataclass(frozen=True)

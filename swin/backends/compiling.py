@@ -14,10 +14,14 @@ from swin.model.drop import Drop
 from swin.model.kernels import guards
 from swin.utils import host
 
-_VARIANTS = 64  # every stage, shift and mode is one; torch's own limit is 8
+_VARIANTS = (
+    64  # for each image size; every stage, shift and mode is one, and torch's own limit is 8
+)
 
 
-def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[None]:
+def compiling(
+    model: SwinTransformer, units: Collection[str], sizes: int = 1
+) -> ContextManager[None]:
     """Compile the blocks in place, so that names stay. `units` are those that this rank runs."""
     import torch._dynamo
 
@@ -35,4 +39,4 @@ def compiling(model: SwinTransformer, units: Collection[str]) -> ContextManager[
             for layer in block.children():
                 if not isinstance(layer, (Drop, nn.LayerNorm)):
                     layer.compile()
-    return host.setting(torch._dynamo.config, "cache_size_limit", _VARIANTS)
+    return host.setting(torch._dynamo.config, "cache_size_limit", _VARIANTS * sizes)

@@ -22,6 +22,7 @@ from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, MIXED_HALF
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.kernels import constant_weights
+from swin.model.shrinking import SmallerWindows
 from swin.objectives.base import Objective
 from swin.objectives.hooks import UpdateHook
 from swin.optim.ema import EMA
@@ -64,7 +65,7 @@ class EagerBackend(Backend):
             self._cleanup.enter_context(host.returning_freed_memory())
         if runtime.compile:
             own = {model.arch.units[index].name for index in strategy.units}
-            self._cleanup.enter_context(compiling(model, own))
+            self._cleanup.enter_context(compiling(model, own, 1 + len(runtime.smaller_sizes)))
 
         strategy.place(model)
         normalize = Normalize(runtime.mean, runtime.std)
@@ -72,6 +73,7 @@ class EagerBackend(Backend):
         self._stage = StageModule(model, objective, normalize, strategy.units, autocast)
         self._buffers = Buffers(model, strategy.units_elsewhere(model))
         self._parameters = strategy.hold(self._stage, device.torch_device)
+        self._smaller = {size: SmallerWindows(model, size) for size in runtime.smaller_sizes}
         self._hook = UpdateHook()
         if optim:
             head = model.head if self._stage.has_head else None
@@ -185,10 +187,22 @@ class EagerBackend(Backend):
         batch = self._move(batch)
         if self.model.arch.experts:
             self.model.take_tallies()
-        loss_sum = self._accumulate(batch)
+        with self._fitted_to(batch):
+            loss_sum = self._accumulate(batch)
         grads = [p.grad for p in self._trained if p.grad is not None]
         weight = batch.weights.sum() if self.reads_images else torch.zeros_like(loss_sum)
         return grads, [loss_sum, weight, self.strategy.grad_norm(grads)]
+
+    @contextlib.contextmanager
+    def _fitted_to(self, batch: Batch) -> Iterator[None]:
+        """Give the model the windows, and the strategy the chunk, for a batch of smaller images."""
+        size = batch.images.shape[-2], batch.images.shape[-1]
+        with contextlib.ExitStack() as stack:
+            if size in self._smaller:
+                chunk = self.runtime.smaller_sizes[size] or self.runtime.micro_batch
+                stack.enter_context(self._smaller[size].in_use())
+                stack.enter_context(host.setting(self.strategy, "chunk", chunk))
+            yield
 
     def _zero_grad(self) -> None:
         for optimizer in self._optimizers:
@@ -312,8 +326,9 @@ class EagerBackend(Backend):
                         found.add(unit.name)
             return x.float().flatten(1) if self._stage.has_head else x.float()
 
-        for part in self._move(batch).split(self.strategy.chunk):
-            self.strategy.forward_eval(part.images, functools.partial(watch, part=part))
+        with self._fitted_to(batch):
+            for part in self._move(batch).split(self.strategy.chunk):
+                self.strategy.forward_eval(part.images, functools.partial(watch, part=part))
         found = set().union(*self.ranks.all_gather(found))
         return next((name for name in self.model.arch.unit_names if name in found), None)
 

@@ -6,7 +6,8 @@ import logging
 
 from yacs.config import CfgNode
 
-from swin.architecture.geometry import ceil_div
+from swin.architecture.curriculum import at_size
+from swin.architecture.geometry import Size, ceil_div
 from swin.backends.base import Backend, OptimOptions, RuntimeOptions
 from swin.backends.eager import EagerBackend
 from swin.backends.ipu import IpuBackend
@@ -14,6 +15,7 @@ from swin.builders.ipu import ipu_settings
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_preprocessing
 from swin.builders.setup import Setup
+from swin.config.read import training_sizes
 from swin.devices.base import Device
 from swin.devices.capabilities import FLOAT, Precision
 from swin.devices.ipu import Ipu
@@ -59,13 +61,21 @@ def build_backend(
         log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
     objective = objective or build_objective(cfg)
     preprocessing = build_preprocessing(cfg)
+
+    def chunk_at(size: Size) -> int:
+        is_chunked = device.runs_on_host and not layout.pipelined
+        return _chunk(cfg, model, precision, size) if is_chunked else 0
+
+    full = model.arch.img_size
+    smaller = set(training_sizes(cfg) if training else ()) - {full}
     runtime = RuntimeOptions(
         precision=precision,
         mean=preprocessing.mean,
         std=preprocessing.std,
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
-        chunk=_chunk(cfg, model, precision) if device.runs_on_host else 0,
+        chunk=chunk_at(full),
+        smaller_sizes={size: chunk_at(size) for size in smaller},
         stages=layout.stages if layout.pipelined or device.capabilities.compiles_ahead else (),
         compile=cfg.TRAIN.COMPILE,
         pin_memory=cfg.DATA.PIN_MEMORY,
@@ -96,22 +106,22 @@ def _optim_options(cfg: CfgNode, model: SwinTransformer) -> OptimOptions:
     )
 
 
-def _chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision) -> int:
+def _chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision, size: Size) -> int:
     """Return how many samples of a micro-batch the CPU takes at once: whole routing groups."""
     experts = model.arch.experts
     group = experts.group_size if experts else 1
     if experts and experts.eval_capacity:
         group = cfg.DATA.BATCH_SIZE
-    return group * ceil_div(_smallest_chunk(cfg, model, precision), group)
+    return group * ceil_div(_smallest_chunk(cfg, model, precision, size), group)
 
 
-def _smallest_chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision) -> int:
+def _smallest_chunk(cfg: CfgNode, model: SwinTransformer, precision: Precision, size: Size) -> int:
     batch = cfg.DATA.BATCH_SIZE
     if cfg.TRAIN.CHUNK_SIZE:
         return min(batch, cfg.TRAIN.CHUNK_SIZE)
     if any(hasattr(module, "running_mean") for module in model.modules()):
         return batch  # a BatchNorm's result depends on the samples that it sees together
-    arch = model.arch
+    arch = at_size(model.arch, size)
     budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
     if precision != FLOAT:  # most of them are stored in 16 bits
         budget += budget // 2

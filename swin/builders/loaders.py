@@ -7,7 +7,7 @@ from yacs.config import CfgNode
 from swin.backends.base import Backend
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_augmentation, build_preprocessing
-from swin.config.read import architecture, drop_schedule
+from swin.config.read import architecture, curriculum, drop_schedule
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
@@ -50,4 +50,5 @@ def training_loader(
         seed=cfg.SEED,
         prepare=objective.prepare,
         sample_weights=objective.sample_weights(split.labels) if balances else None,
+        curriculum=curriculum(cfg, cfg.TRAIN.EPOCHS * (len(split) // global_batch)),
     )

@@ -10,6 +10,7 @@ from swin.backends.base import Backend
 from swin.builders import loaders
 from swin.builders.setup import Setup
 from swin.config import flatten
+from swin.config.read import curriculum
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.optim.schedule import Schedule
@@ -35,6 +36,7 @@ def build_schedule(cfg: CfgNode, layout: Layout, per_epoch: int) -> Schedule:
         decay_steps=max(1, int(scheduler.DECAY_EPOCHS * per_epoch)),
         milestones=[int(epoch * per_epoch) for epoch in scheduler.MULTISTEPS],
         decay=scheduler.GAMMA if scheduler.NAME == "multistep" else scheduler.DECAY_RATE,
+        curriculum=curriculum(cfg, train.EPOCHS * per_epoch),
     )
 
 

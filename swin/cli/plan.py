@@ -72,8 +72,23 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
             output.table(["resolution", "map", "padded to", "window", "width"], sizes, []),
             f"\nglobal batch   {plan['batch']}",
             f"learning rate  {plan['learning_rate']:.3g} at its peak",
+            *_describe_arithmetic(plan["arithmetic"]),
         ]
     )
+
+
+def _describe_arithmetic(arithmetic: Mapping[str, Any]) -> list[str]:
+    total = f"arithmetic     {arithmetic['flops_per_image'] / 1e9:,.1f} GFLOP for each image in all"
+    if len(arithmetic["sizes"]) == 1:
+        return [total]
+    rows = [
+        ["{} x {}".format(*row["size"]), f"{row['epochs']:,.1f}", f"{row['flops'] / 1e9:.2f}"]
+        for row in arithmetic["sizes"]
+    ]
+    return [
+        f"{total}, as in {arithmetic['full_size_epochs']:,.1f} epochs at the full size\n",
+        output.table(["size", "epochs", "GFLOP"], rows, []),
+    ]
 
 
 def _describe_sharding(sharding: Mapping[str, Any], shard_size: int) -> list[str]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from yacs.config import CfgNode
 
-from swin.config.read import architecture
+from swin.architecture.curriculum import Curriculum
+from swin.config.read import architecture, training_sizes
 from swin.devices.capabilities import CAPABILITIES
 from swin.errors import DeviceMissing
 from swin.resolve.layout import build_layout, fewest_micro_batches, memory_model
@@ -72,6 +73,23 @@ def build_plan(cfg: CfgNode) -> dict[str, Any]:
         "global_batch": layout.global_batch,
         "batch": layout.describe_batch(),
         "learning_rate": cfg.TRAIN.BASE_LR * layout.lr_scale(cfg.TRAIN.LR_REFERENCE_BATCH),
+        "arithmetic": _arithmetic(cfg),
+    }
+
+
+def _arithmetic(cfg: CfgNode) -> dict[str, Any]:
+    """Return the work that the whole run spends on one training image, and its share by size."""
+    arch = architecture(cfg)
+    sizes = training_sizes(cfg) or [arch.img_size]
+    flops = Curriculum.of(arch, sizes, len(sizes)).flops
+    epochs = cfg.TRAIN.EPOCHS / len(sizes)
+    return {
+        "sizes": [
+            {"size": size, "epochs": epochs * sizes.count(size), "flops": cost}
+            for size, cost in dict(zip(sizes, flops)).items()
+        ],
+        "full_size_epochs": epochs * sum(flops) / flops[-1],
+        "flops_per_image": 3 * epochs * sum(flops),  # backward costs twice as much as forward
     }
 
 

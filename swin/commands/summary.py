@@ -85,6 +85,10 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
     elif plan.augmentation.crops:
         least, most = plan.augmentation.crop_scale
         facts["images"] += f"; training takes random crops of {least:.0%} to {most:.0%}"
+    if schedule.curriculum:
+        sizes = ", ".join("{} x {}".format(*size) for size in schedule.curriculum.sizes)
+        share = schedule.work(schedule.steps) / schedule.steps
+        facts["sizes"] = f"{sizes} px in turn, with {share:.0%} of the full size's arithmetic"
     if "transform" in plan.metadata["run"]:
         facts["transform"] = plan.metadata["run"]["transform"]
     if cfg.MODEL.TASK != DEFAULT_TASK:

@@ -123,6 +123,7 @@ KEYS: dict[str, Key] = {
 
     "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2`, `swin_mlp` and `swin_moe` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
     "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
+    "MODEL.STEM": Key("patch", one_of("patch", "conv"), "`patch`, or `conv`: overlapping convolutions, for training from scratch on little data.", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
     "MODEL.KERNELS": Key("auto", one_of("auto", "torch", "plain", "triton"), "`auto`: the fastest path. `triton`: our window attention on CUDA. `torch`: no compiled kernels. `plain`: roll and matmul attention.", FREE),
@@ -150,6 +151,7 @@ KEYS: dict[str, Key] = {
     **{f"MODEL.SWIN_MOE.{name}": key for name, key in _MOE.items()},
 
     "TRAIN.EPOCHS": Key(300, _COUNT, "Epochs to train, which is also the length of the schedule."),
+    "TRAIN.IMG_SIZES": Key([], list_of(kinds.size), "Image sizes for equal shares of the updates, ending in `DATA.IMG_SIZE`: `[96, 160, 160, 224]`. Empty: that size throughout."),
     "TRAIN.MIN_STEPS": Key(0, integer(), "Add epochs until there are this many updates, unless a later source sets `TRAIN.EPOCHS`.", FREE),
     "TRAIN.EVAL_FREQ": Key(1, integer(), "Evaluate every this many epochs, and at the end. 0: chosen so that evaluation is a small part of the run.", FREE),
     "TRAIN.PROBE": Key("none", one_of("none", "first", "only"), "Fit a linear probe on frozen features: `first`, before fine-tuning, or `only`, instead of it."),

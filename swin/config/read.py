@@ -9,6 +9,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, BlockSpec, BlockSpecV2
+from swin.architecture.curriculum import Curriculum
 from swin.architecture.drop import DropSchedule
 from swin.architecture.experts import Experts
 from swin.architecture.geometry import Size
@@ -27,8 +28,21 @@ def shape_section(cfg: CfgNode) -> str:
 
 
 def image_size(cfg: CfgNode) -> Size:
-    size = cfg.DATA.IMG_SIZE
+    return _height_and_width(cfg.DATA.IMG_SIZE)
+
+
+def training_sizes(cfg: CfgNode) -> list[Size]:
+    """Return TRAIN.IMG_SIZES, which is empty for a run at one size."""
+    return [_height_and_width(size) for size in cfg.TRAIN.IMG_SIZES]
+
+
+def _height_and_width(size: Any) -> Size:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def curriculum(cfg: CfgNode, steps: int) -> Curriculum | None:
+    sizes = training_sizes(cfg)
+    return Curriculum.of(backbone(cfg), sizes, steps) if sizes else None
 
 
 def backbone(cfg: CfgNode) -> Architecture:
@@ -45,6 +59,7 @@ def backbone(cfg: CfgNode) -> Architecture:
         sampled_classes=min(cfg.MODEL.HEAD.SAMPLED_CLASSES, cfg.MODEL.NUM_CLASSES),
         custom_block=None if block in (BlockSpec, BlockSpecV2) else block,
         experts=Experts(**experts),
+        stem=cfg.MODEL.STEM,
         **shape,
     )
 

@@ -18,7 +18,13 @@ from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
 Conflict = Tuple[str, str, Tuple[str, ...]]
 
 # Features that a task must list in its objective's `works_with`
-_FEATURES = ("MODEL.HEAD.SAMPLED_CLASSES", "TRAIN.DISTILL.TEACHER", "TRAIN.BALANCE", "TRAIN.PROBE")
+_FEATURES = (
+    "MODEL.HEAD.SAMPLED_CLASSES",
+    "TRAIN.DISTILL.TEACHER",
+    "TRAIN.BALANCE",
+    "TRAIN.PROBE",
+    "TRAIN.IMG_SIZES",
+)
 
 
 def conflicts(cfg: CfgNode, origins: Mapping[str, str]) -> Iterator[Conflict]:
@@ -55,6 +61,9 @@ def _model(cfg: CfgNode, section: str, origins: Mapping[str, str]) -> Iterator[t
         yield from ((f"{section}.{key}", problem) for key, problem in _experts(arch, per_stage))
     if arch.patch_size > min(arch.img_size):
         yield "DATA.IMG_SIZE", f"is {cfg.DATA.IMG_SIZE}, less than one patch of {arch.patch_size}."
+    if arch.stem == "conv" and 2 ** (len(arch.stem_widths) - 1) != max(2, arch.patch_size):
+        problem = "MODEL.STEM conv halves the image in steps, so use 2, 4, 8 or 16."
+        yield f"{section}.PATCH_SIZE", f"is {arch.patch_size}; {problem}"
     if stages < cfg.MODEL.FREEZE_STAGES:
         yield "MODEL.FREEZE_STAGES", f"is {cfg.MODEL.FREEZE_STAGES}; the model has {stages} stages."
     try:
@@ -127,9 +136,12 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
                 yield key, f"cannot go with {sampled}; make it {KEYS[key].default!r}."
         if (optimizer := cfg.TRAIN.OPTIMIZER.NAME) not in ("adamw", "sgd"):
             yield "TRAIN.OPTIMIZER.NAME", f"is {optimizer}; {sampled} needs adamw or sgd."
-    if cfg.TRAIN.PROBE == "only" and cfg.TRAIN.DISTILL.TEACHER:
-        problem = "has no effect, as TRAIN.PROBE only makes no updates; keep one."
-        yield "TRAIN.DISTILL.TEACHER", problem
+    for key in ("TRAIN.DISTILL.TEACHER", "TRAIN.IMG_SIZES"):
+        if cfg.TRAIN.PROBE == "only" and key in in_use:
+            yield key, "has no effect, as TRAIN.PROBE only makes no updates; keep one."
+    if task == "simmim" and cfg.MODEL.STEM == "conv":
+        problem = "whose convolutions would show MODEL.TASK simmim the hidden pixels; use patch."
+        yield "MODEL.STEM", f"is conv, {problem}"
     cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
     if task == "simmim" and cell % patch:
         yield "DATA.MASK_PATCH_SIZE", f"is {cell}; it must be a multiple of a patch, {patch}."

@@ -7,13 +7,14 @@ import itertools
 import logging
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Generator, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from swin.architecture.curriculum import Curriculum
 from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
@@ -90,7 +91,9 @@ class _Reader:
 
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
         """Read a batch with `load(sample, row of the store)`, or else the evaluation transform."""
-        shape = self.preprocessing.shape if self.shard.reads_images else (0, 0, 0)
+        shape = (
+            self.preprocessing.shape if self.shard.reads_images else (0, *self.preprocessing.size)
+        )
         labels = torch.from_numpy(self.split.labels[indices])
         labels = labels if labels.is_floating_point() else labels.long()
         batch = Batch.blank(len(indices), shape, dtype=self.preprocessing.dtype)
@@ -163,6 +166,7 @@ class TrainingLoader(_Reader):
     seed: int
     prepare: Prepare | None = None
     sample_weights: np.ndarray | None = None  # how often to draw each image; None: once an epoch
+    curriculum: Curriculum | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -227,8 +231,30 @@ class TrainingLoader(_Reader):
     def _augmenter(self) -> Augmenter:
         return Augmenter(self.augmentation, self.preprocessing)
 
+    def _lesson(self, curriculum: Curriculum, step: int) -> TrainingLoader:
+        """Return a loader with the one size and the magnitude of augmentation for that step."""
+        size = curriculum.size(step)
+        done = curriculum.work(step) / curriculum.work(curriculum.steps)
+        augmentation = self.augmentation.ramped(done)
+        key = size, augmentation.policy
+        if key not in self._lessons:
+            self._lessons.clear()
+            self._lessons[key] = replace(
+                self,
+                preprocessing=replace(self.preprocessing, size=size),
+                augmentation=augmentation,
+                curriculum=None,
+            )
+        return self._lessons[key]
+
+    @functools.cached_property
+    def _lessons(self) -> dict[Any, TrainingLoader]:
+        return {}
+
     def _load(self, job: tuple[int, range, np.ndarray]) -> Loaded:
         step, samples, indices = job
+        if self.curriculum:
+            return self._lesson(self.curriculum, step)._load(job)
         if self.shard.reads_images:
             batch, problems = self._augment(step, samples, indices)
             batch = self.mixing.apply(batch, samples, self.global_batch, self.seed, step)

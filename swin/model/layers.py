@@ -1,4 +1,4 @@
-"""The stem, the stages and patch merging. Maps are [batch, height, width, channels]."""
+"""The stages and patch merging. Maps are [batch, height, width, channels]."""
 
 from __future__ import annotations
 
@@ -15,24 +15,6 @@ from swin.model.blocks.foreign import is_foreign
 from swin.model.drop import Drop
 from swin.model.kernels.layers import LayerNorm, Linear
 from swin.model.stock import mirrored
-
-
-class PatchEmbed(nn.Module):
-    """Turns each patch of an image into a token, padding the image to whole patches."""
-
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__()
-        self.patch = arch.patch_size
-        self.proj = nn.Conv2d(arch.in_chans, arch.embed_dim, self.patch, stride=self.patch)
-        self.norm = LayerNorm(arch.embed_dim) if arch.patch_norm else nn.Identity()
-
-    def forward(self, images: Tensor) -> Tensor:
-        below, right = -images.shape[2] % self.patch, -images.shape[3] % self.patch
-        if below or right:
-            images = F.pad(images, (0, right, 0, below))
-        # Under autocast, the residual stream stays in the weights' precision.
-        x = self.proj(images).to(self.proj.weight.dtype)
-        return self.norm(x.permute(0, 2, 3, 1).contiguous())
 
 
 class PatchMerging(nn.Module):

@@ -28,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DIGESTS = {
     "Block.forward": "0bfa4d23718e",
     "Branch.added_to": "7397412570ed",
+    "CosineAttention.project": "dbc7bca8460c",
     "DotProductAttention.project": "3d7698f825ae",
     "LayerNorm.forward": "8aeae9cab310",
     "Linear.forward": "6bfcb95a0039",
@@ -40,7 +41,9 @@ DIGESTS = {
     "WindowAttention.position_bias": "92081941e18e",
     "Windows.join": "f0bb294c864c",
     "Windows.split": "68a8b6e82741",
-    "pre_norm_branch": "ed3ea6c68e30",
+    "post_norm_branch": "0567edef92fc",
+    "pre_norm_branch": "fe167736cf86",
+    "unit_length": "a8d224326bf2",
 }
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

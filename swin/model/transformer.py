@@ -23,7 +23,8 @@ from swin.model.drop import Drop, LayerDropout, ambient_generator
 from swin.model.heads import Head
 from swin.model.kernels import SETTINGS, Layer
 from swin.model.kernels.layers import LayerNorm
-from swin.model.layers import PatchEmbed, Stage, call
+from swin.model.layers import Stage, call
+from swin.model.stems import STEMS
 from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
@@ -84,7 +85,7 @@ class SwinTransformer(nn.Module):
             if arch.ape
             else None
         )
-        self.patch_embed = PatchEmbed(arch)
+        self.patch_embed = STEMS[arch.stem](arch)
         self.pos_drop = nn.Dropout(dropout)
         rates = iter(self.drop.block_rates(arch.depth))
         self.layers = nn.ModuleList()

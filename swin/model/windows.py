@@ -20,6 +20,7 @@ class Windows(nn.Module):
     """
 
     tokens: Tensor  # [windows, N]: each token's index in the flattened map
+    unpadded_tokens: Tensor  # the same in the map before padding, and -1 for the padding
     inverse_tokens: Tensor  # the inverse permutation of `tokens`
     regions: Tensor  # [windows, N]: a token attends only within its own region
     mask: Tensor | None  # [windows, N, N]: added to the attention scores to separate regions
@@ -38,10 +39,14 @@ class Windows(nn.Module):
         self.counts = height // window[0], width // window[1]
 
         tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
+        rows, columns = tokens // width, tokens % width
+        is_padding = (rows >= size[0]) | (columns >= size[1])
+        unpadded = (rows * size[1] + columns).masked_fill(is_padding, -1)
         # The cyclic shift wraps the first rows and columns around to the opposite edge.
-        regions = 2 * (tokens // width < self.shift[0]) + (tokens % width < self.shift[1])
+        regions = 2 * (rows < self.shift[0]) + (columns < self.shift[1])
         mask = region_mask(regions) if any(self.shift) else None
         self.register_buffer("tokens", tokens.contiguous(), persistent=False)
+        self.register_buffer("unpadded_tokens", unpadded.contiguous(), persistent=False)
         self.register_buffer("inverse_tokens", tokens.flatten().argsort(), persistent=False)
         self.register_buffer("regions", regions.contiguous(), persistent=False)
         self.register_buffer("mask", mask, persistent=False)
@@ -111,6 +116,16 @@ def attend_in_place(
     scores = (q * scale) @ k.transpose(-2, -1) + bias + region_mask(regions)[:, None]
     x = (scores.softmax(-1).to(v.dtype) @ v).transpose(2, 3).flatten(3).flatten(1, 2)
     return x[:, tokens.flatten().argsort()].unflatten(1, qkv.shape[1:3])
+
+
+@mirrored
+def unit_length(x: Tensor, may_be_zero: bool) -> Tensor:
+    """Scale the last axis to length 1. A padded token's key is zero, and gets no gradient."""
+    eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
+    if not may_be_zero:  # PopTorch cannot trace the `clamp_min` of `F.normalize`
+        return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
+    empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
+    return unit_length(x + empty, may_be_zero=False) * (1 - empty)
 
 
 def relative_position_index(window: Size) -> Tensor:

@@ -33,6 +33,7 @@ class Classification(TemperatureScaled):
         "TRAIN.DISTILL.TEACHER",
         "TRAIN.BALANCE",
         "TRAIN.PROBE",
+        "TRAIN.IMG_SIZES",
     )
     metrics = {
         "top1": Metric("top-1"),

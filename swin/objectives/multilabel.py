@@ -28,7 +28,7 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         "loss": LOSS,
     }
     targets = TargetKind.TAGS
-    works_with = ("TRAIN.BALANCE", "TRAIN.PROBE")
+    works_with = ("TRAIN.BALANCE", "TRAIN.PROBE", "TRAIN.IMG_SIZES")
     positive_weights: Tensor
 
     def __init__(self, task: Task) -> None:

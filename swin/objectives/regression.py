@@ -26,7 +26,7 @@ class Regression(ColumnObjective):
         "loss": LOSS,
     }
     targets = TargetKind.NUMBERS
-    works_with = ("TRAIN.PROBE",)
+    works_with = ("TRAIN.PROBE", "TRAIN.IMG_SIZES")
     averages = True
 
     def __init__(self, task: Task) -> None:

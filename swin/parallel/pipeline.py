@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from swin.architecture.curriculum import at_size
 from swin.architecture.shape import Architecture
 from swin.data.batch import Batch
 from swin.parallel.ranks import Ranks
@@ -53,7 +54,6 @@ class Pipeline(Strategy):
         self.reads_images = self._index == 0
         self._is_last = self._index == count - 1
         self._first_rank = ranks.rank - self._index
-        self._input_shape = arch.boundary_shapes[self.units.start]
 
         everyone = range(ranks.world_size)
         # Every rank takes part in making every group.
@@ -63,27 +63,35 @@ class Pipeline(Strategy):
         self._peers: Any = peers[self._index]
 
     def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
+        self.module = _MicroBatches(stage)
+        self._scaled = scaled
+        self._plan(blank.images)
+
+    def _plan(self, images: Tensor) -> None:
+        """Make the schedule for images of this size, as it holds buffers of fixed shapes."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        shapes = at_size(self._arch, images.shape[2:]).boundary_shapes
 
         def example(*shape: int) -> Tensor:
             return torch.empty(self.chunk, *shape, device="meta", requires_grad=True)
 
         def boundary(unit: int) -> tuple[Tensor, ...]:
-            x = example(*self._arch.boundary_shapes[unit])
+            x = example(*shapes[unit])
             return (x, example()) if self._arch.block.has_auxiliary_loss else (x,)
 
-        self.module = _MicroBatches(stage)
-        self._scaled = scaled
+        pixels = images[: self.chunk].to("meta")
         piped = PipelineStage(
             self.module,
             self._index,
             self._stages,
             self._device,
-            input_args=blank.images.to("meta") if self.reads_images else boundary(self.units.start),
+            input_args=pixels if self.reads_images else boundary(self.units.start),
             output_args=example() if self._is_last else boundary(self.units.stop),
             group=self._pipeline,
         )
         self._schedule = Schedule1F1B(piped, self._micro_batches, self._loss, scale_grads=False)
+        self._size = images.shape[2:]
 
     def _loss(self, losses: Tensor, target: Tensor) -> Tensor:
         loss = losses.sum()
@@ -94,7 +102,8 @@ class Pipeline(Strategy):
         fields = [batch.targets, batch.lam, batch.weights]
         if self._shares_images:
             if not self.reads_images:
-                images = batch.images.new_empty(len(batch.images), *self._arch.input_shape)
+                samples, _, *size = batch.images.shape
+                images = batch.images.new_empty(samples, self._arch.in_chans, *size)
                 batch = batch._replace(images=images)
             fields.append(batch.images)
         for field in fields:
@@ -102,6 +111,8 @@ class Pipeline(Strategy):
         return batch
 
     def accumulate(self, batch: Batch) -> Tensor:
+        if batch.images.shape[2:] != self._size:
+            self._plan(batch.images)
         batch = self.broadcast_batch(batch)
         self.module.parts = iter(batch.split(self.chunk))
         self._loss_sum: Tensor = batch.weights.new_zeros(())
@@ -128,7 +139,8 @@ class Pipeline(Strategy):
         rank = self._ranks.rank
         last_rank = self._first_rank + self._stages - 1
         if not self.reads_images:
-            x = torch.empty(len(images), *self._input_shape, device=self._device)
+            shape = at_size(self._arch, images.shape[2:]).boundary_shapes[self.units.start]
+            x = torch.empty(len(images), *shape, device=self._device)
             dist.recv(x, rank - 1, self._pipeline)
         x = run(x).contiguous()
         if not self._is_last:

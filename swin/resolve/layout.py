@@ -6,12 +6,13 @@ from typing import Iterator
 
 from yacs.config import CfgNode
 
+from swin.architecture.curriculum import fitting_sizes
 from swin.architecture.heads import HeadInput
 from swin.architecture.memory import MemoryModel
 from swin.architecture.partition import Splitter
 from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
-from swin.config.read import architecture, backbone
+from swin.config.read import architecture, backbone, training_sizes
 from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
 from swin.errors import InputError, counted, raise_all
 from swin.objectives import DEFAULT_TASK, objective_class
@@ -163,6 +164,8 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         )
     if not training:
         return
+    if cfg.TRAIN.IMG_SIZES:
+        yield from _size_problems(cfg, device)
     if can.compiles_ahead and cfg.MODEL.HEAD.SAMPLED_CLASSES:
         yield (
             f"MODEL.HEAD.SAMPLED_CLASSES needs an optimizer for single rows, which the {device} "
@@ -186,6 +189,25 @@ def _device_problems(cfg: CfgNode, device: str, training: bool) -> Iterator[str]
         yield (
             f"MODEL.DROP.TYPE is layer_dropout, whose shapes vary, and the {device} needs fixed "
             "ones. Use npu_drop_path, which gives the same results."
+        )
+
+
+def _size_problems(cfg: CfgNode, device: str) -> Iterator[str]:
+    arch = backbone(cfg)
+    sizes = training_sizes(cfg)
+    fitting = fitting_sizes(arch)
+    found = f"TRAIN.IMG_SIZES is {cfg.TRAIN.IMG_SIZES}"
+    if CAPABILITIES[device].static_shapes:
+        yield f"{found}, but the {device} needs fixed shapes. Make it []."
+    elif not arch.block.shrinks:
+        yield f"{found}, but the windows of MODEL.TYPE {cfg.MODEL.TYPE} cannot shrink. Make it []."
+    elif sizes[-1] != arch.img_size:
+        yield f"{found}; it must end in DATA.IMG_SIZE, {cfg.DATA.IMG_SIZE}."
+    elif not set(sizes) <= set(fitting):
+        offered = (str(high) if high == wide else f"{high}x{wide}" for high, wide in fitting)
+        yield (
+            f"{found}. The window shrinks with the image, and must still divide every map; for "
+            f"this model, that leaves {', '.join(offered)}."
         )
 
 

@@ -55,6 +55,7 @@ def shape_of(model: SwinTransformer) -> dict[str, Any]:
     height, width = arch.img_size
     shape = {
         "MODEL.TYPE": built_as or names[0],
+        "MODEL.STEM": arch.stem,
         "DATA.IMG_SIZE": height if height == width else [height, width],
     }
     return {**shape, **shape_keys(arch)}

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _COLOURS = ("DATA.MEAN", "DATA.STD", "DATA.PIXEL_RANGE")
 _FRAMING = ("DATA.RESIZE", "DATA.INTERPOLATION", "TEST.CROP")  # and the keys that begin so
-_SHAPE = ("MODEL.TYPE", *(f"{section}." for section in SECTIONS), "DATA.IMG_SIZE")
+_SHAPE = ("MODEL.TYPE", "MODEL.STEM", *(f"{section}." for section in SECTIONS), "DATA.IMG_SIZE")
 
 
 def open_pretrained(cfg: CfgNode) -> Weights:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import logging
 import time
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from swin.utils.bars import open_bar
 
@@ -43,8 +43,17 @@ class Monitor:
     """The display of a run's loss, speed and remaining time. Without `shows` it draws no bar."""
 
     def __init__(
-        self, steps: int, epochs: int, global_batch: int, workers: int, shows: bool
+        self,
+        steps: int,
+        epochs: int,
+        global_batch: int,
+        workers: int,
+        shows: bool,
+        work: Callable[[int], float] = float,
     ) -> None:
+        """`work` gives the arithmetic of so many updates, by which the time left is estimated."""
+        self._work = work
+        self._work_timed = 0.0
         self._steps = steps
         self._epochs = epochs
         self._global_batch = global_batch
@@ -72,7 +81,9 @@ class Monitor:
         self._recent.add(updates * self._global_batch, waiting, working)
         if self._calls == 1:  # the first call also started workers and compiled
             self._overall = Stopwatch()
+            self._work_timed = 0.0
         self._calls += 1
+        self._work_timed += self._work(step) - self._work(step - updates)
         self._overall.add(updates * self._global_batch, waiting, working)
         if self._bar and (
             time.monotonic() - self._drawn_at > _REFRESH_SECONDS or step >= self._steps
@@ -116,5 +127,6 @@ class Monitor:
             self._bar.close()
 
     def _time_left(self, step: int) -> str:
-        images = max(0, self._steps - step) * self._global_batch
-        return f"{datetime.timedelta(seconds=round(images / self._overall.images_per_s))} left"
+        left = max(0, self._work(self._steps) - self._work(step))
+        seconds = round(self._overall.seconds * left / self._work_timed)
+        return f"{datetime.timedelta(seconds=seconds)} left"

@@ -97,7 +97,12 @@ class Trainer:
                 records = Records(self.folder, progress, options.tracking, scores)
                 self._records = stack.enter_context(records)
             self._monitor = Monitor(
-                end, epochs, self.training.global_batch, self.training.shard.workers, ranks.is_main
+                end,
+                epochs,
+                self.training.global_batch,
+                self.training.shard.workers,
+                ranks.is_main,
+                self.schedule.work,
             )
             stack.callback(self._monitor.close)
             trace = self.folder.path / "trace.json" if options.profile and ranks.is_main else None

@@ -61,7 +61,7 @@ def from_shapes(state: State, name: str) -> Settings:
     depths = [blocks_in_stage[stage] for stage in range(len(blocks_in_stage))]
     kind = type_of(state)
     try:
-        width, channels, patch, _ = state["patch_embed.proj.weight"].shape
+        stem, width, channels, patch = _stem(state)
         stacked = state.get("layers.0.blocks.0.mlp._moe_layer.experts.batched_fc1_w")
         hidden = len(state["layers.0.blocks.0.mlp.fc1.weight"] if stacked is None else stacked[0])
         heads, windows = zip(*(_heads_and_window(state, kind, n) for n in range(len(depths))))
@@ -92,7 +92,17 @@ def from_shapes(state: State, name: str) -> Settings:
     if kind == "swinv2" and normed:
         shape["EXTRA_NORM_PERIOD"] = min(normed) + 1
     settings = {f"{section_of(state)}.{key}": value for key, value in shape.items()}
-    return {"MODEL.TYPE": kind, **settings}
+    return {"MODEL.TYPE": kind, "MODEL.STEM": stem, **settings}
+
+
+def _stem(state: State) -> tuple[str, int, int, int]:
+    """Return the kind of stem, its width, the image's channels and the patch's side."""
+    count = sum(bool(re.fullmatch(r"patch_embed\.convs\.\d+\.weight", key)) for key in state)
+    if count:
+        first, last = (state[f"patch_embed.convs.{index}.weight"] for index in (0, count - 1))
+        return "conv", len(last), first.shape[1], 2**count
+    width, channels, patch, _ = state["patch_embed.proj.weight"].shape
+    return "patch", width, channels, patch
 
 
 def _experts(state: State, depths: list[int]) -> Settings:

@@ -23,7 +23,7 @@ from swin.weights.splines import resize_geometrically
 log = logging.getLogger(__name__)
 
 _OF_THE_TASK = ("head.", "mask_token")
-_STEM = "patch_embed.proj.weight"
+_FIRST_LAYERS = ("patch_embed.proj.weight", "patch_embed.convs.0.weight")
 
 
 def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str) -> None:
@@ -42,8 +42,8 @@ def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str)
     if problems:
         raise InputError(
             f"{name} does not fit the configured model: {'; '.join(problems)}. "
-            "Use the config that it was trained with, or one that leaves MODEL.TYPE, EMBED_DIM, "
-            "DEPTHS and NUM_HEADS to the file, such as finetune."
+            "Use the config that it was trained with, or one that leaves MODEL.TYPE, MODEL.STEM, "
+            "EMBED_DIM, DEPTHS and NUM_HEADS to the file, such as finetune."
         )
     model.load_state_dict(state)
 
@@ -62,10 +62,11 @@ def load_adapted(
     if resized:
         lines.append(f"resized {counted(len(resized), 'position table')}")
     channels = model.arch.in_chans
-    if _STEM in state and state[_STEM].shape[1] != channels:
-        lines.append(f"adapted the stem from {state[_STEM].shape[1]} channels to {channels}")
-        state[_STEM] = _adapt_stem(state[_STEM], channels)
-        resized.append(_STEM)
+    for key in _FIRST_LAYERS:
+        if key in state and state[key].shape[1] != channels:
+            lines.append(f"adapted the stem from {state[key].shape[1]} channels to {channels}")
+            state[key] = _adapt_stem(state[key], channels)
+            resized.append(key)
 
     own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
     theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}

@@ -46,6 +46,7 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
     uses["EXTRA_NORM_PERIOD"] = layout != "mmlab" and any(
         map(arch.has_extra_norm, range(max(arch.depths)))
     )
+    uses["MODEL.STEM conv"] = arch.stem == "conv"
     uses["a registered block"] = arch.block not in SHIPPED
     uses["MODEL.TYPE swin_mlp"] = arch.block is BlockSpecMlp and layout != "official"
     if layout == "official" and arch.experts and not arch.experts.eval_capacity:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -54,9 +55,10 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_any_shape_mask_frozen_weights_and_division_of_the_work(
-    rounding, instruction_set, threads, calls, monkeypatch
+    version, rounding, instruction_set, threads, calls, monkeypatch
 ):
     if rounding == "bfloat16" and not library.has_bf16_matmul():
         pytest.skip("these kernels have no bfloat16")
@@ -65,9 +67,11 @@ def test_any_shape_mask_frozen_weights_and_division_of_the_work(
     for trial in range(16):
         window, heads, batch = rng.choice([2, 3, 7]), rng.randint(1, 3), rng.randint(2, 5)
         size, width = [window * rng.randint(1, 4) for _ in "hw"], heads * rng.choice([5, 17, 32])
+        if trial % 4 > 1:  # then the map is padded
+            size = [side + rng.randint(0, window - 1) for side in size]
         options = {"qkv_bias": rng.random() < 0.7, "mlp_ratio": rng.choice([1.5, 4.0])}
         shape = {"embed_dim": width, "depths": (2,), "num_heads": (heads,), "window_size": window}
-        fused, plain = both_blocks(Architecture(1, tuple(size), 1, **shape, **options))
+        fused, plain = both_blocks(Architecture(version, tuple(size), 1, **shape, **options))
         for own, other in zip(fused.parameters(), plain.parameters()):
             own.requires_grad = other.requires_grad = rng.random() < 0.8
         monkeypatch.setattr(branches, "_MOST_WEIGHTS_ALONE", trial % 2 * 2**30)
@@ -96,9 +100,10 @@ def test_what_is_stored_in_16_bits_stays_not_finite(value):
     "name", ["norm1", "attn", "attn.qkv", "attn.proj", "norm2", "mlp", "mlp.act", "mlp.fc2"]
 )
 @pytest.mark.parametrize("change", ["hook", "forward", "wrapper"])
-def test_a_module_that_a_user_changed_is_called(name, change):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_module_that_a_user_changed_is_called(name, change, version):
     x, outputs = torch.randn(2, 8, 8, 16), []
-    for block in both_blocks(SMALL):
+    for block in both_blocks(replace(SMALL, version=version)):
         module, (owner, _, own) = block.get_submodule(name), name.rpartition(".")
         if change == "hook":
             module.register_forward_hook(lambda _, args, out: out.tanh())
@@ -123,3 +128,23 @@ def test_packed_weights_follow_a_change():
     for parameter in (*fused.parameters(), *plain.parameters()):
         parameter.data.mul_(-0.5)
     assert relative(fused(x), plain(x)) < 1e-5
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_second_derivatives_on_a_padded_map(version):
+    x, keep = torch.randn(3, 7, 9, 16, requires_grad=True), torch.tensor([[1, 1], [0, 1], [1, 0]])
+    found = []
+    for block in both_blocks(replace(SMALL, version=version)):
+        (grad,) = torch.autograd.grad(block(x, keep).square().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), [x, block.attn.qkv.weight]))
+    assert max(map(relative, *found)) < 1e-4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("version", [1, 2])
+def test_in_int16_an_image_does_not_depend_on_its_batch(version, instruction_set):
+    arch = replace(SMALL, version=version, embed_dim=64, depths=(2, 2), num_heads=(2, 4))
+    stages = nn.Sequential(*randomised(SwinTransformer(arch)).eval().layers)
+    x = torch.randn(7, 7, 7, 64)
+    with int16_products():
+        assert torch.equal(stages(x), torch.cat([stages(one) for one in x.split(1)]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
@@ -22,6 +23,7 @@ from swin.utils import compat
 from swin.utils.seeding import Stream, seed_libraries, uniforms
 
 USUAL_RATIO = (3 / 4, 4 / 3)
+_TIMM_MAGNITUDE = 10  # of a policy that names none
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,15 @@ class Augmentation:
         """Whether it does more than `Augmenter.flip_all` and `finish` can do to a whole batch."""
         turns = self.rotation > 0 or self.quarter_turn > 0
         return self.crops or self.recolours or turns or self.transform is not None
+
+    def ramped(self, done: float) -> Augmentation:
+        """Return the settings at that fraction of a run. RandAugment's magnitude rises from 0."""
+        if not self.policy.startswith("rand"):
+            return self
+        given = re.findall(r"-m(\d+)", self.policy)
+        last = int(given[-1]) if given else _TIMM_MAGNITUDE
+        magnitude = min(last, int(done * (last + 1)))
+        return replace(self, policy=re.sub(r"-m\d+", "", self.policy) + f"-m{magnitude}")
 
 
 class Draws:

@@ -26,6 +26,7 @@ class ForeignBlock(BlockSpec):
     """The spec of a module that shares only its constructor's arguments and `forward` with ours."""
 
     module: type[nn.Module]
+    shrinks = False
 
     def build(self, *arguments: Any) -> nn.Module:
         block: Any = self.module(*arguments)

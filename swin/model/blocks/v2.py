@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 from swin.architecture.blocks import BlockSpecV2
 from swin.architecture.geometry import Geometry
+from swin.model import windows
 from swin.model.attention import WindowAttention
 from swin.model.blocks.v1 import Block
 from swin.model.drop import Branch, Drop
+from swin.model.kernels import fusing
 from swin.model.kernels.layers import LayerNorm, Linear
-from swin.model.windows import log_spaced_offsets
+from swin.model.stock import mirrored
 from swin.utils import compat
 
 
 class CosineAttention(WindowAttention):
     """Scores by the cosine of query and key, with a position bias from a small MLP."""
 
+    fuses_as = "cosine attention"
     relative_coords_table: Tensor
 
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
@@ -32,38 +35,29 @@ class CosineAttention(WindowAttention):
             nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
         )
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
-        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
+        offsets = windows.log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
         self.register_buffer("relative_coords_table", offsets, persistent=False)
 
+    @mirrored
     def project(self, x: Tensor, padded: bool) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
         if self.q_bias is not None and self.v_bias is not None:
             q = q + self.q_bias.to(q.dtype)
             v = v + self.v_bias.to(v.dtype)
-        # PopTorch cannot clamp a parameter from above only. At the lower bound, exp is 0 already.
-        temperature = self.logit_scale.clamp(-1e4, math.log(100)).exp().reshape(self.heads, 1)
-        q = self._unit_heads(q, padded) * temperature
-        k = self._unit_heads(k, padded)
+        heads = (*q.shape[:-1], self.heads, q.shape[-1] // self.heads)
+        q = windows.unit_length(q.reshape(heads), padded) * self.temperatures()[:, None]
+        k = windows.unit_length(k.reshape(heads), padded)
         return torch.cat([q.flatten(-2).to(v.dtype), k.flatten(-2).to(v.dtype), v], -1)
 
-    def _unit_heads(self, x: Tensor, padded: bool) -> Tensor:
-        eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
-        x = x.reshape(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
-        if not padded:
-            return _normalize(x, eps)
-        # A padded token's key is all zeros, where a norm has no derivative.
-        empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
-        return _normalize(x + empty, eps) * (1 - empty)
+    def temperatures(self) -> Tensor:
+        """Return the factor on each head's cosines."""
+        # PopTorch cannot clamp a parameter from above only. At the lower bound, exp is 0 already.
+        return self.logit_scale.clamp(-1e4, math.log(100)).exp().reshape(self.heads)
 
     def bias_table(self) -> Tensor:
         # Near 16, bfloat16 has steps of 1/16, which would move a probability by 6%.
         with compat.without_autocast(self.relative_coords_table.device.type):
             return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))
-
-
-def _normalize(x: Tensor, eps: float) -> Tensor:
-    """Scale the last axis to length 1. PopTorch cannot trace the `clamp_min` of `F.normalize`."""
-    return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
 
 
 class BlockV2(Block, BlockSpecV2):
@@ -82,4 +76,4 @@ class BlockV2(Block, BlockSpecV2):
         return x if self.norm3 is None else self.norm3(x)  # of every sample, dropped or not
 
     def branch(self, layer: nn.Module, norm: nn.Module, x: Tensor) -> Branch:
-        return Branch(lambda x: norm(layer(x).to(x.dtype)))
+        return fusing.post_norm_branch(layer, norm, x)

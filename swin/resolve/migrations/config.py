@@ -17,10 +17,13 @@ from swin.resolve.setup import allows
 
 log = logging.getLogger(__name__)
 
+# A shipped config whose recipe has changed -> a key that came with the new recipe
+_RECIPES_SINCE = {"finetune.yaml": "TRAIN.PROBE", "fashion_mnist.yaml": "MODEL.STEM"}
+
 
 def with_stored_choices(cfg: CfgNode, device: Device, stored: Mapping[str, Any]) -> CfgNode:
     """Return the config under which the run of that checkpoint continues as it began."""
-    values = _first_finetune_recipe(cfg, stored)
+    values = _earlier_recipes(cfg, stored)
     if Path(origin_of(cfg, "TEST.CALIBRATE") or "").resolve().parent == files.SHIPPED.resolve():
         # The shipped configs of 0.2.0 did not calibrate.
         values["TEST.CALIBRATE"] = flatten(stored["config"]).get("TEST.CALIBRATE", False)
@@ -36,13 +39,12 @@ def with_stored_choices(cfg: CfgNode, device: Device, stored: Mapping[str, Any])
     return with_overrides(cfg, values, "the checkpoint")
 
 
-def _first_finetune_recipe(cfg: CfgNode, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a 0.1.0 run's own values for the keys that today's shipped `finetune` sets."""
-    if "PROBE" in stored["config"].get("TRAIN", {}):  # a key that came with the new recipe
-        return {}
-    shipped = (files.SHIPPED / "finetune.yaml").resolve()
+def _earlier_recipes(cfg: CfgNode, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's own values for the keys that a shipped recipe has changed since it began."""
     earlier = flatten(stored["config"])
-    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() == shipped]
+    changed = [files.SHIPPED / name for name, key in _RECIPES_SINCE.items() if key not in earlier]
+    paths = {path.resolve() for path in changed}
+    keys = [name for name in KEYS if Path(origin_of(cfg, name) or "").resolve() in paths]
     return {name: earlier.get(name, KEYS[name].default) for name in keys if name != "MODEL.NAME"}
 
 

@@ -3,7 +3,10 @@
    for a whole batch. The shift and the window partition are only the addresses that it reads and
    writes. Scores are [keys, queries], so each SIMD lane has a query, and the softmax needs no
    horizontal reduction. Backward recomputes the probabilities. A parallel job is one head of one
-   slot (a fixed range of windows), so no sum's order depends on the number of threads. */
+   slot (a fixed range of windows), so no sum's order depends on the number of threads.
+   For V2's cosine attention, q and k are scaled to length 1 as they enter the workspace. */
+#include <math.h>
+
 #include "kernels.h"
 
 #define MASKED -100.0f
@@ -15,6 +18,7 @@ typedef struct {
     long n, dim, n_pad, dim_pad, channels; /* padded sizes are rounded up to whole vectors */
     long *rows, *next_rows;              /* the row indices of this window and of the next */
     float *q, *k, *v, *b_transposed, *grad, *result, *probs, *grad_probs, *region;
+    float *q_inv_norms, *k_inv_norms; /* [n], or NULL for dot products */
 } Workspace;
 
 /* The microkernel computes `rows` x `vectors` vectors of the result, from unpacked operands. */
@@ -58,25 +62,54 @@ static void small_matmul(long M, long K, long N, const float *a, long rs_a, long
     }
 }
 
-/* Gathers one head of the window's rows into the workspace, times `factor`. */
-static void gather_head(const Workspace *w, const float *from, long stride, float factor, float *to) {
+/* Returns the dot product of two rows of the workspace, in every lane. */
+INLINE vec dot(const float *a, const float *b, long width_pad) {
+    vec sum = splat(0.0f);
+    for (long c = 0; c < width_pad; c += LANES) sum += AT(a + c) * AT(b + c);
+    return lane_sum(sum);
+}
+
+/* Gathers one head of the window's rows into the workspace. Given `inv_norms`, it scales each row
+   to length 1, and keeps the factors there. A row of zeros, such as padding's key, gets 0. */
+static void gather_head(const Workspace *w, const float *from, long stride, float *to, float *inv_norms) {
     const long n = w->n, width = w->dim, width_pad = w->dim_pad, *rows = w->rows;
-    for (long i = 0; i < n; i++, to += width_pad) {
+    for (long i = 0; i < n; i++) {
         const float *row = from + rows[i] * stride;
-        FOR_EACH_VECTOR(AT(to + c) = READ(row) * factor;)
+        FOR_EACH_VECTOR(AT(to + i * width_pad + c) = READ(row);)
+    }
+    for (long i = 0; inv_norms && i < n; i++, to += width_pad) {
+        const float norm = sqrtf(dot(to, to, width_pad)[0]);
+        const float factor = inv_norms[i] = norm == 0.0f ? 0.0f : 1.0f / (norm < 1e-12f ? 1e-12f : norm);
+        for (long c = 0; c < width_pad; c += LANES) AT(to + c) *= factor;
     }
 }
 
-/* Scatters factor * weights[n, n] values[n, dim] to the window's rows. The weights may be transposed. */
-static void scatter_matmul(const Workspace *w, const float *weights, int transposed, const float *values,
-                           float factor, float *to, long stride) {
+/* result[n, dim] = weights[n, n] values[n, dim]. The weights may be transposed. */
+static void weighted_sums(const Workspace *w, const float *weights, int transposed, const float *values) {
+    small_matmul(w->n, w->n, w->dim_pad, weights, transposed ? 1 : w->n_pad, transposed ? w->n_pad : 1, values, w->result);
+}
+
+/* Scatters factor * result to the window's rows. */
+static void scatter_head(const Workspace *w, float factor, float *to, long stride) {
     const long n = w->n, width = w->dim, width_pad = w->dim_pad, *rows = w->rows;
     const float *from = w->result;
-    small_matmul(n, n, width_pad, weights, transposed ? 1 : w->n_pad, transposed ? w->n_pad : 1, values, w->result);
     for (long i = 0; i < n; i++, from += width_pad) {
         float *row = to + rows[i] * stride;
         FOR_EACH_VECTOR(WRITE(row, AT(from + c) * factor);)
     }
+}
+
+/* Turns `result` from the gradient of rows of length 1 into that of the rows that they were scaled
+   from. Returns the sum of the parts that it takes out, which lie along the rows. */
+static float unit_backward(const Workspace *w, const float *units, const float *inv_norms) {
+    const long width_pad = w->dim_pad;
+    float *grad = w->result, total = 0.0f;
+    for (long i = 0; i < w->n; i++, grad += width_pad, units += width_pad) {
+        const vec along = dot(grad, units, width_pad);
+        for (long c = 0; c < width_pad; c += LANES) AT(grad + c) = (AT(grad + c) - along * AT(units + c)) * inv_norms[i];
+        total += along[0];
+    }
+    return total;
 }
 
 /* Prefetches one token's head in each of `parts` tensors that are `channels` wide. A window's rows
@@ -95,14 +128,14 @@ static void matmul_nt(const Workspace *w, const float *a, const float *b, float 
     small_matmul(w->n, w->dim, w->n_pad, a, w->dim_pad, 1, w->b_transposed, out);
 }
 
-/* Fills q (scaled), k, v and probs. Meanwhile it prefetches the next window's rows of `next_qkv`,
+/* Fills q, k, v and probs. Meanwhile it prefetches the next window's rows of `next_qkv`,
    and this window's rows of `grad_out`, which may be NULL. */
 static void probabilities(const Workspace *w, float scale, const float *qkv, const float *bias,
                           const float *next_qkv, const float *grad_out) {
     const long n = w->n, n_pad = w->n_pad, channels = w->channels, dim = w->dim;
-    gather_head(w, qkv, 3 * channels, scale, w->q);
-    gather_head(w, qkv + channels, 3 * channels, 1.0f, w->k);
-    gather_head(w, qkv + 2 * channels, 3 * channels, 1.0f, w->v);
+    gather_head(w, qkv, 3 * channels, w->q, w->q_inv_norms);
+    gather_head(w, qkv + channels, 3 * channels, w->k, w->k_inv_norms);
+    gather_head(w, qkv + 2 * channels, 3 * channels, w->v, NULL);
     matmul_nt(w, w->k, w->q, w->probs);
     const float *restrict region = w->region;
     for (long i = 0; i < n; i += LANES) {
@@ -110,7 +143,8 @@ static void probabilities(const Workspace *w, float scale, const float *qkv, con
         vec max_score = splat(-1e30f), sum = splat(0.0f), query_region = AT(region + i);
         for (long j = 0; j < n; j++) {
             vec mask = (vec)((query_region != region[j]) & (ivec)splat(MASKED));
-            max_score = maximum(max_score, AT(probs + j * n_pad) += load_masked(bias + j * n + i, n - i) + mask);
+            vec score = AT(probs + j * n_pad) * scale + load_masked(bias + j * n + i, n - i) + mask;
+            max_score = maximum(max_score, AT(probs + j * n_pad) = score);
         }
         for (long j = 0, row = i; j < n; j++) {
             if (j * LANES >= (row - i) * n && row < n) { /* spreads the prefetches evenly over the loop */
@@ -126,28 +160,35 @@ static void probabilities(const Workspace *w, float scale, const float *qkv, con
 }
 
 static void backward_window(const Workspace *w, float scale, const float *grad_out, float *grad_qkv,
-                            float *grad_bias) {
+                            float *grad_bias, float *grad_temperature) {
     const long n = w->n, n_pad = w->n_pad, channels = w->channels;
     float *restrict probs = w->probs, *restrict grad = w->grad_probs;
-    gather_head(w, grad_out, channels, 1.0f, w->grad);
-    scatter_matmul(w, w->probs, 0, w->grad, 1.0f, grad_qkv + 2 * channels, 3 * channels);
+    gather_head(w, grad_out, channels, w->grad, NULL);
+    weighted_sums(w, w->probs, 0, w->grad);
+    scatter_head(w, 1.0f, grad_qkv + 2 * channels, 3 * channels);
     matmul_nt(w, w->v, w->grad, grad);
     for (long i = 0; i < n; i += LANES) { /* the softmax's backward */
         vec mean = splat(0.0f);
         for (long j = i; j < n * n_pad; j += n_pad) mean += AT(grad + j) * AT(probs + j);
         for (long j = i; j < n * n_pad; j += n_pad) AT(grad_bias + j) += AT(grad + j) = AT(probs + j) * (AT(grad + j) - mean);
     }
-    scatter_matmul(w, grad, 1, w->k, scale, grad_qkv, 3 * channels);
-    scatter_matmul(w, grad, 0, w->q, 1.0f, grad_qkv + channels, 3 * channels);
+    weighted_sums(w, grad, 1, w->k);
+    if (w->q_inv_norms) *grad_temperature += unit_backward(w, w->q, w->q_inv_norms);
+    scatter_head(w, scale, grad_qkv, 3 * channels);
+    weighted_sums(w, grad, 0, w->q);
+    if (w->k_inv_norms) unit_backward(w, w->k, w->k_inv_norms);
+    scatter_head(w, scale, grad_qkv + channels, 3 * channels);
 }
 
 /* Runs `count` windows from index `first` on. `row_map` gives their rows; if it is NULL, they are
    consecutive from row 0. qkv is [rows, 3, heads, dim], and `out` is [rows, heads, dim] or NULL.
-   Given grad_out, it also writes grad_qkv and adds to grad_bias[slots, heads, n keys, n_pad]. */
+   Given grad_out, it also writes grad_qkv and adds to grad_bias[slots, heads, n keys, n_pad],
+   and for cosines to grad_temperatures[slots, heads]. The row map must have no padding. */
 int attend(long threads, long slots, const Attention *a, long first, long count, const RowMap *row_map,
-           const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias) {
+           const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias,
+           float *grad_temperatures) {
     const long n = a->n, dim = a->dim, heads = a->heads, n_pad = ROUND_UP(n, LANES), dim_pad = ROUND_UP(dim, LANES);
-    const long thin = n_pad * dim_pad, square = n * n_pad, floats = 6 * thin + 2 * square + n_pad;
+    const long thin = n_pad * dim_pad, square = n * n_pad, floats = 6 * thin + 2 * square + 3 * n_pad;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
@@ -158,11 +199,14 @@ int attend(long threads, long slots, const Attention *a, long first, long count,
 #pragma omp for schedule(dynamic)
         for (long job = 0; job < slots * heads; job++) {
             if (!m) continue;
-            float *squares = m + 6 * thin;
+            float *squares = m + 6 * thin, *lines = squares + 2 * square;
             const Workspace w = {n, dim, n_pad, dim_pad, heads * dim, rows, next_rows,
                                  m, m + thin, m + 2 * thin, m + 3 * thin, m + 4 * thin, m + 5 * thin,
-                                 squares, squares + square, squares + 2 * square};
+                                 squares, squares + square, lines,
+                                 a->temperatures ? lines + n_pad : NULL, a->temperatures ? lines + 2 * n_pad : NULL};
             const long slot = job / heads, head = job % heads, head_offset = head * dim;
+            const float scale = a->temperatures ? a->scale * a->temperatures[head] : a->scale;
+            float grad_scale = 0.0f;
             const long start = count * slot / slots, end = count * (slot + 1) / slots;
             for (long i = 0; start < end && i < n; i++) next_rows[i] = mapped_row(row_map, start * n + i);
             for (long at = start; at < end; at++) {
@@ -172,12 +216,17 @@ int attend(long threads, long slots, const Attention *a, long first, long count,
                     rows[i] = next_rows[i], w.region[i] = regions[i];
                     next_rows[i] = mapped_row(row_map, (is_last ? start : at + 1) * n + i);
                 }
-                probabilities(&w, a->scale, qkv + head_offset, a->bias + head * n * n, qkv + head_offset + is_last * dim,
+                probabilities(&w, scale, qkv + head_offset, a->bias + head * n * n, qkv + head_offset + is_last * dim,
                               grad_out ? grad_out + head_offset : NULL);
-                if (out) scatter_matmul(&w, w.probs, 1, w.v, 1.0f, out + head_offset, w.channels);
+                if (out) {
+                    weighted_sums(&w, w.probs, 1, w.v);
+                    scatter_head(&w, 1.0f, out + head_offset, w.channels);
+                }
                 if (grad_out)
-                    backward_window(&w, a->scale, grad_out + head_offset, grad_qkv + head_offset, grad_bias + job * square);
+                    backward_window(&w, scale, grad_out + head_offset, grad_qkv + head_offset, grad_bias + job * square,
+                                    &grad_scale);
             }
+            if (grad_temperatures) grad_temperatures[job] += grad_scale * a->scale;
         }
         free(block);
     }

@@ -28,25 +28,27 @@ typedef struct {
     const float *packed; /* B only: the output of `pack`, or NULL to pack on the fly */
 } Operand;
 
-/* Maps a kernel's row index to a row of a feature map [samples * tokens, channels]. This is how
-   the kernels skip dropped samples and visit tokens in window order without a copy of the map. */
+/* Maps a kernel's row index to a row of a feature map [samples * map_tokens, channels]. This is how
+   the kernels skip dropped samples, pad, and visit tokens in window order without a copy of the map. */
 typedef struct {
-    long tokens;            /* per sample */
-    const int64_t *samples; /* the indices of the kept samples, or NULL for all */
-    const int64_t *order;   /* [tokens]: a permutation, or NULL for the identity */
+    long tokens, map_tokens; /* per sample: with the padding, and without */
+    const int64_t *samples;  /* the indices of the kept samples, or NULL for all */
+    const int64_t *order;    /* [tokens]: places in the map, and -1 for padding; or NULL for the identity */
 } RowMap;
 
+/* Returns -1 for a row of padding. */
 INLINE long mapped_row(const RowMap *p, long row) {
     if (!p || !(p->samples || p->order)) return row;
-    const long sample = row / p->tokens, token = row % p->tokens;
-    return (p->samples ? p->samples[sample] : sample) * p->tokens + (p->order ? p->order[token] : token);
+    const long sample = row / p->tokens, token = p->order ? p->order[row % p->tokens] : row % p->tokens;
+    return token < 0 ? -1 : (p->samples ? p->samples[sample] : sample) * p->map_tokens + token;
 }
 
 typedef struct {
     long windows, n, heads, dim; /* windows in a sample, tokens in a window, channels in a head */
     double scale;
-    const float *bias;      /* [heads, n keys, n queries] */
-    const int64_t *regions; /* [windows, n]: tokens of different regions are masked from each other */
+    const float *bias;         /* [heads, n keys, n queries] */
+    const int64_t *regions;    /* [windows, n]: tokens of different regions are masked from each other */
+    const float *temperatures; /* [heads], which multiply cosines; or NULL for scaled dot products */
 } Attention;
 
 /* The `count` rows from index `first` on, each of `width` floats. `row_map` may be NULL. */
@@ -58,12 +60,16 @@ typedef struct {
 int gemm(long threads, long type, long M, long N, long K, Operand a, Operand b, const float *bias,
          long accumulate, float *out);
 int attend(long threads, long slots, const Attention *a, long first, long count, const RowMap *row_map,
-           const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias);
+           const float *qkv, float *out, const float *grad_out, float *grad_qkv, float *grad_bias,
+           float *grad_temperatures);
 long stored_floats(long type, long width);
+void quantize_row(long width, const float *in, float *out);
+void dequantize_row(long width, const float *in, float *out);
 void quantize_rows(long threads, long rows, long width, const float *x, float *stored);
 void dequantize_rows(long threads, long rows, long width, const float *stored, float *x);
-void gelu(long threads, Rows r, const float *x, float *out);
-void gelu_backward(long threads, long slots, Rows r, const float *x, float *out, float *grad, float *sums);
+void gelu(long threads, Rows r, const float *x, float *out, float *stored);
+void gelu_backward(long threads, long slots, Rows r, const float *x, const float *stored, float *out, float *grad,
+                   float *sums);
 void normalize(long threads, Rows r, float eps, const float *x, const float *weight, const float *bias,
                float *out, float *moments);
 void normalize_backward(long threads, long slots, Rows r, const float *x, const float *weight,

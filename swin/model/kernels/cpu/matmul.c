@@ -66,14 +66,15 @@ INLINE vec fma_f32(vec sum, vec x, vec y) {
     return sum;
 }
 
-INLINE vec dot_int16(vec sum, vec x, vec y) {
+/* Adds x times each of two vectors to its sum. Without VNNI, Zen 3 is faster if both products come first. */
+INLINE void dot_int16(vec sum[2], vec x, const vec y[2]) {
 #ifdef __AVX512VNNI__
-    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    UNROLL for (int j = 0; j < 2; j++) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum[j]) : "v"(x), "v"(y[j]));
 #else
     vec pairs;
-    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(x), "v"(y));
+    __asm__ volatile("vpmaddwd %4, %3, %2; vpmaddwd %5, %3, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+                     : "+v"(sum[0]), "+v"(sum[1]), "=&v"(pairs), "+&v"(x) : "v"(y[0]), "v"(y[1]));
 #endif
-    return sum;
 }
 
 /* Adds one word of K to the accumulators: a rank-1 update, or rank-2 for the 16-bit types. */
@@ -82,10 +83,9 @@ INLINE void rank_update(const int type, const int mr, vec sum[MR][2], const floa
     const vec y[2] = {AT(b), AT(b + LANES)};
     UNROLL for (int i = 0; i < mr; i++) {
         vec x = splat(a[i * rs_a]);
-        UNROLL for (int j = 0; j < 2; j++)
-            sum[i][j] = type == INT16  ? dot_int16(sum[i][j], x, y[j])
-                        : type == BF16 ? dot_bf16(sum[i][j], x, y[j])
-                                       : fma_f32(sum[i][j], x, y[j]);
+        if (type == INT16) dot_int16(sum[i], x, y);
+        else UNROLL for (int j = 0; j < 2; j++)
+            sum[i][j] = type == BF16 ? dot_bf16(sum[i][j], x, y[j]) : fma_f32(sum[i][j], x, y[j]);
     }
 }
 
@@ -106,9 +106,11 @@ INLINE void store_tile(const int type, const int mr, vec sum[MR][2], const Tile 
         UNROLL for (int i = 0; i < mr; i++, out += t.ldc)
             if (i < m) {
                 const vec before = t.accumulate ? load_masked(out, count) : bias;
-                vec value = sum[i][j];
-                if (type == INT16) value = __builtin_convertvector((ivec)value, vec) * t.a_scales[i] * b_scales;
-                store_masked(out, count, value + before);
+                if (type == INT16) {
+                    /* An explicit FMA, or a row would round by whether its tile is at the edge. */
+                    const vec scaled = __builtin_convertvector((ivec)sum[i][j], vec) * t.a_scales[i];
+                    store_masked(out, count, INTRINSIC(fmadd_ps)(scaled, b_scales, before));
+                } else store_masked(out, count, sum[i][j] + before);
             }
     }
 }

@@ -89,9 +89,9 @@ def _attend(
 ) -> None:
     """Call the attention kernel. `rest` is its out, grad_out, grad_qkv and grad_bias."""
     windows = len(qkv) * len(tokens)
-    row_map = structs.RowMap(tokens=tokens.numel(), order=tokens)
+    row_map = structs.RowMap(tokens=tokens.numel(), map_tokens=tokens.numel(), order=tokens)
     problem = attention_struct(bias, regions, qkv.shape[-1] // 3, scale)
-    call("attend", window_slots(windows, len(bias)), problem, 0, windows, row_map, qkv, *rest)
+    call("attend", window_slots(windows, len(bias)), problem, 0, windows, row_map, qkv, *rest, None)
 
 
 class _Attention(torch.autograd.Function):

@@ -1,7 +1,8 @@
 /* The row-wise kernels: GELU, layer norm and the residual addition.
    An argument that is called a map is a whole feature map, and is indexed through the row map. Any
-   other holds only the `count` rows at hand. A sum over rows goes into `slots` partial sums, each
-   for a fixed range of rows, so that its order does not depend on the thread count. */
+   other holds only the `count` rows at hand. A row of padding is all zeros, and is not written
+   to a map. A sum over rows goes into `slots` partial sums, each for a fixed range of rows, so that
+   its order does not depend on the thread count. */
 #include <math.h>
 
 #include "kernels.h"
@@ -24,33 +25,45 @@ INLINE vec normal_cdf(vec x, vec *density) {
     return blend(x < 0.0f, tail, 1.0f - tail);
 }
 
-/* Returns a row's offset in a map, and prefetches a later row, which the hardware cannot predict. */
+/* Returns a row's offset in a map, which is negative for padding. It also prefetches a later row,
+   which the hardware cannot predict. */
 INLINE long offset(Rows r, long row, const float *map) {
     const float *later = map + mapped_row(r.row_map, r.first + MIN(row + 6, r.count - 1)) * r.width;
     for (long c = 0; c < MIN(r.width, 256); c += 16) __builtin_prefetch(later + c);
     return mapped_row(r.row_map, r.first + row) * r.width;
 }
 
-/* out = GELU(x). `out` may be x. */
-void gelu(long threads, Rows r, const float *x, float *out) {
-    FOR_EACH_ROW(threads) FOR_EACH_VECTOR(
-        vec density, z = READ(x + row * width);
-        WRITE(out + row * width, z * normal_cdf(z, &density));
-    )
+/* out = GELU(x). `out` may be x. Given `stored`, it first saves each row there in 16 bits. */
+void gelu(long threads, Rows r, const float *x, float *out, float *stored) {
+    const long stride = stored_floats(INT16, r.width);
+    FOR_EACH_ROW(threads) {
+        if (stored) quantize_row(width, x + row * width, stored + row * stride);
+        FOR_EACH_VECTOR(
+            __builtin_prefetch(x + (row + 1) * width + c);
+            vec density, z = READ(x + row * width);
+            WRITE(out + row * width, z * normal_cdf(z, &density));
+        )
+    }
 }
 
 /* Recomputes out = GELU(x), multiplies `grad` in place by GELU's derivative, and adds the result
-   to sums[slots, width]. `out` may be x. */
-void gelu_backward(long threads, long slots, Rows r, const float *x, float *out, float *grad, float *sums) {
-    FOR_EACH_ROW(slots) FOR_EACH_VECTOR(
-        __builtin_prefetch(x + row * width + c + 1024);
-        vec density, z = READ(x + row * width);
-        vec cdf = normal_cdf(z, &density);
-        vec g = READ(grad + row * width) * (cdf + z * density);
-        WRITE(out + row * width, z * cdf);
-        WRITE(grad + row * width, g);
-        WRITE(sums + slot * width, READ(sums + slot * width) + g);
-    )
+   to sums[slots, width]. Given `stored`, x must be `out`, and is restored from there first. */
+void gelu_backward(long threads, long slots, Rows r, const float *x, const float *stored, float *out, float *grad,
+                   float *sums) {
+    const long stride = stored_floats(INT16, r.width);
+    FOR_EACH_ROW(slots) {
+        if (stored) dequantize_row(width, stored + row * stride, out + row * width);
+        FOR_EACH_VECTOR(
+            __builtin_prefetch(x + (row + 1) * width + c);
+            if (stored) __builtin_prefetch(stored + (row + 1) * stride + c / 2);
+            vec density, z = READ(x + row * width);
+            vec cdf = normal_cdf(z, &density);
+            vec g = READ(grad + row * width) * (cdf + z * density);
+            WRITE(out + row * width, z * cdf);
+            WRITE(grad + row * width, g);
+            WRITE(sums + slot * width, READ(sums + slot * width) + g);
+        )
+    }
 }
 
 /* Applies layer norm to the map x. moments[rows, 2] gets each row's mean and inverse standard deviation. */
@@ -59,7 +72,12 @@ void normalize(long threads, Rows r, float eps, const float *x, const float *wei
     const ivec lane = lane_indices();
     const float inv_width = 1.0f / r.width;
     FOR_EACH_ROW(threads) {
-        const float *in = x + offset(r, row, x);
+        const long at = offset(r, row, x);
+        if (at < 0) {
+            memset(out + row * width, 0, width * sizeof(float));
+            continue;
+        }
+        const float *in = x + at;
         vec sum = splat(0.0f), squares = splat(0.0f);
         FOR_EACH_VECTOR(sum += READ(in);)
         const vec mean = lane_sum(sum) * inv_width;
@@ -82,6 +100,7 @@ void normalize_backward(long threads, long slots, Rows r, const float *x, const 
     const float inv_width = 1.0f / r.width;
     FOR_EACH_ROW(slots) {
         const long at = offset(r, row, grad_x);
+        if (at < 0) continue;
         const float *in = x + at, *grad = grad_out + row * width;
         float *grad_weight = sums + 2 * slot * width, *grad_bias = grad_weight + width;
         const float mean = moments[2 * row], rstd = moments[2 * row + 1];
@@ -106,18 +125,18 @@ void normalize_backward(long threads, long slots, Rows r, const float *x, const 
 void add_residual(long threads, Rows r, const float *x, float scale, const float *term, float *out) {
     FOR_EACH_ROW(threads) {
         const long at = offset(r, row, out);
-        FOR_EACH_VECTOR(WRITE(out + at, READ(x + at) + scale * READ(term + row * width));)
+        if (at >= 0) FOR_EACH_VECTOR(WRITE(out + at, READ(x + at) + scale * READ(term + row * width));)
     }
 }
 
-/* Adds scale times the map x to sums[slots, width], and writes it to `out` if there is one. */
+/* Writes scale times the map x to `out`, and adds it to sums[slots, width]. Either may be NULL. */
 void gather_rows(long threads, long slots, Rows r, const float *x, float scale, float *out, float *sums) {
     FOR_EACH_ROW(slots) {
-        const float *in = x + offset(r, row, x);
+        const long at = offset(r, row, x);
         FOR_EACH_VECTOR(
-            vec value = scale * READ(in);
+            vec value = scale * load_masked(x + at + c, at < 0 ? 0 : count);
             if (out) WRITE(out + row * width, value);
-            WRITE(sums + slot * width, READ(sums + slot * width) + value);
+            if (sums) WRITE(sums + slot * width, READ(sums + slot * width) + value);
         )
     }
 }

@@ -34,7 +34,7 @@ class Operand(_Struct):
 class RowMap(_Struct):
     """A row map tells a kernel which samples to visit, and in which order to read tokens."""
 
-    _fields_ = [("tokens", c_long), ("samples", c_void_p), ("order", c_void_p)]
+    _fields_ = [*_fields(c_long, "tokens map_tokens"), *_fields(c_void_p, "samples order")]
 
 
 class Attention(_Struct):
@@ -43,7 +43,7 @@ class Attention(_Struct):
     _fields_ = [
         *_fields(c_long, "windows n heads dim"),
         ("scale", c_double),
-        *_fields(c_void_p, "bias regions"),
+        *_fields(c_void_p, "bias regions temperatures"),
     ]
 
 
@@ -52,12 +52,12 @@ class Branch(_Struct):
 
     _fields_ = [
         *_fields(c_long, "type parts slots window_slots rows run"),
-        *_fields(c_long, "width hidden inner out_width samples kept"),
+        *_fields(c_long, "width hidden inner out_width samples kept norms_last"),
         *_fields(c_double, "eps scale"),
         ("row_map", RowMap),
         ("attention", ctypes.POINTER(Attention)),
         *_fields(c_void_p, "norm_weight norm_bias"),
         *_fields(Operand, "first second"),
-        *_fields(c_void_p, "first_bias second_bias x stored out"),
-        *_fields(c_void_p, "grad_out grad_first grad_second sums grad_bias"),
+        *_fields(c_void_p, "first_bias second_bias x stored y out"),
+        *_fields(c_void_p, "grad_out grad_first grad_second sums grad_bias grad_temperatures"),
     ]
