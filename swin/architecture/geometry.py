@@ -37,9 +37,10 @@ def padded_size(size: Size, window: Size) -> Size:
     return ceil_div(size[0], window[0]) * window[0], ceil_div(size[1], window[1]) * window[1]
 
 
-def shift_for(size: Size, window: Size) -> Size:
-    """Return the shift: half a window, except along an axis that one window covers."""
-    down, across = (side // 2 if whole > side else 0 for whole, side in zip(size, window))
+def shift_for(size: Size, window: Size, always: bool = False) -> Size:
+    """Return the shift: half a window. Unless `always`, an axis that one window covers has none."""
+    sides = zip(size, window)
+    down, across = (side // 2 if always or whole > side else 0 for whole, side in sides)
     return down, across
 
 
@@ -66,6 +67,10 @@ class Geometry:
     extra_norm_period: int = 0  # V2 only; 0: no norm on the residual stream
     init_std: float = 0.02  # of the linear layers' first weights
     stem: str = "patch"  # or "conv"
+    always_shift: bool = False  # and never shrink a window, as dense backbones do
+    head_channels: int = 64  # these three are UperNet's
+    auxiliary_channels: int | None = None  # None: half of those
+    head_norm: str = "weight"  # or "frozen"
 
     @property
     def depth(self) -> int:
@@ -82,8 +87,11 @@ class Geometry:
             stride = self.stride(index)
             size = ceil_div(self.img_size[0], stride), ceil_div(self.img_size[1], stride)
             window = min(size[0], self.window_size), min(size[1], self.window_size)
+            if self.always_shift:
+                window = self.window_size, self.window_size
+            shift = shift_for(size, window, self.always_shift)
             dim = self.embed_dim * 2**index
-            stages.append(StageShape(size, window, shift_for(size, window), dim, heads, depth))
+            stages.append(StageShape(size, window, shift, dim, heads, depth))
         return stages
 
     @property

@@ -21,6 +21,8 @@ class HeadSpec:
 
     takes = HeadInput.POOLED
     needs_mask_token = False  # a learned token that the stem puts in the place of hidden patches
+    per_pixel = False  # its output is a map, which is resized to an image of any size
+    classifiers: tuple[str, ...] = ()  # of a task's own head: the layers with a row for each class
 
     @classmethod
     def output_shape(cls, arch: Geometry) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from yacs.config import CfgNode
 
-from swin.config.read import backbone, image_size
+from swin.config.read import architecture, backbone, image_size
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.preprocess import LARGEST_UNCROPPED, Preprocessing
 
@@ -19,14 +19,19 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
     crops = cfg.TEST.CROP and max(size) > LARGEST_UNCROPPED
     if cfg.DATA.RESIZE:
         crops = cfg.DATA.RESIZE == "crop"
+    resize = "crop" if crops else cfg.DATA.RESIZE or "squash"
+    whole = ""
+    if architecture(cfg).head.per_pixel:
+        whole = "windows" if cfg.TEST.SLIDING_WINDOW else resize
     return Preprocessing(
         size,
         channels,
         mean=per_channel(cfg.DATA.MEAN),
         std=per_channel(cfg.DATA.STD),
         interpolation=cfg.DATA.INTERPOLATION,
-        crop_pct=cfg.TEST.CROP_PCT if crops else None,
-        pads=cfg.DATA.RESIZE == "pad",
+        crop_pct=cfg.TEST.CROP_PCT if crops and not whole else None,
+        pads=resize == "pad" and not whole,
+        whole=whole,
         exif_rotate=cfg.DATA.EXIF_ROTATE,
         max_pixels=cfg.DATA.MAX_PIXELS,
         pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,
@@ -40,6 +45,7 @@ def build_augmentation(cfg: CfgNode) -> Augmentation:
         crop_scale=cfg.AUG.CROP_SCALE,
         crop_ratio=cfg.AUG.CROP_RATIO,
         crops_follow_image=cfg.DATA.RESIZE in ("squash", "pad"),
+        zoom=cfg.AUG.ZOOM,
         shift=cfg.AUG.SHIFT,
         hflip=cfg.AUG.HFLIP,
         vflip=cfg.AUG.VFLIP,

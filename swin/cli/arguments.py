@@ -192,6 +192,7 @@ def _parser() -> _Parser:
         sub.add_argument("--tta", action="store_true", help="average over training's flips")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
     predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
+    predict.add_argument("--masks", metavar="DIR", help="write each image's mask of class numbers")
 
     export = command("export", "Export a model to another library.", weights=True, json=False)
     export.add_argument(

@@ -35,8 +35,14 @@ def _describe(found: Mapping[str, Any]) -> Iterator[str]:
             [printable(name), *(f"{counts.get(name, 0):,}" for counts in found["counts"].values())]
             for name in classes[:_SHOWN]
         ]
-        yield "\n" + output.table(["class", *found["counts"]], rows, text_columns=[0])
+        shares = found.get("pixel_shares", {})
+        for row, name in zip(rows, classes):
+            row += [f"{own.get(name, 0):.1%}" for own in shares.values()]
+        headings = ["class", *found["counts"], *(f"{split} pixels" for split in shares)]
+        yield "\n" + output.table(headings, rows, text_columns=[0])
         yield from _more(len(classes))
+    for key, entries in found.get("legend", {}).items():
+        yield printable(f"DATA.SEG.{key} is [{', '.join(entries)}].")
     if found["example"]:
         yield f"\nFor example, {found['example']}."
     if found["encoding"]:

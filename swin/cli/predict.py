@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
         csv=Path(args.csv) if args.csv else None,
         wide=args.wide,
         heatmaps=Path(args.heatmaps) if args.heatmaps else None,
+        masks=Path(args.masks) if args.masks else None,
         overwrite=args.overwrite,
         tta=args.tta,
         min_confidence=args.min_confidence,
@@ -45,7 +46,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _as_text(result: Mapping[str, Any]) -> str:
-    if "values" in result:
+    if "mask" in result:
+        shares = sorted(result["values"].items(), key=lambda pair: -pair[1])
+        lines = [f"  {share:7.2%}  {name}" for name, share in shares if share]
+    elif "values" in result:
         lines = [f"  {value:10.5g}  {name}" for name, value in result["values"].items()]
     else:
         lines = [f"  {p['probability']:7.2%}  {p['label']}" for p in result["predictions"]]

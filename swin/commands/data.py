@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
+import torch
 from yacs.config import CfgNode
 
 from swin.builders.objectives import training_target_kind
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config import with_overrides
 from swin.data.audit.geometry import check_crop
+from swin.data.audit.labels import pixel_shares
 from swin.data.audit.survey import Survey, duplicates, survey
 from swin.data.errors import Unreadable
 from swin.data.sources.builtin import idx_folder
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
-from swin.data.transforms.augment import Augmenter, Draws
+from swin.data.transforms.augment import Draws
+from swin.data.transforms.paired import PairAugmenter, colours_of, overlaid
 from swin.errors import counted, some_of
 from swin.reports import pages
 from swin.resolve.data import Data, training_data
@@ -52,7 +56,7 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
         cfg, data = training_data(with_whole_images(cfg), targets=targets)
         check_channels(cfg, data.train, training=report is not None)
         splits = {"train": data.train, "val": data.val}
-        preprocessing = build_preprocessing(cfg)
+        preprocessing = replace(build_preprocessing(cfg), whole="")
         check_crop(data.train, preprocessing)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
@@ -80,6 +84,9 @@ def inspect_data(cfg: CfgNode, report: Path | None, overwrite: bool = False) -> 
         "mean": mean,
         "std": std,
     }
+    if data.train.masks:
+        found["pixel_shares"] = {name: pixel_shares(split) for name, split in splits.items()}
+        found["legend"] = {key: cfg.DATA.SEG[key] for key in ("CLASSES", "IGNORE")}
     if report:
         with keeping_random_state():
             outputs.write_text(report / _PAGE, "report", _page(cfg, data, found))
@@ -117,6 +124,8 @@ def _counts(split: Split, targets: TargetKind) -> dict[str, int]:
     """Count the images of each class or tag, or those that have each number."""
     if split.labels.ndim == 1:
         counts = np.bincount(split.labels, minlength=len(split.classes))
+    elif split.masks:
+        counts = np.count_nonzero(split.labels, axis=0)
     else:
         are_tags = targets is TargetKind.TAGS
         counts = (split.labels == 1 if are_tags else ~np.isnan(split.labels)).sum(axis=0)
@@ -128,7 +137,9 @@ def _examples(split: Split, targets: TargetKind) -> Iterator[tuple[str, list[int
     has_classes = split.classes and targets is not TargetKind.NUMBERS
     for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
         indices = np.arange(len(split))
-        if has_classes:
+        if split.masks:
+            indices = indices[split.labels[:, label] > 0]
+        elif has_classes:
             is_tags = split.labels.ndim > 1
             indices = indices[split.labels[:, label] == 1 if is_tags else split.labels == label]
         count = min(len(indices), _SHOWN_IMAGES if has_classes else 4 * _SHOWN_IMAGES)
@@ -138,13 +149,16 @@ def _examples(split: Split, targets: TargetKind) -> Iterator[tuple[str, list[int
 def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
     split = data.train
     preprocessing = build_preprocessing(cfg)
-    augmenter = Augmenter(build_augmentation(cfg), preprocessing)
+    augmenter = PairAugmenter(build_augmentation(cfg), preprocessing, split)
 
     def thumbnails(index: int) -> Iterator[tuple[str, str, str]]:
         with contextlib.suppress(Unreadable):
             before = after = preprocessing.load(split.store, split.row(index))
-            if not split.store.is_synthetic:
-                draws = Draws(cfg.SEED, index, range(1))
+            draws = Draws(cfg.SEED, index, range(1))
+            if split.masks:
+                before = overlaid(before, torch.from_numpy(split.masks.read(split.row(index))[1]))
+                after = overlaid(*augmenter.pair(split.row(index), draws, 0))
+            elif not split.store.is_synthetic:
                 image = preprocessing.open(split.store, split.row(index))
                 after = augmenter.finish(augmenter.one(image, draws, 0)[None], draws)[0]
             yield split.location(index), pages.thumbnail(before), pages.thumbnail(after)
@@ -159,4 +173,8 @@ def _page(cfg: CfgNode, data: Data, found: dict[str, Any]) -> str:
         "classes": f"{len(found['classes']):,}",
         "unreadable": f"{len(found['unreadable']):,}",
     }
-    return pages.render("data.html", "Data", split.source, figures, found=found, examples=examples)
+    colours = (
+        dict(zip(split.classes, colours_of(len(split.classes)).tolist())) if split.masks else {}
+    )
+    values = {"found": found, "examples": examples, "colours": colours}
+    return pages.render("data.html", "Data", split.source, figures, **values)

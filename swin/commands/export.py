@@ -43,7 +43,13 @@ def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, i
         raise InputError(f"The format is {layout!r}; it must be one of {', '.join(_FORMATS)}.")
     if int8 and layout != "onnx":
         raise InputError(f"--int8 is for --format onnx; the format is {layout}.")
-    if not architecture(trained.cfg).has_linear_head:
+    arch = architecture(trained.cfg)
+    if arch.head.per_pixel and (int8 or layout not in ("hf", "onnx")):
+        raise InputError(
+            f"MODEL.TASK {trained.cfg.MODEL.TASK} exports as hf or onnx, and without --int8; the "
+            f"format is {layout}."
+        )
+    if not (arch.has_linear_head or arch.head.per_pixel):
         raise InputError(
             f"{trained.weights.name} was trained for {trained.cfg.MODEL.TASK}, and has no "
             "classifier to export. Train from it first, with --cfg finetune --pretrained."

@@ -120,6 +120,12 @@ def _summarize(runs: list[Run], held: Sequence[_HeldOut], folder: Path) -> Folds
 def _rows(held: Sequence[_HeldOut]) -> Iterator[Sequence[Any]]:
     """Yield the header, and then each image's row of `predict --wide` with its fold and target."""
     rows = {}
+    if held[0].objective.head.per_pixel:  # An image's row then has its scores.
+        for fold, (split, objective, scores) in enumerate(held):
+            header, *own = map(list, objective.report(scores.records, split).rows)
+            yield from [[header[0], "fold", *header[1:]]] * (fold == 0)
+            yield from ([path, fold, *values] for path, *values in own)
+        return
     for fold, (split, objective, scores) in enumerate(held):
         for index, output in zip(scores.records["index"].tolist(), scores.records["model_output"]):
             titles, answers = zip(*objective.as_row(output))

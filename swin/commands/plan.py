@@ -147,6 +147,7 @@ def _advice(setup: Setup) -> str:
         setup.layout.pipelined
         or device.capabilities.compiles_ahead
         or cfg.MODEL.HEAD.SAMPLED_CLASSES
+        or architecture(cfg).head.per_pixel
         or (ranks == 1 and device.runs_on_host)
     )
     if cannot_shard:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -19,7 +20,8 @@ from swin.config.read import architecture
 from swin.devices.opening import open_device
 from swin.errors import InputError
 from swin.inference.averaging import Ensemble, Flips, over_flips
-from swin.inference.prediction import Sample, Skipped, as_list, infer_each, read_samples
+from swin.inference.prediction import Sample, Skipped, as_list, finite, infer_each, read_samples
+from swin.inference.tiling import pieces_of
 from swin.objectives.base import Objective
 from swin.parallel.ranks import Ranks
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup
@@ -166,12 +168,20 @@ class Predictor:
         skipped: Skipped | None,
         leave_out: Path | None,
     ) -> Results:
-        samples = read_samples(as_list(images), self._preprocessings, skipped, leave_out)
+        objective = backends[0].objective
+        preprocessings = self._preprocessings
+        if not objective.head.per_pixel:  # as for the embeddings of a model that is
+            preprocessings = [replace(each, whole="") for each in preprocessings]
+        samples = read_samples(as_list(images), preprocessings, skipped, leave_out)
         with self._device.configured(), contextlib.ExitStack() as stack:
             infers = [
                 over_flips(stack.enter_context(backend.predicting()), backend.objective, views)
                 for backend, views in zip(backends, flips)
             ]
             size = min(backend.eval_batch_size for backend in backends)
+            for sample in samples if objective.head.per_pixel else ():
+                pieces = pieces_of(infers[0], sample.pixels, sample.size, self.preprocessing, size)
+                checked = (own._replace(outputs=finite(own.outputs, sample)) for own in pieces)
+                yield sample, objective.assemble(checked, sample.size)
             for sample, outputs in infer_each(infers, samples, size):
                 yield sample, self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]

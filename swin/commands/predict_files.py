@@ -17,6 +17,7 @@ from swin.inference.prediction import Sample, Skipped
 from swin.objectives.base import Objective
 from swin.reports.evaluation import as_csv
 from swin.reports.heatmaps import Heatmaps
+from swin.reports.masks import MaskFiles
 from swin.resolve.data import image_column, is_table, listed_images
 from swin.utils.outputs import Outputs
 
@@ -58,6 +59,7 @@ def predict_files(
     overwrite: bool,
     tta: bool = False,
     min_confidence: float = 0,
+    masks: Path | None = None,
 ) -> None:
     """Show each image's result. The CSV is written whole even if showing one, or a map, fails."""
     if wide and not csv:
@@ -71,6 +73,11 @@ def predict_files(
     if heatmaps:
         predictor.check_alone("Heat maps")
         maps = Heatmaps(heatmaps, outputs, predictor.trained.model(), predictor.preprocessing)
+    per_pixel = predictor.objective.head.per_pixel
+    if masks and not per_pixel:
+        task = predictor.trained.cfg.MODEL.TASK
+        raise InputError(f"--masks is for segmentation, and this model's MODEL.TASK is {task}.")
+    files = MaskFiles(masks, outputs, len(predictor.classes)) if masks else None
     failure = None
     count = 0
     names = iter(images.ids or ())
@@ -78,13 +85,20 @@ def predict_files(
     # A table's rows must all come back, so there an unreadable image is refused.
     skipped: Skipped = {}
     results = predictor.outputs(
-        images.paths, top_k, skipped if images.ids is None else None, heatmaps, tta
+        images.paths, top_k, skipped if images.ids is None else None, heatmaps or masks, tta
     )
     objective = predictor.objective
     with contextlib.closing(results):
         for sample, output in results:
             count += 1
             result = predictor.result(sample, output, top_k, min_confidence)
+            if per_pixel:
+                path = files and files.write(sample.name, result["mask"])
+                result = {
+                    "path": sample.path,
+                    "mask": path,
+                    "values": dict(objective.as_row(output)),
+                }
             name = next(names, sample.path)
             if csv:
                 rows = _ranked(name, result)
@@ -111,7 +125,7 @@ def predict_files(
         outputs.write_text(csv, _TABLE, as_csv([header]) + "".join(lines))
     if failure:
         raise failure
-    if written := [str(path) for path in (csv, heatmaps) if path]:
+    if written := [str(path) for path in (csv, heatmaps, masks) if path]:
         log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
     if csv and skipped:
         log.warning(

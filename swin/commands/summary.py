@@ -82,6 +82,11 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["learning rate"] += ", all within the warm-up"
     if cfg.TRAIN.PROBE == "only":
         del facts["global batch"], facts["learning rate"]
+    elif data.train.masks:
+        least, most = plan.augmentation.zoom
+        facts["images"] += (
+            f"; an epoch takes {len(plan.epoch):,} crops, zoomed {least:g} to {most:g}x"
+        )
     elif plan.augmentation.crops:
         least, most = plan.augmentation.crop_scale
         facts["images"] += f"; training takes random crops of {least:.0%} to {most:.0%}"
@@ -126,7 +131,8 @@ def warn_of_weak_data(plan: RunPlan, selects_best: bool) -> None:
                 f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
                 "alike, add --opts TRAIN.BALANCE loss TRAIN.BEST_METRIC balanced_accuracy."
             )
-    if selects_best and 0 < images < _FEW_TO_VALIDATE and cfg.TRAIN.PROBE != "only":
+    is_few = 0 < images < _FEW_TO_VALIDATE and not train.masks  # A mask has many answers.
+    if selects_best and is_few and cfg.TRAIN.PROBE != "only":
         log.warning(
             f"The validation set is too small to choose by: one of its {images} images is "
             f"{1 / images:.0%} of it, so best.pth is partly luck. Give it more, or use k folds."

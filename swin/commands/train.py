@@ -114,7 +114,7 @@ def _train(
     setup = plan.setup
     cfg = setup.cfg
     train_split = plan.data.train
-    check_one_batch(train_split, setup.layout)
+    check_one_batch(plan.epoch, setup.layout)
     schedule = build_schedule(cfg, setup.layout, plan.steps_per_epoch)
     period = plan.steps_per_epoch * plan.epochs_per_evaluation
     ending = summary.Ending(cfg, folder, plan.objective, schedule.steps, period)
@@ -153,7 +153,7 @@ def _train(
         host.release_freed_memory()
         signal = build_trainer(
             setup,
-            train_split,
+            plan.epoch,
             plan.data.val,
             backend,
             schedule,

@@ -100,6 +100,10 @@ KEYS: dict[str, Key] = {
     "DATA.VAL_VALUE": Key("", text, "Rows with this value in `SPLIT_COLUMN` are the validation split.", FREE),
     "DATA.GROUP_COLUMN": Key("", text, "Rows that share a value of this column (a patient, a scene) stay in one split when validation data is held out.", FREE),
     "DATA.ENCODING": Key("", kinds.encoding, "Text encoding of tables and class files. Empty: detected.", FREE),
+    "DATA.SEG.MASKS": Key("", text, "The masks' folder or glob, relative to the data path. Empty: by convention.", FREE),
+    "DATA.SEG.CLASSES": Key([], kinds.names, "Each class with its values in the masks: `[background=0, myelin=127-130, land=#8429F6]`. Empty: from the data set's own files, or the values found.", FREE),
+    "DATA.SEG.IGNORE": Key([], kinds.names, "Values or colours that count for nothing; `other` is all that no class names.", FREE),
+    "DATA.SEG.REDUCE_ZERO_LABEL": Key(False, flag, "As in ADE20K, ignore 0 and 255, and count the classes from 1.", FREE),
     "DATA.PIXEL_RANGE": Key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full bit depth."),
     "DATA.BATCH_SIZE": Key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE),
     "DATA.IMG_SIZE": Key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED),
@@ -122,8 +126,9 @@ KEYS: dict[str, Key] = {
     "DATA.SYNTHETIC_IMAGES": Key(10_000, _COUNT, "Training images in the `synthetic` set; validation has a tenth as many."),
 
     "MODEL.TYPE": Key("swin", _block_name, "The kind of block. `swinv2`, `swin_mlp` and `swin_moe` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED),
-    "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, or `simmim` (pre-training without labels).", FIXED),
+    "MODEL.TASK": Key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, `segmentation`, or `simmim` (pre-training without labels).", FIXED),
     "MODEL.STEM": Key("patch", one_of("patch", "conv"), "`patch`, or `conv`: overlapping convolutions, for training from scratch on little data.", FIXED),
+    "MODEL.ALWAYS_SHIFT": Key(False, flag, "Shift even where one window covers the map, and never shrink the window, as dense backbones do. For segmentation the default is True.", FIXED),
     "MODEL.NAME": Key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE),
     "MODEL.DEVICE": Key("auto", one_of("auto", "cpu", "cuda", "npu", "ipu"), "`cpu`, `cuda`, `npu` or `ipu`. `auto` takes CUDA, else an NPU, else the CPU.", FREE),
     "MODEL.KERNELS": Key("auto", one_of("auto", "torch", "plain", "triton"), "`auto`: the fastest path. `triton`: our window attention on CUDA. `torch`: no compiled kernels. `plain`: roll and matmul attention.", FREE),
@@ -131,6 +136,9 @@ KEYS: dict[str, Key] = {
     "MODEL.RESUME": Key("", text, "Checkpoint to resume from, instead of the run's newest.", FREE),
     "MODEL.NUM_CLASSES": Key(1000, integer(1, 10_000_000), "Number of classes, counted from the data. If you set it, it must agree.", FREE),
     "MODEL.HEAD.SAMPLED_CLASSES": Key(0, integer(0, 10_000_000), "Sampled softmax: classes sampled for each update; 0: all.", FIXED),
+    "MODEL.SEG.CHANNELS": Key(64, integer(2, 2**12), "Width of UperNet. The paper's is 512.", FIXED),
+    "MODEL.SEG.AUX_CHANNELS": Key(None, optional(integer(0, 2**12)), "Width of its auxiliary head; 0: none. Empty: half of `CHANNELS`.", FIXED),
+    "MODEL.SEG.NORM": Key("weight", one_of("weight", "frozen"), "UperNet's norm: standardized `weight`s, or the `frozen` BatchNorm of a published head.", FIXED),
     "MODEL.SIMMIM.NORM_TARGET.ENABLE": Key(False, flag, "SimMIM: predict each pixel normalized over a patch around it."),
     "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE": Key(47, kinds.odd, "SimMIM: side of that patch, in pixels."),
     "MODEL.FREEZE_STAGES": Key(0, integer(), "Freeze the stem and this many stages.", FIXED),
@@ -196,6 +204,7 @@ KEYS: dict[str, Key] = {
 
     "AUG.CROP_SCALE": Key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop. `[1, 1]` turns cropping off, and with it `TEST.CROP`."),
     "AUG.CROP_RATIO": Key(None, optional(interval(number(1e-3, 1e3))), "Range of a random crop's width / height. Empty: 3/4 to 4/3 of that of `IMG_SIZE`, or of the image's own with `DATA.RESIZE` `squash` or `pad`."),
+    "AUG.ZOOM": Key([0.5, 2.0], interval(number(0.05, 20)), "Segmentation: range of the factor by which an image and its mask are scaled before the crop."),
     "AUG.SHIFT": Key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images."),
     "AUG.HFLIP": Key(0.5, _FRACTION, "Probability of a horizontal flip. For regression the default is 0."),
     "AUG.VFLIP": Key(0.0, _FRACTION, "Probability of a vertical flip."),
@@ -214,6 +223,7 @@ KEYS: dict[str, Key] = {
     "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
 
     "TEST.CALIBRATE": Key(False, flag, "Fit one temperature on the validation images, and store it. It applies to the probabilities of classes and tags."),
+    "TEST.SLIDING_WINDOW": Key(False, flag, "Segmentation: keep each image's own scale, and predict it in overlapping crops of `IMG_SIZE`."),
     "TEST.CROP": Key(True, flag, "Where `DATA.RESIZE` is empty: evaluate on a centre crop. False, or a size of 32 or less, squashes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
     "TEST.CROP_SQUASH": Key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each."),
@@ -262,8 +272,18 @@ SIMMIM_DEFAULTS = {
     "AUG.AUTO_AUGMENT": "none",
     **dict.fromkeys(("AUG.COLOR_JITTER", "AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"), 0.0),
 }
+# None of these can move a mask along with its image.
+WITHOUT_MASKS = {
+    "AUG.CROP_SCALE": [1.0, 1.0],
+    "AUG.CROP_RATIO": None,
+    "AUG.AUTO_AUGMENT": "none",
+    "AUG.CUTMIX_MINMAX": None,
+    "AUG.SHIFT": 0,
+    **dict.fromkeys(("AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"), 0.0),
+}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "regression": REGRESSION_DEFAULTS,
+    "segmentation": {**WITHOUT_MASKS, "MODEL.ALWAYS_SHIFT": True, "MODEL.LABEL_SMOOTHING": 0.0},
     "simmim": SIMMIM_DEFAULTS,
 }
 SIMMIM_KEYS = ("DATA.MASK_", "MODEL.SIMMIM.")

@@ -60,6 +60,10 @@ def backbone(cfg: CfgNode) -> Architecture:
         custom_block=None if block in (BlockSpec, BlockSpecV2) else block,
         experts=Experts(**experts),
         stem=cfg.MODEL.STEM,
+        always_shift=cfg.MODEL.ALWAYS_SHIFT,
+        head_channels=cfg.MODEL.SEG.CHANNELS,
+        auxiliary_channels=cfg.MODEL.SEG.AUX_CHANNELS,
+        head_norm=cfg.MODEL.SEG.NORM,
         **shape,
     )
 

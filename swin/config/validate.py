@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from swin.architecture.blocks import BLOCKS, SECTIONS
 from swin.architecture.drop import select_blocks
 from swin.architecture.shape import Architecture
-from swin.config.defaults import KEYS
+from swin.config.defaults import KEYS, WITHOUT_MASKS
 from swin.config.read import backbone, shape_section, value_of
 from swin.errors import counted
 from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
@@ -139,6 +139,10 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
     for key in ("TRAIN.DISTILL.TEACHER", "TRAIN.IMG_SIZES"):
         if cfg.TRAIN.PROBE == "only" and key in in_use:
             yield key, "has no effect, as TRAIN.PROBE only makes no updates; keep one."
+    if task == "segmentation":
+        for key, off in {**WITHOUT_MASKS, "TEST.CALIBRATE": False}.items():
+            if value_of(cfg, key) != off:
+                yield key, f"is {value_of(cfg, key)}, which MODEL.TASK {task} lacks; make it {off}."
     if task == "simmim" and cfg.MODEL.STEM == "conv":
         problem = "whose convolutions would show MODEL.TASK simmim the hidden pixels; use patch."
         yield "MODEL.STEM", f"is conv, {problem}"

@@ -19,9 +19,11 @@ from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
 from swin.data.errors import Unreadable
+from swin.data.masks import IGNORED
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
+from swin.data.transforms.paired import PairAugmenter
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.utils.seeding import Stream, generator, seed_libraries
@@ -50,15 +52,17 @@ class UnreadableImages:
     def __init__(self, split: Split, max_fraction: float) -> None:
         self.split = split
         self.max_fraction = max_fraction
-        self.indices: set[int] = set()
+        self.rows: set[int] = set()
 
     def note(self, problems: Problems) -> None:
-        for index in sorted(problems.keys() - self.indices):
-            self.indices.add(index)
+        for index in sorted(problems):
+            if (row := self.split.row(index)) in self.rows:  # A split may repeat an image.
+                continue
+            self.rows.add(row)
             log.warning(printable(f"Skipping {self.split.location(index)}: {problems[index]}."))
-            if len(self.indices) > self.max_fraction * self.split.whole_size:
+            if len(self.rows) > self.max_fraction * self.split.whole_size:
                 raise InputError(
-                    f"{len(self.indices):,} or more images in {self.split.source} are unreadable, "
+                    f"{len(self.rows):,} or more images in {self.split.source} are unreadable, "
                     f"but DATA.MAX_UNREADABLE allows {self.max_fraction:.1%} of "
                     f"{self.split.whole_size:,}. Fix or remove them, or raise that fraction."
                 )
@@ -141,11 +145,26 @@ class EvaluationLoader(_Reader):
         return range(images * dp_rank // dp_size, images * (dp_rank + 1) // dp_size)
 
     def batches(self, samples: int) -> Generator[Loaded, None, None]:
+        if self.split.masks:  # They differ in size, so they come one by one.
+            yield from map(self._load_whole, self.indices)
+            return
         jobs = (
             self.indices[start : start + samples] for start in range(0, len(self.indices), samples)
         )
         with closing(self._in_order(self._load, jobs, samples)) as loaded:
             yield from loaded
+
+    def _load_whole(self, index: int) -> Loaded:
+        """Read an image as the model is to see it, and its mask at its own size."""
+        assert self.split.masks is not None
+        batch = Batch.blank(1, ())
+        try:
+            image, mask = self.split.masks.read(self.split.row(index))
+            pixels = self.preprocessing.pixels(image)
+        except Unreadable as reason:
+            return Loaded(batch, {index: str(reason)})
+        batch.weights.fill_(1)
+        return Loaded(batch._replace(images=pixels[None], targets=torch.from_numpy(mask)[None]), {})
 
     def _load(self, indices: range) -> Loaded:
         batch, problems = self._read(np.array(indices), None)
@@ -274,7 +293,9 @@ class TrainingLoader(_Reader):
                 seed_libraries(draws.seeds[sample][0] + 1)
             return augmenter.one(self.preprocessing.open(store, row), draws, sample)
 
-        if store.is_synthetic:
+        if self.split.masks:
+            batch, problems = self._read_pairs(indices, draws)
+        elif store.is_synthetic:
             batch, problems = self._read(indices, None)
         elif self.augmentation.needs_each_image or store.may_be_random:
             batch, problems = self._read(indices, augmented)
@@ -284,3 +305,18 @@ class TrainingLoader(_Reader):
             images = augmenter.flip_all(batch.images, draws)
             batch = batch._replace(images=augmenter.finish(images, draws))
         return Loaded(batch, problems)
+
+    @functools.cached_property
+    def _pair_augmenter(self) -> PairAugmenter:
+        return PairAugmenter(self.augmentation, self.preprocessing, self.split)
+
+    def _read_pairs(self, indices: np.ndarray, draws: Draws) -> Loaded:
+        masks = torch.full((len(indices), *self.preprocessing.size), IGNORED, dtype=torch.int16)
+
+        def augmented(sample: int, row: int) -> Tensor:
+            seed_libraries(draws.seeds[sample][0] + 1)
+            pixels, masks[sample] = self._pair_augmenter.pair(row, draws, sample)
+            return pixels
+
+        batch, problems = self._read(indices, augmented)
+        return Loaded(batch._replace(targets=masks), problems)

@@ -26,6 +26,23 @@ class Conventions:
 
 
 @dataclass(frozen=True)
+class MaskSpec:
+    """Says how to find and read masks. The first four fields are the DATA.SEG keys."""
+
+    pattern: str = ""
+    classes: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    reduces_zero: bool = False
+    exif_rotate: bool | None = None  # None: DATA.EXIF_ROTATE has its default
+    max_pixels: int = 100_000_000
+    inherited: bool = False  # set for other data, so this data's own conventions come first
+
+    @property
+    def rotates(self) -> bool:
+        return self.exif_rotate is not False
+
+
+@dataclass(frozen=True)
 class DataSpec:
     """Says how to read a data set. Most fields are DATA keys, and an empty one means detect."""
 
@@ -49,6 +66,7 @@ class DataSpec:
     scores_test_rows: bool = False  # a split column's test rows take its validation rows' place
     peeking: bool = False  # a table may be about something else, so a malformed line just ends it
     conventions: Conventions = Conventions()
+    masks: MaskSpec = MaskSpec()
 
     @property
     def needs_labels(self) -> bool:

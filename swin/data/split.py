@@ -14,6 +14,7 @@ import numpy as np
 
 from swin.data.errors import Unreadable
 from swin.data.io.stores import Store
+from swin.data.masks import Masks
 from swin.errors import InputError, some_of
 from swin.utils.seeding import Stream, generator
 
@@ -65,6 +66,7 @@ class Split:
     unnamed: float = np.nan  # the target for a column that is not in `classes`; 0 for listed tags
     nameless: bool = False  # `classes` are the source's own numbers, ascending, for want of names
     reordered: bool = False  # its images are no longer in the source's order
+    masks: Masks | None = None  # by the store's rows
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -158,7 +160,8 @@ class Split:
             labels = np.full((len(self), len(classes)), self.unnamed, np.float32)
             labels[np.isnan(self.labels).all(axis=1)] = np.nan
             labels[:, table[used]] = self.labels[:, used]
-        return replace(self, labels=labels, classes=list(classes), nameless=False)
+        masks = self.masks and self.masks.relabelled(table)
+        return replace(self, labels=labels, classes=list(classes), nameless=False, masks=masks)
 
     def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
         index_of = {name: index for index, name in enumerate(distinct_names(classes))}

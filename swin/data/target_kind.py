@@ -9,5 +9,6 @@ class TargetKind(str, enum.Enum):
     CLASS = "class"  # one class index
     TAGS = "tags"  # 0, 1 or NaN (unknown) for each tag
     NUMBERS = "numbers"  # a number or NaN for each column
+    MASK = "mask"  # a class for each pixel; the labels count each image's pixels by class
     NONE = "none"  # labels are not read
     OPTIONAL_CLASS = "class or none"  # a class index where the data has labels

@@ -27,6 +27,8 @@ def over_flips(infer: Infer, objective: Objective, flips: Flips) -> Infer:
     def averaged(images: Tensor) -> Tensor:
         views = [images, *(images.flip(dimensions) for dimensions in flips)]
         answers = [objective.answers(infer(view)) for view in views]
+        if objective.head.per_pixel:
+            answers[1:] = [own.flip(dimensions) for own, dimensions in zip(answers[1:], flips)]
         return objective.outputs_for(torch.stack(answers).mean(0))
 
     return averaged

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 
 import torch
 from torch import Tensor
 
 from swin.architecture.geometry import ceil_div
-from swin.backends.base import Backend
+from swin.backends.base import Backend, Infer
 from swin.data.batch import Batch, Loaded, Position, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.data.split import Split
 from swin.errors import InputError, counted
 from swin.inference.averaging import Flips, over_flips
+from swin.inference.tiling import pieces_of
 from swin.objectives.base import Metric, Objective, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
@@ -32,6 +33,7 @@ class Scores:
     metrics: Mapping[str, Metric]
     records: Records  # on the main rank: the objective's, and each image's `index` in the split
     pictures: Pictures | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     def shown(self) -> dict[str, str]:
         """Return each value as text, under its metric's title."""
@@ -44,7 +46,7 @@ class Scores:
         return f"{values}  {counted(self.images, 'image')}{skipped}"
 
     def as_dict(self) -> dict[str, Any]:
-        return {"images": self.images, "skipped": self.skipped, **self.values}
+        return {"images": self.images, "skipped": self.skipped, **self.values, **self.details}
 
 
 def evaluate(
@@ -60,8 +62,8 @@ def evaluate(
 
     With `keeps_outputs`, the records also hold what the model gave, as `model_output`.
     """
-    size = backend.eval_batch_size
     objective = backend.objective
+    size = 1 if objective.head.per_pixel else backend.eval_batch_size
     ranks = backend.ranks
     parts: list[Records] = []
     problems: Problems = {}
@@ -75,17 +77,21 @@ def evaluate(
             if loaded is None:
                 backend.predict_nothing()
                 continue
-            inputs = loaded.batch[: 2 if objective.needs_targets else 1]
-            outputs = over_flips(infer, objective, flips)(*inputs)
+            run = over_flips(infer, objective, flips)
             real = loaded.batch.weights > 0
+            indices = torch.arange(start, start + len(real))[real]
+            if not objective.head.per_pixel:
+                outputs = run(*loaded.batch[: 2 if objective.needs_targets else 1])[real]
             if real.any():
-                batch = Batch(*(field[real] for field in loaded.batch))
-                indices = torch.arange(start, start + len(real))[real]
-                if not parts:
-                    pictures = objective.visualize(outputs[real], batch)
-                records = objective.accumulate(outputs[real], batch, len(loader.split))
-                if keeps_outputs:
-                    records["model_output"] = outputs[real]
+                batch = loaded.batch if real.all() else Batch(*(x[real] for x in loaded.batch))
+                if objective.head.per_pixel:
+                    records, drawn = _score_in_pieces(run, batch, backend, loader)
+                else:
+                    drawn = None if parts else objective.visualize(outputs, batch)
+                    records = objective.accumulate(outputs, batch, len(loader.split))
+                    if keeps_outputs:
+                        records["model_output"] = outputs
+                pictures = pictures if parts else drawn
                 parts.append({"index": indices, **records})
             start += len(real)
             problems.update(loaded.problems)
@@ -102,8 +108,18 @@ def evaluate(
     records = joined(ranks.gather(joined(parts)))
     if calibrates and ranks.is_main:
         objective.calibrate(records)
-    values = ranks.broadcast(lambda: objective.summarize(records))
-    return Scores(images, skipped, values, objective.metrics, records, pictures)
+    values, details = ranks.broadcast(
+        lambda: (objective.summarize(records), objective.details(records))
+    )
+    return Scores(images, skipped, values, objective.metrics, records, pictures, details)
+
+
+def _score_in_pieces(
+    infer: Infer, batch: Batch, backend: Backend, loader: EvaluationLoader
+) -> tuple[Records, Pictures | None]:
+    size = batch.targets.shape[1], batch.targets.shape[2]
+    pieces = pieces_of(infer, batch.images[0], size, loader.preprocessing, backend.eval_batch_size)
+    return backend.objective.accumulate_pieces(pieces, batch)
 
 
 def records_of(objective: Objective, split: Split, indices: Tensor, outputs: Tensor) -> Records:

@@ -22,7 +22,7 @@ from swin.model import SwinTransformer
 from swin.model.attention import WindowAttention
 from swin.model.blocks.v2 import CosineAttention
 from swin.utils.outputs import Outputs
-from swin.weights import geometry, layouts
+from swin.weights import geometry, layouts, upernet
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def export(
         )
     state = dict(model.state_dict())
     if layout == "hf":
-        state = layouts.to_hf(state)
+        state = upernet.to_hf(model) if model.arch.head.per_pixel else layouts.to_hf(state)
     elif layout == "timm":
         state = layouts.to_timm(state)
     elif layout == "torchvision":
@@ -201,6 +201,9 @@ def _hf_configs(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
         preprocessor["swin_crop_rounding"] = preprocessing.crop_rounding
     if preprocessing.pads:
         preprocessor["swin_resize"] = preprocessing.resize
+    if preprocessing.whole:
+        preprocessor["swin_resize"] = preprocessing.whole
+        config = upernet.hf_config(source.model, config)
     return {**config, **source.task}, preprocessor
 
 
@@ -216,7 +219,12 @@ def _timm_caveats(preprocessing: Preprocessing) -> Iterator[str]:
 def _hf_caveats(preprocessing: Preprocessing) -> Iterator[str]:
     """Say where transformers' image processor gives other pixels than ours."""
     height, width = preprocessing.size
-    if preprocessing.pads:
+    if preprocessing.whole not in ("", "squash"):
+        yield (
+            f"This model's images are {preprocessing.describe()}, and transformers' image "
+            "processor would squash them. Scale or cut them yourself, and pass do_resize=False."
+        )
+    elif preprocessing.pads:
         yield (
             "transformers' image processors cannot express DATA.RESIZE pad, and would squash an "
             f"image. First pad it to the shape of {height} x {width} with the colour "

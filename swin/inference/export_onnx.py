@@ -45,7 +45,7 @@ def onnx_graph(
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "interpolation": preprocessing.evaluation_filter,
-        "resize": preprocessing.resize,
+        "resize": preprocessing.whole or preprocessing.resize,
         "crop_pct": preprocessing.crop_pct,
         "crop_squash": preprocessing.crop_squash,
         "crop_rounding": preprocessing.crop_rounding,
@@ -77,8 +77,9 @@ class _WithEmbeddings(nn.Module):
 def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
     import onnx
 
-    model = _WithEmbeddings(swin)
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits", "embeddings"]}
+    model: nn.Module = swin if swin.arch.head.per_pixel else _WithEmbeddings(swin)
+    outputs = ["logits"] if model is swin else ["logits", "embeddings"]
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), only_errors_logged():
         warnings.simplefilter("ignore")
         if compat.DYNAMO_ONNX:
@@ -89,7 +90,7 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
             assert program is not None
             return program.model_proto
         traced: Any = io.BytesIO()
-        axes = {name: {0: "batch"} for name in ("images", "logits", "embeddings")}
+        axes = {name: {0: "batch"} for name in ("images", *outputs)}
         torch.onnx.export(model, (example,), traced, dynamic_axes=axes, opset_version=17, **names)
     return onnx.load_from_string(traced.getvalue())
 

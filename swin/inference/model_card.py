@@ -43,12 +43,16 @@ def model_card(
         "Standard deviation": list(preprocessing.std),
     }
     recipe = "\n".join(f"{key}: {json.dumps(value)}" for key, value in history.recipe.items())
+    tag, loading = "image-classification", _LOADING[library]
+    if preprocessing.whole:
+        tag = "image-segmentation"
+        loading = loading.replace("ImageClassification", "SemanticSegmentation")
     parts = [
-        f"---\nlibrary_name: {library}\npipeline_tag: image-classification\ntags: [swin]\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {tag}\ntags: [swin]\n---",
         f"# {history.name}",
         f"Exported by swin {__version__}. Its {len(classes):,} outputs are "
         f"{some_of(classes, _MOST_CLASSES)}.",
-        f"```python\n{_LOADING[library]}\n```",
+        f"```python\n{loading}\n```",
         "## Input",
         _table(inputs),
         *caveats,

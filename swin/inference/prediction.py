@@ -12,6 +12,7 @@ from typing import Any, Dict, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from swin.architecture.geometry import Size
 from swin.backends.base import Infer
 from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
@@ -36,6 +37,7 @@ class Sample(NamedTuple):
     path: str | None  # None for an image in memory
     name: str  # a relative path that is unique among the command's images
     views: Sequence[Tensor]  # as each model of an ensemble is to see it
+    size: Size  # the image's own
 
     @property
     def pixels(self) -> Tensor:
@@ -79,8 +81,9 @@ def read_samples(
         path = image if isinstance(image, str) else None
         try:
             source = image if path is None else read_file(path)
-            views = {each: _pixels(source, each, name) for each in dict.fromkeys(preprocessings)}
-            yield Sample(path, name, [views[each] for each in preprocessings])
+            read = {each: _pixels(source, each, name) for each in dict.fromkeys(preprocessings)}
+            views, sizes = zip(*(read[each] for each in preprocessings))
+            yield Sample(path, name, views, sizes[0])
         except Unreadable as reason:
             if skipped is None:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
@@ -88,12 +91,12 @@ def read_samples(
             skipped[index] = path or name
 
 
-def _pixels(source: Any, preprocessing: Preprocessing, name: str) -> Tensor:
+def _pixels(source: Any, preprocessing: Preprocessing, name: str) -> tuple[Tensor, Size]:
     if isinstance(source, _BYTES):
         opened = LazyImage.open(bytes(source), preprocessing.exif_rotate, preprocessing.max_pixels)
     else:
         opened = LazyImage.of(source, preprocessing.exif_rotate, name)
-    return preprocessing.pixels(opened)
+    return preprocessing.pixels(opened), (opened.height, opened.width)
 
 
 def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
@@ -123,8 +126,12 @@ def infer_each(
         inputs = zip(*(sample.views for sample in batch))
         found = [infer(torch.stack(images)) for infer, images in zip(infers, inputs)]
         for sample, *outputs in zip(batch, *found):
-            if not all(output.isfinite().all() for output in outputs):
-                raise RunError(
-                    f"The model's output for {sample.path or sample.name} is not finite. {DIVERGED}"
-                )
-            yield sample, outputs
+            yield sample, [finite(output, sample) for output in outputs]
+
+
+def finite(output: Tensor, sample: Sample) -> Tensor:
+    if not output.isfinite().all():
+        raise RunError(
+            f"The model's output for {sample.path or sample.name} is not finite. {DIVERGED}"
+        )
+    return output

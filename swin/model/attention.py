@@ -35,7 +35,7 @@ class WindowAttention(kernels.Layer):
         super().__init__()
         geometry = arch.stages[stage]
         self.heads = geometry.heads
-        self.windows = Windows(geometry.size, geometry.window, shifted)
+        self.windows = Windows(geometry.size, geometry.window, shifted, arch.always_shift)
         index = relative_position_index(geometry.window)
         self.register_buffer("relative_position_index", index, persistent=False)
         self._add_parameters(arch, stage)

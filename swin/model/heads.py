@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from swin.architecture.geometry import Geometry
 from swin.architecture.heads import HeadSpec
@@ -24,3 +27,10 @@ class Head(nn.Module, HeadSpec):
         with torch.random.fork_rng(devices=[]):
             parameters = sum(parameter.numel() for parameter in cls(arch).parameters())
         return Cost(parameters, 2 * parameters, arch.stages[-1].dim)
+
+
+def resized(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize [batch, channels, height, width] bilinearly."""
+    if tuple(x.shape[2:]) == tuple(size):
+        return x
+    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=False)

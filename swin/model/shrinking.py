@@ -43,5 +43,5 @@ def _tables_for(layer: WindowAttention, shape: StageShape) -> tuple[Windows, Ten
     # A small window's tokens lie as far apart as those in a corner of the whole one.
     tokens = torch.arange(len(index), device=index.device).reshape(layer.windows.window)
     corner = tokens[:height, :width].flatten()
-    windows = Windows(shape.size, shape.window, layer.windows.shifted).to(index.device)
-    return windows, index[corner][:, corner]
+    windows = Windows(shape.size, shape.window, layer.windows.shifted, layer.windows.always_shift)
+    return windows.to(index.device), index[corner][:, corner]

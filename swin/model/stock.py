@@ -35,7 +35,7 @@ DIGESTS = {
     "Mlp.forward": "c2a0149d97f9",
     "Stage.forward": "c95a3ebee17b",
     "SwinTransformer._last_map": "a47869a71208",
-    "SwinTransformer.forward": "055ab00f4b7c",
+    "SwinTransformer.forward": "f6fc6bceb498",
     "WindowAttention._attend": "437fa90d593e",
     "WindowAttention.forward": "5999e00ecec2",
     "WindowAttention.position_bias": "92081941e18e",

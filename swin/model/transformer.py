@@ -20,7 +20,7 @@ from swin.model.blocks import Block
 from swin.model.blocks.foreign import is_foreign
 from swin.model.blocks.v1 import has_halves
 from swin.model.drop import Drop, LayerDropout, ambient_generator
-from swin.model.heads import Head
+from swin.model.heads import Head, resized
 from swin.model.kernels import SETTINGS, Layer
 from swin.model.kernels.layers import LayerNorm
 from swin.model.layers import Stage, call
@@ -189,7 +189,8 @@ class SwinTransformer(nn.Module):
         [batch, rows, columns], with 1 for each hidden patch.
         """
         if self.arch.head.takes is HeadInput.PYRAMID:
-            return self.head(self._pyramid(images, keep))
+            outputs = self.head(self._pyramid(images, keep))
+            return resized(outputs, images.shape[2:]) if self.arch.head.per_pixel else outputs
         return self.head(self._norm(self._last_map(images, keep, mask)))
 
     def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:

@@ -29,13 +29,14 @@ class Windows(nn.Module):
     tables_fit = True
     compared_state: Any = None
 
-    def __init__(self, size: Size, window: Size, shifted: bool) -> None:
+    def __init__(self, size: Size, window: Size, shifted: bool, always_shift: bool = False) -> None:
         super().__init__()
         self.size = size
         self.window = window
         self.shifted = shifted
+        self.always_shift = always_shift
         self.padded = height, width = padded_size(size, window)
-        self.shift = shift_for(size, window) if shifted else (0, 0)
+        self.shift = shift_for(size, window, always_shift) if shifted else (0, 0)
         self.counts = height // window[0], width // window[1]
 
         tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
@@ -55,7 +56,8 @@ class Windows(nn.Module):
         """Return these windows if they fit the map `x`, or else new ones for its size."""
         if x.shape[1:3] == self.size:
             return self
-        return Windows((x.shape[1], x.shape[2]), self.window, self.shifted).to(x.device, x.dtype)
+        size = x.shape[1], x.shape[2]
+        return Windows(size, self.window, self.shifted, self.always_shift).to(x.device, x.dtype)
 
     @mirrored
     def split(self, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ OBJECTIVES = {
     "classification": "swin.objectives.classification.Classification",
     "multilabel": "swin.objectives.multilabel.Multilabel",
     "regression": "swin.objectives.regression.Regression",
+    "segmentation": "swin.objectives.segmentation.Segmentation",
     "simmim": "swin.objectives.simmim.SimMIM",
 }
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from swin import deprecated
+from swin.architecture.geometry import Size
 from swin.architecture.heads import HeadSpec
 from swin.architecture.shape import Architecture
 from swin.data.batch import Batch, Position
@@ -46,6 +47,14 @@ class Pictures(NamedTuple):
     name: str
     images: Tensor  # uint8 [images * views, channels, height, width]
     captions: Sequence[str]  # one for each view
+
+
+class Piece(NamedTuple):
+    """The outputs for a rectangle of one image, from a head that has some at each pixel."""
+
+    rows: slice
+    columns: slice
+    outputs: Tensor  # [classes, height, width]
 
 
 class ReportSection(NamedTuple):
@@ -172,6 +181,14 @@ class Objective(nn.Module):
         """Return what to keep of an evaluated batch. `images` is the size of the whole split."""
         return {"loss": self.loss(outputs, batch)}
 
+    def accumulate_pieces(self, pieces: Iterable[Piece], batch: Batch) -> tuple[Records, Pictures]:
+        """Stand in for `accumulate` and `visualize` on one image, if the head is `per_pixel`."""
+        raise NotImplementedError
+
+    def assemble(self, pieces: Iterable[Piece], size: Size) -> Tensor:
+        """Return one image's output for `postprocess`, if the head is `per_pixel`."""
+        raise NotImplementedError
+
     def calibrate(self, records: Records) -> None:
         """Fit thresholds or a temperature on validation records, and bring the records up to date.
 
@@ -181,6 +198,14 @@ class Objective(nn.Module):
     def summarize(self, records: Records) -> dict[str, float]:
         """Return the value of each of `metrics` that these records can give."""
         return {"loss": float(records["loss"].double().mean())}
+
+    def details(self, records: Records) -> dict[str, Any]:
+        """Return what `eval --json` prints beside the metrics, such as scores by class."""
+        return {}
+
+    def drawn(self, batch: Batch) -> Tensor:
+        """Return a training batch's images as TensorBoard is to show them."""
+        return batch.images
 
     def visualize(self, outputs: Tensor, batch: Batch) -> Pictures | None:
         """Draw the first evaluated batch, if the task has something to show."""
@@ -233,13 +258,19 @@ class Objective(nn.Module):
     def _users_loss(self, outputs: Tensor, batch: Batch, side: int) -> Tensor:
         assert self.task.loss is not None
         losses = self.task.loss(outputs, self.plain_targets(batch, side))
-        if not isinstance(losses, Tensor) or losses.shape != outputs.shape[:1]:
+        losses = self.checked_losses(losses, len(outputs))
+        return losses * self.loss_weights(batch, side) if self.task.balances_loss else losses
+
+    @staticmethod
+    def checked_losses(losses: Any, samples: int) -> Tensor:
+        """Return what the user's loss gave, or refuse it unless it has a value for each sample."""
+        if not isinstance(losses, Tensor) or losses.shape != (samples,):
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise InputError(
-                f"`loss` returned {found} for {len(outputs)} samples; it must return one value "
+                f"`loss` returned {found} for {samples} samples; it must return one value "
                 'for each, as with reduction="none".'
             )
-        return losses * self.loss_weights(batch, side) if self.task.balances_loss else losses
+        return losses
 
 
 deprecated.link_methods(Objective)

@@ -105,7 +105,7 @@ def training_data(
     if not is_built_in:
         labels.check_learnable(read.train, spec.targets, read.diagnostics)
     if val_data is not None:
-        val = _given_validation(val_data, spec)
+        val = _given_validation(val_data, data_spec.with_legend_of(read.train, spec))
         read = replace(read, val=_matched(read.train, val))
     if cfg.DATA.FOLDS and read.val is not None:
         log.info(f"{read.val.source} takes no part in the folds, so it can test their models.")
@@ -128,6 +128,12 @@ def training_data(
     if path or data is not None:
         values[PATH] = str(path or "")
     notes = {"validation": val.source} if cfg.DATA.VAL or val_data is not None else {}
+    if train.masks:
+        legend = train.masks.legend
+        values["DATA.SEG.CLASSES"] = list(legend.classes)
+        values["DATA.SEG.IGNORE"] = list(dict.fromkeys(legend.ignore))
+        values["DATA.EXIF_ROTATE"] = spec.masks.rotates  # which no weights may change now
+        notes["pixels"] = labels.describe_shares(train)
     if note := _encoding_note(read.diagnostics, train):
         notes["encoding"] = note
     resolved = with_overrides(cfg, values, "the data")
@@ -153,7 +159,9 @@ def _built_in(cfg: CfgNode, path: Path | None, targets: TargetKind, training: bo
         split = builtin.fashion((path and builtin.idx_folder(path)) or builtin.SAMPLE, training)
     if targets is TargetKind.NONE:
         return split.without_labels()
-    return split if targets is TargetKind.CLASS else split.one_hot()
+    if targets is TargetKind.MASK and not split.store.is_synthetic:
+        raise InputError(f"MODEL.TASK {cfg.MODEL.TASK} needs masks, and Fashion-MNIST has none.")
+    return split if targets in (TargetKind.CLASS, TargetKind.MASK) else split.one_hot()
 
 
 def _read_folder(
@@ -163,7 +171,7 @@ def _read_folder(
     if dataset == "fashion_mnist":
         log.warning(f"{path} holds no Fashion-MNIST idx files, so it is read as labelled images.")
         dataset = "imagenet"
-    folder = DataFolder(path, cfg.DATA.ZIP_MODE, spec)
+    folder = data_spec.folder_of(path, spec, cfg.DATA.ZIP_MODE)
     with _naming_encodings(folder.diagnostics):
         found = list(filter(None, splits.training_and_validation(folder, finds_val)))
         agreeing = {table for one in found for table in check_source(folder, one)}
@@ -221,6 +229,8 @@ def _encoding_note(diagnostics: Diagnostics, split: Split) -> str:
 
 def _with_outputs(cfg: CfgNode, train: Split) -> Split:
     """Decide how many outputs numbered classes get."""
+    if train.masks:  # Its legend has decided.
+        return train
     if cfg.DATA.DATASET == "imagenet22K" and train.numbered:  # Some of its numbers have no image.
         named = [] if train.nameless else train.classes
         count = max(int(train.classes[-1]) + 1 if train.nameless else 0, cfg.MODEL.NUM_CLASSES)
@@ -277,7 +287,7 @@ def _divided(whole: Split, config: Mapping[str, Any]) -> tuple[Split, Split]:
 def _given_validation(data: Any, spec: DataSpec) -> Split:
     if not isinstance(data, (str, os.PathLike)):
         return read_dataset(data, spec)
-    folder = DataFolder(absolute(data), spec=data_spec.for_other_data(spec))
+    folder = data_spec.folder_of(absolute(data), data_spec.for_other_data(spec))
     with _naming_encodings(folder.diagnostics):
         return _audited(folder, splits.validation(folder) or splits.training(folder))
 
@@ -290,6 +300,11 @@ def _audited(folder: DataFolder, found: Found) -> Split:
 def _check_classes(cfg: CfgNode, train: Split) -> None:
     count = len(train.classes)
     origin = origin_of(cfg, "MODEL.NUM_CLASSES")
+    if train.masks and np.count_nonzero(train.labels.any(0)) < 2:
+        raise InputError(
+            f"The masks of {train.source} have one class ({labels.describe_shares(train)}); training "
+            "needs two. A background is a class too, so check DATA.SEG.IGNORE and REDUCE_ZERO_LABEL."
+        )
     if count < 2 and train.labels.ndim == 1:
         raise InputError(
             f"{train.source} has only the class {some_of(train.classes)}; training needs two or "
@@ -323,7 +338,9 @@ def evaluation_data(
         return _part_of_hold_out(whole, checkpoint, training) or whole
     if path is None or builtin.idx_folder(path):
         return _built_in(cfg, path, spec.targets, training)
-    folder = DataFolder(path, cfg.DATA.ZIP_MODE and origin_of(cfg, PATH) != COMMAND_LINE, spec)
+    folder = data_spec.folder_of(
+        path, spec, cfg.DATA.ZIP_MODE and origin_of(cfg, PATH) != COMMAND_LINE
+    )
     with _naming_encodings(folder.diagnostics):
         if split == "test":
             found = _audited(folder, splits.testing(folder, sorted(spec.known_classes)))

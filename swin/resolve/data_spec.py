@@ -11,7 +11,10 @@ from yacs.config import CfgNode
 
 from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
-from swin.data.spec import DataSpec
+from swin.data.sources.discover import DataFolder
+from swin.data.sources.masks import MaskFolder
+from swin.data.spec import DataSpec, MaskSpec
+from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.errors import InputError
 from swin.resolve.migrations.data import stored_conventions, stored_encoding
@@ -57,6 +60,10 @@ def training_spec(cfg: CfgNode, targets: TargetKind, stored: Mapping[str, Any] |
             raise InputError(f"DATA.{key} is for tags. Set MODEL.TASK multilabel, or leave it out.")
     optional = targets == TargetKind.OPTIONAL_CLASS
     spec = DataSpec(TargetKind.CLASS if optional else TargetKind(targets), optional, **keys)
+    if targets == TargetKind.MASK:
+        spec = replace(spec, masks=_mask_spec(cfg))
+    elif targets != TargetKind.NONE and any(cfg.DATA.SEG.values()):
+        raise InputError("DATA.SEG.* is for masks. Set MODEL.TASK segmentation, or leave it out.")
     if not stored:
         return spec
     return replace(
@@ -65,6 +72,19 @@ def training_spec(cfg: CfgNode, targets: TargetKind, stored: Mapping[str, Any] |
         conventions=stored_conventions(stored),
         encoding=spec.encoding or stored_encoding(stored),
     )
+
+
+def _mask_spec(cfg: CfgNode) -> MaskSpec:
+    keys = cfg.DATA.SEG
+    rotates = cfg.DATA.EXIF_ROTATE if origin_of(cfg, "DATA.EXIF_ROTATE") else None
+    return MaskSpec(
+        keys.MASKS, keys.CLASSES, keys.IGNORE, keys.REDUCE_ZERO_LABEL, rotates, cfg.DATA.MAX_PIXELS
+    )
+
+
+def folder_of(path: Path, spec: DataSpec, prefer_zip: bool = False) -> DataFolder:
+    """Return the reader of a data path for the spec's kind of target."""
+    return (MaskFolder if spec.targets is TargetKind.MASK else DataFolder)(path, prefer_zip, spec)
 
 
 def evaluation_spec(
@@ -76,7 +96,17 @@ def evaluation_spec(
         return spec
     before = checkpoint.get("config", {}).get("DATA", {})
     same = frozenset(key.lower() for key in _SPEC_KEYS if cfg.DATA[key] == before.get(key))
-    return replace(spec, inherited=same, conventions=DataSpec.conventions)
+    masks = replace(spec.masks, inherited=before.get("SEG") == cfg.DATA.SEG)
+    return replace(spec, inherited=same, conventions=DataSpec.conventions, masks=masks)
+
+
+def with_legend_of(train: Split, spec: DataSpec) -> DataSpec:
+    """Return the spec by which other data's masks mean what the training split's do."""
+    if train.masks is None:
+        return spec
+    legend = train.masks.legend
+    masks = replace(spec.masks, classes=legend.classes, ignore=legend.ignore, inherited=True)
+    return replace(spec, masks=masks)
 
 
 def for_other_data(spec: DataSpec) -> DataSpec:

@@ -31,6 +31,8 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
         if tasks[0] != tasks[1]:
             raise InputError(f"{pair}: their MODEL.TASK is {tasks[0]} and {tasks[1]}.")
         _check_averages(first, "An ensemble")
+        if objective_class(tasks[0]).head.per_pixel:
+            raise InputError(f"{pair}: MODEL.TASK {tasks[0]} takes one checkpoint at a time.")
         if odd := sorted(set(first.class_names()) ^ set(other.class_names())):
             raise InputError(f"{pair}: only one has {some_of(odd)}. Classes are matched by name.")
 

@@ -251,6 +251,11 @@ def _shard_problems(
         )
     if pipeline:
         yield f"{found}, which cannot go with --pipeline. Both divide the model; keep one."
+    if architecture(cfg).head.per_pixel:
+        yield (
+            f"{found}, but MODEL.TASK {cfg.MODEL.TASK} evaluates images of any size, in passes that "
+            "shards cannot make together. Make it 0."
+        )
     if cfg.MODEL.HEAD.SAMPLED_CLASSES:
         yield (
             f"{found}, but MODEL.HEAD.SAMPLED_CLASSES needs the whole head on every rank. "

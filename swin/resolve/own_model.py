@@ -56,6 +56,7 @@ def shape_of(model: SwinTransformer) -> dict[str, Any]:
     shape = {
         "MODEL.TYPE": built_as or names[0],
         "MODEL.STEM": arch.stem,
+        "MODEL.ALWAYS_SHIFT": arch.always_shift,
         "DATA.IMG_SIZE": height if height == width else [height, width],
     }
     return {**shape, **shape_keys(arch)}
@@ -200,6 +201,11 @@ def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> 
     if model.arch.has_linear_head:
         _check_classes(model, objective.task.classes)
         _check_head(model, setup.cfg, objective)
+    elif model.arch.head.per_pixel and model.arch.num_classes != len(objective.task.classes):
+        raise InputError(
+            f"`model` has {model.arch.num_classes:,} classes, but the masks have "
+            f"{len(objective.task.classes):,}. Build it with that MODEL.NUM_CLASSES."
+        )
     _check_drop_rates(model)
     problem = next(_pipeline_problems(model), None) if setup.layout.pipelined else None
     if problem:

@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config import with_overrides
 from swin.config.load import is_set_later
-from swin.config.read import shape_section
+from swin.config.read import architecture, shape_section
 from swin.data.audit.pixels import check_pixels, check_readable
 from swin.data.errors import Unreadable
 from swin.data.split import Split
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def with_whole_images(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> CfgNode:
     """Turn the centre crop off where AUG.CROP_SCALE turns cropping off, unless it is asked for."""
     is_asked = cfg.DATA.RESIZE or not is_set_later(cfg, "AUG.CROP_SCALE", "TEST.CROP")
-    if is_asked or build_augmentation(cfg).crops:
+    if is_asked or architecture(cfg).head.per_pixel or build_augmentation(cfg).crops:
         return cfg
     crops = stored["config"]["TEST"]["CROP"] if stored else False  # 0.2.0 left it on
     return with_overrides(cfg, {"TEST.CROP": crops}, "AUG.CROP_SCALE")
@@ -33,6 +33,11 @@ def with_whole_images(cfg: CfgNode, stored: Mapping[str, Any] | None = None) -> 
 def check_transform(cfg: CfgNode, split: Split, transform: Transform) -> None:
     """Try the user's transform on one image, so that it is refused before the run starts."""
     preprocessing = build_preprocessing(cfg)
+    if preprocessing.whole:
+        raise InputError(
+            f"`transform` would not move the masks of MODEL.TASK {cfg.MODEL.TASK} with their images. "
+            "Use the AUG keys, or a Dataset of (image, mask) that augments both."
+        )
     if preprocessing.full_depth:
         raise InputError(
             "`transform` takes 8-bit PIL images, and this model reads its images at full depth "

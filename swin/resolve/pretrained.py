@@ -73,8 +73,11 @@ def settings_of(weights: Weights) -> dict[str, Any]:
 
 def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of the architecture and the preprocessing from a checkpoint's config."""
-    wanted = (*_SHAPE, *_COLOURS, *_FRAMING)
-    return {key: value for key, value in flatten(config).items() if key.startswith(wanted)}
+    wanted: tuple[str, ...] = (*_SHAPE, *_COLOURS, *_FRAMING)
+    flat = flatten(config)
+    if flat.get("MODEL.ALWAYS_SHIFT"):  # A classifier's defaults must not override a dense task's.
+        wanted += ("MODEL.ALWAYS_SHIFT", "MODEL.SEG.")
+    return {key: value for key, value in flat.items() if key.startswith(wanted)}
 
 
 def architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:

@@ -19,6 +19,7 @@ from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.own import Transform
+from swin.data.transforms.paired import with_enough_crops
 from swin.devices.base import Device
 from swin.errors import InputError
 from swin.model import SwinTransformer
@@ -75,15 +76,18 @@ class RunPlan:
     metadata: dict[str, Any]  # what every checkpoint of the run says about it
     fits_probe: bool
     augmentation: Augmentation
+    epoch: Split  # the training split, with a large image once for each of its crops
 
     @property
     def steps_per_epoch(self) -> int:
-        return len(self.data.train) // self.setup.layout.global_batch
+        return len(self.epoch) // self.setup.layout.global_batch
 
     @property
     def epochs_per_evaluation(self) -> int:
         # An image costs a third as much to evaluate as to learn, so 0 adds at most a sixth.
-        cheap = ceil_div(2 * len(self.data.val), len(self.data.train))
+        val = with_enough_crops(self.data.val, build_preprocessing(self.setup.cfg))
+        passes = len(val) if val is self.data.val else 2 * len(val)  # as windows overlap
+        cheap = ceil_div(2 * passes, len(self.epoch))
         return self.setup.cfg.TRAIN.EVAL_FREQ or cheap or 1
 
 
@@ -134,7 +138,8 @@ def resolve_run(
         check_unseen(data.val, pretrained.checkpoint, pretrained.name)
         cfg = with_weights_settings(cfg, settings_of(pretrained), pretrained.name)
 
-    setup = resolve(cfg, device, ranks, split=data.train, pipeline=args.pipeline)
+    epoch = with_enough_crops(data.train, build_preprocessing(cfg))
+    setup = resolve(cfg, device, ranks, split=epoch, pipeline=args.pipeline)
     check_validation(setup.cfg, data.val)
     check_crop(data.train, build_preprocessing(setup.cfg))
     classes = list(data.train.classes)
@@ -165,7 +170,8 @@ def resolve_run(
     if point:
         resume.check_same_run(setup, metadata, point)
         objective.load(objective_state(point.checkpoint))
-    return RunPlan(args, setup, data, objective, metadata, fits_probe, augmentation), pretrained
+    plan = RunPlan(args, setup, data, objective, metadata, fits_probe, augmentation, epoch)
+    return plan, pretrained
 
 
 def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
@@ -199,6 +205,8 @@ def checked_objective(
         raise InputError(refusal.format(f"MODEL.TASK {cfg.MODEL.TASK} has no targets"))
     if loss is not None and cfg.MODEL.HEAD.SAMPLED_CLASSES:
         raise InputError(refusal.format("MODEL.HEAD.SAMPLED_CLASSES gives only some logits"))
+    if loss is not None and target_kind(cfg) is TargetKind.MASK and cfg.TRAIN.BALANCE == "loss":
+        raise InputError(refusal.format("TRAIN.BALANCE loss weighs pixels, and it gives none"))
     objective = build_objective(cfg, classes, loss)
     if cfg.TRAIN.BEST_METRIC not in ("", *objective.metrics):
         raise InputError(

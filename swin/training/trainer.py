@@ -137,7 +137,7 @@ class Trainer:
             if loaded is None or self._stop or self._callback_stops:
                 break
             if self._records and sample is None:
-                self._records.add_images(progress.step, loaded.batch.images)
+                self._records.add_images(progress.step, self.backend.objective.drawn(loaded.batch))
             before = progress.step
             sample = Batch(*(field[:1].clone() for field in loaded.batch))
             self._step(loaded.batch, waited)

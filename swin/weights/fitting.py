@@ -70,23 +70,32 @@ def load_adapted(
 
     own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
     theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}
-    if not model.arch.has_linear_head:
-        fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in own)
-        state.update({key: theirs[key] if fits else wanted[key] for key in own})
-        head = f"{'kept' if fits else 'reset'} {model.head.title}"
+    state.update({key: wanted[key] for key in own})
+    if model.arch.has_linear_head:
+        by_class, body = own, []
     else:
-        rows = head_rows(weights, classes)
-        if rows and all(
-            key in theirs and theirs[key].shape[1:] == wanted[key].shape[1:] for key in own
-        ):
-            for key in own:
-                wanted[key][list(rows)] = theirs[key][list(rows.values())]
-        state.update({key: wanted[key] for key in own})
-        head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
-        if not rows:
-            head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
-        elif len(rows) < len(classes):
-            head += ", reset the others"
+        by_class = [k for k in own if k[len("head.") :].startswith(model.arch.head.classifiers)]
+        body = [key for key in own if key not in by_class]
+    fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in body)
+    state.update({key: theirs[key] for key in body if fits})
+    rows = head_rows(weights, classes) if by_class and fits else {}
+    if rows and all(
+        key in theirs and theirs[key].shape[1:] == wanted[key].shape[1:] for key in by_class
+    ):
+        for key in by_class:
+            wanted[key][list(rows)] = theirs[key][list(rows.values())]
+    else:
+        rows = {}
+    head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
+    if not rows:
+        head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
+    elif len(rows) < len(classes):
+        head += ", reset the others"
+    if body:
+        title = f"{'kept' if fits else 'reset'} {model.head.title}"
+        head = (
+            f"{title}; {head.replace('the head', 'its classifier')}" if by_class and fits else title
+        )
     added = _added_by_block(model, state)
     if added:
         state.update({key: wanted[key] for key in added})

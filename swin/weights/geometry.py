@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterator
 
 from swin.architecture.blocks import SHIPPED, BlockSpecMlp
@@ -21,6 +22,8 @@ LIBRARIES = {
 def differences(arch: Architecture, layout: str) -> list[str]:
     """List why the library of `layout` would not give our logits. It is empty if it would."""
     found = list(_unsupported_options(arch, layout))
+    if arch.head.per_pixel:  # A dense backbone treats every map alike.
+        return found
     for index, stage in enumerate(arch.stages):
         if problem := _window_difference(arch, index, layout):
             height, width = stage.size
@@ -47,6 +50,12 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
         map(arch.has_extra_norm, range(max(arch.depths)))
     )
     uses["MODEL.STEM conv"] = arch.stem == "conv"
+    if arch.head.per_pixel:
+        uses["MODEL.ALWAYS_SHIFT False"] = not arch.always_shift
+        uses["a Swin V2 under UperNet"] = arch.version == 2
+        uses["UperNet on fewer than three stages"] = len(arch.depths) < 3
+    else:
+        uses["MODEL.ALWAYS_SHIFT"] = arch.stages != replace(arch, always_shift=False).stages
     uses["a registered block"] = arch.block not in SHIPPED
     uses["MODEL.TYPE swin_mlp"] = arch.block is BlockSpecMlp and layout != "official"
     if layout == "official" and arch.experts and not arch.experts.eval_capacity:
@@ -54,7 +63,7 @@ def _unsupported_options(arch: Architecture, layout: str) -> Iterator[str]:
     for option, is_used in uses.items():
         if is_used:
             yield f"it has no option like {option}"
-    if any(side % arch.patch_size for side in arch.img_size):
+    if any(side % arch.patch_size for side in arch.img_size) and not arch.head.per_pixel:
         yield "it rounds down the map of an image that the patch size does not divide"
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from swin.errors import DamagedFile, InputError, some_of
 from swin.parallel.serialization import outline
-from swin.weights import checkpoint, descriptions, layouts, sources
+from swin.weights import checkpoint, descriptions, layouts, sources, upernet
 from swin.weights.experts import read_joined, without_leftovers
 from swin.weights.files import read_file
 
@@ -35,7 +35,7 @@ class Weights:
 
     @property
     def head_rows(self) -> int:
-        return len(self.state.get("head.weight", ()))
+        return len(self.state.get("head.weight", self.state.get(upernet.CLASSIFIER, ())))
 
     def outlined(self) -> Weights:
         """Return these weights with the shapes of their tensors, but not the values."""
@@ -91,18 +91,22 @@ def _foreign(name: str, content: Any, located: sources.Located) -> Weights:
             f"{name} is not a state dict, and has none under `model` or `state_dict`: "
             f"{some_of(others)} are not tensors."
         )
-    state, layout = layouts.to_official(found)
+    is_dense = upernet.is_transformers(found)
+    state, layout = (upernet.from_hf(dict(found)), "hf") if is_dense else layouts.to_official(found)
     state = {key: value.float().contiguous() for key, value in without_leftovers(state).items()}
     settings = descriptions.from_shapes(state, name)
-    if located.config:
-        settings.update(
-            descriptions.from_hub_files(located.config, located.preprocessor, state, name)
-        )
+    config = located.config
+    if is_dense:
+        settings.update(upernet.settings_of(state, config or {}, name))
+        config = config and upernet.backbone_config(config, located.preprocessor)
+    if config:
+        settings.update(descriptions.from_hub_files(config, located.preprocessor, state, name))
     elif found is not content:
         settings.update(descriptions.from_training_file(content, state))
     metadata = located.config or content
-    outputs = len(state.get("head.weight", ()))
+    outputs = len(state.get(upernet.CLASSIFIER if is_dense else "head.weight", ()))
     classes = descriptions.class_names(metadata, outputs)
     task = "simmim" if "head.proj.weight" in state else descriptions.task_of(metadata, outputs)
+    task = "segmentation" if is_dense else task
     objective = {"thresholds": metadata["thresholds"]} if task and "thresholds" in metadata else {}
     return Weights(name, state, layout, settings, classes, task=task, objective=objective)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
 # These resize to `size`, then crop to `crop_size`. They differ in what a bare number means.
-_TO_A_SQUARE = ("", "ViT", "DeiT", "Beit", "Siglip")
+_TO_A_SQUARE = ("", "ViT", "DeiT", "Beit", "Siglip", "Segformer")
 _TO_A_SHORTER_SIDE = ("Bit", "CLIP", "MobileNetV1", "MobileNetV2")
 _CONVNEXT_SQUASHES_FROM = 384
 
@@ -48,8 +48,10 @@ def _geometry(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
     def warn(difference: str) -> None:
         log.warning(f"Our pixels for {name} may differ from its image processor's: {difference}.")
 
-    if processor.get("swin_resize") == "pad":  # our export's own
-        return {"DATA.RESIZE": "pad"}
+    if processor.get("swin_resize") == "windows":  # our export's own
+        return {"TEST.SLIDING_WINDOW": True}
+    if processor.get("swin_resize"):
+        return {"DATA.RESIZE": processor["swin_resize"]}
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""
     family = re.sub("(ImageProcessor|FeatureExtractor).*", "", kind)
     if family not in (*_TO_A_SQUARE, *_TO_A_SHORTER_SIDE, "ConvNext"):

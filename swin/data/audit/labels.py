@@ -36,6 +36,13 @@ def check_learnable(train: Split, kind: TargetKind, diagnostics: Diagnostics) ->
 def _unlearnable(train: Split, kind: TargetKind) -> list[tuple[np.ndarray, str]]:
     """Return the outputs that have each problem, with a message that has a place for them."""
     labels = train.labels
+    if kind is TargetKind.MASK:
+        shares = labels.sum(0) / labels.sum()
+        most = "{} has over 95% of the pixels. If it crowds out the rest, set TRAIN.BALANCE loss."
+        return [
+            (np.flatnonzero(shares == 0), "no mask has {}, so they cannot be learned."),
+            (np.flatnonzero(shares > 0.95), most),
+        ]
     if kind is TargetKind.NUMBERS:
         varies = np.fmin.reduce(labels) < np.fmax.reduce(labels)
         return [(np.flatnonzero(~varies), "{} never varies, so there is nothing to learn of it.")]
@@ -95,6 +102,8 @@ def example_row(split: Split, kind: TargetKind) -> str:
         return ""
     if split.labels.ndim == 1:
         return f"{split.location(0)} is {split.classes[split.labels[0]]!r}"
+    if split.masks:
+        return f"{split.location(0)} has the mask {split.masks.location(split.row(0))}"
     is_given = split.labels == 1 if kind is TargetKind.TAGS else ~np.isnan(split.labels)
     index = int(is_given.any(axis=1).argmax())
     pairs = list(zip(split.classes, split.labels[index]))
@@ -105,3 +114,17 @@ def example_row(split: Split, kind: TargetKind) -> str:
         shown = known[:_SHOWN_VALUES] + ["..."] * (len(known) > _SHOWN_VALUES)
     unknown = some_of(name for name, value in pairs if np.isnan(value))
     return f"{split.location(index)} has {', '.join(shown)}" + (unknown and f"; unknown: {unknown}")
+
+
+def pixel_shares(split: Split) -> dict[str, float]:
+    """Return each class's share of the pixels of a split with masks. The rest are ignored."""
+    assert split.masks is not None
+    pixels = split.masks.sizes[slice(None) if split.rows is None else split.rows].prod(1).sum()
+    return dict(zip(split.classes, (split.labels.sum(0, dtype=float) / max(1, pixels)).tolist()))
+
+
+def describe_shares(split: Split) -> str:
+    shares = sorted(pixel_shares(split).items(), key=lambda pair: -pair[1])
+    shown = [f"{name!r} {share:.1%}" for name, share in shares[:_SHOWN_VALUES]]
+    shown += ["..."] * (len(shares) > len(shown))
+    return f"{', '.join(shown)}; {max(0, 1 - sum(share for _, share in shares)):.1%} ignored"

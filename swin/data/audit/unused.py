@@ -116,7 +116,7 @@ def _gives_same_labels(split: Split, rows: _LabelledRows, column: int) -> bool:
 
 def report(folder: DataRoot, found: Sequence[Found], agreeing: set[str]) -> None:
     """Warn of what no split took. `found` starts with the training split."""
-    if folder.spec.targets is TargetKind.NONE:
+    if folder.spec.targets in (TargetKind.NONE, TargetKind.MASK):
         return
     splits = [one.split for one in found]
     is_folder = folder.file is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 import re
@@ -59,15 +60,15 @@ class LazyImage:
     def __init__(
         self, image: Image.Image | Raster, exif_rotate: bool = False, content: bytes = b""
     ) -> None:
-        self._image, self._content, self._orientation = image, content, 1
+        self._image, self._content, self.orientation = image, content, 1
         self._refusal = ""  # for an array that not every model takes
         if isinstance(image, Raster):
             self.bands, self.height, self.width = image.shape
             self._lossy_in_pillow = False
             return
         if exif_rotate and image.format != "TIFF":  # Pillow turns a TIFF itself
-            self._orientation = image.getexif().get(ORIENTATION, 1)
-        sideways = self._orientation in (5, 6, 7, 8)
+            self.orientation = image.getexif().get(ORIENTATION, 1)
+        sideways = self.orientation in (5, 6, 7, 8)
         self.width, self.height = image.size[::-1] if sideways else image.size
         self._lossy_in_pillow = bool(content) and rasters.pillow_is_lossy(image, content)
         self.bands = rasters.band_count(image)
@@ -119,6 +120,15 @@ class LazyImage:
         lazy._refusal = refusal
         return lazy
 
+    @functools.cached_property
+    def palette(self) -> np.ndarray | None:
+        """The colours of an indexed image, as [3, 256]."""
+        image = self._image
+        if isinstance(image, Raster) or image.mode not in ("P", "PA"):
+            return None
+        with _reading():
+            return np.array([*(image.getpalette() or ()), *[0] * 768][:768]).reshape(256, 3).T
+
     @property
     def is_plain(self) -> bool:
         """Whether Pillow's 8-bit decode loses nothing of this image."""
@@ -155,7 +165,7 @@ class LazyImage:
                 image.draft(None, wanted)
             image.load()
             is_wide = rasters.holds_32_bit_integers(image)
-            if self._orientation != 1:
+            if self.orientation != 1:
                 image = ImageOps.exif_transpose(image)
             return _with_channels(_eight_bits(image, is_wide), channels)
 
@@ -181,10 +191,10 @@ class LazyImage:
             return image
         with _reading():
             if self._lossy_in_pillow and image.format == "PNG":
-                return rasters.read_png(self._content, self._orientation)
+                return rasters.read_png(self._content, self.orientation)
             if self._lossy_in_pillow:
                 return rasters.read_tiff(self._content)
-            values = rasters.upright(rasters.pillow_values(image), self._orientation)
+            values = rasters.upright(rasters.pillow_values(image), self.orientation)
             return Raster.of(values.transpose(1, 2, 0))
 
     def _channels(self, channels: int, pixel_range: Sequence[float] | None) -> np.ndarray:

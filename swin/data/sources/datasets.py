@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 import numpy as np
+from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import DatasetStore, Files, target_cell
+from swin.data.masks import Pair
 from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import Split, unlabelled_split
 from swin.data.target_kind import TargetKind
 from swin.data.targets import RawLabels, make_split
+from swin.data.targets.masks import RawMasks, mask_split
 from swin.errors import InputError, some_of
 
 # These many items are compared with `dataset.targets` at the start, and the rest as they load.
@@ -47,6 +50,8 @@ def read_dataset(
     source = f"the {store.name}"
     parts = _parts_of(dataset)
     store.files = _files(parts, len(dataset))
+    if spec.targets is TargetKind.MASK:
+        return _with_masks(source, store, spec)
     if not spec.needs_labels and (
         _checked_target(store, 0) is None or spec.targets is TargetKind.NONE
     ):
@@ -74,6 +79,27 @@ def read_dataset(
             read(replace(raw, store=inner, columns=[column.only(part.rows)], class_names=own.copy))
         )
     return _joined(raw, parts, splits)
+
+
+def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
+    def open_pair(row: int) -> Pair:
+        """Fetch the item once, as a random transform must move its image and its mask alike."""
+        image, mask = store.item(row)
+        where = store.location(row)
+        if not isinstance(mask, Image.Image):
+            mask = np.asarray(mask)
+            mask = mask[0] if mask.shape[:-2] == (1,) else mask
+            if mask.ndim < 2 or mask.dtype.kind not in "buif":
+                raise InputError(f"MODEL.TASK needs (image, mask), and {where} has no mask.")
+            mask = mask.astype(np.uint8) if mask.dtype == bool else mask
+        image, mask = (LazyImage.of(part, spec.masks.rotates, where) for part in (image, mask))
+        return image, mask
+
+    raw = RawMasks(source, store, open_pair, lambda row: f"the mask of {store.location(row)}")
+    names = _names_of(store.dataset)
+    return mask_split(
+        raw.surveyed(len(store.dataset), spec.masks), spec.masks, [names] * bool(names)
+    )
 
 
 def _parts_of(dataset: Any) -> list[_Part]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from swin.data.io.paths import DataPath
+from swin.data.io.stores import EncodedStore
 from swin.data.split import Split
 
 
@@ -22,3 +23,4 @@ class Found:
     label_columns: Sequence[str] = ()  # the titles of the labels, in a table or WebDataset's JSON
     test_images: frozenset[str] = frozenset()  # the stems of the images that it keeps for a test
     hold_out_warning: str = ""  # about a column that a random hold-out would ignore
+    masks: EncodedStore | None = None  # one for each row of the split's store

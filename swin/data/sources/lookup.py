@@ -154,7 +154,7 @@ class Lookup:
             if (count := sum(map(folder.has_file, sample))) > found:
                 found, base = count, folder
             if found == len(sample):
-                return self._store(base, names)
+                return store_in(base, names)
         best = None
         for folders in [] if found and "/" in sample[0] else self._searched:
             if (count := sum(bool(folders.find(name)) for name in sample)) > found:
@@ -167,8 +167,8 @@ class Lookup:
                 f"must be relative to {self.root}, or to a folder in DATA.IMAGE_DIRS."
             )
         if best:
-            return self._store(best.top, self._resolved(names, best))
-        return self._store(base, names)
+            return store_in(best.top, self._resolved(names, best))
+        return store_in(base, names)
 
     def _resolved(self, names: Names, folders: _Folders) -> Names:
         resolved = Names()
@@ -197,14 +197,16 @@ class Lookup:
             )
         return resolved
 
-    def _store(self, base: DataPath, names: Names) -> EncodedStore:
-        if base.archive is None:
-            files = Files(base.path)
-            files.names = names
-            return files
-        members = ArchiveStore(base.inside)
-        for name in (name.lstrip("/") for name in names):
-            member = base.archive.members.get(posixpath.join(base.inside, name), Member())
-            check_readable(member, f"{base}/{name}")
-            members.add(name, base.archive.file, member)
-        return members
+
+def store_in(base: DataPath, names: Names) -> EncodedStore:
+    """Return the files at these paths from `base`, on disk or in an archive."""
+    if base.archive is None:
+        files = Files(base.path)
+        files.names = names
+        return files
+    members = ArchiveStore(base.inside)
+    for name in (name.lstrip("/") for name in names):
+        member = base.archive.members.get(posixpath.join(base.inside, name), Member())
+        check_readable(member, f"{base}/{name}")
+        members.add(name, base.archive.file, member)
+    return members

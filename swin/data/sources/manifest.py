@@ -113,7 +113,8 @@ class Manifest:
         def position(row: int) -> str:
             return columns.position(row if kept is None else int(kept[row]))
 
-        if self.spec.targets is TargetKind.NONE:
+        masks = self._masks(store, kept) if self.spec.targets is TargetKind.MASK else None
+        if self.spec.targets in (TargetKind.NONE, TargetKind.MASK):
             split = unlabelled_split(self.source, store, len(roles))
         else:
             raw = self._raw_labels(store, [read[n] for n in labels], class_names)
@@ -128,12 +129,25 @@ class Manifest:
             label_columns=[columns.titles[n] for n in labels] if columns.has_header else (),
             test_images=test_images,
             hold_out_warning=hold_out_warning(self.source, columns),
+            masks=masks,
         )
+
+    def _masks(self, images: EncodedStore, kept: np.ndarray | None) -> EncodedStore:
+        column = label_columns.mask_column(self.columns)
+        if column is None:
+            raise InputError(f"{self.source} has no column of masks. Set DATA.LABEL_COLUMNS.")
+        names = Names(tidy(cell) for (block,) in self.columns.blocks([column]) for cell in block)
+        is_embedded = column in self.table.embedded
+        masks = self.table.store(column, names) if is_embedded else self.lookup.store(names)
+        masks = masks if kept is None else masks.only(kept.tolist())
+        if not is_embedded and masks.location(0) == images.location(0):
+            raise InputError(f"{self.source} gives {images.location(0)} as its own mask.")
+        return masks
 
     def _label_columns(self) -> tuple[list[int], int | None]:
         """Return the label columns, and the one that affirms or denies a tag, if there is one."""
         is_bare = len(self.columns.titles) == 1 and not self.columns.has_header
-        if is_bare or self.spec.targets is TargetKind.NONE:
+        if is_bare or self.spec.targets in (TargetKind.NONE, TargetKind.MASK):
             return [], None
         if holds_predictions(self.table.path):
             raise InputError(

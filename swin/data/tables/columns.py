@@ -76,6 +76,9 @@ class Columns:
             f"with {opts('DATA.IMAGE_COLUMN', titles[0])}."
         )
 
+    def holds_images(self, column: int) -> bool:
+        return column in self.table.embedded or self._has_file_names(column)
+
     def _has_file_names(self, column: int) -> bool:
         head = self.table.head[self._header.start :]
         return any(has_image_name(cell) for row in head for cell in row[column : column + 1])

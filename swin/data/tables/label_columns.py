@@ -67,6 +67,13 @@ def _by_convention(columns: Columns, diagnostics: Diagnostics) -> list[int]:
     return usual
 
 
+def mask_column(columns: Columns) -> int | None:
+    """Return the column of DATA.LABEL_COLUMNS, or else the first with a title such as `mask`."""
+    titled = columns.titled("(masks?|seg|segmentation|annotation|label|gt)(map|path|file|name)*")
+    found = given_label_columns(columns) or [n for n in titled if columns.holds_images(n)]
+    return next((n for n in found if n != columns.image), None)
+
+
 def given_label_columns(columns: Columns) -> list[int]:
     """Return the columns of DATA.LABEL_COLUMNS, or none if an inherited value does not fit."""
     given = [columns.named("label_columns", title) for title in columns.spec.label_columns]

@@ -45,6 +45,7 @@ class Augmentation:
     rotation: float = 0.0  # the largest angle, in degrees
     quarter_turn: float = 0.0
     transform: Transform | None = None  # the user's, which comes first
+    zoom: Sequence[float] = (1.0, 1.0)  # of an image with a mask
 
     @property
     def crops(self) -> bool:
@@ -107,6 +108,9 @@ class Augmenter:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if draws.flip[sample] < self.recipe.hflip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return self.recoloured(image)
+
+    def recoloured(self, image: AnyImage) -> Tensor:
         if not self.recipe.recolours:
             return as_tensor(image)
         if isinstance(image, FloatImage) or image.mode == "RGB":

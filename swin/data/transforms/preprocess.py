@@ -27,6 +27,7 @@ FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
 LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
 NEARLY_BLACK = 32  # of 255: the top of 13 bits in a file of 16
 _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
+_LONGEST_WHOLE = 4  # times `size`; the paper fits its images into 2,048 x 512
 
 
 def as_tensor(image: AnyImage) -> Tensor:
@@ -87,6 +88,13 @@ class Preprocessing:
     crop_squash: bool = False  # resize both sides before the crop
     crop_rounding: str = "even"  # of the crop's offset; transformers rounds "down"
     pads: bool = False  # keep the whole image's shape, and fill the rest; without `crop_pct`
+    # For an output at each pixel, the model sees all of an image. This is a word of DATA.RESIZE,
+    # by which it is scaled, or `windows`. Where a fixed size is needed, the image is squashed.
+    whole: str = ""
+
+    @property
+    def slides(self) -> bool:
+        return self.whole == "windows"
 
     @property
     def resize(self) -> str:
@@ -132,7 +140,13 @@ class Preprocessing:
 
     def pixels(self, photo: LazyImage) -> Tensor:
         """Return an image's pixels for evaluation, and warn once if a deep one is nearly black."""
-        pixels = as_tensor(self.fit(self.decode(photo)))
+        image = self.decode(photo)
+        if not self.whole:
+            image = self.fit(image)
+        elif not self.slides:
+            size = self.whole_size(image.height, image.width)
+            image = resize(image, size, self.evaluation_filter)
+        pixels = as_tensor(image)
         unscaled = self.pixel_range is None and not photo.is_plain
         if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
             self._warned.append(True)
@@ -184,6 +198,14 @@ class Preprocessing:
             return least_height, int(least_height * width / height)
         return int(least_width * height / width), least_width
 
+    def whole_size(self, height: int, width: int) -> Size:
+        """Return the size at which a model with an output at each pixel sees such an image."""
+        if self.whole in ("windows", "squash"):
+            return (height, width) if self.slides else self.size
+        fits, covers = sorted([self.size[0] / height, self.size[1] / width])
+        scale = fits if self.whole == "pad" else min(covers, _LONGEST_WHOLE * fits)
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
     def seen_fraction(self, height: int, width: int) -> float:
         """Return how much of such an image's area evaluation sees."""
         return min(1.0, math.prod(self.size) / math.prod(self.resized_size(height, width)))
@@ -205,6 +227,10 @@ class Preprocessing:
     def describe(self) -> str:
         """Say in words how an image reaches the model."""
         size = "{} x {} px".format(*self.size)
+        if self.slides:
+            return f"kept at their own scale, and read in windows of {size}"
+        if self.whole in ("crop", "pad"):
+            return f"resized whole to {'cover' if self.whole == 'crop' else 'fit into'} {size}"
         if self.crop_pct is not None:
             how = "squashed" if self.crop_squash else "resized"
             return f"{how}, then cropped to the central {size} ({self.crop_pct:.1%} of a side)"

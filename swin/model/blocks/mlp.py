@@ -24,6 +24,7 @@ class SpatialMlp(nn.Module):
         self.heads = geometry.heads
         self.window = geometry.window
         self.shifted = shifted
+        self.always_shift = arch.always_shift
         tokens = self.window[0] * self.window[1]
         self.weight = nn.Parameter(0.02 * torch.randn(self.heads * tokens, tokens, 1))
         self.bias = nn.Parameter(torch.zeros(self.heads * tokens))
@@ -32,7 +33,8 @@ class SpatialMlp(nn.Module):
         _, height, width, channels = x.shape
         tall, wide = self.window
         # Nothing wraps around: a shift pads the map with zeros, above and to the left.
-        down, across = shift_for((height, width), self.window) if self.shifted else (0, 0)
+        shift = shift_for((height, width), self.window, self.always_shift)
+        down, across = shift if self.shifted else (0, 0)
         top = -down % tall
         left = -across % wide
         bottom = -(top + height) % tall

@@ -1,0 +1,26 @@
+# Segments your own images, from their masks: swin train --cfg segment --data-path DIR
+# Images keep their own scale: training takes crops, and prediction slides a window.
+MODEL:
+  NAME: segment
+  TASK: segmentation
+  PRETRAINED: microsoft/swin-tiny-patch4-window7-224
+  DROP_PATH_RATE: 0.1
+DATA:
+  IMG_SIZE: 224
+  BATCH_SIZE: 4
+TRAIN:
+  EPOCHS: 1
+  MIN_STEPS: 600
+  EVAL_FREQ: 0
+  WARMUP_EPOCHS: 0.3
+  BASE_LR: 1e-3
+  WARMUP_LR: 1e-5
+  LR_REFERENCE_BATCH: 0
+  LAYER_DECAY: 0.85
+  LR_SCHEDULER:
+    NAME: linear
+AUG:
+  ZOOM: [0.75, 1.5]
+  COLOR_JITTER: 0.3
+TEST:
+  SLIDING_WINDOW: True

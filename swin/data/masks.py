@@ -1,0 +1,141 @@
+"""Reads a mask's stored values, and turns them into a class for each pixel.
+
+A value is a number as it is stored, or `COLOUR` plus 0xRRGGBB. A grey is the number of its level.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Callable, Mapping, Sequence, Tuple
+
+import numpy as np
+
+from swin.data.errors import Unreadable
+from swin.data.images.decode import LazyImage
+from swin.data.images.rasters import upright
+from swin.errors import InputError
+
+IGNORED = -100  # as in torch's cross-entropy
+UNNAMED = -1
+COLOUR = 2**24
+
+_ID_IN_ONE_CHANNEL = 64  # no colour that marks a class is darker than this
+
+Pair = Tuple[LazyImage, LazyImage]  # an image and its mask
+
+
+def stored_values(mask: LazyImage) -> np.ndarray:
+    """Return [height, width] of values, or of indices if the mask has a palette."""
+    bands = mask.stored()
+    if bands.dtype == bool:
+        bands = bands.astype(np.uint8) * np.uint8(255)
+    if bands.dtype.kind == "f":
+        if not (np.isfinite(bands) & (bands == np.rint(bands))).all():
+            raise Unreadable("it holds fractions, where a mask needs whole numbers")
+        bands = bands.astype(np.int64)
+    if len(bands) in (2, 4):  # What is fully transparent shows nothing of its colour.
+        bands = bands[:-1] * (bands[-1] > 0) if bands[-1].any() else bands[:-1]
+    if (bands == bands[0]).all():
+        return bands[0]
+    if len(bands) != 3 or bands.min() < 0 or bands.max() > 255:
+        raise Unreadable(f"it has {len(bands)} bands that differ, and are no 8-bit colours")
+    used = bands.any(axis=(1, 2))
+    if used.sum() == 1 and bands.max() < _ID_IN_ONE_CHANNEL:
+        return bands[used.argmax()]
+    return colour_values(bands)
+
+
+def colour_values(rgb: np.ndarray) -> np.ndarray:
+    """Return the values of colours, which are given as [3, ...]."""
+    red, green, blue = rgb.astype(np.int32)
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def written(value: int) -> str:
+    return f"#{value - COLOUR:06X}" if value >= COLOUR else str(value)
+
+
+@dataclass(frozen=True)
+class Legend:
+    """Says which class each value means, as DATA.SEG.CLASSES and DATA.SEG.IGNORE write it."""
+
+    classes: Sequence[str]  # `name=value`, `name=low-high` or `name=#RRGGBB`; a name may repeat
+    ignore: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """The classes in order, without those whose values are all ignored."""
+        ignored = [_span(text, "IGNORE") for text in self.ignore if text != "other"]
+        kept = (name for name, span in self._spans() if span not in ignored)
+        return list(dict.fromkeys(kept))
+
+    def _spans(self) -> list[tuple[str, range]]:
+        entries = (entry.rpartition("=") for entry in self.classes)
+        return [(name.strip(), _span(values, "CLASSES")) for name, _, values in entries]
+
+    def classes_of(self, values: np.ndarray) -> np.ndarray:
+        """Return each value's place in `names`, or IGNORED, or UNNAMED."""
+        places = {name: place for place, name in enumerate(self.names)}
+        found = np.full(len(values), UNNAMED, np.int16)
+        for name, span in self._spans():
+            inside = (values >= span.start) & (values < span.stop)
+            place = places.get(name, IGNORED)
+            if (taken := inside & (found != UNNAMED) & (found != place)).any():
+                value = written(values[taken][0])
+                raise InputError(f"DATA.SEG.CLASSES gives the value {value} to two classes.")
+            found[inside] = place
+        for span in (_span(text, "IGNORE") for text in self.ignore if text != "other"):
+            found[(values >= span.start) & (values < span.stop)] = IGNORED
+        found[(values < 0) | ((found == UNNAMED) & ("other" in self.ignore))] = IGNORED
+        return found
+
+
+def _span(text: str, key: str) -> range:
+    if numbers := re.fullmatch(r"\s*(\d{1,7})(?:\s*-\s*(\d{1,7}))?\s*", text):
+        if span := range(int(numbers[1]), int(numbers[2] or numbers[1]) + 1):
+            return span
+    if colour := re.fullmatch(r"\s*#([0-9a-fA-F]{6})\s*", text):
+        value = int(colour_values(np.frombuffer(bytes.fromhex(colour[1]), np.uint8)))
+        return range(value, value + 1)
+    raise InputError(
+        f"DATA.SEG.{key} has the value {text!r}. Write a number, a range such as 127-130, or a "
+        "colour such as #8429F6."
+    )
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The masks of a store's rows, with all that the gate has decided about reading them."""
+
+    open: Callable[[int], Pair]
+    location: Callable[[int], str]
+    sizes: np.ndarray  # [rows, 2]: height and width
+    turns: Mapping[int, int]  # row -> the EXIF orientation that the mask takes from its image
+    legend: Legend
+    by_index: bool  # a palette's indices are the values, and not its colours
+    places: np.ndarray  # of the legend's classes among the split's
+
+    def relabelled(self, places: np.ndarray) -> Masks:
+        return replace(self, places=places[self.places])
+
+    def read(self, row: int) -> tuple[LazyImage, np.ndarray]:
+        """Return the image, and its classes as int16 [height, width]. It may raise Unreadable."""
+        image, mask = self.open(row)
+        stored = upright(stored_values(mask)[None], self.turns.get(row, 1))[0]
+        if stored.shape != (image.height, image.width):
+            raise InputError(f"{self.location(row)} no longer has the size of its image.")
+        if stored.dtype == np.uint8:
+            values, indices = np.arange(256), stored
+        else:
+            values = np.unique(stored)
+            indices = values.searchsorted(stored)
+        if mask.palette is not None and not self.by_index:
+            values = colour_values(mask.palette)[values]
+        places = self.legend.classes_of(values.astype(np.int64))
+        places[places >= 0] = self.places[places[places >= 0]]
+        classes = places[indices]
+        if (classes == UNNAMED).any():
+            value = written(values[indices[classes == UNNAMED][0]])
+            raise InputError(f"{self.location(row)} now has the value {value}, which is no class.")
+        return image, classes
