@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import logging
 import tempfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import swin
 
+CONFIG = Path(__file__).with_name("small_swin.yaml")
 CLASSES, DRAWINGS = 1000, 3  # of each character in each font
 RECIPE = {
     "DATA.DATASET": "imagenet",
@@ -62,7 +64,7 @@ def main() -> None:
                 "TRAIN.BASE_LR": RATES[args.optimizer],
                 "MODEL.HEAD.SAMPLED_CLASSES": sampled,
             }
-            run = swin.train("fashion_mnist", opts, data=train, val_data=unseen, output=output)
+            run = swin.train(CONFIG, opts, data=train, val_data=unseen, output=output)
             scores = swin.evaluate(run.last, fresh)["top1"], run.metrics[-1]["top1"]
         print(f"| {sampled or CLASSES:,} | {scores[0]:.2f} | {scores[1]:.2f} |", flush=True)
 

@@ -17,8 +17,9 @@ from fashion_holdout import read_split, write_idx
 
 import swin
 
+CONFIG = Path(__file__).with_name("small_swin.yaml")
 LABELS_PER_CLASS = 100
-# Half the width of `fashion_mnist`, which is the teacher.
+# Half the width of that config, which is the teacher.
 SMALL = {"MODEL.SWIN.EMBED_DIM": 32, "MODEL.SWIN.NUM_HEADS": [2, 4]}
 TEACHER = {"TRAIN.EPOCHS": 2}
 FEW = {"TRAIN.EPOCHS": 40, "TRAIN.BASE_LR": 8e-3, "TRAIN.WARMUP_EPOCHS": 3, "DATA.BATCH_SIZE": 100}
@@ -36,7 +37,7 @@ STUDENT = {"TRAIN.DISTILL.WEIGHT": 1, "TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 
 def train(scratch: Path, tag: str, data: Path, opts: dict[str, Any]) -> Path:
     """The last weights, as nothing may be chosen on the test images."""
     once = {"TRAIN.EVAL_FREQ": 1000, "SAVE_FREQ": 1000, "PRECISION": "float"}
-    return swin.train("fashion_mnist", {**once, **opts}, data=data, output=scratch, tag=tag).last
+    return swin.train(CONFIG, {**once, **opts}, data=data, output=scratch, tag=tag).last
 
 
 def write_set(folder: Path, images: np.ndarray, labels: np.ndarray) -> Path:

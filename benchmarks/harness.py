@@ -1,4 +1,7 @@
-"""Runs the sides of a comparison in turn, each in its own process, and tabulates the medians."""
+"""Runs the sides of a comparison in turn, each in its own process, and tabulates the medians.
+
+A side warms up once. It then sleeps between its turns, so that a round's sides run close together.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
+
+ANSWER = "answer "
 
 
 class Case(NamedTuple):
@@ -27,38 +32,66 @@ def cpu_name() -> str:
     return f"{name}, held to AVX2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else name
 
 
-def measure(case: Case, side: str, seed: int) -> dict[str, float]:
-    request = json.dumps({**case._asdict(), "side": side, "seed": seed})
-    command = [sys.executable, str(Path(__file__).with_name("workloads.py")), request]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{case.title}: {side} failed.\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+class Result(NamedTuple):
+    rates: list[float]  # one for each round
+    megabytes: float
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates)
+
+    def over(self, other: Result) -> str:
+        """Return the median of the rounds' ratios, with their range."""
+        ratios = [a / b for a, b in zip(self.rates, other.rates)]
+        return f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def run(
-    case: Case, rounds: int, gflop_per_image: float = 0, product_rate: float = 0
-) -> dict[str, float]:
-    """Prints a Markdown table, and returns each side's median rate."""
-    results: dict[str, list[dict[str, float]]] = {side: [] for side in case.sides}
+class _Side:
+    """A process of `workloads.py`, which answers each line that it is sent with a number."""
+
+    def __init__(self, case: Case, side: str, rounds: int) -> None:
+        self.name = f"{case.title}: {side}"
+        request = json.dumps({**case._asdict(), "side": side, "rounds": rounds})
+        command = [sys.executable, str(Path(__file__).with_name("workloads.py")), request]
+        pipes: Any = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        self.process = subprocess.Popen(command, text=True, **pipes)
+        self._answer()  # It has warmed up.
+
+    def turn(self) -> float:
+        print(file=self.process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> float:
+        for line in self.process.stdout or ():
+            if line.startswith(ANSWER):
+                return float(line[len(ANSWER) :])
+        sys.exit(f"{self.name} failed.")
+
+
+def measure(case: Case, rounds: int) -> dict[str, Result]:
+    sides = {side: _Side(case, side, rounds) for side in case.sides}
+    rates: dict[str, list[float]] = {side: [] for side in sides}
     for number in range(rounds):
         for side in case.sides[:: -1 if number % 2 else 1]:
-            results[side].append(measure(case, side, number))
-    rates = {side: median(r["rate"] for r in results[side]) for side in results}
+            rates[side].append(sides[side].turn())
+    results = {}
+    for side, own in sides.items():
+        results[side] = Result(rates[side], own.turn())  # The last answer is its peak memory.
+        own.process.wait()
+    return results
 
-    unit = "GFLOP/s" if case.task == "multiply" else "images/s"
-    timms = [side for side in case.sides if side.startswith("timm")]
-    first = max(timms or case.sides[:1], key=rates.__getitem__)
+
+def fastest(results: Mapping[str, Result], prefix: str) -> str:
+    """Return the fastest side whose name begins so, or else the first side."""
+    sides = [side for side in results if side.startswith(prefix)] or list(results)[:1]
+    return max(sides, key=lambda side: results[side].rate)
+
+
+def run(case: Case, rounds: int) -> None:
+    """Print a Markdown table."""
+    results = measure(case, rounds)
+    first = fastest(results, "timm")
     print(f"\n### {case.title}, on {cpu_name()}\n")
-    print(f"| | {unit} | x {first} (range) | peak MB | share of matmul rate |")
-    print("|---|--:|--:|--:|--:|")
+    print(f"| | images/s | x {first} (range) | peak MB |\n|---|--:|--:|--:|")
     for side, own in results.items():
-        ratios = [a["rate"] / b["rate"] for a, b in zip(own, results[first])]
-        share = f"{rates[side] * gflop_per_image / product_rate:.0%}" if product_rate else ""
-        print(
-            f"| {side} | {rates[side]:.1f} | {median(ratios):.2f} "
-            f"({min(ratios):.2f}-{max(ratios):.2f}) "
-            f"| {median(r['megabytes'] for r in own):,.0f} | {share} |",
-            flush=True,
-        )
-    return rates
+        print(f"| {side} | {own.rate:.1f} | {own.over(results[first])} | {own.megabytes:,.0f} |")

@@ -1,4 +1,4 @@
-"""One measurement in this process, printed as JSON. `harness` starts it."""
+"""One side of a comparison, which `harness` starts and gives its turns."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
+from harness import ANSWER
 
 OURS = {
     "swin": ["PRECISION", "float"],
-    "swin, default precision": [],
+    "swin, bfloat16": ["PRECISION", "bfloat16"],
     "swin, int16": ["PRECISION", "int16"],
     "swin, computing dropped samples": ["PRECISION", "float", "MODEL.DROP.TYPE", "npu_drop_path"],
     "swin, no C compiler": ["PRECISION", "float", "MODEL.KERNELS", "torch"],
@@ -26,6 +27,7 @@ OURS = {
 MODELS: dict[str, Any] = {
     "swin_t": ("swin_tiny_patch4_window7_224", 96, [2, 2, 6, 2], [3, 6, 12, 24], 0.2),
     "swin_b": ("swin_base_patch4_window7_224", 128, [2, 2, 18, 2], [4, 8, 16, 32], 0.5),
+    "swinv2_t": ("swinv2_tiny_window8_256", 96, [2, 2, 6, 2], [3, 6, 12, 24], 0.2),
 }
 HEADS = {
     "1,000 classes": [],
@@ -37,13 +39,26 @@ WARM_UP = 1
 _LOADER_BATCH = 24
 
 
-def per_second(work: Callable[[], object], amount: float, repeats: int) -> float:
+def answer(value: float) -> None:
+    """Hand a number to the harness, and sleep until the next turn."""
+    print(f"{ANSWER}{value}", flush=True)
+    sys.stdin.readline()
+
+
+def per_second(work: Callable[[], object], amount: float, args: argparse.Namespace) -> None:
     for _ in range(WARM_UP):
         work()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return amount * repeats / (time.perf_counter() - start)
+    answer(0)
+    for _ in range(args.rounds):
+        start = time.perf_counter()
+        for _ in range(args.repeats):
+            work()
+        answer(amount * args.repeats / (time.perf_counter() - start))
+
+
+def images_for(args: argparse.Namespace) -> torch.Tensor:
+    side = 256 if args.model == "swinv2_t" else 224
+    return torch.randn(args.batch, 3, side, side)
 
 
 def peer(side: str, name: str) -> Any:
@@ -71,12 +86,12 @@ def logits_of(model: Any, images: torch.Tensor, side: str) -> torch.Tensor:
     return getattr(out, "logits", out)
 
 
-def train(args: argparse.Namespace) -> float:
+def train(args: argparse.Namespace) -> None:
     if args.side in OURS:
         return _train_with_the_real_command(args, OURS[args.side])
     model = peer(args.side, args.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05)
-    images, labels = torch.randn(args.batch, 3, 224, 224), torch.randint(1000, (args.batch,))
+    images, labels = images_for(args), torch.randint(1000, (args.batch,))
 
     def step() -> None:
         optimizer.zero_grad()
@@ -85,19 +100,18 @@ def train(args: argparse.Namespace) -> float:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
 
-    return per_second(step, args.batch, args.repeats)
+    return per_second(step, args.batch, args)
 
 
-def own_loop(args: argparse.Namespace) -> float:
+def own_loop(args: argparse.Namespace) -> None:
     """The loop of docs/extending.md, with the trainer's clipping, beside the real command."""
     import swin
 
     if args.side == "swin train":
         return _train_with_the_real_command(args, [])
-    torch.manual_seed(args.seed)
     model = swin.build_model(args.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
-    images, labels = torch.randn(args.batch, 3, 224, 224), torch.randint(1000, (args.batch,))
+    images, labels = images_for(args), torch.randint(1000, (args.batch,))
     context = swin.autocast if "autocast" in args.side else contextlib.nullcontext
 
     def step() -> None:
@@ -108,28 +122,63 @@ def own_loop(args: argparse.Namespace) -> float:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
 
-    return per_second(step, args.batch, args.repeats)
+    return per_second(step, args.batch, args)
 
 
-def epoch(args: argparse.Namespace) -> float:
+def epoch(args: argparse.Namespace) -> None:
     """The updates end an epoch, so an evaluation and both checkpoints follow."""
-    images = args.batch * (WARM_UP + args.repeats)
+    images = args.batch * (WARM_UP + args.repeats * args.rounds)
     return _train_with_the_real_command(args, [*HEADS[args.side], "DATA.SYNTHETIC_IMAGES", images])
 
 
-def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> float:
-    """Making and mixing the images counts against us; the peers are handed theirs."""
-    from swin.cli import main
+def segment(args: argparse.Namespace) -> None:
+    """UperNet at the width, the batch and the drop rate of `segment`."""
+    import swin
 
+    if args.side == "swin":
+        return _train_with_the_real_command(args, ["MODEL.PRETRAINED", "", "MODEL.NUM_CLASSES", 3])
+    import transformers
+
+    cfg = swin.load_config(args.model)
+    stages = [f"stage{number}" for number in (1, 2, 3, 4)]
+    backbone = transformers.SwinConfig(out_features=stages, drop_path_rate=cfg.MODEL.DROP_PATH_RATE)
+    width = cfg.MODEL.SEG.CHANNELS
+    config = transformers.UperNetConfig(
+        backbone_config=backbone, hidden_size=width, auxiliary_channels=width // 2, num_labels=3
+    )
+    model = transformers.UperNetForSemanticSegmentation(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
+    images, masks = images_for(args), torch.randint(3, (args.batch, 224, 224))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(images, labels=masks).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+
+    return per_second(step, args.batch, args)
+
+
+def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> None:
+    """Making and mixing the images counts against us; the peers are handed theirs."""
+    import swin
+
+    seconds = []
+
+    def after_update(line: dict[str, Any]) -> None:
+        if line["split"] != "train":
+            return
+        seconds.append(1 / line["images_per_s"])
+        if line["step"] == WARM_UP:
+            answer(0)
+        elif (line["step"] - WARM_UP) % args.repeats == 0:
+            answer(args.repeats / sum(seconds[-args.repeats :]))
+
+    opts = ["MODEL.DEVICE", "cpu", "DATA.BATCH_SIZE", args.batch, "DATA.DATASET", "synthetic"]
+    steps = WARM_UP + args.repeats * args.rounds
     with tempfile.TemporaryDirectory() as output:
-        flags = ["--cfg", args.model, "--device", "cpu", "--batch-size", args.batch]
-        flags += ["--output", output, "--max-steps", WARM_UP + args.repeats]
-        opts = ["DATA.DATASET", "synthetic", "PRINT_FREQ", 1, "SEED", args.seed, *more]
-        if main(["train", *map(str, [*flags, "--opts", *opts])]):
-            sys.exit(1)
-        lines = next(Path(output).rglob("metrics.jsonl")).read_text().splitlines()
-    timed = lines[WARM_UP : WARM_UP + args.repeats]
-    return args.repeats / sum(1 / json.loads(line)["images_per_s"] for line in timed)
+        opts += ["PRINT_FREQ", 1, *more]
+        swin.train(args.model, opts, output=output, max_steps=steps, callbacks=[after_update])
 
 
 def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
@@ -158,14 +207,14 @@ def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
     return lambda images: session.run(None, {"images": images})
 
 
-def infer(args: argparse.Namespace) -> float:
+def infer(args: argparse.Namespace) -> None:
     if args.side.startswith(("ONNX Runtime", "OpenVINO")):
-        run, array = _runtime(args), torch.randn(args.batch, 3, 224, 224).numpy()
-        return per_second(lambda: run(array), args.batch, args.repeats)
+        run, array = _runtime(args), images_for(args).numpy()
+        return per_second(lambda: run(array), args.batch, args)
     if args.side not in OURS:
-        model, images = peer(args.side, args.model).eval(), torch.randn(args.batch, 3, 224, 224)
+        model, images = peer(args.side, args.model).eval(), images_for(args)
         with torch.inference_mode():
-            return per_second(lambda: logits_of(model, images, args.side), args.batch, args.repeats)
+            return per_second(lambda: logits_of(model, images, args.side), args.batch, args)
     import swin
     from swin.builders import backends
     from swin.devices.opening import open_device
@@ -181,15 +230,15 @@ def infer(args: argparse.Namespace) -> float:
     )
     pixels = torch.randint(256, (args.batch, 3, 224, 224), dtype=torch.uint8)
     with device.configured(), backend.predicting() as predict:
-        return per_second(lambda: predict(pixels), args.batch, args.repeats)
+        return per_second(lambda: predict(pixels), args.batch, args)
 
 
-def load(args: argparse.Namespace) -> float:
+def load(args: argparse.Namespace) -> None:
     """From files to mixed uint8 batches. We also erase, which timm leaves to the device."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     torch.set_num_threads(1)
     batches = (_our_batches if args.side in OURS else _timm_batches)(args)
-    return per_second(lambda: next(batches), _LOADER_BATCH, args.repeats)
+    return per_second(lambda: next(batches), _LOADER_BATCH, args)
 
 
 def _our_batches(args: argparse.Namespace) -> Any:
@@ -198,7 +247,7 @@ def _our_batches(args: argparse.Namespace) -> Any:
     from swin.data.loader import Shard
     from swin.data.sources.folders import read_class_folders
 
-    cfg, split = swin.load_config("swin_t", ["SEED", args.seed]), read_class_folders(args.photos)
+    cfg, split = swin.load_config("swin_t"), read_class_folders(args.photos)
     return training_loader(cfg, split, Shard(), _LOADER_BATCH).batches(range(10**6))
 
 
@@ -215,24 +264,29 @@ def _timm_batches(args: argparse.Namespace) -> Any:
         )
 
 
-def multiply(args: argparse.Namespace) -> float:
-    """GFLOP/s of a large float32 product."""
+def multiply(args: argparse.Namespace) -> None:
+    """GFLOP/s of a large matmul, by torch or by our kernel, in the type that ends the side."""
     from swin.model.kernels.cpu.operations import matmul
+    from swin.model.kernels.cpu.rounding import Rounding
 
+    whose, kind = args.side.split(", ")
     a, b, out = torch.randn(3, 1536, 1536)
-    if args.side in OURS:
-        return per_second(lambda: matmul(a, b, out, False), 2 * 1536**3 / 1e9, args.repeats)
-    return per_second(lambda: torch.mm(a, b, out=out), 2 * 1536**3 / 1e9, args.repeats)
+    gflop = 2 * 1536**3 / 1e9
+    if whose == "swin":
+        types = {"float32": Rounding.FLOAT, "int16": Rounding.INT16, "bfloat16": Rounding.BF16}
+        return per_second(lambda: matmul(a, b, out, types[kind]), gflop, args)
+    a, b, out = (matrix.to(getattr(torch, kind)) for matrix in (a, b, out))
+    return per_second(lambda: torch.mm(a, b, out=out), gflop, args)
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (train, own_loop, epoch, infer, load, multiply)}
+    tasks = (train, own_loop, epoch, segment, infer, load, multiply)
     args = argparse.Namespace(**json.loads(sys.argv[1]))
     args.photos = Path(args.photos)
-    torch.manual_seed(args.seed)
-    rate = tasks[args.task](args)
+    torch.manual_seed(0)
+    {task.__name__: task for task in tasks}[args.task](args)
     kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # as Linux counts
-    print(json.dumps({"rate": rate, "megabytes": kilobytes * 1024 / 1e6}))
+    print(f"{ANSWER}{kilobytes * 1024 / 1e6}")
 
 
 if __name__ == "__main__":

@@ -92,9 +92,9 @@ class Legend:
 
 
 def _span(text: str, key: str) -> range:
-    if numbers := re.fullmatch(r"\s*(\d{1,7})(?:\s*-\s*(\d{1,7}))?\s*", text):
-        if span := range(int(numbers[1]), int(numbers[2] or numbers[1]) + 1):
-            return span
+    numbers = re.fullmatch(r"\s*(\d{1,7})(?:\s*-\s*(\d{1,7}))?\s*", text)
+    if numbers and (span := range(int(numbers[1]), int(numbers[2] or numbers[1]) + 1)):
+        return span
     if colour := re.fullmatch(r"\s*#([0-9a-fA-F]{6})\s*", text):
         value = int(colour_values(np.frombuffer(bytes.fromhex(colour[1]), np.uint8)))
         return range(value, value + 1)

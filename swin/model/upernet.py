@@ -120,7 +120,7 @@ class UperNet(Head):
 
     @classmethod
     def cost(cls, arch: Geometry) -> Cost:
-        """Count the decoder's convolutions on whole maps. The pooled and auxiliary ones are small."""
+        """Count the decoder's convolutions, but for the small ones on pooled maps."""
         width, stages = arch.head_channels, arch.stages
         first, last = stages[0], stages[-1]
         inputs = sum(stage.tokens * (stage.dim + 9 * width) for stage in stages[:-1])

@@ -82,7 +82,7 @@ class Segmentation(Objective):
         return main + _AUXILIARY_WEIGHT * sum(auxiliary)
 
     def _losses(self, logits: Tensor, masks: Tensor) -> Tensor:
-        """Average over all pixels, ignored or not, so that a pixel's weight is the same anywhere."""
+        """Average over all pixels, ignored or not, so that every pixel has one weight."""
         if self.task.loss is not None:
             return self.checked_losses(self.task.loss(logits, masks), len(logits))
         options = {"reduction": "none", "label_smoothing": self.task.label_smoothing}

@@ -302,8 +302,8 @@ def _check_classes(cfg: CfgNode, train: Split) -> None:
     origin = origin_of(cfg, "MODEL.NUM_CLASSES")
     if train.masks and np.count_nonzero(train.labels.any(0)) < 2:
         raise InputError(
-            f"The masks of {train.source} have one class ({labels.describe_shares(train)}); training "
-            "needs two. A background is a class too, so check DATA.SEG.IGNORE and REDUCE_ZERO_LABEL."
+            f"The masks of {train.source} have one class ({labels.describe_shares(train)}). A "
+            "background is a class too; check DATA.SEG.IGNORE and DATA.SEG.REDUCE_ZERO_LABEL."
         )
     if count < 2 and train.labels.ndim == 1:
         raise InputError(

@@ -253,8 +253,8 @@ def _shard_problems(
         yield f"{found}, which cannot go with --pipeline. Both divide the model; keep one."
     if architecture(cfg).head.per_pixel:
         yield (
-            f"{found}, but MODEL.TASK {cfg.MODEL.TASK} evaluates images of any size, in passes that "
-            "shards cannot make together. Make it 0."
+            f"{found}, but MODEL.TASK {cfg.MODEL.TASK} evaluates images of any size, in passes "
+            "that shards cannot make together. Make it 0."
         )
     if cfg.MODEL.HEAD.SAMPLED_CLASSES:
         yield (

@@ -35,8 +35,8 @@ def check_transform(cfg: CfgNode, split: Split, transform: Transform) -> None:
     preprocessing = build_preprocessing(cfg)
     if preprocessing.whole:
         raise InputError(
-            f"`transform` would not move the masks of MODEL.TASK {cfg.MODEL.TASK} with their images. "
-            "Use the AUG keys, or a Dataset of (image, mask) that augments both."
+            f"`transform` would not move the masks of MODEL.TASK {cfg.MODEL.TASK} with their "
+            "images. Use the AUG keys, or a Dataset of (image, mask) that augments both."
         )
     if preprocessing.full_depth:
         raise InputError(

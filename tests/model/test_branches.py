@@ -63,6 +63,8 @@ def test_any_shape_mask_frozen_weights_and_division_of_the_work(
     if rounding == "bfloat16" and not library.has_bf16_matmul():
         pytest.skip("these kernels have no bfloat16")
     (rounded, tolerance), rng = ROUNDINGS[rounding], random.Random(0)
+    if version == 2 and rounding != "float":
+        tolerance *= 3  # the terms of a temperature's gradient nearly cancel
     torch.manual_seed(0)
     for trial in range(16):
         window, heads, batch = rng.choice([2, 3, 7]), rng.randint(1, 3), rng.randint(2, 5)

@@ -34,7 +34,7 @@ _CITYSCAPES = (
     "road=7,sidewalk=8,building=11,wall=12,fence=13,pole=17,traffic light=19,traffic sign=20,"
     "vegetation=21,terrain=22,sky=23,person=24,rider=25,car=26,truck=27,bus=28,train=31,"
     "motorcycle=32,bicycle=33"
-).split(",")
+)
 
 
 class _File(NamedTuple):
@@ -148,7 +148,7 @@ class MaskFolder(DataFolder):
         return found
 
     def _images(self, split: str) -> list[_File]:
-        """Return a split's images: those that a key or VOC's list names, or those of its folders."""
+        """Return a split's images: those that a key or VOC's list names, or its folders' own."""
         images = self._files[0]
         lists = self.root.glob("ImageSets/Segmentation/*.txt")
         given = self.given(split) or [path for path in lists if matches(split, path.path.stem)]
@@ -209,9 +209,9 @@ class MaskFolder(DataFolder):
     def _described(self, raw: RawMasks) -> Iterator[list[str]]:
         """Yield the entries of DATA.SEG.CLASSES that the data set's own files may mean."""
         if "_gtFine_labelIds" in raw.location(0):
-            yield [*_CITYSCAPES, "=other"]
+            yield [*_CITYSCAPES.split(","), "=other"]
         elif "_gtFine_labelTrainIds" in raw.location(0):
-            yield [*(entry.partition("=")[0] for entry in _CITYSCAPES), "=255"]
+            yield [*re.sub(r"=\d+", "", _CITYSCAPES).split(","), "=255"]
         beside = self.root / os.path.relpath(os.path.dirname(raw.location(0)), self.root.path)
         folders = [beside, self.root] if beside.is_folder else [self.root]
         tables = r"_classes\.csv|class_dict\.csv|labelmap\.txt|objectInfo150\.txt"

@@ -123,8 +123,7 @@ def _refusal_of_doubt(found: Found, values: np.ndarray) -> InputError:
         keys = [keys[0], ",".join(f"class{number}={span}" for number, span in enumerate(spans))]
     if values.tolist() == [0, 1, _VOID]:
         keys = [keys[0], "background=0,object=1,object=255"]
-    odd = values[~np.isin(values, main)]
-    odd = int(odd[0] if len(odd) else values[-1])
+    odd = int([*values[~np.isin(values, main)], values[-1]][0])
     return InputError(
         f"The masks have the values {some_of(map(written, values.tolist()), 8)}, and not each "
         f"looks like a class: see {written(odd)} in {found.file_with(odd)}. Resizing and JPEG "

@@ -9,7 +9,7 @@ import numpy as np
 
 from swin.data.errors import Unreadable, opts
 from swin.data.io.stores import Store
-from swin.data.masks import IGNORED, Masks, Pair, colour_values, stored_values
+from swin.data.masks import IGNORED, Masks, Pair, colour_values, stored_values, written
 from swin.data.spec import MaskSpec
 from swin.data.split import Split
 from swin.data.targets.legends import Found, choose_legend
@@ -89,17 +89,29 @@ def _values(histogram: _Histogram, by_index: bool) -> np.ndarray:
     return histogram.stored if by_index or histogram.colours is None else histogram.colours
 
 
-def _readings(histograms: Sequence[_Histogram]) -> list[bool]:
+def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> list[bool]:
     """List whether palettes may be read by index (True) or by colour, the likelier way first."""
-    pairs = {
+    pairs = [
         pair
         for stored, _, colours in histograms
         if colours is not None
         for pair in zip(stored.tolist(), colours.tolist())
-    }
+    ]
     indices, colours = ({pair[side] for pair in pairs} for side in (0, 1))
-    if len(pairs) > len(indices):  # The palettes differ, by an optimizer's doing or at random.
-        return [len(colours) > 2 * len(indices)]
+    if len(set(pairs)) > len(indices):  # The palettes differ, by an optimizer's doing or at random.
+        if sum(colour != 0 for _, colour in pairs) > len(colours - {0}):  # Some colour recurs.
+            return [False]
+        if is_named:
+            return [False, True]
+        keys = (
+            ",".join(f"class{n}={written(v)}" for n, v in enumerate(sorted(own)[:20]))
+            for own in (indices, colours)
+        )
+        raise InputError(
+            f"The masks of {source} have palettes that share no colour. If their indices are the "
+            f"classes, pass {opts('DATA.SEG.CLASSES', next(keys))}; if their colours are, "
+            f"{opts('DATA.SEG.CLASSES', next(keys))}."
+        )
     # An optimizer also turns some grey or RGB masks into palettes of their few colours.
     plain = {v for own in histograms if own.colours is None for v in own.stored.tolist()}
     are_values = len(colours) == len(indices) and (max(colours, default=0) < 256 or plain - indices)
@@ -129,7 +141,8 @@ def mask_split(
         ]
         return Found(files, by_index)
 
-    legend, by_index = choose_legend(list(map(found, _readings(histograms))), spec, described)
+    readings = list(map(found, _readings(histograms, raw.source, is_named)))
+    legend, by_index = choose_legend(readings, spec, described)
     names = legend.names
     everything = np.unique(np.concatenate([_values(own, by_index) for own in raw.histograms]))
     class_of = legend.classes_of(everything)

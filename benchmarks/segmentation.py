@@ -1,0 +1,12 @@
+"""The step of `segment` beside transformers' UperNet of the same width, on the CPU."""
+
+import argparse
+
+from harness import Case, run
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    sides = ["transformers", "swin"]
+    case = Case("UperNet on Swin-T, batch 4", "segment", sides, 4, "segment", 4)
+    run(case, parser.parse_args().rounds)

@@ -1,0 +1,118 @@
+"""An image and its mask move together, and an image of any size gets each pixel's output once."""
+
+import random
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+import torch.nn.functional as F
+
+import swin
+from swin.builders.loaders import training_loader
+from swin.data.loader import Shard
+from swin.data.masks import IGNORED
+from swin.data.target_kind import TargetKind
+from swin.data.transforms.preprocess import Preprocessing
+from swin.inference import tiling
+from swin.resolve.data import training_data
+from tests.segmentation.shapes import OPTS, save, scene
+
+
+@pytest.mark.parametrize("bands", [3, 5])
+def test_each_pixel_of_a_crop_keeps_its_class(bands, tmp_path):
+    """With the nearest filter, an image that spells its classes must equal its mask exactly."""
+    rng = random.Random(bands)
+    (tmp_path / "images").mkdir()
+    for number in range(7):
+        # With odd sides, no zoom puts a pixel's centre on the border of two.
+        size = rng.randrange(9, 70, 2), rng.randrange(9, 70, 2)
+        mask = np.random.default_rng(number).integers(3, size=size).astype(np.uint8)
+        save(mask, tmp_path / f"masks/{number}.png")
+        if bands == 3:
+            save(np.dstack([20 + 20 * mask] * 3), tmp_path / f"images/{number}.png")
+        else:
+            deep = np.stack([200 + 200 * mask.astype(np.uint16)] * 5)
+            tifffile.imwrite(
+                tmp_path / f"images/{number}.tif",
+                deep,
+                photometric="minisblack",
+                planarconfig="separate",
+            )
+    for trial in range(8):
+        opts = {
+            "DATA.DATA_PATH": tmp_path,
+            "DATA.INTERPOLATION": "nearest",
+            "DATA.IMG_SIZE": [rng.choice([16, 32]), rng.choice([16, 48])],
+            "DATA.RESIZE": rng.choice(["crop", "pad", "squash"]),
+            "TEST.SLIDING_WINDOW": trial % 2 == 0,
+            "AUG.ZOOM": [0.4, 2.5],
+            "AUG.COLOR_JITTER": 0,
+            "AUG.ROTATE": rng.choice([0, 40]),
+            "AUG.ROT90": 0.5,
+            "AUG.VFLIP": 0.5,
+            "MODEL.SWIN.IN_CHANS": bands,
+            "DATA.PIXEL_RANGE": [0, 2550] if bands == 5 else None,
+            "SEED": trial,
+        }
+        cfg, data = training_data(
+            swin.load_config("segment", {**OPTS, **opts}), targets=TargetKind.MASK
+        )
+        for batch, _ in training_loader(cfg, data.train, Shard(), 6).batches(range(3)):
+            spelled = (batch.images[:, 0].float() / 20 - 1).round()
+            is_fill = batch.images[:, 0] > 100
+            agrees = torch.where(is_fill, batch.targets == IGNORED, spelled == batch.targets)
+            assert agrees.all(), opts
+
+
+def test_an_epoch_covers_a_few_large_images(tmp_path):
+    for number, size in enumerate([(200, 300), (100, 100), (64, 64)]):
+        for kind, values in zip(("images", "masks"), scene(number, size)):
+            save(values, tmp_path / ("val" if number == 2 else "train") / kind / f"{number}.png")
+    run = swin.train("segment", {**OPTS, "TRAIN.EPOCHS": 1}, data=tmp_path, output=tmp_path / "out")
+    assert run.metrics[-1]["step"] == (59 + 10) // 6
+
+
+def joined(pieces, size):
+    whole, times = torch.zeros(3, *size), torch.zeros(size)
+    for rows, columns, outputs in pieces:
+        whole[:, rows, columns] = outputs
+        times[rows, columns] += 1
+    assert (times == 1).all()
+    return whole
+
+
+def test_windows_answer_for_each_pixel_once_and_from_their_middles():
+    rng = random.Random(0)
+    for _ in range(40):
+        window, size = [(rng.randint(4, most), rng.randint(4, most)) for most in (24, 90)]
+        pixels = torch.rand(3, *size)
+
+        def infer(images, window=window):
+            assert len(images) <= 5 and all(a <= b for a, b in zip(images.shape[2:], window))
+            return F.avg_pool2d(images, 3, 1, 1) if min(window) >= 12 else images
+
+        preprocessing = Preprocessing(window, 3, (0,) * 3, (1,) * 3, whole="windows")
+        found = joined(tiling.pieces_of(infer, pixels, size, preprocessing, 5), size)
+        expected = F.avg_pool2d(pixels, 3, 1, 1) if min(window) >= 12 else pixels
+        torch.testing.assert_close(found, expected)
+
+
+def test_strips_are_a_bilinear_resize(monkeypatch):
+    rng = random.Random(0)
+    monkeypatch.setattr(tiling, "_STRIP_VALUES", 700)
+    preprocessing = Preprocessing((8, 8), 3, (0,) * 3, (1,) * 3, whole="crop")
+    for _ in range(30):
+        seen, size = [(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(2)]
+        pixels = torch.rand(3, *seen)
+        found = joined(tiling.pieces_of(lambda x: x, pixels, size, preprocessing, 1), size)
+        expected = F.interpolate(pixels[None], size, mode="bilinear")[0]
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_the_papers_recipe_fits_an_image_into_2048_by_512():
+    from swin.builders.pixels import build_preprocessing
+
+    preprocessing = build_preprocessing(swin.load_config("upernet_swin_t_ade20k"))
+    sizes = [preprocessing.whole_size(*size) for size in [(256, 384), (2000, 1000), (100, 1000)]]
+    assert sizes == [(512, 768), (1024, 512), (205, 2048)]
