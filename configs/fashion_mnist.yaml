@@ -4,24 +4,28 @@ PRECISION: [] # what suits the device
 PRINT_FREQ: 200
 MODEL:
   NAME: fashion_mnist
-  DROP_PATH_RATE: 0.05
+  STEM: conv
+  DROP_PATH_RATE: 0
   SWIN:
     IN_CHANS: 1
     EMBED_DIM: 64
-    DEPTHS: [2, 2]
+    DEPTHS: [1, 1]
     NUM_HEADS: [4, 8]
     WINDOW_SIZE: 4
+    MLP_RATIO: 2
     APE: True
 DATA:
   IMG_SIZE: 32
   BATCH_SIZE: 128
 TRAIN:
-  EPOCHS: 12
-  WARMUP_EPOCHS: 0.5
-  BASE_LR: 4e-3
+  EPOCHS: 10
+  WARMUP_EPOCHS: 0.3
+  BASE_LR: 8e-3
   LR_REFERENCE_BATCH: 0
+  LR_SCHEDULER:
+    NAME: linear
   OPTIMIZER:
     NAME: muon
 AUG:
   SHIFT: 1
-  REPROB: 0.25
+  REPROB: 0 # set here, so that a run of the earlier recipe gets its own value back

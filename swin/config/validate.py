@@ -143,9 +143,6 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
         for key, off in {**WITHOUT_MASKS, "TEST.CALIBRATE": False}.items():
             if value_of(cfg, key) != off:
                 yield key, f"is {value_of(cfg, key)}, which MODEL.TASK {task} lacks; make it {off}."
-    if task == "simmim" and cfg.MODEL.STEM == "conv":
-        problem = "whose convolutions would show MODEL.TASK simmim the hidden pixels; use patch."
-        yield "MODEL.STEM", f"is conv, {problem}"
     cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
     if task == "simmim" and cell % patch:
         yield "DATA.MASK_PATCH_SIZE", f"is {cell}; it must be a multiple of a patch, {patch}."

@@ -319,6 +319,11 @@ class SwinTransformer(nn.Module):
         return keep.split([2 * depth for depth in self.arch.depths], 1)
 
     def _stem(self, images: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is not None and self.arch.stem == "conv":
+            # Its convolutions overlap, and would carry hidden pixels into visible tokens.
+            patch = self.arch.patch_size
+            pixels = mask.repeat_interleave(patch, 1).repeat_interleave(patch, 2)
+            images = images * (1 - pixels[:, None, : images.shape[2], : images.shape[3]].to(images))
         x = self.patch_embed(images)
         if mask is not None and self.mask_token is not None:
             hidden = mask[..., None].to(x.dtype)

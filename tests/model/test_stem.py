@@ -44,6 +44,16 @@ def test_its_weights_bring_their_stem_and_only_onnx_takes_them(project, tmp_path
     project.train("--max-steps", 2).refused("MODEL.STEM was 'conv'")
 
 
-def test_what_it_cannot_do_is_refused(project):
+def test_a_patch_that_halving_cannot_reach_is_refused(project):
     project.train(opts=[*CONV, "MODEL.SWIN.PATCH_SIZE", 3]).refused("PATCH_SIZE is 3", "MODEL.STEM")
-    project.train(opts=[*CONV, "MODEL.TASK", "simmim"]).refused("MODEL.STEM", "simmim")
+
+
+@pytest.mark.parametrize("stem", ["patch", "conv"])
+def test_simmim_sees_every_visible_pixel_and_no_hidden_one(stem):
+    keys = {"MODEL.STEM": stem, "MODEL.TASK": "simmim", "DATA.MASK_PATCH_SIZE": 8}
+    model = randomised(swin.build_model(swin.load_config("quickstart", keys))).eval()
+    mask = (torch.rand(2, 8, 8) < 0.5).float()
+    images = torch.randn(2, 3, 30, 31, requires_grad=True)
+    model(images, mask=mask).square().sum().backward()
+    patches = torch.nn.functional.max_pool2d(images.grad.abs().sum(1), 4, ceil_mode=True)
+    assert torch.equal(patches == 0, mask == 1)

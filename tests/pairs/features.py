@@ -37,6 +37,8 @@ FEATURES = {
         "mlp": {"MODEL.TYPE": "swin_mlp", "MODEL.SWIN_MLP": _SHAPE},
         "moe": {"MODEL.TYPE": "swin_moe", "MODEL.SWIN_MOE": {**_SHAPE, **_EXPERTS}},
     },
+    "stem": {name: {"MODEL.STEM": name} for name in ("patch", "conv")},
+    "sizes": {"one": {}, "growing": {"TRAIN.IMG_SIZES": [16, 32, 32]}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm folder", "torchvision", "hf", "onnx", "int8"), {}),
     "layout": dict.fromkeys(
@@ -67,14 +69,21 @@ REFUSED = [
     ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
     ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
     ("block=moe", "layout=ipu", ["swin_moe", "ipu"]),
+    ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
+    ("sizes=growing", "task=simmim", ["IMG_SIZES", "simmim"]),
+    ("sizes=growing", "probe=only", ["IMG_SIZES", "TRAIN.PROBE"]),
+    ("sizes=growing", "block=mlp", ["IMG_SIZES", "swin_mlp"]),
+    ("sizes=growing", "layout=npu", ["IMG_SIZES", "npu"]),
+    ("sizes=growing", "layout=ipu", ["IMG_SIZES", "ipu"]),
     ("head=sampled", "layout=sharded", ["SAMPLED_CLASSES", "SHARD_SIZE"]),
     ("head=sampled", "layout=ipu", ["SAMPLED_CLASSES", "ipu"]),
     ("model=own", "layout=sharded", ["`model`", "SHARD_SIZE"]),
     ("model=own", "layout=ipu", ["`model`", "ipu"]),
 ]
 
-# The formats that can hold another kind of block than Swin's
-FORMATS = {"mlp": ("checkpoint", "official", "onnx", "int8"), "moe": ("checkpoint", "onnx", "int8")}
+# The formats that can hold another kind of block or stem than Swin's
+_OURS = ("checkpoint", "onnx", "int8")
+FORMATS = {"mlp": (*_OURS, "official"), "moe": _OURS, "conv": _OURS}
 
 PLAINEST = {feature: next(iter(values)) for feature, values in FEATURES.items()}
 

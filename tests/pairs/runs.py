@@ -49,7 +49,7 @@ def own_loss_for_tags(outputs, targets):
 def arguments_of(row, folder, weights):
     """Write the row's data, and return the keywords of `swin.train`.
 
-    `weights(task, format, block)` returns the path of a model that has learned that task.
+    `weights(task, format, block, stem)` returns the path of a model that has learned that task.
     """
     task = row["task"]
     labelled_for = None if row["teacher"] == "unlabelled" else task
@@ -81,7 +81,9 @@ def arguments_of(row, folder, weights):
     if row["start"] != "none":
         block = row["block"] if row["start"] in FORMATS.get(row["block"], ()) else "swin"
         cannot_export = task == "simmim" and row["start"] != "checkpoint"
-        given["pretrained"] = weights("classes" if cannot_export else task, row["start"], block)
+        stem = row["stem"] if row["start"] in FORMATS["conv"] else "patch"
+        learned = "classes" if cannot_export else task
+        given["pretrained"] = weights(learned, row["start"], block, stem)
     return given
 
 

@@ -24,11 +24,11 @@ def name_of(row):
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     @functools.lru_cache(maxsize=None)
-    def trained(task, format, block="swin"):
+    def trained(task, format, block="swin", stem="patch"):
         folder = tmp_path_factory.mktemp("weights")
         if format != "checkpoint":
-            return export(trained(task, "checkpoint", block), format, folder)
-        row = {**features.PLAINEST, "task": task, "block": block}
+            return export(trained(task, "checkpoint", block, stem), format, folder)
+        row = {**features.PLAINEST, "task": task, "block": block, "stem": stem}
         return runs.train(row, runs.arguments_of(row, folder, None)) / "last.pth"
 
     return trained
@@ -120,10 +120,11 @@ def test_it_learns_and_every_command_agrees(row, weights, tmp_path, poptorch):
     scores = evaluate(colours.Colours("val", targets))
     assert_has_learned(task, answers, truth_of(targets, predictor.classes), scores)
 
-    if row["export"] not in features.FORMATS.get(row["block"], [row["export"]]):
-        with pytest.raises(swin.InputError, match=f"swin_{row['block']}"):
-            export(last, row["export"], tmp_path, model)
-        return
+    for part, words in ((row["block"], f"swin_{row['block']}"), (row["stem"], "MODEL.STEM")):
+        if row["export"] not in features.FORMATS.get(part, [row["export"]]):
+            with pytest.raises(swin.InputError, match=words):
+                export(last, row["export"], tmp_path, model)
+            return
     transform = swin.load_model(last, model=model).transform
     pixels = torch.stack([transform(image) for image in UNSEEN])
     exported = export(last, row["export"], tmp_path, model)

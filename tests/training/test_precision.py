@@ -11,6 +11,7 @@ from swin.resolve.setup import choose_precision
 from swin.utils import host
 from tests.support import assert_equal
 from tests.support.models import needs_kernels
+from tests.support.paths import ROOT
 
 ZEN_3, ZEN_4, AMX = {"sse4a"}, {"sse4a", "avx512_bf16"}, {"avx512_bf16", "amx_bf16"}
 
@@ -56,11 +57,12 @@ def test_a_run_keeps_its_precision_until_it_is_given_another_or_cannot(project):
 
 @pytest.mark.slow
 def test_a_run_of_the_released_fashion_mnist_resumes_as_it_began(tmp_path):
-    released = {"PRECISION": "float"}
-    whole = swin.train("fashion_mnist", released, output=tmp_path, tag="whole", max_steps=2)
-    last = swin.train("fashion_mnist", released, output=tmp_path, max_steps=1).last
+    recipe = ROOT / "benchmarks/small_swin.yaml"
+    released = {"PRECISION": "float", "MODEL.NAME": "fashion_mnist"}
+    whole = swin.train(recipe, released, output=tmp_path, tag="whole", max_steps=2)
+    last = swin.train(recipe, released, output=tmp_path, max_steps=1).last
     stored = torch.load(last, weights_only=True)
-    del stored["config"]["TRAIN"]["PROBE"]
+    del stored["config"]["TRAIN"]["PROBE"], stored["config"]["MODEL"]["STEM"]
     torch.save(stored, last)
     swin.train("fashion_mnist", output=tmp_path, max_steps=2)
     assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))
