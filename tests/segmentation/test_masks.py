@@ -239,6 +239,7 @@ def test_blurred_masks_are_refused(colours, damage, tmp_path):
 DESCRIBED = {
     "train/_classes.csv": ("Pixel Value, Class\n0, ground\n1, roof\n2, tree\n", "ids"),
     "class_dict.csv": ("name,r,g,b\nground,0,0,0\nroof,132,41,246\ntree,254,221,58", "colours"),
+    "_classes.csv": ("Pixel Value\tClass\t\n0\tground\t\n1\troof\t\n\t\t\n2\ttree\t\n", "ids"),
     "classes.txt": ("\ufeffground\r\nroof\r\ntree\r\n", "one palette"),
     "labelmap.txt": (
         "# label:color_rgb:parts:actions\nground:0,0,0::\nroof:132,41,246::\ntree:254,221,58::",
@@ -257,6 +258,13 @@ def test_the_data_sets_own_files_name_the_classes(file, tmp_path):
         classes, pairs = read(**given)
         assert classes == NAMES
         assert_the_scenes(pairs)
+
+
+def test_a_list_of_classes_in_another_form_is_refused_with_the_right_one(tmp_path):
+    given = write(tmp_path, "Roboflow", [SPELLINGS["ids"](mask, 0) for _, mask in SCENES])
+    (tmp_path / "_classes.csv").write_text("Class,Pixel Value\nground,0\n")
+    with pytest.raises(swin.InputError, match="_classes.csv begins.*ground,0.*`1,roof`"):
+        read(**given)
 
 
 def test_cityscapes(tmp_path):

@@ -30,6 +30,12 @@ _IMAGES = "images?|imgs?|img_dir|JPEGImages|leftImg8bit"
 _MASK_ENDING = r"(^|[._-])(masks?|seg|labels?|gt|gtFine_label(Train)?Ids)$"
 _IMAGE_ENDING = r"(^|[._-])(image|img|sat|leftImg8bit)$"
 _NEITHER = r"(.*/)?(SegmentationObject|SegmentationClass\w+|gtCoarse)/.*|.*_gtFine_(color|inst).*"
+_CLASS_LISTS = {
+    "_classes.csv": "a header, and only rows such as `1,roof`",
+    "class_dict.csv": "a header, and only rows such as `roof,255,0,0`",
+    "labelmap.txt": "only lines such as `roof:255,0,0::`",
+    "objectinfo150.txt": "a header, and a name in the fifth of each row's tabbed columns",
+}
 _CITYSCAPES = (
     "road=7,sidewalk=8,building=11,wall=12,fence=13,pole=17,traffic light=19,traffic sign=20,"
     "vegetation=21,terrain=22,sky=23,person=24,rider=25,car=26,truck=27,bus=28,train=31,"
@@ -214,7 +220,7 @@ class MaskFolder(DataFolder):
             yield [*re.sub(r"=\d+", "", _CITYSCAPES).split(","), "=255"]
         beside = self.root / os.path.relpath(os.path.dirname(raw.location(0)), self.root.path)
         folders = [beside, self.root] if beside.is_folder else [self.root]
-        tables = r"_classes\.csv|class_dict\.csv|labelmap\.txt|objectInfo150\.txt"
+        tables = "|".join(map(re.escape, _CLASS_LISTS))
         for path in [path for folder in folders for path in folder.files(tables)][:1]:
             yield from _legends_in(path)
         if names := self.class_names():
@@ -238,8 +244,9 @@ def _legends_in(path: DataPath) -> Iterator[list[str]]:
         if kind == "labelmap.txt":
             rows = [[line.split(":")[0], *line.split(":")[1].split(",")] for line in lines]
         else:
-            separator = ";" if ";" in lines[0] else ","
-            rows = list(csv.reader(lines[1:], delimiter=separator, skipinitialspace=True))
+            separator = max(",;\t", key=lines[0].count)
+            table = csv.reader(lines[1:], delimiter=separator, skipinitialspace=True)
+            rows = [list(filter(None, row)) for row in table if any(row)]
         if kind == "_classes.csv":
             yield [f"{class_name(name)}={int(value)}" for value, name in rows]
             return
@@ -247,6 +254,6 @@ def _legends_in(path: DataPath) -> Iterator[list[str]]:
         yield [class_name(row[0]) for row in rows]  # Masks of one channel hold the rows' numbers.
     except (ValueError, IndexError):
         raise InputError(
-            f"{path} is not a list of classes with their values or colours. Correct it, or remove "
+            f"{path} begins {lines[:2]}, and must have {_CLASS_LISTS[kind]}. Correct it, or remove "
             "it and name the classes with DATA.SEG.CLASSES."
         ) from None
