@@ -8,5 +8,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     sides = ["transformers", "swin"]
-    case = Case("UperNet on Swin-T, batch 4", "segment", sides, 4, "segment", 4)
+    case = Case("UperNet on Swin-T, batch 2", "segment", sides, 6, "segment", 2)
     run(case, parser.parse_args().rounds)

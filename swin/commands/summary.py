@@ -85,7 +85,7 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
     elif data.train.masks:
         least, most = plan.augmentation.zoom
         facts["images"] += (
-            f"; an epoch takes {len(plan.epoch):,} crops, zoomed {least:g} to {most:g}x"
+            f"; an epoch takes {len(plan.epoch):,} crops, at {least:g} to {most:g}x that"
         )
     elif plan.augmentation.crops:
         least, most = plan.augmentation.crop_scale

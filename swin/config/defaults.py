@@ -107,6 +107,7 @@ KEYS: dict[str, Key] = {
     "DATA.PIXEL_RANGE": Key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full bit depth."),
     "DATA.BATCH_SIZE": Key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE),
     "DATA.IMG_SIZE": Key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED),
+    "DATA.ZOOM": Key(1.0, number(0.05, 20), "Segmentation in a sliding window: enlarge images by this factor, in training and prediction. Above 1 for thin structures, below it for large ones."),
     "DATA.RESIZE": Key("", kinds.or_empty(one_of("crop", "squash", "pad")), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says."),
     "DATA.INTERPOLATION": Key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation."),
     "DATA.MEAN": Key([0.485, 0.456, 0.406], list_of(_FRACTION), "Normalization mean, for pixels from 0 to 1: one value, or one per channel."),
@@ -223,7 +224,7 @@ KEYS: dict[str, Key] = {
     "AUG.MIXUP_MODE": Key("batch", one_of("batch", "pair", "elem"), "One draw per global `batch`, per `pair` or per `elem`."),
 
     "TEST.CALIBRATE": Key(False, flag, "Fit one temperature on the validation images, and store it. It applies to the probabilities of classes and tags."),
-    "TEST.SLIDING_WINDOW": Key(False, flag, "Segmentation: keep each image's own scale, and predict it in overlapping crops of `IMG_SIZE`."),
+    "TEST.SLIDING_WINDOW": Key(False, flag, "Segmentation: predict each image in overlapping crops of `IMG_SIZE`, at `DATA.ZOOM` times its own scale."),
     "TEST.CROP": Key(True, flag, "Where `DATA.RESIZE` is empty: evaluate on a centre crop. False, or a size of 32 or less, squashes the whole image."),
     "TEST.CROP_PCT": Key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop."),
     "TEST.CROP_SQUASH": Key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each."),

@@ -202,7 +202,7 @@ def _hf_configs(source: Exported) -> tuple[dict[str, Any], dict[str, Any]]:
     if preprocessing.pads:
         preprocessor["swin_resize"] = preprocessing.resize
     if preprocessing.whole:
-        preprocessor["swin_resize"] = preprocessing.whole
+        preprocessor.update(swin_resize=preprocessing.whole, swin_zoom=preprocessing.zoom)
         config = upernet.hf_config(source.model, config)
     return {**config, **source.task}, preprocessor
 

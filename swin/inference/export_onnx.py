@@ -51,6 +51,8 @@ def onnx_graph(
         "crop_rounding": preprocessing.crop_rounding,
         "exif_rotate": preprocessing.exif_rotate,
     }
+    if preprocessing.slides:
+        settings["zoom"] = preprocessing.zoom
     if preprocessing.pixel_range:
         settings["pixel_range"] = preprocessing.pixel_range
     for key, value in {"classes": list(classes), "preprocessing": settings, **task}.items():

@@ -23,15 +23,19 @@ def pieces_of(
 ) -> Iterator[Piece]:
     """Yield outputs that cover an image of `size` once. `pixels` is what the model is to see."""
     if preprocessing.slides:
-        return _in_windows(infer, pixels, preprocessing.size, batch_size)
+        return _in_windows(infer, pixels, preprocessing, batch_size)
     return _in_strips(infer(pixels[None])[0], size)
 
 
-def _in_windows(infer: Infer, pixels: Tensor, window: Size, batch_size: int) -> Iterator[Piece]:
+def _in_windows(
+    infer: Infer, pixels: Tensor, preprocessing: Preprocessing, batch_size: int
+) -> Iterator[Piece]:
     """Take each pixel from the window that sees most around it, so nothing waits to be averaged."""
+    window = [max(1, int(side / preprocessing.zoom)) for side in preprocessing.size]
     windows = itertools.product(*map(_spans, pixels.shape[1:], window))
     while batch := list(itertools.islice(windows, batch_size)):
-        outputs = infer(torch.stack([pixels[:, down[0], across[0]] for down, across in batch]))
+        crops = torch.stack([pixels[:, down[0], across[0]] for down, across in batch])
+        outputs = resized(infer(preprocessing.zoomed(crops)), crops.shape[2:])
         for output, (down, across) in zip(outputs, batch):
             yield Piece(down[1], across[1], output[:, down[2], across[2]])
 

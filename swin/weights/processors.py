@@ -49,7 +49,7 @@ def _geometry(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
         log.warning(f"Our pixels for {name} may differ from its image processor's: {difference}.")
 
     if processor.get("swin_resize") == "windows":  # our export's own
-        return {"TEST.SLIDING_WINDOW": True}
+        return {"TEST.SLIDING_WINDOW": True, "DATA.ZOOM": processor["swin_zoom"]}
     if processor.get("swin_resize"):
         return {"DATA.RESIZE": processor["swin_resize"]}
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""

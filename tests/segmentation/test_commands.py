@@ -38,7 +38,7 @@ def command(scenes, output, opts, *flags):
 
 
 @pytest.mark.parametrize(
-    "opts, tta", [({}, False), ({"TEST.SLIDING_WINDOW": False}, False), ({}, True)]
+    "opts, tta", [({}, False), ({"TEST.SLIDING_WINDOW": False}, False), ({"DATA.ZOOM": 1.2}, True)]
 )
 def test_scores_are_scikit_learns_on_the_predicted_masks(segmenter, opts, tta, tmp_path):
     pairs = [scene(seed) for seed in (30, 31, 32)]
@@ -207,6 +207,7 @@ def test_the_rehearsal_the_check_and_the_plan():
         ({"TRAIN.PROBE": "first"}, [], ["TRAIN.PROBE"]),
         ({"TRAIN.IMG_SIZES": [16, 32]}, [], ["TRAIN.IMG_SIZES"]),
         ({"TEST.CALIBRATE": True}, [], ["TEST.CALIBRATE"]),
+        ({"DATA.ZOOM": 2, "TEST.SLIDING_WINDOW": False}, [], ["DATA.ZOOM", "SLIDING_WINDOW"]),
         ({"MODEL.DEVICE": "ipu"}, [], ["ipu", "every stage's feature map"]),
         ({"IPU.LAYERS_PER_IPU": [2, 2]}, ["--pipeline"], ["--pipeline passes only one"]),
         ({}, ["--shard"], ["--shard"]),

@@ -46,6 +46,7 @@ def test_each_pixel_of_a_crop_keeps_its_class(bands, tmp_path):
             "DATA.IMG_SIZE": [rng.choice([16, 32]), rng.choice([16, 48])],
             "DATA.RESIZE": rng.choice(["crop", "pad", "squash"]),
             "TEST.SLIDING_WINDOW": trial % 2 == 0,
+            "DATA.ZOOM": 1.5 if trial % 4 == 0 else 1,
             "AUG.ZOOM": [0.4, 2.5],
             "AUG.COLOR_JITTER": 0,
             "AUG.ROTATE": rng.choice([0, 40]),
@@ -96,6 +97,21 @@ def test_windows_answer_for_each_pixel_once_and_from_their_middles():
         found = joined(tiling.pieces_of(infer, pixels, size, preprocessing, 5), size)
         expected = F.avg_pool2d(pixels, 3, 1, 1) if min(window) >= 12 else pixels
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("zoom", [0.5, 1.5, 2])
+def test_zoomed_windows_put_each_answer_back_where_it_belongs(zoom):
+    ramp = torch.arange(150.0) + torch.arange(100.0)[:, None]
+    pixels = ramp.expand(3, -1, -1)
+
+    def infer(images):
+        assert images.shape[2:] == (24, 48)
+        assert images[0, 0, 12, 25] - images[0, 0, 12, 19] == pytest.approx(6 / zoom, abs=0.01)
+        return images
+
+    preprocessing = Preprocessing((24, 48), 3, (0,) * 3, (1,) * 3, whole="windows", zoom=zoom)
+    found = joined(tiling.pieces_of(infer, pixels, (100, 150), preprocessing, 5), (100, 150))
+    torch.testing.assert_close(found[:, 4:-4, 4:-4], pixels[:, 4:-4, 4:-4], atol=0.1, rtol=0)
 
 
 def test_strips_are_a_bilinear_resize(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 
 import onnxruntime
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -64,6 +65,7 @@ def test_their_weights_give_their_logits(theirs, size):
 def test_our_export_gives_our_logits(norm, size, tmp_path):
     shape = {"MODEL.SWIN.DEPTHS": [2] * 4, "MODEL.SWIN.NUM_HEADS": [1, 2, 2, 4]}
     keys = {"MODEL.SWIN.WINDOW_SIZE": 7, "MODEL.NUM_CLASSES": 5, "MODEL.SEG.NORM": norm}
+    keys["DATA.ZOOM"] = 1.5
     ours = randomised(swin.build_model(swin.load_config("segment", {**OPTS, **shape, **keys})))
     for name, parameter in ours.named_parameters():
         parameter.data += name.endswith("gain")
@@ -73,7 +75,9 @@ def test_our_export_gives_our_logits(norm, size, tmp_path):
     )
     assert not any(found.values())
     assert_same_logits(ours, theirs.eval(), size)
-    assert_same_logits(swin.load_model(tmp_path / "hf"), theirs, size)
+    loaded = swin.load_model(tmp_path / "hf")
+    assert_same_logits(loaded, theirs, size)
+    assert loaded.transform(np.zeros((40, 60, 3), np.uint8)).shape == (3, 60, 90)
 
 
 def test_the_training_loss_is_theirs(theirs):

@@ -120,5 +120,5 @@ def with_enough_crops(split: Split, preprocessing: Preprocessing) -> Split:
     if split.masks is None or not preprocessing.slides:
         return split
     areas = split.masks.sizes[slice(None) if split.rows is None else split.rows].prod(1)
-    crops = np.ceil(areas / math.prod(preprocessing.size)).astype(int)
+    crops = np.ceil(areas * preprocessing.zoom**2 / math.prod(preprocessing.size)).astype(int)
     return split.part(np.repeat(np.arange(len(split)), crops))

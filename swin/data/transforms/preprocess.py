@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -91,6 +92,7 @@ class Preprocessing:
     # For an output at each pixel, the model sees all of an image. This is a word of DATA.RESIZE,
     # by which it is scaled, or `windows`. Where a fixed size is needed, the image is squashed.
     whole: str = ""
+    zoom: float = 1.0  # by which an image that is read in windows is enlarged
 
     @property
     def slides(self) -> bool:
@@ -167,7 +169,14 @@ class Preprocessing:
             pixels = self.pixels(LazyImage.of(image, self.exif_rotate, "The image"))
         except Unreadable as reason:
             raise InputError(f"The image cannot be read: {reason}.") from None
-        return Normalize(self.mean, self.std)(pixels)
+        return Normalize(self.mean, self.std)(self.zoomed(pixels[None])[0])
+
+    def zoomed(self, windows: Tensor) -> Tensor:
+        """Resize a batch of windows by `zoom`. A whole slide would take too much memory."""
+        if self.zoom == 1:
+            return windows
+        size = self.whole_size(*windows.shape[2:])
+        return F.interpolate(windows, size, mode="bilinear", antialias=True)
 
     def fit(self, image: AnyImage) -> AnyImage:
         """Bring an image to `size`, rounding as torchvision does, for Microsoft's pixels."""
@@ -200,10 +209,11 @@ class Preprocessing:
 
     def whole_size(self, height: int, width: int) -> Size:
         """Return the size at which a model with an output at each pixel sees such an image."""
-        if self.whole in ("windows", "squash"):
-            return (height, width) if self.slides else self.size
+        if self.whole == "squash":
+            return self.size
         fits, covers = sorted([self.size[0] / height, self.size[1] / width])
-        scale = fits if self.whole == "pad" else min(covers, _LONGEST_WHOLE * fits)
+        scales = {"windows": self.zoom, "pad": fits, "crop": min(covers, _LONGEST_WHOLE * fits)}
+        scale = scales[self.whole]
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def seen_fraction(self, height: int, width: int) -> float:
@@ -228,7 +238,8 @@ class Preprocessing:
         """Say in words how an image reaches the model."""
         size = "{} x {} px".format(*self.size)
         if self.slides:
-            return f"kept at their own scale, and read in windows of {size}"
+            how = "kept at their own scale" if self.zoom == 1 else f"zoomed {self.zoom:g}x"
+            return f"{how}, and read in windows of {size}"
         if self.whole in ("crop", "pad"):
             return f"resized whole to {'cover' if self.whole == 'crop' else 'fit into'} {size}"
         if self.crop_pct is not None:
