@@ -32,7 +32,7 @@ def build_preprocessing(cfg: CfgNode) -> Preprocessing:
         crop_pct=cfg.TEST.CROP_PCT if crops and not whole else None,
         pads=resize == "pad" and not whole,
         whole=whole,
-        zoom=cfg.DATA.ZOOM,
+        zoom=cfg.DATA.ZOOM if whole else 1.0,
         exif_rotate=cfg.DATA.EXIF_ROTATE,
         max_pixels=cfg.DATA.MAX_PIXELS,
         pixel_range=tuple(cfg.DATA.PIXEL_RANGE) if cfg.DATA.PIXEL_RANGE else None,

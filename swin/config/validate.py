@@ -143,8 +143,8 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
         for key, off in {**WITHOUT_MASKS, "TEST.CALIBRATE": False}.items():
             if value_of(cfg, key) != off:
                 yield key, f"is {value_of(cfg, key)}, which MODEL.TASK {task} lacks; make it {off}."
-    if cfg.DATA.ZOOM != 1 and not (task == "segmentation" and cfg.TEST.SLIDING_WINDOW):
-        yield "DATA.ZOOM", "needs MODEL.TASK segmentation and TEST.SLIDING_WINDOW; else make it 1."
+    if cfg.DATA.ZOOM != 1 and not cfg.TEST.SLIDING_WINDOW:
+        yield "DATA.ZOOM", "is for segmentation with TEST.SLIDING_WINDOW; set that, or make it 1."
     cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
     if task == "simmim" and cell % patch:
         yield "DATA.MASK_PATCH_SIZE", f"is {cell}; it must be a multiple of a patch, {patch}."

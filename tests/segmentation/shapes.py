@@ -19,6 +19,7 @@ OPTS = {
     "TRAIN.EPOCHS": 2,
     "TRAIN.EVAL_FREQ": 1,
     "TRAIN.BASE_LR": 1e-2,
+    "AUG.ZOOM": [0.75, 1.5],
     "PRINT_FREQ": 1,
 }
 

@@ -154,7 +154,8 @@ FEATURES = {
     "balanced loss": {"TRAIN.BALANCE": "loss", "MODEL.FREEZE_STAGES": 1},
     "sampler, whole images": {"TRAIN.BALANCE": "sampler", "TEST.SLIDING_WINDOW": False},
     "int16": {"PRECISION": "int16", "MODEL.SEG.AUX_CHANNELS": 0},
-    "bfloat16": {"PRECISION": "bfloat16", "MODEL.SWIN.IN_CHANS": 1},
+    # In grey, the classes differ by brightness alone.
+    "bfloat16": {"PRECISION": "bfloat16", "MODEL.SWIN.IN_CHANS": 1, "AUG.COLOR_JITTER": 0},
     "own loss and model": {},
 }
 

@@ -2,8 +2,8 @@
 
 import json
 
-import onnxruntime
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import transformers
