@@ -15,7 +15,7 @@ from swin.model.heads import resized
 from swin.objectives.base import Piece
 
 _OVERLAP = 0.25  # of a window, at least, that its neighbour covers too
-_STRIP_VALUES = 2**24
+_MOST_VALUES = 2**24  # in the outputs of one strip, or of one batch of windows
 
 
 def pieces_of(
@@ -33,9 +33,11 @@ def _in_windows(
     """Take each pixel from the window that sees most around it, so nothing waits to be averaged."""
     window = [max(1, int(side / preprocessing.zoom)) for side in preprocessing.size]
     windows = itertools.product(*map(_spans, pixels.shape[1:], window))
-    while batch := list(itertools.islice(windows, batch_size)):
+    count = 1  # until an output has shown how large it is
+    while batch := list(itertools.islice(windows, count)):
         crops = torch.stack([pixels[:, down[0], across[0]] for down, across in batch])
         outputs = resized(infer(preprocessing.zoomed(crops)), crops.shape[2:])
+        count = min(batch_size, max(1, _MOST_VALUES // outputs[0].numel()))
         for output, (down, across) in zip(outputs, batch):
             yield Piece(down[1], across[1], output[:, down[2], across[2]])
 
@@ -55,7 +57,7 @@ def _in_strips(outputs: Tensor, size: Size) -> Iterator[Piece]:
     """Resize [classes, height, width] bilinearly, a few rows at a time."""
     classes, rows, _ = outputs.shape
     height, width = size
-    step = max(1, _STRIP_VALUES // (classes * width))
+    step = max(1, _MOST_VALUES // (classes * width))
     for top in range(0, height, step):
         bottom = min(height, top + step)
         at = ((torch.arange(top, bottom).double() + 0.5) * rows / height - 0.5).clamp(0, rows - 1)

@@ -114,9 +114,23 @@ def test_zoomed_windows_put_each_answer_back_where_it_belongs(zoom):
     torch.testing.assert_close(found[:, 4:-4, 4:-4], pixels[:, 4:-4, 4:-4], atol=0.1, rtol=0)
 
 
+@pytest.mark.parametrize("classes, most", [(2, 128), (150, 2), (1000, 1)])
+def test_many_classes_go_through_in_few_windows(classes, most):
+    batches = []
+
+    def infer(images):
+        batches.append(len(images))
+        return torch.zeros(()).expand(len(images), classes, 224, 224)
+
+    preprocessing = Preprocessing((224, 224), 1, (0,), (1,), whole="windows")
+    pixels = torch.zeros(1, 2500, 2500, dtype=torch.uint8)
+    list(tiling.pieces_of(infer, pixels, (2500, 2500), preprocessing, 128))
+    assert max(batches) == most
+
+
 def test_strips_are_a_bilinear_resize(monkeypatch):
     rng = random.Random(0)
-    monkeypatch.setattr(tiling, "_STRIP_VALUES", 700)
+    monkeypatch.setattr(tiling, "_MOST_VALUES", 700)
     preprocessing = Preprocessing((8, 8), 3, (0,) * 3, (1,) * 3, whole="crop")
     for _ in range(30):
         seen, size = [(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(2)]
