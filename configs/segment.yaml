@@ -13,10 +13,12 @@ TRAIN:
   MIN_STEPS: 600
   EVAL_FREQ: 0
   WARMUP_EPOCHS: 0.3
-  BASE_LR: 1e-3
+  BASE_LR: 3e-3
   WARMUP_LR: 1e-5
   LR_REFERENCE_BATCH: 0
-  LAYER_DECAY: 0.85
+  LAYER_DECAY: 0.8
+  OPTIMIZER:
+    BETAS: [0.8, 0.98] # short memories, for a short run
   LR_SCHEDULER:
     NAME: linear
 AUG:
