@@ -1,5 +1,5 @@
 # Segments your own images, from their masks: swin train --cfg segment --data-path DIR
-# Images keep their own scale: training takes crops, and prediction slides a window.
+# Images keep their own scale, times DATA.ZOOM: training takes crops, and prediction slides a window.
 MODEL:
   NAME: segment
   TASK: segmentation
