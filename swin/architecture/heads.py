@@ -7,6 +7,9 @@ import enum
 from swin.architecture.geometry import Geometry
 from swin.architecture.units import Cost
 
+# The config keys, or their beginnings, that only a task with a per-pixel head reads
+PER_PIXEL_KEYS = ("MODEL.SEG.", "DATA.ZOOM", "AUG.ZOOM", "TEST.SLIDING_WINDOW")
+
 
 class HeadInput(enum.Enum):
     """The features that a head takes. The last stage's map has passed the model's final norm."""

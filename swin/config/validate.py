@@ -8,9 +8,10 @@ from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, SECTIONS
 from swin.architecture.drop import select_blocks
+from swin.architecture.heads import PER_PIXEL_KEYS
 from swin.architecture.shape import Architecture
 from swin.config.defaults import KEYS, WITHOUT_MASKS
-from swin.config.read import backbone, shape_section, value_of
+from swin.config.read import architecture, backbone, shape_section, value_of
 from swin.errors import counted
 from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
 
@@ -143,7 +144,12 @@ def _task(cfg: CfgNode) -> Iterator[tuple[str, str]]:
         for key, off in {**WITHOUT_MASKS, "TEST.CALIBRATE": False}.items():
             if value_of(cfg, key) != off:
                 yield key, f"is {value_of(cfg, key)}, which MODEL.TASK {task} lacks; make it {off}."
-    if cfg.DATA.ZOOM != 1 and not cfg.TEST.SLIDING_WINDOW:
+    if not architecture(cfg).head.per_pixel:
+        for key in KEYS:
+            if key.startswith(PER_PIXEL_KEYS) and value_of(cfg, key) != KEYS[key].default:
+                remedy = f"it is for segmentation, so make it {KEYS[key].default}."
+                yield key, f"has no effect, as MODEL.TASK is {task}; {remedy}"
+    elif cfg.DATA.ZOOM != 1 and not cfg.TEST.SLIDING_WINDOW:
         yield "DATA.ZOOM", "is for segmentation with TEST.SLIDING_WINDOW; set that, or make it 1."
     cell, patch = cfg.DATA.MASK_PATCH_SIZE, backbone(cfg).patch_size
     if task == "simmim" and cell % patch:

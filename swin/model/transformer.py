@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.architecture.drop import DropSchedule
-from swin.architecture.heads import HeadInput, HeadSpec
+from swin.architecture.heads import PER_PIXEL_KEYS, HeadInput, HeadSpec
 from swin.architecture.shape import Architecture, unit_of
 from swin.errors import InputError
 from swin.model import attention_maps, stock
@@ -161,7 +161,8 @@ class SwinTransformer(nn.Module):
         self.arch = replace(self.arch, num_classes=num_classes, sampled_classes=0, head=HeadSpec)
         self.classes = [str(number) for number in range(num_classes)]
         of_the_task = ("MODEL.TASK", "MODEL.HEAD.", "TRAIN.BEST_METRIC", "TRAIN.BALANCE")
-        settings = {k: v for k, v in self.origin.settings.items() if not k.startswith(of_the_task)}
+        stale = (*of_the_task, *PER_PIXEL_KEYS)
+        settings = {k: v for k, v in self.origin.settings.items() if not k.startswith(stale)}
         self.origin = Origin(settings, self.origin.weights)
 
     @torch.no_grad()

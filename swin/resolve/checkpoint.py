@@ -156,9 +156,9 @@ def _with_config(weights: Weights, cfg: CfgNode | None, opts: Opts) -> LoadedChe
                 f"{name} holds bare weights ({weights.layout} layout) that do not say their image "
                 "size. Pass their config with --cfg, such as --cfg swin_t."
             )
-    cfg = _with_its_head(with_weights_settings(cfg, weights.settings, name), weights)
     if weights.task:
         cfg = with_overrides(cfg, {"MODEL.TASK": weights.task}, name, underneath=True)
+    cfg = _with_its_head(with_weights_settings(cfg, weights.settings, name), weights)
     for difference in geometry.differences(architecture(cfg), weights.layout):
         library = geometry.LIBRARIES[weights.layout]
         log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")

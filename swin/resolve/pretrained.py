@@ -8,11 +8,12 @@ from typing import Any, Mapping, Sequence
 from yacs.config import CfgNode
 
 from swin.architecture.blocks import BLOCKS, SECTIONS, BlockSpec
+from swin.architecture.heads import PER_PIXEL_KEYS
 from swin.architecture.shape import Architecture
 from swin.config import Source, flatten, from_sources, origin_of, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import COMMAND_LINE
-from swin.config.read import backbone, shape_section
+from swin.config.read import architecture, backbone, shape_section
 from swin.errors import InputError
 from swin.model import SwinTransformer
 from swin.weights.fitting import load_adapted
@@ -83,7 +84,11 @@ def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
     """Return the weights' own architecture, or None if they do not say their image size."""
     known = "DATA.IMG_SIZE" in settings
-    return backbone(from_sources([Source(name, settings)])) if known else None
+    return backbone(from_sources([Source(name, _for_a_classifier(settings))])) if known else None
+
+
+def _for_a_classifier(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith(PER_PIXEL_KEYS)}
 
 
 def _sizes_its_model(cfg: CfgNode) -> bool:
@@ -93,6 +98,8 @@ def _sizes_its_model(cfg: CfgNode) -> bool:
 
 def with_weights_settings(cfg: CfgNode, settings: Mapping[str, Any], name: str) -> CfgNode:
     """Fill the keys that the config leaves unset, but for the shape if it sizes its own model."""
+    if not architecture(cfg).head.per_pixel:
+        settings = _for_a_classifier(settings)
     theirs = BLOCKS.get(settings["MODEL.TYPE"], BlockSpec).section
     other_type = origin_of(cfg, "MODEL.TYPE") and shape_section(cfg) != theirs
     takes_shape = not (other_type or _sizes_its_model(cfg))

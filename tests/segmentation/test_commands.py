@@ -218,6 +218,42 @@ def test_what_cannot_work_is_refused_by_name(opts, flags, words, scenes, tmp_pat
     cli(*command(scenes, tmp_path, opts, *flags)).refused("segmentation", *words)
 
 
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("AUG.ZOOM", [1, 2]),
+        ("DATA.ZOOM", 2),
+        ("TEST.SLIDING_WINDOW", True),
+        ("MODEL.SEG.CHANNELS", 8),
+    ],
+)
+@pytest.mark.parametrize("task", ["classification", "regression", "simmim"])
+def test_other_tasks_refuse_its_keys(task, key, value):
+    with pytest.raises(swin.InputError, match=f"{key} has no effect, as MODEL.TASK is {task}"):
+        swin.load_config("swin_t", {"MODEL.TASK": task, key: value})
+
+
+@pytest.mark.parametrize("start", ["checkpoint", "export", "model"])
+def test_a_classifier_starts_from_a_segmenter(start, segmenter, images, tmp_path):
+    opts = {"MODEL.DEVICE": "cpu", "DATA.NUM_WORKERS": 0, "TRAIN.EPOCHS": 1, "TRAIN.BASE_LR": 1e-9}
+    model = None
+    if start == "model":
+        model = swin.load_model(segmenter.best)
+        model.reset_classifier(3)
+        swin.save(model, tmp_path / "reset.pth")
+        opts["MODEL.PRETRAINED"] = ""
+    elif start == "export":
+        swin.export(segmenter.best, "hf", tmp_path / "hf")
+        opts["MODEL.PRETRAINED"] = str(tmp_path / "hf")
+    else:
+        opts["MODEL.PRETRAINED"] = str(segmenter.best)
+    run = swin.train("finetune", opts, data=images, output=tmp_path, model=model)
+    stem = "patch_embed.proj.weight"
+    expected = swin.load_model(segmenter.best).state_dict()[stem]
+    torch.testing.assert_close(weights(run.last)[stem], expected, atol=1e-4, rtol=0)
+    assert swin.evaluate(run.last, model=model)["images"] == 101
+
+
 def test_a_transform_and_class_folders_are_refused(scenes, images, tmp_path):
     with pytest.raises(swin.InputError, match="`transform` would not move the masks"):
         swin.train("segment", OPTS, data=scenes, output=tmp_path, transform=lambda image: image)
