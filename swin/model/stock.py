@@ -46,7 +46,6 @@ DIGESTS = {
     "unit_length": "a8d224326bf2",
 }
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LAYOUT = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE)
 _CODE: dict[Any, CodeType | None] = {}  # of each stock function; None for one that is written in C
 _MIRRORED: list[Any] = []
@@ -81,12 +80,12 @@ def mirrored_functions() -> list[Any]:
 
 def changed_code(owner: Any, *names: str) -> str | None:
     """Say which of these functions of a class or a Python module is not stock, if any is not."""
-    is_capturing = compat.is_capturing()
+    is_compiling = compat.is_compiling()  # A compiler cannot follow a function to its code.
     for name in names:
         function = getattr(owner, name)
         # A notebook's autoreload puts new code into the old function.
         is_stock = function in _CODE and (
-            is_capturing or getattr(function, "__code__", None) is _CODE[function]
+            is_compiling or getattr(function, "__code__", None) is _CODE[function]
         )
         if not is_stock:
             return f"{owner.__name__}.{name} is edited or replaced"
@@ -107,7 +106,7 @@ def changed_call(module: nn.Module, kind: type[nn.Module], role: str) -> str | N
         return f"its {role} is a {type(module).__module__}.{type(module).__name__}"
     if has_hooks(module):
         return f"its {role} has a hook"
-    if any(vars(every_module)[f"_global{hooks}"] for hooks in _HOOKS):
+    if _has_global_hooks():
         return "every module has a hook"
     return changed_methods(module, "forward", "__call__")
 
@@ -120,8 +119,14 @@ def own_forward(module: nn.Module) -> str | None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    own = module.__dict__
-    return any(own[hooks] for hooks in _HOOKS)
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _has_global_hooks() -> bool:
+    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
+    backward = every_module._global_backward_hooks or every_module._global_backward_pre_hooks
+    return bool(forward or backward)
 
 
 def changed_everywhere() -> Iterator[str]:

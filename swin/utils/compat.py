@@ -47,9 +47,14 @@ def has_triton() -> bool:
     return TRITON_OPERATORS and importlib.util.find_spec("triton") is not None
 
 
+def is_compiling() -> bool:
+    """Return whether the caller runs under `torch.compile` or `torch.export`."""
+    return _VERSION >= (2, 3) and torch.compiler.is_compiling()
+
+
 def is_capturing() -> bool:
     """Return whether the caller runs under a compiler, a tracer or a `torch.func` transform."""
-    return (_VERSION >= (2, 3) and torch.compiler.is_compiling()) or _is_transforming()
+    return is_compiling() or _is_transforming()
 
 
 def is_only_compiling() -> bool:
