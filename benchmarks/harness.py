@@ -20,7 +20,7 @@ ANSWER = "answer "
 class Case(NamedTuple):
     title: str
     task: str
-    sides: Sequence[str]  # all are divided by the fastest of timm's, or else by the first
+    sides: Sequence[str]
     repeats: int
     model: str = ""
     batch: int = 0
@@ -87,10 +87,10 @@ def fastest(results: Mapping[str, Result], prefix: str) -> str:
     return max(sides, key=lambda side: results[side].rate)
 
 
-def run(case: Case, rounds: int) -> None:
-    """Print a Markdown table."""
+def run(case: Case, rounds: int, peer: str = "timm") -> None:
+    """Print a Markdown table, with ratios to the peer's fastest side."""
     results = measure(case, rounds)
-    first = fastest(results, "timm")
+    first = fastest(results, peer)
     print(f"\n### {case.title}, on {cpu_name()}\n")
     print(f"| | images/s | x {first} (range) | peak MB |\n|---|--:|--:|--:|")
     for side, own in results.items():

@@ -152,7 +152,9 @@ def segment(args: argparse.Namespace) -> None:
 
     def step() -> None:
         optimizer.zero_grad()
-        model(images, labels=masks).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in args.side):
+            loss = model(images, labels=masks).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
 
