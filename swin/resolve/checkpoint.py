@@ -9,6 +9,7 @@ from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
+from swin.architecture.heads import PER_PIXEL_KEYS
 from swin.builders import models
 from swin.builders.objectives import inference_objective, training_target_kind
 from swin.builders.pixels import build_preprocessing
@@ -94,7 +95,8 @@ class LoadedCheckpoint:
         if self.module is not None:
             self.model().reset_classifier(classes)
             return self.module
-        changes = {"MODEL.NUM_CLASSES": classes, "MODEL.TASK": DEFAULT_TASK}
+        changes = {key: KEYS[key].default for key in KEYS if key.startswith(PER_PIXEL_KEYS)}
+        changes.update({"MODEL.NUM_CLASSES": classes, "MODEL.TASK": DEFAULT_TASK})
         fresh = replace(self, cfg=with_overrides(self.cfg, changes, "num_classes"))
         model = models.build_model(fresh.cfg, device)
         head = {f"head.{name}": value for name, value in model.head.state_dict().items()}

@@ -70,6 +70,8 @@ def test_a_whole_image_is_predicted_as_by_the_model_and_its_transform(segmenter)
     predictor = swin.load_predictor(segmenter.best, opts=opts)
     assert (predictor.predict(image)[0]["mask"] == logits[0].argmax(0).numpy()).mean() > 0.999
     assert predictor.embed([image, scene(41)[0]]).shape == (2, 32)
+    classifier = swin.load_model(segmenter.best, num_classes=5)
+    assert classifier(classifier.transform(image)[None]).shape == (1, 5)
 
 
 def test_predict_writes_masks_and_shares(segmenter, scenes, best, tmp_path):
