@@ -14,11 +14,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import swin
-
-try:
-    from swin.resolve.data import training_data
-except ImportError:  # the first release
-    from swin.build.data import training_data  # type: ignore[no-redef]
+from swin.resolve.data import training_data
 
 VAL_ROWS = 50_000
 FORMATS = {

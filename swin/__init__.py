@@ -1,6 +1,5 @@
 """Train, evaluate and convert Swin Transformers. Importing this does not import torch."""
 
-from swin import deprecated
 from swin.api import (
     autocast,
     build_model,
@@ -40,5 +39,3 @@ __all__ = [
     "save",
     "train",
 ]
-
-deprecated.install()

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin import deprecated
 from swin.architecture.geometry import Size
 from swin.architecture.heads import HeadSpec
 from swin.architecture.shape import Architecture
@@ -109,9 +108,6 @@ class Objective(nn.Module):
         super().__init__()
         self.task = task
         self.mixing = task.mixing
-
-    def __init_subclass__(cls) -> None:
-        deprecated.link_methods(cls)
 
     @classmethod
     def has_own_model_input(cls) -> bool:
@@ -271,6 +267,3 @@ class Objective(nn.Module):
                 'for each, as with reduction="none".'
             )
         return losses
-
-
-deprecated.link_methods(Objective)

@@ -131,17 +131,3 @@ def test_a_head_on_every_stage_trains_alone_and_is_refused_by_that_need(
 def test_the_ipu_refuses_a_task_by_what_it_needs(project, monkeypatch, poptorch, name, need):
     monkeypatch.setitem(OBJECTIVES, "colour", f"{__name__}.{name}")
     project.train(opts=[*OPTS, *IPU]).refused("colour", need, "ipu")
-
-
-def test_methods_under_their_released_names_are_still_called():
-    with pytest.warns(DeprecationWarning, match="is now"):
-
-        class Old(Objective):
-            def study(self, labels):
-                return "studied"
-
-            def interpret(self, output, top_k):
-                return "interpreted"
-
-    assert Old.fit_targets(None, []) == "studied"
-    assert Old.postprocess(None, None, 1) == "interpreted"
