@@ -17,7 +17,7 @@ from PIL import Image
 from swin import load_config
 from swin.config.read import architecture, drop_schedule
 from swin.data.sources.folders import images_under
-from swin.model.kernels.cpu.library import has_bf16_matmul
+from swin.kernels.cpu.library import has_bf16_matmul
 from swin.utils import host
 
 PARTS = ("train", "train_b", "train_v2", "memory", "infer_1", "infer", "load")

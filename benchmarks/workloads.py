@@ -187,8 +187,7 @@ def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
     """On our export, in float32 unless the side says otherwise, with torch's number of threads."""
     import swin
     from swin.builders.pixels import build_preprocessing
-    from swin.inference.export_onnx import onnx_graph
-    from swin.inference.quantize import quantized
+    from swin.formats.onnx import onnx_graph, quantized
 
     cfg, threads = swin.load_config(args.model), torch.get_num_threads()
     content = onnx_graph(swin.build_model(cfg).eval(), [], build_preprocessing(cfg), {})
@@ -219,8 +218,8 @@ def infer(args: argparse.Namespace) -> None:
             return per_second(lambda: logits_of(model, images, args.side), args.batch, args)
     import swin
     from swin.builders import backends
-    from swin.devices.opening import open_device
-    from swin.parallel.ranks import Ranks
+    from swin.engine.devices import open_device
+    from swin.engine.parallel.ranks import Ranks
     from swin.resolve.layout import build_layout
     from swin.resolve.setup import choose_precision
 
@@ -268,8 +267,8 @@ def _timm_batches(args: argparse.Namespace) -> Any:
 
 def multiply(args: argparse.Namespace) -> None:
     """GFLOP/s of a large matmul, by torch or by our kernel, in the type that ends the side."""
-    from swin.model.kernels.cpu.operations import matmul
-    from swin.model.kernels.cpu.rounding import Rounding
+    from swin.kernels.cpu.operations import matmul
+    from swin.kernels.cpu.rounding import Rounding
 
     whose, kind = args.side.split(", ")
     a, b, out = torch.randn(3, 1536, 1536)

@@ -223,7 +223,7 @@ def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = N
 
 def autocast() -> ContextManager[None]:
     """Return a context that computes in the precision that `train` would choose on this device."""
-    from swin.devices.autocast import autocast
+    from swin.engine.devices import autocast
 
     return autocast()
 

@@ -6,25 +6,24 @@ import logging
 
 from yacs.config import CfgNode
 
-from swin.architecture.curriculum import at_size
-from swin.architecture.geometry import Size, ceil_div
-from swin.backends.base import Backend, OptimOptions, RuntimeOptions
-from swin.backends.eager import EagerBackend
-from swin.backends.ipu import IpuBackend
 from swin.builders.ipu import ipu_settings
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_preprocessing
 from swin.builders.setup import Setup
 from swin.config.read import training_sizes
-from swin.devices.base import Device
-from swin.devices.capabilities import FLOAT, Precision
-from swin.devices.ipu import Ipu
+from swin.engine.base import Backend, OptimOptions, RuntimeOptions
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.ipu import Ipu
+from swin.engine.eager import EagerBackend
+from swin.engine.ipu.backend import IpuBackend
+from swin.engine.optim.optimizers import OptimizerRecipe, parameter_groups
+from swin.engine.parallel.layout import Layout
+from swin.engine.parallel.ranks import Ranks
 from swin.model import SwinTransformer, stock
+from swin.model.geometry import Size, ceil_div
+from swin.model.resolution import at_size
 from swin.objectives.base import Objective
-from swin.optim.groups import parameter_groups
-from swin.optim.optimizers import OptimizerRecipe
-from swin.parallel.layout import Layout
-from swin.parallel.ranks import Ranks
 from swin.utils import compat
 
 log = logging.getLogger(__name__)

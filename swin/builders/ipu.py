@@ -10,9 +10,9 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from swin.backends.ipu_options import IpuSettings
 from swin.config import flatten
-from swin.devices.capabilities import Precision
+from swin.engine.devices.capabilities import Precision
+from swin.engine.ipu.options import IpuSettings
 from swin.objectives.base import Objective
 from swin.utils import host
 

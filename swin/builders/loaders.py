@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from yacs.config import CfgNode
 
-from swin.backends.base import Backend
 from swin.builders.objectives import build_objective
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.config.read import architecture, curriculum, drop_schedule
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
+from swin.engine.base import Backend
 from swin.objectives.base import Objective
 
 

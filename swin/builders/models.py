@@ -9,12 +9,12 @@ from yacs.config import CfgNode
 from swin.builders.setup import Setup
 from swin.config import flatten
 from swin.config.read import architecture, drop_schedule
-from swin.devices.capabilities import CAPABILITIES
+from swin.engine.devices.capabilities import CAPABILITIES
+from swin.engine.optim.optimizers import freeze_stages
 from swin.model import LayerDropout, NpuDropPath, SwinTransformer
 from swin.model.drop import Drop
 from swin.model.skeleton import without_weights
 from swin.model.transformer import Origin
-from swin.optim.groups import freeze_stages
 
 
 def build_model(cfg: CfgNode, device: str | None = None) -> SwinTransformer:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from yacs.config import CfgNode
 
-from swin.devices.base import Device
-from swin.devices.capabilities import Precision
-from swin.parallel.layout import Layout
-from swin.parallel.ranks import Ranks
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import Precision
+from swin.engine.parallel.layout import Layout
+from swin.engine.parallel.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
-from swin.backends.base import Backend
 from swin.builders import loaders
 from swin.builders.setup import Setup
 from swin.config import flatten
 from swin.config.read import curriculum
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
-from swin.optim.schedule import Schedule
-from swin.parallel.layout import Layout
+from swin.engine.base import Backend
+from swin.engine.optim.schedule import Schedule
+from swin.engine.parallel.layout import Layout
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
 from swin.training.trackers import Tracking

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
+from swin import kernels
 from swin.builders import loaders, models
 from swin.builders.backends import backend_for
 from swin.commands.checking import device_check
 from swin.commands.checking.compare import Target
 from swin.data.sources import builtin
-from swin.devices.base import Device
-from swin.devices.cpu import Cpu
-from swin.devices.opening import open_device
-from swin.model import kernels
-from swin.parallel.ranks import Ranks
+from swin.engine.devices import open_device
+from swin.engine.devices.base import Device
+from swin.engine.devices.cpu import Cpu
+from swin.engine.parallel.ranks import Ranks
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import with_pretrained_shape
 from swin.resolve.setup import choose_precision, resolve

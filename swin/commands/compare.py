@@ -9,9 +9,9 @@ from typing import Any, Sequence
 from swin.config import flatten
 from swin.config.defaults import KEYS
 from swin.errors import InputError
+from swin.formats import checkpoint
 from swin.training.folder import RunFolder
 from swin.training.progress import Progress
-from swin.weights import checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -9,24 +9,24 @@ import time
 import torch
 from yacs.config import CfgNode
 
-from swin.backends.base import Outcome
-from swin.backends.ipu import IpuBackend
 from swin.builders import loaders, models
 from swin.builders.backends import backend_for
 from swin.builders.training import build_schedule
 from swin.data.sources import builtin
-from swin.devices.cpu import Cpu
-from swin.devices.ipu import Ipu
-from swin.devices.opening import open_device
+from swin.engine.base import Outcome
+from swin.engine.devices import open_device
+from swin.engine.devices.cpu import Cpu
+from swin.engine.devices.ipu import Ipu
+from swin.engine.ipu.backend import IpuBackend
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing, InputError, RunError
-from swin.parallel.ranks import Ranks
+from swin.formats.opened import open_weights
 from swin.resolve import data
 from swin.resolve.layout import build_layout
 from swin.resolve.pretrained import settings_of, with_pretrained_shape, with_weights_settings
 from swin.resolve.run import TrainArgs, checked_objective, resolve_run
 from swin.resolve.setup import resolve
 from swin.resolve.trials import UPDATES, on_the_cpu, shrunk, with_made_up_targets
-from swin.weights.opened import open_weights
 
 log = logging.getLogger(__name__)
 

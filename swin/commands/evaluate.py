@@ -13,11 +13,11 @@ from swin.commands.inference import score_together
 from swin.commands.probe import find_suspects
 from swin.data.audit.labels import check_scorable
 from swin.data.target_kind import TargetKind
-from swin.devices.opening import open_device
+from swin.engine.devices import open_device
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, RunError
 from swin.inference.prediction import DIVERGED
 from swin.objectives import objective_class
-from swin.parallel.ranks import Ranks
 from swin.reports.evaluation import check_report, write_report
 from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched

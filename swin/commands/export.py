@@ -19,9 +19,9 @@ from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
-from swin.inference import export as formats
-from swin.inference.export_onnx import onnx_graph
-from swin.inference.quantize import outputs_of, quantized
+from swin.formats import export as formats
+from swin.formats.descriptions import PROBLEM_TYPES
+from swin.formats.onnx import onnx_graph, outputs_of, quantized
 from swin.model import SwinTransformer, stock
 from swin.model.borrowing import borrowed
 from swin.model.changes import why_not_stock
@@ -30,7 +30,6 @@ from swin.resolve.data import evaluation_data
 from swin.resolve.data_spec import data_path, trained_on
 from swin.resolve.history import history_of
 from swin.utils.outputs import Outputs
-from swin.weights.descriptions import PROBLEM_TYPES
 
 log = logging.getLogger(__name__)
 

@@ -17,16 +17,16 @@ from swin.commands.train import Run, train_keeping_data
 from swin.config import origin_of, with_overrides
 from swin.config.read import value_of
 from swin.data.split import Split
-from swin.devices.opening import open_device
+from swin.engine.devices import open_device
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
+from swin.formats.opened import open_weights
 from swin.inference.evaluation import Scores, joined
 from swin.objectives.base import Objective
-from swin.parallel.ranks import Ranks
 from swin.reports.evaluation import as_csv
 from swin.resolve.checkpoint import from_weights, inference_setup
 from swin.resolve.run import TrainArgs
 from swin.utils import disk
-from swin.weights.opened import open_weights
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,6 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from swin.backends.base import Backend
-from swin.backends.borrowed import BorrowingBackend
 from swin.builders import loaders
 from swin.builders.backends import backend_for
 from swin.builders.setup import Setup
@@ -17,6 +15,8 @@ from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
 from swin.data.loader import UnreadableImages
 from swin.data.split import Split
+from swin.engine.base import Backend
+from swin.engine.borrowed import BorrowingBackend
 from swin.inference.averaging import Ensemble, Flips
 from swin.inference.evaluation import Scores, evaluate, records_of
 from swin.model import SwinTransformer

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from yacs.config import CfgNode
 
-from swin.architecture.curriculum import Curriculum
 from swin.config.read import architecture, training_sizes
-from swin.devices.capabilities import CAPABILITIES
+from swin.engine.devices.capabilities import CAPABILITIES
 from swin.errors import DeviceMissing
+from swin.model.resolution import Curriculum
 from swin.resolve.layout import build_layout, fewest_micro_batches, memory_model
 
 if TYPE_CHECKING:
@@ -118,8 +118,8 @@ def _device_memory(cfg: CfgNode) -> int | None:
     """Return the bytes of this machine's card, or None if it has none of the configured kind."""
     if cfg.MODEL.DEVICE == "cpu":
         return None
-    from swin.devices.opening import open_device
-    from swin.parallel.ranks import Ranks
+    from swin.engine.devices import open_device
+    from swin.engine.parallel.ranks import Ranks
 
     try:
         return open_device(cfg.MODEL.DEVICE, Ranks.from_environment()).memory()

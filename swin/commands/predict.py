@@ -13,17 +13,17 @@ from typing import Any, Generator, Sequence
 import numpy as np
 from torch import Tensor
 
-from swin.backends.base import Backend
 from swin.builders.pixels import build_preprocessing
 from swin.commands.inference import embedding_backend, inference_backend
 from swin.config.read import architecture
-from swin.devices.opening import open_device
+from swin.engine.base import Backend
+from swin.engine.devices import open_device
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.inference.averaging import Ensemble, Flips, over_flips
 from swin.inference.prediction import Sample, Skipped, as_list, finite, infer_each, read_samples
 from swin.inference.tiling import pieces_of
 from swin.objectives.base import Objective
-from swin.parallel.ranks import Ranks
 from swin.resolve.checkpoint import LoadedCheckpoint, inference_setup
 from swin.resolve.ensemble import check_members, training_flips
 from swin.utils.seeding import keeping_random_state

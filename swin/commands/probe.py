@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swin.backends.base import Backend
-from swin.backends.borrowed import BorrowingBackend
 from swin.builders.backends import backend_for
 from swin.builders.objectives import probe_objective
 from swin.builders.setup import Setup
 from swin.commands.inference import embedding_backend, score
 from swin.config.read import backbone
 from swin.data.split import Split
+from swin.engine.base import Backend
+from swin.engine.borrowed import BorrowingBackend
 from swin.errors import InputError
 from swin.model import SwinTransformer
 from swin.objectives.base import Loss

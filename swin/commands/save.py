@@ -14,6 +14,8 @@ from swin.config.load import Opts
 from swin.config.read import architecture
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
+from swin.formats import checkpoint
+from swin.formats.opened import from_checkpoint
 from swin.model import SwinTransformer, changes
 from swin.model.borrowing import borrowed
 from swin.objectives import DEFAULT_TASK
@@ -21,8 +23,6 @@ from swin.resolve import own_model
 from swin.resolve.checkpoint import OF_THAT_RUN, LoadedCheckpoint, from_weights
 from swin.utils.outputs import Outputs, is_earlier_output
 from swin.version import __version__
-from swin.weights import checkpoint
-from swin.weights.opened import from_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,15 @@ from typing import Mapping
 import numpy as np
 from yacs.config import CfgNode
 
+from swin import kernels
 from swin.builders.pixels import build_preprocessing
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
+from swin.engine.optim.schedule import Schedule
 from swin.errors import counted, some_of
-from swin.model import SwinTransformer, kernels
+from swin.model import SwinTransformer
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
-from swin.optim.schedule import Schedule
 from swin.resolve import own_model
 from swin.resolve.layout import configured_precision
 from swin.resolve.run import RunPlan

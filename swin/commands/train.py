@@ -19,12 +19,15 @@ from swin.commands import summary
 from swin.commands.plan import advising_on_memory
 from swin.commands.probe import fit_head
 from swin.config import dump
-from swin.devices.base import Device
-from swin.devices.opening import open_device
+from swin.engine.devices import open_device
+from swin.engine.devices.base import Device
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import Stopped
+from swin.formats import checkpoint
+from swin.formats.fitting import head_rows
+from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
 from swin.model.borrowing import borrowed
-from swin.parallel.ranks import Ranks
 from swin.resolve import resume
 from swin.resolve.checkpoint import from_weights
 from swin.resolve.data import Data
@@ -36,9 +39,6 @@ from swin.training.folder import ResumePoint, RunFolder
 from swin.training.logfile import LogFile
 from swin.training.progress import Progress
 from swin.utils import host
-from swin.weights import checkpoint
-from swin.weights.fitting import head_rows
-from swin.weights.opened import Weights, open_weights
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from swin.architecture.blocks import BLOCKS
-from swin.architecture.drop import CURVES
 from swin.config import kinds
 from swin.config.kinds import flag, integer, interval, list_of, number, one_of, optional, text
+from swin.model.architecture import BLOCKS
+from swin.model.drop import CURVES
 
 FIXED = "fixed"  # a resumed run cannot change it, as the training state depends on it
 DELIBERATE = "deliberate"  # changing it makes a different run, so it needs an explicit --resume

@@ -8,13 +8,11 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from swin.architecture.blocks import BLOCKS, BlockSpec, BlockSpecV2
-from swin.architecture.curriculum import Curriculum
-from swin.architecture.drop import DropSchedule
-from swin.architecture.experts import Experts
-from swin.architecture.geometry import Size
-from swin.architecture.shape import Architecture
 from swin.config.defaults import KEYS
+from swin.model.architecture import BLOCKS, Architecture, BlockSpec, BlockSpecV2, Experts
+from swin.model.drop import DropSchedule
+from swin.model.geometry import Size
+from swin.model.resolution import Curriculum
 from swin.objectives import DEFAULT_TASK, objective_class
 
 

@@ -6,13 +6,11 @@ from typing import Iterable, Iterator, Mapping, Tuple
 
 from yacs.config import CfgNode
 
-from swin.architecture.blocks import BLOCKS, SECTIONS
-from swin.architecture.drop import select_blocks
-from swin.architecture.heads import PER_PIXEL_KEYS
-from swin.architecture.shape import Architecture
 from swin.config.defaults import KEYS, WITHOUT_MASKS
 from swin.config.read import architecture, backbone, shape_section, value_of
 from swin.errors import counted
+from swin.model.architecture import BLOCKS, PER_PIXEL_KEYS, SECTIONS, Architecture
+from swin.model.drop import select_blocks
 from swin.objectives import DEFAULT_TASK, OBJECTIVES, objective_class
 
 # The key at fault, the rest of the sentence, and the other keys that the rule read.

@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swin.architecture.curriculum import Curriculum
-from swin.architecture.drop import DropSchedule
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
 from swin.data.errors import Unreadable
@@ -26,6 +24,8 @@ from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.paired import PairAugmenter
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
+from swin.model.drop import DropSchedule
+from swin.model.resolution import Curriculum
 from swin.utils.seeding import Stream, generator, seed_libraries
 from swin.utils.text import printable
 

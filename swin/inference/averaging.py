@@ -7,7 +7,7 @@ from typing import Sequence, Tuple
 import torch
 from torch import Tensor
 
-from swin.backends.base import Infer
+from swin.engine.base import Infer
 from swin.objectives.base import Objective
 
 Flips = Sequence[Tuple[int, ...]]  # for each further view, the dimensions of a batch to reverse

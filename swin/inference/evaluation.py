@@ -9,14 +9,14 @@ from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
 import torch
 from torch import Tensor
 
-from swin.architecture.geometry import ceil_div
-from swin.backends.base import Backend, Infer
 from swin.data.batch import Batch, Loaded, Position, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.data.split import Split
+from swin.engine.base import Backend, Infer
 from swin.errors import InputError, counted
 from swin.inference.averaging import Flips, over_flips
 from swin.inference.tiling import pieces_of
+from swin.model.geometry import ceil_div
 from swin.objectives.base import Metric, Objective, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.

@@ -12,14 +12,14 @@ from typing import Any, Dict, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from swin.architecture.geometry import Size
-from swin.backends.base import Infer
 from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import read_file
 from swin.data.sources.folders import images_under
 from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
 from swin.errors import InputError, RunError
+from swin.model.geometry import Size
 from swin.utils.text import printable
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
-from swin.architecture.geometry import Size, ceil_div
-from swin.backends.base import Infer
 from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
+from swin.model.geometry import Size, ceil_div
 from swin.model.heads import resized
 from swin.objectives.base import Piece
 

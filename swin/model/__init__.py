@@ -1,7 +1,6 @@
 """The Swin Transformer V1 and V2, the bases for a new block or head, and stochastic depth."""
 
-from swin.architecture.blocks import BLOCKS
-from swin.architecture.heads import HeadInput
+from swin.model.architecture import BLOCKS, HeadInput
 from swin.model.blocks import Block
 from swin.model.drop import LayerDropout, NpuDropPath
 from swin.model.heads import Head

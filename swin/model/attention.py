@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry
-from swin.model import kernels
-from swin.model.kernels import guards
-from swin.model.kernels.layers import Linear
-from swin.model.kernels.second_order import TwiceDifferentiable
+from swin import kernels
+from swin.kernels import guards
+from swin.kernels.layers import Linear
+from swin.kernels.second_order import TwiceDifferentiable
+from swin.model.geometry import Geometry
 from swin.model.stock import mirrored
 from swin.model.windows import Windows, relative_position_index
 

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry
-from swin.architecture.heads import HeadSpec
-from swin.architecture.units import Cost
+from swin.model.architecture import Cost, HeadSpec
+from swin.model.geometry import Geometry
 
 
 class Head(nn.Module, HeadSpec):

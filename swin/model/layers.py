@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.shape import Architecture
-from swin.model import kernels
+from swin import kernels
+from swin.kernels.layers import LayerNorm, Linear
+from swin.model.architecture import Architecture
 from swin.model.blocks import Block, block_class
 from swin.model.blocks.foreign import is_foreign
 from swin.model.drop import Drop
-from swin.model.kernels.layers import LayerNorm, Linear
 from swin.model.stock import mirrored
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry
-from swin.model.kernels.layers import LayerNorm
+from swin.kernels.layers import LayerNorm
+from swin.model.geometry import Geometry
 
 
 class PatchEmbed(nn.Module):

@@ -11,18 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.drop import DropSchedule
-from swin.architecture.heads import PER_PIXEL_KEYS, HeadInput, HeadSpec
-from swin.architecture.shape import Architecture, unit_of
 from swin.errors import InputError
+from swin.kernels import SETTINGS, Layer
+from swin.kernels.layers import LayerNorm
 from swin.model import attention_maps, stock
+from swin.model.architecture import PER_PIXEL_KEYS, Architecture, HeadInput, HeadSpec, unit_of
 from swin.model.blocks import Block
 from swin.model.blocks.foreign import is_foreign
 from swin.model.blocks.v1 import has_halves
-from swin.model.drop import Drop, LayerDropout, ambient_generator
+from swin.model.drop import Drop, DropSchedule, LayerDropout, ambient_generator
 from swin.model.heads import Head, resized
-from swin.model.kernels import SETTINGS, Layer
-from swin.model.kernels.layers import LayerNorm
 from swin.model.layers import Stage, call
 from swin.model.stems import STEMS
 from swin.utils import compat

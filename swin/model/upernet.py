@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry, ceil_div
-from swin.architecture.heads import HeadInput
-from swin.architecture.units import Cost
+from swin.kernels.layers import LayerNorm
+from swin.model.architecture import Cost, HeadInput
+from swin.model.geometry import Geometry, ceil_div
 from swin.model.heads import Head, resized
-from swin.model.kernels.layers import LayerNorm
 
 POOL_BINS = (1, 2, 3, 6)
 AUXILIARY_STAGE = 2

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Size, padded_size, shift_for
+from swin.model.geometry import Size, padded_size, shift_for
 from swin.model.stock import mirrored
 
 MASKED = -100.0  # not -inf: published weights were trained with this value

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Size
-from swin.architecture.heads import HeadSpec
-from swin.architecture.shape import Architecture
 from swin.data.batch import Batch, Position
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.transforms.mixing import Mixing
+from swin.engine.optim.optimizers import OptimizerRecipe
 from swin.errors import InputError
+from swin.model.architecture import Architecture, HeadSpec
+from swin.model.geometry import Size
 from swin.objectives.hooks import UpdateHook
-from swin.optim.optimizers import OptimizerRecipe
 from swin.utils import compat
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from swin.data.batch import Batch
 from swin.data.split import Split
+from swin.formats import imagenet
 from swin.objectives import curves, metrics
 from swin.objectives.base import LOSS, TEMPLATES, Metric, Records, ReportSection, Task
 from swin.objectives.outcomes import Outcomes
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
-from swin.weights import imagenet
 
 log = logging.getLogger(__name__)
 

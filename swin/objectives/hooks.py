@@ -8,7 +8,7 @@ from typing import Any, ContextManager, Mapping
 import torch
 
 from swin.data.batch import Batch
-from swin.parallel.ranks import Ranks
+from swin.engine.parallel.ranks import Ranks
 
 
 class UpdateHook:

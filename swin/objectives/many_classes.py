@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.data.batch import Batch, Position
+from swin.engine.optim.optimizers import OptimizerRecipe
+from swin.engine.optim.rows import RowOptimizer
+from swin.engine.parallel.ranks import Ranks
 from swin.objectives.base import Records, Task
 from swin.objectives.classification import Classification
 from swin.objectives.hooks import UpdateHook
-from swin.optim.optimizers import OptimizerRecipe
-from swin.optim.rows import RowOptimizer
-from swin.parallel.ranks import Ranks
 from swin.utils import compat
 from swin.utils.seeding import Stream, derived_seed
 

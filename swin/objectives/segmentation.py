@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Size
 from swin.data.batch import Batch, Position
 from swin.data.masks import IGNORED
 from swin.data.split import Split
@@ -17,6 +16,7 @@ from swin.data.target_kind import TargetKind
 from swin.data.transforms.paired import colours_of, overlaid, shrunk
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.errors import InputError
+from swin.model.geometry import Size
 from swin.model.heads import resized
 from swin.model.upernet import UperNet
 from swin.objectives.base import (

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.geometry import Geometry, ceil_div
-from swin.architecture.units import Cost
 from swin.data.batch import Batch, Position
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.model import Head, HeadInput
+from swin.model.architecture import Cost
+from swin.model.geometry import Geometry, ceil_div
 from swin.objectives.base import TEMPLATES, Objective, Pictures, Records, ReportSection, Task
 from swin.utils import compat
 from swin.utils.seeding import Stream, uniforms

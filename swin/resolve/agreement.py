@@ -8,9 +8,9 @@ from typing import Any, Mapping
 from yacs.config import CfgNode
 
 from swin.config import flatten
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.parallel.ranks import Ranks
-from swin.weights.opened import Weights
+from swin.formats.opened import Weights
 
 # These keys name a place or tune one machine. What they lead to is compared by its content.
 _LOCAL_KEYS = (

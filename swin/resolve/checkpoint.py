@@ -9,7 +9,6 @@ from typing import Any, Mapping
 
 from yacs.config import CfgNode
 
-from swin.architecture.heads import PER_PIXEL_KEYS
 from swin.builders import models
 from swin.builders.objectives import inference_objective, training_target_kind
 from swin.builders.pixels import build_preprocessing
@@ -20,14 +19,18 @@ from swin.config.load import Opts
 from swin.config.read import architecture
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
-from swin.devices.base import Device
-from swin.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
+from swin.formats import geometry, imagenet
+from swin.formats.fitting import head_rows, load_exactly, resize_positions, without_task
+from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
+from swin.model.architecture import PER_PIXEL_KEYS
 from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
-from swin.parallel.ranks import Ranks
 from swin.resolve import own_model
 from swin.resolve.layout import configured_precision
 from swin.resolve.pretrained import (
@@ -38,9 +41,6 @@ from swin.resolve.pretrained import (
     with_weights_settings,
 )
 from swin.resolve.setup import allows, resolve
-from swin.weights import geometry, imagenet
-from swin.weights.fitting import head_rows, load_exactly, resize_positions, without_task
-from swin.weights.opened import Weights, open_weights
 
 log = logging.getLogger(__name__)
 

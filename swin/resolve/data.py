@@ -28,12 +28,12 @@ from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.targets import with_outputs
 from swin.errors import InputError, some_of
+from swin.formats import imagenet
 from swin.resolve import data_spec
 from swin.resolve.data_spec import PATH, absolute, data_path
 from swin.resolve.migrations.data import as_stored, validation_fingerprint
 from swin.utils.outputs import is_earlier_output
 from swin.utils.text import UndecodableText, printable
-from swin.weights import imagenet
 
 __all__ = [
     "Data",

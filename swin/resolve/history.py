@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from swin.config import flatten
 from swin.config.defaults import FREE, KEYS
-from swin.inference.model_card import History
+from swin.formats.model_card import History
 from swin.objectives.base import Objective
 from swin.training.progress import Progress
 

@@ -6,17 +6,16 @@ from typing import Iterator
 
 from yacs.config import CfgNode
 
-from swin.architecture.curriculum import fitting_sizes
-from swin.architecture.heads import HeadInput
-from swin.architecture.memory import MemoryModel
-from swin.architecture.partition import Splitter
 from swin.config import origin_of
 from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture, backbone, training_sizes
-from swin.devices.capabilities import CAPABILITIES, FLOAT, Precision
+from swin.engine.devices.capabilities import CAPABILITIES, FLOAT, Precision
+from swin.engine.parallel.layout import Layout
 from swin.errors import InputError, counted, raise_all
+from swin.model.architecture import HeadInput
+from swin.model.partition import MemoryModel, Splitter
+from swin.model.resolution import fitting_sizes
 from swin.objectives import DEFAULT_TASK, objective_class
-from swin.parallel.layout import Layout
 
 _IPUS_PER_PROCESS = 64
 

@@ -9,20 +9,20 @@ from typing import Any, Iterator, Mapping, Sequence
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from swin.architecture.blocks import BLOCKS
 from swin.builders.setup import Setup
 from swin.config import origin_of, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture, shape_keys, value_of
 from swin.errors import InputError, some_of
+from swin.formats.opened import Weights
 from swin.model import SwinTransformer, changes
+from swin.model.architecture import BLOCKS
 from swin.model.drop import Drop
 from swin.model.layers import Stage
 from swin.objectives.base import Objective
 from swin.objectives.temperature import TemperatureScaled
 from swin.resolve.pretrained import stored_settings
-from swin.weights.opened import Weights
 
 log = logging.getLogger(__name__)
 

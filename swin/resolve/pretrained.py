@@ -7,17 +7,15 @@ from typing import Any, Mapping, Sequence
 
 from yacs.config import CfgNode
 
-from swin.architecture.blocks import BLOCKS, SECTIONS, BlockSpec
-from swin.architecture.heads import PER_PIXEL_KEYS
-from swin.architecture.shape import Architecture
 from swin.config import Source, flatten, from_sources, origin_of, with_overrides
 from swin.config.defaults import KEYS
 from swin.config.load import COMMAND_LINE
 from swin.config.read import architecture, backbone, shape_section
 from swin.errors import InputError
+from swin.formats.fitting import load_adapted
+from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
-from swin.weights.fitting import load_adapted
-from swin.weights.opened import Weights, open_weights
+from swin.model.architecture import BLOCKS, PER_PIXEL_KEYS, SECTIONS, Architecture, BlockSpec
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from yacs.config import CfgNode
 from swin.builders.setup import Setup
 from swin.config import flatten
 from swin.config.defaults import DELIBERATE, FIXED, KEYS
-from swin.devices.capabilities import CAPABILITIES
+from swin.engine.devices.capabilities import CAPABILITIES
+from swin.engine.parallel.layout import Layout
 from swin.errors import DamagedFile, InputError, some_of
+from swin.formats.checkpoint import first_non_finite, read_resumable
 from swin.model import SwinTransformer
-from swin.parallel.layout import Layout
 from swin.resolve import own_model
 from swin.training.folder import ResumePoint, RunFolder
 from swin.training.progress import Progress
-from swin.weights.checkpoint import first_non_finite, read_resumable
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from typing import Any, Sequence
 
 from yacs.config import CfgNode
 
-from swin.architecture.geometry import ceil_div
 from swin.builders.objectives import build_objective, target_kind, training_target_kind
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.builders.setup import Setup
@@ -20,12 +19,14 @@ from swin.data.target_kind import TargetKind
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.own import Transform
 from swin.data.transforms.paired import with_enough_crops
-from swin.devices.base import Device
+from swin.engine.devices.base import Device
+from swin.engine.parallel.layout import Layout
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
+from swin.formats.opened import Weights
 from swin.model import SwinTransformer
+from swin.model.geometry import ceil_div
 from swin.objectives.base import Loss, Objective
-from swin.parallel.layout import Layout
-from swin.parallel.ranks import Ranks
 from swin.resolve import own_model, resume
 from swin.resolve.agreement import check_ranks_agree
 from swin.resolve.data import Data, check_unseen, training_data
@@ -45,7 +46,6 @@ from swin.resolve.teacher import OpenedTeacher, open_teacher, with_teacher
 from swin.training.folder import ResumePoint
 from swin.training.trainer import Callback
 from swin.version import __version__
-from swin.weights.opened import Weights
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ import multiprocessing
 
 from yacs.config import CfgNode
 
-from swin.architecture.geometry import ceil_div
 from swin.builders.setup import Setup
 from swin.config import origin_of, with_overrides
 from swin.config.load import is_set_later
 from swin.config.read import backbone
 from swin.config.validate import allows_int16
 from swin.data.split import Split
-from swin.devices.base import Device
-from swin.devices.capabilities import FLOAT, INT16, Precision
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import FLOAT, INT16, Precision
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted
-from swin.parallel.ranks import Ranks
+from swin.model.geometry import ceil_div
 from swin.resolve.layout import build_layout, configured_precision
 from swin.resolve.pixels import check_channels
 

@@ -13,12 +13,12 @@ from yacs.config import CfgNode
 from swin.builders.pixels import build_preprocessing
 from swin.config.read import architecture
 from swin.errors import InputError, some_of
+from swin.formats import descriptions, imagenet, sources
+from swin.formats.files import read_file
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.objectives.distillation import Distillation, Teacher
 from swin.resolve.checkpoint import load_checkpoint
-from swin.weights import descriptions, imagenet, sources
-from swin.weights.files import read_file
 
 
 @dataclass(frozen=True)

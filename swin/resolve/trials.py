@@ -13,7 +13,7 @@ from swin.config.load import COMMAND_LINE
 from swin.config.read import backbone
 from swin.data.split import Split
 from swin.data.target_kind import TargetKind
-from swin.devices.capabilities import CAPABILITIES, Precision
+from swin.engine.devices.capabilities import CAPABILITIES, Precision
 from swin.resolve.layout import build_layout, fewest_micro_batches
 
 UPDATES = 3

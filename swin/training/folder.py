@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, Iterator, NamedTuple
 
 from swin.errors import DamagedFile, InputError, RunError
+from swin.formats import checkpoint
+from swin.formats.checkpoint import Checkpoint
 from swin.training.progress import Progress
 from swin.utils import disk
-from swin.weights import checkpoint
-from swin.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 import torch
 
-from swin.backends.base import Backend, Outcome, Update
 from swin.data.batch import Batch, Loaded, Problems
 from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
+from swin.engine.base import Backend, Outcome, Update
+from swin.engine.optim.schedule import Schedule
 from swin.errors import InputError, RunError, StopTraining
+from swin.formats.checkpoint import first_non_finite
 from swin.inference.evaluation import evaluate
-from swin.optim.schedule import Schedule
 from swin.training.folder import RunFolder
 from swin.training.monitor import Monitor
 from swin.training.profiling import profiling
@@ -25,7 +26,6 @@ from swin.training.records import Records
 from swin.training.signals import Signals
 from swin.training.trackers import Tracking
 from swin.utils.seeding import Stream, derived_seed
-from swin.weights.checkpoint import first_non_finite
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from swin.architecture.memory import MemoryModel
-from swin.architecture.partition import Splitter
-from swin.architecture.shape import Architecture, describe_units, unit_of
 from swin.errors import InputError
 from swin.model import SwinTransformer
+from swin.model.architecture import Architecture, describe_units, unit_of
+from swin.model.partition import MemoryModel, Splitter
 from tests.support import ROOT, cli
 from tests.support.models import random_architecture
 

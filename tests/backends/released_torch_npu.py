@@ -74,8 +74,8 @@ def one_step(config, precision):
     import swin
     from swin.builders import backends
     from swin.data.batch import Batch
-    from swin.devices.opening import open_device
-    from swin.parallel.ranks import Ranks
+    from swin.engine.devices import open_device
+    from swin.engine.parallel.ranks import Ranks
     from swin.resolve.layout import build_layout
     from swin.resolve.setup import choose_precision
 

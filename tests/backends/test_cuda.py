@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from swin.architecture.shape import Architecture
 from swin.data import workers
 from swin.data.batch import Batch, Loaded
-from swin.devices.cuda import Cuda
+from swin.engine.devices.cuda import Cuda
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
 from swin.model import attention
-from swin.parallel.ranks import Ranks
+from swin.model.architecture import Architecture
 from tests.support import ROOT, Job, cli, randomised, relative, slow
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

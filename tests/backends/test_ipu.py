@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 import swin
-from swin.architecture.shape import unit_of
 from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
 from swin.builders.objectives import build_objective
 from swin.commands.dry_run import compile_for_ipu
 from swin.config.defaults import KEYS
-from swin.devices.capabilities import CAPABILITIES, FLOAT
+from swin.engine.devices.capabilities import CAPABILITIES, FLOAT
 from swin.model import windows
+from swin.model.architecture import unit_of
 from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
 from tests import support
@@ -30,7 +30,7 @@ LOSSES = ("loss", "lr")
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(swin.__path__, "swin.")]
-    assert "swin.parallel.pipeline" in names
+    assert "swin.engine.parallel.pipeline" in names
     for name in names:
         if name != "swin.__main__":
             importlib.import_module(name)

@@ -57,7 +57,7 @@ def test_ranks_agree_on_overflow(project, layout):
 
 
 def watch_stage():
-    from swin.backends.eager import EagerBackend
+    from swin.engine.eager import EagerBackend
 
     step = EagerBackend.step
 
@@ -83,7 +83,7 @@ def test_a_stage_holds_only_its_own_weights(project):
 def count_reductions():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    from swin.parallel.data_parallel import DataParallel
+    from swin.engine.parallel.strategy import DataParallel
 
     connect = DataParallel.connect
 

@@ -49,7 +49,7 @@ def test_bfloat16_is_refused_on_a_910a(project):
 
 
 def forget(name):
-    from swin.backends.eager import EagerBackend
+    from swin.engine.eager import EagerBackend
 
     install()
     if name == "transfer":

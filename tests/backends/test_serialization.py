@@ -1,6 +1,6 @@
 import torch
 
-from swin.parallel import serialization
+from swin.engine.parallel import serialization
 from tests.support import assert_equal
 
 

@@ -65,8 +65,8 @@ def test_a_rank_without_validation_images_keeps_in_step(project, images, tmp_pat
 
 def watch_memory():
     """Print how many of the model's values this rank holds, whenever it has loaded or run any."""
-    from swin.backends.eager import EagerBackend
     from swin.commands import train
+    from swin.engine.eager import EagerBackend
 
     def count():
         gc.collect()
@@ -163,7 +163,7 @@ def test_the_plan_finds_the_fewest_cards():
 
 
 def run_out_of_memory():
-    from swin.backends.eager import EagerBackend
+    from swin.engine.eager import EagerBackend
 
     def step(*arguments):
         raise RuntimeError("CUDA out of memory.")

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from timm.data.transforms import RandomResizedCropAndInterpolation
 
-from swin.architecture.drop import DropSchedule
 from swin.data.batch import Batch
 from swin.data.images.decode import LazyImage
 from swin.data.loader import Shard, TrainingLoader
@@ -17,6 +16,7 @@ from swin.data.transforms import augment
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor
+from swin.model.drop import DropSchedule
 
 PREPROCESSING = Preprocessing((32, 32), 3, (0.5,) * 3, (0.25,) * 3, crop_pct=None)
 FULL = Augmentation(policy="rand-m9-mstd0.5-inc1", erase_chance=0.5, shift=2)

@@ -9,8 +9,8 @@ import pytest
 from swin import RunError
 from swin.data.io import unpacked
 from swin.data.tables import parquet as tables
+from swin.formats import imagenet
 from swin.resolve.data import evaluation_data
-from swin.weights import imagenet
 from tests.data.downloads import (
     config,
     contents,

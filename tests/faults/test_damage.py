@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from swin.errors import DamagedFile, InputError
+from swin.formats import checkpoint, imagenet
+from swin.formats.files import read_file
 from swin.utils import compat
-from swin.weights import checkpoint, imagenet
-from swin.weights.files import read_file
 from tests.support import assert_equal, cli
 
 PLACES = int(os.environ.get("SWIN_TEST_DAMAGES", 600))

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from swin.model.kernels.cpu import library, operations
+from swin.kernels.cpu import library, operations
 from swin.utils import host
 from tests.support.models import needs_kernels
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from swin.backends.eager import EagerBackend
+from swin.engine.eager import EagerBackend
 from tests.support import assert_equal, cli
 
 

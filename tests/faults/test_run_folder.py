@@ -7,8 +7,8 @@ import torch
 
 import swin
 from swin.errors import RunError
+from swin.formats import checkpoint
 from swin.training.folder import RunFolder
-from swin.weights import checkpoint
 from tests.support import Project, assert_equal, cli, wait_until
 from tests.support.faults import cut_short, snapshot
 

@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
-from swin import InputError
-from swin.architecture.shape import Architecture
+from swin import InputError, kernels
 from swin.commands.checking.compare import Target, compare
-from swin.model import SwinTransformer, kernels
+from swin.kernels import triton_attention
+from swin.model import SwinTransformer
+from swin.model.architecture import Architecture
 from swin.model.attention import DotProductAttention
 from swin.model.blocks.v2 import CosineAttention
-from swin.model.kernels import triton_attention
 from swin.model.windows import MASKED, Windows, attend_in_place
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.support import randomised, relative

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from swin.model.kernels import triton_attention, triton_source
+from swin.kernels import triton_attention, triton_source
 from swin.model.windows import MASKED
 
 triton = pytest.importorskip("triton")

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from swin import build_model, load_config
-from swin.backends.eager import EagerBackend
-from swin.parallel.sharded import Sharded
+from swin.engine.eager import EagerBackend
+from swin.engine.parallel.sharded import Sharded
 from swin.training.trainer import Trainer
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.support import SGD, cli, distance, randomised, relative

@@ -11,13 +11,13 @@ import transformers
 from PIL import Image
 
 import swin
-from swin.architecture.shape import Architecture
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
-from swin.inference import export_onnx
-from swin.inference.export import Exported, export
+from swin.formats import geometry
+from swin.formats import onnx as export_onnx
+from swin.formats.export import Exported, export
 from swin.model import SwinTransformer
-from swin.weights import geometry
+from swin.model.architecture import Architecture
 from tests.support import V2, cli, randomised, relative, slow
 from tests.support.models import ARCH, random_architecture
 from tests.support.peers import BUILDERS, logits_of

@@ -1,6 +1,6 @@
 import pytest
 
-from swin.model.kernels.cpu import library
+from swin.kernels.cpu import library
 from swin.utils import host
 
 # What this CPU needs for each variant to differ from the one before it.

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import swin
+from swin.engine.optim.optimizers import parameter_groups
 from swin.model import BLOCKS, Block
-from swin.optim.groups import parameter_groups
 from tests.support import SGD, changed, cli, distance
 from tests.support.ipu import IPU
 from tests.support.layouts import start

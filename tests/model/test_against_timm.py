@@ -4,10 +4,10 @@ from timm.models.swin_transformer import SwinTransformer as TimmV1
 from timm.models.swin_transformer_v2 import SwinTransformerV2 as TimmV2
 
 import swin
-from swin.architecture.shape import Architecture
+from swin.formats.layouts import to_timm
+from swin.kernels import KERNELS
 from swin.model import SwinTransformer
-from swin.model.kernels import KERNELS
-from swin.weights.layouts import to_timm
+from swin.model.architecture import Architecture
 from tests.support import randomised, relative
 
 SHAPE = {"embed_dim": 16, "depths": (2, 2, 2), "num_heads": (2, 2, 4), "num_classes": 7}

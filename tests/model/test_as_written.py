@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
-from swin.architecture.drop import DropSchedule
-from swin.architecture.shape import Architecture
+from swin.kernels import fusing, layers, triton_attention
 from swin.model import Block, SwinTransformer, attention, drop, stock, windows
+from swin.model.architecture import Architecture
 from swin.model.blocks import v1
-from swin.model.kernels import fusing, layers, triton_attention
+from swin.model.drop import DropSchedule
 from tests.support import distance, randomised, relative
 from tests.support.models import needs_kernels
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from swin.architecture.shape import Architecture
+from swin.kernels.cpu import branches, library
+from swin.kernels.cpu.constants import constant_weights
+from swin.kernels.cpu.rounding import int16_products
 from swin.model import LayerDropout, SwinTransformer
-from swin.model.kernels.cpu import branches, library
-from swin.model.kernels.cpu.constants import constant_weights
-from swin.model.kernels.cpu.rounding import int16_products
+from swin.model.architecture import Architecture
 from tests.support import randomised, relative
 from tests.support.models import needs_kernels
 

@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import swin
-from swin.architecture.drop import DropSchedule
-from swin.architecture.shape import Architecture
 from swin.model import LayerDropout, NpuDropPath, SwinTransformer
+from swin.model.architecture import Architecture
+from swin.model.drop import DropSchedule
 from tests.support import distance, randomised, relative
 
 both = pytest.mark.parametrize("kind", [LayerDropout, NpuDropPath])

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import swin
-from swin.architecture.drop import DropSchedule
 from swin.model import SwinTransformer
+from swin.model.drop import DropSchedule
 from tests.support import randomised
 from tests.support.models import ARCH
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import swin
-from swin.devices.cpu import Cpu
+from swin.engine.devices.cpu import Cpu
+from swin.engine.parallel.ranks import Ranks
+from swin.formats import layouts
 from swin.model import SwinTransformer
-from swin.parallel.ranks import Ranks
-from swin.weights import layouts
 from tests.support import V2, assert_equal, randomised, relative
 from tests.support.models import ARCH
 from tests.support.peers import hf_model, timm_model

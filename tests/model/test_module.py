@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from swin.architecture.drop import DropSchedule
-from swin.architecture.shape import Architecture
 from swin.model import SwinTransformer
+from swin.model.architecture import Architecture
+from swin.model.drop import DropSchedule
 from swin.model.layers import Block, Stage
 from tests.support import distance, randomised, relative
 

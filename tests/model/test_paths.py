@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from swin.architecture.shape import Architecture
 from swin.commands.checking.compare import Target, compare
+from swin.kernels import cpu
+from swin.kernels.cpu import library, operations
+from swin.kernels.cpu.rounding import Rounding
 from swin.model import SwinTransformer
-from swin.model.kernels import cpu
-from swin.model.kernels.cpu import library, operations
-from swin.model.kernels.cpu.rounding import Rounding
+from swin.model.architecture import Architecture
 from tests.support import ROOT, SGD, assert_equal, cli, distance, randomised, relative
 from tests.support.models import needs_kernels, random_architecture
 

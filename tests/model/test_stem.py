@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import swin
-from swin.architecture.shape import Architecture
 from swin.model import SwinTransformer
+from swin.model.architecture import Architecture
 from tests.support import randomised, relative
 
 CONV = ["MODEL.STEM", "conv"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import swin
-from swin.architecture.blocks import BLOCKS
 from swin.model import SwinTransformer
+from swin.model.architecture import BLOCKS
 from swin.model.blocks.mlp import SpatialMlp
 from tests.support import SGD, cli, randomised
 from tests.support.configs import tiny_as

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import swin
-from swin.architecture.blocks import BLOCKS
-from swin.architecture.drop import DropSchedule
-from swin.architecture.experts import Experts
 from swin.model import SwinTransformer
+from swin.model.architecture import BLOCKS, Experts
+from swin.model.drop import DropSchedule
 from swin.utils.seeding import hashed_keys, hashed_uniforms
 from tests.support import SGD, assert_equal, changed, cli, randomised, slow
 from tests.support.configs import tiny_as

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from swin import InputError
-from swin.architecture.shape import Architecture
-from swin.model import SwinTransformer, kernels
+from swin import InputError, kernels
+from swin.model import SwinTransformer
+from swin.model.architecture import Architecture
 from swin.utils import compat
 from tests.support import ROOT, randomised, relative
 

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import swin
 from swin.builders.objectives import build_objective
 from swin.data.batch import Batch, Position
+from swin.formats.splines import geometric_offsets, resize_geometrically
 from swin.objectives.simmim import local_moments
-from swin.weights.splines import geometric_offsets, resize_geometrically
 from tests.support import V2, cli, randomised, relative, write_classes
 from tests.support.objectives import MEAN, STD
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from swin.architecture.shape import Architecture
+from swin.model.architecture import Architecture
 from swin.utils import host
 
 ARCH = Architecture(

@@ -3,7 +3,7 @@
 import torch
 
 from swin.data.loader import TrainingLoader
-from swin.devices.cpu import Cpu
+from swin.engine.devices.cpu import Cpu
 from tests.support.npu import FLOAT
 
 # An epoch has 12 updates, and every sixth is logged.

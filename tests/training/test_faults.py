@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from swin.backends.eager import EagerBackend
-from swin.weights.checkpoint import first_non_finite
+from swin.engine.eager import EagerBackend
+from swin.formats.checkpoint import first_non_finite
 from tests.support import Job, assert_equal, wait_until, write_classes
 from tests.support.faults import is_alive
 from tests.support.layouts import start

@@ -17,11 +17,11 @@ from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torchvision import datasets, transforms
 
 import swin
-from swin.optim.groups import parameter_groups
-from swin.optim.muon import BatchedMuon, Float32Muon
-from swin.optim.schedule import Schedule
+from swin.engine.optim.muon import BatchedMuon, Float32Muon
+from swin.engine.optim.optimizers import parameter_groups
+from swin.engine.optim.schedule import Schedule
+from swin.formats.layouts import to_timm
 from swin.training import monitor
-from swin.weights.layouts import to_timm
 from tests.support import ROOT, SGD, Job, assert_equal, cli, distance, relative
 
 # One update an epoch on all 48 images, so that their order does not matter.

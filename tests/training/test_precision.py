@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import swin
-from swin.devices.cpu import Cpu
-from swin.model.kernels import cpu
-from swin.parallel.ranks import Ranks
+from swin.engine.devices.cpu import Cpu
+from swin.engine.parallel.ranks import Ranks
+from swin.kernels import cpu
 from swin.resolve.setup import choose_precision
 from swin.utils import host
 from tests.support import assert_equal

@@ -113,7 +113,7 @@ def test_a_signal_to_the_whole_group_saves_and_exits(project, number):
 
 
 def stop_in_evaluation():
-    from swin.backends.eager import EagerBackend
+    from swin.engine.eager import EagerBackend
 
     predict = EagerBackend._predict
     EagerBackend._predict = lambda *args: (os.kill(os.getpid(), signal.SIGTERM), predict(*args))[1]
@@ -143,7 +143,7 @@ def test_sigusr1_saves_and_goes_on_and_a_second_job_is_kept_out(project):
 
 
 def hang_in_a_step():
-    from swin.backends.eager import EagerBackend
+    from swin.engine.eager import EagerBackend
 
     def hang(*args):
         for _ in range(2):

@@ -8,14 +8,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import swin
-from swin.architecture.curriculum import at_size, fitting_sizes
-from swin.architecture.shape import Architecture
 from swin.builders.loaders import training_loader
 from swin.data.loader import Shard
 from swin.data.sources.folders import read_class_folders
+from swin.formats.layouts import to_timm
 from swin.model import SwinTransformer
-from swin.model.shrinking import SmallerWindows
-from swin.weights.layouts import to_timm
+from swin.model.architecture import Architecture
+from swin.model.resolution import SmallerWindows, at_size, fitting_sizes
 from tests.support import SGD, V2, cli, randomised, relative, slow
 from tests.support.configs import tiny_as
 from tests.support.layouts import start

@@ -5,11 +5,11 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from swin.architecture.shape import Architecture
 from swin.data.sources import builtin
+from swin.formats.fitting import head_rows, load_adapted
+from swin.formats.opened import Weights
 from swin.model import SwinTransformer
-from swin.weights.fitting import head_rows, load_adapted
-from swin.weights.opened import Weights
+from swin.model.architecture import Architecture
 from tests.support import V2, cli, randomised, relative, write_classes
 
 ARCH = Architecture(

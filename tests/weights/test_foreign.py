@@ -37,7 +37,7 @@ def assert_same_pixels(ours, processor):
 @pytest.fixture
 def warnings(caplog, monkeypatch):
     """The package's log records, whatever its calls do to its logger."""
-    for name in ("swin.weights.processors", "swin.inference.export"):
+    for name in ("swin.formats.processors", "swin.formats.export"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
     return caplog
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.shape import unit_of
-from swin.backends.base import Backend
 from swin.commands.checking.compare import Target, compare, relative_error
 from swin.data.batch import Batch
-from swin.devices.base import Device
-from swin.devices.capabilities import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Precision
+from swin.engine.base import Backend
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Precision
 from swin.model import SwinTransformer, Unit
+from swin.model.architecture import unit_of
 
 # These bound the relative error of one unit. Rounding alone stays several times below them.
 _TOLERANCE = {FLOAT: 1e-4, INT16: 1e-2, MIXED_HALF: 1e-2, HALF: 2e-2, BFLOAT16: 6e-2}

@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from swin.architecture.geometry import Size
 from swin.data.images.floats import AnyImage
 from swin.data.masks import IGNORED
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable, resize
+from swin.model.geometry import Size
 from swin.utils.seeding import seed_libraries
 
 _CACHED_PIXELS = 2**27  # of decoded images, which each give many crops in an epoch

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from swin.architecture.geometry import Size
 from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
 from swin.data.io.stores import Store
 from swin.data.transforms.normalize import Normalize
 from swin.errors import InputError
+from swin.model.geometry import Size
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swin.architecture.blocks import BlockSpec, BlockSpecMlp, BlockSpecMoe, BlockSpecV2
+from swin.model.architecture import BlockSpec, BlockSpecMlp, BlockSpecMoe, BlockSpecV2
 from swin.model.blocks.foreign import ForeignBlock
 from swin.model.blocks.mlp import BlockMlp
 from swin.model.blocks.moe import BlockMoe

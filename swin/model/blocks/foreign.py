@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from swin.architecture.blocks import BLOCKS, BlockSpec
-from swin.architecture.geometry import Geometry
-from swin.architecture.units import Cost
 from swin.errors import InputError
+from swin.model.architecture import BLOCKS, BlockSpec, Cost
 from swin.model.blocks.v1 import Block, counted_costs
 from swin.model.drop import LayerDropout
+from swin.model.geometry import Geometry
 
 _SHIPPED = tuple(BLOCKS)
 _ARGUMENTS = ("arch", "stage", "index", "drop", "dropout")

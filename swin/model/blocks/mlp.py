@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.blocks import BlockSpecMlp
-from swin.architecture.geometry import Geometry, shift_for
+from swin.model.architecture import BlockSpecMlp
 from swin.model.blocks.v1 import Block
 from swin.model.drop import Drop
+from swin.model.geometry import Geometry, shift_for
 
 
 class SpatialMlp(nn.Module):

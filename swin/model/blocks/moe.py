@@ -14,15 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.architecture.blocks import BlockSpecMoe
-from swin.architecture.experts import Experts
-from swin.architecture.geometry import Geometry
+from swin import kernels
 from swin.errors import InputError
-from swin.model import kernels
+from swin.kernels.layers import Linear
+from swin.model.architecture import BlockSpecMoe, Experts
 from swin.model.attention import DotProductAttention
 from swin.model.blocks.v1 import Block
 from swin.model.drop import Drop
-from swin.model.kernels.layers import Linear
+from swin.model.geometry import Geometry
 from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 from swin.utils.seeding import hashed_keys, hashed_uniforms

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.blocks import BlockSpec
-from swin.architecture.geometry import Geometry
-from swin.architecture.units import Cost
-from swin.model import kernels, stock
+from swin import kernels
+from swin.kernels import fusing
+from swin.kernels.layers import LayerNorm, Linear
+from swin.model import stock
+from swin.model.architecture import BlockSpec, Cost
 from swin.model.attention import DotProductAttention, WindowAttention
 from swin.model.drop import Branch, Drop, LayerDropout
-from swin.model.kernels import fusing
-from swin.model.kernels.layers import LayerNorm, Linear
+from swin.model.geometry import Geometry
 from swin.model.stock import mirrored
 
 

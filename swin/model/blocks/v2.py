@@ -7,14 +7,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from swin.architecture.blocks import BlockSpecV2
-from swin.architecture.geometry import Geometry
+from swin.kernels import fusing
+from swin.kernels.layers import LayerNorm, Linear
 from swin.model import windows
+from swin.model.architecture import BlockSpecV2
 from swin.model.attention import WindowAttention
 from swin.model.blocks.v1 import Block
 from swin.model.drop import Branch, Drop
-from swin.model.kernels import fusing
-from swin.model.kernels.layers import LayerNorm, Linear
+from swin.model.geometry import Geometry
 from swin.model.stock import mirrored
 from swin.utils import compat
 

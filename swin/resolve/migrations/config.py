@@ -10,8 +10,8 @@ from yacs.config import CfgNode
 
 from swin.config import files, flatten, origin_of, with_overrides
 from swin.config.defaults import KEYS
-from swin.devices.base import Device
-from swin.devices.capabilities import CAPABILITIES, Precision
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import CAPABILITIES, Precision
 from swin.resolve.layout import configured_precision
 from swin.resolve.setup import allows
 

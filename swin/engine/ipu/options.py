@@ -1,0 +1,105 @@
+"""Build the options for PopTorch's compiler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from swin.engine.base import RuntimeOptions
+from swin.engine.devices.base import DTYPES
+from swin.engine.devices.capabilities import HALF
+from swin.engine.devices.ipu import Ipu
+
+_MIN_SHARDED_SIZE = 1024  # elements; sharding a smaller tensor costs more code than it saves
+
+# PopART's enums, which PopTorch takes as numbers.
+_OVERLAP_MEMORY_OPTIMIZED = 3  # AccumulateOuterFragmentSchedule
+_JUST_IN_TIME = 1  # SubgraphCopyingStrategy
+
+
+@dataclass(frozen=True)
+class IpuSettings:
+    """The config's IPU settings, as plain values."""
+
+    replicas: int = 1
+    device_iterations: int = 1
+    memory_proportion: float = 0.12
+    stochastic_rounding: bool = True
+    partials: str = "float"
+    shard_optimizer: bool = False
+    recompute_midway: bool = False
+    cache: str = ""
+    seed: int = 0
+    version: int = 2  # the IPU generation that an offline target compiles for
+
+
+def placement(runtime: RuntimeOptions) -> dict[str, int]:
+    """Map each stage's name to the index of its IPU within a replica.
+
+    IPUs are reserved in powers of two, but an offline target ends at the last IPU in use, and the
+    count is part of the cache's hash. So the last stage takes the last of the reserved IPUs.
+    """
+    last = len(runtime.stages) - 1
+    ipus = [*range(last), 2 ** last.bit_length() - 1]
+    return {f"stage{stage}": ipu for stage, ipu in enumerate(ipus)}
+
+
+def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+    poptorch = ipu.poptorch
+    options = _shared_options(ipu, runtime, settings)
+    options.deviceIterations(settings.device_iterations)
+    options.Training.gradientAccumulation(runtime.accumulation)
+    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
+    if runtime.precision == HALF:  # a sum of a thousand gradients would overflow
+        strategy = poptorch.MeanReductionStrategy.Running
+        options.Training.setMeanAccumulationAndReplicationReductionStrategy(strategy)
+    options.Precision.enableStochasticRounding(settings.stochastic_rounding)
+    if settings.shard_optimizer and settings.replicas > 1:
+        location = poptorch.TensorLocationSettings()
+        location.useReplicatedTensorSharding(True)
+        location.minElementsForReplicatedTensorSharding(_MIN_SHARDED_SIZE)
+        options.TensorLocations.setOptimizerLocation(location)
+        for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
+            options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
+    options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
+    options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
+    return options
+
+
+def inference_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+    options = _shared_options(ipu, runtime, settings)
+    options.deviceIterations(inference_iterations(runtime))
+    options.Precision.enableStochasticRounding(False)
+    return options
+
+
+def inference_iterations(runtime: RuntimeOptions) -> int:
+    """Return the micro-batches per inference call: twice what it takes to fill the pipeline."""
+    return 2 * len(runtime.stages)
+
+
+def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+    poptorch = ipu.poptorch
+    options = poptorch.Options()
+    options.replicationFactor(settings.replicas)
+    options.autoRoundNumIPUs(True)
+    stages = placement(runtime)
+    options.setExecutionStrategy(poptorch.PipelinedExecution(*stages))
+    options.setAvailableMemoryProportion(
+        {f"IPU{index}": settings.memory_proportion for index in stages.values()}
+    )
+    options._Popart.set("defaultBufferingDepth", 3)
+    options._Popart.set("subgraphCopyingStrategy", _JUST_IN_TIME)
+    options._Popart.setPatterns({"UpdateInplacePrioritiesForIpu": True})
+    options.outputMode(poptorch.OutputMode.All)  # the default gives the last micro-batch only
+    options.Precision.setPartialsType(DTYPES[settings.partials])
+    with torch.random.fork_rng(devices=[]):  # this call also reseeds the host
+        options.randomSeed(settings.seed)
+    if settings.cache and not ipu.emulated:
+        options.enableExecutableCaching(settings.cache)
+    if ipu.offline:
+        options.useIpuModel(False)  # this overrides the emulator's environment variables
+        options.useOfflineIpuTarget(settings.version)
+    return options

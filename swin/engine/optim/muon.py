@@ -1,0 +1,98 @@
+"""Speed up timm's Muon by orthogonalizing all matrices of one shape in one batch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from timm.optim import Muon, muon
+from torch import Tensor
+
+from swin.engine.parallel.shards import NeedsWholeTensors
+
+__all__ = ["BatchedMuon", "Float32Muon", "Muon"]
+
+# These are the Newton-Schulz steps that Keller Jordan's modded-nanogpt tuned, and timm defaults to.
+_COEFFICIENTS = {
+    "quintic": [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ]
+}
+
+
+class BatchedMuon(Muon, NeedsWholeTensors):
+    """timm's Muon, with batched Newton-Schulz iterations in bfloat16."""
+
+    dtype = torch.bfloat16
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        for group in groups:
+            if group["use_fallback"]:
+                continue
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    shape = self._shape(parameter)
+                    by_shape[(*shape[:-2], *sorted(shape[-2:]))].append(parameter)
+            for matrices in by_shape.values():
+                self._update(matrices, group)
+        # timm's own step updates the remaining groups with AdamW.
+        self.param_groups = [group for group in groups if group["use_fallback"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+    def _shape(self, matrix: Tensor) -> torch.Size:
+        return self.shards.whole_shapes[matrix] if self.shards else matrix.shape
+
+    def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        updates = [self._direction(matrix, group["momentum"]) for matrix in matrices]
+        shapes = [self._shape(matrix) for matrix in matrices]
+        if self.shards:
+            self.shards.apply_to_whole(lambda m: self._orthogonal([m], group)[0], updates, shapes)
+        else:
+            updates = self._orthogonal(updates, group)
+        for matrix, shape, update in zip(matrices, shapes, updates):
+            scale = muon.get_lr_scale(shape[-2:], group["adjust_lr_fn"])
+            matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.add_(update, alpha=-group["lr"] * scale)
+
+    def _orthogonal(self, matrices: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+        """Orthogonalize matrices of one shape, or stacks of them, such as a layer's experts."""
+        stacked = torch.stack([_wide(matrix, matrix) for matrix in matrices])
+        results = muon.zeropower_via_newtonschulz(
+            stacked.flatten(0, -3),
+            group["ns_steps"],
+            muon.resolve_ns_coefficients(group["ns_coefficients"], _COEFFICIENTS),
+            eps=group["eps"],
+            dtype=self.dtype,
+        )
+        return [
+            _wide(result, matrix)
+            for result, matrix in zip(results.reshape(stacked.shape), matrices)
+        ]
+
+    def _direction(self, matrix: Any, momentum: float) -> Tensor:
+        state = self.state[matrix]
+        if not state:
+            state.update(use_muon=True, momentum_buffer=torch.zeros_like(matrix))
+        return matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - momentum), momentum)
+
+
+class Float32Muon(BatchedMuon):
+    """A BatchedMuon that orthogonalizes in float32, for runs without fast bfloat16."""
+
+    dtype = torch.float32
+
+
+def _wide(values: Tensor, matrix: Tensor) -> Tensor:
+    """Transpose `values` if `matrix` has more rows than columns."""
+    return values.transpose(-2, -1) if matrix.shape[-2] > matrix.shape[-1] else values

@@ -1,0 +1,161 @@
+"""Pipeline parallelism by the split in IPU.LAYERS_PER_IPU. Rank r runs stage r % stages."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from swin.data.batch import Batch
+from swin.engine.parallel.ranks import Ranks
+from swin.engine.parallel.strategy import Strategy, Transform
+from swin.model.architecture import Architecture
+from swin.model.resolution import at_size
+
+
+class _MicroBatches(nn.Module):
+    """Gives a stage each micro-batch in turn, as torch's schedule passes only activations along."""
+
+    parts: Iterator[Batch]
+
+    def __init__(self, stage: nn.Module) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def forward(self, x: Tensor, *auxiliary_loss: Tensor) -> Any:
+        return self.stage(x, next(self.parts), *auxiliary_loss)
+
+
+class Pipeline(Strategy):
+    """Runs one stage of the split on each rank, under torch's 1F1B schedule."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        arch: Architecture,
+        stages: Sequence[range],
+        micro_batch: int,
+        micro_batches: int,
+        device: torch.device,
+        shares_images: bool,
+    ) -> None:
+        self._ranks = ranks
+        self._arch = arch
+        self._micro_batches = micro_batches
+        self._device = device
+        self._shares_images = shares_images
+        self._stages = count = len(stages)
+        self.dp_rank, self._index = divmod(ranks.rank, count)
+        self.dp_size = ranks.world_size // count
+        self.units = stages[self._index]
+        self.chunk = micro_batch
+        self.reads_images = self._index == 0
+        self._is_last = self._index == count - 1
+        self._first_rank = ranks.rank - self._index
+
+        everyone = range(ranks.world_size)
+        # Every rank takes part in making every group.
+        pipelines = [dist.new_group(list(everyone[n : n + count])) for n in everyone[::count]]
+        peers = [dist.new_group(list(everyone[n::count])) for n in range(count)]
+        self._pipeline: Any = pipelines[self.dp_rank]
+        self._peers: Any = peers[self._index]
+
+    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
+        self.module = _MicroBatches(stage)
+        self._scaled = scaled
+        self._plan(blank.images)
+
+    def _plan(self, images: Tensor) -> None:
+        """Make the schedule for images of this size, as it holds buffers of fixed shapes."""
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        shapes = at_size(self._arch, images.shape[2:]).boundary_shapes
+
+        def example(*shape: int) -> Tensor:
+            return torch.empty(self.chunk, *shape, device="meta", requires_grad=True)
+
+        def boundary(unit: int) -> tuple[Tensor, ...]:
+            x = example(*shapes[unit])
+            return (x, example()) if self._arch.block.has_auxiliary_loss else (x,)
+
+        pixels = images[: self.chunk].to("meta")
+        piped = PipelineStage(
+            self.module,
+            self._index,
+            self._stages,
+            self._device,
+            input_args=pixels if self.reads_images else boundary(self.units.start),
+            output_args=example() if self._is_last else boundary(self.units.stop),
+            group=self._pipeline,
+        )
+        self._schedule = Schedule1F1B(piped, self._micro_batches, self._loss, scale_grads=False)
+        self._size = images.shape[2:]
+
+    def _loss(self, losses: Tensor, target: Tensor) -> Tensor:
+        loss = losses.sum()
+        self._loss_sum += loss.detach()
+        return self._scaled(loss / (self.chunk * self._micro_batches))
+
+    def broadcast_batch(self, batch: Batch) -> Batch:
+        fields = [batch.targets, batch.lam, batch.weights]
+        if self._shares_images:
+            if not self.reads_images:
+                samples, _, *size = batch.images.shape
+                images = batch.images.new_empty(samples, self._arch.in_chans, *size)
+                batch = batch._replace(images=images)
+            fields.append(batch.images)
+        for field in fields:
+            dist.broadcast(field, self._first_rank, self._pipeline)
+        return batch
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        if batch.images.shape[2:] != self._size:
+            self._plan(batch.images)
+        batch = self.broadcast_batch(batch)
+        self.module.parts = iter(batch.split(self.chunk))
+        self._loss_sum: Tensor = batch.weights.new_zeros(())
+        self._scaled(self._loss_sum)  # starts the scaler's step on the stages that have no loss
+        inputs = [batch.images] if self.reads_images else []
+        self._schedule.step(*inputs, target=batch.weights if self._is_last else None)
+
+        if self.dp_size > 1:
+            grads = [p.grad for p in self.module.parameters() if p.grad is not None]
+            flat = torch.cat([grad.flatten() for grad in grads]).div_(self.dp_size)
+            dist.all_reduce(flat, group=self._peers)
+            for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads])):
+                grad.copy_(mean.view_as(grad))
+        return self._loss_sum
+
+    def share_buffers(self, buffers: list[Tensor]) -> None:
+        if self.dp_size > 1:
+            for buffer in buffers:
+                dist.broadcast(buffer, self._index, self._peers)
+
+    def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
+        """Run the stages in turn, and return the model's output on every one of them."""
+        x = images
+        rank = self._ranks.rank
+        last_rank = self._first_rank + self._stages - 1
+        if not self.reads_images:
+            shape = at_size(self._arch, images.shape[2:]).boundary_shapes[self.units.start]
+            x = torch.empty(len(images), *shape, device=self._device)
+            dist.recv(x, rank - 1, self._pipeline)
+        x = run(x).contiguous()
+        if not self._is_last:
+            dist.send(x, rank + 1, self._pipeline)
+        width = torch.tensor(x.shape[-1])
+        dist.broadcast(width, last_rank, self._pipeline)
+        x = x if self._is_last else x.new_empty(len(images), int(width))
+        dist.broadcast(x, last_rank, self._pipeline)
+        return x
+
+    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        parts = self._ranks.gather(super().gather(own_state))[: self._stages]
+        if not parts:
+            return {}
+        whole = dict(parts[0])
+        for key in ("model", "weights", "optimizer"):
+            whole[key] = {name: value for part in parts for name, value in part[key].items()}
+        return whole

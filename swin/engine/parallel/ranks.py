@@ -1,0 +1,155 @@
+"""Communicate between the processes that torchrun starts. A single process sends nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, Sequence, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from swin.engine.parallel import serialization
+from swin.errors import InputError, RunError
+from swin.utils import host
+
+T = TypeVar("T")
+
+_JOINS = itertools.count()
+
+
+@functools.lru_cache(maxsize=None)
+def _store(pid: int, address: Any) -> Any:
+    """Open the job's store once. Were rank 0 to reopen it, a faster rank could join the old one."""
+    return next(dist.rendezvous("env://"))[0]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's rank within its job, and the collectives over all ranks."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    # This is read before a device is opened, as torch_npu may then pin this thread to one core.
+    cpus: frozenset[int] = field(default_factory=host.cpus, compare=False)
+
+    @classmethod
+    def from_environment(cls) -> Ranks:
+        found = {name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")}
+        if found["WORLD_SIZE"] in ("", "1"):
+            return cls()
+        if not (all(map(str.isdecimal, found.values())) and "MASTER_ADDR" in os.environ):
+            raise InputError(
+                f"The environment has {found}, which is only part of what a launcher sets. "
+                "Start the job with torchrun, or unset WORLD_SIZE."
+            )
+        rank, world_size, local_rank = map(int, found.values())
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        return cls(rank, world_size, local_rank, local_world_size)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @contextlib.contextmanager
+    def joined(self, collectives: str) -> Iterator[None]:
+        """Join the process group for the block. `collectives` is torch's `backend` string."""
+        # A caller of the API may have its own group.
+        if self.world_size == 1 or dist.is_initialized():
+            yield
+            return
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            host.die_with_parent()
+        address = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT")
+        # The store outlives a call and a restart, and still holds the earlier groups' addresses.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"{restarts}/{next(_JOINS)}", _store(os.getpid(), address))
+        dist.init_process_group(
+            collectives, store=store, rank=self.rank, world_size=self.world_size
+        )
+        yield
+        # This barrier is skipped after a failure, when it would wait for ranks that never arrive.
+        self.sum([0])
+        dist.destroy_process_group()
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Sum each value over all ranks, on the host, as an NPU cannot reduce float64."""
+        return self._reduce(values, "SUM")
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        """Return the maximum of each value over all ranks."""
+        return self._reduce(values, "MAX")
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.world_size == 1:
+            return list(values)
+        reduced = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(reduced, getattr(dist.ReduceOp, operation))
+        return reduced.tolist()
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return the list of every rank's value, on every rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Return the list of every rank's value on rank 0, and an empty list on the others."""
+        message, tensors = (b"", []) if self.is_main else serialization.pack(value)
+        messages = [message] * self.world_size if self.is_main else []
+        if self.world_size > 1:
+            dist.gather_object(message, messages or None)
+        for tensor in tensors:
+            dist.send(tensor, 0)
+        return [
+            serialization.unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
+            for rank, message in enumerate(messages)
+        ]
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Call `work`, which has no collective, on every rank. If one refuses its input, all do."""
+        refusal = None
+        try:
+            result = work()
+        except InputError as error:
+            refusal = error
+        messages = self.all_gather(refusal and str(refusal))
+        if refusal:
+            raise refusal
+        for rank, message in enumerate(messages):
+            if message:
+                raise InputError(f"On rank {rank}: {message}")
+        return result
+
+    def broadcast(self, work: Callable[[], T], for_others: Callable[[Any], T] | None = None) -> T:
+        """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError.
+
+        `for_others` turns a result that is not None into what the other ranks get.
+        """
+        if self.world_size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (InputError, RunError) as error:
+                outcome[1] = error
+        sent = outcome
+        if for_others and outcome[0] is not None:
+            sent = [for_others(outcome[0]), None]
+        message, tensors = serialization.pack(sent)
+        messages = [message]
+        dist.broadcast_object_list(messages)
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+        if not self.is_main:
+            outcome = serialization.unpack(messages[0], functools.partial(dist.broadcast, src=0))
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]

@@ -1,0 +1,101 @@
+"""Read and write our checkpoint format, which docs/checkpoints.md describes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Dict, Mapping
+
+import torch
+
+from swin.engine.parallel.serialization import outline
+from swin.errors import DamagedFile, InputError
+from swin.formats.files import read_file
+from swin.utils import disk
+
+Checkpoint = Dict[str, Any]
+
+FORMAT_VERSION = 1
+
+_USE_WEIGHTS = "To start from its weights, pass it as --pretrained."
+_TYPES = {"model": dict, "config": dict, "classes": list, "step": int}
+_FOR_RESUMING: dict[str, set[str]] = {
+    "config": {"MODEL", "TRAIN"},
+    "run": {"device", "global_batch", "held_out", "data", "validation"},
+    "progress": {"step", "evaluated_step", "best_step", "best_top1"},
+    "backend": set(),
+}
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, Mapping) and "format_version" in content
+
+
+def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
+    """Return `content` after checking its format version and its required entries."""
+    version = content["format_version"]
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format_version {version!r}; this release reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade swin."
+        )
+    for key, kind in _TYPES.items():
+        if not isinstance(content.get(key), kind):
+            raise DamagedFile(f"{name} is damaged: it lacks `{key}`", "Use another copy.")
+    return content
+
+
+def read(path: Path, is_ours: bool = False) -> Checkpoint:
+    """Read a checkpoint that a training run wrote. `is_ours` means it is in this run's folder."""
+    content = read_file(path, is_ours)
+    sections = checked(content, path) if is_checkpoint(content) else {}
+    if not all(isinstance(sections.get(key), dict) for key in _FOR_RESUMING):
+        raise InputError(
+            f"{path} holds no training state of ours, so there is nothing to resume. {_USE_WEIGHTS}"
+        )
+    for section, keys in _FOR_RESUMING.items():
+        if missing := keys - content[section].keys():
+            reason = f"{path} is damaged: it lacks `{section}.{min(missing)}`"
+            raise DamagedFile(reason, "Use another copy.")
+    return content
+
+
+def state_beside(path: Path) -> Path:
+    """Return the path of the `.state` file that holds the training state of a `best.pth`."""
+    return path.with_name(f"{path.name}.state")
+
+
+def read_resumable(path: Path, is_ours: bool = False) -> Checkpoint:
+    """Read a checkpoint with its training state, from its `.state` file if it has none itself."""
+    content = read(path, is_ours)
+    if content["backend"]:
+        return content
+    beside = state_beside(path)
+    if beside.exists() and (full := read(beside, is_ours))["progress"] == content["progress"]:
+        return full
+    reason = f"{path} cannot be resumed without the {beside.name} that was written beside it"
+    raise DamagedFile(reason, _USE_WEIGHTS)
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    with disk.replacing(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+
+
+def outlined(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with only the shapes of its weights and its training state."""
+    heavy = [key for key in ("model", "backend") if key in checkpoint]
+    return {**checkpoint, **{key: outline(checkpoint[key]) for key in heavy}}
+
+
+def first_non_finite(state: Any, name: str = "") -> str | None:
+    """Return the dotted name of the first tensor in `state` that holds inf or NaN, or None."""
+    if isinstance(state, torch.Tensor):
+        if state.is_meta or not (state.is_floating_point() and state.numel()):
+            return None
+        # The minimum and maximum reveal any inf or NaN, without allocating a mask.
+        return None if torch.stack(state.float().aminmax()).isfinite().all() else name
+    if isinstance(state, Mapping):
+        for key, value in state.items():
+            if found := first_non_finite(value, f"{name}.{key}" if name else str(key)):
+                return found
+    return None

@@ -1,0 +1,173 @@
+"""Puts weights into a model: exactly for evaluation, or adapted for fine-tuning."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from typing import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from swin.errors import InputError, counted, some_of
+from swin.formats import imagenet
+from swin.formats.layouts import State
+from swin.formats.opened import Weights
+from swin.formats.splines import resize_geometrically
+from swin.model.architecture import SHIPPED, Architecture
+from swin.model.geometry import Size
+from swin.model.transformer import SwinTransformer, resize_map
+
+log = logging.getLogger(__name__)
+
+_OF_THE_TASK = ("head.", "mask_token")
+_FIRST_LAYERS = ("patch_embed.proj.weight", "patch_embed.convs.0.weight")
+
+
+def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str) -> None:
+    """Load the state dict, or raise an InputError that says how it differs from the model."""
+    wanted = model.state_dict()
+    problems = []
+    for key in wanted:
+        if key in state and state[key].shape != wanted[key].shape:
+            found, needed = list(state[key].shape), list(wanted[key].shape)
+            problems.append(f"{key} is {found} in the file, but {needed} in the model")
+            break
+    if missing := [key for key in wanted if key not in state]:
+        problems.append(f"the file lacks {some_of(missing, 3)}")
+    if left_over := [key for key in state if key not in wanted]:
+        problems.append(f"the model has no place for {some_of(left_over, 3)}")
+    if problems:
+        raise InputError(
+            f"{name} does not fit the configured model: {'; '.join(problems)}. "
+            "Use the config that it was trained with, or one that leaves MODEL.TYPE, MODEL.STEM, "
+            "EMBED_DIM, DEPTHS and NUM_HEADS to the file, such as finetune."
+        )
+    model.load_state_dict(state)
+
+
+def load_adapted(
+    model: SwinTransformer, classes: Sequence[str], weights: Weights, source: Architecture | None
+) -> list[str]:
+    """Load weights of another size or task, and return a phrase for each thing that was done.
+
+    `source` is the file's architecture, where its image size is known.
+    """
+    wanted = model.state_dict()
+    state = dict(weights.state)
+    resized = resize_positions(state, model.arch, source)
+    lines = []
+    if resized:
+        lines.append(f"resized {counted(len(resized), 'position table')}")
+    channels = model.arch.in_chans
+    for key in _FIRST_LAYERS:
+        if key in state and state[key].shape[1] != channels:
+            lines.append(f"adapted the stem from {state[key].shape[1]} channels to {channels}")
+            state[key] = _adapt_stem(state[key], channels)
+            resized.append(key)
+
+    own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
+    theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}
+    state.update({key: wanted[key] for key in own})
+    if model.arch.has_linear_head:
+        by_class, body = own, []
+    else:
+        by_class = [k for k in own if k[len("head.") :].startswith(model.arch.head.classifiers)]
+        body = [key for key in own if key not in by_class]
+    fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in body)
+    state.update({key: theirs[key] for key in body if fits})
+    rows = head_rows(weights, classes) if by_class and fits else {}
+    if rows and all(
+        key in theirs and theirs[key].shape[1:] == wanted[key].shape[1:] for key in by_class
+    ):
+        for key in by_class:
+            wanted[key][list(rows)] = theirs[key][list(rows.values())]
+    else:
+        rows = {}
+    head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
+    if not rows:
+        head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
+    elif len(rows) < len(classes):
+        head += ", reset the others"
+    if body:
+        title = f"{'kept' if fits else 'reset'} {model.head.title}"
+        head = (
+            f"{title}; {head.replace('the head', 'its classifier')}" if by_class and fits else title
+        )
+    added = _added_by_block(model, state)
+    if added:
+        state.update({key: wanted[key] for key in added})
+        lines.append(f"left {some_of(added, 1)} as the block made them")
+    load_exactly(model, state, weights.name)
+    return [f"kept {len(wanted) - len(resized) - len(own) - len(added)} tensors", *lines, head]
+
+
+def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
+    """Return the tensors that a registered block adds to the blocks that the file has."""
+    if model.arch.block in SHIPPED:
+        return []
+    blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
+    lacking = [key for key in model.state_dict() if key not in state]
+    return [key for key in lacking if tuple(key.split(".")[:4]) in blocks]
+
+
+def without_task(state: Mapping[str, Tensor]) -> State:
+    return {key: value for key, value in state.items() if not key.startswith(_OF_THE_TASK)}
+
+
+def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
+    """Map the index of each class that the file knows by name to its row in the file's head."""
+    names = weights.classes
+    if names is None and any(map(imagenet.is_synset, classes)):
+        names = imagenet.synsets(weights.head_rows)
+    counts = Counter(names or ())
+    row_of = {name: row for row, name in enumerate(names or ()) if counts[name] == 1}
+    teddy = imagenet.TEDDY_BEAR
+    if teddy in classes and teddy not in row_of and names == imagenet.synsets(imagenet.CLASSES_21K):
+        row_of[teddy] = imagenet.TEDDY_BEAR_ROW
+        log.info(
+            f"ImageNet-22k lacks {teddy} (teddy bear). As at Microsoft, it takes row "
+            f"{imagenet.TEDDY_BEAR_ROW}, a garment of a similar name."
+        )
+    return {index: row_of[name] for index, name in enumerate(classes) if name in row_of}
+
+
+def resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
+    """Resize the state's position tables to fit `arch`, in place, and return their names."""
+    resized = []
+    for key, value in state.items():
+        if key.endswith("relative_position_bias_table"):
+            stage = int(key.split(".")[1])
+            if stage >= len(arch.depths):
+                continue
+            target = _offsets(arch.stages[stage].window)
+            knows = source and stage < len(source.depths)
+            known = _offsets(source.stages[stage].window) if source and knows else None
+        elif key == "absolute_pos_embed":
+            target = arch.stages[0].size
+            known = source.stages[0].size if source else None
+        else:
+            continue
+        entries = value.shape[-2]
+        size = known if known and math.prod(known) == entries else (math.isqrt(entries),) * 2
+        if size != target and math.prod(size) == entries:
+            is_simmims = "mask_token" in state and key.endswith("bias_table")
+            resize = resize_geometrically if is_simmims else resize_map
+            grid = resize(value.reshape(1, *size, -1), target)
+            state[key] = grid.reshape(*value.shape[:-2], -1, value.shape[-1])
+            resized.append(key)
+    return resized
+
+
+def _offsets(window: Size) -> Size:
+    return 2 * window[0] - 1, 2 * window[1] - 1
+
+
+def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
+    """Fit the stem to other channels, so that a grey image gives the output that it gave."""
+    before = weight.shape[1]
+    if channels < before:
+        return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)
+    taken = torch.arange(channels) % before
+    return weight[:, taken] / torch.bincount(taken)[taken].reshape(-1, 1, 1)
