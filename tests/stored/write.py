@@ -149,6 +149,8 @@ def changed_model(name):
             block.mlp.act = nn.SiLU()
         width = model.head.in_features
         model.head = nn.Sequential(nn.BatchNorm1d(width), nn.Linear(width, 3))
+    # The BatchNorm cancels this bias, so AdamW would move it by rounding errors alone.
+    model.norm.bias.requires_grad_(False)
     return model
 
 
