@@ -36,12 +36,12 @@ AVX2_ONLY = {
 def gflop_per_image(case: Case, side: str) -> float:
     """Count the matmuls that a side really does. Only we skip the samples that are dropped."""
     cfg = load_config(case.model)
-    arch = architecture(cfg)
+    arch = load(cfg).arch
     flops = sum(unit.flops for unit in arch.units)
     if case.task != "train":
         return flops / 1e9
     if side.startswith("swin") and "dropped" not in side:
-        rates = drop_schedule(cfg).block_rates(arch.depth)
+        rates = load(cfg).drop_schedule.block_rates(arch.depth)
         halves = [unit for unit in arch.units if ".blocks." in unit.name]
         flops -= sum(unit.flops * rates[unit.layer - 1] for unit in halves)
     return 3 * flops / 1e9

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import swin
-from swin.resolve.data import training_data
+from swin.run.resolve.data import training_data
 
 VAL_ROWS = 50_000
 FORMATS = {

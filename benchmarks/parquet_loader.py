@@ -22,9 +22,9 @@ import torch
 from PIL import Image
 
 import swin
-from swin.builders.loaders import training_loader
 from swin.data.loader import Shard
-from swin.resolve.data import training_data
+from swin.run.build import training_loader
+from swin.run.resolve.data import training_data
 
 CLASSES = 10
 GROUP_ROWS = 1000  # of 100 KB each
@@ -69,7 +69,7 @@ def write_both(folder: Path, images: int) -> None:
 
 def epoch(path: Path) -> Iterator[torch.Tensor | None]:
     """Yield once after opening the data, and then each batch's images."""
-    cfg, data = training_data(swin.load_config("swin_t", ["DATA.DATA_PATH", str(path)]))
+    cfg, data = training_data(load("swin_t", ["DATA.DATA_PATH", str(path)]))
     loader = training_loader(cfg, data.train, Shard(), BATCH)
     yield None
     for batch, _ in loader.batches(range(loader.steps_per_epoch)):

@@ -17,7 +17,7 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score
 import swin
 from swin.objectives.base import Task
 from swin.objectives.classification import Classification
-from swin.training.probe import fit_probe
+from swin.run.probe import fit_probe
 
 
 def linked(folder: Path, paths: list[Path], labels: np.ndarray) -> Path:

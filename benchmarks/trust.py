@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from finetune import WEIGHTS
 
 import swin
-from swin.objectives.outcomes import Outcomes
+from swin.objectives.analysis import Outcomes
 from swin.objectives.temperature import fit_temperature
 
 HALVINGS = 200

@@ -190,7 +190,7 @@ def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
     from swin.formats.onnx import onnx_graph, quantized
 
     cfg, threads = swin.load_config(args.model), torch.get_num_threads()
-    content = onnx_graph(swin.build_model(cfg).eval(), [], build_preprocessing(cfg), {})
+    content = onnx_graph(swin.build_model(cfg).eval(), [], load(cfg).preprocessing, {})
     if args.side.startswith("OpenVINO"):
         from openvino import Core
 
@@ -217,15 +217,14 @@ def infer(args: argparse.Namespace) -> None:
         with torch.inference_mode():
             return per_second(lambda: logits_of(model, images, args.side), args.batch, args)
     import swin
-    from swin.builders import backends
     from swin.engine.devices import open_device
     from swin.engine.parallel.ranks import Ranks
-    from swin.resolve.layout import build_layout
-    from swin.resolve.setup import choose_precision
+    from swin.run import backends
+    from swin.run.resolve.setup import build_layout, choose_precision
 
     cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
-    device, layout = open_device("cpu", Ranks()), build_layout(cfg, "cpu")
-    precision = choose_precision(cfg, device)
+    device, layout = open_device("cpu", Ranks()), build_layout(load(cfg), "cpu")
+    precision = choose_precision(load(cfg), device)
     backend = backends.build_backend(
         cfg, swin.build_model(cfg), device, Ranks(), layout, precision, False
     )
@@ -244,9 +243,9 @@ def load(args: argparse.Namespace) -> None:
 
 def _our_batches(args: argparse.Namespace) -> Any:
     import swin
-    from swin.builders.loaders import training_loader
     from swin.data.loader import Shard
     from swin.data.sources.folders import read_class_folders
+    from swin.run.build import training_loader
 
     cfg, split = swin.load_config("swin_t"), read_class_folders(args.photos)
     return training_loader(cfg, split, Shard(), _LOADER_BATCH).batches(range(10**6))

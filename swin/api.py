@@ -1,6 +1,6 @@
 """The Python call behind each command. Each raises instead of exiting, and can be repeated.
 
-`cfg` is a path, a shipped name or a `CfgNode`; `opts` is `KEY VALUE ...` or a dict.
+Each call imports what it needs, so that importing `swin` does not import torch.
 """
 
 from __future__ import annotations
@@ -11,41 +11,44 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Sequence, Union
 
-from yacs.config import CfgNode
-
-from swin import config
-from swin.config import search
-from swin.config.load import Opts, as_words
 from swin.errors import InputError
 from swin.utils import console
 
-if TYPE_CHECKING:  # what needs torch is imported by the call, after the config's checks
+if TYPE_CHECKING:
     from torch import nn
+    from yacs.config import CfgNode
 
-    from swin.commands.folds import Folds
-    from swin.commands.predict import Predictor
-    from swin.commands.train import Run
+    from swin.config import Config, Opts
     from swin.data.transforms.own import Transform
-    from swin.objectives.base import Loss
-    from swin.training.trainer import Callback
+    from swin.inference.predictor import Predictor
+    from swin.objectives.parts import Loss
+    from swin.run.folds import Folds
+    from swin.run.loop import Callback
+    from swin.run.resolve.plan import TrainArgs
+    from swin.run.train import Run
 
     PathLike = Union[str, os.PathLike[str]]
-    Config = Union[PathLike, CfgNode]
+    AnyConfig = Union[PathLike, CfgNode, Config]
     Checkpoints = Union[PathLike, Sequence[PathLike]]
 
 
-def load_config(path: Config, opts: Opts = ()) -> CfgNode:
-    """Return a checked, frozen config."""
-    if not isinstance(path, (str, os.PathLike, CfgNode)):
-        raise InputError(
-            f"`cfg` is a {type(path).__name__}; it must be a path, a shipped config's name or a "
-            "CfgNode. Give single keys as `opts`."
-        )
-    return config.load_config(path, opts)
+def load_config(path: AnyConfig, opts: Opts = ()) -> CfgNode:
+    """Return a checked, frozen config, which you may edit after `defrost()`.
+
+    Args:
+        path: A YAML file, a shipped config's name, or a CfgNode.
+        opts: Keys to set, as a dict or as a list of keys and values.
+
+    Example:
+        >>> swin.load_config("swin_t", {"TRAIN.EPOCHS": 100}).TRAIN.EPOCHS
+    """
+    from swin.config import as_yacs
+
+    return as_yacs(_load(path, opts))
 
 
 def train(
-    cfg: Config,
+    cfg: AnyConfig,
     opts: Opts = (),
     *,
     data: Any = None,
@@ -61,30 +64,39 @@ def train(
     pipeline: bool = False,
     profile: bool = False,
 ) -> Run:
-    """Train a model, or resume the run in that folder.
+    """Train a model, or resume the run in its folder, and return the run's paths and metrics.
 
-    `data` and `val_data` are paths, or map-style Datasets of (PIL image or uint8 array, target).
-    `transform` augments each training image: a PIL image in, and one or a uint8 array out.
-    `loss(outputs, targets)` returns a value for each sample. A callback is called with each line
-    of `metrics.jsonl`, and may raise `swin.StopTraining`. `model` is your changed Swin, which
-    holds the last checkpoint's weights when the call returns.
+    Args:
+        cfg: A YAML file, a shipped config's name, or a CfgNode.
+        opts: Keys to set, as a dict or as a list of keys and values.
+        data: A path, or a map-style Dataset of (PIL image or uint8 array, target).
+        val_data: The same for validation. By default it comes from `data`.
+        output: The folder under which the run's folder, `MODEL.NAME/tag`, is made.
+        tag: The name of this run.
+        pretrained: A file, folder, URL or hub name of the weights to start from.
+        max_steps: The update after which to save and return.
+        model: Your changed Swin, which holds the last checkpoint's weights afterwards.
+        transform: A function from a training image in PIL to another, or to a uint8 array.
+        loss: A function of (outputs, targets) that returns a value for each sample.
+        callbacks: Functions of each line of `metrics.jsonl`. They may raise `swin.StopTraining`.
+        pipeline: Whether the ranks divide the model by IPU.LAYERS_PER_IPU.
+        profile: Whether to write a profiler trace of a few updates.
+
+    Example:
+        >>> swin.train("finetune", {"TRAIN.EPOCHS": 5}, data="photos").best_score
     """
-    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    callbacks = _checked_arguments(max_steps, transform, loss, callbacks)
-    with _call():
-        from swin.commands.train import train
-        from swin.resolve.own_model import unwrapped
-        from swin.resolve.run import TrainArgs
+    from swin.run.train import train
 
-        own = None if model is None else unwrapped(model)
-        args = TrainArgs(
-            dataset, val_data, loss, callbacks, max_steps, pipeline, profile, own, transform
-        )
-        return train(loaded, args)
+    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
+    args = _train_args(
+        dataset, val_data, loss, callbacks, max_steps, pipeline, profile, model, transform
+    )
+    with isolated():
+        return train(loaded, args)[0]
 
 
 def cross_validate(
-    cfg: Config,
+    cfg: AnyConfig,
     opts: Opts = (),
     *,
     data: Any = None,
@@ -102,21 +114,22 @@ def cross_validate(
 ) -> Folds:
     """Train or resume a run for each fold of the training images, and score them out of fold.
 
-    The other arguments are those of `train`. Each fold trains a copy of `model`.
-    """
-    if not isinstance(folds, int) or folds < 2:
-        raise InputError(f"--folds is {folds!r}; it must be a whole number of at least 2.")
-    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    callbacks = _checked_arguments(max_steps, transform, loss, callbacks)
-    with _call():
-        from swin.commands.folds import cross_validate
-        from swin.resolve.own_model import unwrapped
-        from swin.resolve.run import TrainArgs
+    Args:
+        folds: The number of folds. The other arguments are those of `train`, and each fold trains
+            a copy of `model`.
 
-        own = None if model is None else unwrapped(model)
-        args = TrainArgs(
-            dataset, None, loss, callbacks, max_steps, pipeline, profile, own, transform
-        )
+    Example:
+        >>> swin.cross_validate("probe", data="photos", folds=3).mean
+    """
+    from swin.run.folds import cross_validate
+
+    if not isinstance(folds, int) or folds < 2:
+        raise InputError(f"`folds` (--folds) is {folds!r}; it must be a whole number from 2.")
+    loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
+    args = _train_args(
+        dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform
+    )
+    with isolated():
         return cross_validate(loaded, args, folds)
 
 
@@ -124,7 +137,7 @@ def evaluate(
     checkpoint: Checkpoints,
     data: Any = None,
     *,
-    cfg: Config | None = None,
+    cfg: AnyConfig | None = None,
     opts: Opts = (),
     report: PathLike | None = None,
     split: str = "val",
@@ -132,15 +145,27 @@ def evaluate(
     model: Any = None,
     tta: bool = False,
 ) -> dict[str, Any]:
-    """Return the scores that `swin eval --json` prints. `report` is a folder for the report.
+    """Score a checkpoint, and return what `swin eval --json` prints.
 
-    A list of checkpoints is an ensemble. `tta` averages over the flips that training used.
+    Args:
+        checkpoint: A file, folder, URL or hub name. A list of them is an ensemble.
+        data: A path or a Dataset. By default it is the data that trained the checkpoint.
+        cfg: A config, for weights that come without one.
+        opts: Keys to set.
+        report: A folder for an HTML report and a CSV of the predictions.
+        split: `val`, `test` or `train`.
+        overwrite: Whether the report may replace files that swin did not write.
+        model: Your changed Swin, if the checkpoint was trained with one.
+        tta: Whether to average over the flips that training used.
+
+    Example:
+        >>> swin.evaluate(run.best, "more_photos", report="report")["top1"]
     """
     _check_paths(report=report)
     path, dataset = _path_or_dataset(data)
-    with _call():
-        from swin.commands.evaluate import evaluate
-        from swin.resolve.ensemble import load_members
+    with isolated():
+        from swin.inference.ensemble import load_members
+        from swin.inference.evaluate import evaluate
 
         opts = _with_keys(opts, {"DATA.DATA_PATH": path})
         members = load_members(checkpoint, cfg, opts, model)
@@ -150,35 +175,62 @@ def evaluate(
 
 
 def inspect_data(
-    cfg: Config,
+    cfg: AnyConfig,
     opts: Opts = (),
     *,
     data: PathLike | None = None,
     report: PathLike | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Return what training would read, as `swin data --json` prints it. `report` is a folder."""
+    """Return what training would read, as `swin data --json` prints it.
+
+    Args:
+        cfg: The config, whose task and DATA keys say how the data is read.
+        opts: Keys to set.
+        data: The data path.
+        report: A folder for an HTML page of examples.
+        overwrite: Whether that page may replace a file that swin did not write.
+
+    Example:
+        >>> swin.inspect_data("finetune", data="photos")["counts"]
+    """
     _check_paths(data=data, report=report)
-    loaded = load_config(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
-    with _call():
-        from swin.commands.data import inspect_data
+    loaded = _load(cfg, _with_keys(opts, {"DATA.DATA_PATH": data}))
+    with isolated():
+        from swin.inference.inspect_data import inspect_data
 
         return inspect_data(loaded, Path(report).expanduser() if report else None, overwrite)
 
 
-def plan(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
-    """Return what each device would carry, as `swin plan --json` prints it."""
-    from swin.commands.plan import build_plan
+def plan(cfg: AnyConfig, opts: Opts = ()) -> dict[str, Any]:
+    """Return each device's blocks, FLOPs and memory, as `swin plan --json` prints them.
+
+    Args:
+        cfg: The config. Its device need not be present.
+        opts: Keys to set.
+
+    Example:
+        >>> swin.plan("swin_b_ipu")["layers_per_ipu"]
+    """
+    from swin.inference.plan import build_plan
 
     with console.logging_to_console():
-        return build_plan(load_config(cfg, opts))
+        return build_plan(_load(cfg, opts))
 
 
-def check(cfg: Config, opts: Opts = ()) -> dict[str, Any]:
-    """Compare the device with float32 on the CPU, and return what `swin check --json` prints."""
-    loaded = load_config(cfg, opts)
-    with _call():
-        from swin.commands.check import run_check
+def check(cfg: AnyConfig, opts: Opts = ()) -> dict[str, Any]:
+    """Compare the device with float32 on the CPU, and return what `swin check --json` prints.
+
+    Args:
+        cfg: The config, which gives the model, the device and the precision.
+        opts: Keys to set.
+
+    Example:
+        >>> swin.check("swin_t", {"MODEL.DEVICE": "cuda"})["passed"]
+    """
+    loaded = _load(cfg, opts)
+    with isolated():
+        from swin.inference.check import run_check
 
         return run_check(loaded)
 
@@ -188,20 +240,31 @@ def export(
     format: str,
     out: PathLike,
     *,
-    cfg: Config | None = None,
+    cfg: AnyConfig | None = None,
     opts: Opts = (),
     overwrite: bool = False,
     int8: bool = False,
     model: Any = None,
 ) -> None:
-    """Write the model as `official`, `timm`, `torchvision`, `hf` or `onnx`. Only ONNX has int8.
+    """Write a model for another library.
 
-    `checkpoint` may be the model itself.
+    Args:
+        checkpoint: A file, folder, URL or hub name, or the model itself.
+        format: `official`, `timm`, `torchvision`, `hf` or `onnx`.
+        out: The file or folder to write.
+        cfg: A config, for weights that come without one.
+        opts: Keys to set.
+        overwrite: Whether to replace files that swin did not write.
+        int8: Whether to quantize the matmuls, which only ONNX can hold.
+        model: Your changed Swin, if the checkpoint was trained with one.
+
+    Example:
+        >>> swin.export(run.best, "onnx", "model.onnx")
     """
-    with _call():
+    with isolated():
         from swin.commands.export import export
-        from swin.commands.save import as_loaded
-        from swin.resolve.checkpoint import load_checkpoint
+        from swin.inference.save import as_loaded
+        from swin.run.resolve.checkpoint import load_checkpoint
 
         if isinstance(checkpoint, (str, os.PathLike)):
             trained = load_checkpoint(checkpoint, cfg, opts, model)
@@ -213,42 +276,74 @@ def export(
 
 
 def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = None) -> None:
-    """Write a model from your own loop as a checkpoint, with its classes and preprocessing."""
+    """Write a model from your own loop as a checkpoint, with its classes and preprocessing.
+
+    Args:
+        module: A model from `load_model` or `build_model`.
+        path: The file to write.
+        classes: The names of the head's outputs. By default they are `module.classes`.
+
+    Example:
+        >>> swin.save(model, "mine.pth", classes=["cat", "dog"])
+    """
     _check_paths(path=path)
-    with _call():
-        from swin.commands.save import save
+    with isolated():
+        from swin.inference.save import save
 
         save(module, Path(path).expanduser(), classes)
 
 
 def autocast() -> ContextManager[None]:
-    """Return a context that computes in the precision that `train` would choose on this device."""
+    """Return a context that computes in the precision that `train` would choose on this device.
+
+    Example:
+        >>> with swin.autocast():
+        ...     loss = F.cross_entropy(model(images), labels)
+    """
     from swin.engine.devices import autocast
 
     return autocast()
 
 
 def register_block(name: str, block: type[nn.Module]) -> None:
-    """Make `MODEL.TYPE name` build the model from that class of block, sized by MODEL.SWIN.*."""
+    """Make `MODEL.TYPE name` build the model from your class of block, sized by MODEL.SWIN.*.
+
+    Args:
+        name: The value of MODEL.TYPE that selects the block.
+        block: A subclass of `swin.model.Block`, or a module with the same constructor and forward.
+
+    Example:
+        >>> swin.register_block("qk_norm", QkNormBlock)
+    """
     from swin.model.blocks.foreign import register
 
     register(name, block)
 
 
 def load_predictor(
-    checkpoint: Checkpoints, cfg: Config | None = None, opts: Opts = (), *, model: Any = None
+    checkpoint: Checkpoints, cfg: AnyConfig | None = None, opts: Opts = (), *, model: Any = None
 ) -> Predictor:
-    """Return an object that predicts and embeds with those weights. A list is an ensemble."""
-    with _call():
-        from swin.commands.predict import Predictor
-        from swin.resolve.ensemble import load_members
+    """Return an object that predicts and embeds with those weights.
+
+    Args:
+        checkpoint: A file, folder, URL or hub name. A list of them is an ensemble.
+        cfg: A config, for weights that come without one.
+        opts: Keys to set.
+        model: Your changed Swin, if the checkpoint was trained with one.
+
+    Example:
+        >>> swin.load_predictor(run.best).predict(["rose.jpg"])
+    """
+    with isolated():
+        from swin.inference.ensemble import load_members
+        from swin.inference.predictor import Predictor
 
         return Predictor(*load_members(checkpoint, cfg, opts, model))
 
 
 def load_model(
     checkpoint: PathLike,
-    cfg: Config | None = None,
+    cfg: AnyConfig | None = None,
     *,
     opts: Opts = (),
     num_classes: int | None = None,
@@ -258,12 +353,21 @@ def load_model(
 ) -> Any:
     """Return the model on the CPU, in eval mode, with its `classes` and `transform`.
 
-    `num_classes` resets the head. `features_only` or `out_indices` give a backbone, as in timm.
-    With `model`, the weights go into that changed Swin, wherever it is.
+    Args:
+        checkpoint: A file, folder, URL or hub name.
+        cfg: A config, for weights that come without one.
+        opts: Keys to set. With another image size or window, the weights are resized.
+        num_classes: The size of a fresh head, which replaces the stored one.
+        features_only: Whether to return a backbone that gives feature maps, as in timm.
+        out_indices: The stages whose maps that backbone gives.
+        model: Your changed Swin, into which the weights then go, on whichever device it is.
+
+    Example:
+        >>> model = swin.load_model("microsoft/swin-tiny-patch4-window7-224", num_classes=3)
     """
-    with _call():
+    with isolated():
         from swin.model.backbone import Backbone
-        from swin.resolve.checkpoint import load_checkpoint
+        from swin.run.resolve.checkpoint import load_checkpoint
 
         trained = load_checkpoint(checkpoint, cfg, opts, model)
         if features_only or out_indices is not None:
@@ -274,20 +378,30 @@ def load_model(
 
 
 def build_model(
-    cfg: Config,
+    cfg: AnyConfig,
     pretrained: bool = False,
     *,
     features_only: bool = False,
     out_indices: Sequence[int] | None = None,
 ) -> Any:
-    """Return a model on the CPU, with random weights or with those of `MODEL.PRETRAINED`."""
-    loaded = load_config(cfg)
-    from swin.model.backbone import Backbone
-    from swin.resolve.checkpoint import pretrained_model, random_model
+    """Return a model on the CPU, with random weights or with those of `MODEL.PRETRAINED`.
 
-    if loaded.MODEL.PRETRAINED and not pretrained:
+    Args:
+        cfg: A YAML file, a shipped config's name, or a CfgNode.
+        pretrained: Whether to load MODEL.PRETRAINED.
+        features_only: Whether to return a backbone that gives feature maps, as in timm.
+        out_indices: The stages whose maps that backbone gives.
+
+    Example:
+        >>> logits = swin.build_model("swin_t")(torch.zeros(1, 3, 224, 224))
+    """
+    loaded = _load(cfg)
+    from swin.model.backbone import Backbone
+    from swin.run.resolve.checkpoint import pretrained_model, random_model
+
+    if loaded.model.pretrained and not pretrained:
         warnings.warn(
-            f"This model has random weights. To load MODEL.PRETRAINED ({loaded.MODEL.PRETRAINED}), "
+            f"This model has random weights. To load MODEL.PRETRAINED ({loaded.model.pretrained}), "
             "pass pretrained=True.",
             stacklevel=2,
         )
@@ -295,58 +409,9 @@ def build_model(
     return Backbone(model, out_indices) if features_only or out_indices is not None else model
 
 
-# The calls below serve the command line only.
-
-
-def names_no_data(cfg: CfgNode) -> bool:
-    """Return whether the config needs a data path and has none, so that it can only rehearse."""
-    from swin.resolve.data import names_no_data
-
-    return names_no_data(cfg)
-
-
-def dry_run(cfg: CfgNode, pipeline: bool, compile_only: bool) -> None:
-    """Rehearse a few updates on sample images, or only compile for the IPU."""
-    from swin.commands.dry_run import compile_for_ipu, rehearse
-
-    with _call():
-        if compile_only:
-            compile_for_ipu(cfg)
-        else:
-            rehearse(cfg, pipeline)
-
-
-def compare_runs(folders: Sequence[PathLike]) -> list[dict[str, Any]]:
-    """Return the best scores, the time and the differing keys of the runs in those folders."""
-    with _call():
-        from swin.commands.compare import compare_runs
-
-        return compare_runs([Path(folder).expanduser() for folder in folders])
-
-
-def find_keys(words: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Return the default and the meaning of each config key that matches all the words."""
-    return search.find_keys(words)
-
-
-def predict_files(checkpoint: Checkpoints, cfg: Config | None, opts: Opts, **options: Any) -> None:
-    """Predict for the files of `swin predict`, and write its CSV and heat maps."""
-    from swin.commands.predict_files import predict_files
-
-    with contextlib.closing(load_predictor(checkpoint, cfg, opts)) as predictor:
-        predict_files(predictor, **options)
-
-
-def embed_files(checkpoint: PathLike, cfg: Config | None, opts: Opts, **options: Any) -> None:
-    """Write the embeddings of the files of `swin embed`."""
-    from swin.commands.predict_files import embed_files
-
-    with contextlib.closing(load_predictor(checkpoint, cfg, opts)) as predictor:
-        embed_files(predictor, **options)
-
-
 @contextlib.contextmanager
-def _call() -> Iterator[None]:
+def isolated() -> Iterator[None]:
+    """Run a command with its log on the console, and restore the caller's random state after."""
     import torch
 
     from swin.utils.seeding import keeping_random_state
@@ -357,18 +422,37 @@ def _call() -> Iterator[None]:
             yield
 
 
+def _load(cfg: AnyConfig, opts: Opts = ()) -> Config:
+    from swin.config import load
+
+    return load(cfg, opts)
+
+
 def _training_config(
-    cfg: Config, opts: Opts, data: Any, output: Any, tag: Any, pretrained: Any
-) -> tuple[CfgNode, Any]:
+    cfg: AnyConfig, opts: Opts, data: Any, output: Any, tag: Any, pretrained: Any
+) -> tuple[Config, Any]:
     """Return the config with the keys that those arguments set, and `data` if it is a Dataset."""
     _check_paths(output=output, pretrained=pretrained)
     path, dataset = _path_or_dataset(data)
     keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
-    return load_config(cfg, _with_keys(opts, keys)), dataset
+    return _load(cfg, _with_keys(opts, keys)), dataset
 
 
-def _checked_arguments(max_steps: Any, transform: Any, loss: Any, callbacks: Any) -> list[Callback]:
-    """Refuse an argument of the wrong kind, and return the callbacks as a list."""
+def _train_args(
+    dataset: Any,
+    val_data: Any,
+    loss: Any,
+    callbacks: Any,
+    max_steps: Any,
+    pipeline: bool,
+    profile: bool,
+    model: Any,
+    transform: Any,
+) -> TrainArgs:
+    """Collect the arguments of `train` that are no config keys, and refuse one of a wrong kind."""
+    from swin.run.resolve.plan import TrainArgs
+    from swin.run.resolve.user_model import unwrapped
+
     if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
         raise InputError(f"max_steps is {max_steps!r}; it must be a whole number of at least 1.")
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
@@ -378,7 +462,10 @@ def _checked_arguments(max_steps: Any, transform: Any, loss: Any, callbacks: Any
         )
     if not (transform is None or callable(transform)):
         raise InputError(f"`transform` must be a function of one image; found {transform!r}.")
-    return callbacks
+    model = None if model is None else unwrapped(model)
+    return TrainArgs(
+        dataset, val_data, loss, callbacks, max_steps, pipeline, profile, model, transform
+    )
 
 
 def _check_paths(**arguments: Any) -> None:
@@ -392,5 +479,7 @@ def _path_or_dataset(data: Any) -> tuple[Any, Any]:
 
 
 def _with_keys(opts: Opts, keys: dict[str, Any]) -> list[Any]:
+    from swin.config.layers import as_words
+
     given = {key: value for key, value in keys.items() if value is not None}
     return as_words(given) + as_words(opts)

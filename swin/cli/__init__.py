@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import importlib
 import multiprocessing
 import os
 import signal
@@ -27,10 +26,12 @@ def main(arguments: Sequence[str]) -> int:
             handler.all_to_stderr = args.json or args.command == "predict" or writes_to_stdout
             # torch would import torch_npu by itself, and fail without CANN. We import it on demand.
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-            code = importlib.import_module(f"swin.cli.{args.command}").run(args)
+            from swin.cli import commands  # only now, as --help need not wait for torch
+
+            getattr(commands, "evaluate" if args.command == "eval" else args.command)(args)
             if handler.failure and args.command not in _WRITE_FILES and not handler.all_to_stderr:
                 raise handler.failure
-            return code
+            return 0
         except SystemExit as stop:  # --help
             return int(stop.code or 0)
         except (Exception, KeyboardInterrupt) as error:

@@ -9,6 +9,10 @@ import shlex
 import sys
 from typing import Any, Sequence
 
+from rich import box
+from rich.console import Console as RichConsole
+from rich.table import Table
+
 from swin.utils.console import is_main_rank, write
 
 
@@ -30,10 +34,6 @@ def table(
     headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: Sequence[int]
 ) -> str:
     """Format a table as plain text. All columns but `text_columns` are aligned to the right."""
-    from rich import box
-    from rich.console import Console as RichConsole
-    from rich.table import Table
-
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading in enumerate(headings):
         drawn.add_column(heading, justify="left" if column in text_columns else "right")

@@ -1,25 +1,18 @@
-"""Loads and validates configs. A loaded config is frozen."""
+"""Reads config files and flags as layers, and merges the layers into one frozen `Config`."""
 
-from swin.config.load import (
-    Source,
-    as_plain,
-    dump,
-    flatten,
-    from_sources,
-    load_config,
-    origin_of,
-    stored_source,
-    with_overrides,
-)
+from swin.config.layers import Layer, Level, Opts, dump, flatten, nest
+from swin.config.merge import Config, as_yacs, load, merge, stored_values
 
 __all__ = [
-    "Source",
-    "with_overrides",
-    "as_plain",
+    "Config",
+    "Layer",
+    "Level",
+    "Opts",
+    "as_yacs",
     "dump",
     "flatten",
-    "from_sources",
-    "load_config",
-    "origin_of",
-    "stored_source",
+    "load",
+    "merge",
+    "nest",
+    "stored_values",
 ]

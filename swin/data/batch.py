@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Callable, Dict, NamedTuple, Sequence
+from typing import Any, Callable, Dict, NamedTuple, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,10 @@ class Batch(NamedTuple):
     """Images with their targets, mixing weights, sample weights and drop masks."""
 
     images: Tensor  # [samples, channels, height, width], 0 to 255: uint8, or float32 if deeper
-    # [samples, 2, ...]: the sample's own target, and that of the image mixed into it.
-    # Only the objective reads them, and its `prepare` may put others in their place.
-    targets: Tensor
-    lam: Tensor  # float32 [samples]: how much of the image is the sample's own
+    # Each tensor has a row for each sample. The loader gives `labels`, [samples, 2, ...]: the
+    # sample's label and its mixup partner's. The task's `prepare` may replace or add tensors.
+    targets: dict[str, Tensor]
+    lam: Tensor  # float32 [samples]: the share of the image that is not the mixup partner's
     weights: Tensor  # float32 [samples]: 0 for padding and unreadable images, else 1
     keep: Tensor  # float32 [samples, branches]: the drop mask
 
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
         """Return black images of weight 0, with no branch dropped."""
         return cls(
             torch.zeros(samples, *shape, dtype=dtype),
-            torch.zeros(samples, 2, dtype=torch.int64),
+            {"labels": torch.zeros(samples, 2, dtype=torch.int64)},
             torch.ones(samples),
             torch.zeros(samples),
             torch.ones(samples, branches),
@@ -34,10 +35,39 @@ class Batch(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Batch]) -> Batch:
-        return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts)))
+        """Concatenate batches that have the same targets."""
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*(part.tensors() for part in parts))
+        return parts[0].with_tensors([torch.cat(column) for column in columns])
+
+    def with_labels(self, labels: np.ndarray) -> Batch:
+        """Return the batch with rows of a split's labels as its targets, unmixed."""
+        values = torch.from_numpy(labels)
+        values = values if values.is_floating_point() else values.long()
+        return self._replace(targets={"labels": torch.stack([values, values], 1)})
+
+    def tensors(self) -> list[Tensor]:
+        """Return all tensors of the batch as a flat list, the targets last."""
+        return [self.images, self.lam, self.weights, self.keep, *self.targets.values()]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
+        """Return a batch with the same names of targets, from a list in the order of `tensors`."""
+        images, lam, weights, keep, *targets = tensors
+        return Batch(images, dict(zip(self.targets, targets)), lam, weights, keep)
+
+    def map(self, function: Callable[[Tensor], Any]) -> Batch:
+        """Apply a function to every tensor of the batch."""
+        return self.with_tensors([function(tensor) for tensor in self.tensors()])
+
+    def take(self, rows: Any) -> Batch:
+        """Return the samples that a slice, a mask or a tensor of indices selects."""
+        return self.map(lambda tensor: tensor[rows])
 
     def split(self, samples: int) -> list[Batch]:
-        return [Batch(*part) for part in zip(*(field.split(samples) for field in self))]
+        """Cut the batch into batches of that many samples. The last may have fewer."""
+        starts = range(0, len(self.images), samples)
+        return [self.take(slice(start, start + samples)) for start in starts]
 
 
 class Position(NamedTuple):

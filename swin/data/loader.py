@@ -17,11 +17,9 @@ from torch import Tensor
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
 from swin.data.errors import Unreadable
-from swin.data.masks import IGNORED
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
-from swin.data.transforms.paired import PairAugmenter
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.model.drop import DropSchedule
@@ -98,10 +96,8 @@ class _Reader:
         shape = (
             self.preprocessing.shape if self.shard.reads_images else (0, *self.preprocessing.size)
         )
-        labels = torch.from_numpy(self.split.labels[indices])
-        labels = labels if labels.is_floating_point() else labels.long()
         batch = Batch.blank(len(indices), shape, dtype=self.preprocessing.dtype)
-        batch = batch._replace(targets=torch.stack([labels, labels], 1))
+        batch = batch.with_labels(self.split.labels[indices])
         problems: Problems = {}
         if not self.shard.reads_images:
             return Loaded(batch, problems)
@@ -144,27 +140,16 @@ class EvaluationLoader(_Reader):
         images = len(self.split)
         return range(images * dp_rank // dp_size, images * (dp_rank + 1) // dp_size)
 
+    def batch_size(self, limit: int) -> int:
+        """Return how many images each batch holds, if the model takes at most `limit` at once."""
+        return limit
+
     def batches(self, samples: int) -> Generator[Loaded, None, None]:
-        if self.split.masks:  # They differ in size, so they come one by one.
-            yield from map(self._load_whole, self.indices)
-            return
         jobs = (
             self.indices[start : start + samples] for start in range(0, len(self.indices), samples)
         )
         with closing(self._in_order(self._load, jobs, samples)) as loaded:
             yield from loaded
-
-    def _load_whole(self, index: int) -> Loaded:
-        """Read an image as the model is to see it, and its mask at its own size."""
-        assert self.split.masks is not None
-        batch = Batch.blank(1, ())
-        try:
-            image, mask = self.split.masks.read(self.split.row(index))
-            pixels = self.preprocessing.pixels(image)
-        except Unreadable as reason:
-            return Loaded(batch, {index: str(reason)})
-        batch.weights.fill_(1)
-        return Loaded(batch._replace(images=pixels[None], targets=torch.from_numpy(mask)[None]), {})
 
     def _load(self, indices: range) -> Loaded:
         batch, problems = self._read(np.array(indices), None)
@@ -250,30 +235,30 @@ class TrainingLoader(_Reader):
     def _augmenter(self) -> Augmenter:
         return Augmenter(self.augmentation, self.preprocessing)
 
-    def _lesson(self, curriculum: Curriculum, step: int) -> TrainingLoader:
+    def _resized_loader(self, curriculum: Curriculum, step: int) -> TrainingLoader:
         """Return a loader with the one size and the magnitude of augmentation for that step."""
         size = curriculum.size(step)
         done = curriculum.work(step) / curriculum.work(curriculum.steps)
         augmentation = self.augmentation.ramped(done)
         key = size, augmentation.policy
-        if key not in self._lessons:
-            self._lessons.clear()
-            self._lessons[key] = replace(
+        if key not in self._resized_loaders:
+            self._resized_loaders.clear()
+            self._resized_loaders[key] = replace(
                 self,
                 preprocessing=replace(self.preprocessing, size=size),
                 augmentation=augmentation,
                 curriculum=None,
             )
-        return self._lessons[key]
+        return self._resized_loaders[key]
 
     @functools.cached_property
-    def _lessons(self) -> dict[Any, TrainingLoader]:
+    def _resized_loaders(self) -> dict[Any, TrainingLoader]:
         return {}
 
     def _load(self, job: tuple[int, range, np.ndarray]) -> Loaded:
         step, samples, indices = job
         if self.curriculum:
-            return self._lesson(self.curriculum, step)._load(job)
+            return self._resized_loader(self.curriculum, step)._load(job)
         if self.shard.reads_images:
             batch, problems = self._augment(step, samples, indices)
             batch = self.mixing.apply(batch, samples, self.global_batch, self.seed, step)
@@ -293,9 +278,7 @@ class TrainingLoader(_Reader):
                 seed_libraries(draws.seeds[sample][0] + 1)
             return augmenter.one(self.preprocessing.open(store, row), draws, sample)
 
-        if self.split.masks:
-            batch, problems = self._read_pairs(indices, draws)
-        elif store.is_synthetic:
+        if store.is_synthetic:
             batch, problems = self._read(indices, None)
         elif self.augmentation.needs_each_image or store.may_be_random:
             batch, problems = self._read(indices, augmented)
@@ -305,18 +288,3 @@ class TrainingLoader(_Reader):
             images = augmenter.flip_all(batch.images, draws)
             batch = batch._replace(images=augmenter.finish(images, draws))
         return Loaded(batch, problems)
-
-    @functools.cached_property
-    def _pair_augmenter(self) -> PairAugmenter:
-        return PairAugmenter(self.augmentation, self.preprocessing, self.split)
-
-    def _read_pairs(self, indices: np.ndarray, draws: Draws) -> Loaded:
-        masks = torch.full((len(indices), *self.preprocessing.size), IGNORED, dtype=torch.int16)
-
-        def augmented(sample: int, row: int) -> Tensor:
-            seed_libraries(draws.seeds[sample][0] + 1)
-            pixels, masks[sample] = self._pair_augmenter.pair(row, draws, sample)
-            return pixels
-
-        batch, problems = self._read(indices, augmented)
-        return Loaded(batch._replace(targets=masks), problems)

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 from dataclasses import dataclass, field
 from typing import Any, Sequence
 
-from swin.data.target_kind import TargetKind
 from swin.utils.text import printable
 
+
+class TargetKind(str, enum.Enum):
+    """What each image must come with. A member equals its text, which callers may pass instead."""
+
+    CLASS = "class"  # one class index
+    TAGS = "tags"  # 0, 1 or NaN (unknown) for each tag
+    NUMBERS = "numbers"  # a number or NaN for each column
+    MASK = "mask"  # a class for each pixel; the labels count each image's pixels by class
+    NONE = "none"  # labels are not read
+    OPTIONAL_CLASS = "class or none"  # a class index where the data has labels
+
+
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """The rules of reading that differ between releases. A run keeps those it began with."""
-
-    version: int = 3
-    # Doubtful labels are refused, and vectors and columns of presence are recognized.
-    strict: bool = True
-    judged_rows: int | None = None  # the first lines, by which columns are chosen; None: all
-    finds_split_column: bool = True
-    finds_nested_tables: bool = True  # in meta/, or among class folders
-    prefers_class_column: bool = False  # to a column called `label`
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,6 @@ class DataSpec:
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
     scores_test_rows: bool = False  # a split column's test rows take its validation rows' place
     peeking: bool = False  # a table may be about something else, so a malformed line just ends it
-    conventions: Conventions = Conventions()
     masks: MaskSpec = MaskSpec()
 
     @property

@@ -22,7 +22,7 @@ from typing import Any, Callable, Collection, Generator, Iterable, Iterator
 
 import torch
 
-from swin.data.batch import Batch, Loaded
+from swin.data.batch import Loaded
 from swin.errors import InputError, RunError, WorkerDied
 from swin.utils import host
 
@@ -110,9 +110,9 @@ class _Worker:
             raise WorkerDied from None
         if isinstance(answer, Exception):
             raise answer
-        shape, dtype, others, problems = answer
+        shape, dtype, arrays, problems = answer
         images = self._next_slot(shape, dtype).clone()
-        return Loaded(Batch(images, *map(torch.from_numpy, others)), problems)
+        return Loaded(arrays.map(torch.from_numpy)._replace(images=images), problems)
 
     def close(self) -> None:
         self._process.kill()
@@ -136,9 +136,12 @@ class _Worker:
 
     def _answer(self, load: Callable[[Any], Loaded], job: Any) -> Any:
         try:
-            (images, *others), problems = load(job)
+            batch, problems = load(job)
+            images = batch.images
             self._next_slot(images.shape, images.dtype).copy_(images)
-            return images.shape, images.dtype, [field.numpy() for field in others], problems
+            # Arrays go through the pipe, whereas torch would put tensors into /dev/shm.
+            arrays = batch._replace(images=torch.empty(0)).map(torch.Tensor.numpy)
+            return images.shape, images.dtype, arrays, problems
         except (InputError, RunError, MemoryError, OSError) as error:
             return error
         except Exception:  # which may not survive pickling

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any, Dict, Mapping
 
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 
 _USE_WEIGHTS = "To start from its weights, pass it as --pretrained."
 _TYPES = {"model": dict, "config": dict, "classes": list, "step": int}
+_FIRST_METRICS = {"classification": "top1", "multilabel": "map", "regression": "mae"}
 _FOR_RESUMING: dict[str, set[str]] = {
     "config": {"MODEL", "TRAIN"},
     "run": {"device", "global_batch", "held_out", "data", "validation"},
@@ -31,7 +33,7 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
-    """Return `content` after checking its format version and its required entries."""
+    """Check a checkpoint's format version and required entries, and return it upgraded."""
     version = content["format_version"]
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise InputError(
@@ -41,14 +43,48 @@ def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
     for key, kind in _TYPES.items():
         if not isinstance(content.get(key), kind):
             raise DamagedFile(f"{name} is damaged: it lacks `{key}`", "Use another copy.")
-    return content
+    return upgrade(content)
+
+
+def upgrade(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a checkpoint of any release as this release would have written it.
+
+    This is the only code that knows about earlier releases. It does not change its argument. A
+    config key that a checkpoint lacks has its default, so add any whose default changes here.
+    """
+    run = checkpoint.get("run")
+    if not isinstance(run, dict) or "first_version" in run:
+        return checkpoint
+    config = copy.deepcopy(checkpoint["config"])
+    version = run.get("swin_version", "0.1.0")
+    upgraded = {**checkpoint, "config": config, "run": {**run, "first_version": version}}
+
+    # Before 0.3.0, and in any run begun then, AUG.CROP_RATIO was relative to the image's shape.
+    is_relative = run.get("augmentation_rules") == 1 or version.startswith(("0.1.", "0.2."))
+    size = config.get("DATA", {}).get("IMG_SIZE")
+    if is_relative and isinstance(size, list) and config["AUG"]["CROP_RATIO"]:
+        config["AUG"]["CROP_RATIO"] = [r * size[1] / size[0] for r in config["AUG"]["CROP_RATIO"]]
+
+    # Before 0.3.0, the only score that a checkpoint kept was its run's best.
+    progress = checkpoint.get("progress", {})
+    if "scores" not in checkpoint and 0 < progress.get("best_step", 0) == checkpoint["step"]:
+        usual = _FIRST_METRICS.get(config["MODEL"].get("TASK", "classification"), "loss")
+        upgraded["scores"] = {config["TRAIN"].get("BEST_METRIC") or usual: progress["best_top1"]}
+
+    # In 0.2.0, a sampled head did not record the last update that used each row.
+    backend = checkpoint.get("backend", {})
+    rows = backend.get("optimizer", {}).get("head.bias", {})
+    if "steps" in rows and "last_update" not in rows:
+        rows = {**rows, "last_update": torch.full_like(rows["steps"], backend["updates"])}
+        upgraded["backend"] = {**backend, "optimizer": {**backend["optimizer"], "head.bias": rows}}
+    return upgraded
 
 
 def read(path: Path, is_ours: bool = False) -> Checkpoint:
     """Read a checkpoint that a training run wrote. `is_ours` means it is in this run's folder."""
     content = read_file(path, is_ours)
-    sections = checked(content, path) if is_checkpoint(content) else {}
-    if not all(isinstance(sections.get(key), dict) for key in _FOR_RESUMING):
+    content = checked(content, path) if is_checkpoint(content) else {}
+    if not all(isinstance(content.get(key), dict) for key in _FOR_RESUMING):
         raise InputError(
             f"{path} holds no training state of ours, so there is nothing to resume. {_USE_WEIGHTS}"
         )

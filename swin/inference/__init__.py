@@ -1,1 +1,1 @@
-"""What is done with a trained model: evaluation, prediction, reports and export."""
+"""The commands that do not train: eval, predict, export, check, plan, data and compare."""

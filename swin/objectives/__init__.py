@@ -1,4 +1,4 @@
-"""A file for each task: its head, targets, loss, metrics, predictions and report section."""
+"""The tasks. Each has five parts: its targets, head, loss, evaluator and predictor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 DEFAULT_TASK = "classification"
 
-# MODEL.TASK -> its subclass of `base.Objective`. Named, so that checking a config needs no torch.
+# MODEL.TASK -> its subclass of `base.Objective`. A task is imported only when it is used.
 OBJECTIVES = {
     "classification": "swin.objectives.classification.Classification",
     "multilabel": "swin.objectives.multilabel.Multilabel",
@@ -18,6 +18,6 @@ OBJECTIVES = {
 
 
 def objective_class(task: str) -> Any:
-    """Import and return the task's objective. This imports torch."""
+    """Import and return the task's objective."""
     module, _, name = OBJECTIVES[task].rpartition(".")
     return getattr(importlib.import_module(module), name)

@@ -14,9 +14,10 @@ from torch import Tensor
 from swin.data.batch import Batch
 from swin.data.split import Split
 from swin.formats import imagenet
-from swin.objectives import curves, metrics
-from swin.objectives.base import LOSS, TEMPLATES, Metric, Records, ReportSection, Task
-from swin.objectives.outcomes import Outcomes
+from swin.objectives import analysis, metrics
+from swin.objectives.analysis import Outcomes
+from swin.objectives.base import TEMPLATES, Metric, Records, ReportSection, Task
+from swin.objectives.parts import LOSS
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,7 @@ _WIDEST_ROW = 1000
 class Classification(TemperatureScaled):
     """Trains by cross-entropy, with label smoothing, mixup and optional class weights."""
 
-    works_with = (
-        "MODEL.HEAD.SAMPLED_CLASSES",
-        "TRAIN.DISTILL.TEACHER",
-        "TRAIN.BALANCE",
-        "TRAIN.PROBE",
-        "TRAIN.IMG_SIZES",
-    )
+    offers = TemperatureScaled.offers | {"class_logits", "balancing", "probe", "resizing"}
     metrics = {
         "top1": Metric("top-1"),
         "top5": Metric("top-5"),
@@ -58,7 +53,7 @@ class Classification(TemperatureScaled):
 
     def loss_weights(self, batch: Batch, side: int) -> Tensor:
         assert self.class_weights is not None
-        return self.class_weights[batch.targets[:, side]]
+        return self.class_weights[batch.targets["labels"][:, side]]
 
     def _balanced_weights(self, labels: np.ndarray) -> np.ndarray:
         """Return a weight for each class, inverse to its count, whose mean over images is 1."""
@@ -68,22 +63,24 @@ class Classification(TemperatureScaled):
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         log_probabilities = outputs.log_softmax(-1)
         mean = log_probabilities.mean(-1) if self.task.label_smoothing else None
-        return self._cross_entropy(log_probabilities.gather(1, batch.targets), mean, batch)
+        return self._cross_entropy(
+            log_probabilities.gather(1, batch.targets["labels"]), mean, batch
+        )
 
     def _cross_entropy(self, chosen: Tensor, mean: Tensor | None, batch: Batch) -> Tensor:
         """Return the loss, given both labels' log-probabilities and the mean of all classes'."""
-        own, other = batch.lam, 1 - batch.lam
+        first, partner = batch.lam, 1 - batch.lam
         smoothing = self.task.label_smoothing
         if self.class_weights is not None:
-            weights = self.class_weights[batch.targets[:, :2]]
-            own, other = own * weights[:, 0], other * weights[:, 1]
-            mean = None if mean is None else mean * (own + other)
-        likelihood = own * chosen[:, 0] + other * chosen[:, 1]
+            weights = self.class_weights[batch.targets["labels"]]
+            first, partner = first * weights[:, 0], partner * weights[:, 1]
+            mean = None if mean is None else mean * (first + partner)
+        likelihood = first * chosen[:, 0] + partner * chosen[:, 1]
         return -likelihood if mean is None else -((1 - smoothing) * likelihood + smoothing * mean)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         keeps_all = images * outputs.shape[1] <= _MOST_PROBABILITIES
-        records = self._records(outputs, batch.targets[:, 0], keeps_all)
+        records = self._records(outputs, batch.targets["labels"][:, 0], keeps_all)
         return {**records, "logits": outputs} if keeps_all and self.task.calibrates else records
 
     def _records(self, logits: Tensor, labels: Tensor, keeps_all: bool) -> Records:
@@ -143,11 +140,11 @@ class Classification(TemperatureScaled):
             "names": names,
         }
         values["temperature"] = self.temperature
-        values["coverage"] = curves.coverage(outcomes.correct, outcomes.confidence)
+        values["coverage"] = analysis.coverage(outcomes.correct, outcomes.confidence)
         values["rankings"] = []
         if len(classes) == 2 and "probabilities" in records:
             columns = enumerate(records["probabilities"].numpy().T)
-            values["rankings"] = curves.rankings(
+            values["rankings"] = analysis.rankings(
                 (names[label], outcomes.labels == label, scores) for label, scores in columns
             )
         return ReportSection(TEMPLATES / "classification.html", values, rows)

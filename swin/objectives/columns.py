@@ -16,19 +16,20 @@ from swin.objectives.base import TEMPLATES, Objective, Records, ReportSection
 class ColumnObjective(Objective):
     """Scores each column on its own, over the images that have a target in it.
 
-    A batch's targets are [samples, own or mixup partner's, value or whether known, columns].
+    A batch's targets are `values` and `known`, each [samples, 2, columns]: the sample's, and its
+    mixup partner's.
     """
 
     def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
-        targets = torch.zeros(samples, 2, 2, len(self.task.classes))
+        shape_of_targets = samples, 2, len(self.task.classes)
+        targets = {name: torch.zeros(shape_of_targets) for name in ("values", "known")}
         return Batch.blank(samples, shape, branches, dtype)._replace(targets=targets)
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
         """Replace each NaN by a flag, as an Ascend 910A would turn it into 0."""
-        values = self.encode(batch.targets.float())
-        return batch._replace(
-            targets=torch.stack([values.nan_to_num(), 1 - values.isnan().float()], 2)
-        )
+        values = self.encode(batch.targets["labels"].float())
+        known = 1 - values.isnan().float()
+        return batch._replace(targets={"values": values.nan_to_num(), "known": known})
 
     def encode(self, targets: Tensor) -> Tensor:
         return targets
@@ -37,12 +38,12 @@ class ColumnObjective(Objective):
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        values, known = batch.targets[:, :, 0], batch.targets[:, :, 1]
+        values, known = batch.targets["values"], batch.targets["known"]
         losses = (self.elementwise_loss(outputs[:, None], values) * known).mean(-1)
         return batch.lam * losses[:, 0] + (1 - batch.lam) * losses[:, 1]
 
     def plain_targets(self, batch: Batch, side: int) -> Tensor:
-        values, known = batch.targets[:, side, 0], batch.targets[:, side, 1]
+        values, known = batch.targets["values"][:, side], batch.targets["known"][:, side]
         return values.masked_fill(known == 0, torch.nan)
 
     @staticmethod

@@ -92,7 +92,7 @@ class Distillation(Objective):
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         if self.needs_targets:
-            batch = batch._replace(targets=outputs[:, -1:].long())
+            batch = batch._replace(targets={"labels": outputs[:, -1:].long()})
             outputs = outputs[:, :-1]
         return self.inner.accumulate(outputs, batch, images)
 

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.target_kind import TargetKind
-from swin.objectives import curves, metrics
-from swin.objectives.base import LOSS, Metric, Records, ReportSection, Task
+from swin.objectives import analysis, metrics
+from swin.objectives.base import Metric, Records, ReportSection, Task
 from swin.objectives.columns import ColumnObjective
+from swin.objectives.parts import LOSS
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
 
@@ -28,7 +29,7 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         "loss": LOSS,
     }
     targets = TargetKind.TAGS
-    works_with = ("TRAIN.BALANCE", "TRAIN.PROBE", "TRAIN.IMG_SIZES")
+    offers = ColumnObjective.offers | {"balancing", "probe", "resizing"}
     positive_weights: Tensor
 
     def __init__(self, task: Task) -> None:
@@ -43,7 +44,7 @@ class Multilabel(TemperatureScaled, ColumnObjective):
 
     def loss_weights(self, batch: Batch, side: int) -> Tensor:
         """Return the mean weight of an image's tags, as a user's loss has no term for each."""
-        values = batch.targets[:, side, 0]
+        values = batch.targets["values"][:, side]
         return (1 + values * (self.positive_weights - 1)).mean(1)
 
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
@@ -95,8 +96,8 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         targets, probabilities = records["targets"].numpy(), records["outputs"].numpy()
         is_right = ((probabilities >= self.thresholds) == targets) | np.isnan(targets)
         plots = {
-            "coverage": curves.coverage(is_right.all(1), self._confidences(probabilities)),
-            "rankings": curves.rankings(
+            "coverage": analysis.coverage(is_right.all(1), self._confidences(probabilities)),
+            "rankings": analysis.rankings(
                 (self.task.classes[column], tags == 1, scores)
                 for column, tags, scores in self.known_pairs(records)
             ),
@@ -116,18 +117,18 @@ class Multilabel(TemperatureScaled, ColumnObjective):
                 self.thresholds[column] = metrics.best_threshold(targets == 1, scores)
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
-        found = {}
+        by_column = {}
         has_positives = bool((records["targets"] == 1).any())
         for column, targets, scores in self.known_pairs(records):
             if has_positives and not targets.any():  # Its precision and recall are undefined.
                 continue
-            found[column] = {
+            by_column[column] = {
                 "map": 100 * metrics.average_precision(targets == 1, scores),
                 "macro_f1": 100 * metrics.f1(targets == 1, scores >= self.thresholds[column]),
             }
             if 0 < targets.sum() < len(targets):
-                found[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
-        return found
+                by_column[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
+        return by_column
 
     def describe_label(self, label: Any) -> str:
         return " ".join(name for name, tag in zip(self.task.classes, label) if tag == 1) or "none"

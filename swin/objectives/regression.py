@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from swin.data.batch import Batch
-from swin.data.target_kind import TargetKind
+from swin.data.spec import TargetKind
 from swin.errors import InputError
 from swin.objectives import metrics
-from swin.objectives.base import LOSS, Metric, Records, Rows, Task
+from swin.objectives.base import Metric, Records, Task
 from swin.objectives.columns import ColumnObjective
+from swin.objectives.parts import LOSS
 
 
 class Regression(ColumnObjective):
@@ -26,7 +27,9 @@ class Regression(ColumnObjective):
         "loss": LOSS,
     }
     targets = TargetKind.NUMBERS
-    works_with = ("TRAIN.PROBE", "TRAIN.IMG_SIZES")
+    offers = ColumnObjective.offers | {"probe", "resizing"}
+    # Mirroring an image changes many of the numbers that describe it, such as an angle.
+    defaults = {"AUG.HFLIP": 0.0}
     averages = True
 
     def __init__(self, task: Task) -> None:
@@ -58,7 +61,7 @@ class Regression(ColumnObjective):
         self.load({})
 
     @torch.no_grad()
-    def adopt_rows(self, head: Any, rows: Rows, state: Mapping[str, Any]) -> None:
+    def adopt_rows(self, head: Any, rows: Mapping[int, int], state: Mapping[str, Any]) -> None:
         """Keep the rows' predictions. An export has no state, as it is in the user's units."""
         for row, source in rows.items():
             mean = state["mean"][source] if "mean" in state else 0.0

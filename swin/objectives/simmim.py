@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.data.batch import Batch, Position
+from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.model import Head, HeadInput
 from swin.model.architecture import Cost
@@ -53,7 +53,7 @@ class PixelDecoder(Head):
 
 
 class SimMIM(Objective):
-    """Trains by L1 on hidden pixels. Targets are [samples, rows, columns], 1 for a hidden patch."""
+    """Trains by L1 on hidden pixels. The target `hidden` is 1 for each hidden patch."""
 
     targets = TargetKind.NONE
     head = PixelDecoder
@@ -64,10 +64,24 @@ class SimMIM(Objective):
         "MODEL.SIMMIM.NORM_TARGET.ENABLE",
         "MODEL.SIMMIM.NORM_TARGET.PATCH_SIZE",
     )
+    defaults = {  # which give Microsoft's input pipeline
+        "DATA.INTERPOLATION": "bilinear",
+        "AUG.CROP_SCALE": [0.67, 1.0],
+        "AUG.AUTO_AUGMENT": "none",
+        **dict.fromkeys(("AUG.COLOR_JITTER", "AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"), 0.0),
+    }
+
+    @classmethod
+    def check_settings(
+        cls, settings: Mapping[str, Any], arch: Geometry
+    ) -> Iterator[tuple[str, str]]:
+        if (cell := settings["DATA.MASK_PATCH_SIZE"]) % arch.patch_size:
+            problem = f"is {cell}; it must be a multiple of a patch, {arch.patch_size}."
+            yield "DATA.MASK_PATCH_SIZE", problem
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self.normalize = Normalize(task.mean, task.std)
+        self.normalize = Normalize(task.preprocessing.mean, task.preprocessing.std)
         self.cell, self.ratio, self.normalizes_target, self.box = task.settings.values()
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
@@ -78,10 +92,11 @@ class SimMIM(Objective):
         hidden = draws.argsort(1) < math.ceil(self.ratio * down * across)
         cells = torch.from_numpy(hidden).float().reshape(-1, down, across)
         patches = [ceil_div(side, patch) for side in size]
-        return batch._replace(targets=_enlarged(cells, self.cell // patch, patches).contiguous())
+        hidden_patches = _enlarged(cells, self.cell // patch, patches).contiguous()
+        return batch._replace(targets={"hidden": hidden_patches})
 
     def model_input(self, images: Tensor, batch: Batch) -> Any:
-        return images, batch.targets
+        return images, batch.targets["hidden"]
 
     def forward(self, head: nn.Module, features: Tensor, batch: Batch) -> Tensor:
         return self._reconstruct(head, features, batch)[0]
@@ -109,7 +124,8 @@ class SimMIM(Objective):
             return errors / hidden.sum((1, 2, 3)) / target.shape[1], pixels
 
     def _hidden_pixels(self, batch: Batch) -> Tensor:
-        return _enlarged(batch.targets, self.task.arch.patch_size, self.task.arch.img_size)[:, None]
+        arch = self.task.arch
+        return _enlarged(batch.targets["hidden"], arch.patch_size, arch.img_size)[:, None]
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         return {"loss": outputs[:, 0].clone()}
@@ -118,8 +134,8 @@ class SimMIM(Objective):
         batch = batch.split(_PICTURED)[0]
         images = batch.images.float()
         hidden = self._hidden_pixels(batch)
-        mean = torch.tensor(self.task.mean).reshape(-1, 1, 1)
-        std = torch.tensor(self.task.std).reshape(-1, 1, 1)
+        mean = torch.tensor(self.task.preprocessing.mean).reshape(-1, 1, 1)
+        std = torch.tensor(self.task.preprocessing.std).reshape(-1, 1, 1)
         drawn = 255 * (outputs[:_PICTURED, 1:].reshape(images.shape) * std + mean)
         views = [images, images.lerp(torch.tensor(128.0), hidden), images.lerp(drawn, hidden)]
         pixels = torch.stack(views, 1).flatten(0, 1).round().clamp(0, 255).byte()

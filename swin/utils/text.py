@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import io
 import re
 from pathlib import Path
-from typing import IO, Iterator, TextIO
+from typing import IO, Any, Iterable, Iterator, TextIO
 
 import ftfy
 
@@ -70,3 +71,12 @@ def spreadsheet_cell(text: str) -> str:
     """Escape text for a CSV cell, so that a spreadsheet does not run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(rows: Iterable[Iterable[Any]]) -> str:
+    """Format rows as CSV, in which no text can act as a spreadsheet's formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return text.getvalue()

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 import swin
-from swin.builders import models
 from swin.objectives.base import Task
 from swin.objectives.classification import Classification
-from swin.training import probe
+from swin.run import build as models
+from swin.run import probe
 from tests.pairs import colours
 from tests.pairs.colours import Colours
 from tests.support import V2, assert_equal, cli, distance

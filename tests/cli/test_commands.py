@@ -57,7 +57,7 @@ def test_without_data_or_device_it_rehearses(name, tmp_path, monkeypatch):
     out = (
         cli("train", "--cfg", ROOT / "configs" / f"{name}.yaml", "--opts", *NARROW, *heads).ok().out
     )
-    for words in ("rehearsal", "on the CPU", "estimate", "update 3/3", "--data-path /path/to/data"):
+    for words in ("dry run", "on the CPU", "estimate", "update 3/3", "--data-path /path/to/data"):
         assert words in out
     assert not list(tmp_path.iterdir())
 

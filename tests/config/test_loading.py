@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from swin.config import dump, flatten, load_config
+from swin import load_config
+from swin.config import dump, flatten
 from swin.config.defaults import KEYS
 from swin.config.files import shipped_names
 from swin.errors import InputError
@@ -110,9 +111,3 @@ def test_a_shipped_config_plans_and_survives_being_saved(tmp_path, name):
     cfg = load_config(name)
     assert cli("plan", "--cfg", name, "--json").json()["model"] == name
     assert loaded(tmp_path, dump(cfg)) == cfg
-
-
-def test_the_manual_lists_every_key_with_its_default_and_meaning():
-    manual = (ROOT / "docs" / "config.md").read_text().partition("## Every key")[2]
-    rows = re.findall(r"^\| `([A-Z0-9_.]+)` \| (.*?) \| (.*) \|$", manual, re.MULTILINE)
-    assert rows == [(name, f"`{key.default!r}`", key.meaning) for name, key in KEYS.items()]

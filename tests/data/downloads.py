@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from swin import InputError, load_config
-from swin.resolve.data import training_data
+from swin.run.resolve.data import training_data
 
 PETS = ("cat", "dog", "fox")
 
@@ -82,11 +82,16 @@ def parquet(rows, names=PETS, labelled=True):
 
 
 def config(path, *opts):
-    return load_config("swin_t", ["DATA.DATA_PATH", str(path), *opts])
+    return load("swin_t", ["DATA.DATA_PATH", str(path), *opts])
 
 
 def read(path, *opts, **options):
     return training_data(config(path, *opts), **options)[1]
+
+
+def class_folders(path):
+    """Return all images of a folder of class folders, as one split."""
+    return read_folders([DataPath(path)], DataSpec(), Diagnostics()).split
 
 
 def refusal(path, *opts, **options):

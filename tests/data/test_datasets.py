@@ -13,7 +13,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from swin import InputError, RunError
 from swin.data.sources import datasets
 from swin.data.transforms.preprocess import Preprocessing
-from swin.resolve.data import check_unseen
+from swin.run.resolve.data import check_unseen
 from tests.data.downloads import image, images, pets, read, refusal, targets_by_image, write
 
 NAMES = [name for _, name in pets()]

@@ -231,12 +231,12 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
 def checked(folder, caplog, content, name="x.tif", *opts):
     from swin.data.io.stores import Files
     from swin.data.split import Split
-    from swin.resolve.pixels import check_channels
+    from swin.run.resolve.pixels import check_channels
 
     (folder / name).write_bytes(content)
     (store := Files(folder)).names.append(name)
     cfg = api.load_config(ROOT / "configs/base/small_images.yaml", [str(word) for word in opts])
-    check_channels(cfg, Split("data", store, np.zeros(1, np.int32), ["a"]))
+    check_channels(load(cfg), Split("data", store, np.zeros(1, np.int32), ["a"]))
     return " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
 
 

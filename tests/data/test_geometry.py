@@ -10,14 +10,14 @@ from timm.data import create_transform
 from torchvision.transforms import v2
 
 import swin
-from swin.builders.loaders import training_loader
 from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.data.images.decode import LazyImage
 from swin.data.loader import EvaluationLoader, Shard
 from swin.data.sources import builtin
-from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import class_folders
 from swin.data.transforms.augment import Augmenter, Draws
 from swin.data.transforms.normalize import Normalize
+from swin.run.build import training_loader
 from tests.support import Project, assert_equal, cli, slow
 from tests.support.images import write_strips
 
@@ -36,7 +36,7 @@ def noise(height, width, seed=0):
 def augmented(tiny, opts, pixels, count=40):
     """Return what training makes of one image, `count` times over."""
     cfg = swin.load_config(tiny, {**STILL, **opts})
-    augmenter = Augmenter(build_augmentation(cfg), build_preprocessing(cfg))
+    augmenter = Augmenter(load(cfg).augmentation, load(cfg).preprocessing)
     draws = Draws(0, 0, range(count))
     views = [augmenter.one(LazyImage.of(pixels, False, ""), draws, n) for n in range(count)]
     return torch.stack(views).permute(0, 2, 3, 1).numpy()
@@ -63,7 +63,7 @@ def test_validation_predict_transform_and_timm_give_the_same_pixels(best, tmp_pa
     predictor = swin.load_predictor(best, opts=opts)
     seen = predictor.preprocessing
 
-    loader = EvaluationLoader(read_class_folders(tmp_path), seen, Shard())
+    loader = EvaluationLoader(class_folders(tmp_path), seen, Shard())
     validated = next(loader.batches(8)).batch.images
     predicted = torch.stack([sample.pixels for sample, _ in predictor.outputs(paths, 1)])
     assert torch.equal(validated, predicted)

@@ -14,7 +14,7 @@ import pytest
 from swin.data.io.stores import Names
 from swin.data.sources.discover import TRAIN, DataFolder
 from swin.errors import InputError, RunError
-from swin.resolve.data import evaluation_data, image_column, listed_images, training_data
+from swin.run.resolve.data import evaluation_data, image_column, listed_images, training_data
 from tests.data.downloads import (
     PETS,
     config,
@@ -459,7 +459,7 @@ def test_a_class_that_is_not_ascii_in_the_c_locale(tmp_path):
 
     found = run(LC_ALL="C", PYTHONUTF8="0")
     assert found.count("'\\xe9cat'") == 2
-    assert DataFolder(tmp_path).find(TRAIN).fingerprint() in found
+    assert DataFolder(tmp_path).discover(TRAIN).split.fingerprint() in found
 
 
 def test_a_stored_run_keeps_the_order_of_its_table_and_of_its_classes(tmp_path):

@@ -11,7 +11,7 @@ from swin.data.batch import Batch
 from swin.data.images.decode import LazyImage
 from swin.data.loader import Shard, TrainingLoader
 from swin.data.sources import builtin
-from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import class_folders
 from swin.data.transforms import augment
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
@@ -41,7 +41,7 @@ def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers
     split = (
         builtin.fashion(builtin.SAMPLE, False)
         if in_memory
-        else read_class_folders(images / "train")
+        else class_folders(images / "train")
     )
     recipe = dataclasses.replace(NONE, hflip=0.5, shift=2, erase_chance=0.5) if in_memory else FULL
     whole = batch_at(loader(split, augmentation=recipe), 4)
@@ -56,7 +56,7 @@ def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers
 
 def test_an_epoch_sees_each_image_once_in_a_new_order(images):
     source = loader(
-        read_class_folders(images / "train"), augmentation=NONE, mixing=Mixing(), size=12
+        class_folders(images / "train"), augmentation=NONE, mixing=Mixing(), size=12
     )
     seen = [
         bytes(image.numpy()) for loaded in source.batches(range(8)) for image in loaded.batch.images
@@ -68,15 +68,15 @@ def test_an_epoch_sees_each_image_once_in_a_new_order(images):
 @pytest.mark.parametrize("options", [{"mixup": 0.8}, {"cutmix": 1.0}, {"cutmix_sides": (0.2, 0.8)}])
 def test_the_target_is_mixed_as_much_as_the_pixels(mode, options):
     batch = Batch.blank(7, (1, 20, 30))
-    batch.targets[:] = torch.arange(7)[:, None]
-    batch.images[:] = 40 * batch.targets[:, 0].reshape(-1, 1, 1, 1)
+    batch.targets["labels"][:] = torch.arange(7)[:, None]
+    batch.images[:] = 40 * batch.targets["labels"][:, 0].reshape(-1, 1, 1, 1)
     batch.weights[:6] = 1
     batch.weights[3] = 0
     for step in range(10):
         mixed = Mixing(mode=mode, **options).apply(batch, range(7), 7, 0, step)
-        expected = 40 * (mixed.lam * mixed.targets[:, 0] + (1 - mixed.lam) * mixed.targets[:, 1])
+        expected = 40 * (mixed.lam * mixed.targets["labels"][:, 0] + (1 - mixed.lam) * mixed.targets["labels"][:, 1])
         assert (mixed.images.float().mean((1, 2, 3)) - expected).abs().max() <= 0.501
-        assert mixed.targets[:, 1].tolist() == [1, 0, 3, 2, 5, 4, 5] and mixed.lam[2] == 1
+        assert mixed.targets["labels"][:, 1].tolist() == [1, 0, 3, 2, 5, 4, 5] and mixed.lam[2] == 1
     assert mixed.lam[0] < 1
 
 

@@ -10,7 +10,7 @@ from swin import RunError
 from swin.data.io import unpacked
 from swin.data.tables import parquet as tables
 from swin.formats import imagenet
-from swin.resolve.data import evaluation_data
+from swin.run.resolve.data import evaluation_data
 from tests.data.downloads import (
     config,
     contents,

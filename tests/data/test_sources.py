@@ -11,7 +11,7 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from swin.data.sources.discover import VAL, DataFolder
-from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import class_folders
 from tests.data.downloads import contents, offered, readings
 from tests.support import COLOURS, assert_equal, cli, slow, write_classes
 
@@ -175,13 +175,13 @@ def test_label_lists_as_spreadsheets_save_them(tmp_path, kind, slash):
         (tmp_path / path).write_bytes(b"image")
     text = head + "".join(line.format(path.replace("/", slash), label) for path, label in rows)
     (tmp_path / name).write_bytes(text.encode(encoding))
-    split = DataFolder(tmp_path).find(VAL)
+    split = DataFolder(tmp_path).discover(VAL).split
     assert list(zip(split.store.names, (split.classes[label] for label in split.labels))) == rows
 
 
 def test_classes_and_images_come_in_torchvisions_order(tmp_path):
     write_classes(tmp_path, 15, colours=dict.fromkeys(["b", "B", "10", "9", "é"], (9, 9, 9)))
-    ours, theirs = read_class_folders(tmp_path), ImageFolder(tmp_path)
+    ours, theirs = class_folders(tmp_path), ImageFolder(tmp_path)
     assert ours.classes == theirs.classes
     assert [(ours.location(n), ours.labels[n]) for n in range(15)] == theirs.samples
 
@@ -296,7 +296,7 @@ def test_what_is_ambiguous_is_refused_by_name(project, data, fault):
 def test_two_validation_folders_are_refused_until_one_is_named(data):
     (data / "valid").mkdir()
     (chosen,) = readings(data, words=["'val', 'valid'"])
-    assert contents(chosen.val) == contents(read_class_folders(data / "val"))
+    assert contents(chosen.val) == contents(class_folders(data / "val"))
 
 
 def test_eval_never_takes_training_images_by_accident(data, best):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from swin.errors import InputError
-from swin.resolve.data import training_data
+from swin.run.resolve.data import training_data
 from tests.data.downloads import (
     config,
     contents,

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import class_folders
 from tests.support import assert_equal, cli
 
 SEEN = "holds images that trained"
@@ -48,7 +48,7 @@ def test_resuming_with_another_hold_out_restarts_the_best_score(unsplit):
 
 
 def test_one_unreadable_image_among_the_few_held_out_is_no_large_share(unsplit):
-    held_out = read_class_folders(unsplit.data).hold_out(0.1, 0)[1]
+    held_out = class_folders(unsplit.data).hold_out(0.1, 0)[1]
     with open(held_out.location(0), "wb") as file:
         file.write(b"broken")
     assert "8 images (1 unreadable skipped)" in unsplit.train(opts=["SEED", 0]).ok().out

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from swin.cli import main
-from swin.commands.predict import Predictor
+from swin.inference.predictor import Predictor
 from swin.utils import outputs
 from tests.support import ROOT, cli
 

@@ -8,7 +8,7 @@ import torch
 import swin
 from swin.errors import RunError
 from swin.formats import checkpoint
-from swin.training.folder import RunFolder
+from swin.run.folder import RunFolder
 from tests.support import Project, assert_equal, cli, wait_until
 from tests.support.faults import cut_short, snapshot
 

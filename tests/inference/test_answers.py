@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision import transforms
 
 import swin
-from swin.objectives.outcomes import Outcomes
-from swin.reports.heatmaps import class_activation_map
+from swin.inference.heatmaps import class_activation_map
+from swin.objectives.analysis import Outcomes
 from tests.support import COLOURS, cli, write_classes
 
 ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '[red]\x1b[2J"&']

@@ -9,8 +9,8 @@ import swin
 from swin.data.batch import Batch
 from swin.objectives.base import Task
 from swin.objectives.classification import Classification
-from swin.objectives.many_classes import ChunkedSoftmax
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.sampled import ChunkedSoftmax
 from tests.support import assert_equal, slow
 
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import swin
 from swin.data.batch import Batch, Position
 from swin.engine.optim.optimizers import Group, OptimizerRecipe
-from swin.engine.optim.rows import RowOptimizer
 from swin.engine.parallel.ranks import Ranks
-from swin.objectives import many_classes
+from swin.objectives import sampled as many_classes
 from swin.objectives.base import Task
+from swin.objectives.sampled.rows import RowOptimizer
 from tests.support import SGD, assert_equal, cli, distance
 from tests.support.objectives import PLAIN, first_model, normalised
 

@@ -8,10 +8,10 @@ from scipy.interpolate import RectBivariateSpline
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swin
-from swin.builders.objectives import build_objective
 from swin.data.batch import Batch, Position
 from swin.formats.splines import geometric_offsets, resize_geometrically
 from swin.objectives.simmim import local_moments
+from swin.run.build import build_objective
 from tests.support import V2, cli, randomised, relative, write_classes
 from tests.support.objectives import MEAN, STD
 
@@ -41,11 +41,11 @@ def test_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, family):
     def as_ours(folder):
         return swin.build_model(swin.load_config(tiny, [*opts, "MODEL.PRETRAINED", folder]), True)
 
-    ours, objective = as_ours(tmp_path / "weights"), build_objective(swin.load_config(tiny, opts))
+    ours, objective = as_ours(tmp_path / "weights"), build_objective(load(tiny, opts))
     batch = masked(objective, noise(3, 3, 64, 64))
     pixels = (batch.images / 255 - MEAN) / STD
-    expected = theirs(pixels, bool_masked_pos=batch.targets.flatten(1).bool()).loss
-    found = objective(torch.nn.Identity(), ours(pixels, mask=batch.targets), batch).mean()
+    expected = theirs(pixels, bool_masked_pos=batch.targets["hidden"].flatten(1).bool()).loss
+    found = objective(torch.nn.Identity(), ours(pixels, mask=batch.targets["hidden"]), batch).mean()
     assert relative(found, expected) < 1e-5
     (found + expected).backward()
 
@@ -67,12 +67,12 @@ def test_the_normalised_target_matches_a_direct_loop():
 
 
 def test_a_mask_follows_from_its_step_and_place(tiny):
-    objective = build_objective(swin.load_config(tiny, SIMMIM))
-    masks = masked(objective, noise(6, 3, 32, 32)).targets
+    objective = build_objective(load(tiny, SIMMIM))
+    masks = masked(objective, noise(6, 3, 32, 32)).targets["hidden"]
     assert (masks.sum((1, 2)) == 4 * math.ceil(0.6 * 16)).all()
     assert torch.equal(masks[:, ::2, ::2], masks[:, 1::2, 1::2]) and len(masks.unique(dim=0)) == 6
-    assert torch.equal(masked(objective, noise(2, 3, 32, 32), 0, range(3, 5)).targets, masks[3:5])
-    assert not torch.equal(masked(objective, noise(6, 3, 32, 32), step=1).targets, masks)
+    assert torch.equal(masked(objective, noise(2, 3, 32, 32), 0, range(3, 5)).targets["hidden"], masks[3:5])
+    assert not torch.equal(masked(objective, noise(6, 3, 32, 32), step=1).targets["hidden"], masks)
 
 
 @pytest.mark.parametrize("side, target", [(11, 13), (7, 23), (23, 27)])

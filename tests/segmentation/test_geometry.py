@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import swin
-from swin.builders.loaders import training_loader
 from swin.data.loader import Shard
 from swin.data.masks import IGNORED
-from swin.data.target_kind import TargetKind
+from swin.data.spec import TargetKind
 from swin.data.transforms.preprocess import Preprocessing
-from swin.inference import tiling
-from swin.resolve.data import training_data
+from swin.objectives.segmentation import predictor as tiling
+from swin.run.build import training_loader
+from swin.run.resolve.data import training_data
 from tests.segmentation.shapes import OPTS, save, scene
 
 
@@ -62,7 +62,7 @@ def test_each_pixel_of_a_crop_keeps_its_class(bands, tmp_path):
         for batch, _ in training_loader(cfg, data.train, Shard(), 6).batches(range(3)):
             spelled = (batch.images[:, 0].float() / 20 - 1).round()
             is_fill = batch.images[:, 0] > 100
-            agrees = torch.where(is_fill, batch.targets == IGNORED, spelled == batch.targets)
+            agrees = torch.where(is_fill, batch.targets["masks"] == IGNORED, spelled == batch.targets["masks"])
             assert agrees.all(), opts
 
 
@@ -94,7 +94,7 @@ def test_windows_answer_for_each_pixel_once_and_from_their_middles():
             return F.avg_pool2d(images, 3, 1, 1) if min(window) >= 12 else images
 
         preprocessing = Preprocessing(window, 3, (0,) * 3, (1,) * 3, whole="windows")
-        found = joined(tiling.pieces_of(infer, pixels, size, preprocessing, 5), size)
+        found = joined(tiling.tiles_of(infer, pixels, size, preprocessing, 5), size)
         expected = F.avg_pool2d(pixels, 3, 1, 1) if min(window) >= 12 else pixels
         torch.testing.assert_close(found, expected)
 
@@ -110,7 +110,7 @@ def test_zoomed_windows_put_each_answer_back_where_it_belongs(zoom):
         return images
 
     preprocessing = Preprocessing((24, 48), 3, (0,) * 3, (1,) * 3, whole="windows", zoom=zoom)
-    found = joined(tiling.pieces_of(infer, pixels, (100, 150), preprocessing, 5), (100, 150))
+    found = joined(tiling.tiles_of(infer, pixels, (100, 150), preprocessing, 5), (100, 150))
     torch.testing.assert_close(found[:, 4:-4, 4:-4], pixels[:, 4:-4, 4:-4], atol=0.1, rtol=0)
 
 
@@ -124,7 +124,7 @@ def test_many_classes_go_through_in_few_windows(classes, most):
 
     preprocessing = Preprocessing((224, 224), 1, (0,), (1,), whole="windows")
     pixels = torch.zeros(1, 2500, 2500, dtype=torch.uint8)
-    list(tiling.pieces_of(infer, pixels, (2500, 2500), preprocessing, 128))
+    list(tiling.tiles_of(infer, pixels, (2500, 2500), preprocessing, 128))
     assert max(batches) == most
 
 
@@ -135,7 +135,7 @@ def test_strips_are_a_bilinear_resize(monkeypatch):
     for _ in range(30):
         seen, size = [(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(2)]
         pixels = torch.rand(3, *seen)
-        found = joined(tiling.pieces_of(lambda x: x, pixels, size, preprocessing, 1), size)
+        found = joined(tiling.tiles_of(lambda x: x, pixels, size, preprocessing, 1), size)
         expected = F.interpolate(pixels[None], size, mode="bilinear")[0]
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
@@ -143,6 +143,6 @@ def test_strips_are_a_bilinear_resize(monkeypatch):
 def test_the_papers_recipe_fits_an_image_into_2048_by_512():
     from swin.builders.pixels import build_preprocessing
 
-    preprocessing = build_preprocessing(swin.load_config("upernet_swin_t_ade20k"))
+    preprocessing = load("upernet_swin_t_ade20k").preprocessing
     sizes = [preprocessing.whole_size(*size) for size in [(256, 384), (2000, 1000), (100, 1000)]]
     assert sizes == [(512, 768), (1024, 512), (205, 2048)]

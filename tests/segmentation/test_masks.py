@@ -15,8 +15,8 @@ from PIL import Image, ImageOps
 
 import swin
 from swin.data.masks import IGNORED
-from swin.data.target_kind import TargetKind
-from swin.resolve.data import evaluation_data, training_data
+from swin.data.spec import TargetKind
+from swin.run.resolve.data import evaluation_data, training_data
 from tests.segmentation.shapes import NAMES, OPTS, save, scene, write_scenes
 
 SCENES = [scene(seed, (12, 18)) for seed in range(5)]

@@ -44,7 +44,7 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
         "tests.support",
-        "swin.commands.train",
+        "swin.run.train",
         "torch._dynamo",
         "timm",
         "pytest",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from sklearn.utils.class_weight import compute_class_weight
 
 import swin
-from swin.training.progress import Progress
+from swin.run.folder import Progress
 from tests.support import COLOURS, picture, write_classes
 from tests.support.objectives import PLAIN, assert_plain_loop_agrees, normalised
 

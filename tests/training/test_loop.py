@@ -21,7 +21,7 @@ from swin.engine.optim.muon import BatchedMuon, Float32Muon
 from swin.engine.optim.optimizers import parameter_groups
 from swin.engine.optim.schedule import Schedule
 from swin.formats.layouts import to_timm
-from swin.training import monitor
+from swin.run import monitor
 from tests.support import ROOT, SGD, Job, assert_equal, cli, distance, relative
 
 # One update an epoch on all 48 images, so that their order does not matter.

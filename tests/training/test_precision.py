@@ -7,7 +7,7 @@ import swin
 from swin.engine.devices.cpu import Cpu
 from swin.engine.parallel.ranks import Ranks
 from swin.kernels import cpu
-from swin.resolve.setup import choose_precision
+from swin.run.resolve.setup import choose_precision
 from swin.utils import host
 from tests.support import assert_equal
 from tests.support.models import needs_kernels
@@ -37,7 +37,7 @@ def test_the_default(features, has_kernels, width, opts, expected, monkeypatch):
     monkeypatch.setattr(cpu, "why_unavailable", lambda: None if has_kernels else "no compiler")
     shape = ["MODEL.SWIN.EMBED_DIM", width, "MODEL.SWIN.NUM_HEADS", [2, 2, 2, 2]]
     cfg = swin.load_config("swin_t", [*shape, *opts])
-    assert choose_precision(cfg, Cpu(Ranks())).compute == expected
+    assert choose_precision(load(cfg), Cpu(Ranks())).compute == expected
 
 
 @needs_kernels

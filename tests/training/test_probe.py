@@ -12,7 +12,7 @@ import swin
 from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.regression import Regression
-from swin.training.probe import fit_probe
+from swin.run.probe import fit_probe
 from tests.support import assert_equal, cli
 
 

@@ -8,13 +8,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import swin
-from swin.builders.loaders import training_loader
 from swin.data.loader import Shard
-from swin.data.sources.folders import read_class_folders
+from tests.data.downloads import class_folders
 from swin.formats.layouts import to_timm
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.resolution import SmallerWindows, at_size, fitting_sizes
+from swin.run.build import training_loader
 from tests.support import SGD, V2, cli, randomised, relative, slow
 from tests.support.configs import tiny_as
 from tests.support.layouts import start
@@ -61,7 +61,7 @@ def test_the_loader_follows_the_step_and_the_magnitude_rises(tiny, images, monke
         timm.data, "rand_augment_transform", lambda *a: policies.append(build(*a)) or policies[-1]
     )
     cfg = swin.load_config(tiny, [*SIZES, "TRAIN.EPOCHS", 8])
-    loader = training_loader(cfg, read_class_folders(images / "train"), Shard(), 12)
+    loader = training_loader(cfg, class_folders(images / "train"), Shard(), 12)
     batches = [loaded.batch.images for loaded in loader.batches(range(32))]
     assert [batch.shape[-1] for batch in batches] == [32] * 8 + [48] * 16 + [64] * 8
     magnitudes = [policy.ops[0].magnitude for policy in policies]

@@ -9,9 +9,8 @@ from ftfy.badness import is_bad
 
 from swin.data.errors import opts
 from swin.data.io.paths import NAME_THE_ENCODING
-from swin.data.spec import Diagnostics
+from swin.data.spec import Diagnostics, TargetKind
 from swin.data.split import Split, look_alikes
-from swin.data.target_kind import TargetKind
 from swin.errors import some_of
 from swin.utils.text import UndecodableText
 

@@ -40,7 +40,7 @@ def _check_shards(folder: DataRoot, found: Found) -> None:
             lack = (
                 f"{found.split.source}: of {count} shards, these are missing: {some_of(missing)}."
             )
-            if found.by_convention and folder.spec.conventions.strict:
+            if found.by_convention:
                 key = "DATA.TRAIN" if found.name in ("", TRAIN) else "DATA.VAL"
                 first_file = found.files[0]
                 pattern = first_file / ".." / re.sub(r"\d+-of-.*(?=\.)", "*", first_file.name)

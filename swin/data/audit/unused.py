@@ -20,9 +20,9 @@ from swin.data.sources.found import Found
 from swin.data.sources.lookup import Index
 from swin.data.sources.manifest import COMPARED_ROWS, Manifest
 from swin.data.sources.root import DataRoot
+from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.data.tables.label_columns import likely_labels
-from swin.data.target_kind import TargetKind
 from swin.errors import InputError, counted, some_of
 
 _LabelledRows = Sequence["tuple[Sequence[str], bytes]"]  # a table's cells, and the folder's label

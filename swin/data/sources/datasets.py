@@ -15,9 +15,8 @@ from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import DatasetStore, Files, target_cell
 from swin.data.masks import Pair
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split, unlabelled_split
-from swin.data.target_kind import TargetKind
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.masks import RawMasks, mask_split
 from swin.errors import InputError, some_of
@@ -62,16 +61,13 @@ def read_dataset(
     for part in parts:
         is_text = isinstance(_checked_target(store, part.rows[0]), str)
         found[part.rows] = cells = _target_cells(store, part)
-        names.append([] if is_text else _class_names(part, cells, spec.conventions.strict))
+        names.append([] if is_text else _class_names(part, cells))
     column = Column(found)
-    if spec.conventions.strict:
-        store.expect(column)
+    store.expect(column)
     raw = RawLabels(source, store, [column], names[0].copy, positional=True, lists_are_vectors=True)
     read = functools.partial(make_split, spec=spec, diagnostics=diagnostics or Diagnostics())
     if all(own == names[0] for own in names):
         return read(raw)
-    if not spec.conventions.strict:  # Earlier releases took a concatenation's numbers as they were.
-        return read(replace(raw, class_names=list))
     splits = []
     for part, own in zip(parts, names):
         inner = DatasetStore(Subset(dataset, part.rows.tolist()), store.name)
@@ -181,11 +177,11 @@ def _spaced(total: int, count: int) -> range:
     return range(0, total, max(1, total // count))
 
 
-def _class_names(part: _Part, cells: Sequence[str], strict: bool) -> list[str]:
+def _class_names(part: _Part, cells: Sequence[str]) -> list[str]:
     """Return the names of a part's numbers, refusing names that were meant for other numbers."""
     dataset = part.dataset
     names = _names_of(dataset)
-    if not (strict and names and all(is_index(whole(cell)) for cell in set(cells))):
+    if not (names and all(is_index(whole(cell)) for cell in set(cells))):
         return names
     if cause := _relabelling(part, list(map(whole, cells)), names):
         raise InputError(
@@ -236,7 +232,7 @@ def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
     store = DatasetStore(subset, type(inner).__name__)
     for inner_part in _parts_of(subset):
         inner_cells = _target_cells(store, inner_part)
-        _class_names(inner_part, inner_cells, strict=True)
+        _class_names(inner_part, inner_cells)
         own = [cells[row] for row in inner_part.rows]
         if all(map(is_index, set(inner_cells))) and inner_cells != own:
             return f"gives other targets than the {type(inner).__name__} that it wraps"

@@ -15,8 +15,7 @@ from swin.data.sources.folders import read_folders
 from swin.data.sources.found import Found
 from swin.data.sources.manifest import Manifest
 from swin.data.sources.root import TABLE_IN_FOLDER, DataRoot, label_map_of
-from swin.data.split import Split
-from swin.data.target_kind import TargetKind
+from swin.data.spec import TargetKind
 from swin.errors import InputError, some_of
 
 __all__ = ["TEST", "TRAIN", "VAL", "DataFolder", "is_table"]
@@ -34,11 +33,6 @@ class DataFolder(DataRoot):
         changed = copy.copy(self)
         changed.spec = replace(self.spec, **changes)
         return changed
-
-    def find(self, split: str) -> Split | None:
-        """Return the split TRAIN, VAL or TEST, or None if the data has none."""
-        found = self.discover(split)
-        return found.split if found else None
 
     def discover(self, split: str) -> Found | None:
         """Read the paths that a key gives for a split, or else the first labelled candidate."""
@@ -108,7 +102,7 @@ class DataFolder(DataRoot):
         table = self.only(self.usable(folder.files(TABLE_IN_FOLDER)), split or TRAIN)
         if table is None or len(folder.folders()) < 2 or self.spec.label_columns:
             return table
-        manifest = self.peek(table) if self.spec.conventions.finds_nested_tables else None
+        manifest = self.peek(table)
         if manifest and (manifest.columns.titled("labels?|class") or "_classes" in table.name):
             return table
         return None

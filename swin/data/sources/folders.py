@@ -18,9 +18,8 @@ from swin.data.io.paths import DataPath, describe, entries
 from swin.data.io.stores import ArchiveStore, EncodedStore, Files
 from swin.data.sources.found import Found
 from swin.data.sources.webdataset import ShardLabels
-from swin.data.spec import DataSpec, Diagnostics
-from swin.data.split import Split, class_name, unlabelled_split
-from swin.data.target_kind import TargetKind
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
+from swin.data.split import class_name, unlabelled_split
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.raw import ClassNames
 from swin.errors import InputError, counted, some_of
@@ -133,7 +132,7 @@ class _Listing:
         tops = {name.partition("/")[0] if "/" in name else path.stem for name in images}
         for name in stated or images:
             inside = posixpath.join(path.inside, name)
-            if inside in archive.repeated and self.spec.conventions.strict:
+            if inside in archive.repeated:
                 raise InputError(
                     f"{archive.file.path} has several members called {inside!r}, of which only "
                     "the last would be read. Pack it again with a name for each image."
@@ -165,10 +164,6 @@ class _Listing:
             if not len(self.store.names):
                 raise InputError(f"{source} holds no images: {message}")
             self.diagnostics.warn(f"{source}: {message}")
-
-
-def read_class_folders(root: Path) -> Split:
-    return read_folders([DataPath(root)], DataSpec(), Diagnostics()).split
 
 
 def read_folders(

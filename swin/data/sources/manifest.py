@@ -21,13 +21,12 @@ from swin.data.io.stores import EncodedStore, Names
 from swin.data.sources.found import Found
 from swin.data.sources.lookup import Lookup, tidy
 from swin.data.sources.roles import hold_out_warning, row_roles
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import LEFT_OUT, TRAINS, Split, unlabelled_split
 from swin.data.tables import label_columns
 from swin.data.tables.columns import Columns
 from swin.data.tables.parquet import ParquetTable
 from swin.data.tables.text import Table, TextTable, holds_predictions
-from swin.data.target_kind import TargetKind
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.raw import ClassNames
 from swin.errors import InputError, some_of
@@ -220,7 +219,7 @@ class Manifest:
         """Put a ClassLabel's names in the place of its indices, if they are flags or numbers."""
         names = self.table.class_names.get(column.title, ())
         is_value = cells.is_number if self.spec.targets is TargetKind.NUMBERS else cells.is_flag
-        if not (names and self.spec.conventions.strict and all(map(is_value, names))):
+        if not (names and all(map(is_value, names))):
             return column
         name_of = {"-1": "", **{str(index): name for index, name in enumerate(names)}}
         return column.replaced(name_of.get(value, value) for value in column.values)

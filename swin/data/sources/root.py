@@ -21,10 +21,9 @@ from swin.data.io.filenames import (
 )
 from swin.data.io.paths import DataPath
 from swin.data.sources.manifest import Manifest
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import class_name
 from swin.data.tables.text import holds_predictions
-from swin.data.target_kind import TargetKind
 from swin.errors import InputError, some_of
 from swin.utils.text import UndecodableText
 
@@ -142,7 +141,7 @@ class DataRoot:
         tables = self.usable(self.root.files(lists))
         if not tables and not archive:
             tables = self.root.files(rf"({split})_map\.txt")
-        if not tables and self.spec.conventions.finds_nested_tables:
+        if not tables:
             tables = [table for meta in self.root.folders(_META) for table in meta.files(lists)]
         return tables
 
@@ -229,7 +228,6 @@ class DataRoot:
             image_column=self.spec.image_column,
             inherited=self.spec.inherited | {"image_column"},
             peeking=True,
-            conventions=self.spec.conventions,
         )
         try:
             return Manifest([table], self.root, own, spec, Diagnostics(), known_ids)

@@ -13,8 +13,8 @@ from swin.data.io.stores import Names
 from swin.data.sources.discover import TEST, TRAIN, VAL, DataFolder
 from swin.data.sources.found import Found
 from swin.data.sources.lookup import tidy
+from swin.data.spec import TargetKind
 from swin.data.split import TRAINS, VALIDATES, Split
-from swin.data.target_kind import TargetKind
 from swin.errors import InputError, some_of
 
 

@@ -11,9 +11,8 @@ from swin.data.errors import label_column_keys, opts
 from swin.data.io.filenames import matches
 from swin.data.io.paths import DataPath
 from swin.data.io.stores import Store
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.tables.header import LABEL, OTHER_LABEL, plain
-from swin.data.target_kind import TargetKind
 from swin.data.targets import RawLabels
 from swin.data.targets.raw import ClassNames
 from swin.errors import InputError, counted, some_of
@@ -32,7 +31,6 @@ class ShardLabels:
         self.diagnostics = diagnostics
         self._columns: dict[str, Column] = {}
         self._rows = 0
-        self._has_names = False
         self._first_bare: int | None = None  # the first row without a record
         self._fits: dict[str, bool] = {}  # whether each field's values all suit the task
 
@@ -65,16 +63,11 @@ class ShardLabels:
         fields = _fields(member)
         if fields.get("label") is None and fields.get("cls") is not None:
             fields["label"] = fields["cls"]
-        reads_others = self.spec.conventions.strict and not (
-            has_classes and self.spec.targets is TargetKind.CLASS
-        )
+        reads_others = not (has_classes and self.spec.targets is TargetKind.CLASS)
         suits = is_flag if self.spec.targets is TargetKind.TAGS else is_number
         record = {}
         for title, value in fields.items():
             cell = as_cell(value)
-            if isinstance(value, (list, dict)) and not self.spec.conventions.strict:
-                cell = str(value)  # earlier releases took this for the name of one class
-                self._has_names = self._has_names or title == "label"
             if title in self._fits or len(self._fits) < _MAX_FIELDS:
                 self._fits[title] = self._fits.get(title, True) and suits(cell)
             is_wanted = title == "label" or title in self.spec.label_columns
@@ -132,7 +125,6 @@ class ShardLabels:
             columns,
             class_names,
             keys,
-            are_names=self._has_names,
             named_by_folder=True,
         )
 

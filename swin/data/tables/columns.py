@@ -95,12 +95,6 @@ class Columns:
         while block := list(itertools.islice(rows, size)):
             yield [[row[n] for _, row in block] for n in columns]
 
-    def judged_blocks(self, columns: Sequence[int]) -> Iterator[list[Sequence[str]]]:
-        """Yield the blocks by which columns are chosen, which are all but in an earlier run."""
-        if lines := self.spec.conventions.judged_rows:
-            return itertools.islice(self.blocks(columns, max(1, lines - self._header.start)), 1)
-        return self.blocks(columns)
-
     def position(self, index: int) -> str:
         """Say where the image at `index` is in the file, reading it again if need be."""
         if self.table.is_columnar:
@@ -145,7 +139,7 @@ class Columns:
         """Collect each column's distinct cells from every row, or until they are enough."""
         found: dict[int, set[str]] = {n: set() for n in columns}
         # The first row settles most columns, so the rest of a large one is never decoded.
-        for read in (lambda some: itertools.islice(self.blocks(some, 1), 1), self.judged_blocks):
+        for read in (lambda some: itertools.islice(self.blocks(some, 1), 1), self.blocks):
             columns = [n for n in columns if not is_enough(found[n])]
             unsettled = set(columns)
             for block in read(columns) if columns else ():
@@ -166,14 +160,14 @@ class Columns:
     def split(self) -> int | None:
         """The column of DATA.SPLIT_COLUMN, or one of `train` and `val`, or one like `is_valid`."""
         given = self.named("split_column", self.spec.split_column)
-        if given is not None or not self.spec.conventions.finds_split_column:
+        if given is not None:
             return given
         taken = {*self.images, *self.titled(f"{LABEL}|{OTHER_LABEL}")}
         free = range(len(self.titles)) if len(self.titles) > 2 else self.titled("split")
         free = [n for n in free if n not in taken and self.titles[n] not in self.spec.label_columns]
         flags = [n for n in self.titled(f"{IS_VALIDATION}|{IS_TRAINING}") if n in free]
         found = self.where_all(flags, is_flag) + self.where_all(free, _is_split)
-        if not found and self.spec.conventions.strict:  # A stray value is refused later, by name.
+        if not found:  # A stray value is refused later, by name.
             titled = [n for n in self.titled(_SPLIT) if n in free]
             found = sorted({*titled} - {*self.where_all(titled, lambda cell: not _is_split(cell))})
         return min(found, default=None)

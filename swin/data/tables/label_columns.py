@@ -6,10 +6,9 @@ from typing import Sequence
 
 from swin.data.cells import flag, is_flag, is_number
 from swin.data.errors import Unlabelled, label_column_keys, opts
-from swin.data.spec import Diagnostics
+from swin.data.spec import Diagnostics, TargetKind
 from swin.data.tables.columns import Columns
 from swin.data.tables.header import LABEL, OTHER_LABEL, plain
-from swin.data.target_kind import TargetKind
 from swin.errors import InputError, some_of
 
 _PRESENCE = "confidence|(is)?(present|positive)|presence|value"
@@ -28,8 +27,7 @@ def choose_label_columns(columns: Columns, diagnostics: Diagnostics) -> list[int
     if given := given_label_columns(columns):
         return given
     chosen = _by_convention(columns, diagnostics)
-    if spec.conventions.strict:
-        _check_is_whole(columns, chosen)
+    _check_is_whole(columns, chosen)
     return chosen
 
 
@@ -55,8 +53,6 @@ def _check_is_whole(columns: Columns, labels: Sequence[int]) -> None:
 def _by_convention(columns: Columns, diagnostics: Diagnostics) -> list[int]:
     usual = [n for n in columns.titled(LABEL) if n not in columns.images]
     alike = _titled_like_labels(columns, usual)
-    if columns.spec.conventions.prefers_class_column:
-        usual = columns.titled("class")[:1] or usual or alike[:1]
     if len(usual) != 1:
         return _among_others(columns, usual, alike, diagnostics)
     if rivals := [columns.titles[n] for n in alike if not _agree(columns, n, usual[0])]:
@@ -136,7 +132,7 @@ def _flag_columns(columns: Columns, choices: Sequence[int], strays: int = 0) -> 
 def _agree(columns: Columns, one: int, other: int) -> bool:
     """Return whether two columns divide the rows in the same way."""
     pairs: set[tuple[str, ...]] = set()
-    for block in columns.judged_blocks([one, other]):
+    for block in columns.blocks([one, other]):
         count = len(pairs)
         pairs.update(zip(*block))
         if len(pairs) > count and any(len(set(cells)) < len(pairs) for cells in zip(*pairs)):
@@ -166,7 +162,7 @@ def presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
         is_pair = _flag_columns(columns, labels, strays=1) == [labels[1]]
         is_long = is_pair and (labels[1] in titled or columns.has_repeats(columns.image))
         return labels[1] if is_long else None
-    if len(labels) > 1 or not columns.spec.conventions.strict:
+    if len(labels) > 1:
         return None
     titled = [n for n in titled if n != labels[0] and n in columns.others()]
     if given_label_columns(columns):

@@ -10,9 +10,8 @@ import numpy as np
 
 from swin.data import cells
 from swin.data.errors import opts
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split
-from swin.data.target_kind import TargetKind
 from swin.data.targets.classes import class_split
 from swin.data.targets.numbers import number_split
 from swin.data.targets.outputs import numbered_outputs

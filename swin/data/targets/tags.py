@@ -39,21 +39,18 @@ def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
     """Return the one column as flags, spreading any vectors. Return None if it lists tags."""
     column = raw.columns[0]
     separator = spec.label_separator
-    reads_vectors = spec.conventions.strict or raw.lists_are_vectors
     bits = [None if value in cells.NULLS else value for value in column.values]
-    if reads_vectors and not (separator or raw.lists_are_vectors) and _are_bits(bits):
+    if not (separator or raw.lists_are_vectors) and _are_bits(bits):
         return raw.as_columns(bits)
 
     lists = [cells.list_items(value) for value in column.values]
     single = [v if i is None or len(i) != 1 else i[0] for v, i in zip(column.values, lists)]
-    if not reads_vectors and spec.known_classes.issuperset(set(single) - cells.NULLS):
-        return None
     is_divided = separator and any(separator in value for value in single)  # `1,0` is then not 1.0
     if not is_divided and (all(map(cells.is_flag, single)) or _are_measurements(single)):
         are_indices = all(cells.is_index(cells.whole(v)) for v in single if v not in cells.NULLS)
         lists_indices = are_indices and (separator or len(raw.class_names()) > 1)
         return None if lists_indices else raw.with_column(column.replaced(single))
-    vectors = flag_vectors(raw, separator) if reads_vectors else None
+    vectors = flag_vectors(raw, separator)
     return raw.as_columns(vectors) if vectors else None
 
 
@@ -89,7 +86,7 @@ def _meanings(raw: RawLabels, spec: DataSpec, found: np.ndarray) -> tuple[float,
     has_zero = (found == 0).any()
     has_minus = (found == -1).any()
     has_blank = np.isnan(found).any()
-    blank = spec.blank_label or ("missing" if has_zero or not spec.conventions.strict else "")
+    blank = spec.blank_label or ("missing" if has_zero else "")
     uncertain = spec.uncertain_label or ("" if has_zero or has_blank else "absent")
     if has_minus and not uncertain:
         beside = "1 and 0" if has_zero else "1 and blanks"
@@ -165,12 +162,12 @@ def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> list[list
     if not spec.label_separator:
         unquoted = [v for v, items in lists.items() if items and v == f"[{items[0]}]"]
         unknown = [value for value in plain + unquoted if class_name(value) not in names]
-        _check_single_tags(raw, unknown, one_a_row or not spec.conventions.strict)
+        _check_single_tags(raw, unknown, one_a_row)
     for value in plain:
         separator = spec.label_separator
         lists[value] = cells.split_items(value, separator) if separator else [value]
     found = {v: _tag_names(items) for v, items in lists.items() if items is not None}
-    if found and spec.conventions.strict:
+    if found:
         # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown.
         _check_nulls(raw, spec, found, blanks - {""} if plain else blanks, cells.NULLS - names)
     return list(map(found.get, column.values))

@@ -41,18 +41,19 @@ class Mixing:
         if not self.active:
             return batch
         first = self.with_partners(samples, total).start
-        own = Batch(*(field[samples.start - first : samples.stop - first] for field in batch))
+        unmixed = batch.take(slice(samples.start - first, samples.stop - first))
         partners = torch.from_numpy(_partners(samples, total) - first)
         height, width = batch.images.shape[2:]
 
         lam, boxes = self._draw(samples, total, (height, width), generator(seed, Stream.MIX, step))
         lam[batch.weights[partners].numpy() == 0] = 1  # nothing of an unreadable image
-        images = own.images.clone(memory_format=torch.contiguous_format)
+        images = unmixed.images.clone(memory_format=torch.contiguous_format)
         sides = images.numpy(), batch.images.numpy(), partners.numpy()
         _blend(*sides, np.where(boxes[:, 0] < 0, lam, 1).astype(np.float32))
         _paste(*sides, np.where(lam[:, None] < 1, boxes, -1))
-        targets = torch.stack([own.targets[:, 0], batch.targets[partners, 0]], 1)
-        return own._replace(images=images, targets=targets, lam=torch.from_numpy(lam).float())
+        labels = unmixed.targets["labels"][:, 0], batch.targets["labels"][partners, 0]
+        targets = {"labels": torch.stack(labels, 1)}
+        return unmixed._replace(images=images, targets=targets, lam=torch.from_numpy(lam).float())
 
     def _draw(
         self, samples: range, total: int, size: tuple[int, int], rng: np.random.Generator

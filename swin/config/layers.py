@@ -1,0 +1,189 @@
+"""Parses each source of config values into a layer: a file, the flags, weights or a stored run."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import enum
+import shlex
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Sequence, Union
+
+import yaml
+
+from swin.config import files
+from swin.config.keys import KEYS, LACKING
+from swin.errors import InputError
+
+Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE ..., or a dict
+
+COMMAND_LINE = "the arguments"  # the name of the layer of flags and --opts, or of a Python call
+
+_ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
+_MAX_FILES = 100
+_SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2, 3)} - KEYS.keys()
+
+
+class Level(enum.IntEnum):
+    """The precedence of a layer. A higher level wins, and every level wins over the defaults."""
+
+    WEIGHTS = enum.auto()  # what pretrained weights, or a user's model, say about themselves
+    SHIPPED = enum.auto()  # a file in our configs/ folder
+    STORED = enum.auto()  # the config in a checkpoint
+    USER = enum.auto()  # the user's files and flags, in the order in which they were given
+    RESOLVED = enum.auto()  # what follows from the data or the device, such as the class count
+
+
+class Layer(NamedTuple):
+    """The parsed values that one source sets, with the source's name for messages."""
+
+    name: str
+    level: Level
+    values: Mapping[str, Any]  # KEY.PATH -> value
+    problems: Sequence[str] = ()  # which `merge` reports together with those of the other layers
+    refused: frozenset[str] = frozenset()  # the keys whose values could not be parsed
+
+    @classmethod
+    def parse(
+        cls, name: str, level: Level, written: Mapping[str, Any], problems: Sequence[str] = ()
+    ) -> Layer:
+        """Convert and check each value as it was written, and collect what is wrong."""
+        values: dict[str, Any] = {}
+        errors = []
+        for key, value in written.items():
+            if key not in KEYS:
+                errors.append(_describe_unknown(key, value))
+                continue
+            try:
+                values[key] = KEYS[key].kind(value)
+            except ValueError as expected:
+                shown = "empty" if value is None else repr(value)[:80]
+                errors.append(f"{key} is {shown}; it must be {expected}.")
+        spellings = [values[key] for key in _ACCUMULATION if key in values]
+        if len(set(spellings)) > 1:
+            errors.append(
+                f"{' and '.join(_ACCUMULATION)} are one setting, but are {spellings[0]} and "
+                f"{spellings[1]}; keep one."
+            )
+        if spellings:
+            values.update(dict.fromkeys(_ACCUMULATION, spellings[0]))
+        named = [f"{name}: {error}" for error in dict.fromkeys(errors) if error]
+        return cls(name, level, values, [*problems, *named], frozenset(written) - values.keys())
+
+
+def file_layers(name: str) -> list[Layer]:
+    """Return the layers of a config file and its BASE files, given its path or shipped name."""
+    layers: list[Layer] = []
+    _add_file(files.find(name), [], layers)
+    return layers
+
+
+def _add_file(path: Path, chain: list[Path], layers: list[Layer]) -> None:
+    if path.resolve() in (link.resolve() for link in chain):
+        raise InputError(f"BASE goes in a circle: {' -> '.join(map(str, [*chain, path]))}.")
+    if len(chain) + len(layers) >= _MAX_FILES:
+        raise InputError(f"{path}: BASE brings in more than {_MAX_FILES} files.")
+    problems: list[str] = []
+    values = files.read(path, problems)
+    bases = values.pop("BASE", None)
+    for base in filter(None, bases if isinstance(bases, list) else [bases]):
+        _add_file(files.find(str(base), beside=path), [*chain, path], layers)
+    is_shipped = files.SHIPPED.resolve() in path.resolve().parents
+    # A shipped file that BASE lists after one of the user's must still win over that one.
+    follows_user = bool(layers) and layers[-1].level is Level.USER
+    level = Level.SHIPPED if is_shipped and not follows_user else Level.USER
+    layers.append(Layer.parse(str(path), level, values, problems))
+
+
+def opts_layer(opts: Opts) -> Layer:
+    """Return the layer of a command's flags and --opts, or of a Python call's `opts`."""
+    problems: list[str] = []
+    values: dict[str, Any] = {}
+    words = as_words(opts)
+    while words:
+        key, equals, value = str(words.pop(0)).partition("=")
+        key = key.strip().upper()
+        if not equals:
+            if not words:
+                problems.append(f"{COMMAND_LINE}: {key} has no value; write KEY VALUE.")
+                break
+            value = words.pop(0)
+        is_list = key not in KEYS or not isinstance(KEYS[key].default, str)
+        # A shell splits `[2, 2]` at the space.
+        while words and is_list and _is_unclosed(str(value)):
+            value += " " + str(words.pop(0))
+        if key in values and str(values[key]) != str(value):
+            problems.append(
+                f"{COMMAND_LINE}: {key} is set twice, to {values[key]!r} and {value!r}; keep one."
+            )
+        values[key] = value
+    return Layer.parse(COMMAND_LINE, Level.USER, values, problems)
+
+
+def as_words(opts: Opts) -> list[Any]:
+    """Convert any form of `opts` to a flat list of command-line words."""
+    if isinstance(opts, Mapping):
+        return [word for pair in flatten(opts).items() for word in pair]
+    return shlex.split(opts) if isinstance(opts, str) else list(opts)
+
+
+def _is_unclosed(text: str) -> bool:
+    opened, closed = (sum(map(text.count, brackets)) for brackets in ("[(", "])"))
+    return text.startswith(("[", "(")) and opened > closed
+
+
+def _describe_unknown(key: str, value: Any) -> str | None:
+    """Return the message for a key that we do not have, or None if it can be ignored."""
+    for name, (harmless, instead) in LACKING.items():
+        if key == name or key.startswith(f"{name}."):
+            is_harmless = str(value).lower() in harmless
+            return None if is_harmless else f"{name} is not supported: {instead}."
+    if key in _SECTIONS:
+        return None if value is None else f"{key} is a section; set one of the keys inside it."
+    if near := _near_keys(key):
+        return f"{key} is not a config key. It may be {' or '.join(near)}."
+    return f"{key} is not a config key, nor near to one. Any run's config.yaml has them all."
+
+
+def _near_keys(typed: str) -> list[str]:
+    """Return the keys whose last part contains that of `typed`, or else is spelled almost alike."""
+    last = typed.rpartition(".")[2]
+    endings = {key: key.rpartition(".")[2] for key in KEYS}
+    near = [ending for ending in endings.values() if f"_{last}_" in f"_{ending}_"]
+    near = near or difflib.get_close_matches(last, list(endings.values()), 1, cutoff=0.8)
+    return [key for key, ending in endings.items() if ending in near]
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Convert nested mappings to one dict with dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in node.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert dotted keys to nested dicts, as a checkpoint stores a config."""
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        node = root
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = copy.deepcopy(value)
+    return root
+
+
+def dump(nested: Mapping[str, Any]) -> str:
+    """Format a nested config as YAML that `--cfg` reads back."""
+    return yaml.dump(nest(flatten(nested)), Dumper=_Dumper, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that writes each list on the line of its key."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)

@@ -1,0 +1,136 @@
+"""Opens the checkpoints of an ensemble, and averages their predictions."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from swin.config import Opts, needs
+from swin.data.split import Split
+from swin.errors import InputError, some_of
+from swin.objectives.base import Objective
+from swin.objectives.parts import Flips, Records
+from swin.run.evaluation import Scores
+from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint
+from swin.run.resolve.setup import Setup
+from swin.run.trained import inference_backend, score
+
+
+def flips_of(horizontal: bool, vertical: bool) -> Flips:
+    """Return every combination of those flips, as the dimensions of a batch to reverse."""
+    views = {(3,): horizontal, (2,): vertical, (2, 3): horizontal and vertical}
+    return [dimensions for dimensions, is_used in views.items() if is_used]
+
+
+class Ensemble:
+    """Combines several models' outputs into ones that the first model's objective can read."""
+
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self.objective, *others = objectives
+        self._others = []
+        for other in others:
+            column_of = {name: column for column, name in enumerate(other.task.classes)}
+            columns = torch.tensor([column_of[name] for name in self.objective.task.classes])
+            self._others.append((other, columns))
+        if others:
+            self.objective.average_with(others)
+
+    def mean(self, outputs: Sequence[Tensor]) -> Tensor:
+        """Given each model's outputs for the same images, return those of their mean answer."""
+        if not self._others:
+            return outputs[0]
+        total = self.objective.answers(outputs[0])
+        for (objective, columns), output in zip(self._others, outputs[1:]):
+            total = total + objective.answers(output)[..., columns]
+        return self.objective.outputs_for(total / len(outputs))
+
+
+def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[LoadedCheckpoint]:
+    """Open one checkpoint, or each of a list of them."""
+    names = list(checkpoints) if isinstance(checkpoints, (list, tuple)) else [checkpoints]
+    if not names:
+        raise InputError("`checkpoint` is an empty list; give at least one.")
+    models = [model, *(copy.deepcopy(model) for _ in names[1:])]  # as each holds its own weights
+    return [load_checkpoint(name, given, opts, each) for name, each in zip(names, models)]
+
+
+def check_members(members: Sequence[LoadedCheckpoint]) -> None:
+    """Refuse models that differ in their task or classes. The classes' order may differ."""
+    first, *others = members
+    for other in others:
+        pair = f"{first.weights.name} and {other.weights.name} cannot form an ensemble"
+        tasks = first.cfg.model.task, other.cfg.model.task
+        if tasks[0] != tasks[1]:
+            raise InputError(f"{pair}: their MODEL.TASK is {tasks[0]} and {tasks[1]}.")
+        needs.check(needs.ENSEMBLE, needs.task_feature(tasks[0]))
+        if odd := sorted(set(first.class_names()) ^ set(other.class_names())):
+            raise InputError(f"{pair}: only one has {some_of(odd)}. Classes are matched by name.")
+
+
+def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:
+    """Return, for each model, the flips that its training used. Without `tta` there are none."""
+    if not tta:
+        return [() for _ in members]
+    needs.check(needs.TTA, needs.task_feature(members[0].cfg.model.task))
+    flips = [flips_of(m.cfg.aug.hflip > 0, m.cfg.aug.vflip > 0) for m in members]
+    if not any(flips):
+        raise InputError(
+            f"--tta averages over the flips that training used, and {members[0].weights.name} has "
+            "AUG.HFLIP 0 and AUG.VFLIP 0. Leave it out, or set one of them with --opts."
+        )
+    return flips
+
+
+def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> None:
+    """Refuse to score an ensemble on one member's hold-out, if the others trained on it."""
+    first, *others = ((member.weights.checkpoint or {}).get("run", {}) for member in members)
+    if not (others and first.get("held_out")):
+        return
+    has_trained = any(
+        run.get("data") == first["data"] and run["validation"] != first["validation"]
+        for run in others
+    )
+    if has_trained and split.fingerprint() == first["validation"]:
+        raise InputError(
+            f"The images that {members[0].weights.name} held out trained other models of the "
+            "ensemble. Pass --data-path with images that none has seen. For the folds of one "
+            "cross-validation, `train --folds` prints the out-of-fold scores."
+        )
+
+
+def score_together(
+    members: Sequence[LoadedCheckpoint],
+    setups: Sequence[Setup],
+    flips: Sequence[Flips],
+    split: Split,
+) -> tuple[Objective, Scores]:
+    """Score one model, or the mean prediction of several, which use the device in turn."""
+    is_ensemble = len(members) > 1
+    objectives = []
+    parts = []
+    for member, setup, views in zip(members, setups, flips):
+        backend = inference_backend(member, setup, averages=is_ensemble or bool(views))
+        objectives.append(backend.objective)
+        scores = score(setup, backend, split, flips=views, keeps_outputs=is_ensemble)
+        del backend  # before the next model is built
+        if not is_ensemble:
+            return objectives[0], scores
+        kept = ("index", "model_output")
+        parts.append({name: value for name, value in scores.records.items() if name in kept})
+
+    ensemble = Ensemble(objectives)
+    objective = ensemble.objective
+    ranks = setups[0].ranks
+    records: Records = {}
+    if ranks.is_main:
+        indices, counts = torch.cat([part["index"] for part in parts]).unique(return_counts=True)
+        common = indices[counts == len(parts)]  # the images that every model could read
+        outputs = [part["model_output"][torch.isin(part["index"], common)] for part in parts]
+        batch = objective.batch_of(split.labels[common.numpy()])
+        records = objective.accumulate(ensemble.mean(outputs), batch, len(split))
+        records["index"] = common
+    images, values = ranks.broadcast(lambda: (len(records["index"]), objective.summarize(records)))
+    return objective, Scores(images, len(split) - images, values, objective.metrics, records)

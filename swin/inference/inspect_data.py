@@ -1,0 +1,160 @@
+"""Runs `swin data`, which shows what training would read."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+
+from swin.config import Config
+from swin.data.audit.geometry import check_crop
+from swin.data.audit.survey import Survey, duplicates, survey
+from swin.data.errors import Unreadable
+from swin.data.sources.builtin import idx_folder
+from swin.data.spec import TargetKind
+from swin.data.split import Split
+from swin.data.transforms.augment import Draws
+from swin.errors import counted, some_of
+from swin.inference.report import render, thumbnail
+from swin.objectives.base import Objective
+from swin.run import build
+from swin.run.resolve.data import Data, training_data
+from swin.run.resolve.pixels import check_channels, with_whole_images
+from swin.utils.outputs import Outputs
+from swin.utils.seeding import keeping_random_state
+from swin.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+_PAGE = "data.html"
+_SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
+_HARMFUL_COPIES = {
+    "across_splits": "in both splits, so accuracy will look better than it is",
+    "under_two_labels": "under two labels",
+}
+
+
+def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
+    """Return what `swin data --json` prints, and write a page into the folder `report`."""
+    targets = cfg.target_kind
+    path = Path(os.path.expanduser(cfg.data.data_path))
+    if cfg.data.dataset == "fashion_mnist" and cfg.data.data_path and not idx_folder(path):
+        cfg = cfg.with_values({"DATA.DATASET": "imagenet"}, "the data")  # as with no --cfg
+    outputs = Outputs([cfg.data.data_path], overwrite)
+    if report:
+        outputs.check(report / _PAGE, "report")
+    with _collected_warnings() as warnings:
+        cfg, data = training_data(with_whole_images(cfg), targets=targets)
+        check_channels(cfg, data.train, training=report is not None)
+        splits = {"train": data.train, "val": data.val}
+        preprocessing = replace(cfg.preprocessing, whole="")
+        check_crop(data.train, preprocessing)
+        log.info(f"Reading {len(data.train) + len(data.val):,} images.")
+        surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
+        copies = duplicates(list(splits.values()), list(surveys.values()))
+        unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
+        if unreadable:
+            example = printable(": ".join(next(iter(unreadable.items()))))
+            log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {example}.")
+        for kind, harm in _HARMFUL_COPIES.items():
+            if copies[kind]:
+                example = some_of(copies[kind][0], 3)
+                log.warning(f"{counted(len(copies[kind]), 'image')} {harm}, such as {example}.")
+
+    objective = build.build_objective(cfg, data.train.classes)
+    mean, std = surveys["train"].mean_and_std()
+    result = {
+        "splits": {name: _about(split, surveys[name]) for name, split in splits.items()},
+        "classes": data.train.classes or data.val.classes,
+        "counts": {name: _counts(split, objective) for name, split in splits.items()},
+        "example": data.example,
+        "ignored": data.ignored,
+        "warnings": warnings,
+        "encoding": data.notes.get("encoding"),
+        "unreadable": unreadable,
+        "duplicates": copies,
+        "mean": mean,
+        "std": std,
+        **objective.describe_data(splits),
+    }
+    if report:
+        with keeping_random_state():
+            outputs.write_text(report / _PAGE, "report", _page(cfg, data, objective, result))
+        log.info(f"Wrote {report / _PAGE}.")
+    return result
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    handler = Collector(logging.WARNING)
+    logging.getLogger("swin").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("swin").removeHandler(handler)
+
+
+def _about(split: Split, surveyed: Survey) -> dict[str, Any]:
+    sizes = sorted(surveyed.sizes.elements(), key=lambda size: size[0] * size[1])
+    indices = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    return {
+        "images": len(split),
+        "source": split.source,
+        "sizes": {name: list(sizes[index]) for name, index in indices.items()},
+    }
+
+
+def _counts(split: Split, objective: Objective) -> dict[str, int]:
+    """Count the images of each class or tag, or those that have each number."""
+    if split.labels.ndim == 1:
+        counts = np.bincount(split.labels, minlength=len(split.classes))
+    else:
+        counts = objective.is_labelled(split.labels).sum(axis=0)
+    return dict(zip(split.classes, counts.tolist()))
+
+
+def _examples(split: Split, objective: Objective) -> Iterator[tuple[str, list[int]]]:
+    """Yield each class's name with a few evenly spaced images of it."""
+    has_classes = split.classes and objective.targets != TargetKind.NUMBERS
+    for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
+        indices = np.arange(len(split))
+        if has_classes and split.labels.ndim == 1:
+            indices = indices[split.labels == label]
+        elif has_classes:
+            indices = indices[objective.is_labelled(split.labels[:, label])]
+        count = min(len(indices), _SHOWN_IMAGES if has_classes else 4 * _SHOWN_IMAGES)
+        yield name, indices[np.linspace(0, len(indices) - 1, count).astype(int)].tolist()
+
+
+def _page(cfg: Config, data: Data, objective: Objective, result: dict[str, Any]) -> str:
+    split = data.train
+
+    def thumbnails(index: int) -> Iterator[tuple[str, str, str]]:
+        with contextlib.suppress(Unreadable):
+            draws = Draws(cfg.seed, index, range(1))
+            before, after = objective.preview(split, index, cfg.augmentation, draws)
+            yield split.location(index), thumbnail(before), thumbnail(after)
+
+    examples = [
+        (name, [thumbnail for index in indices for thumbnail in thumbnails(index)])
+        for name, indices in _examples(split, objective)
+    ]
+    figures = {
+        "training images": f"{len(data.train):,}",
+        "validation images": f"{len(data.val):,}",
+        "classes": f"{len(result['classes']):,}",
+        "unreadable": f"{len(result['unreadable']):,}",
+    }
+    values = {"found": result, "examples": examples, "colours": objective.class_colours()}
+    return render("data.html", "Data", split.source, figures, **values)

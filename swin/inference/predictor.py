@@ -1,0 +1,193 @@
+"""The object that `swin.load_predictor` returns."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from dataclasses import replace
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any, Generator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from swin.config import needs
+from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Backend
+from swin.engine.devices import open_device
+from swin.engine.parallel.ranks import Ranks
+from swin.errors import InputError
+from swin.inference.ensemble import Ensemble, check_members, training_flips
+from swin.inference.samples import Sample, Skipped, as_list, predict_each, read_samples
+from swin.objectives.base import Objective
+from swin.objectives.parts import Flips
+from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup
+from swin.run.trained import embedding_backend, inference_backend
+from swin.utils.seeding import keeping_random_state
+
+# A call changes and restores settings of the whole process, and uses all of the device anyway.
+_ONE_AT_A_TIME = threading.RLock()
+
+Results = Generator["tuple[Sample, Tensor]", None, None]
+
+
+class Predictor:
+    """A trained model on its device, or an ensemble of them, for images on disk or in memory."""
+
+    def __init__(self, trained: LoadedCheckpoint, *others: LoadedCheckpoint) -> None:
+        self.members = [trained, *others]
+        check_members(self.members)
+        self.trained = trained
+        self.classes = trained.class_names()
+        self._preprocessings = [member.cfg.preprocessing for member in self.members]
+        self.preprocessing = self._preprocessings[0]
+        self._device = open_device(trained.cfg.model.device, Ranks())
+        if others:
+            needs.check(needs.PREDICTING_ENSEMBLE, needs.device_feature(self._device.name))
+        self._setups = [inference_setup(m, self._device, Ranks(), None) for m in self.members]
+        self._averages = bool(others)
+
+    def predict(
+        self, images: Sequence[Any], top_k: int = 5, tta: bool = False, min_confidence: float = 0
+    ) -> list[dict[str, Any]]:
+        """Return a result for each image, in order. An unreadable image raises an InputError.
+
+        Args:
+            images: Paths of files or folders, bytes, open files, PIL images or uint8 arrays.
+            top_k: How many classes to list for each image.
+            tta: Whether to average over the flips that training used.
+            min_confidence: The probability below which an image's `predictions` are empty.
+
+        Example:
+            >>> predictor.predict(["rose.jpg"], top_k=1)[0]["predictions"]
+        """
+        with _ONE_AT_A_TIME:
+            self.check_min_confidence(min_confidence)
+            return [
+                self.result(sample, output, top_k, min_confidence)
+                for sample, output in self.outputs(images, top_k, tta=tta)
+            ]
+
+    def embed(self, images: Sequence[Any]) -> np.ndarray:
+        """Return each image's embedding, as float32 [images, width].
+
+        Args:
+            images: The same kinds of images as for `predict`.
+
+        Example:
+            >>> predictor.embed(["rose.jpg", "tulip.jpg"]).shape
+        """
+        with _ONE_AT_A_TIME:
+            return self.stacked([features for _, features in self.features(images)])
+
+    def stacked(self, features: Sequence[Tensor]) -> np.ndarray:
+        width = self.trained.cfg.arch.stages[-1].dim
+        return np.array([row.numpy() for row in features], np.float32).reshape(-1, width)
+
+    @property
+    def objective(self) -> Objective:
+        return self._ensemble.objective
+
+    @property
+    def inputs(self) -> list[str]:
+        return [path for member in self.members for path in member.inputs]
+
+    def check_min_confidence(self, least: Any) -> None:
+        if not (isinstance(least, Real) and 0 <= float(least) <= 1):
+            raise InputError(f"--min-confidence is {least!r}; it must be a number from 0 to 1.")
+        if least:
+            self.check_offers(needs.MIN_CONFIDENCE)
+
+    def check_offers(self, feature: needs.Feature) -> None:
+        """Refuse a feature that the model's task cannot serve."""
+        needs.check(feature, needs.task_feature(self.trained.cfg.model.task))
+
+    def check_alone(self, what: str) -> None:
+        if len(self.members) > 1:
+            raise InputError(f"{what} belong to one model, not an ensemble. Give one checkpoint.")
+
+    def abstains(self, output: Tensor, min_confidence: float) -> bool:
+        return bool(min_confidence) and self.objective.confidence(output) < min_confidence
+
+    def result(
+        self, sample: Sample, output: Tensor, top_k: int, min_confidence: float
+    ) -> dict[str, Any]:
+        """Return one image's line of `predict --json`."""
+        answer = self.objective.postprocess(output, top_k)
+        if self.abstains(output, min_confidence):
+            answer = {name: [] for name in answer}
+        return {"path": sample.path, **answer}
+
+    def outputs(
+        self,
+        images: Sequence[Any],
+        top_k: int,
+        skipped: Skipped | None = None,
+        leave_out: Path | None = None,
+        tta: bool = False,
+    ) -> Results:
+        """Yield each image with its output, computing a batch at a time to keep memory flat."""
+        if top_k < 1:
+            raise InputError(f"top_k is {top_k}; it must be at least 1.")
+        flips = training_flips(self.members, tta)
+        if tta and not self._averages:
+            self._averages = True
+            if not self.objective.averages:  # a very large head gives only its top classes
+                self.close()
+        self.objective.top_k = top_k
+        return self._run(self._predicting, self._preprocessings, flips, images, skipped, leave_out)
+
+    def features(self, images: Sequence[Any], skipped: Skipped | None = None) -> Results:
+        self.check_alone("Embeddings")
+        # Embeddings come in batches, so even a dense task's images get the one input size.
+        resized = replace(self.preprocessing, whole="")
+        return self._run(self._embedding, [resized], [()], images, skipped, None)
+
+    def close(self) -> None:
+        """Release the device."""
+        vars(self).pop("_ensemble", None)
+        for name in ("_predicting", "_embedding"):
+            for backend in vars(self).pop(name, ()):
+                backend.close()
+
+    @cached_property
+    def _predicting(self) -> list[Backend]:
+        if not self.classes:
+            raise InputError(
+                f"{self.trained.weights.name} has no head that predicts. Take its embeddings, or "
+                "train from it with --cfg finetune or --cfg probe, as --pretrained."
+            )
+        with keeping_random_state():
+            pairs = zip(self.members, self._setups)
+            return [inference_backend(member, setup, self._averages) for member, setup in pairs]
+
+    @cached_property
+    def _ensemble(self) -> Ensemble:
+        return Ensemble([backend.objective for backend in self._predicting])
+
+    @cached_property
+    def _embedding(self) -> list[Backend]:
+        with keeping_random_state():
+            return [embedding_backend(self.trained, self._setups[0])]
+
+    def _run(
+        self,
+        backends: Sequence[Backend],
+        preprocessings: Sequence[Preprocessing],
+        flips: Sequence[Flips],
+        images: Any,
+        skipped: Skipped | None,
+        leave_out: Path | None,
+    ) -> Results:
+        objectives = [backend.objective for backend in backends]
+        samples = read_samples(as_list(images), preprocessings, skipped, leave_out)
+        with self._device.configured(), contextlib.ExitStack() as stack:
+            infers = [
+                backend.objective.over_flips(stack.enter_context(backend.predicting()), views)
+                for backend, views in zip(backends, flips)
+            ]
+            size = min(backend.eval_batch_size for backend in backends)
+            for sample, outputs in predict_each(objectives, infers, samples, size):
+                yield sample, self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]

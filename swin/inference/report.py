@@ -1,0 +1,120 @@
+"""Writes the self-contained HTML pages and the CSV files of `eval --report` and `data --report`."""
+
+from __future__ import annotations
+
+import base64
+import io
+from pathlib import Path
+from typing import Any, Iterable, Iterator
+
+import jinja2
+from PIL import Image
+from torch import Tensor
+
+from swin.data.errors import Unreadable
+from swin.data.split import Split
+from swin.data.transforms.preprocess import Preprocessing, as_viewable
+from swin.objectives.base import Objective
+from swin.run.evaluation import Scores
+from swin.run.probe import Suspects
+from swin.utils.outputs import Outputs
+from swin.utils.text import as_csv, printable
+
+_THUMBNAIL = 160
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("swin.inference"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.filters["percent"] = lambda value, digits=0: f"{value:.{digits}%}"
+_environment.filters["thousands"] = "{:,}".format
+
+
+def render(name: str, title: str, subject: str, figures: dict[str, str], /, **values: Any) -> str:
+    """Fill the page of that name. `figures` are the headline numbers under its title."""
+    page = _environment.get_template(name)
+    return page.render(values, title=title, subject=subject, figures=figures)
+
+
+def template(source: str | Path) -> jinja2.Template:
+    """Compile Jinja source, or its file, for a page to include."""
+    text = source.read_text("utf-8") if isinstance(source, Path) else source
+    return _environment.from_string(text)
+
+
+def thumbnail(pixels: Tensor) -> str:
+    """Return a small JPEG of the image as a `data:` URL."""
+    image = as_viewable(pixels)
+    scale = _THUMBNAIL / max(image.size)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=88)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+_KINDS = {
+    "report.html": "report",
+    "predictions.csv": "report's table",
+    "suspects.csv": "list of suspects",
+}
+
+
+def check_report(folder: Path, outputs: Outputs, has_suspects: bool) -> None:
+    """Refuse, before the evaluation, a folder in which the report could not be written."""
+    for name in list(_KINDS)[: 3 if has_suspects else 2]:
+        outputs.check(folder / name, _KINDS[name])
+
+
+def write_report(
+    folder: Path,
+    outputs: Outputs,
+    model: str,
+    split: Split,
+    preprocessing: Preprocessing,
+    objective: Objective,
+    scores: Scores,
+    suspects: Suspects | None,
+) -> list[Path]:
+    def thumbnail_of(index: int) -> str:
+        try:
+            return thumbnail(preprocessing.load(split.store, split.row(index)))
+        except Unreadable:  # removed since it was evaluated
+            return "data:,"
+
+    figures = {**scores.shown(), "images": f"{scores.images:,}"}
+    if scores.skipped:
+        figures["unreadable, skipped"] = f"{scores.skipped:,}"
+    section = objective.report(scores.records, split)
+    page = render(
+        "evaluation.html",
+        "Evaluation report",
+        f"{model} on {split.source}",
+        figures,
+        section=template(section.template),
+        split=split,
+        suspects=suspects,
+        pictures=scores.pictures,
+        picture=thumbnail,
+        thumbnail=thumbnail_of,
+        labelled=lambda index: objective.describe_label(split.labels[index]),
+        **section.values,
+    )
+    texts = {"report.html": page, "predictions.csv": as_csv(section.rows)}
+    if suspects:
+        texts["suspects.csv"] = as_csv(_suspected(split, objective, suspects))
+    for name, text in texts.items():
+        outputs.write_text(folder / name, _KINDS[name], text)
+    return [folder / name for name in texts]
+
+
+def _suspected(split: Split, objective: Objective, suspects: Suspects) -> Iterator[Iterable[Any]]:
+    yield "path", "label", "suggestion", "held_out_loss"
+    for index, loss, answer in zip(*suspects[:3]):
+        label = objective.describe_label(split.labels[index])
+        yield split.location(index), label, answer, round(float(loss), 4)

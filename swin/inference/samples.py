@@ -1,0 +1,150 @@
+"""Run a model on a user's images one batch at a time, so that memory use stays constant."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import logging
+import os
+from pathlib import Path
+from typing import Any, Dict, Iterator, NamedTuple, Sequence
+
+from torch import Tensor
+
+from swin.data.errors import Unreadable
+from swin.data.images.decode import LazyImage
+from swin.data.io.stores import read_file
+from swin.data.sources.folders import images_under
+from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
+from swin.errors import InputError, RunError
+from swin.model.geometry import Size
+from swin.objectives.base import Objective
+from swin.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlier checkpoint."
+_BYTES = (bytes, bytearray, memoryview)
+
+Skipped = Dict[int, str]  # an unreadable image's index among all images -> its path
+
+
+class Sample(NamedTuple):
+    """One preprocessed image, with where it came from."""
+
+    path: str | None  # None for an image in memory
+    name: str  # a relative path that is unique among the command's images
+    views: Sequence[Tensor]  # as each model of an ensemble is to see it
+    size: Size  # the image's own
+
+    @property
+    def pixels(self) -> Tensor:
+        return self.views[0]
+
+
+def as_list(images: Any) -> list[Any]:
+    """Return one image or many as a list, with each open file replaced by its bytes."""
+    is_one = isinstance(images, (str, *_BYTES)) or hasattr(images, "read")
+    if is_one or not hasattr(images, "__iter__") or getattr(images, "ndim", None) in (2, 3):
+        images = [images]
+    return [_content(image) if hasattr(image, "read") else image for image in images]
+
+
+def _content(file: Any) -> bytes:
+    name = getattr(file, "name", "An open file")
+    try:
+        content = file.read(0) if isinstance(file, io.TextIOBase) else file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} cannot be read: {error}") from None
+    if not isinstance(content, bytes):
+        raise InputError(f"{name} gives text. Open it with 'rb'.")
+    return content
+
+
+def read_samples(
+    images: Sequence[Any],
+    preprocessings: Sequence[Preprocessing],
+    skipped: Skipped | None = None,
+    leave_out: Path | None = None,
+) -> Iterator[Sample]:
+    """Decode and preprocess files, folders, bytes, PIL images or arrays, except under `leave_out`.
+
+    Given `skipped`, an unreadable image is added to it instead of being refused.
+    """
+    inputs = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
+    for path in inputs:
+        if isinstance(path, str) and not os.path.exists(path):
+            raise InputError(f"{path} does not exist. Give image files, or folders of them.")
+    for index, (image, name) in enumerate(_walk(inputs, leave_out)):
+        path = image if isinstance(image, str) else None
+        try:
+            source = image if path is None else read_file(path)
+            read = {each: _pixels(source, each, name) for each in dict.fromkeys(preprocessings)}
+            views, sizes = zip(*(read[each] for each in preprocessings))
+            yield Sample(path, name, views, sizes[0])
+        except Unreadable as reason:
+            if skipped is None:
+                raise InputError(f"{path or name} cannot be read: {reason}.") from None
+            log.warning(printable(f"Skipping {path or name}: {reason}."))
+            skipped[index] = path or name
+
+
+def _pixels(source: Any, preprocessing: Preprocessing, name: str) -> tuple[Tensor, Size]:
+    if isinstance(source, _BYTES):
+        opened = LazyImage.open(bytes(source), preprocessing.exif_rotate, preprocessing.max_pixels)
+    else:
+        opened = LazyImage.of(source, preprocessing.exif_rotate, name)
+    return preprocessing.pixels(opened), (opened.height, opened.width)
+
+
+def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
+    """Yield each image or image path, with a unique name for it."""
+    taken: set[str] = set()
+    for index, top in enumerate(inputs):
+        if not isinstance(top, str):
+            yield top, f"images[{index}]"
+            continue
+        stem = os.path.basename(os.path.abspath(top))
+        stem = f"{index + 1}-{stem}" if stem in taken else stem
+        taken.add(stem)
+        if not os.path.isdir(top):
+            yield top, stem
+            continue
+        for path in images_under(top):
+            if not (leave_out and leave_out.absolute() in Path(path).absolute().parents):
+                inside = os.path.relpath(path, top)
+                yield path, inside if len(inputs) == 1 else os.path.join(stem, inside)
+
+
+def predict_each(
+    objectives: Sequence[Objective],
+    infers: Sequence[Infer],
+    samples: Iterator[Sample],
+    batch_size: int,
+) -> Iterator[tuple[Sample, list[Tensor]]]:
+    """Run each model in batches, and yield each sample with its output from every model."""
+    count = min(objectives[0].images_at_once, batch_size)
+    while batch := list(itertools.islice(samples, count)):
+        sizes = [sample.size for sample in batch]
+        inputs = zip(*(sample.views for sample in batch))
+        by_model = [
+            objective.predict(functools.partial(_checked, infer, batch), images, sizes, batch_size)
+            for objective, infer, images in zip(objectives, infers, inputs)
+        ]
+        for sample, *outputs in zip(batch, *by_model):
+            yield sample, outputs
+
+
+def _checked(infer: Infer, batch: Sequence[Sample], images: Tensor) -> Tensor:
+    """Run the model, and name the image whose output is not finite, if there is one."""
+    outputs = infer(images)
+    is_finite = outputs.flatten(1).isfinite().all(1)
+    if not is_finite.all():
+        # Several rows may be windows of a single image.
+        sample = batch[min(int(is_finite.byte().argmin()), len(batch) - 1)]
+        raise RunError(
+            f"The model's output for {sample.path or sample.name} is not finite. {DIVERGED}"
+        )
+    return outputs

@@ -1,0 +1,113 @@
+"""Turns a model from a user's own loop into a checkpoint, for `swin.save` and `swin.export`."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+
+from swin.config import Layer, Level, Opts, merge, nest
+from swin.config.keys import Scope, keys_in
+from swin.data.transforms.preprocess import Preprocessing
+from swin.errors import InputError, some_of
+from swin.formats import checkpoint
+from swin.formats.opened import from_checkpoint
+from swin.model import SwinTransformer, changes
+from swin.model.borrowing import borrowed
+from swin.objectives import DEFAULT_TASK
+from swin.run.resolve import user_model
+from swin.run.resolve.checkpoint import LoadedCheckpoint, from_weights
+from swin.utils.outputs import Outputs, is_earlier_output
+from swin.version import __version__
+
+log = logging.getLogger(__name__)
+
+_KIND = "saved model"
+# The model may have been trained on anything since it was loaded.
+_FORGOTTEN = [
+    "DATA.DATA_PATH",
+    "MODEL.RESUME",
+    "MODEL.HEAD.SAMPLED_CLASSES",
+    *keys_in(Scope.ONE_RUN),
+]
+
+
+def save(module: Any, path: Path, classes: Sequence[str] | None) -> None:
+    if path.is_file() and not is_earlier_output(path, _KIND):
+        raise InputError(f"{path} exists, and swin.save did not write it. Give another path.")
+    content = _checkpoint_of(user_model.unwrapped(module), classes)
+    if "model" in content["run"]:
+        log.info(f"{path} will hold {user_model.described(content['run']['model'])}.")
+    with Outputs().open(path, _KIND) as file:
+        # The first key is how `Outputs` knows the file again, and that it is no run's.
+        torch.save({"written_by": "swin.save", **content}, file)
+
+
+def as_loaded(module: Any, opts: Opts) -> LoadedCheckpoint:
+    """Return what `load_checkpoint` would, had the model been saved."""
+    model = user_model.unwrapped(module)
+    content = _checkpoint_of(model, None)
+    is_changed = "model" in content["run"]
+    weights = from_checkpoint(user_model.SOURCE, content)
+    return from_weights(weights, None, opts, model if is_changed else None)
+
+
+def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dict[str, Any]:
+    transform = getattr(model, "transform", None)
+    if transform and not isinstance(getattr(transform, "__self__", None), Preprocessing):
+        log.warning("model.transform is replaced, but only the preprocessing it had is kept.")
+    with borrowed(model):
+        state = dict(model.state_dict())
+        if name := checkpoint.first_non_finite(state):
+            raise InputError(f"The model's {name} holds inf or NaN, so nothing was written.")
+        names = _class_names(model, classes)
+        if names:
+            model.arch = replace(model.arch, num_classes=len(names))
+        run: dict[str, Any] = {"swin_version": __version__}
+        if changes.why_not_stock(model):
+            run["model"] = user_model.record_of(model)
+        settings = {
+            "MODEL.TASK": DEFAULT_TASK,
+            **model.origin.settings,
+            **user_model.settings_of(model),
+        }
+        settings["MODEL.NUM_CLASSES"] = model.arch.num_classes
+    kept = {key: value for key, value in settings.items() if key not in _FORGOTTEN}
+    cfg = merge([Layer.parse(user_model.SOURCE, Level.STORED, kept)])
+    if cfg.arch.head is not model.arch.head:
+        raise InputError("The model's head names no task. Get the model from swin.build_model.")
+    has_same_outputs = len(names) == model.origin.settings.get("MODEL.NUM_CLASSES")
+    return {
+        "config": nest(cfg.values),
+        "classes": names,
+        "run": run,
+        "step": 0,
+        "model": state,
+        "objective": dict(model.origin.objective) if has_same_outputs else {},
+        "format_version": checkpoint.FORMAT_VERSION,
+    }
+
+
+def _class_names(model: SwinTransformer, given: Sequence[str] | None) -> list[str]:
+    known = list(getattr(model, "classes", ()))
+    if isinstance(given, (str, set, dict)):
+        raise InputError(f"`classes` is a {type(given).__name__}; list them in the head's order.")
+    names = [str(name) for name in (known if given is None else given)]
+    if not model.arch.has_linear_head:
+        return names
+    outputs = changes.sample_output(model).shape[-1]
+    if given is None and names in ([], [str(number) for number in range(len(names))]):
+        return [str(number) for number in range(outputs)]
+    if len(names) != outputs:
+        source = "model.classes" if given is None else "`classes`"
+        raise InputError(
+            f"The model has {outputs:,} outputs, but {source} has {len(names):,} names "
+            f"({some_of(names, 3)}). Give one for each."
+        )
+    if given is not None and len(set(names)) < len(names):
+        repeated = sorted({name for name in names if names.count(name) > 1})
+        raise InputError(f"`classes` repeats {some_of(repeated)}. Give each output its own name.")
+    return names

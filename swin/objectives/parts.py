@@ -1,0 +1,289 @@
+"""The parts of a task that run on the host: its targets, its evaluator and its predictor.
+
+The defaults suit a task with one output vector for each image. `Objective` joins these three parts
+with the head and the loss.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin.data.batch import Batch, Position
+from swin.data.loader import EvaluationLoader, TrainingLoader
+from swin.data.spec import TargetKind
+from swin.data.split import Split
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.mixing import Mixing
+from swin.data.transforms.preprocess import Preprocessing
+from swin.model.architecture import Architecture
+from swin.model.geometry import Size
+from swin.utils.outputs import Outputs
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
+Infer = Callable[..., Tensor]  # (images) or (images, targets) -> float32 outputs, all on the host
+Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks concatenate
+Flips = Sequence[Tuple[int, ...]]  # for each flipped view, the dimensions of a batch to reverse
+
+
+class Metric(NamedTuple):
+    """Says how a score is shown and compared."""
+
+    title: str
+    higher_is_better: bool = True
+    form: str = "{:.2f}%"
+
+
+LOSS = Metric("loss", higher_is_better=False, form="{:.4f}")
+
+
+class Pictures(NamedTuple):
+    """Views of some evaluated images, for TensorBoard and the report."""
+
+    name: str
+    images: Tensor  # uint8 [images * views, channels, height, width]
+    captions: Sequence[str]  # one for each view
+
+
+class ReportSection(NamedTuple):
+    """A task's part of `eval --report`."""
+
+    # Jinja source, or its file. Beside `values`, it may use `split`, `pictures`, `picture(tensor)`,
+    # and `thumbnail(index)` and `labelled(index)` for an image of the split.
+    template: str | Path
+    values: Mapping[str, Any]
+    rows: Iterable[Iterable[Any]]  # of predictions.csv, the header first
+
+
+@dataclass(frozen=True)
+class Task:
+    """The settings from which an objective is built."""
+
+    classes: Sequence[str]  # the names of the head's outputs
+    mixing: Mixing = Mixing()
+    label_smoothing: float = 0.0
+    loss: Loss | None = None  # the user's, which replaces the task's loss
+    balances_loss: bool = False
+    preprocessing: Preprocessing = Preprocessing((224, 224), 3, (0.0,) * 3, (1.0,) * 3)
+    arch: Architecture = Architecture()
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the objective's `config_keys`
+    calibrates: bool = False  # with a temperature, if the task gives probabilities
+
+
+class Targets:
+    """The part of a task that turns a split's labels into the targets of a batch."""
+
+    task: Task
+    targets = TargetKind.CLASS  # what the data must give for each image
+    training_loader = TrainingLoader
+    evaluation_loader = EvaluationLoader
+
+    @classmethod
+    def adapt_preprocessing(
+        cls, preprocessing: Preprocessing, settings: Mapping[str, Any]
+    ) -> Preprocessing:
+        """Return the task's preprocessing, given a classifier's and the task's `config_keys`."""
+        return preprocessing
+
+    def fit_targets(self, labels: np.ndarray) -> None:
+        """Compute any statistics of the training labels. It is called before the first update."""
+
+    def sample_weights(self, labels: np.ndarray) -> np.ndarray:
+        """Return each image's relative chance of being drawn by `TRAIN.BALANCE sampler`."""
+        return np.ones(len(labels))
+
+    def epoch_of(self, split: Split) -> Split:
+        """Return the samples of one training epoch, in which an image may occur several times."""
+        return split
+
+    def prepare(self, batch: Batch, position: Position) -> Batch:
+        """Make the targets that the loss needs. The loader calls this after mixup and CutMix.
+
+        On a pipeline's later stages, the images have no pixels.
+        """
+        return batch
+
+    def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
+        """Return an empty batch shaped like the loader's, to compile or warm up on."""
+        batch = Batch.blank(samples, shape, branches, dtype)
+        return self.prepare(batch, Position(0, 0, range(samples)))
+
+    def batch_of(self, labels: np.ndarray) -> Batch:
+        """Return an evaluation batch that has the targets of those labels, and no pixels."""
+        batch = Batch.blank(len(labels), (0, 0, 0)).with_labels(labels)
+        return self.prepare(batch, Position(0, None, range(len(labels))))
+
+    def is_labelled(self, labels: np.ndarray) -> np.ndarray:
+        """Given labels with a column for each output, return where an image has that output."""
+        return labels == 1 if self.targets == TargetKind.TAGS else ~np.isnan(labels)
+
+    def describe_label(self, label: Any) -> str:
+        """Return one image's entry in a split's labels as text."""
+        if np.ndim(label) == 0:
+            return self.task.classes[label]
+        return ", ".join(f"{value:g}" for value in label)
+
+    def describe_data(self, splits: Mapping[str, Split]) -> dict[str, Any]:
+        """Return the fields that this task adds to `swin data --json`."""
+        return {}
+
+    def describe_crops(self, augmentation: Augmentation, epoch: Split) -> str:
+        """Say how training crops its images, for the run's summary. It may be empty."""
+        least, most = augmentation.crop_scale
+        return f"training takes random crops of {least:.0%} to {most:.0%}" if least < 1 else ""
+
+    def class_colours(self) -> dict[str, list[int]]:
+        """Return the RGB colour in which pictures show each class, if they use any."""
+        return {}
+
+    def preview(
+        self, split: Split, index: int, augmentation: Augmentation, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        """Return one image as evaluation sees it and as training might, or raise Unreadable."""
+        preprocessing = self.task.preprocessing
+        plain = preprocessing.load(split.store, split.row(index))
+        if split.store.is_synthetic:
+            return plain, plain
+        augmenter = Augmenter(augmentation, preprocessing)
+        augmented = augmenter.one(preprocessing.open(split.store, split.row(index)), draws, 0)
+        return plain, augmenter.finish(augmented[None], draws)[0]
+
+    def drawn(self, batch: Batch) -> Tensor:
+        """Return a training batch's images as TensorBoard is to show them."""
+        return batch.images
+
+
+class Predictor:
+    """The part of a task that turns the model's outputs into predictions, and averages them."""
+
+    task: Task
+    images_at_once = 32  # the most that `predict` decodes before it runs the model
+    top_k = 5  # the most classes that `postprocess` will be asked for
+    averages = False  # it has `answers` and `outputs_for`, for ensembles and --tta
+    has_confidence = False  # it has `confidence`, for --min-confidence
+
+    def predict(
+        self, infer: Infer, images: Sequence[Tensor], sizes: Sequence[Size], batch_size: int
+    ) -> Iterable[Tensor]:
+        """Return an output for each preprocessed image. `sizes` are the original images'."""
+        return infer(torch.stack(list(images)))
+
+    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
+        """Turn one image's output into the fields of its result in `Predictor.predict`."""
+        return {"values": dict(zip(self.task.classes, output.tolist()))}
+
+    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
+        """Turn one image's output into its columns in `predict --wide`, each with its title."""
+        return list(self.postprocess(output, 1)["values"].items())
+
+    def as_json(self, result: dict[str, Any], output: Tensor, file: str | None) -> dict[str, Any]:
+        """Return an image's line of `predict --json`. `file` is what `file_writer` wrote for it."""
+        return result
+
+    def file_writer(self, folder: Path, outputs: Outputs) -> Callable[[str, Tensor], str]:
+        """Return a function that writes a named image's output as a file, and returns its path."""
+        raise NotImplementedError
+
+    def confidence(self, output: Tensor) -> float:
+        """Return the probability that the model gives to its prediction for one image."""
+        raise NotImplementedError
+
+    def top_output(self, output: Tensor) -> int:
+        """Return the index of the head's output that a heat map is to explain."""
+        return int(output.argmax())
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """Turn outputs into the values that an ensemble averages, such as probabilities."""
+        raise NotImplementedError
+
+    def outputs_for(self, answers: Tensor) -> Tensor:
+        """Invert `answers`: return the float32 outputs that would give those values."""
+        raise NotImplementedError
+
+    def average_with(self, others: Sequence[Any]) -> None:
+        """Average any decision thresholds with those of an ensemble's other objectives."""
+
+    def unflipped(self, answers: Tensor, dimensions: tuple[int, ...]) -> Tensor:
+        """Convert the answers for flipped images into those for the original images."""
+        return answers
+
+    def over_flips(self, infer: Infer, flips: Flips) -> Infer:
+        """Return an `infer` that averages the predictions for the images and their flips."""
+        if not flips:
+            return infer
+
+        def averaged(images: Tensor) -> Tensor:
+            views = [self.answers(infer(images))]
+            for dimensions in flips:
+                flipped = self.answers(infer(images.flip(dimensions)))
+                views.append(self.unflipped(flipped, dimensions))
+            return self.outputs_for(torch.stack(views).mean(0))
+
+        return averaged
+
+
+class Evaluator(Targets, Predictor):
+    """The part of a task that compares outputs with targets, for scores and for the report."""
+
+    metrics: Mapping[str, Metric] = {"loss": LOSS}  # `best.pth` follows the first
+    needs_targets = False  # the model's `infer` reads the targets too
+
+    def evaluate_batch(
+        self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
+    ) -> tuple[Records, Pictures | None]:
+        """Run the model on a batch, and return the records of its samples of nonzero weight.
+
+        `images` is the size of the split, and `batch_size` the most that `infer` takes at once.
+        With `draws`, also return pictures, if the task has any.
+        """
+        # Sharded ranks call the model together, so it runs even if no sample counts.
+        outputs = infer(batch.images, batch.targets) if self.needs_targets else infer(batch.images)
+        counts = batch.weights > 0
+        if not counts.any():
+            return {}, None
+        if not counts.all():
+            outputs = outputs[counts]
+            batch = batch.take(counts)
+        pictures = self.visualize(outputs, batch) if draws else None
+        return {**self.accumulate(outputs, batch, images), "model_output": outputs}, pictures
+
+    def evaluation_cost(self, split: Split) -> int:
+        """Return about how many model inputs it takes to evaluate the split."""
+        return len(split)
+
+    def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        """Return what to keep of an evaluated batch. `images` is the size of the whole split."""
+        raise NotImplementedError
+
+    def calibrate(self, records: Records) -> None:
+        """Fit thresholds or a temperature on validation records, and bring the records up to date.
+
+        Training calls this before `summarize`.
+        """
+
+    def summarize(self, records: Records) -> dict[str, float]:
+        """Return the value of each of `metrics` that these records can give."""
+        return {"loss": float(records["loss"].double().mean())}
+
+    def details(self, records: Records) -> dict[str, Any]:
+        """Return what `eval --json` prints beside the metrics, such as scores by class."""
+        return {}
+
+    def visualize(self, outputs: Tensor, batch: Batch) -> Pictures | None:
+        """Draw the first evaluated batch, if the task has something to show."""
+        return None
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        """Return the task's section of the report. `records["index"]` points into the split."""
+        rows = zip(map(split.location, records["index"].tolist()), records["loss"].tolist())
+        return ReportSection("", {}, [("path", "loss"), *rows])
+
+    def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
+        """Yield each evaluated image's titled columns for a cross-validation's predictions.csv."""
+        for index, output in zip(records["index"].tolist(), records["model_output"]):
+            yield [("target", self.describe_label(split.labels[index])), *self.as_row(output)]

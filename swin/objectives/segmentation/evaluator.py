@@ -1,0 +1,137 @@
+"""Scores predicted masks by IoU, Dice and pixel accuracy, from a confusion matrix of pixels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swin.data.batch import Batch
+from swin.data.masks import IGNORED
+from swin.data.split import Split
+from swin.data.transforms.preprocess import as_tensor, as_viewable
+from swin.errors import InputError
+from swin.objectives.parts import LOSS, Evaluator, Infer, Metric, Pictures, Records, ReportSection
+from swin.objectives.segmentation.drawing import colours_of, overlaid, shrunk
+from swin.objectives.segmentation.predictor import MaskPredictor, tiles_of
+from swin.objectives.segmentation.targets import MaskTargets
+
+_THUMBNAIL = (128, 128)  # of each image's truth and prediction, which the report shows
+_PICTURE = (512, 512)
+_WORST = 12
+_IMAGE_SCORES = ("miou", "dice", "pixel_accuracy")
+
+
+class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
+    """Compares each predicted mask with the true one, at the size at which that one is stored."""
+
+    metrics = {
+        "miou": Metric("mIoU"),
+        "dice": Metric("Dice"),
+        "pixel_accuracy": Metric("pixel accuracy"),
+        "loss": LOSS,
+    }
+
+    def evaluation_cost(self, split: Split) -> int:
+        crops = self.epoch_of(split)
+        return len(split) if crops is split else 2 * len(crops)  # as the windows overlap
+
+    def evaluate_batch(
+        self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
+    ) -> tuple[Records, Pictures | None]:
+        """Score one image. Its record `confusions` has rows of (true class, predicted, pixels)."""
+        if not batch.weights[0]:
+            return {}, None
+        truth = batch.targets["masks"][0]
+        size = truth.shape[0], truth.shape[1]
+        tiles = tiles_of(infer, batch.images[0], size, self.task.preprocessing, batch_size)
+        classes = len(self.task.classes)
+        matrix = torch.zeros(classes * classes, dtype=torch.int64)
+        predicted = torch.empty_like(truth)
+        loss = 0.0
+        for rows, columns, logits in tiles:
+            wanted = truth[rows, columns].long()
+            predicted[rows, columns] = best = logits.max(0).indices
+            matrix += torch.bincount(
+                (wanted * classes + best)[wanted != IGNORED], minlength=len(matrix)
+            )
+            loss += float(F.cross_entropy(logits[None], wanted[None], reduction="sum"))
+        cells = matrix.nonzero()[:, 0]
+        records = {
+            "loss_sum": torch.tensor([loss], dtype=torch.float64),
+            "confusions": torch.stack([cells // classes, cells % classes, matrix[cells]], 1),
+            "image_scores": torch.tensor([list(_scores(matrix.reshape(classes, -1)).values())]),
+            "size": torch.tensor([truth.shape]),
+            "thumbnails": torch.stack([shrunk(x, _THUMBNAIL) for x in (truth, predicted)])[None],
+        }
+        if not draws:
+            return records, None
+        image = as_viewable(batch.images[0])
+        image.thumbnail(_PICTURE)
+        pixels = as_tensor(image)
+        views = torch.stack([pixels, overlaid(pixels, truth), overlaid(pixels, predicted)])
+        return records, Pictures("segmented", views, ("image", "truth", "prediction"))
+
+    def _matrix(self, records: Records) -> Tensor:
+        truth, predicted, pixels = records["confusions"].T
+        matrix = pixels.new_zeros(len(self.task.classes), len(self.task.classes))
+        return matrix.index_put_((truth, predicted), pixels, accumulate=True)
+
+    def summarize(self, records: Records) -> dict[str, float]:
+        matrix = self._matrix(records)
+        if not matrix.any():
+            raise InputError("Every pixel of the scored masks is ignored. Check DATA.SEG.IGNORE.")
+        return {**_scores(matrix), "loss": float(records["loss_sum"].sum() / matrix.sum())}
+
+    def details(self, records: Records) -> dict[str, Any]:
+        """Return the scores of each class that is in a mask or was predicted."""
+        named = zip(self.task.classes, _iou(self._matrix(records)).tolist())
+        iou = {name: value for name, value in named if not np.isnan(value)}
+        dice = {name: 200 * value / (100 + value) for name, value in iou.items()}
+        return {"iou": iou, "dice_by_class": dice}
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        indices, scores = records["index"].tolist(), records["image_scores"].tolist()
+        rows = [(split.location(i), *(f"{s:.2f}" for s in row)) for i, row in zip(indices, scores)]
+        white = torch.full((3, *_THUMBNAIL), 255, dtype=torch.uint8)
+        worst = [
+            {
+                "index": indices[row],
+                "miou": scores[row][0],
+                "size": records["size"][row].tolist(),
+                "masks": [overlaid(white, mask, 1) for mask in records["thumbnails"][row]],
+            }
+            for row in records["image_scores"][:, 0].argsort()[:_WORST].tolist()
+        ]
+        values = {
+            **self.details(records),
+            "names": self.task.classes,
+            "colours": colours_of(len(self.task.classes)).tolist(),
+            "matrix": self._matrix(records).tolist(),
+            "worst": worst,
+        }
+        header = ("path", *_IMAGE_SCORES)
+        return ReportSection(Path(__file__).parent / "report.html", values, [header, *rows])
+
+    def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
+        for scores in records["image_scores"].tolist():
+            yield [(name, f"{score:.2f}") for name, score in zip(_IMAGE_SCORES, scores)]
+
+
+def _iou(matrix: Tensor) -> Tensor:
+    """Return each class's percentage, which is NaN if it is neither true nor predicted anywhere."""
+    hits = matrix.diagonal().double()
+    return 100 * hits / (matrix.sum(0) + matrix.sum(1) - hits)
+
+
+def _scores(matrix: Tensor) -> dict[str, float]:
+    iou = _iou(matrix)
+    return {
+        "miou": float(iou.nanmean()),
+        "dice": float((200 * iou / (100 + iou)).nanmean()),
+        "pixel_accuracy": float(100 * matrix.trace().double() / matrix.sum()),
+    }

@@ -1,0 +1,60 @@
+"""The segmentation loss: cross-entropy on each pixel, for UperNet's main and auxiliary heads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swin.data.batch import Batch
+from swin.errors import InputError
+from swin.model.heads import resized
+from swin.objectives.base import Objective, checked_losses
+from swin.objectives.parts import Task
+from swin.objectives.segmentation.targets import rarity
+from swin.utils import compat
+
+_AUXILIARY_WEIGHT = 0.4
+
+
+class PixelCrossEntropy(Objective):
+    """Resizes the head's logits to the masks, and compares the two pixel by pixel."""
+
+    class_weights: Tensor
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        if task.loss is not None and task.balances_loss:
+            raise InputError(
+                "TRAIN.BALANCE loss weighs each pixel, but `loss` gives one value for each image. "
+                "Leave one of them out."
+            )
+        self.register_buffer("class_weights", torch.ones(len(task.classes)), persistent=False)
+
+    def fit_targets(self, labels: np.ndarray) -> None:
+        if self.task.balances_loss:
+            self.class_weights.copy_(torch.from_numpy(rarity(labels)))
+
+    def forward(self, head: nn.Module, features: Any, batch: Batch) -> Tensor:
+        outputs = head(features, with_auxiliary=True)
+        masks = batch.targets["masks"].long()
+        with compat.without_autocast(masks.device.type):
+            # With channels last, as the head gives them, both the resize and the softmax are slow.
+            logits = (resized(x.float().contiguous(), masks.shape[1:]) for x in outputs)
+            main, *auxiliary = (self._losses(each, masks) for each in logits)
+        return main + _AUXILIARY_WEIGHT * sum(auxiliary)
+
+    def _losses(self, logits: Tensor, masks: Tensor) -> Tensor:
+        """Average over all pixels, ignored or not, so that every pixel has one weight."""
+        if self.task.loss is not None:
+            return checked_losses(self.task.loss(logits, masks), len(logits))
+        options = {"reduction": "none", "label_smoothing": self.task.label_smoothing}
+        weights = self.class_weights if self.task.balances_loss else None
+        return F.cross_entropy(logits, masks, weights, **options).mean((1, 2))  # type: ignore[arg-type]
+
+    def infer(self, head: nn.Module, features: Any, batch: Batch | None = None) -> Tensor:
+        assert batch is not None
+        return resized(head(features).float().contiguous(), batch.images.shape[2:])

@@ -1,1 +1,0 @@
-"""Turns a config, weights, data, a device and a stored run into one frozen plan."""

@@ -1,0 +1,1 @@
+"""A training run: resolving its config, the loop, its folder and records, folds and probes."""

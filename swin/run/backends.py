@@ -1,0 +1,160 @@
+"""Builds the backend that trains or runs a model on a device."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from swin.config import Config
+from swin.config.keys import Scope, keys_in
+from swin.engine.base import Backend, OptimOptions, RuntimeOptions
+from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.ipu import Ipu
+from swin.engine.eager import EagerBackend
+from swin.engine.ipu.backend import IpuBackend
+from swin.engine.ipu.options import IpuSettings
+from swin.engine.optim.optimizers import OptimizerRecipe, parameter_groups
+from swin.model import SwinTransformer, stock
+from swin.model.geometry import Size, ceil_div
+from swin.model.resolution import at_size
+from swin.objectives.base import Objective
+from swin.run.resolve.setup import Setup
+from swin.utils import compat, host
+
+log = logging.getLogger(__name__)
+
+# A chunk's stored activations, in values: enough that passing over the weights is a small cost.
+_CHUNK_PER_PARAMETER = 6
+_SMALLEST_CHUNK = 30_000_000
+
+
+def build_backend(
+    setup: Setup, model: SwinTransformer, objective: Objective, training: bool = True
+) -> Backend:
+    """Build the backend that trains the model on the setup's device, or that only runs it."""
+    cfg, device, layout, precision = setup.cfg, setup.device, setup.layout, setup.precision
+    if cfg.train.compile:
+        compat.require(compat.MODULE_COMPILE, "TRAIN.COMPILE", "2.2")
+    if layout.pipelined:
+        compat.require(compat.PIPELINING, "--pipeline", "2.7")
+    if layout.is_sharded:
+        compat.require(compat.SHARDING, "--shard (TRAIN.SHARD_SIZE)", "2.7")
+    if device.emulates(precision):
+        log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
+    preprocessing = cfg.preprocessing
+
+    def chunk_at(size: Size) -> int:
+        is_chunked = device.runs_on_host and not layout.pipelined
+        return _chunk(cfg, model, precision, size) if is_chunked else 0
+
+    full = model.arch.img_size
+    smaller = set(cfg.training_sizes if training else ()) - {full}
+    runtime = RuntimeOptions(
+        precision=precision,
+        mean=preprocessing.mean,
+        std=preprocessing.std,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.accumulation,
+        chunk=chunk_at(full),
+        smaller_sizes={size: chunk_at(size) for size in smaller},
+        stages=layout.stages if layout.pipelined or device.capabilities.compiles_ahead else (),
+        compile=cfg.train.compile,
+        pin_memory=cfg.data.pin_memory,
+        pixels=preprocessing.dtype,
+        shard_size=layout.shard_size if layout.is_sharded else 0,
+    )
+    for units in runtime.stages or [range(len(model.arch.units))]:
+        if reason := model.skipped_by(units):
+            message = f"{reason}, but that has no effect here, as swin calls its parts in turn."
+            stock.log_once("skipped", reason, message)
+    optim = _optim_options(cfg, model) if training else None
+    if isinstance(device, Ipu):
+        settings = ipu_settings(cfg, precision, objective)
+        return IpuBackend(model, objective, device, runtime, settings, optim)
+    return EagerBackend(model, objective, device, setup.ranks, runtime, optim)
+
+
+def _optim_options(cfg: Config, model: SwinTransformer) -> OptimOptions:
+    train = cfg.train
+    optimizer = train.optimizer
+    groups = parameter_groups(model, train.weight_decay, train.layer_decay)
+    betas = (optimizer.betas[0], optimizer.betas[1])
+    return OptimOptions(
+        optimizer=OptimizerRecipe(optimizer.name, groups, betas, optimizer.eps, optimizer.momentum),
+        max_grad_norm=train.clip_grad or None,
+        ema_decay=train.ema_decay,
+        loss_scale=train.loss_scaling,
+    )
+
+
+def _chunk(cfg: Config, model: SwinTransformer, precision: Precision, size: Size) -> int:
+    """Return how many samples of a micro-batch the CPU takes at once: whole routing groups."""
+    experts = model.arch.experts
+    group = experts.group_size if experts else 1
+    if experts and experts.eval_capacity:
+        group = cfg.data.batch_size
+    return group * ceil_div(_smallest_chunk(cfg, model, precision, size), group)
+
+
+def _smallest_chunk(cfg: Config, model: SwinTransformer, precision: Precision, size: Size) -> int:
+    batch = cfg.data.batch_size
+    if cfg.train.chunk_size:
+        return min(batch, cfg.train.chunk_size)
+    if any(hasattr(module, "running_mean") for module in model.modules()):
+        return batch  # a BatchNorm's result depends on the samples that it sees together
+    arch = at_size(model.arch, size)
+    budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
+    if precision != FLOAT:  # most of them are stored in 16 bits
+        budget += budget // 2
+    largest = max(1, budget // sum(unit.activations for unit in arch.units))
+    return ceil_div(batch, ceil_div(batch, largest))
+
+
+def ipu_settings(cfg: Config, precision: Precision, objective: Objective) -> IpuSettings:
+    ipu = cfg.ipu
+    return IpuSettings(
+        replicas=ipu.num_localreplica,
+        device_iterations=ipu.device_iterations,
+        memory_proportion=ipu.amp,
+        stochastic_rounding=ipu.stochastic_rounding,
+        partials=precision.weights if ipu.partials == "auto" else ipu.partials,
+        shard_optimizer=cfg.train.optimizer.rts,
+        recompute_midway=cfg.train.use_checkpoint,
+        cache=_cache_folder(cfg, precision, objective),
+        seed=cfg.seed,
+        version=ipu.version,
+    )
+
+
+def _cache_folder(cfg: Config, precision: Precision, objective: Objective) -> str:
+    """Return a folder for this set of constants, as PopART's own hash leaves out their values."""
+    root = cfg.ipu.executable_cache
+    task = objective.task
+    if not root:
+        return ""
+    modules = type(objective).__module__, task.arch.block.__module__
+    if task.loss is not None or not all(module.startswith("swin.") for module in modules):
+        log.info("IPU.EXECUTABLE_CACHE is not used, as the constants in your own code are unknown.")
+        return ""
+    on_host = keys_in(Scope.HOST | Scope.LOCAL | Scope.FRAMING)
+    constants = [
+        {key: value for key, value in cfg.values.items() if key not in on_host},
+        precision,
+        f"{type(objective).__module__}.{type(objective).__qualname__}",
+        # The keys give the model and its input, and --compile-only may not know the classes' names.
+        {**vars(task), "arch": None, "preprocessing": None, "classes": len(task.classes)},
+        dict(objective.named_buffers()),
+    ]
+    digest = hashlib.sha256(json.dumps(constants, sort_keys=True, default=_in_full).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):  # a version can hide edits
+        digest.update(source.read_bytes())
+    folder = host.cache_folder() / "ipu" if root == "auto" else Path(root).expanduser()
+    return str(folder / digest.hexdigest()[:16])
+
+
+def _in_full(value: Any) -> Any:
+    """Return a value for JSON. The repr of a tensor would leave out digits and elements."""
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", repr(value))

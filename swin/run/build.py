@@ -1,0 +1,197 @@
+"""Builds the model, the objective, the loaders and the schedule from a resolved config."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Sequence
+
+from swin.config import Config
+from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
+from swin.data.split import Split
+from swin.data.transforms.augment import Augmentation
+from swin.engine.base import Backend
+from swin.engine.devices.capabilities import CAPABILITIES
+from swin.engine.optim.optimizers import freeze_stages
+from swin.engine.optim.schedule import Schedule
+from swin.engine.parallel.layout import Layout
+from swin.errors import InputError
+from swin.model import LayerDropout, NpuDropPath, SwinTransformer
+from swin.model.drop import Drop
+from swin.model.resolution import Curriculum
+from swin.model.skeleton import without_weights
+from swin.model.transformer import Origin
+from swin.objectives import DEFAULT_TASK
+from swin.objectives.base import Objective, Task
+from swin.objectives.parts import Loss
+from swin.objectives.sampled import ChunkedSoftmax, SampledSoftmax
+from swin.run.resolve.setup import Setup
+
+
+def build_model(cfg: Config, device: str | None = None) -> SwinTransformer:
+    """Build a model with random weights on the CPU, in the form that suits that kind of device."""
+    device = device or cfg.model.device.replace("auto", "cpu")
+    can = CAPABILITIES[device]
+    model = SwinTransformer(
+        cfg.arch,
+        cfg.drop_schedule,
+        drop_class=_drop_class(cfg, device),
+        dropout=cfg.model.drop_rate,
+        # Such a compiler has its own recomputation, and knows only torch's plain operators.
+        checkpointing=cfg.train.use_checkpoint and not can.compiles_ahead,
+        kernels="plain" if can.compiles_ahead else cfg.model.kernels,
+    )
+    model.origin = Origin(cfg.values)
+    freeze_stages(model, cfg.model.freeze_stages)
+    return model
+
+
+def model_for(setup: Setup) -> SwinTransformer:
+    """Build this rank's model. When sharding, only rank 0's has values, which it scatters."""
+    with contextlib.nullcontext() if setup.holds_weights else without_weights():
+        return build_model(setup.cfg, setup.device.name)
+
+
+def adapt_model(model: SwinTransformer, cfg: Config, device: str) -> SwinTransformer:
+    """Give a user's model the settings with which `build_model` would have built one."""
+    model.arch = cfg.arch
+    before = model.drop.block_rates(model.arch.depth)
+    model.drop = cfg.drop_schedule
+    after = model.drop.block_rates(model.arch.depth)
+    for block, old, new in zip(model.blocks(), before, after):
+        for holder in list(block.modules()):
+            for name, drop in list(holder.named_children()):
+                if not isinstance(drop, Drop):
+                    continue
+                rate = new if drop.rate == old else 0  # one that the user has turned off stays so
+                if type(drop) in (LayerDropout, NpuDropPath):
+                    setattr(holder, name, _drop_class(cfg, device)(rate))
+                getattr(holder, name).set_rate(rate, model.drop.rescale)
+    if cfg.train.use_checkpoint:
+        model.set_grad_checkpointing(True)
+    if model.kernels != cfg.model.kernels:
+        model.use_kernels(cfg.model.kernels)
+    freeze_stages(model, cfg.model.freeze_stages)
+    return model
+
+
+def _drop_class(cfg: Config, device: str) -> type[Drop]:
+    can = CAPABILITIES[device]
+    drop_type = cfg.model.drop.type
+    static = can.static_shapes or (
+        drop_type == "auto" and (cfg.train.compile or can.prefers_masking)
+    )
+    return NpuDropPath if static or drop_type == "npu_drop_path" else LayerDropout
+
+
+_MOST_CLASSES_AT_ONCE = 50_000
+
+
+def build_task(cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None) -> Task:
+    return Task(
+        classes=classes or [str(number) for number in range(cfg.model.num_classes)],
+        mixing=cfg.mixing,
+        label_smoothing=cfg.model.label_smoothing,
+        loss=loss,
+        balances_loss=cfg.train.balance == "loss",
+        preprocessing=cfg.preprocessing,
+        arch=cfg.arch,
+        settings=cfg.task_settings,
+        calibrates=cfg.test.calibrate,
+    )
+
+
+def build_objective(
+    cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None
+) -> Objective:
+    """Build the objective to train with, and refuse a TRAIN.BEST_METRIC that it does not give."""
+    task = build_task(cfg, classes, loss)
+    sampled = task.arch.sampled_classes
+    objective = SampledSoftmax(task) if sampled else cfg.objective_class(task)
+    if cfg.train.best_metric not in ("", *objective.metrics):
+        raise InputError(
+            f"TRAIN.BEST_METRIC is {cfg.train.best_metric!r}; for this task it must be one of "
+            f"{', '.join(objective.metrics)}."
+        )
+    return objective
+
+
+def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) -> Objective:
+    """Build the objective to evaluate and predict with."""
+    objective = cfg.objective_class
+    is_large = cfg.model.head.sampled_classes or len(classes) > _MOST_CLASSES_AT_ONCE
+    if can_chunk and is_large and cfg.model.task == DEFAULT_TASK:
+        objective = ChunkedSoftmax
+    return objective(build_task(cfg, classes))
+
+
+def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
+    """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
+    task = build_task(cfg, split.classes, loss)
+    task = replace(task, label_smoothing=0.0, balances_loss=cfg.train.balance != "none")
+    objective = cfg.objective_class(task)
+    objective.fit_targets(split.labels)
+    return objective
+
+
+def shard_of(backend: Backend, workers: int) -> Shard:
+    """Return the part of each global batch that this rank loads."""
+    reads = backend.reads_images
+    return Shard(
+        backend.dp_rank, backend.dp_size, reads, workers if reads else 0, backend.ranks.cpus
+    )
+
+
+def evaluation_loader(
+    cfg: Config, split: Split, shard: Shard, objective: Objective
+) -> EvaluationLoader:
+    return objective.evaluation_loader(split, cfg.preprocessing, shard, objective.prepare)
+
+
+def training_loader(
+    cfg: Config,
+    split: Split,
+    shard: Shard,
+    global_batch: int,
+    objective: Objective,
+    augmentation: Augmentation | None = None,
+) -> TrainingLoader:
+    balances = cfg.train.balance == "sampler"
+    return objective.training_loader(
+        split,
+        cfg.preprocessing,
+        shard,
+        augmentation=augmentation or cfg.augmentation,
+        mixing=objective.mixing,
+        drop=cfg.drop_schedule,
+        depth=cfg.arch.depth,
+        global_batch=global_batch,
+        seed=cfg.seed,
+        prepare=objective.prepare,
+        sample_weights=objective.sample_weights(split.labels) if balances else None,
+        curriculum=_curriculum(cfg, cfg.train.epochs * (len(split) // global_batch)),
+    )
+
+
+def build_schedule(cfg: Config, layout: Layout, per_epoch: int) -> Schedule:
+    train = cfg.train
+    scheduler = train.lr_scheduler
+    scale = layout.lr_scale(train.lr_reference_batch)
+    return Schedule(
+        name=scheduler.name,
+        steps=train.epochs * per_epoch,
+        peak=train.base_lr * scale,
+        warmup_steps=int(train.warmup_epochs * per_epoch),
+        first=train.warmup_lr * scale,
+        last=train.min_lr * scale,
+        cosine_after_warmup=scheduler.warmup_prefix,
+        decay_steps=max(1, int(scheduler.decay_epochs * per_epoch)),
+        milestones=[int(epoch * per_epoch) for epoch in scheduler.multisteps],
+        decay=scheduler.gamma if scheduler.name == "multistep" else scheduler.decay_rate,
+        curriculum=_curriculum(cfg, train.epochs * per_epoch),
+    )
+
+
+def _curriculum(cfg: Config, steps: int) -> Curriculum | None:
+    sizes = cfg.training_sizes
+    return Curriculum.of(cfg.backbone, sizes, steps) if sizes else None

@@ -1,0 +1,374 @@
+"""The training loop. It names no device, and every rank runs all of it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
+
+import torch
+
+from swin.config import Config, flatten
+from swin.data.batch import Batch, Loaded, Problems
+from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
+from swin.engine.base import Backend, Outcome, Update
+from swin.engine.optim.schedule import Schedule
+from swin.errors import InputError, RunError, StopTraining
+from swin.formats.checkpoint import first_non_finite
+from swin.run.evaluation import evaluate
+from swin.run.folder import Progress, RunFolder
+from swin.run.monitor import Monitor, profiling
+from swin.run.records import Recorder
+from swin.run.signals import Signals
+from swin.run.trackers import Tracking
+from swin.utils.seeding import Stream, derived_seed
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[Dict[str, Any]], object]
+
+_FEW_IMAGES = 4  # so many of a small batch may be unreadable by chance
+_ADVICE = (
+    "Try a lower TRAIN.BASE_LR, a longer TRAIN.WARMUP_EPOCHS, a lower TRAIN.CLIP_GRAD, "
+    "or PRECISION [float, float]. The checkpoints on disk are valid."
+)
+
+
+@dataclass
+class Trainer:
+    """Feeds batches to a backend, and logs, evaluates and saves as they fall due."""
+
+    backend: Backend
+    training: TrainingLoader
+    validation: EvaluationLoader
+    schedule: Schedule
+    folder: RunFolder
+    cfg: Config  # of which it reads only when to log, save and give up
+    progress: Progress
+    metadata: Mapping[str, Any]  # what every checkpoint of this run says about it
+    eval_epochs: int = 1
+    max_steps: int | None = None
+    profile: bool = False
+    callbacks: Sequence[Callback] = ()  # called on the main rank
+
+    def run(self) -> int:
+        """Train to the end, and return the number of any signal that stopped it early, or 0."""
+        cfg = self.cfg
+        progress = self.progress
+        ranks = self.backend.ranks
+        end = min(self.schedule.steps, self.max_steps or self.schedule.steps)
+        per_call = self.backend.updates_per_call
+        calls = max(0, -(-(end - progress.step) // per_call))
+        self._unreadable = UnreadableImages(self.training.split, cfg.data.max_unreadable)
+        self._unreadable_val = UnreadableImages(self.validation.split, cfg.data.max_unreadable)
+        self._signals = Signals()
+        self._stop = 0
+        self._scores: dict[int, dict[str, float]] = {}  # of the last evaluation, by its step
+        self._callback_stops = False
+        self._callback_error: Exception | None = None
+        self._queued: Batch | None = None  # that of the last update, until its outcome is known
+        self._saved, self._saved_at = asdict(progress), time.monotonic()
+        epochs = self.schedule.steps // self.training.steps_per_epoch
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._signals.listening())
+            self._records = None
+            if ranks.is_main:
+                scores = self.backend.objective.metrics
+                stored = flatten(self.metadata["config"])
+                tracking = Tracking(cfg.trackers, cfg.model.name, cfg.tag, stored)
+                records = Recorder(self.folder, progress, tracking, scores)
+                self._records = stack.enter_context(records)
+            self._monitor = Monitor(
+                end,
+                epochs,
+                self.training.global_batch,
+                self.training.shard.workers,
+                ranks.is_main,
+                self.schedule.work,
+            )
+            stack.callback(self._monitor.close)
+            trace = self.folder.path / "trace.json" if self.profile and ranks.is_main else None
+            profiled = stack.enter_context(profiling(trace, calls))
+
+            self._evaluate_if_due()  # a stop may have come between an epoch and its evaluation
+            steps = range(progress.step, progress.step + calls * per_call)
+            batches = self.training.batches(steps, per_call)
+            stack.callback(batches.close)
+            # Without workers, loading seeds the global generators, which dropout draws from.
+            ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
+            self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
+            self._save_last(even_in_a_streak=True)
+            # This also keeps every rank listening for signals while the main one saves.
+            (has_failed,) = ranks.max([self._callback_error is not None])
+        if has_failed:
+            raise self._callback_error or RunError(
+                "A callback failed on rank 0. The run has saved."
+            )
+        return self._stop
+
+    def _loop(self, batches: Iterator[Loaded], profiled: Callable[[], None]) -> None:
+        progress = self.progress
+        sample = None
+        periods = self.cfg.train.save_steps, self.cfg.save_freq * self.training.steps_per_epoch
+        while not self._should_end():
+            start = time.perf_counter()
+            loaded = self._signals.next_unless_stopped(batches)
+            waited = time.perf_counter() - start
+            if self._sync_flags(loaded.problems if loaded else {}):
+                self._save_last()
+            if loaded is None or self._stop or self._callback_stops:
+                break
+            if self._records and sample is None:
+                self._records.add_images(progress.step, self.backend.objective.drawn(loaded.batch))
+            before = progress.step
+            sample = loaded.batch.take(slice(1)).map(torch.clone)
+            self._step(loaded.batch, waited)
+            del loaded
+            profiled()
+            self._evaluate_if_due()
+            if any(_crosses(before, progress.step, period) for period in periods):
+                self._save_last()
+        self._collect()
+        if sample is not None and not self._stop:
+            self._check_result(sample)
+
+    def _check_result(self, sample: Batch) -> None:
+        """Fail a run that made no update, or whose finite weights give non-finite outputs."""
+        progress = self.progress
+        if progress.skipped == progress.step >= self.schedule.steps:
+            raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
+        is_evaluated = len(self.validation.split) and progress.evaluated_step == progress.step
+        if not is_evaluated and not self.backend.is_finite_on(sample):
+            raise self._diverged("the model's outputs are")
+
+    def _diverged(self, what: str) -> RunError:
+        return RunError(
+            f"Training diverged by update {self.progress.step}: {what} not finite. {_ADVICE}"
+        )
+
+    def _should_end(self) -> bool:
+        stale = self.progress.evaluations_without_gain(self._evaluation_period)
+        return bool(self._stop) or 0 < self.cfg.train.patience <= stale
+
+    @property
+    def _evaluation_period(self) -> int:
+        return self.eval_epochs * self.training.steps_per_epoch
+
+    def _epoch_of(self, step: int) -> int:
+        """Return the epoch, counted from 1, of the update that brought the count to `step`."""
+        return (min(step, self.schedule.steps) - 1) // self.training.steps_per_epoch + 1
+
+    def _step(self, batch: Batch, waited: float) -> None:
+        progress = self.progress
+        start = time.perf_counter()
+        lr = self.schedule(progress.step)
+        updates = self._update(batch, lr)
+        working = time.perf_counter() - start
+        count = len(updates) or 1
+        loss = updates[-1].loss if updates else None
+        after = progress.step + count
+        self._monitor.advance(after, self._epoch_of(after), loss, count, waited, working)
+        if not updates:
+            progress.step = after
+            self._queued = batch
+        speed = None
+        for update in updates:
+            progress.step += 1
+            if progress.step % self.cfg.print_freq == 0:
+                speed = speed or self._monitor.take_speed()
+                values: dict[str, Any] = {
+                    "loss": update.loss,
+                    "lr": lr,
+                    "grad_norm": update.grad_norm,
+                }
+                if shares := self.backend.expert_shares():
+                    values["expert_shares"] = shares
+                self._monitor.report(self._record("train", **values, **speed))
+            self._check_update(update, batch)
+
+    def _update(self, batch: Batch, lr: float) -> list[Update]:
+        """Make an update. Return no result if it stays queued, as nothing needs one yet."""
+        progress = self.progress
+        backend = self.backend
+        seed = derived_seed(self.training.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
+        torch.manual_seed(seed)
+        if backend.queue(batch, lr):
+            self._queued = None
+            periods = self.cfg.print_freq, self.training.steps_per_epoch
+            is_due = any((progress.step + 1) % period == 0 for period in periods)
+            return [backend.collect()] if is_due or progress.skipped_in_a_row else []
+        if self._queued is not None:  # it is not finite, so this one begins again
+            self._collect()
+            torch.manual_seed(seed)
+        return backend.step(batch, lr)
+
+    def _collect(self) -> None:
+        """Wait for any queued update. Call this before reading the weights or the skip count."""
+        if self._queued is not None:
+            batch, self._queued = self._queued, None
+            self._check_update(self.backend.collect(), batch)
+
+    def _record(self, split: str, **values: Any) -> dict[str, Any]:
+        step = self.progress.step
+        record = {"split": split, "step": step, "epoch": self._epoch_of(step), **values}
+        if self._records:
+            self.folder.check_owned()
+            line = self._records.add(record)
+            for callback in self.callbacks:
+                self._call(callback, dict(line))
+        return record
+
+    def _call(self, callback: Callback, line: dict[str, Any]) -> None:
+        """Call back. If that raises, the run stops and saves, and only then raises the error."""
+        try:
+            callback(line)
+        except StopTraining:
+            self._callback_stops = True
+        except Exception as error:
+            self._callback_stops = True
+            self._callback_error = self._callback_error or error
+
+    def _check_update(self, update: Update, batch: Batch) -> None:
+        progress = self.progress
+        if update.outcome is Outcome.APPLIED:
+            progress.skipped_in_a_row = 0
+            return
+        progress.skipped += 1
+        if update.outcome is Outcome.OVERFLOWED:
+            log.info(
+                f"Update {progress.step} overflowed, so it is skipped and the loss scale lowered."
+            )
+            return
+        progress.skipped_in_a_row += 1
+        what = "gradient" if math.isfinite(update.loss) else "loss"
+        may_skip = progress.skipped_in_a_row < self.cfg.train.max_skipped_steps
+        if update.outcome is Outcome.NOT_FINITE and may_skip:
+            log.warning(
+                f"The {what} of update {progress.step} is not finite, so it is skipped "
+                f"({progress.skipped} so far)."
+            )
+            return
+        unit = self.backend.first_non_finite_unit(batch)
+        where = (
+            f"The first unit whose output is not finite is {unit}."
+            if unit
+            else "Every unit's output is finite, so the fault is in the loss or the backward pass."
+        )
+        times = progress.skipped_in_a_row
+        streak = f", {times} times in a row" if times > 1 else ""
+        raise RunError(
+            f"Training diverged at update {progress.step}: the {what} is not finite{streak}. "
+            f"{where} {_ADVICE}"
+        )
+
+    def _sync_flags(self, problems: Problems) -> bool:
+        """Agree with all ranks on stopping and on unreadable images. Return whether to save."""
+        ranks = self.backend.ranks
+        minutes = self.cfg.train.save_minutes
+        overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
+        stop, callback_stops, save, any_problem = ranks.max(
+            [
+                self._signals.stop,
+                self._callback_stops,
+                self._signals.save or overdue,
+                bool(problems),
+            ]
+        )
+        self._stop = int(stop)
+        self._callback_stops = bool(callback_stops)
+        if any_problem and not (stop or callback_stops):
+            parts = ranks.all_gather(problems)
+            found = {index: why for part in parts for index, why in part.items()}
+            self._unreadable.note(found)
+            images = self.training.global_batch * self.backend.updates_per_call
+            if len(found) > max(_FEW_IMAGES, images // 2):
+                raise RunError(
+                    f"{len(found):,} images of update {self.progress.step + 1} cannot be read, "
+                    "which is most of them, so it was not made. Check their disk, and run the "
+                    "same command again."
+                )
+        return bool(save)
+
+    def _fetch_for_evaluation(self, batches: Iterator[Loaded]) -> tuple[Loaded | None, bool]:
+        loaded = self._signals.next_unless_stopped(batches)
+        self._stop = int(self.backend.ranks.max([self._signals.stop])[0])
+        return loaded, bool(self._stop)
+
+    def _evaluate_if_due(self) -> None:
+        """Evaluate if it is due, and save a model that is the best so far."""
+        progress = self.progress
+        if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
+            return
+        self._collect()
+        if not len(self.validation.split):  # with nothing to choose by, the newest is the best
+            progress.evaluated_step = progress.step
+            if content := self._checkpoint():
+                self.folder.save_best(content)
+            return
+        fetch = self._fetch_for_evaluation
+        scores = evaluate(
+            self.backend, self.validation, self._unreadable_val, fetch, calibrates=True
+        )
+        if scores is None:
+            return
+        self._record("val", **scores.values, images=scores.images)
+        if self._records and scores.pictures is not None:
+            tag, images, captions = scores.pictures
+            self._records.add_images(progress.step, images, f"val/{tag}", 2 * len(captions))
+        name = self.cfg.train.best_metric or next(iter(scores.metrics))
+        loss = scores.values["loss"]
+        if not math.isfinite(loss):
+            raise self._diverged("the validation loss is")
+        if name not in scores.values:
+            raise InputError(
+                f"TRAIN.BEST_METRIC is {name}, which {self.validation.split.source} cannot give; "
+                f"use one of {', '.join(scores.values)}."
+            )
+        progress.evaluated_step = progress.step
+        self._scores = {progress.step: {key: float(value) for key, value in scores.values.items()}}
+        score = scores.values[name]
+        is_best = progress.is_beaten_by(score, loss, scores.metrics[name].higher_is_better)
+        mark = "  (best)" if is_best else ""
+        log.info(f"epoch {self._epoch_of(progress.step)}  validation: {scores}{mark}")
+        if is_best:
+            progress.best_step, progress.best_score, progress.best_loss = progress.step, score, loss
+            if content := self._checkpoint():
+                self.folder.save_best(content)
+
+    def _save_last(self, even_in_a_streak: bool = False) -> None:
+        """Save `last.pth`, but not amid skipped updates, which would push out the good ones."""
+        self._collect()
+        if self.progress.skipped_in_a_row and not even_in_a_streak:
+            return
+        self._signals.save = False
+        if asdict(self.progress) != self._saved:
+            if content := self._checkpoint():
+                self.folder.save_last(content)
+                log.debug(f"Saved {self.folder.last} at step {self.progress.step}.")
+            self._saved, self._saved_at = asdict(self.progress), time.monotonic()
+
+    def _checkpoint(self) -> dict[str, Any] | None:
+        """Return a checkpoint's content on the main rank, and None on the others."""
+        state = self.backend.state()
+        if not self._records:
+            return None
+        if name := first_non_finite(state):
+            raise self._diverged(f"{name} is")
+        self._records.sync()
+        return {
+            **self.metadata,
+            "step": self.progress.step,
+            "model": state.pop("model"),
+            "progress": self.progress.stored(),
+            "objective": self.backend.objective.state(),
+            "scores": self._scores.get(self.progress.step, {}),
+            "backend": state,
+        }
+
+
+def _crosses(before: int, after: int, period: int) -> bool:
+    return period > 0 and after // period > before // period

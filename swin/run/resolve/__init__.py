@@ -1,0 +1,1 @@
+"""Completes a config from the weights, the stored run, the data and the device, and checks it."""

@@ -1,0 +1,262 @@
+"""Resolves a checkpoint, or another library's weights, into a config to evaluate or export with."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Mapping
+
+from swin.config import Config, Layer, Level, Opts, flatten, merge, needs, stored_values
+from swin.config.keys import DEFAULTS, Scope, keys_in
+from swin.config.layers import opts_layer
+from swin.config.merge import load
+from swin.data.spec import TargetKind
+from swin.data.split import Split
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.parallel.ranks import Ranks
+from swin.errors import InputError, counted, some_of
+from swin.formats import geometry, imagenet
+from swin.formats.fitting import head_rows, load_exactly, resize_positions, without_task
+from swin.formats.opened import Weights, open_weights
+from swin.model import SwinTransformer
+from swin.model.transformer import Origin
+from swin.objectives import DEFAULT_TASK
+from swin.objectives.base import Objective
+from swin.run import build
+from swin.run.resolve import user_model
+from swin.run.resolve.pretrained import (
+    architecture_of,
+    load_pretrained,
+    settings_of,
+    with_pretrained_windows,
+    with_weights_settings,
+)
+from swin.run.resolve.setup import Setup, allows, resolve_setup
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    """Weights in memory, with the config that describes their model."""
+
+    cfg: Config
+    weights: Weights
+    module: SwinTransformer | None = None  # the user's model, into which `model` loads the weights
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the weights and the config files, which no output may replace."""
+        return [self.weights.name, *(layer.name for layer in self.cfg.layers)]
+
+    @property
+    def training_targets(self) -> TargetKind:
+        """The kind of target that the run which wrote these weights asked of its data."""
+        checkpoint = self.weights.checkpoint
+        if not checkpoint:
+            return self.cfg.target_kind
+        return merge([Layer.parse("", Level.STORED, stored_values(checkpoint))]).target_kind
+
+    def model(self, device: str = "cpu") -> SwinTransformer:
+        model = build.build_model(self.cfg, device) if self.module is None else self.module
+        load_exactly(model, self.weights.state, self.weights.name)
+        model.arch = replace(model.arch, num_classes=self.cfg.model.num_classes)
+        return self.described(model, self.class_names(), self.weights.objective).eval()
+
+    def objective(self, can_chunk: bool = False) -> Objective:
+        objective = build.inference_objective(self.cfg, self.class_names(), can_chunk)
+        objective.load(self.weights.objective)
+        return objective
+
+    def standalone_model(self) -> SwinTransformer:
+        """Return the model with a head whose outputs are in the user's units."""
+        model = self.model()
+        objective = self.objective()
+        objective.fold_into(model.head)
+        model.origin = model.origin._replace(objective=objective.state())
+        return model
+
+    def with_fresh_head(self, classes: int, device: str = "cpu") -> SwinTransformer:
+        if self.module is not None:
+            self.model().reset_classifier(classes)
+            return self.module
+        changes = {key: DEFAULTS[key] for key in keys_in(Scope.DENSE)}
+        changes.update({"MODEL.NUM_CLASSES": classes, "MODEL.TASK": DEFAULT_TASK})
+        fresh = replace(self, cfg=self.cfg.with_values(changes, "num_classes"))
+        model = build.build_model(fresh.cfg, device)
+        head = {f"head.{name}": value for name, value in model.head.state_dict().items()}
+        load_exactly(model, {**without_task(self.weights.state), **head}, self.weights.name)
+        return fresh.described(model, [str(number) for number in range(classes)], {}).eval()
+
+    def described(
+        self, model: SwinTransformer, classes: list[str], objective: Mapping[str, Any]
+    ) -> SwinTransformer:
+        """Attach what travels with a model: its classes, preprocessing and origin."""
+        model.classes = classes
+        model.transform = self.cfg.preprocessing.transform
+        # A user's model keeps the dropout that it was built with.
+        built = {"MODEL.DROP_RATE": model.origin.settings.get("MODEL.DROP_RATE", 0.0)}
+        model.origin = Origin({**self.cfg.values, **built}, self.weights.name, objective)
+        return model
+
+    def class_names(self) -> list[str]:
+        """Return the stored names; else ImageNet's, for a head of its size; else numbers."""
+        rows = self.weights.head_rows
+        return self.weights.classes or imagenet.synsets(rows) or [str(n) for n in range(rows)]
+
+
+def load_checkpoint(
+    checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = (), model: Any = None
+) -> LoadedCheckpoint:
+    """Open the weights. `given` is the config for weights that bring none of their own."""
+    if not isinstance(checkpoint, (str, os.PathLike)):
+        found = type(checkpoint).__name__
+        raise InputError(f"`checkpoint` is a {found}; it must be a path or a hub name.")
+    cfg = None if given is None else load(given, opts)
+    module = None if model is None else user_model.unwrapped(model)
+    return from_weights(open_weights(os.fspath(checkpoint)), cfg, opts, module)
+
+
+def from_weights(
+    weights: Weights, given: Config | None, opts: Opts, module: SwinTransformer | None
+) -> LoadedCheckpoint:
+    """Return the weights with their config, for an unmodified Swin or for the user's `module`."""
+    if module is None and weights.own_model:
+        raise user_model.needs_model(weights.name, weights.own_model)
+    loaded = _with_config(weights, given, opts)
+    if module is not None:
+        user_model.check_fits(module, weights, loaded.cfg)
+    return replace(loaded, module=module)
+
+
+def _with_config(weights: Weights, cfg: Config | None, opts: Opts) -> LoadedCheckpoint:
+    name = weights.name
+    if weights.checkpoint:
+        if cfg is not None:
+            log.warning(f"{name} brings its own config, so the given one is unused; use --opts.")
+        return _with_stored_config(weights, opts)
+
+    if cfg is None:
+        cfg = merge([opts_layer(opts)])
+        if "DATA.IMG_SIZE" not in weights.settings and not cfg.origin("DATA.IMG_SIZE"):
+            raise InputError(
+                f"{name} holds bare weights ({weights.layout} layout) that do not say their image "
+                "size. Pass their config with --cfg, such as --cfg swin_t."
+            )
+    if weights.task:
+        cfg = cfg.with_layers(Layer(name, Level.WEIGHTS, {"MODEL.TASK": weights.task}))
+    cfg = with_weights_settings(cfg, weights.settings, name, _head_layer(weights))
+    for difference in geometry.differences(cfg.arch, weights.layout):
+        library = geometry.LIBRARIES[weights.layout]
+        log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")
+    return _at_its_size(cfg, weights)
+
+
+def _with_stored_config(weights: Weights, opts: Opts = ()) -> LoadedCheckpoint:
+    assert weights.checkpoint is not None
+    values = flatten(weights.checkpoint["config"])
+    for key in keys_in(Scope.ONE_RUN):
+        values.pop(key, None)
+    if values.get("MODEL.KERNELS") == "triton":  # which only a GPU can run
+        del values["MODEL.KERNELS"]
+    stored = Layer.parse(weights.name, Level.STORED, values)
+    return _at_its_size(merge([stored, opts_layer(opts)]), weights)
+
+
+def _at_its_size(cfg: Config, weights: Weights) -> LoadedCheckpoint:
+    """Fit the weights to the config's image and window sizes, as fine-tuning does."""
+    source = architecture_of(settings_of(weights), weights.name)
+    if source is None:  # then a table of another size means a wrong config
+        return LoadedCheckpoint(cfg, weights)
+    cfg = with_pretrained_windows(cfg, source, weights.name)
+    state = dict(weights.state)
+    if resized := resize_positions(state, cfg.arch, source):
+        log.info(f"Resized {counted(len(resized), 'position table')} of {weights.name}.")
+    return LoadedCheckpoint(cfg, replace(weights, state=state))
+
+
+def random_model(cfg: Config) -> SwinTransformer:
+    """Return a model with random weights, numbered classes and the config's preprocessing."""
+    model = build.build_model(cfg)
+    model.classes = [str(number) for number in range(cfg.model.num_classes)]
+    model.transform = cfg.preprocessing.transform
+    return model
+
+
+def pretrained_model(cfg: Config) -> SwinTransformer:
+    """Return the model that a run starts from. Its head stays unless the config resizes it."""
+    if not cfg.model.pretrained:
+        raise InputError(
+            "pretrained is True, but MODEL.PRETRAINED is empty. Name the weights there."
+        )
+    weights = open_weights(cfg.model.pretrained)
+    cfg = with_weights_settings(cfg, settings_of(weights), weights.name, _head_layer(weights))
+    loaded = LoadedCheckpoint(cfg, weights)
+    model = build.build_model(cfg)
+    classes = [str(number) for number in range(cfg.model.num_classes)]
+    keeps_head = len(classes) == weights.head_rows
+    # Rows are matched by name, and a head's own names may repeat or be absent.
+    load_pretrained(model, classes, replace(weights, classes=classes if keeps_head else []))
+    if not (keeps_head and model.arch.has_linear_head):
+        return loaded.described(model, classes, {})
+    objective = (_with_stored_config(weights) if weights.checkpoint else loaded).objective()
+    objective.fold_into(model.head)
+    return loaded.described(model, loaded.class_names(), objective.state())
+
+
+def _head_layer(weights: Weights) -> Layer:
+    rows = {"MODEL.NUM_CLASSES": weights.head_rows} if weights.head_rows else {}
+    return Layer.parse(weights.name, Level.WEIGHTS, rows)
+
+
+def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, Split]:
+    """Match the split's classes to the model's by name, and return both with the same order."""
+    weights = loaded.weights
+    is_imagenet = any(map(imagenet.is_synset, split.classes))
+    usual = imagenet.synsets(weights.head_rows) if is_imagenet else None
+    if weights.classes is None and usual is None:
+        if len(split.classes) != weights.head_rows and not split.numbered:
+            raise InputError(
+                f"{weights.name} has {weights.head_rows:,} classes and no names for them, so the "
+                f"data needs as many; {split.source} has {len(split.classes):,}."
+            )
+        if len(split.classes) == weights.head_rows:
+            log.warning(
+                f"{weights.name} names no classes; taking {some_of(split.classes, 3)} in order. "
+                "If it was trained in another order, the score is wrong."
+            )
+            return loaded, split
+    has_21k_head = usual and len(usual) == imagenet.CLASSES_21K and weights.classes in (None, usual)
+    thousand = imagenet.synsets(imagenet.CLASSES_1K) if has_21k_head else None
+    if thousand and set(split.classes) <= set(thousand):
+        log.info("The data's classes are ImageNet-1k's, so the head keeps those 1,000 rows.")
+        rows = list(head_rows(weights, thousand).values())
+        head = {key: weights.state[key][rows] for key in ("head.weight", "head.bias")}
+        weights = replace(weights, state={**weights.state, **head}, classes=thousand)
+        cfg = loaded.cfg.with_values({"MODEL.NUM_CLASSES": len(thousand)}, split.source)
+        loaded = replace(loaded, cfg=cfg, weights=weights)
+    return loaded, split.matched_to(loaded.class_names(), weights.name)
+
+
+def inference_setup(
+    loaded: LoadedCheckpoint, device: Device, ranks: Ranks, split: Split | None
+) -> Setup:
+    """Return the setup for inference, in training's precision if the kind of device is the same."""
+    cfg = loaded.cfg
+    checkpoint = loaded.weights.checkpoint
+    if not cfg.fixed_precision:
+        precision = FLOAT
+        if checkpoint and checkpoint["config"]["MODEL"]["DEVICE"] == device.name:
+            stored = Precision(*checkpoint["config"]["PRECISION"])
+            precision = stored if allows(cfg, stored) and not device.lacks(stored) else FLOAT
+        cfg = cfg.with_values({"PRECISION": list(precision)}, loaded.weights.name)
+    if cfg.train.shard_size:
+        log.info("TRAIN.SHARD_SIZE is for training; here each rank runs the whole model.")
+        cfg = cfg.with_values({"TRAIN.SHARD_SIZE": 0}, "this command")
+    features = [] if loaded.module is None else [needs.USER_MODEL]
+    setup = resolve_setup(cfg, device, ranks, split=split, features=features, training=False)
+    if loaded.module is not None:
+        user_model.check_runs(loaded.module, setup)
+    return setup

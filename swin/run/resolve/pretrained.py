@@ -1,0 +1,139 @@
+"""Decides what a config takes over from the weights that a run starts from."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Mapping, Sequence
+
+from swin.config import Config, Layer, Level, flatten, merge
+from swin.config.keys import KEYS, Scope, keys_in
+from swin.errors import InputError
+from swin.formats.fitting import load_adapted
+from swin.formats.opened import Weights, open_weights
+from swin.model import SwinTransformer
+from swin.model.architecture import BLOCKS, Architecture, BlockSpec
+
+log = logging.getLogger(__name__)
+
+_SHAPE = keys_in(Scope.SHAPE)
+_COLOURS = keys_in(Scope.COLOURS)
+_DENSE = keys_in(Scope.DENSE)
+
+
+def open_pretrained(cfg: Config) -> Weights:
+    """Open the weights that MODEL.PRETRAINED names."""
+    try:
+        return open_weights(cfg.model.pretrained)
+    except InputError as error:
+        if cfg.is_argument("MODEL.PRETRAINED"):
+            raise
+        raise InputError(
+            f"{error} To start from other weights, pass --pretrained with a file, a folder, or a "
+            "hub name such as microsoft/swin-tiny-patch4-window7-224."
+        ) from None
+
+
+def with_pretrained_shape(cfg: Config) -> Config:
+    """Return the config of the model that `train` would build, for a command that loads nothing.
+
+    A config's own choice of weights may be out of reach where it is planned, which is a warning.
+    """
+    if not cfg.model.pretrained or _sizes_its_model(cfg):
+        return cfg
+    try:
+        weights = open_pretrained(cfg)
+    except InputError as error:
+        if cfg.is_argument("MODEL.PRETRAINED"):
+            raise
+        log.warning(f"This is the config's own model, which the weights may yet change. {error}")
+        return cfg
+    return with_weights_settings(cfg, settings_of(weights), weights.name)
+
+
+def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
+    """Load the weights into the model, and return a line on what was kept, resized and reset."""
+    if weights.own_model:
+        log.warning(
+            f"{weights.name} holds a user's own model. Its weights go into one without those "
+            "changes; to keep them, pass swin.load_model(..., model=...) as `model`."
+        )
+    source = architecture_of(settings_of(weights), weights.name)
+    changes = load_adapted(model, classes, weights, source)
+    return f"{weights.name} ({weights.layout}): {'; '.join(changes)}"
+
+
+def settings_of(weights: Weights) -> dict[str, Any]:
+    """Return the keys of the architecture and the preprocessing that the weights specify."""
+    if weights.checkpoint:
+        return model_settings(flatten(weights.checkpoint["config"]))
+    return weights.settings
+
+
+def model_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the keys that describe a model's architecture and its preprocessing."""
+    wanted = keys_in(Scope.SHAPE | Scope.COLOURS | Scope.FRAMING)
+    if values.get(
+        "MODEL.ALWAYS_SHIFT"
+    ):  # A classifier's defaults must not override a dense task's.
+        wanted += ["MODEL.ALWAYS_SHIFT", *(key for key in _DENSE if key.startswith("MODEL."))]
+    return {key: values[key] for key in wanted if key in values}
+
+
+def architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
+    """Return the architecture of the weights, or None if they do not give their image size."""
+    if "DATA.IMG_SIZE" not in settings:
+        return None
+    shape = {key: value for key, value in settings.items() if key not in _DENSE}
+    return merge([Layer.parse(name, Level.WEIGHTS, shape)]).backbone
+
+
+def _sizes_its_model(cfg: Config) -> bool:
+    keys = ("EMBED_DIM", "DEPTHS", "NUM_HEADS")
+    return any(cfg.origin(f"{cfg.shape_section}.{key}") for key in keys)
+
+
+def with_weights_settings(
+    cfg: Config, settings: Mapping[str, Any], name: str, *others: Layer
+) -> Config:
+    """Merge the settings of the weights called `name` into the config, with any other layers.
+
+    They fill the keys that the config leaves unset. A config that sizes its model keeps its shape.
+    """
+    theirs = BLOCKS.get(settings["MODEL.TYPE"], BlockSpec).section
+    other_type = cfg.origin("MODEL.TYPE") and cfg.shape_section != theirs
+    takes_shape = not (other_type or _sizes_its_model(cfg))
+    left_out = [] if "dense_output" in cfg.objective_class.offers else _DENSE
+    left_out = left_out if takes_shape else [*left_out, *_SHAPE]
+    taken = {key: value for key, value in settings.items() if key not in left_out}
+
+    resize = taken.get("DATA.RESIZE")
+    if resize and cfg.origin("TEST.CROP") and (resize == "crop") != cfg.test.crop:
+        del taken["DATA.RESIZE"]
+    channels = f"{theirs}.IN_CHANS"
+    sets_channels = cfg.origin(channels) or not takes_shape
+    if sets_channels and cfg.backbone.in_chans != settings[channels]:
+        taken = {key: value for key, value in taken.items() if key not in _COLOURS}
+    window = f"{theirs}.WINDOW_SIZE"
+    if takes_shape and window not in settings and not cfg.origin(window):
+        kind = settings["MODEL.TYPE"]
+        raise InputError(
+            f"{name} is a {'Swin V2' if kind == 'swinv2' else 'Swin-MoE'} that does not say its "
+            "window. Give its config, or add "
+            f"--opts MODEL.TYPE {kind} {window} 8 DATA.IMG_SIZE 256 with its own values."
+        )
+    cfg = cfg.with_layers(Layer.parse(name, Level.WEIGHTS, taken), *others)
+    return (
+        with_pretrained_windows(cfg, architecture_of(settings, name), name) if takes_shape else cfg
+    )
+
+
+def with_pretrained_windows(cfg: Config, source: Architecture | None, name: str) -> Config:
+    """Tell a position-bias MLP the windows of the weights `name`, if the config changes them."""
+    key = f"{cfg.shape_section}.PRETRAINED_WINDOW_SIZES"
+    if not source or key not in KEYS or cfg.origin(key) not in (None, name):
+        return cfg
+    before = [shape.window for shape in source.stages]
+    if before == [shape.window for shape in cfg.backbone.stages]:
+        return cfg
+    sides = [source.pretrained_window(n) or max(pair) for n, pair in enumerate(before)]
+    return cfg.with_values({key: sides}, name)

@@ -1,0 +1,209 @@
+"""Finds the checkpoint to resume from, and notices when it belongs to another run."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from swin.config import Config, Layer, Level, stored_values
+from swin.config.keys import KEYS, Scope, keys_in
+from swin.engine.devices.base import Device
+from swin.engine.devices.capabilities import CAPABILITIES, Precision
+from swin.engine.parallel.layout import Layout
+from swin.errors import DamagedFile, InputError, some_of
+from swin.formats.checkpoint import first_non_finite, read_resumable
+from swin.model import SwinTransformer
+from swin.run.folder import Progress, ResumePoint, RunFolder
+from swin.run.resolve import user_model
+from swin.run.resolve.setup import Setup, allows
+from swin.version import __version__
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(cfg: Config, folder: RunFolder) -> ResumePoint | None:
+    if cfg.model.resume:
+        path = Path(cfg.model.resume).expanduser()
+        if not path.is_file():
+            raise InputError(f"--resume is {path}, which is not a file. Give a run's last.pth.")
+        return ResumePoint(path, read_resumable(path))
+    if folder.checkpoints() and not cfg.train.auto_resume:
+        raise InputError(
+            f"{folder.path} holds a run already, and TRAIN.AUTO_RESUME is False. "
+            f"Pass --resume {folder.last} to resume, or another --tag to restart."
+        )
+    return folder.newest()
+
+
+def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[Layer]:
+    """Yield the layers with which a stored run continues as it began.
+
+    Defaults and shipped configs change between releases, so a run that another release began keeps
+    what it stored, unless the user's files or flags set the key. Within one release, a difference
+    is the user's doing, and `check_same_run` reports it.
+    """
+    run = point.checkpoint["run"]
+    stored = stored_values(point.checkpoint)
+    values = {}
+    if run["first_version"] != __version__:
+        kept = [key for key in KEYS if key not in keys_in(Scope.FREE)]
+        kept = [key for key in kept if cfg.level(key) < Level.USER]
+        values = {key: stored[key] for key in kept if stored[key] != cfg.values[key]}
+    if changed := [f"{key} {value}" for key, value in values.items() if cfg.origin(key)]:
+        log.info(
+            f"This run began with swin {run['first_version']}, and keeps its {', '.join(changed)} "
+            "although the shipped config differs. To change a key, pass it in --opts."
+        )
+    yield Layer.parse(str(point.path), Level.STORED, values)
+    if not cfg.fixed_precision and run["device"] == device.name:
+        # The default precision depends on the chip, which a run may outlast.
+        precision = Precision(*stored["PRECISION"])
+        if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
+            log.warning(
+                f"The run's PRECISION {precision} does not suit here, so it takes the default."
+            )
+        else:
+            yield Layer(str(point.path), Level.RESOLVED, {"PRECISION": list(precision)})
+
+
+def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
+    """Refuse a checkpoint that lacks a parameter or its optimizer state, or holds inf or NaN."""
+    stored = point.checkpoint
+    optimizer = stored["backend"].get("optimizer", {})
+    for name, parameter in {**model.state_dict(), **dict(model.named_parameters())}.items():
+        value = stored["model"].get(name)
+        lacking = None
+        if getattr(value, "shape", None) != parameter.shape:
+            lacking = f"{name} of shape {list(parameter.shape)}"
+        elif parameter.requires_grad and not {name, "ipu_state"} & optimizer.keys():
+            lacking = f"the optimizer's state for {name}"
+        if lacking:
+            raise DamagedFile(f"{point.path} is damaged: it lacks {lacking}. Use another copy.")
+    if damaged := first_non_finite(stored["model"]):
+        raise DamagedFile(f"{point.path}: {damaged} holds inf or NaN. Use an earlier checkpoint.")
+
+
+def progress_with_best(
+    point: ResumePoint, folder: RunFolder, metadata: Mapping[str, Any]
+) -> Progress:
+    """Return the stored progress with the best score on disk, which a kill may have left ahead."""
+    progress = Progress.of(point.checkpoint)
+    best = folder.read_best()
+    if best and _scores_compare(best, metadata):
+        progress.take_best(Progress.of(best))
+        return progress
+    if best:
+        kept = folder.set_best_aside()
+        log.warning(
+            f"Other images or another metric do not compare, so the best so far goes to {kept}."
+        )
+    elif progress.best_step:
+        log.warning(f"{folder.best} is lost, so the next evaluation starts a new best.")
+    progress.take_best(Progress())
+    return progress
+
+
+def _scores_compare(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (stored_values(side)["TRAIN.BEST_METRIC"] for side in (stored, metadata))
+    return before == now and not validates_on_other_images(stored, metadata)
+
+
+def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
+    """Refuse to resume a run that differs from this one, unless `--resume` allows it."""
+    stored = point.checkpoint
+    path = point.path
+    refused = fixed = list(_fixed_changes(stored, metadata, setup.layout))
+    other = list(_other_changes(stored, metadata))
+    if not setup.cfg.model.resume:
+        refused = fixed + other
+    if refused:
+        remedy = f"resume under the new ones with --resume {path}"
+        if fixed:
+            remedy = f"start from its weights under another --tag with --pretrained {path}"
+        listed = "".join(f"\n  - {change}" for change in refused)
+        raise InputError(
+            f"{path} belongs to a run that differs from this one:{listed}\n"
+            f"You can restore the earlier settings, {remedy}, or restart under another --tag."
+        )
+    for change in other:
+        log.warning(f"Resuming although {change}.")
+
+
+def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    state = {**point.checkpoint["backend"], "model": point.checkpoint["model"]}
+    if _crosses_ipu(point.checkpoint, metadata):
+        del state["optimizer"]
+    return state
+
+
+def _fixed_changes(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
+) -> Iterator[str]:
+    if change := user_model.change_between(
+        stored["run"].get("model"), metadata["run"].get("model")
+    ):
+        yield change
+    yield from _changed_keys(stored, metadata, are_fixed=True)
+    if stored["classes"] != metadata["classes"]:
+        odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))
+        yield f"the dataset's classes differ in {some_of(odd) if odd else 'their order'}"
+    before = stored["run"]["global_batch"]
+    per_pass = layout.micro_batch * layout.dp_size
+    if before != layout.global_batch:
+        if before % layout.dp_size:
+            remedy = f"{layout.dp_size} replicas cannot share it evenly"
+        elif before % per_pass:
+            sizes = range(layout.micro_batch, 0, -1)
+            size = next(size for size in sizes if before // layout.dp_size % size == 0)
+            steps = before // layout.dp_size // size
+            remedy = f"--batch-size {size} --accumulation-steps {steps} would restore it"
+        else:
+            remedy = f"--accumulation-steps {before // per_pass} would restore it"
+        yield f"the global batch was {before} and is now {layout.global_batch}; {remedy}"
+
+
+def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator[str]:
+    yield from _changed_keys(stored, metadata, are_fixed=False)
+    before, now = stored["run"], metadata["run"]
+    if before["data"] != now["data"]:
+        yield "the training data has other images or labels"
+    if before.get("loss") != now.get("loss"):
+        losses = [run.get("loss", "the task's own") for run in (before, now)]
+        yield f"the loss was {losses[0]} and is now {losses[1]}"
+    if before.get("transform") != now.get("transform"):
+        transforms = [run.get("transform", "none") for run in (before, now)]
+        yield f"the transform was {transforms[0]} and is now {transforms[1]}"
+    if before.get("teacher") != now.get("teacher"):
+        yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
+    if validates_on_other_images(stored, metadata):
+        yield (
+            "other images are held out now: some may have trained it, which inflates its score"
+            if now["held_out"]
+            else "the validation data has other images or labels"
+        )
+    if _crosses_ipu(stored, metadata):
+        yield (
+            f"it ran on the {before['device']}, and between the IPU and other devices only the "
+            "weights carry over: the optimizer restarts"
+        )
+
+
+def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    return stored["run"]["validation"] != metadata["run"]["validation"]
+
+
+def _changed_keys(
+    stored: Mapping[str, Any], metadata: Mapping[str, Any], are_fixed: bool
+) -> Iterator[str]:
+    """Describe the changed keys that no resume may change, or else those that --resume may."""
+    before, now = stored_values(stored), stored_values(metadata)
+    for name, key in KEYS.items():
+        is_asked = Scope.FREE not in key.scope and (Scope.FIXED in key.scope) == are_fixed
+        if is_asked and before[name] != now[name]:
+            yield f"{name} was {before[name]!r} and is now {now[name]!r}"
+
+
+def _crosses_ipu(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    before, now = (CAPABILITIES[side["run"]["device"]] for side in (stored, metadata))
+    return before.compiles_ahead != now.compiles_ahead

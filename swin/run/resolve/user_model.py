@@ -1,0 +1,261 @@
+"""Fits a config to the model that a user passes as `model=`, and refuses what cannot work."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from typing import Any, Iterator, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from swin.config import Config, Layer, Level, needs
+from swin.config.merge import shape_values
+from swin.errors import InputError, some_of
+from swin.formats.opened import Weights
+from swin.model import SwinTransformer, changes
+from swin.model.architecture import BLOCKS
+from swin.model.drop import Drop
+from swin.model.layers import Stage
+from swin.objectives.base import Objective
+from swin.objectives.temperature import TemperatureScaled
+from swin.run.resolve.pretrained import model_settings
+from swin.run.resolve.setup import Setup
+
+log = logging.getLogger(__name__)
+
+SOURCE = "the model"  # as the origin of a config key
+
+
+def unwrapped(module: Any) -> SwinTransformer:
+    """Return the Swin itself, from inside peft's or torch's data-parallel wrapper if need be."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        module = module.module
+    if hasattr(module, "get_base_model"):
+        module = module.get_base_model()
+    if isinstance(module, SwinTransformer):
+        return module
+    remedy = "Change one that swin.load_model or swin.build_model gives"
+    if isinstance(module, nn.Module):
+        for name, part in module.named_modules():
+            if isinstance(part, SwinTransformer):
+                remedy = f"Pass its `{name}`, with any other layers moved into that"
+    raise InputError(f"The model is a {type(module).__name__}, not a Swin of ours. {remedy}.")
+
+
+def shape_of(model: SwinTransformer) -> dict[str, Any]:
+    """Return the config keys that describe the model's architecture, but for its head."""
+    arch = model.arch
+    names = [name for name, spec in BLOCKS.items() if spec == arch.block]
+    built_as = model.origin.settings.get("MODEL.TYPE")  # its class may be registered anew since
+    if not (names or built_as):
+        raise InputError("The model's kind of block has no name; pass it to swin.register_block.")
+    height, width = arch.img_size
+    shape = {
+        "MODEL.TYPE": built_as or names[0],
+        "MODEL.STEM": arch.stem,
+        "MODEL.ALWAYS_SHIFT": arch.always_shift,
+        "DATA.IMG_SIZE": height if height == width else [height, width],
+    }
+    return {**shape, **shape_values(arch)}
+
+
+def settings_of(model: SwinTransformer) -> dict[str, Any]:
+    """Return the config keys of a model's shape, preprocessing, stochastic depth and kernels."""
+    drop = model.drop
+    settings = {
+        **model_settings(model.origin.settings),
+        **shape_of(model),
+        "MODEL.DROP_RATE": model.origin.settings.get("MODEL.DROP_RATE", 0.0),
+        "MODEL.DROP_PATH_RATE": drop.rate,
+        "MODEL.DROP.SCALE": drop.curve,
+        "MODEL.DROP.LAYERS": drop.layers,
+        "MODEL.DROP.UNIT": "block" if drop.whole_blocks else "branch",
+        "MODEL.DROP.RESCALE": drop.rescale,
+    }
+    if model.kernels in ("torch", "plain", "triton"):
+        settings["MODEL.KERNELS"] = model.kernels
+    return settings
+
+
+def with_model_settings(
+    cfg: Config, model: SwinTransformer, stored: Mapping[str, Any] | None, *others: Layer
+) -> Config:
+    """Merge a user's model's settings into a run's config, with any other layers.
+
+    The run starts from the model's weights, so MODEL.PRETRAINED only records where they came from.
+    """
+    wanted = cfg.model.pretrained
+    loaded_from = model.origin.weights
+    is_insisted = not loaded_from or cfg.is_argument("MODEL.PRETRAINED")
+    if stored:
+        loaded_from = stored["config"]["MODEL"]["PRETRAINED"]
+    elif wanted and wanted != loaded_from and is_insisted:
+        raise InputError(
+            f"MODEL.PRETRAINED is {wanted}, but a run starts from the weights that its `model` "
+            f"has, which came from {loaded_from or 'no file'}. Get the model from "
+            'swin.load_model before you change it, or make MODEL.PRETRAINED "".'
+        )
+    settings = settings_of(model)
+    _check_keys(cfg, {**shape_of(model), "MODEL.DROP_RATE": settings["MODEL.DROP_RATE"]})
+    cfg = cfg.with_layers(Layer.parse(SOURCE, Level.WEIGHTS, settings), *others)
+    return cfg.with_values({"MODEL.PRETRAINED": loaded_from}, SOURCE)
+
+
+def _check_keys(cfg: Config, settings: Mapping[str, Any]) -> None:
+    for key, built in settings.items():
+        wanted = cfg.values[key]
+        if cfg.origin(key) and wanted != built and wanted != [built, built]:
+            raise InputError(
+                f"{cfg.origin(key)}: {key} is {wanted!r}, but `model` was built with "
+                f"{built!r}. Make them agree; swin.load_model takes `opts`."
+            )
+
+
+def check_fits(model: SwinTransformer, weights: Weights, cfg: Config) -> None:
+    """Refuse to put the weights into a model of another kind than theirs."""
+    _check_keys(cfg, shape_of(model))
+    if weights.own_model:
+        now = changes.replaced_modules(model)
+        if difference := changes.first_difference(weights.own_model["modules"], now):
+            raise InputError(
+                f"`model` is not changed as the model of {weights.name} was: {difference}. "
+                "Make the same changes."
+            )
+
+
+def needs_model(name: str, record: Mapping[str, Any]) -> InputError:
+    """Return the refusal to open the checkpoint of a user's model without that model."""
+    return InputError(
+        f"{name} holds {described(record)}, so it needs `model=`. In Python, make the same "
+        "model and pass it to swin.evaluate, load_predictor, load_model, export or train."
+    )
+
+
+def described(record: Mapping[str, Any]) -> str:
+    modules = record["modules"]
+    return "a user's own model" + (f" (changed at {some_of(modules, 1)})" if modules else "")
+
+
+def record_of(model: SwinTransformer) -> dict[str, Any]:
+    """Return the record by which a checkpoint recognizes the user's model again."""
+    state = model.state_dict(keep_vars=True)
+    tensors = [(name, list(value.shape), value.requires_grad) for name, value in state.items()]
+    digest = hashlib.sha256(repr(sorted(tensors)).encode()).hexdigest()[:16]
+    return {"modules": changes.replaced_modules(model), "tensors": digest}
+
+
+def change_between(before: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:
+    """Describe how two runs' records of their models differ. None is an unmodified Swin."""
+    if before == now:
+        return None
+    if before is None:
+        return "it trained an unmodified Swin, and now has a `model`"
+    if now is None:
+        return f"it trained {described(before)}, which needs `model=` in swin.train"
+    difference = changes.first_difference(before["modules"], now["modules"])
+    return f"in its `model`, {difference or 'other tensors are stored or frozen now'}"
+
+
+def check_runs(model: SwinTransformer, setup: Setup) -> None:
+    """Refuse a model that a backend would not run as it is written."""
+    if setup.cfg.arch.head is not model.arch.head:
+        raise InputError(
+            f"MODEL.TASK is {setup.cfg.model.task}, and `model` has another task's head. Build it "
+            "with that MODEL.TASK, or call model.reset_classifier(n) for a linear head."
+        )
+    stages: Any = list(model.layers)
+    depths = [len(stage.blocks) if isinstance(stage, Stage) else None for stage in stages]
+    if depths != list(model.arch.depths):
+        raise InputError(
+            f"`model` was built with stages of {list(model.arch.depths)} blocks, and now has "
+            f"{depths}. Keep its stages, and put nn.Identity() in the place of a block to remove."
+        )
+    layout = setup.layout
+    for units in layout.stages if layout.pipelined else [range(len(model.arch.units))]:
+        if reason := model.skipped_by(units):
+            raise InputError(
+                f"`model` would not run as written: {reason}, and swin calls that one's parts in "
+                "turn. Move the change into patch_embed, a block, a downsample, norm or head."
+            )
+    if others := [
+        key for key, value in model.state_dict().items() if not isinstance(value, Tensor)
+    ]:
+        raise InputError(f"`model` stores {some_of(others)}, but only tensors can be saved.")
+
+
+def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> None:
+    """Refuse a model that this run cannot train."""
+    check_runs(model, setup)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("Every parameter of `model` is frozen, so there is nothing to train.")
+    if model.arch.has_linear_head:
+        _check_classes(model, objective.task.classes)
+        _check_head(model, setup.cfg, objective)
+    elif model.arch.head.classifiers and model.arch.num_classes != len(objective.task.classes):
+        raise InputError(
+            f"`model` has {model.arch.num_classes:,} classes, but the data has "
+            f"{len(objective.task.classes):,}. Build it with that MODEL.NUM_CLASSES."
+        )
+    _check_drop_rates(model)
+    problem = next(_pipeline_problems(model), None) if setup.layout.pipelined else None
+    if problem:
+        raise InputError(
+            f"A pipeline cannot take this `model`, as {problem}. Leave `pipeline` out."
+        )
+
+
+def _check_classes(model: SwinTransformer, classes: Sequence[str]) -> None:
+    outputs = changes.sample_output(model).shape[-1]
+    if outputs != len(classes):
+        raise InputError(
+            f"`model` has {outputs:,} outputs, but the data needs {len(classes):,}. Call "
+            f"model.reset_classifier({len(classes)}) before you change or wrap it."
+        )
+    named = list(getattr(model, "classes", ()))
+    if len(named) == outputs and named not in (list(classes), [str(n) for n in range(outputs)]):
+        log.warning(
+            f"The head of `model` was for {some_of(named)}, and now learns {some_of(classes)}."
+        )
+
+
+def _check_head(model: SwinTransformer, cfg: Config, objective: Objective) -> None:
+    """Refuse the features that write into a linear head, if the model's head is anything else."""
+    features = needs.features_of(cfg)
+    if not changes.has_linear_head(model):
+        remedy = "keep its `head` an nn.Linear, and add your layers to `norm`"
+        features.append(needs.Feature("the head of `model`", remedy, lacks=["linear_head"]))
+    elif not model.head.weight.requires_grad:
+        remedy = "unfreeze the head"
+        features.append(
+            needs.Feature("the frozen head of `model`", remedy, lacks=["trainable_head"])
+        )
+    # An export holds a temperature or the targets' units in the head's weights.
+    if isinstance(objective, TemperatureScaled):
+        if cfg.test.calibrate:
+            features.append(needs.Feature("TEST.CALIBRATE", "set it False", ["linear_head"]))
+    elif type(objective).fold_into is not Objective.fold_into:
+        features.append(needs.task_feature(cfg.model.task)._replace(needs=["linear_head"]))
+    needs.check(*features)
+
+
+def _check_drop_rates(model: SwinTransformer) -> None:
+    for block, rate in zip(model.blocks(), model.drop.block_rates(model.arch.depth)):
+        for drop in block.modules():
+            if isinstance(drop, Drop) and drop.rate not in (0, rate):
+                raise InputError(
+                    f"A block of `model` has a drop rate of {drop.rate:g} instead of {rate:g}, "
+                    "but a run draws its masks by the config. Set MODEL.DROP_PATH_RATE and "
+                    "MODEL.DROP.* there."
+                )
+
+
+def _pipeline_problems(model: SwinTransformer) -> Iterator[str]:
+    owners: dict[int, str] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        unit = model.unit_of(name)
+        if unit not in model.arch.unit_names:
+            yield f"{name} belongs to no block, merge, stem, norm or head"
+        if owners.setdefault(id(value), unit) != unit:
+            yield f"{name} is shared with {owners[id(value)]}"
+        if isinstance(value, nn.Parameter) and not value.requires_grad:
+            yield f"{name} is frozen"

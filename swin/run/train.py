@@ -1,0 +1,239 @@
+"""Runs `swin train`. Every refusal comes before the first change to the run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swin.config import Config, dump
+from swin.engine.devices import open_device
+from swin.engine.devices.base import Device
+from swin.engine.parallel.ranks import Ranks
+from swin.errors import Stopped
+from swin.formats import checkpoint
+from swin.formats.fitting import head_rows
+from swin.formats.opened import Weights, open_weights
+from swin.model import SwinTransformer
+from swin.model.borrowing import borrowed
+from swin.run import build, summary
+from swin.run.backends import build_backend
+from swin.run.folder import Progress, ResumePoint, RunFolder
+from swin.run.loop import Trainer
+from swin.run.probe import fit_head
+from swin.run.records import LogFile
+from swin.run.resolve import resume
+from swin.run.resolve.checkpoint import from_weights
+from swin.run.resolve.data import Data
+from swin.run.resolve.layout import advising_on_memory, build_layout
+from swin.run.resolve.plan import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
+from swin.run.resolve.pretrained import load_pretrained, open_pretrained
+from swin.run.resolve.setup import choose_precision
+from swin.utils import host
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `swin.train` returns: the paths and the metrics of a run."""
+
+    folder: Path
+    best: Path  # exists once there has been an evaluation
+    last: Path
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    best_score: float | None = None  # of TRAIN.BEST_METRIC, once there has been an evaluation
+
+
+def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
+    """Train or resume the run, and return it with its splits. A signal raises `Stopped`."""
+    ranks = Ranks.from_environment()
+    device = _open_device(cfg, ranks, args)
+    folder = RunFolder(
+        Path(cfg.output).expanduser() / cfg.model.name / cfg.tag, cfg.train.keep_checkpoints
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(device.configured(cfg.train.deterministic))
+        log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
+        stack.enter_context(ranks.joined(device.collectives))
+        ranks.broadcast(lambda: stack.enter_context(folder.locked()))
+        with borrowed(args.model):
+            signal, progress, data = _train(cfg, device, ranks, args, folder, log_file)
+        if args.model is not None and not signal:
+            _load_result(args.model, folder, ranks)
+        metrics = ranks.broadcast(folder.read_metrics)
+    host.release_freed_memory()
+    if signal:
+        raise Stopped(signal)
+    best_score = progress.best_score if progress.best_step else None
+    return Run(folder.path, folder.best, folder.last, metrics, best_score), data
+
+
+def _open_device(cfg: Config, ranks: Ranks, args: TrainArgs) -> Device:
+    """Open the device, first making the checks that need not wait for the data."""
+    # Weights or a user's model may yet decide the architecture.
+    knows_shape = not cfg.model.pretrained and args.model is None
+    if knows_shape and cfg.model.device != "auto":
+        build_layout(cfg, cfg.model.device, ranks.world_size, args.features)
+    device = open_device(cfg.model.device, ranks)
+    if knows_shape:
+        build_layout(cfg, device.name, ranks.world_size, args.features)
+    choose_precision(cfg, device)
+    return device
+
+
+def _train(
+    cfg: Config,
+    device: Device,
+    ranks: Ranks,
+    args: TrainArgs,
+    folder: RunFolder,
+    log_file: LogFile | None,
+) -> tuple[int, Progress, Data]:
+    """Resolve the run and train it. Return any signal that stopped it or 0, and its state."""
+    point, pretrained = _open_files(cfg, ranks, args, folder)
+    plan, pretrained = ranks.each(
+        functools.partial(resolve_run, cfg, device, ranks, args, point, pretrained)
+    )
+    check_same_plan(plan, pretrained)
+    setup = plan.setup
+    cfg = setup.cfg
+    train_split = plan.data.train
+    check_one_batch(plan.epoch, setup.layout)
+    schedule = build.build_schedule(cfg, setup.layout, plan.steps_per_epoch)
+    period = plan.steps_per_epoch * plan.epochs_per_evaluation
+    ending = summary.Ending(cfg, folder, plan.objective, schedule.steps, period)
+    if point and not point.damaged:
+        progress = Progress.of(point.checkpoint)
+        if ending.leaves_nothing_to_do(progress, args.max_steps):
+            if not ranks.broadcast(lambda: folder.read_best() is not None):
+                progress.take_best(Progress())
+            log.info(ending.final_message(progress, trained=False))
+            return 0, progress, plan.data
+
+    torch.manual_seed(cfg.seed)
+    model = _model(plan)
+    facts = summary.opening(plan, model, schedule)
+    if pretrained:
+        facts["pretrained"] = ranks.each(functools.partial(_start_from, pretrained, plan, model))
+    if point:
+        ranks.each(functools.partial(resume.check_complete, point, model))
+        facts["resuming"] = f"{point.path}, after step {point.checkpoint['step']}"
+    progress = ranks.broadcast(lambda: _claim_folder(plan, point, folder, model))
+    if log_file:
+        log_file.open(folder.log)
+    log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
+    summary.warn_of_weak_data(plan, schedule.steps > period)
+
+    if plan.fits_probe and not point:
+        fit_head(setup, model, train_split, args.loss, is_users=args.model is not None)
+        if cfg.train.probe == "only":
+            progress.step = schedule.steps  # the fit stands for them all
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(advising_on_memory(cfg, setup.layout, ranks.world_size))
+        backend = stack.enter_context(
+            contextlib.closing(build_backend(setup, model, plan.objective))
+        )
+        if point:
+            backend.load(resume.state_to_load(point, plan.metadata))
+        point = pretrained = None  # each may hold gigabytes
+        host.release_freed_memory()
+        shard = build.shard_of(backend, setup.workers)
+        signal = Trainer(
+            backend,
+            build.training_loader(
+                cfg, plan.epoch, shard, setup.layout.global_batch, plan.objective, plan.augmentation
+            ),
+            build.evaluation_loader(cfg, plan.data.val, shard, plan.objective),
+            schedule,
+            folder,
+            cfg,
+            progress,
+            plan.metadata,
+            eval_epochs=plan.epochs_per_evaluation,
+            max_steps=args.max_steps,
+            profile=args.profile,
+            callbacks=args.callbacks,
+        ).run()
+    log.info(ending.final_message(progress, signal))
+    return signal, progress, plan.data
+
+
+def _open_files(
+    cfg: Config, ranks: Ranks, args: TrainArgs, folder: RunFolder
+) -> tuple[ResumePoint | None, Weights | None]:
+    """Return the checkpoint to resume and, when sharding, any weights to start from.
+
+    When sharding, only rank 0 gets their values, and the other ranks their shapes.
+    """
+    is_sharded = cfg.train.shard_size not in (0, 1)
+
+    def outlined(point: ResumePoint) -> ResumePoint:
+        return point._replace(checkpoint=checkpoint.outlined(point.checkpoint))
+
+    def pretrained() -> Weights | None:
+        is_needed = is_sharded and cfg.model.pretrained and not point and args.model is None
+        return open_pretrained(cfg) if is_needed else None
+
+    find = functools.partial(resume.find_checkpoint, cfg, folder)
+    point = ranks.broadcast(find, outlined if is_sharded else None)
+    return point, ranks.broadcast(pretrained, Weights.outlined)
+
+
+def _start_from(pretrained: Weights, plan: RunPlan, model: SwinTransformer) -> str:
+    """Load the weights where this rank holds any, and return the summary's line on them."""
+    if not plan.setup.holds_weights:
+        return ""
+    classes = plan.data.train.classes
+    line = load_pretrained(model, classes, pretrained)
+    plan.objective.adopt_rows(model.head, head_rows(pretrained, classes), pretrained.objective)
+    return line
+
+
+def _model(plan: RunPlan) -> SwinTransformer:
+    setup = plan.setup
+    model = plan.args.model
+    if model is None:
+        return build.model_for(setup)
+    # Each rank has built the model itself, perhaps from another seed.
+    model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))
+    names = zip(getattr(model, "classes", ()), plan.data.train.classes)
+    is_trained = bool(model.origin.objective)  # though bare weights do not name their outputs
+    kept = {n: n for n, (old, new) in enumerate(names) if is_trained or old == new != str(n)}
+    plan.objective.adopt_rows(model.head, kept, model.origin.objective)
+    return build.adapt_model(model, setup.cfg, setup.device.name)
+
+
+def _load_result(model: SwinTransformer, folder: RunFolder, ranks: Ranks) -> None:
+    """Leave the user's model as `load_model` gives the run's last checkpoint."""
+    weights = ranks.broadcast(lambda: open_weights(str(folder.last)))
+    from_weights(weights, None, (), model).standalone_model()
+
+
+def _claim_folder(
+    plan: RunPlan, point: ResumePoint | None, folder: RunFolder, model: SwinTransformer
+) -> Progress:
+    """Ready the run folder for this run, and return where the run stands."""
+    cfg = plan.setup.cfg
+    folder.tidy(point.damaged if point else ())
+    folder.check_space(_checkpoint_bytes(cfg, model))
+    if point and cfg.model.resume:
+        folder.take_over(point)
+    elif point and not folder.last.exists():
+        checkpoint.write(point.checkpoint, folder.last)
+    folder.write_config(
+        dump(plan.metadata["config"]), dump(point.checkpoint["config"]) if point else None
+    )
+    return resume.progress_with_best(point, folder, plan.metadata) if point else Progress()
+
+
+def _checkpoint_bytes(cfg: Config, model: SwinTransformer) -> int:
+    slots = 1 if cfg.train.optimizer.name == "sgd" else 2
+    if cfg.train.ema_decay:
+        slots += 1
+    return sum(4 * p.numel() * (1 + slots if p.requires_grad else 1) for p in model.parameters())
