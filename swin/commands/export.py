@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import zlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -18,94 +20,164 @@ from swin.data.split import Split
 from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing
-from swin.errors import InputError, some_of
-from swin.formats import export as formats
-from swin.formats.descriptions import PROBLEM_TYPES
+from swin.errors import InputError
+from swin.formats import FORMATS
+from swin.formats.base import Destination, Exported, Format, needs_of
+from swin.formats.hf import PROBLEM_TYPES
 from swin.formats.onnx import onnx_graph, outputs_of, quantized
-from swin.model import SwinTransformer, stock
+from swin.formats.timm import as_timm_model
+from swin.model import SwinTransformer
+from swin.model.architecture import SHIPPED, Architecture
 from swin.model.borrowing import borrowed
 from swin.model.changes import why_not_stock
 from swin.resolve.checkpoint import LoadedCheckpoint
 from swin.resolve.data import evaluation_data
 from swin.resolve.data_spec import data_path, trained_on
 from swin.resolve.history import history_of
+from swin.utils import compat
 from swin.utils.outputs import Outputs
+from swin.utils.seeding import keeping_random_state
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("official", "timm", "torchvision", "hf", "onnx")
+WRITABLE = {name: format for name, format in sorted(FORMATS.items()) if format.write}
 _COMPARED_IMAGES = 500
 
+# The sizes of the model on which our source code is tested before an export
+_TINY = Architecture(
+    img_size=(48, 48),
+    num_classes=4,
+    embed_dim=8,
+    depths=(2, 2),
+    num_heads=(2, 2),
+    window_size=4,
+    head_channels=8,
+)
+# timm has neither of these kinds, so these are the outputs of our unmodified code.
+_SWIN_MLP_OUTPUTS = [-2.5567573, -0.55384443, -1.6943617, -1.2374331]
+_DENSE_HEAD_OUTPUTS = [2.2267168, -27.596518, 14.950434, -1.2767084]
 
-def export(trained: LoadedCheckpoint, layout: str, out: Path, overwrite: bool, int8: bool) -> None:
-    if layout not in _FORMATS:
-        raise InputError(f"The format is {layout!r}; it must be one of {', '.join(_FORMATS)}.")
-    if int8 and layout != "onnx":
-        raise InputError(f"--int8 is for --format onnx; the format is {layout}.")
-    arch = architecture(trained.cfg)
-    if arch.head.per_pixel and (int8 or layout not in ("hf", "onnx")):
-        raise InputError(
-            f"MODEL.TASK {trained.cfg.MODEL.TASK} exports as hf or onnx, and without --int8; the "
-            f"format is {layout}."
-        )
+
+def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int8: bool) -> None:
+    """Write a model to `out` in the format `name`, unless its outputs would change there."""
+    if name not in WRITABLE:
+        raise InputError(f"The format is {name!r}; it must be one of {', '.join(WRITABLE)}.")
+    format = WRITABLE[name]
+    arch, task = architecture(trained.cfg), trained.cfg.MODEL.TASK
     if not (arch.has_linear_head or arch.head.per_pixel):
         raise InputError(
-            f"{trained.weights.name} was trained for {trained.cfg.MODEL.TASK}, and has no "
-            "classifier to export. Train from it first, with --cfg finetune --pretrained."
+            f"{trained.weights.name} was trained for {task}, and has no classifier to export. "
+            "Train from it first, with --cfg finetune --pretrained."
         )
-    outputs = Outputs(trained.inputs, overwrite)
-    formats.check_destination(layout, out, outputs)
+    if int8 and arch.head.per_pixel:
+        raise InputError(f"--int8 does not support MODEL.TASK {task}. Export without --int8.")
+    destination = Destination(out, format, Outputs(trained.inputs, overwrite))
+    destination.check()
     with borrowed(trained.module):
-        model = trained.standalone_model()
-        if layout != "onnx":
-            _check_stock(trained, layout)
-        _write(trained, model, layout, out, outputs, int8)
+        source = _with_metadata(trained)
+        holds_only_weights = "custom_model" not in format.offers
+        needs = _export_needs(arch, task, int8)
+        if (
+            holds_only_weights
+            and trained.module is not None
+            and (change := why_not_stock(trained.module))
+        ):
+            needs["custom_model"] = f"custom code ({change}; merge any adapter first)"
+        check_needs(needs, format)
+        if differences := list(format.differences(arch)):
+            raise InputError(
+                f"{format.library} would compute other outputs from these weights: "
+                f"{'; '.join(differences)}. Use --format onnx, or another image or window size."
+            )
+        if holds_only_weights and _source_is_modified(arch):
+            raise InputError(
+                f"The {name} format holds only weights, and swin's model code is edited or patched "
+                "so that it no longer computes a standard Swin. Use --format onnx, or undo that."
+            )
+        if int8:
+            _write_int8(trained, source, destination)
+        else:
+            assert format.write
+            format.write(source, destination)
+    log.info(f"Wrote {out} in the {name} format.")
 
 
-def _check_stock(trained: LoadedCheckpoint, layout: str) -> None:
-    """Refuse to export only the weights of a model whose code is changed."""
-    reason = trained.module is not None and why_not_stock(trained.module)
-    if reason := reason or next(stock.changed_everywhere(), None):
-        raise InputError(
-            f"The {layout} format holds only a stock Swin's weights, and in this one {reason}. "
-            "Use the onnx format, or undo the change; an adapter can be merged into its layers."
-        )
-
-
-def _write(
-    trained: LoadedCheckpoint,
-    model: SwinTransformer,
-    layout: str,
-    out: Path,
-    outputs: Outputs,
-    int8: bool,
-) -> None:
-    preprocessing = build_preprocessing(trained.cfg)
+def _with_metadata(trained: LoadedCheckpoint) -> Exported:
+    """Return a checkpoint's model, with everything that an export stores beside the weights."""
+    cfg = trained.cfg
+    model = trained.standalone_model()
     task = {}
-    if trained.cfg.MODEL.TASK in PROBLEM_TYPES:
-        task["problem_type"] = PROBLEM_TYPES[trained.cfg.MODEL.TASK]
+    if cfg.MODEL.TASK in PROBLEM_TYPES:
+        task["problem_type"] = PROBLEM_TYPES[cfg.MODEL.TASK]
     if "thresholds" in trained.weights.objective:
         task["thresholds"] = trained.weights.objective["thresholds"]
-    config = as_plain(trained.cfg)
     history = history_of(trained.weights.checkpoint, trained.objective())
-    source = formats.Exported(model, model.classes, preprocessing, config, task, history)
-    as_folder = formats.names_a_folder(layout, out)
+    return Exported(model, model.classes, build_preprocessing(cfg), as_plain(cfg), task, history)
+
+
+def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
+    """Return the features that a format must offer for this export, each with its wording."""
+    needs = needs_of(arch)
+    if arch.head.per_pixel:
+        needs["dense_head"] = f"MODEL.TASK {task}"
+    if SHIPPED.get(arch.block) == "swin_moe":
+        needs["experts"] = "MODEL.TYPE swin_moe"
+    if arch.experts.eval_capacity:
+        needs["expert_capacity"] = "MODEL.SWIN_MOE.EVAL_CAPACITY True"
     if int8:
-        _export_int8(trained, source, out, outputs)
-    else:
-        formats.export(source, layout, out, outputs, as_folder)
-    log.info(f"Wrote {out} in the {layout} format.")
-    if not as_folder and (layout in ("timm", "torchvision") or out.suffix == ".safetensors"):
-        log.warning(
-            f"{out} is a bare state dict, without class names or preprocessing. The head's order "
-            f"is {some_of(model.classes)}, and an image is to be {preprocessing.describe()}. "
-            "The hf and onnx formats keep both, as does timm with a folder as --out."
+        needs["int8"] = "quantized weights (--int8)"
+    return needs
+
+
+def check_needs(needs: Mapping[str, str], format: Format) -> None:
+    """Refuse a format that lacks a needed feature, and name the formats that have them all."""
+    lacking = " and ".join(wording for need, wording in needs.items() if need not in format.offers)
+    if not lacking:
+        return
+    if able := [name for name, other in WRITABLE.items() if needs.keys() <= other.offers]:
+        raise InputError(
+            f"A model with {lacking} exports as {' or '.join(able)}, and not as {format.name}."
         )
+    raise InputError(f"No format can hold this model with {lacking}. Change that with --opts.")
 
 
-def _export_int8(
-    trained: LoadedCheckpoint, source: formats.Exported, out: Path, outputs: Outputs
-) -> None:
+def _source_is_modified(arch: Architecture) -> bool:
+    """Return whether an edit or a patch of our code changes what this kind of model computes.
+
+    A tiny model with seeded weights is compared with timm's, or with stored outputs.
+    """
+    tiny = replace(_TINY, version=arch.version, custom_block=arch.custom_block, head=arch.head)
+    stored = None
+    if arch.head.per_pixel:
+        tiny, stored = replace(tiny, always_shift=True), _DENSE_HEAD_OUTPUTS
+    elif SHIPPED.get(arch.block) == "swin_mlp":
+        stored = _SWIN_MLP_OUTPUTS
+    elif not compat.timm_takes_odd_maps():
+        tiny = replace(tiny, img_size=(64, 64))  # At this size no feature map needs padding.
+    images = _noise("images", (1, *tiny.input_shape))
+    # Float64 is unaffected by autocast, and by settings that lower the precision of matmuls.
+    with keeping_random_state(), torch.no_grad():
+        model = SwinTransformer(tiny).double()
+        for name, parameter in model.named_parameters():
+            noise = _noise(name, parameter.shape) / parameter.shape[1:].numel() ** 0.5
+            parameter.copy_(
+                1 + noise / 4 if name.endswith("weight") and noise.dim() == 1 else noise
+            )
+        with model.evaluating_plainly():
+            outputs = model(images).reshape(tiny.num_classes, -1)
+        expected = torch.tensor(stored) if stored else as_timm_model(model).double().eval()(images)
+    # A per-pixel output is summed with random weights, so that moving a pixel changes the sum.
+    sums = outputs @ _noise("pixels", outputs.shape[1:]) if arch.head.per_pixel else outputs[:, 0]
+    return not (sums - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+def _noise(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return normal noise that depends only on `name`, and is the same in every NumPy release."""
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
+
+
+def _write_int8(trained: LoadedCheckpoint, source: Exported, out: Destination) -> None:
+    """Write a quantized ONNX graph, and report how well it agrees with the float32 graph."""
     split = _images_to_compare_on(trained)
     original = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
     content = quantized(original)
@@ -114,18 +186,18 @@ def _export_int8(
     else:
         pair = outputs_of([original, content], _model_inputs(split, source.preprocessing))
         log.info(f"On {pair.shape[1]:,} images of {split.source}, {_agreement(trained, pair)}.")
-    with outputs.open(out, "onnx export") as file:
+    with out.outputs.open(out.path, out.kind) as file:
         file.write(content)
 
 
 def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
-    """Return the given images, or else the run's validation split if it is still there."""
+    """Return the images of --data-path, or else the run's validation split if it still exists."""
     cfg = trained.cfg
     checkpoint = trained.weights.checkpoint
     if not (cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist"):
         return None
     try:
-        # A hold-out is found again by its labels, read as training read them. Others need none.
+        # Redrawing the run's hold-out needs its labels. Any other images need no labels.
         is_its_data = trained_on(checkpoint, data_path(cfg))
         targets = trained.training_targets if is_its_data else TargetKind.NONE
         return evaluation_data(cfg, checkpoint, targets=targets)
@@ -137,19 +209,21 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
 
 
 def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
+    """Yield preprocessed images from evenly spaced rows of the split, skipping unreadable ones."""
     normalize = Normalize(preprocessing.mean, preprocessing.std)
-    found = False
+    any_readable = False
     for index in np.linspace(0, len(split) - 1, min(len(split), _COMPARED_IMAGES), dtype=int):
         try:
             yield normalize(preprocessing.load(split.store, split.row(index))[None])[0]
-            found = True
+            any_readable = True
         except Unreadable as reason:
             log.warning(f"Skipping {split.location(index)!r}: {reason}.")
-    if not found:
+    if not any_readable:
         raise InputError(f"None of the images tried in {split.source} can be read.")
 
 
 def _agreement(trained: LoadedCheckpoint, pair: np.ndarray) -> str:
+    """Describe how closely two models agree. `pair` is their outputs, as [2, images, outputs]."""
     objective = trained.objective()
     if objective.targets == TargetKind.NUMBERS:
         distance = np.abs(pair[0] - pair[1]).mean()

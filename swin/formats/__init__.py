@@ -1,1 +1,163 @@
-"""Read and write weights: our checkpoints, other libraries' layouts, and resizing to a model."""
+"""Reads weights in any format into one form, and lists the formats, each of which has a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from torch import Tensor
+
+from swin.engine.parallel.serialization import outline
+from swin.errors import DamagedFile, InputError, some_of
+from swin.formats import (
+    checkpoint,
+    hf,
+    imagenet,
+    mmlab,
+    official,
+    onnx,
+    sources,
+    timm,
+    torchvision,
+    upernet,
+)
+from swin.formats.base import Metadata, Settings, State, look_up, needs_of
+from swin.formats.files import read_file
+from swin.model.architecture import Architecture
+
+# Weights are read by the first format that matches them. Microsoft's matches any state dict.
+FORMATS = {
+    module.FORMAT.name: module.FORMAT for module in (mmlab, torchvision, hf, timm, official, onnx)
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A state dict under Microsoft's names, with what its file says about the model."""
+
+    name: str  # as the user typed it
+    state: State
+    layout: str  # a key of FORMATS, or "swin" for our checkpoints
+    settings: Settings  # empty for our checkpoints, which hold a full config
+    classes: list[str] | None
+    checkpoint: checkpoint.Checkpoint | None = None
+    task: str | None = None  # set only if another library's file names it
+    objective: Mapping[str, Any] = field(default_factory=dict)  # what the task fitted: thresholds
+
+    @property
+    def own_model(self) -> Mapping[str, Any] | None:
+        """The checkpoint's record of a user's custom model, or None for an unmodified Swin."""
+        return (self.checkpoint or {}).get("run", {}).get("model")
+
+    @property
+    def head_rows(self) -> int:
+        """The number of classes that the stored head predicts, or 0 if there is no head."""
+        return _head_rows(self.state)
+
+    def outlined(self) -> Weights:
+        """Return a copy whose tensors are on the meta device, and so take no memory."""
+        stored = self.checkpoint and checkpoint.outlined(self.checkpoint)
+        return replace(self, state=outline(self.state), checkpoint=stored)
+
+
+def open_weights(name: str) -> Weights:
+    """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
+    located = sources.locate(name)
+    try:
+        content = (
+            _read_shards(located.shards)
+            if located.shards
+            else official.read_joined(located.weights)
+        )
+    except DamagedFile as error:
+        if "://" not in name:
+            raise
+        located.weights.unlink()  # it is our cached download, and the next try fetches it again
+        raise DamagedFile(str(error).replace(str(located.weights), name)) from None
+    if checkpoint.is_checkpoint(content):
+        weights = from_checkpoint(name, checkpoint.checked(content, name))
+    else:
+        weights = _from_library(name, content, located)
+    if non_finite := checkpoint.first_non_finite(weights.state):
+        raise InputError(f"{name}: {non_finite} holds inf or NaN. Use an earlier checkpoint.")
+    return weights
+
+
+def _read_shards(shards: Sequence[Path]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for path in shards:
+        part = read_file(path)
+        if not isinstance(part, Mapping):
+            raise InputError(f"{path} holds a {type(part).__name__}, not a part of a state dict.")
+        state.update(part)
+    return state
+
+
+def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
+    """Return the weights of one of our checkpoints, without its training state."""
+    kept = {key: value for key, value in content.items() if key != "backend"}
+    state = content["model"]
+    objective = content.get("objective", {})
+    return Weights(name, state, "swin", {}, content["classes"], kept, objective=objective)
+
+
+def _from_library(name: str, content: Any, located: sources.Located) -> Weights:
+    """Convert the content of another library's file, and infer the config keys of its model."""
+    stored = _state_dict_in(content, name)
+    state = official.unwrapped(stored)
+    format = next(format for format in FORMATS.values() if format.matches(state))
+    state = official.without_tutel_constants(format.read(state))
+    state = {key: value.float().contiguous() for key, value in state.items()}
+    settings = official.settings_from_shapes(state, name)
+
+    # One library's metadata may come with another's parameter names, so every format is asked.
+    training_file = {} if stored is content else content
+    metadata = Metadata(name, located.config, located.preprocessor, training_file)
+    readings = (reader.read_settings(metadata, state) for reader in FORMATS.values())
+    settings.update(next((keys for keys in readings if keys is not None), {}))
+
+    entries = located.config or content
+    classes = class_names(entries, _head_rows(state))
+    task = "simmim" if "head.proj.weight" in state else hf.task_of(entries, state)
+    objective = {"thresholds": entries["thresholds"]} if task and "thresholds" in entries else {}
+    return Weights(name, state, format.name, settings, classes, task=task, objective=objective)
+
+
+def _state_dict_in(content: Any, name: str) -> Mapping[str, Tensor]:
+    """Return a file's state dict, which a training checkpoint keeps under one of two keys."""
+    if not isinstance(content, Mapping):
+        raise InputError(f"{name} holds a {type(content).__name__}, not a state dict.")
+    nested = [key for key in ("model", "state_dict") if isinstance(content.get(key), Mapping)]
+    state = content[nested[0]] if nested else content
+    others = [k for k, v in state.items() if not (isinstance(k, str) and isinstance(v, Tensor))]
+    if others:
+        raise InputError(
+            f"{name} is not a state dict, and has none under `model` or `state_dict`: "
+            f"{some_of(others)} are not tensors."
+        )
+    return state
+
+
+def _head_rows(state: State) -> int:
+    return len(state.get("head.weight", state.get(upernet.CLASSIFIER, ())))
+
+
+def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
+    """Return the `count` class names in a file's metadata, or None if it has no real names."""
+    names = metadata.get("label_names") or metadata.get("classes")
+    for key in ("meta.dataset_meta.classes", "meta.CLASSES"):  # OpenMMLab's, new and old
+        if isinstance(stored := look_up(metadata, key), (list, tuple)):
+            names = list(stored)
+    if isinstance(metadata.get("id2label"), Mapping):
+        names = [metadata["id2label"].get(str(index)) for index in range(count)]
+    if not count or not isinstance(names, list) or len(names) != count or None in names:
+        return None
+    return None if str(names[0]) == "LABEL_0" else imagenet.as_synsets(list(map(str, names)))
+
+
+def differences(arch: Architecture, format_name: str) -> list[str]:
+    """List why a format's library would not compute our outputs from the same weights."""
+    format = FORMATS[format_name]
+    lacking = [wording for need, wording in needs_of(arch).items() if need not in format.offers]
+    return [*(f"it has no option like {option}" for option in lacking), *format.differences(arch)]

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from swin.errors import InputError, counted, some_of
-from swin.formats import imagenet
-from swin.formats.layouts import State
-from swin.formats.opened import Weights
+from swin.formats import Weights, imagenet
+from swin.formats.base import State
 from swin.formats.splines import resize_geometrically
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.geometry import Size
@@ -21,7 +20,7 @@ from swin.model.transformer import SwinTransformer, resize_map
 
 log = logging.getLogger(__name__)
 
-_OF_THE_TASK = ("head.", "mask_token")
+_TASK_PREFIXES = ("head.", "mask_token")
 _FIRST_LAYERS = ("patch_embed.proj.weight", "patch_embed.convs.0.weight")
 
 
@@ -31,8 +30,8 @@ def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str)
     problems = []
     for key in wanted:
         if key in state and state[key].shape != wanted[key].shape:
-            found, needed = list(state[key].shape), list(wanted[key].shape)
-            problems.append(f"{key} is {found} in the file, but {needed} in the model")
+            stored, needed = list(state[key].shape), list(wanted[key].shape)
+            problems.append(f"{key} is {stored} in the file, but {needed} in the model")
             break
     if missing := [key for key in wanted if key not in state]:
         problems.append(f"the file lacks {some_of(missing, 3)}")
@@ -50,9 +49,10 @@ def load_exactly(model: SwinTransformer, state: Mapping[str, Tensor], name: str)
 def load_adapted(
     model: SwinTransformer, classes: Sequence[str], weights: Weights, source: Architecture | None
 ) -> list[str]:
-    """Load weights of another size or task, and return a phrase for each thing that was done.
+    """Load pretrained weights, adapting their position tables, stem and head to the model.
 
-    `source` is the file's architecture, where its image size is known.
+    Returns a phrase for the run's summary about each change. `source` is the architecture that
+    the weights were trained with, or None if their image size is unknown.
     """
     wanted = model.state_dict()
     state = dict(weights.state)
@@ -67,22 +67,25 @@ def load_adapted(
             state[key] = _adapt_stem(state[key], channels)
             resized.append(key)
 
-    own = [key for key in wanted if key.startswith(_OF_THE_TASK)]
-    theirs = {key: state.pop(key) for key in list(state) if key.startswith(_OF_THE_TASK)}
-    state.update({key: wanted[key] for key in own})
+    task_keys = [key for key in wanted if key.startswith(_TASK_PREFIXES)]
+    stored_head = {key: state.pop(key) for key in list(state) if key.startswith(_TASK_PREFIXES)}
+    state.update({key: wanted[key] for key in task_keys})
     if model.arch.has_linear_head:
-        by_class, body = own, []
+        by_class, body = task_keys, []
     else:
-        by_class = [k for k in own if k[len("head.") :].startswith(model.arch.head.classifiers)]
-        body = [key for key in own if key not in by_class]
-    fits = all(key in theirs and theirs[key].shape == wanted[key].shape for key in body)
-    state.update({key: theirs[key] for key in body if fits})
+        by_class = [
+            k for k in task_keys if k[len("head.") :].startswith(model.arch.head.classifiers)
+        ]
+        body = [key for key in task_keys if key not in by_class]
+    fits = all(key in stored_head and stored_head[key].shape == wanted[key].shape for key in body)
+    state.update({key: stored_head[key] for key in body if fits})
     rows = head_rows(weights, classes) if by_class and fits else {}
     if rows and all(
-        key in theirs and theirs[key].shape[1:] == wanted[key].shape[1:] for key in by_class
+        key in stored_head and stored_head[key].shape[1:] == wanted[key].shape[1:]
+        for key in by_class
     ):
         for key in by_class:
-            wanted[key][list(rows)] = theirs[key][list(rows.values())]
+            wanted[key][list(rows)] = stored_head[key][list(rows.values())]
     else:
         rows = {}
     head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
@@ -100,11 +103,15 @@ def load_adapted(
         state.update({key: wanted[key] for key in added})
         lines.append(f"left {some_of(added, 1)} as the block made them")
     load_exactly(model, state, weights.name)
-    return [f"kept {len(wanted) - len(resized) - len(own) - len(added)} tensors", *lines, head]
+    return [
+        f"kept {len(wanted) - len(resized) - len(task_keys) - len(added)} tensors",
+        *lines,
+        head,
+    ]
 
 
 def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
-    """Return the tensors that a registered block adds to the blocks that the file has."""
+    """Return the names of a registered block's extra tensors, which pretrained weights lack."""
     if model.arch.block in SHIPPED:
         return []
     blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
@@ -113,11 +120,12 @@ def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
 
 
 def without_task(state: Mapping[str, Tensor]) -> State:
-    return {key: value for key, value in state.items() if not key.startswith(_OF_THE_TASK)}
+    """Return the backbone's tensors, without the head or SimMIM's mask token."""
+    return {key: value for key, value in state.items() if not key.startswith(_TASK_PREFIXES)}
 
 
 def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
-    """Map the index of each class that the file knows by name to its row in the file's head."""
+    """Map each index of `classes` to the row of the stored head with the same name, if any."""
     names = weights.classes
     if names is None and any(map(imagenet.is_synset, classes)):
         names = imagenet.synsets(weights.head_rows)
@@ -165,7 +173,7 @@ def _offsets(window: Size) -> Size:
 
 
 def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Fit the stem to other channels, so that a grey image gives the output that it gave."""
+    """Adapt the first convolution to `channels` inputs, keeping its output for a grey image."""
     before = weight.shape[1]
     if channels < before:
         return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)

@@ -11,7 +11,8 @@ CLASSES_21K = 21_841
 TEDDY_BEAR = "n04399382"
 # ImageNet-22k lacks the teddy bear. Microsoft takes the row of a garment with a similar name.
 TEDDY_BEAR_ROW = 5564
-# Google's list has two more classes, chipboard and knothole. Microsoft's puts them in these rows.
+# Google's list ends with two extra classes, chipboard and knothole. Microsoft's head has them in
+# these rows.
 _REFILLED_ROWS = (9205, 15027)
 
 
@@ -42,11 +43,11 @@ def as_synsets(names: Sequence[str]) -> list[str]:
 
     Hugging Face stores descriptions, which are not unique.
     """
-    usual = synsets(len(names))
-    if usual:
-        alike = sum(_first_words(a) == _first_words(b) for a, b in zip(names, readable(usual)))
+    standard = synsets(len(names))
+    if standard:
+        alike = sum(_first_words(a) == _first_words(b) for a, b in zip(names, readable(standard)))
         if alike > 0.95 * len(names):
-            return usual
+            return standard
     return list(names)
 
 

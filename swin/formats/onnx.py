@@ -1,4 +1,4 @@
-"""Exports a model to ONNX, verifies the graph in ONNX Runtime, and quantizes it to int8."""
+"""The ONNX format: a graph that is verified in ONNX Runtime, and may be quantized to int8."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ import logging
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
+from swin.formats import official
+from swin.formats.base import Destination, Exported, Format
 from swin.model import SwinTransformer
 from swin.utils import compat
+
+if TYPE_CHECKING:
+    from swin.data.transforms.preprocess import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +70,7 @@ def onnx_graph(
 
 
 class _WithEmbeddings(nn.Module):
-    """Gives a model's output, and beside it what the model gave to its head."""
+    """Wraps a model so that it returns its logits and its embeddings, the input of its head."""
 
     def __init__(self, model: SwinTransformer) -> None:
         super().__init__()
@@ -85,7 +89,9 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
     model: nn.Module = swin if swin.arch.head.per_pixel else _WithEmbeddings(swin)
     outputs = ["logits"] if model is swin else ["logits", "embeddings"]
     names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), only_errors_logged():
+    with warnings.catch_warnings(), contextlib.redirect_stdout(
+        io.StringIO()
+    ), _only_errors_logged():
         warnings.simplefilter("ignore")
         if compat.DYNAMO_ONNX:
             shapes = ({0: torch.export.Dim("batch")},)
@@ -101,7 +107,7 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
 
 
 @contextlib.contextmanager
-def only_errors_logged() -> Iterator[None]:
+def _only_errors_logged() -> Iterator[None]:
     """Silence every logger's warnings for the duration of the block."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
@@ -113,6 +119,7 @@ def only_errors_logged() -> Iterator[None]:
 
 @torch.no_grad()
 def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None:
+    """Raise a RunError unless ONNX Runtime computes the model's logits from the graph."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -120,9 +127,9 @@ def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None
     for samples in _CHECKED_BATCHES:
         images = torch.randn(samples, *shape, generator=generator)
         expected = model(images)
-        found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-        error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
-        if found.shape != expected.shape or not error <= _TOLERANCE:
+        actual = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+        error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
+        if actual.shape != expected.shape or not error <= _TOLERANCE:
             raise RunError(
                 f"ONNX Runtime's logits are off by {error:.1e} at batch {samples}, so nothing was "
                 "written. Try other releases of torch and onnxruntime."
@@ -133,7 +140,7 @@ def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None
 def quantized(content: bytes) -> bytes:
     """Return the model with dynamically quantized matmuls, which need no calibration.
 
-    Weights get a scale for each output channel. Activations get theirs at each call.
+    Weights get a scale for each output channel. Activations are scaled anew at each call.
     """
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -141,7 +148,7 @@ def quantized(content: bytes) -> bytes:
     graph = onnx.load_from_string(content)
     del graph.graph.value_info[:]  # the quantizer transposes weights, and fails on their old shapes
     # The quantizer's warnings are advice for graphs that were not optimized.
-    with tempfile.TemporaryDirectory() as folder, only_errors_logged():
+    with tempfile.TemporaryDirectory() as folder, _only_errors_logged():
         path = Path(folder, "int8.onnx")
         # With all 8 bits in the weights, a CPU without VNNI would saturate its 16-bit sums.
         quantize_dynamic(graph, path, ["MatMul"], per_channel=True, reduce_range=True)
@@ -158,5 +165,31 @@ def outputs_of(contents: Iterable[bytes], images: Iterable[Tensor]) -> np.ndarra
     sessions = [
         onnxruntime.InferenceSession(c, providers=["CPUExecutionProvider"]) for c in contents
     ]
-    found = [[s.run(None, {"images": x[None].numpy()})[0][0] for s in sessions] for x in images]
-    return np.array(found).swapaxes(0, 1)
+    outputs = [[s.run(None, {"images": x[None].numpy()})[0][0] for s in sessions] for x in images]
+    return np.array(outputs).swapaxes(0, 1)
+
+
+def _write(source: Exported, out: Destination) -> None:
+    content = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
+    with out.outputs.open(out.path, out.kind) as file:
+        file.write(content)
+
+
+# A graph records whatever the model computes. It lacks only "expert_capacity", as an expert's
+# capacity depends on the batch size, which the graph leaves open.
+FORMAT = Format(
+    name="onnx",
+    library="ONNX Runtime",
+    offers=official.OPTIONS
+    | {
+        "always_shift",
+        "conv_stem",
+        "custom_model",
+        "dense_head",
+        "experts",
+        "extra_norms",
+        "int8",
+        "spatial_mlp",
+    },
+    write=_write,
+)

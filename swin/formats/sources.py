@@ -16,12 +16,11 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from swin.errors import InputError, some_of
-from swin.formats.experts import first_part
 from swin.utils import disk, host
 
 _INDEX = ".index.json"  # it lists the shards of a model that was saved in several files
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
-_WEIGHT_FILES = tuple(name + ending for name in _WHOLE_FILES for ending in ("", _INDEX))
+_UNSHARDED_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = tuple(name + ending for name in _UNSHARDED_FILES for ending in ("", _INDEX))
 _SHARD = re.compile(r".+-\d{5}-of-\d{5}\.(safetensors|bin)")
 _HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
@@ -48,10 +47,11 @@ def locate(typed: str) -> Located:
         if _SHARD.fullmatch(path.name):
             raise InputError(f"{typed} is one shard of a model. Give its folder, {path.parent}.")
         if path.name in _WEIGHT_FILES:
-            return _described(path, functools.partial(_file_in, path.parent))
+            return _with_companions(path, functools.partial(_file_in, path.parent))
         return Located(path, {}, {})
-    if part := first_part(path):
-        return Located(part, {}, {})
+    for ending in ("rank0", "global"):  # Microsoft's commands name a Swin-MoE's files without it.
+        if Path(f"{path}.{ending}").is_file():
+            return Located(Path(f"{path}.{ending}"), {}, {})
     hub = _HUB_NAME.fullmatch(typed)
     if hub and not typed.endswith(_FILE_ENDINGS):
         return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
@@ -65,8 +65,8 @@ def _file_in(folder: Path, name: str) -> Path | None:
     return folder / name if (folder / name).is_file() else None
 
 
-def _described(weights: Path, get: Callable[[str], Path | None]) -> Located:
-    """Find the files that come with these weights."""
+def _with_companions(weights: Path, get: Callable[[str], Path | None]) -> Located:
+    """Add the JSON files and shards beside `weights`. `get(name)` fetches one, or returns None."""
     config = _read_json(get("config.json"))
     is_timms = "architecture" in config  # timm's config holds the preprocessing too
     preprocessor = {} if is_timms else _read_json(get("preprocessor_config.json"))
@@ -82,19 +82,19 @@ def _shards(index: Path, get: Callable[[str], Path | None]) -> tuple[Path, ...]:
             f"{index} must have a weight_map that names a file beside it for each tensor. "
             "Copy it again."
         )
-    found = {name: get(name) for name in sorted(set(names))}
-    if missing := [name for name, path in found.items() if path is None]:
+    paths = {name: get(name) for name in sorted(set(names))}
+    if missing := [name for name, path in paths.items() if path is None]:
         raise InputError(f"{index} lists shards that are missing: {some_of(missing)}. Copy them.")
-    return tuple(filter(None, found.values()))
+    return tuple(filter(None, paths.values()))
 
 
 def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
     weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
     if weights:
-        return _described(weights, get)
+        return _with_companions(weights, get)
     checkpoints = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
     raise InputError(
-        f"{typed} holds neither {' nor '.join(_WHOLE_FILES)}, whole or in shards."
+        f"{typed} holds neither {' nor '.join(_UNSHARDED_FILES)}, whole or in shards."
         + (f" Name one of its checkpoints: {', '.join(checkpoints[:5])}." if checkpoints else "")
     )
 

@@ -16,7 +16,10 @@ def resize_geometrically(table: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def geometric_offsets(side: int, target: int) -> np.ndarray:
-    """Return the offsets of a table's entries in the target, with gaps that grow geometrically."""
+    """Return where the `side` entries of a position table lie on an axis of `target` entries.
+
+    Positions count from the centre, and the gaps between them grow geometrically outwards.
+    """
     low, high = 1.01, 1.5
     powers = np.arange(side // 2)
     while high - low > 1e-6:

@@ -1,31 +1,34 @@
-"""Converts to and from transformers' `UperNetForSemanticSegmentation` with a Swin backbone."""
+"""The part of the hf format that converts `UperNetForSemanticSegmentation` with a Swin backbone."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
 from swin.errors import InputError
-from swin.formats import layouts
-from swin.formats.layouts import State
+from swin.formats.base import State
 from swin.model import SwinTransformer
+from swin.model.architecture import Architecture
 from swin.model.upernet import AUXILIARY_STAGE, POOL_BINS, ConvUnit
 
+TASK = "segmentation"
+PIPELINE_TAG = "image-segmentation"
+AUTO_CLASS = "AutoModelForSemanticSegmentation"
 CLASSIFIER = "head.decode_head.classifier.weight"
 
-_EPS = 1e-5  # of their BatchNorm
+_EPS = 1e-5  # of transformers' BatchNorm
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 _FIXED = {"pool_scales": list(POOL_BINS), "auxiliary_num_convs": 1, "auxiliary_concat_input": False}
 
 
-def is_transformers(state: Mapping[str, Any]) -> bool:
+def matches(state: Mapping[str, Any]) -> bool:
     return "decode_head.classifier.weight" in state
 
 
-def from_hf(theirs: State) -> State:
-    """Return the state under our names. Each BatchNorm becomes a gain and a bias."""
+def from_hf(theirs: State, convert_backbone: Callable[[State], State]) -> State:
+    """Convert transformers' UperNet to our names, folding each BatchNorm into a gain and a bias."""
     backbone = {}
     head = {}
     for name, value in theirs.items():
@@ -43,7 +46,7 @@ def from_hf(theirs: State) -> State:
             head[f"{unit}weight"] = head.pop(f"{unit}conv.weight")
             head[f"{unit}gain"] = gain = scale / (variance + _EPS).sqrt()
             head[f"{unit}bias"] = shift - mean * gain
-    state = layouts.to_official(backbone)[0]
+    state = convert_backbone(backbone)
     last = len({name.split(".")[1] for name in state if name.startswith("layers.")}) - 1
     # The last stage's norm takes the place of the classifier's final one, which is unused.
     state.update({re.sub(rf"^head\.norms\.{last}\.", "norm.", f"head.{k}"): head[k] for k in head})
@@ -51,11 +54,11 @@ def from_hf(theirs: State) -> State:
 
 
 @torch.no_grad()
-def to_hf(model: SwinTransformer) -> State:
-    """Return the state under their names, with BatchNorms that only apply each gain and bias."""
+def to_hf(model: SwinTransformer, convert_backbone: Callable[[State], State]) -> State:
+    """Convert our UperNet to transformers' names, with a BatchNorm for each gain and bias."""
     ours = model.state_dict()
     head = {name[len("head.") :]: ours.pop(name) for name in list(ours) if name.startswith("head.")}
-    state = {"backbone." + name[len("swin.") :]: v for name, v in layouts.to_hf(ours).items()}
+    state = {"backbone." + name[len("swin.") :]: v for name, v in convert_backbone(ours).items()}
     for kind in ("weight", "bias"):
         head[f"norms.{len(model.layers) - 1}.{kind}"] = state.pop(f"backbone.layernorm.{kind}")
     for name, unit in model.head.named_modules():
@@ -67,17 +70,20 @@ def to_hf(model: SwinTransformer) -> State:
             head[f"{name}.batch_norm.num_batches_tracked"] = torch.tensor(0)
             head[f"{name}.conv.weight"] = unit.filters().detach()
 
-    def norm_of_stage(found: re.Match[str]) -> str:
-        return f"backbone.hidden_states_norms.stage{int(found[1]) + 1}"
+    def norm_of_stage(match: re.Match[str]) -> str:
+        return f"backbone.hidden_states_norms.stage{int(match[1]) + 1}"
 
     return {**state, **{re.sub(r"^norms\.(\d+)", norm_of_stage, k): v for k, v in head.items()}}
 
 
-def settings_of(state: State, config: Mapping[str, Any], name: str) -> dict[str, Any]:
+def head_settings(state: State, config: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Return the head's config keys, and refuse a config.json that describes another head."""
     for key, ours in _FIXED.items():
         if config.get(key, ours) != ours:
-            raise InputError(f"{name} has {key} {config[key]!r}; our UperNet has {ours!r}.")
+            raise InputError(
+                f"{name} cannot be loaded: its config.json has {key} {config[key]!r}, and our "
+                f"UperNet supports only {ours!r}. Use other weights."
+            )
     auxiliary = state.get("head.auxiliary_head.classifier.weight")
     return {
         "MODEL.ALWAYS_SHIFT": True,
@@ -88,7 +94,10 @@ def settings_of(state: State, config: Mapping[str, Any], name: str) -> dict[str,
 
 
 def backbone_config(config: Mapping[str, Any], processor: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the backbone's part of config.json. Its image size is that of its pre-training."""
+    """Return the backbone's part of config.json, with the image processor's size.
+
+    The size that the backbone's config states is only that of its pre-training.
+    """
     backbone = dict(config.get("backbone_config") or {})
     size = (processor or {}).get("size")
     if isinstance(size, Mapping) and {"height", "width"} <= size.keys():
@@ -97,7 +106,7 @@ def backbone_config(config: Mapping[str, Any], processor: Mapping[str, Any]) -> 
 
 
 def hf_config(model: SwinTransformer, classifier: Mapping[str, Any]) -> dict[str, Any]:
-    """Return their config.json, given the one that this backbone would have as a classifier."""
+    """Return UperNet's config.json, given the config that its backbone has as a classifier."""
     backbone = dict(classifier)
     labels = {key: backbone.pop(key) for key in ("id2label", "label2id")}
     del backbone["architectures"]
@@ -114,3 +123,13 @@ def hf_config(model: SwinTransformer, classifier: Mapping[str, Any]) -> dict[str
         config["auxiliary_in_channels"] = stages[min(AUXILIARY_STAGE, len(stages) - 1)].dim
         config["auxiliary_channels"] = model.head.auxiliary_head.classifier.in_channels
     return {**config, **_FIXED, **labels}
+
+
+def differences(arch: Architecture) -> Iterator[str]:
+    """Yield each reason why transformers' UperNet would not compute this model's outputs."""
+    if not arch.always_shift:
+        yield "its backbone always shifts windows, and this model has MODEL.ALWAYS_SHIFT False"
+    if arch.version == 2:
+        yield "it has no option like a Swin V2 under UperNet"
+    if len(arch.depths) < 3:
+        yield "its UperNet needs at least three stages"

@@ -1,4 +1,4 @@
-"""Draw progress bars without a thread, whose lock a forked loader worker could inherit."""
+"""Draw progress bars. They use no thread, as a forked loader worker could inherit its lock."""
 
 from __future__ import annotations
 

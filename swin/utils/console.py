@@ -1,4 +1,4 @@
-"""Print the log to standard output, unless JSON goes there, and warnings to standard error."""
+"""Print the log to standard output, and warnings to standard error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_main_rank() -> bool:
 class Console(logging.Handler):
     """A log handler that prints each record, and stores a failed write instead of raising it."""
 
-    all_to_stderr = False
+    all_to_stderr = False  # set when standard output is reserved for JSON
     failure: OSError | None = None
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -33,7 +33,7 @@ def make_folder(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Return whether `path` is a pipe, a device or an open descriptor, which no rename replaces."""
+    """Return whether `path` is a pipe, a device or a descriptor, and so cannot be renamed over."""
     if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
         return True
     return os.path.exists(path) and not (path.is_file() or path.is_dir())
@@ -55,7 +55,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _streamed(path: Path) -> Iterator[IO[bytes]]:
-    """Buffer the content, as a writer may seek, and append it, so that a shell's `>>` works."""
+    """Yield a seekable buffer, then append it to the stream, so that a shell's `>>` works."""
     content = io.BytesIO()
     yield content
     with path.open("ab") as file:

@@ -22,9 +22,14 @@ _M_MMAP_MAX = -4
 # Fast bins are off, as small free blocks would stop large ones from coalescing.
 _KEEP_FREED = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0}
 # glibc's settings cannot be read back. Its dynamic thresholds reach these once tensors are freed.
-_USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
-_RETURN_FREED = {**_USUAL, _M_MMAP_THRESHOLD: 2**20, _M_TRIM_THRESHOLD: 2**22}
-_in_force = [_USUAL]
+_GLIBC_DEFAULTS = {
+    _M_MMAP_MAX: 2**16,
+    _M_MMAP_THRESHOLD: 2**25,
+    _M_TRIM_THRESHOLD: 2**26,
+    _M_MXFAST: 128,
+}
+_RETURN_FREED = {**_GLIBC_DEFAULTS, _M_MMAP_THRESHOLD: 2**20, _M_TRIM_THRESHOLD: 2**22}
+_malloc_stack = [_GLIBC_DEFAULTS]
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
@@ -97,23 +102,26 @@ def default_environment(**values: str) -> Iterator[None]:
 
 def keeping_freed_memory() -> ContextManager[None]:
     """Stop glibc from unmapping freed tensors, whose pages the next step would fault back in."""
-    return _tuned(_KEEP_FREED)
+    return _malloc_options(_KEEP_FREED)
 
 
 def returning_freed_memory() -> ContextManager[None]:
-    """Make glibc unmap freed tensors. It would keep, scattered, all that sharding has gathered."""
-    return _tuned(_RETURN_FREED)
+    """Make glibc unmap freed tensors at once, within the block.
+
+    Otherwise the parameters that sharded training gathers and frees would fragment the heap.
+    """
+    return _malloc_options(_RETURN_FREED)
 
 
 @contextlib.contextmanager
-def _tuned(options: dict[int, int]) -> Iterator[None]:
-    _in_force.append(options)
+def _malloc_options(options: dict[int, int]) -> Iterator[None]:
+    _malloc_stack.append(options)
     _tune_malloc(options)
     try:
         yield
     finally:
-        _in_force.remove(options)
-        _tune_malloc(_in_force[-1])
+        _malloc_stack.remove(options)
+        _tune_malloc(_malloc_stack[-1])
 
 
 def _tune_malloc(options: dict[int, int]) -> None:

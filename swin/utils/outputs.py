@@ -1,4 +1,7 @@
-"""Write a command's output files without overwriting the user's own files by accident."""
+"""Write a command's output files without overwriting the user's files by accident.
+
+To recognize an output later, we leave an empty marker in the cache, named by the output's hash.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,6 @@ from typing import IO, Iterator, Sequence
 from swin.errors import InputError
 from swin.utils import disk, host
 
-# Some outputs are recognized by their first bytes. Others, such as a bare state dict or a
-# submission, look like a user's own files, so a marker named by their hash is kept in the cache.
-_SIGNATURES = {
-    "table of predictions": rb"path,rank,label,probability\r\n",
-    "report's table": rb"path,label,prediction,probability,correct\r\n",
-    "report": rb"<!doctype html>.*default-src 'none'; img-src data:",
-    "saved model": rb"PK.*written_by.*swin\.save",
-    "heat map": rb"\x89PNG",  # the name must also end in .heatmap.png
-}
 _RUN_FILES = re.compile(r"(last|best|before-\d+)\.pth(\.state)?")
 
 
@@ -48,7 +42,8 @@ class Outputs:
                 raise InputError(f"{path} is a folder; the {kind} needs a file's name.")
             if _belongs_to_a_run(target):
                 raise InputError(
-                    f"We never overwrite a run's checkpoint, as {path} is. Give another path."
+                    f"{path} is a training run's checkpoint, which is never overwritten. "
+                    "Give another path."
                 )
             if target.exists():
                 self._check_replaceable(path, target, kind)
@@ -66,19 +61,20 @@ class Outputs:
         # An earlier output may lie in an input folder. Anything else there is the user's data.
         paths = [target] if is_ours else [target, *target.parents]
         if self._input_inodes.intersection(map(_inode, paths)):
-            raise InputError(f"We never overwrite an input, as {path} is. Give another path.")
+            raise InputError(f"{path} is an input of this command. Give another path.")
         if not (is_ours or self.overwrite):
             raise InputError(
-                f"{path} exists, and is no {kind} that swin wrote. Give another path, or pass "
-                "--overwrite to replace it."
+                f"{path} exists, and swin has no record of writing it as its {kind}. "
+                "Give another path, or pass --overwrite to replace it."
             )
 
     @contextlib.contextmanager
     def open(self, path: Path, kind: str) -> Iterator[IO[bytes]]:
+        """Check `path`, yield a file that atomically replaces it, and record the new content."""
         self.check(path, kind)
         with disk.replacing(path) as file:
             yield file
-        if not (disk.is_stream(path) or _has_signature(path, kind)):
+        if not disk.is_stream(path):
             with contextlib.suppress(OSError):  # without a marker, the next run needs --overwrite
                 marker = _marker_path(path, kind)
                 marker.parent.mkdir(parents=True, exist_ok=True)
@@ -90,32 +86,25 @@ class Outputs:
 
 
 def _inode(path: str | Path) -> tuple[int, int]:
-    found = os.stat(path)
-    return found.st_dev, found.st_ino
-
-
-def _first_bytes(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(512)
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def _belongs_to_a_run(path: Path) -> bool:
+    """Return whether `path` names a checkpoint in a run's folder, or holds a copy of one."""
     if _RUN_FILES.fullmatch(path.name) and any(
         (p / ".lock").exists() for p in list(path.parents)[:2]
     ):
         return True
-    return path.exists() and re.match(rb"PK.*format_version", _first_bytes(path), re.S) is not None
+    if not path.exists():
+        return False
+    with path.open("rb") as file:  # `format_version` is the first key of a run's checkpoint.
+        return re.match(rb"PK.*format_version", file.read(512), re.S) is not None
 
 
 def is_earlier_output(path: Path, kind: str) -> bool:
-    """Return whether swin wrote the file at `path` as an output of this kind."""
-    if kind == "heat map" and not path.name.endswith(".heatmap.png"):
-        return False
-    return _has_signature(path, kind) or _marker_path(path, kind).exists()
-
-
-def _has_signature(path: Path, kind: str) -> bool:
-    return kind in _SIGNATURES and re.match(_SIGNATURES[kind], _first_bytes(path), re.S) is not None
+    """Return whether swin wrote this exact content, on this machine, as an output of this kind."""
+    return _marker_path(path, kind).exists()
 
 
 def _marker_path(path: Path, kind: str) -> Path:

@@ -1,4 +1,7 @@
-"""Derive random streams from the run's seed and a position, so that none has state to save."""
+"""Derive random numbers from the run's seed and a position, such as the step or the sample.
+
+A checkpoint therefore needs no generator's state to resume exactly.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +70,7 @@ def keeping_random_state() -> Iterator[None]:
 
 
 def hashed_keys(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Derive `count` keys of 32 bits from each int64 key, alike on every device: [..., count]."""
+    """Hash each int64 key into [..., count] 32-bit keys, which are the same on every device."""
     return _scrambled(_scrambled(keys)[..., None] + torch.arange(count, device=keys.device))
 
 

@@ -120,10 +120,10 @@ def test_an_input_is_never_replaced_under_any_name(desk, tiny):
 def test_an_output_of_another_kind_or_an_edited_one_is_the_users(desk):
     cli(*words("embed photos --out out")).ok()
     cli(*words("predict photos --csv out")).refused("--overwrite")
-    cli(*words("predict photos --wide --csv wide.csv")).ok()
-    with open("wide.csv", "a") as file:
-        file.write("c.png,red\n")
-    cli(*words("predict photos --wide --csv wide.csv")).refused("--overwrite")
+    cli(*words("predict photos --csv ranked.csv")).ok()
+    with open("ranked.csv", "a") as file:
+        file.write("c.png,1,red,1.0\n")
+    cli(*words("predict photos --csv ranked.csv")).refused("--overwrite")
 
 
 def test_a_heat_map_does_not_follow_a_link_to_a_photo(desk):

@@ -9,30 +9,31 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from torch import nn
 
 import swin
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
-from swin.formats import geometry
+from swin.formats import FORMATS, differences
 from swin.formats import onnx as export_onnx
-from swin.formats.export import Exported, export
+from swin.formats.base import Destination, Exported, History
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
+from swin.utils.outputs import Outputs
 from tests.support import V2, cli, randomised, relative, slow
 from tests.support.models import ARCH, random_architecture
 from tests.support.peers import BUILDERS, logits_of
 
 
 def exported(arch, layout, out):
+    """Write a random model with the format's writer, which refuses no architecture."""
     model = randomised(SwinTransformer(arch)).eval()
     preprocessing = Preprocessing(
         arch.img_size, arch.in_chans, (0.5,) * arch.in_chans, (0.2,) * arch.in_chans
     )
-    export(
-        Exported(model, [f"class {n}" for n in range(arch.num_classes)], preprocessing, {}),
-        layout,
-        out,
-    )
+    classes = [f"class {n}" for n in range(arch.num_classes)]
+    source = Exported(model, classes, preprocessing, {}, {}, History())
+    FORMATS[layout].write(source, Destination(out, FORMATS[layout], Outputs()))
     return model
 
 
@@ -73,13 +74,12 @@ def test_what_is_not_refused_loads_strictly_and_gives_our_logits(tmp_path, layou
         arch = (
             any_geometry(version, seed) if seed >= 0 else dataclasses.replace(ARCH, version=version)
         )
-        try:
-            ours = exported(arch, layout, tmp_path / str(seed))
-        except InputError:
-            assert seed >= 0 and not (tmp_path / str(seed)).exists()
+        if differences(arch, layout):
+            assert seed >= 0
             continue
+        ours = exported(arch, layout, tmp_path / f"{seed}.pth")
         images, written = torch.randn(2, 3, *arch.img_size), written + 1
-        theirs = in_its_library(arch, layout, tmp_path / str(seed))
+        theirs = in_its_library(arch, layout, tmp_path / f"{seed}.pth")
         assert relative(logits_of(theirs, images), ours(images)) < 1e-5, arch
     assert written >= 10
 
@@ -91,6 +91,61 @@ def test_a_model_that_the_target_cannot_represent_is_refused(project, tmp_path, 
     cli(*command, "--out", tmp_path / "out").refused(
         "cannot pad" if layout == "official" else "APE"
     )
+    assert not (tmp_path / "out").exists()
+
+
+# A format that holds only weights, and the config of a kind of model that it can hold
+KINDS = {
+    "v1": ("timm", "swin_t", "SWIN", {}),
+    "v2": ("torchvision", "swin_t", "SWINV2", {"MODEL.TYPE": "swinv2"}),
+    "mlp": ("official", "swin_t", "SWIN_MLP", {"MODEL.TYPE": "swin_mlp"}),
+    "upernet": ("hf", "segment", "SWIN", {}),
+}
+
+
+@pytest.fixture(params=KINDS)
+def model_and_format(request):
+    format, cfg, section, opts = KINDS[request.param]
+    sizes = {"EMBED_DIM": 8, "DEPTHS": [2, 2, 2], "NUM_HEADS": [1, 1, 1], "WINDOW_SIZE": 4}
+    opts = {**opts, **{f"MODEL.{section}.{key}": value for key, value in sizes.items()}}
+    opts.update({"DATA.IMG_SIZE": 64, "MODEL.NUM_CLASSES": 3, "MODEL.PRETRAINED": ""})
+    return randomised(swin.build_model(swin.load_config(cfg, opts))).eval(), format
+
+
+def patch_forward(monkeypatch, kind, change):
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kw: change(forward(*args, **kw)))
+
+
+def test_code_that_changes_no_result_refuses_no_export(model_and_format, tmp_path, monkeypatch):
+    model, format = model_and_format
+    swin.save(model, tmp_path / "saved.pth")
+    for kind in {type(module) for module in model.modules()} - {nn.ModuleList}:
+        patch_forward(monkeypatch, kind, lambda output: output)
+    random_state = torch.get_rng_state()
+    with torch.autocast("cpu"):
+        swin.export(tmp_path / "saved.pth", format, tmp_path / "out.pth")
+    assert (tmp_path / "out.pth").exists() and torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("part", ["layers.0.blocks.0.mlp", "layers.0.downsample", "head"])
+def test_code_that_changes_a_result_is_refused(model_and_format, tmp_path, monkeypatch, part):
+    model, format = model_and_format
+    swin.save(model, tmp_path / "saved.pth")
+    kind = type(model.get_submodule(part))
+    patch_forward(
+        monkeypatch, type(model) if kind is nn.Linear else kind, lambda x: x + x * x / 100
+    )
+    with pytest.raises(InputError, match="edited or patched.*onnx"):
+        swin.export(tmp_path / "saved.pth", format, tmp_path / "out.pth")
+    assert not (tmp_path / "out.pth").exists()
+
+
+def test_a_changed_model_is_refused(model_and_format, tmp_path):
+    model, format = model_and_format
+    model.layers[0].blocks[0].mlp.act = nn.ReLU()
+    with pytest.raises(InputError, match="mlp.act.*onnx"):
+        swin.export(model, format, tmp_path / "out.pth")
 
 
 def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, tmp_path):
@@ -100,7 +155,7 @@ def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, t
     assert state["layers.2.blocks.0.attn.relative_position_index"].shape == (4, 4)
     again = cli("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
     assert again == pytest.approx(cli("eval", "--checkpoint", best, "--json").json())
-    cli("export", "--checkpoint", best, "--format", "official", "--out", best).refused("overwrite")
+    cli("export", "--checkpoint", best, "--format", "official", "--out", best).refused("checkpoint")
 
 
 @pytest.mark.parametrize("crops", [True, False])
@@ -162,17 +217,15 @@ def test_hf_says_that_it_cannot_pad_and_leaves_an_edited_card(best, images, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["timm", "hf"])
-def test_a_non_square_model_is_refused_only_where_the_logits_differ(tmp_path, monkeypatch, layout):
-    differences = geometry.differences
-    monkeypatch.setattr(geometry, "differences", lambda arch, layout: [])
+def test_a_non_square_model_is_refused_only_where_the_logits_differ(tmp_path, layout):
     for seed in range(50):
         rng = random.Random(seed)
         size = tuple(rng.sample([16, 20, 24, 36, 40, 48, 64, 96], 2))
         arch = dataclasses.replace(any_geometry(1 + seed % 2, seed), img_size=size)
         images = torch.randn(2, 3, *size)
-        ours = exported(arch, layout, tmp_path / str(seed))(images)
+        ours = exported(arch, layout, tmp_path / f"{seed}.pth")(images)
         try:
-            theirs = logits_of(in_its_library(arch, layout, tmp_path / str(seed)), images)
+            theirs = logits_of(in_its_library(arch, layout, tmp_path / f"{seed}.pth"), images)
         except RuntimeError:
             theirs = -ours
         assert (relative(theirs, ours) < 1e-5) == (not differences(arch, layout)), arch

@@ -37,8 +37,7 @@ def assert_same_pixels(ours, processor):
 @pytest.fixture
 def warnings(caplog, monkeypatch):
     """The package's log records, whatever its calls do to its logger."""
-    for name in ("swin.formats.processors", "swin.formats.export"):
-        monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("swin.formats"), "handlers", [caplog.handler])
     return caplog
 
 
