@@ -87,7 +87,7 @@ def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int
         if differences := list(format.differences(arch)):
             raise InputError(
                 f"{format.library} would compute other outputs from these weights: "
-                f"{'; '.join(differences)}. Use --format onnx, or another image or window size."
+                f"{'; '.join(differences)}. Use --format onnx."
             )
         if holds_only_weights and _source_is_modified(arch):
             raise InputError(
@@ -135,9 +135,8 @@ def check_needs(needs: Mapping[str, str], format: Format) -> None:
     if not lacking:
         return
     if able := [name for name, other in WRITABLE.items() if needs.keys() <= other.offers]:
-        raise InputError(
-            f"A model with {lacking} exports as {' or '.join(able)}, and not as {format.name}."
-        )
+        choices = " or ".join(filter(None, [", ".join(able[:-1]), able[-1]]))
+        raise InputError(f"A model with {lacking} exports as {choices}, and not as {format.name}.")
     raise InputError(f"No format can hold this model with {lacking}. Change that with --opts.")
 
 

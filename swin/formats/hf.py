@@ -11,26 +11,8 @@ import torch
 from PIL import Image
 
 from swin.errors import InputError
-from swin.formats import upernet
-from swin.formats.base import (
-    WEIGHTS_FILE,
-    Destination,
-    Exported,
-    Format,
-    Metadata,
-    Renames,
-    Settings,
-    State,
-    prefixes,
-    renamed,
-    section_of,
-    size_differences,
-    square_window_difference,
-    substituted,
-    version_of,
-    without_none,
-    write_folder,
-)
+from swin.formats import base, upernet
+from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
 from swin.model.architecture import Architecture
 from swin.model.geometry import shift_for
 
@@ -78,14 +60,14 @@ def _read(state: State) -> State:
 
 def _from_hf(state: State) -> State:
     """Convert transformers' names to ours, and join its query, key and value layers into `qkv`."""
-    state = substituted(state, r"^swin(v2)?\.", "")
-    state = renamed(renamed(state, _HF_IN_MEMORY), _RENAMES, back=True)
-    state = substituted(state, r"^layernorm\.", "norm.")
-    state = substituted(state, r"^embeddings\.(?=mask_token)", "")
+    state = base.substituted(state, r"^swin(v2)?\.", "")
+    state = base.renamed(base.renamed(state, _HF_IN_MEMORY), _RENAMES, back=True)
+    state = base.substituted(state, r"^layernorm\.", "norm.")
+    state = base.substituted(state, r"^embeddings\.(?=mask_token)", "")
     for kind in ("weight", "bias"):
-        for attention in prefixes(state, f"query.{kind}"):
+        for attention in base.prefixes(state, f"query.{kind}"):
             names = [f"{attention}{part}.{kind}" for part in _PARTS]
-            if kind == "bias" and version_of(state) == 2 and names[2] in state:
+            if kind == "bias" and base.version_of(state) == 2 and names[2] in state:
                 state[f"{attention}q_bias"] = state.pop(names[0])
                 state[f"{attention}v_bias"] = state.pop(names[2])
             elif len({state[name].shape if name in state else None for name in names}) == 1:
@@ -97,17 +79,17 @@ def to_hf(state: State) -> State:
     """Return our state dict under transformers' names, with `qkv` split into three layers."""
     state = dict(state)
     for kind in ("weight", "bias"):
-        for attention in prefixes(state, f"qkv.{kind}"):
+        for attention in base.prefixes(state, f"qkv.{kind}"):
             for part, value in zip(_PARTS, state.pop(f"{attention}qkv.{kind}").chunk(3)):
                 state[f"{attention}{part}.{kind}"] = value.clone()
-    for attention in prefixes(state, "q_bias"):
+    for attention in base.prefixes(state, "q_bias"):
         state[f"{attention}query.bias"] = state.pop(f"{attention}q_bias")
         state[f"{attention}value.bias"] = state.pop(f"{attention}v_bias")
-    prefix = "swinv2." if version_of(state) == 2 else "swin."
-    state = substituted(state, r"^norm\.", "layernorm.")
+    prefix = "swinv2." if base.version_of(state) == 2 else "swin."
+    state = base.substituted(state, r"^norm\.", "layernorm.")
     return {
         name if name.startswith("classifier.") else prefix + name: value
-        for name, value in renamed(state, _RENAMES).items()
+        for name, value in base.renamed(state, _RENAMES).items()
     }
 
 
@@ -137,14 +119,14 @@ def _read_settings(metadata: Metadata, state: State) -> Settings | None:
                 f"{name} cannot be loaded: its config.json has {key} {config[key]!r}, and our "
                 f"Swin supports only {ours!r}. Use other weights."
             )
-    section = section_of(state)
+    section = base.section_of(state)
     settings.update({f"{section}.{ours}": config.get(theirs) for theirs, ours in _HF_KEYS.items()})
-    if version_of(state) == 2:
+    if base.version_of(state) == 2:
         settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
     settings["DATA.IMG_SIZE"] = config.get("image_size")
     if processor:
         settings.update(_processor_settings(processor, config.get("image_size"), name))
-    return without_none(settings)
+    return base.without_none(settings)
 
 
 def _processor_settings(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[str, Any]:
@@ -248,7 +230,7 @@ def _sides(size: Any, number_is_square: bool) -> tuple[tuple[int, int], bool]:
 def _differences(arch: Architecture) -> Iterable[str]:
     if arch.head.per_pixel:
         return upernet.differences(arch)
-    return size_differences(arch, _stage_difference)
+    return base.size_differences(arch, _stage_difference)
 
 
 def _stage_difference(arch: Architecture, index: int) -> str | None:
@@ -262,7 +244,7 @@ def _stage_difference(arch: Architecture, index: int) -> str | None:
         stage.shift,
     ):
         return "it rounds the feature map's size down, and so chooses another window or shift"
-    return square_window_difference(arch, index)
+    return base.square_window_difference(arch, index)
 
 
 def _write(source: Exported, out: Destination) -> None:
@@ -274,7 +256,7 @@ def _write(source: Exported, out: Destination) -> None:
     else:
         state = to_hf(model.state_dict())
         tag, auto_class = "image-classification", "AutoModelForImageClassification"
-    write_folder(
+    base.write_folder(
         state,
         source,
         out,
@@ -381,5 +363,5 @@ FORMAT = Format(
     read=_read,
     read_settings=_read_settings,
     write=_write,
-    folder_files=lambda path: (WEIGHTS_FILE, "config.json", "preprocessor_config.json"),
+    folder_files=lambda path: (base.WEIGHTS_FILE, "config.json", "preprocessor_config.json"),
 )

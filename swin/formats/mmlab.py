@@ -4,19 +4,8 @@ from __future__ import annotations
 
 import re
 
-from swin.formats import official
-from swin.formats.base import (
-    DOWNSAMPLE,
-    Format,
-    Renames,
-    State,
-    renamed,
-    renumbered,
-    size_differences,
-    square_window_difference,
-    substituted,
-    version_of,
-)
+from swin.formats import base, official
+from swin.formats.base import Format, Renames, State
 from swin.model.architecture import Architecture
 
 _RENAMES: Renames = [
@@ -35,23 +24,23 @@ def _from_mmlab(stored: State) -> State:
     """Convert a classifier of mmpretrain, or take the backbone out of a detector or segmenter."""
     prefix = "backbone." if any(name.startswith("backbone.") for name in stored) else ""
     state = {k[len(prefix) :]: v for k, v in stored.items() if k.startswith(prefix)}
-    head = renamed(stored, [("head.", "head.fc.")], back=True)
+    head = base.renamed(stored, [("head.", "head.fc.")], back=True)
     state.update({name: head[name] for name in ("head.weight", "head.bias") if name in head})
     # OpenMMLab merges patches with `nn.Unfold`. Microsoft's fork of it says `layers`, and does not.
     is_unfolded = any(name.startswith("stages.") for name in state)
-    state = substituted(renamed(state, _RENAMES, back=True), r"^stages\.", "layers.")
+    state = base.substituted(base.renamed(state, _RENAMES, back=True), r"^stages\.", "layers.")
     # In mmpretrain's V2, patch merging begins a stage instead of ending the one before.
     if not any(name.startswith("layers.0.downsample.") for name in state):
-        state = renumbered(state, DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
+        state = base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
 
     # Each stage that feeds a neck has a norm. The last stage's norm becomes our final norm.
     stages = {name.split(".")[1] for name in state if name.startswith("layers.")}
-    state = substituted(state, rf"^norm{len(stages) - 1}\.", "norm.")
+    state = base.substituted(state, rf"^norm{len(stages) - 1}\.", "norm.")
     state = {name: value for name, value in state.items() if not re.match(r"norm\d", name)}
     if positions := [v for k, v in state.items() if k == "absolute_pos_embed" and v.dim() == 4]:
         state["absolute_pos_embed"] = positions[0].flatten(2).transpose(1, 2)
 
-    before_merging = ("reduction.",) if version_of(state) == 2 else ("reduction.", "norm.")
+    before_merging = ("reduction.",) if base.version_of(state) == 2 else ("reduction.", "norm.")
     for name, value in state.items():
         is_merged = name.partition(".downsample.")[2].startswith(before_merging)
         if is_unfolded and is_merged and value.shape[-1] % 4 == 0:
@@ -63,14 +52,14 @@ def _from_mmlab(stored: State) -> State:
 def _stage_difference(arch: Architecture, index: int) -> str | None:
     if arch.version == 1 and arch.stages[index].window != (arch.window_size,) * 2:
         return "it cannot shrink its position table with the window"
-    return square_window_difference(arch, index)
+    return base.square_window_difference(arch, index)
 
 
 FORMAT = Format(
     name="mmlab",
     library="mmpretrain",
     offers=official.OPTIONS | {"extra_norms"},
-    differences=lambda arch: size_differences(arch, _stage_difference),
+    differences=lambda arch: base.size_differences(arch, _stage_difference),
     matches=_matches,
     read=_from_mmlab,
 )

@@ -15,25 +15,8 @@ import torch
 from torch import Tensor
 
 from swin.errors import InputError
-from swin.formats.base import (
-    Destination,
-    Exported,
-    Format,
-    Metadata,
-    Renames,
-    Settings,
-    State,
-    look_up,
-    merges_odd_map,
-    renamed,
-    section_of,
-    size_differences,
-    square_window_difference,
-    substituted,
-    type_of,
-    without_none,
-    write_state_dict,
-)
+from swin.formats import base
+from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
 from swin.formats.files import read_file
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
@@ -54,9 +37,9 @@ _LAST_BIAS = "batched_fc2_bias"
 def unwrapped(state: Mapping[str, Tensor]) -> State:
     """Drop derived buffers, and the prefixes that DDP, torch.compile and SimMIM add to names."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
-    state = renamed(state, _SIMMIM_V2, back=True)
+    state = base.renamed(state, _SIMMIM_V2, back=True)
     if any(name.endswith("mask_token") for name in state):
-        state = renamed(substituted(state, r"^encoder\.", ""), _SIMMIM, back=True)
+        state = base.renamed(base.substituted(state, r"^encoder\.", ""), _SIMMIM, back=True)
     return state
 
 
@@ -69,7 +52,7 @@ def settings_from_shapes(state: State, name: str) -> Settings:
     indices = {(int(match[1]), int(match[2])) for match in blocks if match}
     blocks_in_stage = Counter(stage for stage, _ in indices)
     depths = [blocks_in_stage[stage] for stage in range(len(blocks_in_stage))]
-    kind = type_of(state)
+    kind = base.type_of(state)
     try:
         stem, width, channels, patch = _stem(state)
         stacked = state.get("layers.0.blocks.0.mlp._moe_layer.experts.batched_fc1_w")
@@ -101,7 +84,7 @@ def settings_from_shapes(state: State, name: str) -> Settings:
     normed = [int(match[2]) for match in blocks if match and ".norm3." in match.string]
     if kind == "swinv2" and normed:
         shape["EXTRA_NORM_PERIOD"] = min(normed) + 1
-    settings = {f"{section_of(state)}.{key}": value for key, value in shape.items()}
+    settings = {f"{base.section_of(state)}.{key}": value for key, value in shape.items()}
     return {"MODEL.TYPE": kind, "MODEL.STEM": stem, **settings}
 
 
@@ -152,10 +135,10 @@ def _read_settings(metadata: Metadata, state: State) -> Settings | None:
         return None
     model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES", *_ROUTING)
     data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
-    keys = [f"{section_of(state)}.{key}" for key in model]
+    keys = [f"{base.section_of(state)}.{key}" for key in model]
     keys += [f"DATA.{key}" for key in data]
     keys += ["TEST.CROP", "TEST.CROP_PCT", "TEST.CROP_SQUASH", "TEST.CROP_ROUNDING"]
-    return without_none({key: look_up(config, key) for key in keys})
+    return base.without_none({key: base.look_up(config, key) for key in keys})
 
 
 def read_joined(path: Path) -> Any:
@@ -254,14 +237,14 @@ def without_tutel_constants(state: State) -> State:
 def _differences(arch: Architecture) -> Iterator[str]:
     if arch.experts and not arch.experts.eval_capacity:
         yield "it drops the tokens that overflow an expert, as MODEL.SWIN_MOE.EVAL_CAPACITY would"
-    yield from size_differences(arch, _stage_difference)
+    yield from base.size_differences(arch, _stage_difference)
 
 
 def _stage_difference(arch: Architecture, index: int) -> str | None:
     stage = arch.stages[index]
-    if stage.padded != stage.size or merges_odd_map(arch, index):
+    if stage.padded != stage.size or base.merges_odd_map(arch, index):
         return "it cannot pad the feature map"
-    return square_window_difference(arch, index)
+    return base.square_window_difference(arch, index)
 
 
 def derived_buffers(model: SwinTransformer) -> State:
@@ -282,7 +265,7 @@ def derived_buffers(model: SwinTransformer) -> State:
 def _write(source: Exported, out: Destination) -> None:
     state = {**source.model.state_dict(), **derived_buffers(source.model)}
     if out.path.suffix == ".safetensors":
-        write_state_dict(state, source, out)
+        base.write_state_dict(state, source, out)
         return
     content = {"model": state, "config": source.config, "classes": source.classes, **source.task}
     with out.outputs.open(out.path, out.kind) as file:

@@ -10,26 +10,8 @@ from typing import Any, Mapping
 
 from torch import nn
 
-from swin.formats.base import (
-    DOWNSAMPLE,
-    WEIGHTS_FILE,
-    Destination,
-    Exported,
-    Format,
-    Metadata,
-    Renames,
-    Settings,
-    State,
-    merges_odd_map,
-    renamed,
-    renumbered,
-    section_of,
-    size_differences,
-    unit_window_difference,
-    without_none,
-    write_folder,
-    write_state_dict,
-)
+from swin.formats import base
+from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.utils import compat
@@ -52,13 +34,15 @@ def _merges_before_blocks(state: State) -> bool:
 
 def _from_timm(state: State) -> State:
     if _merges_before_blocks(state):
-        state = renumbered(state, DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
-    return renamed(state, _RENAMES, back=True)
+        state = base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
+    return base.renamed(state, _RENAMES, back=True)
 
 
 def to_timm(state: State) -> State:
     """Return our state dict under timm's parameter names."""
-    return renamed(renumbered(state, DOWNSAMPLE, "layers.{}.downsample.", 1, 1), _RENAMES)
+    return base.renamed(
+        base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, 1), _RENAMES
+    )
 
 
 def _read_settings(metadata: Metadata, state: State) -> Settings | None:
@@ -80,7 +64,7 @@ def _read_settings(metadata: Metadata, state: State) -> Settings | None:
 
 def _settings_of(config: Mapping[str, Any], state: State) -> Settings:
     """Return our config keys for timm's model name, `model_args` and `pretrained_cfg`."""
-    section = section_of(state)
+    section = base.section_of(state)
     settings: Settings = {}
     arguments = config.get("model_args") or {}
     recipe = config.get("pretrained_cfg") or config
@@ -106,7 +90,7 @@ def _settings_of(config: Mapping[str, Any], state: State) -> Settings:
         "TEST.CROP_PCT": recipe.get("crop_pct"),
         "DATA.EXIF_ROTATE": config.get("swin_exif_rotate"),  # only our exports have it
     }
-    return {**settings, **without_none(given)}
+    return {**settings, **base.without_none(given)}
 
 
 def _stage_difference(arch: Architecture, index: int) -> str | None:
@@ -118,9 +102,9 @@ def _stage_difference(arch: Architecture, index: int) -> str | None:
         return "it shifts windows differently, as it rolls before it pads and we pad first"
     if compat.timm_takes_odd_maps():
         return None
-    if merges_odd_map(arch, index) or (shifts and stage.padded != stage.size):
+    if base.merges_odd_map(arch, index) or (shifts and stage.padded != stage.size):
         return "its releases before 1.0.31 miscalculate the size of an odd or padded feature map"
-    return unit_window_difference(arch, index)
+    return base.unit_window_difference(arch, index)
 
 
 def _model_args(arch: Architecture) -> dict[str, Any]:
@@ -145,15 +129,15 @@ def as_timm_model(model: SwinTransformer) -> nn.Module:
 def _folder_files(path: Path) -> tuple[str, ...]:
     """Return a folder's files if `path` is a folder, or a new name without an extension."""
     is_folder = path.is_dir() or not (path.suffix or path.exists())
-    return (WEIGHTS_FILE, "config.json") if is_folder else ()
+    return (base.WEIGHTS_FILE, "config.json") if is_folder else ()
 
 
 def _write(source: Exported, out: Destination) -> None:
     state = to_timm(dict(source.model.state_dict()))
     if not _folder_files(out.path):
-        write_state_dict(state, source, out)
+        base.write_state_dict(state, source, out)
         return
-    write_folder(
+    base.write_folder(
         state,
         source,
         out,
@@ -205,7 +189,7 @@ FORMAT = Format(
     name="timm",
     library="timm",
     offers=frozenset({"any_channels", "no_qkv_bias", "pretrained_windows"}),
-    differences=lambda arch: size_differences(arch, _stage_difference),
+    differences=lambda arch: base.size_differences(arch, _stage_difference),
     matches=lambda state: _merges_before_blocks(state) or "head.fc.weight" in state,
     read=_from_timm,
     read_settings=_read_settings,

@@ -4,20 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from swin.formats.base import (
-    DOWNSAMPLE,
-    Destination,
-    Exported,
-    Format,
-    Renames,
-    State,
-    prefixes,
-    renamed,
-    renumbered,
-    size_differences,
-    version_of,
-    write_state_dict,
-)
+from swin.formats import base
+from swin.formats.base import Destination, Exported, Format, Renames, State
 from swin.formats.official import derived_buffers
 from swin.model.architecture import Architecture
 
@@ -31,11 +19,11 @@ _RENAMES: Renames = [
 
 def _from_torchvision(state: State) -> State:
     """Convert torchvision's names, in which `features` alternates stages and patch mergings."""
-    state = renamed(state, _RENAMES, back=True)
-    state = renumbered(state, r"features\.(\d*[13579])\.", "layers.{}.blocks.", 0.5, -0.5)
-    state = renumbered(state, r"features\.(\d*[02468])\.", "layers.{}.downsample.", 0.5, -1)
-    if version_of(state) == 2:  # torchvision zeroes the keys' third of the bias on every call
-        for attention in prefixes(state, "qkv.bias"):
+    state = base.renamed(state, _RENAMES, back=True)
+    state = base.renumbered(state, r"features\.(\d*[13579])\.", "layers.{}.blocks.", 0.5, -0.5)
+    state = base.renumbered(state, r"features\.(\d*[02468])\.", "layers.{}.downsample.", 0.5, -1)
+    if base.version_of(state) == 2:  # torchvision zeroes the keys' third of the bias on every call
+        for attention in base.prefixes(state, "qkv.bias"):
             q_bias, _, v_bias = state.pop(f"{attention}qkv.bias").chunk(3)
             state.update({f"{attention}q_bias": q_bias, f"{attention}v_bias": v_bias})
     return state
@@ -43,12 +31,12 @@ def _from_torchvision(state: State) -> State:
 
 def _to_torchvision(state: State) -> State:
     state = dict(state)
-    for attention in prefixes(state, "q_bias"):
+    for attention in base.prefixes(state, "q_bias"):
         q_bias, v_bias = state.pop(f"{attention}q_bias"), state.pop(f"{attention}v_bias")
         state[f"{attention}qkv.bias"] = torch.cat([q_bias, torch.zeros_like(q_bias), v_bias])
-    state = renumbered(state, r"layers\.(\d+)\.blocks\.", "features.{}.", 2, 1)
-    state = renumbered(state, DOWNSAMPLE, "features.{}.", 2, 2)
-    return renamed(state, _RENAMES)
+    state = base.renumbered(state, r"layers\.(\d+)\.blocks\.", "features.{}.", 2, 1)
+    state = base.renumbered(state, base.DOWNSAMPLE, "features.{}.", 2, 2)
+    return base.renamed(state, _RENAMES)
 
 
 def _stage_difference(arch: Architecture, index: int) -> str | None:
@@ -62,14 +50,14 @@ def _write(source: Exported, out: Destination) -> None:
     for name, buffer in derived_buffers(source.model).items():
         if not name.endswith("attn_mask"):
             state[name] = buffer.flatten() if name.endswith("position_index") else buffer
-    write_state_dict(_to_torchvision(state), source, out)
+    base.write_state_dict(_to_torchvision(state), source, out)
 
 
 FORMAT = Format(
     name="torchvision",
     library="torchvision",
     offers=frozenset(),
-    differences=lambda arch: size_differences(arch, _stage_difference),
+    differences=lambda arch: base.size_differences(arch, _stage_difference),
     matches=lambda state: any(name.startswith("features.0.0.") for name in state),
     read=_from_torchvision,
     write=_write,
