@@ -262,7 +262,7 @@ def export(
         >>> swin.export(run.best, "onnx", "model.onnx")
     """
     with isolated():
-        from swin.commands.export import export
+        from swin.inference.export import export
         from swin.inference.save import as_loaded
         from swin.run.resolve.checkpoint import load_checkpoint
 

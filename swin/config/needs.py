@@ -18,7 +18,8 @@ from swin.objectives.base import IMAGE_AUGMENTATION_OFF, TASK_OFFERS, Objective
 if TYPE_CHECKING:
     from swin.config.merge import Config
 
-# Each capability, in the words that complete the sentence "this feature needs ...".
+# Each capability, in the words that complete the sentence "this feature needs ...". The export
+# formats have further ones, which `swin.formats.base.needs_of` lists.
 NEEDS = {
     "varying_shapes": "tensor shapes that change between updates",
     "routed_shapes": "tensor shapes that depend on the images",
@@ -183,8 +184,9 @@ def unmet(features: Iterable[Feature]) -> Iterator[tuple[Feature, Feature, str]]
             missing = [need for need in feature.needs if need in other.lacks]
             if missing and other is not feature:
                 remedy = feature.remedy[0].upper() + feature.remedy[1:]
+                need = NEEDS.get(missing[0], "support in the library that loads the file")
                 text = (
-                    f"{feature.name} needs {NEEDS[missing[0]]}, which {other.name} does not "
+                    f"{feature.name} needs {need}, which {other.name} does not "
                     f"offer. {remedy}, or {other.remedy}."
                 )
                 yield feature, other, text

@@ -8,22 +8,11 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor
 
+from swin.data import imagenet
 from swin.engine.parallel.serialization import outline
 from swin.errors import DamagedFile, InputError, some_of
-from swin.formats import (
-    checkpoint,
-    hf,
-    imagenet,
-    mmlab,
-    official,
-    onnx,
-    sources,
-    timm,
-    torchvision,
-    upernet,
-)
+from swin.formats import checkpoint, files, hf, mmlab, official, onnx, timm, torchvision, upernet
 from swin.formats.base import Metadata, Settings, State, look_up, needs_of
-from swin.formats.files import read_file
 from swin.model.architecture import Architecture
 
 # Weights are read by the first format that matches them. Microsoft's matches any state dict.
@@ -63,7 +52,7 @@ class Weights:
 
 def open_weights(name: str) -> Weights:
     """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
-    located = sources.locate(name)
+    located = files.locate(name)
     try:
         content = (
             _read_shards(located.shards)
@@ -87,7 +76,7 @@ def open_weights(name: str) -> Weights:
 def _read_shards(shards: Sequence[Path]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for path in shards:
-        part = read_file(path)
+        part = files.read_file(path)
         if not isinstance(part, Mapping):
             raise InputError(f"{path} holds a {type(part).__name__}, not a part of a state dict.")
         state.update(part)
@@ -102,7 +91,7 @@ def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
     return Weights(name, state, "swin", {}, content["classes"], kept, objective=objective)
 
 
-def _from_library(name: str, content: Any, located: sources.Located) -> Weights:
+def _from_library(name: str, content: Any, located: files.Located) -> Weights:
     """Convert the content of another library's file, and infer the config keys of its model."""
     stored = _state_dict_in(content, name)
     state = official.unwrapped(stored)

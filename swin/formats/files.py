@@ -1,21 +1,179 @@
-"""Open a weights file safely, allowing only tensors and plain values in it."""
+"""Finds a file, folder, URL or hub name, and opens its weights without running any code."""
 
 from __future__ import annotations
 
 import argparse
+import functools
+import hashlib
+import http.client
+import json
 import logging
+import os
 import re
+import socket
+import sys
 import warnings
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import torch
 
-from swin.errors import OUT_OF_MEMORY, DamagedFile, InputError
-from swin.utils import compat
+from swin.errors import OUT_OF_MEMORY, DamagedFile, InputError, some_of
+from swin.utils import compat, disk, host
+
+_INDEX = ".index.json"  # it lists the shards of a model that was saved in several files
+_UNSHARDED_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = tuple(name + ending for name in _UNSHARDED_FILES for ending in ("", _INDEX))
+_SHARD = re.compile(r".+-\d{5}-of-\d{5}\.(safetensors|bin)")
+_HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
+_SILENT_SECONDS = 60  # a download that stalls for this long fails
+
+
+class Located(NamedTuple):
+    """A local weights file, and the content of the JSON files that came with it."""
+
+    weights: Path
+    config: dict[str, Any]  # a hub folder's config.json
+    preprocessor: dict[str, Any]
+    shards: tuple[Path, ...] = ()  # if there are any, `weights` is their index
+
+
+def locate(typed: str) -> Located:
+    """Find the weights that the user named, downloading them if necessary."""
+    if re.match("https?://", typed):
+        return Located(_download(typed), {}, {})
+    path = Path(os.path.expanduser(typed))
+    if typed and path.is_dir():
+        return _from_folder(typed, functools.partial(_file_in, path))
+    if path.is_file():
+        if _SHARD.fullmatch(path.name):
+            raise InputError(f"{typed} is one shard of a model. Give its folder, {path.parent}.")
+        if path.name in _WEIGHT_FILES:
+            return _with_companions(path, functools.partial(_file_in, path.parent))
+        return Located(path, {}, {})
+    for ending in ("rank0", "global"):  # Microsoft's commands name a Swin-MoE's files without it.
+        if Path(f"{path}.{ending}").is_file():
+            return Located(Path(f"{path}.{ending}"), {}, {})
+    hub = _HUB_NAME.fullmatch(typed)
+    if hub and not typed.endswith(_FILE_ENDINGS):
+        return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
+    raise InputError(
+        f"There are no weights at {typed!r}. Give a file, a saved folder, a URL, or a hub name "
+        "such as timm/swin_tiny_patch4_window7_224.ms_in22k."
+    )
+
+
+def _file_in(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def _with_companions(weights: Path, get: Callable[[str], Path | None]) -> Located:
+    """Add the JSON files and shards beside `weights`. `get(name)` fetches one, or returns None."""
+    config = _read_json(get("config.json"))
+    is_timms = "architecture" in config  # timm's config holds the preprocessing too
+    preprocessor = {} if is_timms else _read_json(get("preprocessor_config.json"))
+    shards = _shards(weights, get) if weights.name.endswith(_INDEX) else ()
+    return Located(weights, config, preprocessor, shards)
+
+
+def _shards(index: Path, get: Callable[[str], Path | None]) -> tuple[Path, ...]:
+    weight_map = _read_json(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise InputError(
+            f"{index} must have a weight_map that names a file beside it for each tensor. "
+            "Copy it again."
+        )
+    paths = {name: get(name) for name in sorted(set(names))}
+    if missing := [name for name, path in paths.items() if path is None]:
+        raise InputError(f"{index} lists shards that are missing: {some_of(missing)}. Copy them.")
+    return tuple(filter(None, paths.values()))
+
+
+def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
+    weights = next(filter(None, map(get, _WEIGHT_FILES)), None)
+    if weights:
+        return _with_companions(weights, get)
+    checkpoints = [str(path) for path in sorted(Path(typed).glob("*.pth"))]
+    raise InputError(
+        f"{typed} holds neither {' nor '.join(_UNSHARDED_FILES)}, whole or in shards."
+        + (f" Name one of its checkpoints: {', '.join(checkpoints[:5])}." if checkpoints else "")
+    )
+
+
+def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
+    """Download one file from the hub. Return None if it is known to be absent or unneeded."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.utils import (
+        EntryNotFoundError,
+        GatedRepoError,
+        LocalEntryNotFoundError,
+        RevisionNotFoundError,
+    )
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except LocalEntryNotFoundError as error:  # we are offline, or the hub failed
+        cached = functools.partial(try_to_load_from_cache, repository, revision=revision)
+        is_known_absent = cached(name) is not None
+        others = _WEIGHT_FILES if name in _WEIGHT_FILES else ()
+        if is_known_absent or any(isinstance(cached(other), str) for other in others):
+            return None
+        raise _unreachable(repository, name, error.__cause__ or error) from None
+    except EntryNotFoundError:
+        return None
+    except RevisionNotFoundError:
+        raise InputError(
+            f"{repository} has no revision {revision!r} on the Hugging Face hub. After the @, "
+            "give a branch, a tag or a commit."
+        ) from None
+    except GatedRepoError:
+        raise InputError(
+            f"{repository} is gated on the Hugging Face hub. Accept its terms there, and set "
+            "HF_TOKEN to a token of that account."
+        ) from None
+    except Exception as error:  # the type depends on the hub's HTTP library
+        raise _unreachable(repository, name, error) from None
+
+
+def _unreachable(repository: str, name: str, error: BaseException) -> InputError:
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
+    cause = re.sub(r"(: None)?\.*$", "", cause)  # the client prints a missing reason as None
+    return InputError(
+        f"{repository} is not a file here, and its {name} could not be fetched from the Hugging "
+        f"Face hub ({cause}). Check the name and the network, or give a "
+        "downloaded folder."
+    )
+
+
+def _download(url: str) -> Path:
+    target = host.cache_folder() / "weights" / hashlib.sha256(url.encode()).hexdigest()[:24]
+    if not target.exists():
+        disk.make_folder(target.parent)
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(before or _SILENT_SECONDS)  # torch's download takes no timeout
+        try:
+            torch.hub.download_url_to_file(url, str(target), progress=sys.stderr.isatty())
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise InputError(f"{url} could not be downloaded: {error}.") from None
+        finally:
+            socket.setdefaulttimeout(before)
+    return target
+
+
+def _read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not readable JSON ({error}). Copy it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; found {type(content).__name__}.")
+    return content
+
 
 log = logging.getLogger(__name__)
 

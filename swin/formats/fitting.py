@@ -1,4 +1,4 @@
-"""Puts weights into a model: exactly for evaluation, or adapted for fine-tuning."""
+"""Loads weights into a model: exactly for evaluation, or adapted for fine-tuning."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 from collections import Counter
 from typing import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from swin.data import imagenet
 from swin.errors import InputError, counted, some_of
-from swin.formats import Weights, imagenet
+from swin.formats import Weights
 from swin.formats.base import State
-from swin.formats.splines import resize_geometrically
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.geometry import Size
 from swin.model.transformer import SwinTransformer, resize_map
@@ -179,3 +180,37 @@ def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
         return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)
     taken = torch.arange(channels) % before
     return weight[:, taken] / torch.bincount(taken)[taken].reshape(-1, 1, 1)
+
+
+def resize_geometrically(table: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize a [1, height, width, heads] table by cubic splines. All sides must be odd."""
+    vertical, horizontal = (_spline_matrix(*sides) for sides in zip(table.shape[1:3], size))
+    return torch.einsum("iy,jx,byxh->bijh", vertical, horizontal, table.double()).float()
+
+
+def geometric_offsets(side: int, target: int) -> np.ndarray:
+    """Return where the `side` entries of a position table lie on an axis of `target` entries.
+
+    Positions count from the centre, and the gaps between them grow geometrically outwards.
+    """
+    low, high = 1.01, 1.5
+    powers = np.arange(side // 2)
+    while high - low > 1e-6:
+        factor = (low + high) / 2
+        low, high = (low, factor) if (factor**powers).sum() > target // 2 else (factor, high)
+    outward = (factor**powers).cumsum()
+    return np.concatenate([-outward[::-1], [0], outward])
+
+
+def _spline_matrix(side: int, target: int) -> Tensor:
+    """Return the [target, side] matrix that interpolates with a not-a-knot cubic spline."""
+    if side == target:
+        return torch.eye(side, dtype=torch.float64)
+    known = geometric_offsets(side, target)
+    wanted = (np.arange(target) - target // 2).clip(known[0], known[-1])
+
+    def basis(x: np.ndarray) -> np.ndarray:
+        powers = x[:, None] ** np.arange(min(4, side))
+        return np.hstack([powers, (x[:, None] - known[2:-2]).clip(min=0) ** 3])
+
+    return torch.from_numpy(np.linalg.solve(basis(known).T, basis(wanted).T).T)

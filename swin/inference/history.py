@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from swin.config import stored_values
 from swin.config.keys import KEYS, Scope
-from swin.formats.model_card import History
+from swin.formats.base import History
 from swin.objectives.base import Objective
 
 _ALSO_RECIPE = ("MODEL.NUM_CLASSES", "DATA.BATCH_SIZE", "PRECISION", "TRAIN.DISTILL.TEACHER")

@@ -13,14 +13,14 @@ from swin.config import Layer, Level, Opts, merge, nest
 from swin.config.keys import Scope, keys_in
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
-from swin.formats import checkpoint
-from swin.formats.opened import from_checkpoint
+from swin.formats import checkpoint, from_checkpoint
+from swin.formats.files import read_file
 from swin.model import SwinTransformer, changes
 from swin.model.borrowing import borrowed
 from swin.objectives import DEFAULT_TASK
 from swin.run.resolve import user_model
 from swin.run.resolve.checkpoint import LoadedCheckpoint, from_weights
-from swin.utils.outputs import Outputs, is_earlier_output
+from swin.utils.outputs import Outputs
 from swin.version import __version__
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,22 @@ _FORGOTTEN = [
 
 
 def save(module: Any, path: Path, classes: Sequence[str] | None) -> None:
-    if path.is_file() and not is_earlier_output(path, _KIND):
+    if path.is_file() and not _was_saved(path):
         raise InputError(f"{path} exists, and swin.save did not write it. Give another path.")
     content = _checkpoint_of(user_model.unwrapped(module), classes)
     if "model" in content["run"]:
         log.info(f"{path} will hold {user_model.described(content['run']['model'])}.")
-    with Outputs().open(path, _KIND) as file:
-        # The first key is how `Outputs` knows the file again, and that it is no run's.
+    with Outputs(overwrite=True).open(path, _KIND) as file:
         torch.save({"written_by": "swin.save", **content}, file)
+
+
+def _was_saved(path: Path) -> bool:
+    """Return whether `swin.save` wrote the file, which it may then replace."""
+    try:
+        content = read_file(path)
+    except InputError:
+        return False
+    return isinstance(content, dict) and content.get("written_by") == "swin.save"
 
 
 def as_loaded(module: Any, opts: Opts) -> LoadedCheckpoint:

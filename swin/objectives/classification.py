@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin.data import imagenet
 from swin.data.batch import Batch
 from swin.data.split import Split
-from swin.formats import imagenet
 from swin.objectives import analysis, metrics
 from swin.objectives.analysis import Outcomes
 from swin.objectives.base import TEMPLATES, Metric, Records, ReportSection, Task

@@ -22,7 +22,7 @@ from swin.engine.devices.ipu import Ipu
 from swin.engine.ipu.backend import IpuBackend
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing, InputError, RunError
-from swin.formats.opened import open_weights
+from swin.formats import open_weights
 from swin.run import build
 from swin.run.backends import build_backend
 from swin.run.resolve import data

@@ -16,7 +16,7 @@ from swin.data.split import Split
 from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.formats.opened import open_weights
+from swin.formats import open_weights
 from swin.objectives.base import Objective
 from swin.run.evaluation import Scores, joined
 from swin.run.resolve.checkpoint import from_weights, inference_setup

@@ -16,9 +16,8 @@ from swin.engine.devices import open_device
 from swin.engine.devices.base import Device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import Stopped
-from swin.formats import checkpoint
+from swin.formats import Weights, checkpoint, open_weights
 from swin.formats.fitting import head_rows
-from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
 from swin.model.borrowing import borrowed
 from swin.run import build, summary

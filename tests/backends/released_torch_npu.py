@@ -69,15 +69,15 @@ def test_without_cann(project, tiny, monkeypatch):
 def one_step(config, precision):
     import torch
     import torch.distributed as dist
+    from swin.builders import backends
+    from swin.resolve.layout import build_layout
+    from swin.resolve.setup import choose_precision
     from torch._subclasses import FakeTensor, FakeTensorMode
 
     import swin
-    from swin.builders import backends
     from swin.data.batch import Batch
     from swin.engine.devices import open_device
     from swin.engine.parallel.ranks import Ranks
-    from swin.resolve.layout import build_layout
-    from swin.resolve.setup import choose_precision
 
     opts = ["MODEL.DEVICE", "npu", "PRECISION", precision, "DATA.PIN_MEMORY", False]
     cfg = swin.load_config(config, opts)

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-
-import swin
 from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
 from swin.builders.objectives import build_objective
 from swin.commands.dry_run import compile_for_ipu
 from swin.config.defaults import KEYS
+
+import swin
 from swin.engine.devices.capabilities import CAPABILITIES, FLOAT
 from swin.model import windows
 from swin.model.architecture import unit_of

@@ -66,6 +66,7 @@ def test_a_rank_without_validation_images_keeps_in_step(project, images, tmp_pat
 def watch_memory():
     """Print how many of the model's values this rank holds, whenever it has loaded or run any."""
     from swin.commands import train
+
     from swin.engine.eager import EagerBackend
 
     def count():

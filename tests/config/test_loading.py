@@ -1,10 +1,10 @@
 import re
 
 import pytest
+from swin.config.defaults import KEYS
 
 from swin import load_config
 from swin.config import dump, flatten
-from swin.config.defaults import KEYS
 from swin.config.files import shipped_names
 from swin.errors import InputError
 from tests.support import ROOT, cli

@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from swin.builders.pixels import build_augmentation, build_preprocessing
 from timm.data import create_transform
 from torchvision.transforms import v2
 
 import swin
-from swin.builders.pixels import build_augmentation, build_preprocessing
 from swin.data.images.decode import LazyImage
 from swin.data.loader import EvaluationLoader, Shard
 from swin.data.sources import builtin
-from tests.data.downloads import class_folders
 from swin.data.transforms.augment import Augmenter, Draws
 from swin.data.transforms.normalize import Normalize
 from swin.run.build import training_loader
+from tests.data.downloads import class_folders
 from tests.support import Project, assert_equal, cli, slow
 from tests.support.images import write_strips
 

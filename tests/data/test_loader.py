@@ -11,12 +11,12 @@ from swin.data.batch import Batch
 from swin.data.images.decode import LazyImage
 from swin.data.loader import Shard, TrainingLoader
 from swin.data.sources import builtin
-from tests.data.downloads import class_folders
 from swin.data.transforms import augment
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor
 from swin.model.drop import DropSchedule
+from tests.data.downloads import class_folders
 
 PREPROCESSING = Preprocessing((32, 32), 3, (0.5,) * 3, (0.25,) * 3, crop_pct=None)
 FULL = Augmentation(policy="rand-m9-mstd0.5-inc1", erase_chance=0.5, shift=2)

@@ -7,9 +7,9 @@ import os
 import pytest
 
 from swin import RunError
+from swin.data import imagenet
 from swin.data.io import unpacked
 from swin.data.tables import parquet as tables
-from swin.formats import imagenet
 from swin.run.resolve.data import evaluation_data
 from tests.data.downloads import (
     config,

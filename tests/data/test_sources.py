@@ -11,8 +11,7 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from swin.data.sources.discover import VAL, DataFolder
-from tests.data.downloads import class_folders
-from tests.data.downloads import contents, offered, readings
+from tests.data.downloads import class_folders, contents, offered, readings
 from tests.support import COLOURS, assert_equal, cli, slow, write_classes
 
 CLASSES = sorted(COLOURS)

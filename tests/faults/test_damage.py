@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from swin.data import imagenet
 from swin.errors import DamagedFile, InputError
-from swin.formats import checkpoint, imagenet
+from swin.formats import checkpoint
 from swin.formats.files import read_file
 from swin.utils import compat
 from tests.support import assert_equal, cli

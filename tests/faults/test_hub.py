@@ -3,7 +3,7 @@
 import pytest
 
 from swin.errors import InputError
-from swin.formats.sources import locate
+from swin.formats.files import locate
 from tests.support.hub import loopback_hub
 
 PREPROCESSOR = "preprocessor_config.json"

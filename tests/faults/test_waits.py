@@ -15,7 +15,7 @@ import torch
 from swin.data import workers
 from swin.data.batch import Batch, Loaded
 from swin.data.io.stores import Files
-from swin.formats import sources
+from swin.formats import files
 from swin.run.signals import Signals
 from swin.utils import host
 from tests.support import Job, cli, wait_until
@@ -118,7 +118,7 @@ def test_far_more_processes_than_cores_get_a_warning(project, monkeypatch, count
 def test_a_server_that_never_answers(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(sources, "_SILENT_SECONDS", 0.05)
+    monkeypatch.setattr(files, "_SILENT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/best.pth"
         cli("eval", "--checkpoint", url).refused(url, "timed out")

@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
+from swin.commands.checking.compare import Target, compare
 
 from swin import InputError, kernels
-from swin.commands.checking.compare import Target, compare
 from swin.kernels import triton_attention
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture

@@ -4,7 +4,7 @@ from timm.models.swin_transformer import SwinTransformer as TimmV1
 from timm.models.swin_transformer_v2 import SwinTransformerV2 as TimmV2
 
 import swin
-from swin.formats.layouts import to_timm
+from swin.formats.timm import to_timm
 from swin.kernels import KERNELS
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture

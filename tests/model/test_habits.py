@@ -9,7 +9,7 @@ from torch import nn
 import swin
 from swin.engine.devices.cpu import Cpu
 from swin.engine.parallel.ranks import Ranks
-from swin.formats import layouts
+from swin.formats import hf
 from swin.model import SwinTransformer
 from tests.support import V2, assert_equal, randomised, relative
 from tests.support.models import ARCH
@@ -43,7 +43,7 @@ def test_attention_maps_are_those_of_transformers(version, size):
     theirs = type(theirs).from_pretrained(
         None,
         config=theirs.config,
-        state_dict=layouts.to_hf(dict(model.state_dict())),
+        state_dict=hf.to_hf(dict(model.state_dict())),
         attn_implementation="eager",
     )
     weights = []

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-
 from swin.commands.checking.compare import Target, compare
+
 from swin.kernels import cpu
 from swin.kernels.cpu import library, operations
 from swin.kernels.cpu.rounding import Rounding

@@ -39,7 +39,7 @@ def test_its_weights_bring_their_stem_and_only_onnx_takes_them(project, tmp_path
     assert torch.equal(bare(images), model(images))
     grey = ["MODEL.SWIN.IN_CHANS", 1, "MODEL.PRETRAINED", last]
     assert swin.build_model(swin.load_config("finetune", grey), True).arch.stem == "conv"
-    with pytest.raises(swin.InputError, match="MODEL.STEM conv.*onnx can"):
+    with pytest.raises(swin.InputError, match="MODEL.STEM conv.*onnx"):
         swin.export(last, "official", tmp_path / "out.pth")
     project.train("--max-steps", 2).refused("MODEL.STEM was 'conv'")
 

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import swin
 from swin.data.batch import Batch, Position
-from swin.formats.splines import geometric_offsets, resize_geometrically
+from swin.formats.fitting import geometric_offsets, resize_geometrically
 from swin.objectives.simmim import local_moments
 from swin.run.build import build_objective
 from tests.support import V2, cli, randomised, relative, write_classes
@@ -71,7 +71,9 @@ def test_a_mask_follows_from_its_step_and_place(tiny):
     masks = masked(objective, noise(6, 3, 32, 32)).targets["hidden"]
     assert (masks.sum((1, 2)) == 4 * math.ceil(0.6 * 16)).all()
     assert torch.equal(masks[:, ::2, ::2], masks[:, 1::2, 1::2]) and len(masks.unique(dim=0)) == 6
-    assert torch.equal(masked(objective, noise(2, 3, 32, 32), 0, range(3, 5)).targets["hidden"], masks[3:5])
+    assert torch.equal(
+        masked(objective, noise(2, 3, 32, 32), 0, range(3, 5)).targets["hidden"], masks[3:5]
+    )
     assert not torch.equal(masked(objective, noise(6, 3, 32, 32), step=1).targets["hidden"], masks)
 
 

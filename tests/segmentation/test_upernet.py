@@ -124,7 +124,7 @@ def test_an_export_predicts_as_its_run(segmenter, tmp_path):
     ]
     assert (masks[0] == masks[1]).all()
     for layout in ("timm", "official", "torchvision"):
-        with pytest.raises(swin.InputError, match="segmentation exports as hf or onnx"):
+        with pytest.raises(swin.InputError, match="segmentation.*hf or onnx"):
             swin.export(segmenter.best, layout, tmp_path / "other.pth")
 
 

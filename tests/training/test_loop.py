@@ -20,7 +20,7 @@ import swin
 from swin.engine.optim.muon import BatchedMuon, Float32Muon
 from swin.engine.optim.optimizers import parameter_groups
 from swin.engine.optim.schedule import Schedule
-from swin.formats.layouts import to_timm
+from swin.formats.timm import to_timm
 from swin.run import monitor
 from tests.support import ROOT, SGD, Job, assert_equal, cli, distance, relative
 

@@ -9,12 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import swin
 from swin.data.loader import Shard
-from tests.data.downloads import class_folders
-from swin.formats.layouts import to_timm
+from swin.formats.timm import to_timm
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.resolution import SmallerWindows, at_size, fitting_sizes
 from swin.run.build import training_loader
+from tests.data.downloads import class_folders
 from tests.support import SGD, V2, cli, randomised, relative, slow
 from tests.support.configs import tiny_as
 from tests.support.layouts import start

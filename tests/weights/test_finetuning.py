@@ -6,8 +6,8 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from swin.data.sources import builtin
+from swin.formats import Weights
 from swin.formats.fitting import head_rows, load_adapted
-from swin.formats.opened import Weights
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from tests.support import V2, cli, randomised, relative, write_classes

@@ -60,7 +60,7 @@ def test_a_saved_folder_brings_its_architecture_names_and_preprocessing(tmp_path
 def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(
-        "swin.formats.sources.host", types.SimpleNamespace(cache_folder=lambda: tmp_path)
+        "swin.formats.files.host", types.SimpleNamespace(cache_folder=lambda: tmp_path)
     )
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=best.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:

@@ -9,7 +9,7 @@ from swin.config import Config
 from swin.config.keys import Scope, keys_in
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.formats.opened import Weights
+from swin.formats import Weights
 
 _SHOWN = 60  # characters of a value
 

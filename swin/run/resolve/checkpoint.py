@@ -11,15 +11,15 @@ from swin.config import Config, Layer, Level, Opts, flatten, merge, needs, store
 from swin.config.keys import DEFAULTS, Scope, keys_in
 from swin.config.layers import opts_layer
 from swin.config.merge import load
+from swin.data import imagenet
 from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.engine.devices.base import Device
 from swin.engine.devices.capabilities import FLOAT, Precision
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
-from swin.formats import geometry, imagenet
+from swin.formats import FORMATS, Weights, differences, open_weights
 from swin.formats.fitting import head_rows, load_exactly, resize_positions, without_task
-from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
 from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
@@ -148,8 +148,8 @@ def _with_config(weights: Weights, cfg: Config | None, opts: Opts) -> LoadedChec
     if weights.task:
         cfg = cfg.with_layers(Layer(name, Level.WEIGHTS, {"MODEL.TASK": weights.task}))
     cfg = with_weights_settings(cfg, weights.settings, name, _head_layer(weights))
-    for difference in geometry.differences(cfg.arch, weights.layout):
-        library = geometry.LIBRARIES[weights.layout]
+    for difference in differences(cfg.arch, weights.layout):
+        library = FORMATS[weights.layout].library
         log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")
     return _at_its_size(cfg, weights)
 

@@ -12,6 +12,7 @@ from typing import Any, Collection, Iterator, Mapping
 import numpy as np
 
 from swin.config import Config, stored_values
+from swin.data import imagenet
 from swin.data.audit import labels, unused
 from swin.data.audit.geometry import check_repeatable
 from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
@@ -25,7 +26,6 @@ from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split
 from swin.data.targets import with_outputs
 from swin.errors import InputError, some_of
-from swin.formats import imagenet
 from swin.run.resolve import data_spec
 from swin.run.resolve.data_spec import PATH, absolute, data_path
 from swin.utils.outputs import is_earlier_output

@@ -16,7 +16,7 @@ from swin.engine.devices.base import Device
 from swin.engine.parallel.layout import Layout
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.formats.opened import Weights
+from swin.formats import Weights
 from swin.model import SwinTransformer
 from swin.model.geometry import ceil_div
 from swin.objectives.base import Objective

@@ -8,8 +8,8 @@ from typing import Any, Mapping, Sequence
 from swin.config import Config, Layer, Level, flatten, merge
 from swin.config.keys import KEYS, Scope, keys_in
 from swin.errors import InputError
+from swin.formats import Weights, open_weights
 from swin.formats.fitting import load_adapted
-from swin.formats.opened import Weights, open_weights
 from swin.model import SwinTransformer
 from swin.model.architecture import BLOCKS, Architecture, BlockSpec
 

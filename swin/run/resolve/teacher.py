@@ -10,8 +10,9 @@ from typing import Any, Sequence
 from torch import nn
 
 from swin.config import Config
+from swin.data import imagenet
 from swin.errors import InputError, some_of
-from swin.formats import descriptions, imagenet, sources
+from swin.formats import class_names, files
 from swin.formats.files import read_file
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
@@ -44,7 +45,7 @@ def open_teacher(name: str) -> OpenedTeacher:
     if timm.is_model(name):
         published = timm.models.get_pretrained_cfg(name)
         where = (published and published.hf_hub_id) or f"timm/{name}"
-    located = sources.locate(where)
+    located = files.locate(where)
     if not str(located.config.get("architecture", "swin")).startswith("swin"):
         return _from_timm(name, located)
     loaded = load_checkpoint(where)
@@ -57,7 +58,7 @@ def open_teacher(name: str) -> OpenedTeacher:
     return OpenedTeacher(name, model, model.classes, seen.shape, seen.mean, seen.std)
 
 
-def _from_timm(name: str, located: sources.Located) -> OpenedTeacher:
+def _from_timm(name: str, located: files.Located) -> OpenedTeacher:
     import timm
 
     config = located.config
@@ -73,7 +74,7 @@ def _from_timm(name: str, located: sources.Located) -> OpenedTeacher:
         raise InputError(
             f"timm cannot build the teacher {name} ({cause}). Try a newer timm."
         ) from None
-    classes = descriptions.class_names(config, count) or imagenet.synsets(count)
+    classes = class_names(config, count) or imagenet.synsets(count)
     numbered = [str(number) for number in range(count)]
     return OpenedTeacher(name, model, classes or numbered, shape, recipe["mean"], recipe["std"])
 

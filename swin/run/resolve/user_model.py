@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from swin.config import Config, Layer, Level, needs
 from swin.config.merge import shape_values
 from swin.errors import InputError, some_of
-from swin.formats.opened import Weights
+from swin.formats import Weights
 from swin.model import SwinTransformer, changes
 from swin.model.architecture import BLOCKS
 from swin.model.drop import Drop

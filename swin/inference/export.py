@@ -11,13 +11,10 @@ from typing import Iterator, Mapping
 import numpy as np
 import torch
 
-from swin.builders.pixels import build_preprocessing
-from swin.config import as_plain, origin_of
-from swin.config.load import COMMAND_LINE
-from swin.config.read import architecture
+from swin.config import needs, nest
 from swin.data.errors import Unreadable
+from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.target_kind import TargetKind
 from swin.data.transforms.normalize import Normalize
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError
@@ -26,14 +23,14 @@ from swin.formats.base import Destination, Exported, Format, needs_of
 from swin.formats.hf import PROBLEM_TYPES
 from swin.formats.onnx import onnx_graph, outputs_of, quantized
 from swin.formats.timm import as_timm_model
+from swin.inference.history import history_of
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.borrowing import borrowed
 from swin.model.changes import why_not_stock
-from swin.resolve.checkpoint import LoadedCheckpoint
-from swin.resolve.data import evaluation_data
-from swin.resolve.data_spec import data_path, trained_on
-from swin.resolve.history import history_of
+from swin.run.resolve.checkpoint import LoadedCheckpoint
+from swin.run.resolve.data import evaluation_data
+from swin.run.resolve.data_spec import data_path, trained_on
 from swin.utils import compat
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
@@ -63,27 +60,25 @@ def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int
     if name not in WRITABLE:
         raise InputError(f"The format is {name!r}; it must be one of {', '.join(WRITABLE)}.")
     format = WRITABLE[name]
-    arch, task = architecture(trained.cfg), trained.cfg.MODEL.TASK
+    arch, task = trained.cfg.arch, trained.cfg.model.task
     if not (arch.has_linear_head or arch.head.per_pixel):
         raise InputError(
             f"{trained.weights.name} was trained for {task}, and has no classifier to export. "
             "Train from it first, with --cfg finetune --pretrained."
         )
-    if int8 and arch.head.per_pixel:
-        raise InputError(f"--int8 does not support MODEL.TASK {task}. Export without --int8.")
     destination = Destination(out, format, Outputs(trained.inputs, overwrite))
     destination.check()
     with borrowed(trained.module):
         source = _with_metadata(trained)
         holds_only_weights = "custom_model" not in format.offers
-        needs = _export_needs(arch, task, int8)
+        wanted = _export_needs(arch, task, int8)
         if (
             holds_only_weights
             and trained.module is not None
             and (change := why_not_stock(trained.module))
         ):
-            needs["custom_model"] = f"custom code ({change}; merge any adapter first)"
-        check_needs(needs, format)
+            wanted["custom_model"] = f"Custom code ({change}; merge any adapter first)"
+        _check_offers(format, wanted)
         if differences := list(format.differences(arch)):
             raise InputError(
                 f"{format.library} would compute other outputs from these weights: "
@@ -107,37 +102,35 @@ def _with_metadata(trained: LoadedCheckpoint) -> Exported:
     cfg = trained.cfg
     model = trained.standalone_model()
     task = {}
-    if cfg.MODEL.TASK in PROBLEM_TYPES:
-        task["problem_type"] = PROBLEM_TYPES[cfg.MODEL.TASK]
+    if cfg.model.task in PROBLEM_TYPES:
+        task["problem_type"] = PROBLEM_TYPES[cfg.model.task]
     if "thresholds" in trained.weights.objective:
         task["thresholds"] = trained.weights.objective["thresholds"]
     history = history_of(trained.weights.checkpoint, trained.objective())
-    return Exported(model, model.classes, build_preprocessing(cfg), as_plain(cfg), task, history)
+    return Exported(model, model.classes, cfg.preprocessing, nest(cfg.values), task, history)
 
 
 def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
     """Return the features that a format must offer for this export, each with its wording."""
-    needs = needs_of(arch)
+    wanted = needs_of(arch)
     if arch.head.per_pixel:
-        needs["dense_head"] = f"MODEL.TASK {task}"
+        wanted["dense_head"] = f"MODEL.TASK {task}"
     if SHIPPED.get(arch.block) == "swin_moe":
-        needs["experts"] = "MODEL.TYPE swin_moe"
+        wanted["experts"] = "MODEL.TYPE swin_moe"
     if arch.experts.eval_capacity:
-        needs["expert_capacity"] = "MODEL.SWIN_MOE.EVAL_CAPACITY True"
+        wanted["expert_capacity"] = "MODEL.SWIN_MOE.EVAL_CAPACITY True"
     if int8:
-        needs["int8"] = "quantized weights (--int8)"
-    return needs
+        wanted["dense_int8" if arch.head.per_pixel else "int8"] = f"--int8 for MODEL.TASK {task}"
+    return wanted
 
 
-def check_needs(needs: Mapping[str, str], format: Format) -> None:
-    """Refuse a format that lacks a needed feature, and name the formats that have them all."""
-    lacking = " and ".join(wording for need, wording in needs.items() if need not in format.offers)
-    if not lacking:
-        return
-    if able := [name for name, other in WRITABLE.items() if needs.keys() <= other.offers]:
-        choices = " or ".join(filter(None, [", ".join(able[:-1]), able[-1]]))
-        raise InputError(f"A model with {lacking} exports as {choices}, and not as {format.name}.")
-    raise InputError(f"No format can hold this model with {lacking}. Change that with --opts.")
+def _check_offers(format: Format, wanted: Mapping[str, str]) -> None:
+    """Refuse a format that lacks something in `wanted`, and name the formats that have it all."""
+    able = [name for name, other in WRITABLE.items() if wanted.keys() <= other.offers]
+    remedy = f"use --format {' or '.join(able)}" if able else "keep the checkpoint"
+    lacks = wanted.keys() - format.offers
+    features = [needs.Feature(name, "do without it", [need]) for need, name in wanted.items()]
+    needs.check(needs.Feature(f"--format {format.name}", remedy, lacks=lacks), *features)
 
 
 def _source_is_modified(arch: Architecture) -> bool:
@@ -193,7 +186,7 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
     """Return the images of --data-path, or else the run's validation split if it still exists."""
     cfg = trained.cfg
     checkpoint = trained.weights.checkpoint
-    if not (cfg.DATA.DATA_PATH or cfg.DATA.DATASET == "fashion_mnist"):
+    if not (cfg.data.data_path or cfg.data.dataset == "fashion_mnist"):
         return None
     try:
         # Redrawing the run's hold-out needs its labels. Any other images need no labels.
@@ -201,7 +194,7 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
         targets = trained.training_targets if is_its_data else TargetKind.NONE
         return evaluation_data(cfg, checkpoint, targets=targets)
     except InputError as error:
-        if origin_of(cfg, "DATA.DATA_PATH") == COMMAND_LINE:
+        if cfg.is_argument("DATA.DATA_PATH"):
             raise
         log.warning(str(error))
         return None

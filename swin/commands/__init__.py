@@ -1,1 +1,0 @@
-"""Carries out each command, from a checked config to its result."""
