@@ -1,4 +1,4 @@
-"""The interface between the trainer and a device."""
+"""The interface between the training loop and a device: `Backend`, and its options."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Infer = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """Says in what precision a backend computes, and how it cuts a batch and the model."""
+    """A backend's precision and pixel normalization, and how it splits a batch and the model."""
 
     precision: Precision
     mean: Sequence[float]
@@ -41,7 +41,7 @@ class RuntimeOptions:
 
 @dataclass(frozen=True)
 class OptimOptions:
-    """Says how the weights are updated. A backend that is given none only predicts."""
+    """How a backend updates the weights. A backend that is built without these only predicts."""
 
     optimizer: OptimizerRecipe
     max_grad_norm: float | None = None
@@ -50,7 +50,7 @@ class OptimOptions:
 
 
 class Outcome(enum.Enum):
-    """What became of an optimizer update."""
+    """Whether an optimizer update was applied, and if not, why."""
 
     APPLIED = enum.auto()
     OVERFLOWED = enum.auto()  # skipped while the loss scaler finds its scale, which is routine
@@ -62,31 +62,34 @@ class Update(NamedTuple):
     """The result of one optimizer update."""
 
     loss: float
-    grad_norm: float | None  # before clipping; None where the device keeps it to itself
+    grad_norm: float | None  # before clipping; None if the device does not report it
     outcome: Outcome
 
 
 class Backend(ABC):
-    """Trains and runs a model. Every rank must make the same calls in the same order."""
+    """Trains and runs a model. Every rank must make the same calls in the same order.
+
+    A backend that only predicts need not implement the methods for training.
+    """
 
     ranks: Ranks
     objective: Objective
-    eval_batch_size: int  # the most that the predictor takes at once
+    eval_batch_size: int  # the most images that the function from `predicting` takes at once
     updates_per_call = 1
-    # The part of each global batch that this process is to be given.
+    # This process gets part `dp_rank` of the `dp_size` parts of each global batch.
     dp_rank = 0
     dp_size = 1
     reads_images = True
 
-    @abstractmethod
     def step(self, batch: Batch, lr: float) -> list[Update]:
         """Run forward, backward, clipping and the optimizer, `updates_per_call` times."""
+        raise NotImplementedError
 
     def queue(self, batch: Batch, lr: float) -> bool:
-        """Start one update without waiting for it. Only `queue` or `collect` may follow.
+        """Start an update without waiting for its result. Only `queue` or `collect` may follow.
 
-        Return True if it has started, in which case the update before it has been applied.
-        Return False if this backend cannot queue, or if the update before it is not finite.
+        Return True if the update has started, which implies that the previous one was applied.
+        Return False if this backend cannot queue updates, or if the previous one was not finite.
         """
         return False
 
@@ -96,41 +99,49 @@ class Backend(ABC):
 
     @abstractmethod
     def predicting(self) -> ContextManager[Infer]:
-        """Return a context that gives the objective's `infer`, on the EMA if there is one."""
+        """Return a context that yields a function from images to the objective's outputs.
 
-    def predict_nothing(self) -> None:  # noqa: B027 (most backends' ranks predict on their own)
-        """Stand in for a call of the predictor, on a rank that has no images left."""
-
-    @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """Return, on the main rank, the whole `model` on the host and all that resuming needs.
-
-        It may share memory with the live weights, so it is good until the next step.
+        The function uses the EMA weights if there are any.
         """
 
-    @abstractmethod
+    def predict_nothing(self) -> None:  # noqa: B027 (most backends need nothing here)
+        """Take part in the other ranks' prediction, on a rank that has no images left."""
+
+    def state(self) -> dict[str, Any]:
+        """Return the weights under `model`, and all else that a resume needs, on the main rank.
+
+        The tensors may share memory with the live weights, so use them before the next step.
+        """
+        raise NotImplementedError
+
     def load(self, state: Mapping[str, Any]) -> None:
-        """Load what `state` returned, or `model` alone. Call it before the first step."""
+        """Load the result of `state`, or a dict with only `model`, before the first step."""
+        raise NotImplementedError
 
     def prefetch(
         self, items: Iterable[Loaded], in_background: bool = False
     ) -> Generator[Loaded, None, None]:
-        """Yield the batches, perhaps moved to the device ahead of time. Close it before `items`.
+        """Yield the batches of `items`, perhaps moved to the device ahead of time.
 
-        Pass `in_background` if loading touches no global generator, so that a thread may do it.
+        Close the generator before closing `items`. Pass `in_background` if loading draws from no
+        global random generator, so that a thread may do it.
         """
         yield from items
 
-    @abstractmethod
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         """Return the name of the first unit whose output on this batch holds inf or NaN."""
+        raise NotImplementedError
 
     def expert_shares(self) -> dict[str, list[float]]:
-        """Return each expert's share of the last update's tokens, by block. Most have none."""
+        """Return each expert's share of the last update's tokens, by the name of its block."""
         return {}
 
     def is_finite_on(self, batch: Batch) -> bool:
-        """Check the outputs of a run that ends unevaluated, unless that needs a compilation."""
+        """Return whether the model's outputs on the batch are finite.
+
+        This checks a run that ends without an evaluation. A backend that would have to compile for
+        it returns True.
+        """
         return True
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing that needs it)

@@ -1,19 +1,23 @@
-"""Predicts with a user's own model, which holds the checkpoint's weights only during each batch."""
+"""Predicts with a user's model, which holds a checkpoint's weights only during each batch."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Generator, Iterable, Mapping
+from typing import Callable, ContextManager, Generator, Iterable
 
 from torch import Tensor, nn
 
-from swin.data.batch import Batch, Loaded
-from swin.engine.base import Backend, Infer, Update
+from swin.data.batch import Loaded
+from swin.engine.base import Backend, Infer
 from swin.model.borrowing import Snapshot, borrowed, restoring
 
 
 class BorrowingBackend(Backend):
-    """Wraps the backend that `build` makes, so that several can share one model with its owner."""
+    """Predicts with a user's model, and restores that model after every batch.
+
+    `build` loads weights into the model and returns the real backend. Several of these wrappers can
+    share one model, as the members of an ensemble do.
+    """
 
     def __init__(self, model: nn.Module, build: Callable[[], Backend]) -> None:
         self._model = model
@@ -44,15 +48,3 @@ class BorrowingBackend(Backend):
 
     def close(self) -> None:
         self._backend.close()
-
-    def step(self, batch: Batch, lr: float) -> list[Update]:
-        raise NotImplementedError("this backend only predicts")
-
-    def state(self) -> dict[str, Any]:
-        raise NotImplementedError("this backend only predicts")
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        raise NotImplementedError("this backend only predicts")
-
-    def first_non_finite_unit(self, batch: Batch) -> str | None:
-        raise NotImplementedError("this backend only predicts")

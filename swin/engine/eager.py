@@ -13,8 +13,6 @@ from torch import Tensor
 from swin.data.batch import Batch, Loaded
 from swin.data.transforms.normalize import Normalize
 from swin.engine.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
-from swin.engine.buffers import Buffers
-from swin.engine.compiling import compiling
 from swin.engine.devices.base import Device
 from swin.engine.devices.capabilities import FLOAT, MIXED_HALF
 from swin.engine.optim.ema import EMA
@@ -23,10 +21,9 @@ from swin.engine.parallel.pipeline import Pipeline
 from swin.engine.parallel.ranks import Ranks
 from swin.engine.parallel.sharded import Sharded
 from swin.engine.parallel.strategy import DataParallel, Strategy
-from swin.engine.prefetch import prefetched
-from swin.engine.queued import UpdateQueue
-from swin.engine.stage import StageModule
-from swin.kernels import constant_weights
+from swin.engine.queued import UpdateQueue, loss_norm_and_factor, prefetched
+from swin.engine.stage import Buffers, StageModule, compiling
+from swin.kernels.cpu.rounding import constant_weights
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.resolution import SmallerWindows
 from swin.objectives.base import Objective
@@ -63,8 +60,8 @@ class EagerBackend(Backend):
         if strategy.shards and device.runs_on_host:
             self._cleanup.enter_context(host.returning_freed_memory())
         if runtime.compile:
-            own = {model.arch.units[index].name for index in strategy.units}
-            self._cleanup.enter_context(compiling(model, own, 1 + len(runtime.smaller_sizes)))
+            names = {model.arch.units[index].name for index in strategy.units}
+            self._cleanup.enter_context(compiling(model, names, 1 + len(runtime.smaller_sizes)))
 
         strategy.place(model)
         normalize = Normalize(runtime.mean, runtime.std)
@@ -80,7 +77,7 @@ class EagerBackend(Backend):
         self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
         self._queue: UpdateQueue | None = None
         self._trains = optim is not None
-        self._derived: dict[Hashable, Any] = {}  # from the weights, for as long as they stay
+        self._derived: dict[Hashable, Any] = {}  # the kernels' cache of packed weights
         if optim:
             self._prepare_updates(optim)
 
@@ -126,7 +123,7 @@ class EagerBackend(Backend):
             )
         self._trained = self.strategy.trained(self._stage)
         if self._keeps_gradients:
-            # Made during backward, they would lie among the freed activations and split that space.
+            # Gradients allocated during backward would fragment the memory that activations free.
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
         self.model.train()
@@ -148,15 +145,17 @@ class EagerBackend(Backend):
         grads, sums = self._backward(batch)
         self.strategy.share_buffers(self._buffers.tensors())
         loss, weight, norm = torch.stack(sums).cpu().tolist()
-        loss, weight, square = self.ranks.sum([loss, weight, norm**2])
-        # The gradients are a mean over samples, and should be one over weight.
-        to_mean = len(batch.weights) * self.dp_size / max(weight, 1)
-        scale = self._scaler.get_scale() if self._scaler else 1.0
-        loss /= max(weight, 1)
-        grad_norm = math.sqrt(square) * to_mean / scale
+        totals = self.ranks.sum([loss, weight, norm**2])
+        values, factor = loss_norm_and_factor(
+            torch.tensor(totals, dtype=torch.float64, device="cpu"),
+            len(batch.weights) * self.dp_size,
+            self._optim.max_grad_norm,
+            self._scaler.get_scale() if self._scaler else 1.0,
+        )
+        loss, grad_norm = values.tolist()
 
         self._optimizer.set_learning_rate(lr)
-        outcome = self._apply(grads, to_mean, loss, grad_norm)
+        outcome = self._apply(grads, float(factor), loss, grad_norm)
         if outcome is Outcome.APPLIED:
             self._hook.after_update(self._ema.update())
         else:
@@ -170,8 +169,8 @@ class EagerBackend(Backend):
         read_earlier = self._queue.read_later()
         grads, (loss, weight, norm) = self._backward(batch)
         if is_free := read_earlier():
-            own = torch.stack([loss, weight, norm**2])
-            self._queue.start(grads, own, len(batch.weights) * self.dp_size, lr)
+            sums = torch.stack([loss, weight, norm**2])
+            self._queue.start(grads, sums, len(batch.weights) * self.dp_size, lr)
         self._zero_grad()
         return is_free
 
@@ -180,12 +179,16 @@ class EagerBackend(Backend):
         return self._queue.collect()
 
     def _backward(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the gradients, and this rank's part of the loss, the weights and the norm."""
+        """Run forward and backward, and return the gradients and three scalars.
+
+        Those are this rank's part of the summed loss, of the samples' weights and of the gradient
+        norm.
+        """
         if not self.model.training:
             self.model.train()
         batch = self._move(batch)
         if self.model.arch.experts:
-            self.model.take_tallies()
+            self.model.take_expert_counts()
         with self._fitted_to(batch):
             loss_sum = self._accumulate(batch)
         grads = [p.grad for p in self._trained if p.grad is not None]
@@ -194,7 +197,7 @@ class EagerBackend(Backend):
 
     @contextlib.contextmanager
     def _fitted_to(self, batch: Batch) -> Iterator[None]:
-        """Give the model the windows, and the strategy the chunk, for a batch of smaller images."""
+        """Switch to smaller windows, and their chunk size, if the batch has smaller images."""
         size = batch.images.shape[-2], batch.images.shape[-1]
         with contextlib.ExitStack() as stack:
             if size in self._smaller:
@@ -211,10 +214,10 @@ class EagerBackend(Backend):
         return self.strategy.accumulate(batch)
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
+        """Multiply the gradients by `factor` and step the optimizers, unless the update is not
+        finite.
+        """
         finite = math.isfinite(loss) and math.isfinite(norm)
-        limit = self._optim.max_grad_norm
-        if finite and limit:
-            factor *= min(1.0, limit / (norm + 1e-6))
         if finite and factor != 1 and grads:
             torch._foreach_mul_(grads, factor)
         if not self._scaler:
@@ -276,7 +279,7 @@ class EagerBackend(Backend):
             batch = batch._replace(images=self._to_device(batch.images))
         parts = batch.split(self.strategy.chunk)
         self._make_blank_passes(self.strategy.passes_to_match(len(parts)))
-        # Packed weights are whole, so a rank that kept them would hold the whole model.
+        # Packed weights are not sharded, so a rank that cached them would hold the whole model.
         with contextlib.nullcontext() if self.strategy.shards else constant_weights(self._derived):
             outputs = [self._infer(part) for part in parts]
         return torch.cat(outputs).cpu()[:samples]
@@ -297,13 +300,13 @@ class EagerBackend(Backend):
         if not self.model.arch.experts:
             return {}
         totals: dict[str, Tensor] = {}
-        own = {name: tally.cpu() for name, tally in self.model.take_tallies().items()}
-        for tallies in self.ranks.all_gather(own):
-            for name, tally in tallies.items():
-                totals[name] = totals.get(name, 0) + tally.double()
+        local = {name: counts.cpu() for name, counts in self.model.take_expert_counts().items()}
+        for of_rank in self.ranks.all_gather(local):
+            for name, counts in of_rank.items():
+                totals[name] = totals.get(name, 0) + counts.double()
         return {
-            name: [round(share, 4) for share in (tally[:-1] / tally.sum()).tolist()]
-            for name, tally in totals.items()
+            name: [round(share, 4) for share in (counts[:-1] / counts.sum()).tolist()]
+            for name, counts in totals.items()
         }
 
     def is_finite_on(self, batch: Batch) -> bool:
@@ -312,7 +315,7 @@ class EagerBackend(Backend):
 
     @torch.no_grad()
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        found: set[str] = set()
+        non_finite: set[str] = set()
         units = self.model.units()[self.strategy.units.start : self.strategy.units.stop]
 
         def watch(x: Tensor, part: Batch) -> Tensor:
@@ -322,19 +325,19 @@ class EagerBackend(Backend):
                     with self.strategy.running(unit.name):
                         x = unit.run(x, part.keep)
                     if not (x[-1] if isinstance(x, list) else x).isfinite().all():
-                        found.add(unit.name)
+                        non_finite.add(unit.name)
             return x.float().flatten(1) if self._stage.has_head else x.float()
 
         with self._fitted_to(batch):
             for part in self._move(batch).split(self.strategy.chunk):
                 self.strategy.forward_eval(part.images, functools.partial(watch, part=part))
-        found = set().union(*self.ranks.all_gather(found))
-        return next((name for name in self.model.arch.unit_names if name in found), None)
+        non_finite = set().union(*self.ranks.all_gather(non_finite))
+        return next((name for name in self.model.arch.unit_names if name in non_finite), None)
 
     def state(self) -> dict[str, Any]:
-        return self.strategy.gather(self._own_state)
+        return self.strategy.gather(self._rank_state)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _rank_state(self) -> dict[str, Any]:
         weights = {name: parameter.detach().cpu() for name, parameter in self._parameters.items()}
         state = {
             **self._ema.state(weights),

@@ -1,22 +1,40 @@
-"""Updates that a GPU or NPU makes before the host knows whether they are finite.
-
-The host looks once the next update's forward and backward are queued, so the device never idles.
-An update that was not finite is then taken back.
-"""
+"""Scales and clips an update, and keeps a GPU or NPU busy with queued updates and prefetching."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, Collection, Generator, Iterable, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swin.data import workers
+from swin.data.batch import Batch, Loaded
 from swin.engine.base import Outcome, Update
 from swin.engine.devices.base import Device
 from swin.engine.optim.ema import EMA
 from swin.engine.optim.optimizers import NamedOptimizer
+
+
+def loss_norm_and_factor(
+    sums: Tensor, samples: int, max_grad_norm: float | None, loss_scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Return an update's [mean loss, gradient norm], and the factor to multiply its gradients by.
+
+    `sums` holds the loss, the samples' weights and the squared gradient norm, summed over all
+    ranks. The factor turns a mean over `samples` into a mean over their weights, and clips it.
+    """
+    loss, weight, square = sums.unbind()
+    weight = weight.clamp(min=1)
+    factor = samples / weight
+    norm = square.sqrt() * factor / loss_scale
+    if max_grad_norm:
+        factor = factor * (max_grad_norm / (norm + 1e-6)).clamp(max=1)
+    return torch.stack([loss / weight, norm]), factor
 
 
 class _Unread(NamedTuple):
@@ -25,7 +43,11 @@ class _Unread(NamedTuple):
 
 
 class UpdateQueue:
-    """Holds at most one update that the device has started and the host has not yet checked."""
+    """Lets a GPU or NPU make an update before the host knows whether it is finite.
+
+    The host checks once the next forward and backward passes are queued, so the device never idles.
+    An update that was not finite is then undone. At most one update is unchecked.
+    """
 
     def __init__(
         self,
@@ -44,17 +66,14 @@ class UpdateQueue:
         self._pinned: Tensor | None = None
 
     def start(self, grads: list[Tensor], sums: Tensor, samples: int, lr: float) -> None:
-        """Clip and update. `sums` is this rank's part of the loss, weight and squared norm."""
+        """Clip the gradients and step the optimizer, without waiting for the device.
+
+        `sums` is this rank's part of the loss, the samples' weights and the squared gradient norm.
+        """
         assert self._unread is None, "collect the queued update first"
         if self._world_size > 1:
             dist.all_reduce(sums)
-        loss, weight, square = sums.unbind()
-        weight = weight.clamp(min=1)
-        factor = samples / weight  # the gradients are a mean over samples, not yet over weight
-        norm = square.sqrt() * factor
-        values = torch.stack([loss / weight, norm])
-        if self._max_grad_norm:
-            factor = factor * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        values, factor = loss_norm_and_factor(sums, samples, self._max_grad_norm)
         self._device.multiply_all(grads, factor)
 
         self._optimizer.set_learning_rate(lr)
@@ -66,9 +85,10 @@ class UpdateQueue:
             self._optimizer.torch.step()
 
     def read_later(self) -> Callable[[], bool]:
-        """Return a function that waits for the work queued so far, and for none that follows.
+        """Return a function that waits for the unchecked update, but not for any later work.
 
-        That function says whether the queue is empty. A non-finite update stays, for `collect`.
+        The function returns whether another update may start. If the update was not finite, it
+        returns False and leaves that update for `collect`.
         """
         if self._unread is None:
             return lambda: True
@@ -101,3 +121,46 @@ class UpdateQueue:
     def _keep(self) -> None:
         self._ema.update()
         self._unread = None
+
+
+def prefetched(
+    items: Iterable[Loaded],
+    move: Callable[[Batch], Batch],
+    device: Device,
+    cpus: Collection[int],
+    in_background: bool,
+) -> Generator[Loaded, None, None]:
+    """Yield `items` with their batches on the device, copying one ahead on a side stream.
+
+    Close this generator before `items`, as its thread may still be reading from them.
+    """
+    streams: Any = device.streams
+    side = streams.Stream()
+    source = iter(items)
+    closed = threading.Event()
+
+    def start_thread() -> None:
+        streams.set_device(device.torch_device.index)  # the current device is per thread
+        if hasattr(os, "sched_setaffinity"):  # torch_npu pins the thread that started this one
+            os.sched_setaffinity(0, cpus)
+        workers.give_up_when(closed)
+
+    def fetch() -> Loaded | None:
+        item = next(source, None)
+        with streams.stream(side):
+            return item and item._replace(batch=move(item.batch))
+
+    with ThreadPoolExecutor(1, "prefetch", start_thread) as thread:
+        try:
+            ready = fetch()  # not in the thread: workers die with the thread that forked them
+            while ready is not None:
+                main = streams.current_stream()
+                main.wait_stream(side)
+                for tensor in ready.batch:
+                    if not tensor.is_cpu:
+                        tensor.record_stream(main)  # or the side stream could reuse it too soon
+                take_next = thread.submit(fetch).result if in_background else fetch
+                yield ready
+                ready = take_next()
+        finally:
+            closed.set()

@@ -1,20 +1,30 @@
-"""The part of the model and the objective that one rank runs, as a module for DDP to wrap."""
+"""The part of the model that one rank runs: its module, its buffers and its compilation."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, Collection, ContextManager, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.transforms.normalize import Normalize
-from swin.model.transformer import SwinTransformer, run_units
+from swin.kernels.attention import has_kernel
+from swin.model import NpuDropPath, SwinTransformer
+from swin.model.attention import WindowAttention
+from swin.model.blocks import Block, is_custom
+from swin.model.drop import Drop
+from swin.model.transformer import run_units
 from swin.objectives.base import Objective
+from swin.utils import host
 
 
 class StageModule(nn.Module):
-    """Runs one rank's units: from pixels or activations, to activations or weighted losses."""
+    """The part of the model that one rank runs, as a module for DDP or FSDP to wrap.
+
+    It takes pixels or the previous rank's activations. It returns activations or, if it has the
+    head, each sample's weighted loss.
+    """
 
     def __init__(
         self,
@@ -32,15 +42,15 @@ class StageModule(nn.Module):
         self.has_head = units.stop == len(model.arch.units)
         self.body = model.section(units[:-1] if self.has_head else units)
         self._model_input = objective.model_input
-        if self.has_head:  # only there do its parameters and buffers go to the device
+        if self.has_head:  # Only the last stage moves the objective's tensors to the device.
             self.objective = objective
 
     def enter(self, x: Tensor, batch: Batch) -> Any:
-        """Return the first unit's input. On the first stage, x holds pixels."""
+        """Return the input of this rank's first unit. The first stage normalizes the pixels x."""
         return self._model_input(self.normalize(x), batch) if self.has_stem else x
 
     def forward(self, x: Tensor, batch: Batch, auxiliary: Tensor | None = None) -> Any:
-        """Train on one micro-batch. `auxiliary` is the loss that earlier stages' blocks added."""
+        """Run a training micro-batch. `auxiliary` is the auxiliary loss of the earlier stages."""
         self.model.give_seeds(batch.keep)
         with self.autocast():
             x = run_units(self.body, self.enter(x, batch), batch.keep)
@@ -58,3 +68,77 @@ class StageModule(nn.Module):
         with self.autocast():
             x = run_units(self.body, self.enter(x, batch), None)
             return (self.objective.infer(self.model.head, x, batch) if self.has_head else x).float()
+
+
+class Buffers:
+    """The persistent buffers that a rank holds, such as the statistics of a user's BatchNorm.
+
+    An unmodified Swin has none. `elsewhere` names the units that other ranks run.
+    """
+
+    def __init__(self, model: SwinTransformer, elsewhere: Collection[str]) -> None:
+        self._model = model
+        self._names: list[str] = []
+        self._aliases: dict[str, str] = {}  # a shared parameter's other names -> its first
+        first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+        for name, value in model.state_dict(keep_vars=True).items():
+            if model.unit_of(name) in elsewhere:
+                continue
+            if not isinstance(value, nn.Parameter):
+                self._names.append(name)
+            elif first_names[id(value)] != name:
+                self._aliases[name] = first_names[id(value)]
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def tensors(self) -> list[Tensor]:
+        """Return the buffers, looked up afresh because a module may have assigned new tensors."""
+        state = self._model.state_dict() if self._names else {}
+        return [state[name] for name in self._names]
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that gives the buffers their present values again."""
+        copies = {name: tensor.clone() for name, tensor in zip(self._names, self.tensors())}
+        return lambda: self.load(copies)
+
+    def add_to(self, weights: dict[str, Any]) -> None:
+        """Add the buffers, and the further names of shared parameters, to a dict of parameters."""
+        weights.update(zip(self._names, (tensor.cpu() for tensor in self.tensors())))
+        weights.update({alias: weights[name] for alias, name in self._aliases.items()})
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in zip(self._names, self.tensors()):
+            tensor.copy_(weights[name])
+
+
+# Graphs allowed for each image size. Every stage, shift and mode needs one, and torch's limit is 8.
+_VARIANTS = 64
+
+
+def compiling(
+    model: SwinTransformer, units: Collection[str], sizes: int = 1
+) -> ContextManager[None]:
+    """Apply `torch.compile` to each block in place, so that blocks of one shape share their code.
+
+    `units` names the units that this rank runs, and `sizes` is the number of image sizes. The
+    returned context raises torch's limit on recompilations.
+    """
+    import torch._dynamo
+
+    for name, block in model.named_modules():
+        if isinstance(block, WindowAttention):  # A compiled call cannot check its tables, or log.
+            has_kernel(block)
+        if is_custom(block):
+            block.compile(dynamic=False)
+        if not isinstance(block, Block):
+            continue
+        is_uncut = f"{name}.attn" in units and f"{name}.mlp" in units
+        if is_uncut and isinstance(block.drop_path, NpuDropPath):
+            block.compile(dynamic=False)  # or the second stage's shape would make all sizes vary
+        else:  # no graph can hold a pipeline's cut, or the choice of the samples to skip
+            for layer in block.children():
+                if not isinstance(layer, (Drop, nn.LayerNorm)):
+                    layer.compile()
+    return host.setting(torch._dynamo.config, "cache_size_limit", _VARIANTS * sizes)

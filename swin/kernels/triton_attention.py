@@ -1,4 +1,4 @@
-"""This module wraps the Triton window attention as custom operators for `torch.compile`."""
+"""Wraps the Triton window attention as custom operators for `torch.compile`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from swin.errors import InputError
-from swin.kernels.second_order import TwiceDifferentiable
-from swin.model.windows import MASKED, Windows, attend_in_place
+from swin.kernels.formulas import MASKED, TwiceDifferentiable, attend_in_place
+from swin.model.windows import Windows
 from swin.utils import compat
 
 # A launch aims at this many programs, several for each multiprocessor. The number is not read from
@@ -161,8 +161,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if d_out is None:  # `TwiceDifferentiable` has done the work in plain torch.
         return (None,) * 6
-    found = torch.ops.swin.window_attention_backward(*ctx.saved_tensors, d_out, *ctx.scalars)
-    return (*found, None, None, None, None)
+    grads = torch.ops.swin.window_attention_backward(*ctx.saved_tensors, d_out, *ctx.scalars)
+    return (*grads, None, None, None, None)
 
 
 if compat.TRITON_OPERATORS:

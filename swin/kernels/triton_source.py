@@ -1,4 +1,4 @@
-"""These are the Triton kernels for window attention, which `triton_attention` imports lazily.
+"""The Triton kernels for window attention, which `triton_attention` imports lazily.
 
 A program takes one head and one tile of the N x N scores, and loops over a fixed set of windows:
 the grid is (heads * tiles, groups), and group g takes windows g, g + groups, and so on.
@@ -35,10 +35,10 @@ def _locate(
     N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the row indices in the batch, and the mask regions, of a window's `members`."""
-    own = window % windows * N + members
+    entries = window % windows * N + members
     first = tl.cast(window // windows * windows, tl.int64) * N
-    rows = first + tl.load(tokens + own, members < N, other=0)
-    return rows, tl.load(regions + own, members < N, other=0).to(tl.int32)
+    rows = first + tl.load(tokens + entries, members < N, other=0)
+    return rows, tl.load(regions + entries, members < N, other=0).to(tl.int32)
 
 
 @jit()

@@ -1,232 +1,67 @@
-"""Describes a model without building it: its sizes, its kind of block, its head and their costs."""
+"""Describes a model without building it: its sizes, its kind of block, its head and their costs.
+
+A unit is the smallest piece that a pipeline can place: the stem, a block's attention or MLP half, a
+patch merging, the final norm, or the head.
+"""
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from swin.model.geometry import Geometry, StageShape, ceil_div
-
-
-class Cost(NamedTuple):
-    """What a unit costs for one image."""
-
-    parameters: int
-    flops: int  # of the forward pass's matmuls, counting a multiply-add as two
-    activations: int  # values that plain autograd keeps for backward
+from swin.model.blocks import Block
+from swin.model.blocks.mlp import BlockMlp
+from swin.model.blocks.moe import BlockMoe
+from swin.model.blocks.moe import Experts as Experts
+from swin.model.blocks.v2 import BlockV2
+from swin.model.geometry import Cost as Cost
+from swin.model.geometry import Geometry
+from swin.model.heads import HeadInput as HeadInput
+from swin.model.heads import HeadSpec as HeadSpec
 
 
 class UnitSpec(NamedTuple):
-    """A unit's position, shape and cost for one image. The split and layer decay read these."""
+    """The position, output shape and cost for one image of a unit, such as half a block."""
 
     name: str
     stage: int
-    layer: int  # for layer decay: the stem, each block with any merge after it, the norm and head
+    layer: int  # the depth for layer decay; a merge shares its block's, and the norm the head's
     shape: tuple[int, ...]  # of the output
     inputs: int  # values that enter the unit
     parameters: int
     flops: int
     activations: int
-    working: int  # values beside the parameters: their gradients, or the sampled rows and theirs
+    working: int  # values kept for the update: gradients, and any copies of a head's sampled rows
 
 
-# The config keys, or their beginnings, that only a task with a per-pixel head reads
+# Only a task with a per-pixel head reads the config keys that start with these.
 PER_PIXEL_KEYS = ("MODEL.SEG.", "DATA.ZOOM", "AUG.ZOOM", "TEST.SLIDING_WINDOW")
 
 
-class HeadInput(enum.Enum):
-    """The features that a head takes. The last stage's map has passed the model's final norm."""
-
-    POOLED = enum.auto()  # [batch, channels]
-    MAP = enum.auto()  # [batch, height, width, channels]
-    PYRAMID = enum.auto()  # a list of such maps, one for each stage
-
-
-class HeadSpec:
-    """Describes the linear head without torch. Every `swin.model.Head` inherits these members."""
-
-    takes = HeadInput.POOLED
-    needs_mask_token = False  # a learned token that the stem puts in the place of hidden patches
-    per_pixel = False  # its output is a map, which is resized to an image of any size
-    classifiers: tuple[str, ...] = ()  # of a task's own head: the layers with a row for each class
-
-    @classmethod
-    def output_shape(cls, arch: Geometry) -> tuple[int, ...]:
-        return (arch.num_classes,)
-
-    @classmethod
-    def cost(cls, arch: Geometry) -> Cost:
-        dim = arch.stages[-1].dim
-        used = arch.sampled_classes or arch.num_classes
-        return Cost((dim + 1) * arch.num_classes, 2 * dim * used, dim + 2 * used)
-
-
-@dataclass(frozen=True)
-class Experts:
-    """Says which blocks have experts and how tokens reach them, as MODEL.SWIN_MOE.* does."""
-
-    moe_blocks: tuple[tuple[int, ...], ...] = ()  # for each stage; -1 stands for none
-    num_experts: int = 0
-    num_local_experts: int = 1  # Microsoft's, which decides nothing here
-    top_value: int = 1
-    capacity_factor: float = 1.25
-    group_size: int = 1
-    eval_capacity: bool = False
-    use_bpr: bool = True
-    normalize_gate: bool = False
-    gate_noise: float = 1.0
-    is_gshard_loss: bool = False
-    aux_loss_weight: float = 0.01
-    cosine_router: bool = False
-    cosine_router_dim: int = 256
-    cosine_router_init_t: float = 0.5
-    moe_drop: float = 0.0
-    mlp_fc2_bias: bool = True
-
-    def __bool__(self) -> bool:
-        return any(index >= 0 for indices in self.moe_blocks for index in indices)
-
-    def are_in(self, stage: int, index: int) -> bool:
-        return stage < len(self.moe_blocks) and index in self.moe_blocks[stage]
-
-    def capacity(self, tokens: int) -> int:
-        """Return how many of a routing group's tokens one expert takes at most."""
-        return self.top_value * int(self.capacity_factor * ceil_div(tokens, self.num_experts))
-
-
-class BlockSpec:
-    """Describes Swin V1's block without torch. Every `swin.model.Block` inherits these members."""
-
-    version = 1  # 2: patch merging normalizes last
-    section = "MODEL.SWIN"  # the config keys that size it
-    first_half = ("norm1", "attn")  # the submodules of the attention half; all others are the MLP's
-    not_decayed: tuple[str, ...] = ("relative_position_bias_table",)  # parts of parameters' names
-    stacked: tuple[str, ...] = ()  # parameters that are stacks of matrices, to Muon
-    has_auxiliary_loss = False
-    shrinks = True  # its parameters also serve a smaller window, for TRAIN.IMG_SIZES
-
-    @classmethod
-    def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
-        """Return the costs of the attention half and the MLP half of a stage's block `index`."""
-        shape = arch.stages[stage]
-        dim, tokens = shape.dim, shape.tokens
-        padded = math.prod(shape.padded)
-        window = math.prod(shape.window)
-        hidden = arch.hidden_dim(dim)
-        attention = Cost(
-            parameters=4 * dim * dim + 3 * dim + cls._bias_parameters(arch, shape),
-            flops=2 * dim * (padded * (3 * dim + 2 * window) + tokens * dim),
-            activations=2 * tokens * dim + padded * (4 * dim + window * shape.heads),
-        )
-        mlp_parameters = 2 * dim * hidden + hidden + 3 * dim
-        return attention, Cost(
-            mlp_parameters, 4 * tokens * dim * hidden, 2 * tokens * (dim + hidden)
-        )
-
-    @staticmethod
-    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
-        offsets = (2 * shape.window[0] - 1) * (2 * shape.window[1] - 1)
-        return offsets * shape.heads + (3 * shape.dim if arch.qkv_bias else 0)
-
-
-class BlockSpecV2(BlockSpec):
-    """Describes Swin V2's block, whose position bias comes from a small MLP."""
-
-    version = 2
-    section = "MODEL.SWINV2"
-    not_decayed = ("cpb_mlp", "logit_scale")
-
-    @classmethod
-    def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
-        attention, mlp = super().costs(arch, stage, index)
-        if arch.has_extra_norm(index):
-            shape = arch.stages[stage]
-            activations = mlp.activations + shape.tokens * shape.dim
-            mlp = Cost(mlp.parameters + 2 * shape.dim, mlp.flops, activations)
-        return attention, mlp
-
-    @staticmethod
-    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
-        return shape.heads + (3 + shape.heads) * 512 + (2 * shape.dim if arch.qkv_bias else 0)
-
-
-class BlockSpecMlp(BlockSpec):
-    """Describes Swin-MLP's block, which mixes a window's tokens by a learned matrix."""
-
-    section = "MODEL.SWIN_MLP"
-    first_half = ("norm1", "spatial_mlp")
-    shrinks = False
-
-    @classmethod
-    def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
-        shape = arch.stages[stage]
-        window = math.prod(shape.window)
-        shift = shape.shift if index % 2 else (0, 0)
-        sides = zip(shape.size, shift, shape.window)
-        padded = math.prod(ceil_div(size + -by % side, side) * side for size, by, side in sides)
-        mixing = Cost(
-            parameters=shape.heads * window * (window + 1) + 2 * shape.dim,
-            flops=2 * padded * window * shape.dim,
-            activations=(shape.tokens + padded) * shape.dim,
-        )
-        return mixing, super().costs(arch, stage, index)[1]
-
-
-class BlockSpecMoe(BlockSpec):
-    """Describes Swin-MoE's block, of which some have experts in the place of the MLP."""
-
-    section = "MODEL.SWIN_MOE"
-    not_decayed = ("cpb_mlp", "fc1_bias", "fc2_bias", "cosine_projector", "sim_matrix")
-    stacked = ("batched_fc1_w", "batched_fc2_w")
-    has_auxiliary_loss = True
-
-    @classmethod
-    def costs(cls, arch: Any, stage: int, index: int) -> tuple[Cost, Cost]:
-        attention, mlp = super().costs(arch, stage, index)
-        experts = arch.experts
-        shape = arch.stages[stage]
-        norm = 2 * shape.dim
-        each = mlp.parameters - norm - (0 if experts.mlp_fc2_bias else shape.dim)
-        if not experts.are_in(stage, index):
-            return attention, mlp._replace(parameters=norm + each)
-        router = shape.dim * experts.num_experts
-        if experts.cosine_router:
-            router = (shape.dim + 1 + experts.num_experts) * experts.cosine_router_dim + 1
-        return attention, Cost(
-            parameters=norm + router + experts.num_experts * each,
-            flops=experts.top_value * mlp.flops + 2 * shape.tokens * router,
-            activations=experts.top_value * (mlp.activations + 2 * shape.tokens * shape.dim),
-        )
-
-    @staticmethod
-    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
-        return (3 + shape.heads) * 512 + (3 * shape.dim if arch.qkv_bias else 0)
-
-
-# MODEL.TYPE -> its spec. A new kind of block adds its subclass of `swin.model.Block` here.
-BLOCKS: dict[str, type[BlockSpec]] = {
-    "swin": BlockSpec,
-    "swinv2": BlockSpecV2,
-    "swin_mlp": BlockSpecMlp,
-    "swin_moe": BlockSpecMoe,
+# The class of block for each MODEL.TYPE. `swin.register_block` adds to it.
+BLOCKS: dict[str, type[Block]] = {
+    "swin": Block,
+    "swinv2": BlockV2,
+    "swin_mlp": BlockMlp,
+    "swin_moe": BlockMoe,
 }
-SHIPPED = {spec: name for name, spec in BLOCKS.items()}
-SECTIONS = tuple(spec.section for spec in SHIPPED)
+SHIPPED = {block: name for name, block in BLOCKS.items()}
+SECTIONS = tuple(block.section for block in SHIPPED)
+BlockSpec, BlockSpecV2, BlockSpecMlp, BlockSpecMoe = Block, BlockV2, BlockMlp, BlockMoe
 
 
 @dataclass(frozen=True)
 class Architecture(Geometry):
-    """All that decides a model's parameters. The defaults are Swin-T's."""
+    """The sizes, block class and head, which decide a model's parameters. The default is Swin-T."""
 
-    custom_block: type[BlockSpec] | None = None  # None: the stock block of `version`
+    custom_block: type[Block] | None = None  # None: Swin V1's or V2's block, by `version`
     head: type[HeadSpec] = HeadSpec
     experts: Experts = Experts()  # false unless some block has any
 
     @property
-    def block(self) -> type[BlockSpec]:
+    def block(self) -> type[Block]:
         return self.custom_block or BLOCKS["swinv2" if self.version == 2 else "swin"]
 
     @property
@@ -243,11 +78,11 @@ class Architecture(Geometry):
 
     @property
     def boundary_shapes(self) -> list[tuple[int, ...]]:
-        """The shape that enters each unit for one image, and then the head's output."""
+        """The shape of each unit's input for one image, followed by that of the head's output."""
         return [self.input_shape, *(unit.shape for unit in self.units)]
 
 
-def unit_of(parameter: str, block: type[BlockSpec] = BlockSpec) -> str:
+def unit_of(parameter: str, block: type[Block] = Block) -> str:
     """Return the name of the unit that owns a parameter, in a model with that kind of block."""
     parts = parameter.split(".")
     if parts[0] in ("absolute_pos_embed", "mask_token"):

@@ -1,4 +1,4 @@
-"""A Swin's feature maps, for a detector or a segmenter."""
+"""Wraps a Swin so that it returns its feature maps, for use in a larger model."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Lets a run use a user's own model, and gives it back as it was.
+"""Lends a user's model to a run, and restores it afterwards.
 
-A deep copy would not do: a patched method or a hook may refer to the original's modules.
+A deep copy would not do, as a patched method or a hook may refer to the original's modules.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from torch import nn
 
 
 class Snapshot:
-    """The attributes of a model's modules, and where its parameters' values lie."""
+    """A record of a model's attributes, hooks and tensors, which holds no copy of any tensor."""
 
     def __init__(self, model: nn.Module) -> None:
         tables: list[dict[Any, Any]] = []
@@ -36,7 +36,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def restoring(model: nn.Module) -> Iterator[None]:
-    """Undo the block's changes to the model, but for writes into its tensors."""
+    """Undo all changes to the model when the context ends, except in-place writes to tensors."""
     before = Snapshot(model)
     try:
         yield

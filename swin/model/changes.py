@@ -1,4 +1,4 @@
-"""Describes how a user's model differs from the stock model of its architecture."""
+"""Describes how a user's model differs from an unmodified model of the same architecture."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.errors import some_of
-from swin.model import stock
 from swin.model.drop import LayerDropout, NpuDropPath
 from swin.model.transformer import SwinTransformer
+from swin.utils import compat
 
 _ROUNDING = 1e-6  # relative to the largest output
 
 
 def replaced_modules(model: SwinTransformer) -> dict[str, str]:
-    """Return the class of each module that is added or not the stock one, by the module's name."""
-    return _replaced(model, _stock_twin(model))
+    """Return the class name of each module that the user added or replaced, by module name."""
+    return _replaced(model, _unmodified_twin(model))
 
 
 def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
-    """Word the first difference between two results of `replaced_modules`."""
+    """Describe the first difference between two results of `replaced_modules`, if any."""
     for name in [*before, *now]:
         if before.get(name) != now.get(name):
             old, new = (side.get(name, "as in a stock Swin") for side in (before, now))
@@ -32,22 +32,25 @@ def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str |
 
 
 def why_not_stock(model: SwinTransformer) -> str | None:
-    """Say why a stock model with these weights would differ. The model must be on the CPU."""
-    twin = _stock_twin(model)
+    """Describe how the model differs from an unmodified Swin with its weights, or return None.
+
+    The model must be on the CPU.
+    """
+    twin = _unmodified_twin(model)
     for name, kind in _replaced(model, twin).items():
         return f"{name} is changed ({kind})"
     for name, module in model.named_modules():
-        if stock.has_hooks(module):
+        if compat.has_hooks(module):
             return f"{name or 'the model'} has a hook"
     state = model.state_dict()
     wanted = twin.state_dict()
     shapes = [{(key, value.shape) for key, value in side.items()} for side in (state, wanted)]
-    if odd := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
-        return f"{some_of(odd, 3)} would not fit"
+    if mismatched := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
+        return f"{some_of(mismatched, 3)} would not fit"
     twin.load_state_dict(state)
-    found, expected = (sample_output(side) for side in (model, twin))
-    if (found - expected).abs().max() > _ROUNDING * expected.abs().max():
-        return "its outputs are not those of a stock model with its weights"
+    output, expected = (sample_output(side) for side in (model, twin))
+    if (output - expected).abs().max() > _ROUNDING * expected.abs().max():
+        return "its outputs are not those of an unmodified model with its weights"
     return None
 
 
@@ -61,39 +64,48 @@ def sample_output(model: SwinTransformer) -> Tensor:
 
 @torch.no_grad()
 def has_linear_head(model: SwinTransformer) -> bool:
-    """Return whether the head's `weight` and `bias` alone decide its output, as a wrapper's may."""
+    """Return whether the head computes `F.linear(x, head.weight, head.bias)` and trains no more.
+
+    A wrapper around a linear layer, such as peft's, can qualify.
+    """
     head = model.head
-    own: list[Any] = [getattr(head, name, None) for name in ("weight", "bias")]
-    if not all(isinstance(tensor, nn.Parameter) for tensor in own):
+    linear: list[Any] = [getattr(head, name, None) for name in ("weight", "bias")]
+    if not all(isinstance(tensor, nn.Parameter) for tensor in linear):
         return False
-    if any(p.requires_grad and p is not own[0] and p is not own[1] for p in head.parameters()):
+    if any(
+        p.requires_grad and p is not linear[0] and p is not linear[1] for p in head.parameters()
+    ):
         return False
-    x = torch.randn(2, own[0].shape[-1], generator=torch.Generator().manual_seed(0)).to(own[0])
+    x = torch.randn(2, linear[0].shape[-1], generator=torch.Generator().manual_seed(0)).to(
+        linear[0]
+    )
     with model.evaluating_plainly():
-        return torch.allclose(head(x), F.linear(x, *own), atol=1e-5)
+        return torch.allclose(head(x), F.linear(x, *linear), atol=1e-5)
 
 
-def _stock_twin(model: SwinTransformer) -> SwinTransformer:
+def _unmodified_twin(model: SwinTransformer) -> SwinTransformer:
     with torch.random.fork_rng(devices=[]):
         return SwinTransformer(replace(model.arch, num_classes=max(1, model.arch.num_classes)))
 
 
 def _replaced(model: nn.Module, twin: nn.Module) -> dict[str, str]:
-    theirs, ours = (
+    modules, originals = (
         {name or "the model": module for name, module in side.named_modules(remove_duplicate=False)}
         for side in (model, twin)
     )
-    found = {}
-    for name, module in theirs.items():
+    replaced = {}
+    for name, module in modules.items():
         kind = type(module)
         patched = [key for key in vars(module) if callable(getattr(kind, key, None))]
-        is_stock = kind is type(ours.get(name)) or (name in ours and kind is NpuDropPath)
+        is_unmodified = kind is type(originals.get(name)) or (
+            name in originals and kind is NpuDropPath
+        )
         if patched:
-            found[name] = f"{kind.__name__} with its own {patched[0]}"
-        elif not is_stock:
-            found[name] = LayerDropout.__name__ if kind is NpuDropPath else kind.__name__
-    for name in ours:
+            replaced[name] = f"{kind.__name__} with its own {patched[0]}"
+        elif not is_unmodified:
+            replaced[name] = LayerDropout.__name__ if kind is NpuDropPath else kind.__name__
+    for name in originals:
         parent = name.rpartition(".")[0] or "the model"
-        if name not in theirs and parent in theirs and parent not in found:
-            found[name] = "missing"
-    return found
+        if name not in modules and parent in modules and parent not in replaced:
+            replaced[name] = "missing"
+    return replaced

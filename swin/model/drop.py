@@ -5,19 +5,14 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from typing import Any, Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swin.model.stock import mirrored
 from swin.utils import compat
 from swin.utils.seeding import Stream, generator
-
-if TYPE_CHECKING:
-    import numpy as np
-
 
 # Each curve maps block i of n to a fraction of the last block's drop rate.
 CURVES: dict[str, Callable[[int, int], float]] = {
@@ -56,7 +51,7 @@ class DropSchedule:
     layers: str = ":"
     whole_blocks: bool = False
     rescale: bool = True
-    with_seeds: bool = False  # for a model that needs other noise too
+    with_seeds: bool = False  # The mask gets a column of seeds, for blocks with other noise.
 
     def block_rates(self, depth: int) -> list[float]:
         chosen = select_blocks(self.layers, depth)
@@ -67,7 +62,7 @@ class DropSchedule:
         """Draw a float32 [samples, 2 * depth] mask that is 1 where a sample runs a branch.
 
         The columns alternate between each block's attention and its MLP. `with_seeds` adds a last
-        one, of whole numbers from which a block can derive each sample's noise.
+        column of integer seeds, from which a block can derive each sample's noise.
         """
         draws = rng.random((samples, depth, 2))
         if self.whole_blocks:
@@ -81,24 +76,17 @@ class DropSchedule:
         return seeded
 
 
-# Neither class owns the layer that it drops, so no `state_dict` key changes:
-#
-#     drop = LayerDropout(0.1, seed=0)
-#     y = drop(layer, x)                # layer(x) for the kept samples, x for the others
-#     y = drop(branch, x, add=True)     # x + branch(x) for the kept samples
-
 Layer = Callable[[Tensor], Tensor]
 
 _REMEMBERED_DRAWS = 4096
 
 
 class Branch:
-    """A residual branch. A subclass may fuse the layer with the residual addition."""
+    """A residual branch. A kernel's subclass fuses the layer with the residual addition."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
 
-    @mirrored
     def added_to(self, x: Tensor, scale: float = 1.0, kept: Tensor | None = None) -> Tensor:
         """Return `x + scale * layer(x)`, running only the samples whose indices are in `kept`."""
         if kept is None:
@@ -108,7 +96,9 @@ class Branch:
 
 
 def _call_id() -> int:
-    """Draw an id for this call from torch's CPU generator, which checkpointing rewinds."""
+    """Draw a random id from torch's CPU generator. A call that checkpointing repeats gets the same
+    id.
+    """
     return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -230,13 +220,37 @@ class Drop(nn.Module):
 
 
 class NpuDropPath(Drop):
-    """Stochastic depth that computes every sample and masks the result, so shapes are static."""
+    """Stochastic depth that computes every sample and masks the result, so shapes are static.
+
+    The layer is an argument of each call, so its keys in the `state_dict` do not change.
+
+    Args:
+        rate: The probability that a sample skips the layer.
+        rescale: Whether to divide the kept samples' branch by `1 - rate`.
+        seed: The seed of the masks. With None, they follow `torch.manual_seed`.
+        drop_in_eval: Whether to drop samples in eval mode too.
+
+    Example:
+        >>> drop = NpuDropPath(0.1)
+        >>> y = drop(layer, x, add=True)  # x + layer(x) / 0.9 for the kept samples, else x
+    """
 
 
 class LayerDropout(Drop):
-    """Stochastic depth that computes only the kept samples.
+    """Stochastic depth that saves time by computing only the kept samples.
 
-    Leave `keep` on the host, or each call synchronizes with the device.
+    If you pass a mask as `keep`, leave it on the host, or each call waits for the device.
+
+    Args:
+        rate: The probability that a sample skips the layer.
+        rescale: Whether to divide the kept samples' branch by `1 - rate`.
+        seed: The seed of the masks. With None, they follow `torch.manual_seed`.
+        drop_in_eval: Whether to drop samples in eval mode too.
+
+    Example:
+        >>> drop = LayerDropout(0.1, rescale=False, seed=0)
+        >>> y = drop(layer, x)  # layer(x) for the kept samples, else x
+        >>> y = drop(layer, x, add=True)  # x + layer(x) for the kept samples, else x
     """
 
     def _add_kept(

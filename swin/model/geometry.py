@@ -14,6 +14,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+class Cost(NamedTuple):
+    """The parameters, FLOPs and stored activations of a part of the model, for one image."""
+
+    parameters: int
+    flops: int  # of the forward pass's matmuls, counting a multiply-add as two
+    activations: int  # values that plain autograd keeps for backward
+
+
 class StageShape(NamedTuple):
     """The feature map and the windows of one stage, in tokens."""
 
@@ -38,9 +46,12 @@ def padded_size(size: Size, window: Size) -> Size:
 
 
 def shift_for(size: Size, window: Size, always: bool = False) -> Size:
-    """Return the shift: half a window. Unless `always`, an axis that one window covers has none."""
+    """Return the shift of shifted windows, which is half a window along each axis.
+
+    An axis that a single window covers is not shifted, unless `always` is set.
+    """
     sides = zip(size, window)
-    down, across = (side // 2 if always or whole > side else 0 for whole, side in sides)
+    down, across = (side // 2 if always or extent > side else 0 for extent, side in sides)
     return down, across
 
 
@@ -69,7 +80,7 @@ class Geometry:
     stem: str = "patch"  # or "conv"
     always_shift: bool = False  # and never shrink a window, as dense backbones do
     head_channels: int = 64  # these three are UperNet's
-    auxiliary_channels: int | None = None  # None: half of those
+    auxiliary_channels: int | None = None  # None: half of `head_channels`
     head_norm: str = "weight"  # or "frozen"
 
     @property

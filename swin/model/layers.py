@@ -1,4 +1,4 @@
-"""The stages and patch merging. Maps are [batch, height, width, channels]."""
+"""The stems, patch merging and the stages. Maps are [batch, height, width, channels]."""
 
 from __future__ import annotations
 
@@ -8,13 +8,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import kernels
-from swin.kernels.layers import LayerNorm, Linear
 from swin.model.architecture import Architecture
-from swin.model.blocks import Block, block_class
-from swin.model.blocks.foreign import is_foreign
+from swin.model.blocks import Block, is_custom
 from swin.model.drop import Drop
-from swin.model.stock import mirrored
+from swin.model.geometry import Geometry
+from swin.model.replaceable import LayerNorm, Linear, checkpoint
+
+
+class PatchEmbed(nn.Module):
+    """Turns each patch of an image into a token, padding the image to whole patches."""
+
+    def __init__(self, arch: Geometry) -> None:
+        super().__init__()
+        self.patch = arch.patch_size
+        self.proj = nn.Conv2d(arch.in_chans, arch.embed_dim, self.patch, stride=self.patch)
+        self.norm = LayerNorm(arch.embed_dim) if arch.patch_norm else nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Under autocast, the residual stream stays in the weights' precision.
+        x = self.proj(_padded_to_patches(images, self.patch)).to(self.proj.weight.dtype)
+        return self.norm(x.permute(0, 2, 3, 1).contiguous())
+
+
+class ConvStem(nn.Module):
+    """Turns an image into tokens by 3 x 3 convolutions, each followed by a 2 x 2 max-pool."""
+
+    def __init__(self, arch: Geometry) -> None:
+        super().__init__()
+        self.patch = arch.patch_size
+        widths = arch.stem_widths
+        self.convs = nn.ModuleList(
+            nn.Conv2d(before, after, 3, padding=1) for before, after in zip(widths, widths[1:])
+        )
+        self.norm = LayerNorm(arch.embed_dim) if arch.patch_norm else nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = _padded_to_patches(images, self.patch).to(memory_format=torch.channels_last)
+        for index, conv in enumerate(self.convs):
+            x = F.max_pool2d(conv(F.gelu(x) if index else x), 2)
+        return self.norm(x.to(images.dtype).permute(0, 2, 3, 1).contiguous())
+
+
+STEMS = {"patch": PatchEmbed, "conv": ConvStem}
+
+
+def _padded_to_patches(images: Tensor, patch: int) -> Tensor:
+    below, right = -images.shape[2] % patch, -images.shape[3] % patch
+    return F.pad(images, (0, right, 0, below)) if below or right else images
 
 
 class PatchMerging(nn.Module):
@@ -44,15 +84,13 @@ class Stage(nn.Module):
 
     def __init__(self, arch: Architecture, stage: int, drops: list[Drop], dropout: float) -> None:
         super().__init__()
-        block = block_class(arch.block)
         self.blocks = nn.ModuleList(
-            block(arch, stage, index, drop, dropout) for index, drop in enumerate(drops)
+            arch.block(arch, stage, index, drop, dropout) for index, drop in enumerate(drops)
         )
         is_last = stage == len(arch.depths) - 1
         dim = arch.stages[stage].dim
         self.downsample = None if is_last else PatchMerging(dim, arch.version == 2)
 
-    @mirrored
     def forward(self, x: Tensor, keep: Tensor | None = None, return_map: bool = False) -> Any:
         """Run the stage. `keep` is [batch, 2 * blocks]; `return_map` adds the unmerged map."""
         for index, block in enumerate(self.blocks):
@@ -65,8 +103,8 @@ def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
     """Call a block or stage with its drop mask, or a user's replacement with x alone."""
     if isinstance(module, (Block, Stage)):
         return module(x, keep=keep)
-    if not is_foreign(module):
+    if not is_custom(module):
         return module(x)
     if module.checkpointing and module.training and torch.is_grad_enabled():
-        return kernels.checkpoint(lambda x: module(x, keep=keep), x)
+        return checkpoint(lambda x: module(x, keep=keep), x)
     return module(x, keep=keep)

@@ -33,9 +33,7 @@ class MemoryModel:
             parts = 2 if self.checkpointing else 1
             values = (2 * later_stages + 1) * parts * units[0].inputs + stored // parts
         else:
-            in_flight = min(
-                later_stages + 1, self.accumulation
-            )  # micro-batches in flight under 1F1B
+            in_flight = min(later_stages + 1, self.accumulation)  # micro-batches, under 1F1B
             if self.checkpointing:
                 largest = max(unit.activations for unit in units)
                 values = in_flight * sum(unit.inputs for unit in units) + largest
@@ -55,7 +53,7 @@ class MemoryModel:
 
 
 def _gathered(units: Sequence[UnitSpec]) -> int:
-    """Return how many values of whole weights and gradients a sharded rank holds at most."""
+    """Return the peak number of gathered weights and gradients that a sharded rank holds."""
     blocks: Counter[str] = Counter()
     outside = 0
     for unit in units:
@@ -68,7 +66,7 @@ def _gathered(units: Sequence[UnitSpec]) -> int:
 
 
 class Splitter:
-    """Checks and searches the ways to split one model over a fixed number of devices."""
+    """Validates a split of a model's blocks over a number of devices, or finds the best one."""
 
     def __init__(self, arch: Architecture, devices: int, mapping_for_21k: bool) -> None:
         self.arch = arch
@@ -78,7 +76,7 @@ class Splitter:
         self._block_starts = [i for i, name in enumerate(self._names) if name.endswith(".attn")]
 
     def stages(self, layers: Sequence[int]) -> list[range]:
-        """Return the indices of each device's units, given its number of blocks."""
+        """Return the range of units on each device. `layers` is each device's number of blocks."""
         problem = self.problem_with(layers)
         if problem:
             raise InputError(
@@ -96,7 +94,11 @@ class Splitter:
         return f"which leaves device {empty[0]} with nothing" if empty else None
 
     def best(self, memory: MemoryModel | None = None, limit: float = 0) -> list[int] | None:
-        """Return the split whose slowest stage has the fewest FLOPs, within `limit` bytes each."""
+        """Return each device's number of blocks, so that the slowest device has the fewest FLOPs.
+
+        With `memory` and `limit`, no device may need more than `limit` bytes. If no split fits,
+        return None.
+        """
         costs = self.arch.units
         depth = self.arch.depth
         # blocks placed so far -> (slowest stage, sum of squares to favour even splits, the split)
@@ -117,7 +119,9 @@ class Splitter:
         return reached[depth][2] if depth in reached else None
 
     def _start(self, device: int, blocks_before: int) -> int:
-        """Return a device's first unit. A merge between two blocks stays with the earlier one."""
+        """Return the index of a device's first unit. A patch merging stays with the block before
+        it.
+        """
         end = len(self._names)
         if device in (0, self.devices):
             return end if device else 0

@@ -27,14 +27,17 @@ def at_size(arch: Architecture, size: Sequence[int]) -> Architecture:
 
 
 def fitting_sizes(arch: Architecture) -> list[Size]:
-    """Return the model's own size, after the smaller ones at which no map is padded."""
-    whole = _window(arch)
+    """Return the image sizes that the model can train at, from the smallest to its full size.
+
+    A smaller size qualifies if a window that shrinks in proportion tiles every map without padding.
+    """
+    full_window = _window(arch)
     stride = arch.stride(len(arch.depths) - 1)
     sizes = []
-    for window in range(1, whole):
-        if any(side * window % (whole * stride) for side in arch.img_size):
+    for window in range(1, full_window):
+        if any(side * window % (full_window * stride) for side in arch.img_size):
             continue
-        height, width = (side * window // whole for side in arch.img_size)
+        height, width = (side * window // full_window for side in arch.img_size)
         if all(stage.padded == stage.size for stage in at_size(arch, (height, width)).stages):
             sizes.append((height, width))
     return [*sizes, arch.img_size]
@@ -46,7 +49,7 @@ def _window(arch: Architecture) -> int:
 
 @dataclass(frozen=True)
 class Curriculum:
-    """Gives each size an equal share of a run's updates."""
+    """A schedule of growing image sizes, each of which gets an equal share of a run's updates."""
 
     sizes: Sequence[Size]
     flops: Sequence[int]  # of one image's forward pass at each size
@@ -62,7 +65,7 @@ class Curriculum:
         return self.sizes[min(step, self.steps - 1) * len(self.sizes) // self.steps]
 
     def work(self, steps: int) -> float:
-        """Return the arithmetic of the first `steps` updates, in updates at the last size."""
+        """Return the FLOPs of the first `steps` updates, counted in updates at the full size."""
         shares = len(self.sizes)
         starts = [min(steps, ceil_div(share * self.steps, shares)) for share in range(shares)]
         counts = [stop - start for start, stop in zip(starts, [*starts[1:], steps])]
@@ -70,7 +73,10 @@ class Curriculum:
 
 
 class SmallerWindows:
-    """The windows for one smaller image size. They read the middle of each position table."""
+    """The shrunken windows with which a model trains on one smaller image size.
+
+    They use the middle of each position bias table, so the parameters stay the same.
+    """
 
     def __init__(self, model: SwinTransformer, size: Size) -> None:
         self._tables = [
@@ -82,7 +88,10 @@ class SmallerWindows:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Give the model these windows. Backward belongs inside too, as it may recompute."""
+        """Make the model use these windows until the context ends.
+
+        Run backward inside the context too, as checkpointing repeats the forward pass there.
+        """
         with contextlib.ExitStack() as stack:
             for layer, windows, index in self._tables:
                 stack.enter_context(host.setting(layer, "windows", windows))
@@ -93,7 +102,7 @@ class SmallerWindows:
 def _tables_for(layer: WindowAttention, shape: StageShape) -> tuple[Windows, Tensor]:
     index = layer.relative_position_index
     height, width = shape.window
-    # A small window's tokens lie as far apart as those in a corner of the whole one.
+    # A small window's tokens lie as far apart as those in a corner of the full window.
     tokens = torch.arange(len(index), device=index.device).reshape(layer.windows.window)
     corner = tokens[:height, :width].flatten()
     windows = Windows(shape.size, shape.window, layer.windows.shifted, layer.windows.always_shift)

@@ -12,17 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.errors import InputError
-from swin.kernels import SETTINGS, Layer
-from swin.kernels.layers import LayerNorm
-from swin.model import attention_maps, stock
+from swin.model import equivalence
 from swin.model.architecture import PER_PIXEL_KEYS, Architecture, HeadInput, HeadSpec, unit_of
-from swin.model.blocks import Block
-from swin.model.blocks.foreign import is_foreign
-from swin.model.blocks.v1 import has_halves
+from swin.model.attention import record_attention
+from swin.model.blocks import Block, has_halves, is_custom
+from swin.model.blocks.moe import BlockMoe
 from swin.model.drop import Drop, DropSchedule, LayerDropout, ambient_generator
 from swin.model.heads import Head, resized
-from swin.model.layers import Stage, call
-from swin.model.stems import STEMS
+from swin.model.layers import STEMS, Stage, call
+from swin.model.replaceable import SETTINGS, Layer, LayerNorm
 from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
@@ -31,7 +29,7 @@ _NOT_DECAYED = ("absolute_pos_embed", "mask_token")
 
 
 class Origin(NamedTuple):
-    """What a model carries along, so that it can be trained, saved and exported on its own."""
+    """The config and weights that a model came from, so that it can be saved without its run."""
 
     settings: Mapping[str, Any] = {}  # the config that built it, by dotted keys
     weights: str = ""  # the name of the weights that it was given; empty if they were random
@@ -54,8 +52,18 @@ def run_units(units: Sequence[Unit], x: Any, keep: Tensor | None) -> Tensor:
 class SwinTransformer(nn.Module):
     """A Swin Transformer, V1 or V2, for images of [batch, channels, height, width].
 
-    `arch` gives its shape, and `drop` and `drop_class` its stochastic depth. `checkpointing`
-    recomputes each half of a block in backward, and `kernels` is a value of MODEL.KERNELS.
+    Args:
+        arch: The sizes, the kind of block and the head.
+        drop: The stochastic depth rates. With None, nothing is dropped.
+        drop_class: `LayerDropout`, which skips dropped samples, or `NpuDropPath`, which masks them.
+        dropout: The dropout rate after the stem, and within the attention and the MLP.
+        checkpointing: Whether to recompute each half of a block in backward, to save memory.
+        kernels: A value of MODEL.KERNELS. With "plain", every layer runs as it is written.
+
+    Example:
+        >>> model = swin.build_model("swin_t")  # `swin.load_model` gives one with trained weights
+        >>> model(torch.randn(2, 3, 224, 224)).shape
+        torch.Size([2, 1000])
     """
 
     # `swin.load_model`, `swin.build_model` and `swin.train` set these.
@@ -111,7 +119,9 @@ class SwinTransformer(nn.Module):
         self.use_kernels(kernels)
 
     def use_kernels(self, setting: str) -> None:
-        """Make every layer follow that value of MODEL.KERNELS."""
+        """Choose the kernels of every layer. `setting` is a value of MODEL.KERNELS, such as
+        `plain`.
+        """
         if setting not in SETTINGS:
             raise ValueError(f"kernels is {setting!r}; use one of {', '.join(SETTINGS)}.")
         self.kernels = setting
@@ -122,7 +132,7 @@ class SwinTransformer(nn.Module):
 
     @contextlib.contextmanager
     def evaluating_plainly(self) -> Iterator[None]:
-        """Put the model in eval mode and on plain torch, for the duration of the block."""
+        """Put the model in eval mode and turn its kernels off, until the context ends."""
         with contextlib.ExitStack() as stack:
             for module in self.modules():
                 stack.callback(setattr, module, "training", module.training)
@@ -136,7 +146,7 @@ class SwinTransformer(nn.Module):
         """Recompute each block's activations in backward instead of storing them."""
         block: Any
         for block in self.modules():
-            if isinstance(block, Block) or is_foreign(block):
+            if isinstance(block, Block) or is_custom(block):
                 block.checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
@@ -171,14 +181,13 @@ class SwinTransformer(nn.Module):
         the map is not padded. It is computed in eval mode. A block without attention gives None.
         """
         with self.evaluating_plainly():
-            return attention_maps.record(self.blocks(), lambda: self._last_map(images, None))
+            return record_attention(self.blocks(), lambda: self._last_map(images, None))
 
     def blocks(self) -> list[nn.Module]:
         """Return the blocks of all stages, in the order in which they run."""
         stages: Any = self.layers
         return [block for stage in stages for block in stage.blocks]
 
-    @stock.mirrored
     def forward(
         self, images: Tensor, keep: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
@@ -196,19 +205,18 @@ class SwinTransformer(nn.Module):
         """Return each image's embedding, as [batch, width]."""
         return self.norm(self._last_map(images, keep)).mean((1, 2))
 
-    @stock.mirrored
     def _last_map(self, images: Tensor, keep: Tensor | None, mask: Tensor | None = None) -> Tensor:
         x = self._stem(images, mask)
-        for stage, own in zip(self.layers, self._stage_masks(images, keep)):
-            x = call(stage, x, own)
+        for stage, stage_keep in zip(self.layers, self._stage_masks(images, keep)):
+            x = call(stage, x, stage_keep)
         return x
 
     def forward_features(self, images: Tensor, keep: Tensor | None = None) -> list[Tensor]:
         """Return each stage's unmerged, unnormalized map as [batch, channels, height, width]."""
         x = self._stem(images)
         maps = []
-        for stage, own in zip(self.layers, self._stage_masks(images, keep)):
-            x, unmerged = stage(x, keep=own, return_map=True)
+        for stage, stage_keep in zip(self.layers, self._stage_masks(images, keep)):
+            x, unmerged = stage(x, keep=stage_keep, return_map=True)
             maps.append(unmerged.permute(0, 3, 1, 2))
         return maps
 
@@ -225,41 +233,57 @@ class SwinTransformer(nn.Module):
         return total
 
     def give_seeds(self, keep: Tensor) -> None:
-        """Hand the blocks the seeds in a drop mask's extra column, if it has one."""
+        """Give every block the samples' seeds, if the drop mask has an extra column for them."""
         if keep.shape[1] > 2 * self.arch.depth:
             for block in self.blocks():
                 if isinstance(block, Block):
                     block.seeds = keep[:, -1]
 
-    def take_tallies(self) -> dict[str, Tensor]:
-        """Return each `Block.tally` since the last call, by the block's name."""
-        tallies = {}
+    def take_expert_counts(self) -> dict[str, Tensor]:
+        """Return how many tokens each expert took since the last call, by the block's name."""
+        counts = {}
         for name, block in self.named_modules():
-            if isinstance(block, Block) and block.tally is not None:
-                tallies[name] = block.tally
-                block.tally = None
-        return tallies
+            if isinstance(block, BlockMoe) and block.expert_counts is not None:
+                counts[name] = block.expert_counts
+                block.expert_counts = None
+        return counts
 
     def unit_of(self, name: str) -> str:
-        """Return the unit that owns a parameter or buffer. A block without halves is its first."""
+        """Return the name of the unit that owns a parameter or buffer.
+
+        All of a block that cannot be cut in two belongs to its attention unit.
+        """
         unit = unit_of(name, self.arch.block)
         holder, _, last = unit.rpartition(".")
-        is_whole = last == "mlp" and not has_halves(self.get_submodule(holder))
-        return f"{holder}.attn" if is_whole else unit
+        is_uncut = last == "mlp" and not has_halves(self.get_submodule(holder))
+        return f"{holder}.attn" if is_uncut else unit
 
     def skipped_by(self, units: range) -> str | None:
-        """Say which of the user's code is skipped where a `section` begins with those units."""
-        reasons = [stock.own_forward(self), stock.changed_methods(self, "_last_map")]
+        """Describe a hook, patch or edit that running `section(units)` would bypass, if any.
+
+        A section bypasses the model's `forward`, and that of a stage or block that it starts in.
+        """
+        bypassed: list[nn.Module] = [self]
         names = self.arch.unit_names
         if 0 < units.start < len(names) and names[units.start].startswith("layers."):
             first = names[units.start].split(".")
             before = names[units.start - 1].split(".")
             if first[:2] == before[:2]:
-                reasons.append(stock.own_forward(self.layers[int(first[1])]))
+                bypassed.append(self.layers[int(first[1])])
             block = self.get_submodule(".".join(first[:4]))
             if first[:4] == before[:4] and has_halves(block):
-                reasons.append(stock.own_forward(block))
-        return next(filter(None, reasons), None)
+                bypassed.append(block)
+        reasons = [
+            *map(equivalence.hooked_or_patched, bypassed),
+            equivalence.patched(self, "_last_map"),
+        ]
+        if any(reasons):
+            return next(filter(None, reasons))
+        if not _forward_matches_units():
+            return "SwinTransformer.forward is edited"
+        if len(bypassed) > 1 and not _stage_matches_units():
+            return "Stage.forward is edited"
+        return None
 
     def units(self) -> list[Unit]:
         """Return the model's smallest pieces, as `arch.units` lists them."""
@@ -268,7 +292,10 @@ class SwinTransformer(nn.Module):
         return [self._unit(name) for name in self.arch.unit_names]
 
     def section(self, units: range) -> list[Unit]:
-        """Return the fewest pieces that run those units, keeping uncut stages and blocks whole."""
+        """Return callables that run a range of the model's units, as one pipeline stage does.
+
+        A stage or block that lies within the range is called as a module, so its hooks fire.
+        """
         if self.arch.head.takes is HeadInput.PYRAMID:
             return self.units()[:1]
         names = self.arch.unit_names
@@ -288,8 +315,8 @@ class SwinTransformer(nn.Module):
         branches = [unit for unit in self.arch.unit_names if unit.endswith((".attn", ".mlp"))]
         holder = name.rpartition(".")[0] if name in branches else name  # a half gets its block's
         columns = [n for n, unit in enumerate(branches) if unit.startswith(f"{holder}.")]
-        own = slice(columns[0], columns[-1] + 1) if columns else None
-        return Unit(name, partial(self._run_unit, name, own))
+        mask_columns = slice(columns[0], columns[-1] + 1) if columns else None
+        return Unit(name, partial(self._run_unit, name, mask_columns))
 
     def _run_unit(self, name: str, columns: slice | None, x: Any, keep: Tensor | None) -> Tensor:
         keep = None if keep is None or columns is None else keep[:, columns]
@@ -337,6 +364,34 @@ class SwinTransformer(nn.Module):
     def _norm(self, x: Tensor) -> Tensor:
         x = self.norm(x)
         return x.mean((1, 2)) if self.arch.head.takes is HeadInput.POOLED else x
+
+
+equivalence.remember(SwinTransformer.forward, SwinTransformer._last_map, Stage.forward)
+
+
+@equivalence.compared_once
+def _forward_matches_units() -> bool:
+    model, keep = _tiny_model()
+    run_section = partial(run_units, model.section(range(len(model.arch.units))), keep=keep)
+    shape = (len(keep), *model.arch.input_shape)
+    return equivalence.agree(model, shape, partial(model.forward, keep=keep), run_section)
+
+
+@equivalence.compared_once
+def _stage_matches_units() -> bool:
+    model, keep = _tiny_model()
+    stage = model.layers[0]
+    parts = [model._unit(f"layers.0.{name}") for name in ("blocks.0", "blocks.1", "downsample")]
+    shape = (len(keep), *model.arch.boundary_shapes[1])
+    run_parts = partial(run_units, parts, keep=keep)
+    return equivalence.agree(stage, shape, partial(stage.forward, keep=keep[:, :4]), run_parts)
+
+
+def _tiny_model() -> tuple[SwinTransformer, Tensor]:
+    """Return a model of two stages for comparisons, and a drop mask for two samples."""
+    arch = Architecture(1, (3, 5), 1, num_classes=2, embed_dim=4, depths=(2, 1), num_heads=(1, 1))
+    keep = torch.tensor([[1, 0, 1, 1, 0, 1], [1, 1, 0, 1, 1, 0]])
+    return SwinTransformer(arch, DropSchedule(0.5, "uniform")), keep
 
 
 def resize_map(x: Tensor, size: Sequence[int]) -> Tensor:

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.kernels.layers import LayerNorm
 from swin.model.architecture import Cost, HeadInput
 from swin.model.geometry import Geometry, ceil_div
 from swin.model.heads import Head, resized
+from swin.model.replaceable import LayerNorm
 
 POOL_BINS = (1, 2, 3, 6)
 AUXILIARY_STAGE = 2

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.model.geometry import Size, padded_size, shift_for
-from swin.model.stock import mirrored
 
 MASKED = -100.0  # not -inf: published weights were trained with this value
 
@@ -16,7 +14,7 @@ MASKED = -100.0  # not -inf: published weights were trained with this value
 class Windows(nn.Module):
     """The window partition for one size of feature map.
 
-    Maps are [batch, height, width, channels] and already padded. N is the tokens in a window.
+    Maps are [batch, height, width, channels]. N is the number of tokens in a window.
     """
 
     tokens: Tensor  # [windows, N]: each token's index in the flattened map
@@ -24,10 +22,6 @@ class Windows(nn.Module):
     inverse_tokens: Tensor  # the inverse permutation of `tokens`
     regions: Tensor  # [windows, N]: a token attends only within its own region
     mask: Tensor | None  # [windows, N, N]: added to the attention scores to separate regions
-
-    # `kernels.guards` notes here whether the tables above still agree, and when it last looked.
-    tables_fit = True
-    compared_state: Any = None
 
     def __init__(self, size: Size, window: Size, shifted: bool, always_shift: bool = False) -> None:
         super().__init__()
@@ -45,7 +39,7 @@ class Windows(nn.Module):
         unpadded = (rows * size[1] + columns).masked_fill(is_padding, -1)
         # The cyclic shift wraps the first rows and columns around to the opposite edge.
         regions = 2 * (rows < self.shift[0]) + (columns < self.shift[1])
-        mask = region_mask(regions) if any(self.shift) else None
+        mask = (regions[:, :, None] != regions[:, None]) * MASKED if any(self.shift) else None
         self.register_buffer("tokens", tokens.contiguous(), persistent=False)
         self.register_buffer("unpadded_tokens", unpadded.contiguous(), persistent=False)
         self.register_buffer("inverse_tokens", tokens.flatten().argsort(), persistent=False)
@@ -59,9 +53,18 @@ class Windows(nn.Module):
         size = x.shape[1], x.shape[2]
         return Windows(size, self.window, self.shifted, self.always_shift).to(x.device, x.dtype)
 
-    @mirrored
+    def pad(self, x: Tensor) -> Tensor:
+        """Add zeros below and to the right of a map, so that windows tile it."""
+        if self.padded == self.size:
+            return x
+        return F.pad(x, (0, 0, 0, self.padded[1] - self.size[1], 0, self.padded[0] - self.size[0]))
+
+    def crop(self, x: Tensor) -> Tensor:
+        """Remove the padding that `pad` added."""
+        return x if self.padded == self.size else x[:, : self.size[0], : self.size[1]]
+
     def split(self, x: Tensor) -> Tensor:
-        """Shift a map and partition it into [batch * windows, N, channels]."""
+        """Shift a padded map and partition it into [batch * windows, N, channels]."""
         rows, columns = self.counts
         height, width = self.window
         channels = x.shape[-1]
@@ -70,64 +73,12 @@ class Windows(nn.Module):
         x = x.reshape(-1, rows, height, columns, width, channels).transpose(2, 3)
         return x.reshape(-1, height * width, channels)
 
-    @mirrored
     def join(self, x: Tensor) -> Tensor:
         """Merge windows into a map and undo the shift. This is the inverse of `split`."""
         channels = x.shape[-1]
         x = x.reshape(-1, *self.counts, *self.window, channels).transpose(2, 3)
         x = x.reshape(-1, *self.padded, channels)
         return x.roll(self.shift, (1, 2)) if any(self.shift) else x
-
-    def gather(self, x: Tensor) -> Tensor:
-        """Compute `split` with a single indexed copy."""
-        x = _Permute.apply(x.flatten(1, 2), self.tokens.flatten(), self.inverse_tokens)
-        return x.reshape(-1, self.tokens.shape[1], x.shape[-1])
-
-    def scatter(self, x: Tensor) -> Tensor:
-        """Compute `join` with a single indexed copy."""
-        x = x.reshape(-1, len(self.inverse_tokens), x.shape[-1])
-        return _Permute.apply(x, self.inverse_tokens, self.tokens.flatten()).unflatten(
-            1, self.padded
-        )
-
-
-class _Permute(torch.autograd.Function):
-    """A permutation of tokens whose backward is a gather, where autograd would scatter-add."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.inverse = inverse
-        return x.index_select(1, order)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return grads[0].index_select(1, ctx.inverse), None, None
-
-
-def region_mask(regions: Tensor) -> Tensor:
-    """Return the [windows, N, N] additive mask that blocks attention between regions."""
-    return (regions[:, :, None] != regions[:, None]) * MASKED
-
-
-def attend_in_place(
-    qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float
-) -> Tensor:
-    """Compute window attention on an unpartitioned map, as the fused kernels do, in torch."""
-    windows = qkv.flatten(1, 2)[:, tokens].unflatten(-1, (3, len(bias), -1))
-    q, k, v = windows.permute(3, 0, 1, 4, 2, 5)  # each [batch, windows, heads, N, head width]
-    scores = (q * scale) @ k.transpose(-2, -1) + bias + region_mask(regions)[:, None]
-    x = (scores.softmax(-1).to(v.dtype) @ v).transpose(2, 3).flatten(3).flatten(1, 2)
-    return x[:, tokens.flatten().argsort()].unflatten(1, qkv.shape[1:3])
-
-
-@mirrored
-def unit_length(x: Tensor, may_be_zero: bool) -> Tensor:
-    """Scale the last axis to length 1. A padded token's key is zero, and gets no gradient."""
-    eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
-    if not may_be_zero:  # PopTorch cannot trace the `clamp_min` of `F.normalize`
-        return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
-    empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
-    return unit_length(x + empty, may_be_zero=False) * (1 - empty)
 
 
 def relative_position_index(window: Size) -> Tensor:

@@ -1,4 +1,7 @@
-"""This module holds every check of a version. The oldest torch is 2.0.1, which PopTorch needs."""
+"""Every check of a library's version, and of torch's state where it has no public way to ask.
+
+The oldest supported torch is 2.0.1, which PopTorch needs.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,10 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import re
-from typing import Any, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
+from torch.nn.modules import module as every_module
 
 from swin.errors import InputError
 
@@ -37,7 +41,7 @@ def require(present: bool, feature: str, version: str) -> None:
 
 
 def timm_takes_odd_maps() -> bool:
-    """Return whether timm's Swin sizes the map after an odd one as we do, and has windows of 1."""
+    """Return whether timm's Swin rounds an odd map's half up, and supports windows of one token."""
     version = re.findall(r"\d+", importlib.metadata.version("timm"))[:3]
     return tuple(map(int, version)) >= (1, 0, 31)
 
@@ -65,6 +69,28 @@ def is_only_compiling() -> bool:
     return not (torch.compiler._is_exporting_flag or _is_transforming())
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Make `torch.compile` call the function while it traces, and treat the result as a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but takes seconds to import the compiler.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Return whether the module has a forward or backward hook of its own."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Return whether a forward or backward hook is registered for all modules."""
+    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
+    backward = every_module._global_backward_hooks or every_module._global_backward_pre_hooks
+    return bool(forward or backward)
+
+
 def _is_transforming() -> bool:
     return (
         torch.jit.is_tracing()
@@ -77,7 +103,6 @@ def active_mode() -> str | None:
     """Return the class name of a dispatch or function mode that watches torch's operators."""
     if is_capturing():  # a compiler has modes of its own
         return None
-    # torch has no public way to ask.
     if torch._C._len_torch_dispatch_stack():
         return type(torch._C._get_dispatch_stack_at(0)).__name__
     for index in range(torch._C._len_torch_function_stack()):

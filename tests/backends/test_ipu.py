@@ -15,8 +15,8 @@ from swin.builders.objectives import build_objective
 from swin.commands.dry_run import compile_for_ipu
 from swin.config.defaults import KEYS
 from swin.engine.devices.capabilities import CAPABILITIES, FLOAT
-from swin.model import windows
 from swin.model.architecture import unit_of
+from swin.model.blocks.v2 import CosineAttention
 from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
 from tests import support
@@ -61,7 +61,7 @@ def test_training_matches_the_cpu(poptorch, project, opts):
 def test_v2_compiles_with_three_blocks_of_one_stage_on_an_ipu(poptorch, project, monkeypatch):
     opts = changed([*V2, *IPU], {"MODEL.SWINV2.DEPTHS": "1,1,4"})
     project.train("--compile-only", opts=opts).ok()
-    monkeypatch.setattr(windows, "unit_length", lambda x, _: F.normalize(x, dim=-1))
+    monkeypatch.setattr(CosineAttention, "unit_length", lambda _, x, padded: F.normalize(x, dim=-1))
     with pytest.raises(poptorch.Error, match="groupGatherNodes"):
         compile_for_ipu(swin.load_config(project.cfg, opts))
 

@@ -9,11 +9,12 @@ import torch
 from swin import InputError, kernels
 from swin.commands.checking.compare import Target, compare
 from swin.kernels import triton_attention
+from swin.kernels.formulas import MASKED, attend_in_place
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.attention import DotProductAttention
 from swin.model.blocks.v2 import CosineAttention
-from swin.model.windows import MASKED, Windows, attend_in_place
+from swin.model.windows import Windows
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.support import randomised, relative
 

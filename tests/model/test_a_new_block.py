@@ -93,7 +93,7 @@ def test_a_block_of_another_class_is_split_recomputed_and_decayed(project, regis
 @pytest.mark.parametrize(
     "name, block, words",
     [
-        ("swin", GatedBlock, "one of our own"),
+        ("swin", GatedBlock, "built-in"),
         ("My Block", GatedBlock, "small letters"),
         ("mine", nn.ReLU(), "a ReLU object"),
         ("mine", nn.ReLU, "must take .self, arch, stage, index, drop, dropout"),

@@ -1,11 +1,17 @@
 """A kernel stands in for a layer only while it gives that layer's result."""
 
 import ast
+import contextlib
 import copy
-import importlib.util
 import inspect
+import json
 import logging
-from pathlib import Path
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,12 +20,15 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
-from swin.kernels import fusing, layers, triton_attention
-from swin.model import Block, SwinTransformer, attention, drop, stock, windows
+from swin.kernels import fusing, triton_attention
+from swin.kernels.formulas import attend_in_place
+from swin.model import Block, SwinTransformer, attention, drop, equivalence, replaceable, windows
 from swin.model.architecture import Architecture
-from swin.model.blocks import v1
+from swin.model.blocks import Mlp
+from swin.model.blocks.v2 import BlockV2, CosineAttention
 from swin.model.drop import DropSchedule
-from tests.support import distance, randomised, relative
+from swin.model.layers import Stage
+from tests.support import ROOT, distance, randomised, relative
 from tests.support.models import needs_kernels
 
 pytestmark = needs_kernels
@@ -35,9 +44,9 @@ KEEP = torch.tensor([[1.0, 1, 1, 0], [1, 1, 0, 1], [1, 1, 1, 1]])
 def lines(monkeypatch):
     """What is logged about kernels, as in a fresh process."""
     found = []
-    monkeypatch.setattr(stock, "_LOGGED", set())
-    monkeypatch.setattr(stock, "_MIRRORED", stock.mirrored_functions())
-    monkeypatch.setattr(logging.getLogger(stock.__name__), "warning", found.append)
+    monkeypatch.setattr(equivalence, "_LOGGED", set())
+    monkeypatch.setattr(equivalence, "_COMPARED", {})
+    monkeypatch.setattr(logging.getLogger(equivalence.__name__), "warning", found.append)
     return found
 
 
@@ -50,9 +59,10 @@ def fused_halves(monkeypatch):
     return calls
 
 
-def result(kernels, change=lambda model: None):
+def result(kernels, change=lambda model: None, version=1):
     """Return the logits and the gradients of a model, after that change to it."""
-    model = randomised(SwinTransformer(ARCH, DropSchedule(0.3), kernels=kernels))
+    arch = replace(ARCH, version=version)
+    model = randomised(SwinTransformer(arch, DropSchedule(0.3), kernels=kernels))
     model(IMAGES, KEEP)  # a change may come after the first call
     torch.manual_seed(0)
     change(model)
@@ -62,80 +72,143 @@ def result(kernels, change=lambda model: None):
     return {"logits": logits.detach(), **grads}
 
 
-def test_the_stock_code_matches_its_kernels_and_its_digests(fused_halves, lines):
-    digests = {f.__qualname__: stock.digest(f) for f in stock.mirrored_functions()}
-    outdated = [f'"{k}": "{v}",' for k, v in digests.items() if stock.DIGESTS.get(k) != v]
-    with pytest.MonkeyPatch.context() as patch:
-        for function in stock.mirrored_functions():
-            patch.setitem(stock._CODE, function, function.__code__)
-        assert distance(result("auto"), result("plain")) < 1e-5
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_unmodified_code_is_fused_and_matches_its_kernels(version, fused_halves, lines):
+    assert distance(result("auto", version=version), result("plain", version=version)) < 1e-5
     assert len(fused_halves) == 8 and not lines
-    assert not outdated, f"The kernels still match. Put into stock.DIGESTS: {' '.join(outdated)}"
-    assert digests.keys() == stock.DIGESTS.keys()
-
-
-def edited(module, source, path):
-    """Import other source in the place of a module's."""
-    path.write_text(source + "\n\ndef nudged(x):\n    return x * 1.5 if is_float(x) else x\n")
-    spec = importlib.util.spec_from_file_location(module.__name__, path)
-    twin = importlib.util.module_from_spec(spec)
-    twin.is_float = lambda x: isinstance(x, torch.Tensor) and x.is_floating_point()
-    spec.loader.exec_module(twin)
-    return twin
-
-
-def each_edit(function):
-    """Yield the function's file once for each value that it assigns or returns, scaled."""
-    rows = Path(inspect.getfile(function)).read_text().splitlines(keepends=True)
-    body, start = inspect.getsourcelines(function)
-    for node in ast.walk(ast.parse("".join(rows))):
-        if isinstance(node, (ast.Assign, ast.Return)) and 0 <= node.lineno - start < len(body):
-            value = node.value
-            changed = list(rows)
-            ends = [(value.end_lineno, value.end_col_offset), (value.lineno, value.col_offset)]
-            for (row, column), text in zip(ends, ["))", "nudged(("]):
-                changed[row - 1] = changed[row - 1][:column] + text + changed[row - 1][column:]
-            yield "".join(changed)
 
 
 @pytest.mark.parametrize(
-    "owner, name",
+    "context", [contextlib.nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_first_call_is_like_any_other(context, lines):
+    """It is the one that compares the kernels with the code."""
+    model = randomised(SwinTransformer(ARCH, checkpointing=True))
+    state = torch.get_rng_state()
+    with context():
+        first, second = model(IMAGES), model(IMAGES)
+    if first.requires_grad:
+        first.sum().backward()
+    assert torch.equal(first, second) and torch.equal(torch.get_rng_state(), state) and not lines
+
+
+COUNT_KERNELS = """
+import collections, json, torch, swin
+from swin.kernels.cpu import branches, operations
+
+calls = collections.Counter()
+for module in (branches, operations):
+    module.call = lambda name, *rest, call=module.call: calls.update([name]) or call(name, *rest)
+skipped = []
+for kind, section in [("swin", "SWIN"), ("swinv2", "SWINV2"), ("swin_moe", "SWIN_MOE")]:
+    opts = {"MODEL.TYPE": kind, "DATA.IMG_SIZE": 64, f"MODEL.{section}.EMBED_DIM": 12}
+    model = swin.build_model(swin.load_config("swin_t", opts)).eval()
+    for _ in range(2):
+        model(torch.randn(1, 3, 64, 64))
+        for block in model.blocks():  # The second call has a kernel for each layer.
+            block.norm1 = torch.nn.Sequential(block.norm1)
+            block.norm2 = torch.nn.Sequential(block.norm2)
+    skipped.append([model.skipped_by(range(2, 9)), model.unit_of("layers.0.blocks.0.mlp.fc1")])
+print(json.dumps({"calls": calls, "skipped": skipped, "file": swin.__file__}))
+"""
+
+
+def test_a_statement_that_does_nothing_turns_off_no_kernel(tmp_path):
+    for folder in ("swin", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for path in (tmp_path / "swin/model").rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                node.body.insert(0, ast.parse("unused = 1 + 1").body[0])
+        path.write_text(ast.unparse(tree))
+    before, after = (
+        json.loads(
+            subprocess.check_output(
+                [sys.executable, "-c", COUNT_KERNELS],
+                cwd=root,
+                env={**os.environ, "PYTHONPATH": str(root)},
+            )
+        )
+        for root in (ROOT, tmp_path)
+    )
+    assert after["file"].startswith(str(tmp_path))
+    assert {"branch", "attend", "layer_norm", "matmul"} <= after["calls"].keys()
+    assert after["calls"] == before["calls"]
+    assert after["skipped"] == [[None, "layers.0.blocks.0.mlp"]] * 3
+
+
+def scaled(x):
+    return x * 1.01 if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+def with_half_the_gradient(x):
+    return (x + x.detach()) / 2 if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+def each_edit(owner, name, change):
+    """Put in a method's place, as if it had been imported so, each version of its source in which
+    one assigned or returned value passes through `change`."""
+    function = inspect.unwrap(getattr(owner, name))
+    source = textwrap.dedent(inspect.getsource(function))
+    source = source.replace("super()", f"super({owner.__name__}, self)")
+    for position, statement in enumerate(ast.walk(ast.parse(source))):
+        if not isinstance(statement, (ast.Assign, ast.Return, ast.Lambda)):
+            continue
+        tree = ast.parse(source)
+        node = list(ast.walk(tree))[position]
+        field = "body" if isinstance(node, ast.Lambda) else "value"
+        setattr(node, field, ast.Call(ast.Name("change"), [getattr(node, field)], []))
+        names = {**function.__globals__, "change": change}
+        exec("from __future__ import annotations\n" + ast.unparse(tree), names)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, names[name])
+            patch.setattr(equivalence, "_COMPARED", {})
+            equivalence.remember(getattr(owner, name))
+            yield
+
+
+@pytest.mark.parametrize("change", [scaled, with_half_the_gradient])
+@pytest.mark.parametrize(
+    "owner, name, version",
     [
-        (attention.WindowAttention, "forward"),
-        (attention.WindowAttention, "_attend"),
-        (attention.DotProductAttention, "project"),
-        (windows.Windows, "split"),
-        (windows.Windows, "join"),
-        (v1.Mlp, "forward"),
-        (Block, "forward"),
-        (Block, "residual"),
-        (drop.Branch, "added_to"),
-        (fusing, "pre_norm_branch"),
+        (attention.WindowAttention, "forward", 1),
+        (attention.WindowAttention, "attend", 1),
+        (attention.DotProductAttention, "project", 1),
+        (CosineAttention, "unit_length", 2),
+        *((windows.Windows, name, 1) for name in ("pad", "crop", "split", "join")),
+        *((kind, "forward", 1) for kind in (Mlp, replaceable.Linear, replaceable.LayerNorm)),
+        (Block, "branch", 1),
+        (BlockV2, "branch", 2),
+        (drop.Branch, "added_to", 1),
     ],
 )
-def test_an_edit_to_any_line_counts_as_under_plain(owner, name, tmp_path, monkeypatch):
-    function = getattr(owner, name)
-    module = inspect.getmodule(function)
-    untouched = result("plain")
+def test_an_edit_to_any_line_is_honoured(owner, name, version, change):
+    untouched = result("plain", version=version)
     effects = 0
-    for number, source in enumerate(each_edit(function)):
-        twin = edited(module, source, tmp_path / f"edit{number}.py")
-        holder = twin if owner is module else getattr(twin, owner.__name__)
-        monkeypatch.setattr(owner, name, getattr(holder, name))
-        expected = result("plain")
-        effects += distance(expected, untouched) > 1e-3
-        for kernels in ("auto", "fused", "gather"):
-            assert distance(result(kernels), expected) < 1e-5, (kernels, number)
+    for number, _ in enumerate(each_edit(owner, name, change)):
+        expected = result("plain", version=version)
+        effects += distance(expected, untouched) > 1e-4
+        for kernels in ("auto", "fused"):
+            assert distance(result(kernels, version=version), expected) < 1e-5, (kernels, number)
     assert effects
 
 
-def test_a_comment_is_no_edit(tmp_path, monkeypatch, fused_halves, lines):
-    source = Path(attention.__file__).read_text()
-    source = source.replace("        bias = self.pos", "        # Why?\n\n        bias = self.pos")
-    twin = edited(attention, source, tmp_path / "commented.py")
-    monkeypatch.setattr(Block, "attention_class", twin.DotProductAttention)
-    result("auto")
-    assert len(fused_halves) == 8 and not lines
+def test_a_block_whose_forward_is_edited_is_not_cut():
+    model = randomised(SwinTransformer(ARCH)).eval()
+    for _ in each_edit(Block, "forward", scaled):
+        x = IMAGES
+        for unit in model.units():
+            x = unit.run(x, KEEP)
+        assert torch.equal(x, model(IMAGES, KEEP))
+
+
+@pytest.mark.parametrize("owner", [SwinTransformer, Stage])
+def test_an_edit_that_a_cut_bypasses_is_reported(owner):
+    model = SwinTransformer(ARCH)
+    cut = range(3, len(ARCH.units))
+    reasons = {model.skipped_by(cut) for _ in each_edit(owner, "forward", scaled)}
+    assert f"{owner.__name__}.forward is edited" in reasons and model.skipped_by(cut) is None
 
 
 def halved(function):
@@ -146,12 +219,12 @@ def halved(function):
     "owner, name",
     [
         (attention.DotProductAttention, "forward"),
-        (attention.WindowAttention, "_attend"),
+        (attention.WindowAttention, "attend"),
         (attention.WindowAttention, "position_bias"),
-        (v1.Mlp, "forward"),
-        (v1.Mlp, "__call__"),
-        (layers.Linear, "forward"),
-        (layers.LayerNorm, "forward"),
+        (Mlp, "forward"),
+        (Mlp, "__call__"),
+        (replaceable.Linear, "forward"),
+        (replaceable.LayerNorm, "forward"),
         *((kind, "forward") for kind in (nn.Linear, nn.LayerNorm, nn.GELU, nn.Dropout, nn.Softmax)),
         *((F, name) for name in ("linear", "layer_norm", "gelu", "dropout", "softmax")),
         (torch.Tensor, "softmax"),
@@ -164,7 +237,7 @@ def test_a_patched_class_or_function(owner, name, lines):
             patched = halved(getattr(owner, name))
             found.append(result(kernels, lambda _, p=patch, f=patched: p.setattr(owner, name, f)))
     assert distance(*found) < 1e-5 and distance(found[0], result("plain")) > 1e-3
-    assert lines and all(f".{name} is edited or replaced" in line for line in lines)
+    assert lines and all(f".{name} is replaced" in line for line in lines)
 
 
 def assign(path, make):
@@ -193,7 +266,7 @@ CHANGES = {
     "weight of a LayerNorm is None": assign("norm2.weight", lambda _: None),
     "act is a torch.nn.modules.activation.ReLU": assign("mlp.act", lambda _: nn.ReLU()),
     "softmax is a torch": assign("attn.softmax", lambda _: nn.Sigmoid()),
-    "_attend of one": assign("attn._attend", halved),
+    "attend of one": assign("attn.attend", halved),
     "project of one": assign("attn.project", halved),
     "join of one": assign("attn.windows.join", halved),
     "scale is a tensor": assign("attn.scale", lambda _: nn.Parameter(torch.tensor(0.1))),
@@ -232,15 +305,15 @@ def test_one_line_serves_all_layers_with_the_same_change(lines):
     assert len(lines) == 1
 
 
-def test_triton_stands_in_for_stock_attention_only(monkeypatch):
+def test_triton_stands_in_for_unmodified_attention_only(monkeypatch):
     calls = []
 
     def kernel(qkv, bias, own, scale):
         calls.append(1)
-        return windows.attend_in_place(qkv, bias, own.tokens, own.regions, scale)
+        return attend_in_place(qkv, bias, own.tokens, own.regions, scale)
 
     monkeypatch.setattr(triton_attention, "attention", kernel)
-    change = CHANGES["_attend of one"]
+    change = CHANGES["join of one"]
     assert distance(result("triton", change), result("plain", change)) < 1e-5
     assert len(calls) == 3
     with FlopCounterMode(display=False):
@@ -249,12 +322,14 @@ def test_triton_stands_in_for_stock_attention_only(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_sees_a_later_patch(monkeypatch):
+def test_a_compiled_model_keeps_its_kernel_until_a_later_patch(monkeypatch):
     model = randomised(SwinTransformer(ARCH, kernels="fused")).eval()
     block = model.blocks()[1]
     x = torch.randn(2, 8, 8, 8)
-    compiled = torch.compile(block, backend="eager", fullgraph=True)
+    graphs = []
+    compiled = torch.compile(block, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True)
     before = compiled(x)
+    assert "scaled_dot_product" in graphs[0]
     monkeypatch.setattr(windows.Windows, "join", halved(windows.Windows.join))
     plain = copy.deepcopy(block)
     plain.attn.kernels = "plain"

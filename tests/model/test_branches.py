@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from swin.kernels.cpu import branches, library
-from swin.kernels.cpu.constants import constant_weights
-from swin.kernels.cpu.rounding import int16_products
+from swin.kernels.cpu.rounding import constant_weights, int16_products
 from swin.model import LayerDropout, SwinTransformer
 from swin.model.architecture import Architecture
 from tests.support import randomised, relative
@@ -94,7 +93,7 @@ def test_what_is_stored_in_16_bits_stays_not_finite(value):
     x, weights = torch.randn(9, 8), [torch.randn(s) for s in [(40, 8), (40,), (8, 40), (8,)]]
     weights[1][33] = value
     with int16_products():
-        out = branches.mlp(x.requires_grad_(), *weights)
+        out = branches.branch(x.requires_grad_(), branches.Weights(*weights), branches.Options())
     assert not torch.autograd.grad(out, x, torch.ones_like(out))[0].isfinite().any()
 
 

@@ -8,7 +8,7 @@ import torch
 import swin
 from swin.builders import models
 from swin.config import as_plain
-from swin.engine.compiling import compiling
+from swin.engine.stage import compiling
 from swin.model import LayerDropout, NpuDropPath
 from swin.resolve.migrations.config import with_drop_type
 from tests.support import SGD, randomised, relative

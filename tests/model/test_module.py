@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from swin.model import SwinTransformer
+from swin.model import Block, SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.drop import DropSchedule
-from swin.model.layers import Block, Stage
+from swin.model.layers import Stage
 from tests.support import distance, randomised, relative
 
 ARCH = Architecture(

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from swin.commands.checking.compare import Target, compare
 from swin.kernels import cpu
 from swin.kernels.cpu import library, operations
+from swin.kernels.cpu.branches import Options, Weights, branch
 from swin.kernels.cpu.rounding import Rounding
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
@@ -86,7 +87,7 @@ def test_a_norms_output_is_remade_in_backward_unless_it_was_changed(changed_in_p
         ours.mul_(2), theirs.mul_(2)
     normed, stored = ours.data_ptr(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: stored.append(t) or t, lambda t: t):
-        ours = cpu.mlp(ours, w1, b1, w2, b2)
+        ours = branch(ours, Weights(w1, b1, w2, b2), Options())
     theirs = F.linear(F.gelu(F.linear(theirs, w1, b1)), w2, b2)
     assert (normed in [tensor.data_ptr() for tensor in stored]) == changed_in_place
     found, expected = (torch.autograd.grad(out.square().sum(), inputs) for out in (ours, theirs))

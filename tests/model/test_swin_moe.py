@@ -128,7 +128,10 @@ def test_it_equals_a_loop_over_tokens(seed):
     loss = 0.01 * torch.stack(losses).repeat_interleave(settings.group_size)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(block.auxiliary_loss, loss.float())
-    assert block.tally[-1] == sum(overflows) and block.tally.sum() == 48 * settings.top_value
+    assert (
+        block.expert_counts[-1] == sum(overflows)
+        and block.expert_counts.sum() == 48 * settings.top_value
+    )
 
     inputs = [x, *block.mlp.parameters(), *block.norm2.parameters()]
     totals = [

@@ -40,7 +40,7 @@ def open_device(name: str, ranks: Ranks) -> Device:
 
 @contextlib.contextmanager
 def autocast() -> Iterator[None]:
-    """Compute as a run of Swin-T does by default, on the device that `auto` chooses."""
+    """Compute in the precision that a run of Swin-T gets on the device that `auto` chooses."""
     device = open_device("auto", Ranks(local_rank=_current_index()))
     allocator = host.keeping_freed_memory() if device.runs_on_host else contextlib.nullcontext()
     with allocator, device.autocast(device.default_precision(Geometry().embed_dim)):

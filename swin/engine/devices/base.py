@@ -1,4 +1,4 @@
-"""This module defines the interface that every device implements."""
+"""The interface that every device implements."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.floa
 
 
 class Device:
-    """The base of all devices. A constructor claims its rank's device or raises DeviceMissing."""
+    """The base class of all devices. Its constructor selects the rank's chip or raises
+    DeviceMissing.
+    """
 
     name: str
     torch_device = torch.device("cpu")
@@ -59,11 +61,11 @@ class Device:
         return FLOAT
 
     def lacks(self, precision: Precision) -> str | None:
-        """Return why this chip cannot run a precision that its kind supports, or None."""
+        """Return why this particular chip cannot compute in the precision, or None if it can."""
         return None
 
     def approximations(self) -> dict[str, float]:
-        """Return the device's unavoidable deviations from torch, with a bound on each error."""
+        """Return the operations that the device only approximates, each with an error bound."""
         return {}
 
     def emulates(self, precision: Precision) -> bool:

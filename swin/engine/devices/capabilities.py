@@ -1,4 +1,4 @@
-"""This module lists what each kind of device supports, without importing its software."""
+"""Lists what each kind of device supports, without importing its software."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ INT16 = Precision("int16", "float")
 MIXED_HALF = Precision("half", "float")
 HALF = Precision("half", "half")
 
-# Each deviation from float32 maps to a bound on the relative error that it causes in one unit.
+# Each approximation that a device may make, with a bound on its relative error in one unit.
 TANH_GELU = {"tanh GELU": 1e-3}
 HALF_MATMULS = {"float32 multiplied in float16": 1e-2}
 

@@ -1,4 +1,4 @@
-"""This module chooses the CPU's thread count and precision."""
+"""Chooses the CPU's thread count and precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module opens and configures an NVIDIA GPU."""
+"""Opens and configures an NVIDIA GPU."""
 
 from __future__ import annotations
 
@@ -25,22 +25,24 @@ class Cuda(Device):
 
     def __init__(self, ranks: Ranks) -> None:
         if not torch.cuda.is_available():
-            found = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+            problem = "finds no GPU" if torch.version.cuda else "was built without CUDA"
             remedy = "Install NVIDIA's driver and a CUDA build of torch"
-            raise DeviceMissing("cuda", f"torch {torch.__version__} {found}", remedy)
+            raise DeviceMissing("cuda", f"torch {torch.__version__} {problem}", remedy)
         self.torch_device = claim(torch.cuda, "cuda", ranks)
         self._check_build()
 
     def _check_build(self) -> None:
         """Refuse a GPU that this build of torch has no kernels for."""
         major, minor = capability = torch.cuda.get_device_capability(self.torch_device)
-        found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-        built = [(kind, (int(first), int(second))) for kind, first, second in found]
+        listings = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+        built = [(kind, (int(first), int(second))) for kind, first, second in listings]
         # A binary runs on the later minors of its major. PTX, named `compute`, runs on all later.
-        usable = [own for kind, own in built if own[0] == major or kind == "compute"]
-        if not built or any(own <= capability for own in usable):  # ROCm names none
+        usable = [version for kind, version in built if version[0] == major or kind == "compute"]
+        if not built or any(version <= capability for version in usable):  # ROCm names none
             return
-        listed = ", ".join("{}.{}".format(*own) for own in sorted({own for _, own in built}))
+        listed = ", ".join(
+            "{}.{}".format(*version) for version in sorted({version for _, version in built})
+        )
         build = "CUDA 13 (cu130) or later" if major >= 10 else "CUDA 12.6 (cu126)"
         raise DeviceMissing(
             "cuda",

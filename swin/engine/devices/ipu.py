@@ -1,4 +1,4 @@
-"""This module imports PopTorch and finds a Graphcore IPU or its emulator."""
+"""Imports PopTorch and finds a Graphcore IPU or its emulator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module opens and configures an Ascend NPU through torch_npu."""
+"""Opens and configures an Ascend NPU through torch_npu."""
 
 from __future__ import annotations
 
@@ -77,17 +77,20 @@ class Npu(Device):
         return None
 
     def scaler(self, first_scale: float) -> Any:
-        """Return torch_npu's scaler, which reads the overflow flag: a 910A never gives inf."""
+        """Return torch_npu's gradient scaler, which also works on a 910A, where overflow gives no
+        inf.
+        """
         return self._npu.amp.GradScaler(init_scale=first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
-        """Use fused AdamW only without a scaler, whose `grad_scale` and `found_inf` it ignores."""
+        """Select fused AdamW, except with a gradient scaler, which the NPU's kernel ignores."""
         return {"fused": True} if self._is_910b_or_later and not scaled else {}
 
     def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:
-        """Multiply by views of one buffer of the factor, each laid out as its tensor is.
+        """Multiply the tensors in place by a scalar, which is expanded to each tensor's layout.
 
-        torch_npu batches a list times such a list, but has no kernel for a list times one tensor.
+        torch_npu has a batched kernel for a list times a list, but none for a list times one
+        tensor.
         """
         layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
         if layouts != self._factor_layouts:

@@ -16,8 +16,7 @@ from swin.engine.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptio
 from swin.engine.devices.base import DTYPES
 from swin.engine.devices.ipu import Ipu
 from swin.engine.ipu import options as ipu_options
-from swin.engine.ipu.optimizers import IpuOptimizer
-from swin.engine.ipu.options import IpuSettings
+from swin.engine.ipu.options import IpuOptimizer, IpuSettings
 from swin.engine.optim.ema import EMA
 from swin.engine.optim.optimizers import set_learning_rate, torch_groups
 from swin.engine.parallel.ranks import Ranks
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class _Program(nn.Module):
-    """PopTorch compiles this module, which gives the loss of a batch or infers on images."""
+    """The module that PopTorch compiles. It returns the loss, or without targets predictions."""
 
     def __init__(
         self,
@@ -190,7 +189,7 @@ class IpuBackend(Backend):
         return self._predictor(padded)[: len(images)].clone()
 
     def _weights(self) -> dict[str, Tensor]:
-        """Return the weights from the wrapped module, whose state is free of PopTorch's classes."""
+        """Return the model's state dict in float32, without PopTorch's tensor subclasses."""
         state = self._program.state_dict()
         return {
             name[len("model.") :]: value.detach().float()
@@ -199,7 +198,10 @@ class IpuBackend(Backend):
         }
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        """Search on the host. The update has been made, so this shows where the fault spread."""
+        """Run the model on the host, and return the first unit whose output is not finite.
+
+        The IPU has already applied the bad update, so the fault may have begun in another unit.
+        """
         model = SwinTransformer(self._model.arch, kernels="plain").eval()
         model.load_state_dict(self._weights())
         normalize = Normalize(self._runtime.mean, self._runtime.std)

@@ -1,1 +1,1 @@
-"""This package holds the optimizers, their parameter groups, the schedule and the EMA."""
+"""The optimizers, their parameter groups, the schedule and the EMA."""

@@ -20,7 +20,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self, updates: int = 1) -> float:
-        """Move the average towards the weights, and return the fraction of it that was kept."""
+        """Move the average towards the weights, and return the share of it that was kept."""
         kept = 1.0
         for _ in range(updates):
             self.updates += 1

@@ -1,4 +1,4 @@
-"""Speed up timm's Muon by orthogonalizing all matrices of one shape in one batch."""
+"""Subclasses of timm's Muon and LAMB, which batch their work or take sharded parameters."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from timm.optim import Muon, muon
+from timm.optim import Lamb, Muon, muon
 from torch import Tensor
 
-from swin.engine.parallel.shards import NeedsWholeTensors
-
-__all__ = ["BatchedMuon", "Float32Muon", "Muon"]
+from swin.engine.parallel.strategy import NeedsFullTensors, Shards
 
 # These are the Newton-Schulz steps that Keller Jordan's modded-nanogpt tuned, and timm defaults to.
 _COEFFICIENTS = {
@@ -25,8 +23,8 @@ _COEFFICIENTS = {
 }
 
 
-class BatchedMuon(Muon, NeedsWholeTensors):
-    """timm's Muon, with batched Newton-Schulz iterations in bfloat16."""
+class BatchedMuon(Muon, NeedsFullTensors):
+    """timm's Muon, sped up by orthogonalizing all matrices of one shape together, in bfloat16."""
 
     dtype = torch.bfloat16
 
@@ -51,13 +49,13 @@ class BatchedMuon(Muon, NeedsWholeTensors):
             self.param_groups = groups
 
     def _shape(self, matrix: Tensor) -> torch.Size:
-        return self.shards.whole_shapes[matrix] if self.shards else matrix.shape
+        return self.shards.full_shapes[matrix] if self.shards else matrix.shape
 
     def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
         updates = [self._direction(matrix, group["momentum"]) for matrix in matrices]
         shapes = [self._shape(matrix) for matrix in matrices]
         if self.shards:
-            self.shards.apply_to_whole(lambda m: self._orthogonal([m], group)[0], updates, shapes)
+            self.shards.apply_to_full(lambda m: self._orthogonal([m], group)[0], updates, shapes)
         else:
             updates = self._orthogonal(updates, group)
         for matrix, shape, update in zip(matrices, shapes, updates):
@@ -96,3 +94,35 @@ class Float32Muon(BatchedMuon):
 def _wide(values: Tensor, matrix: Tensor) -> Tensor:
     """Transpose `values` if `matrix` has more rows than columns."""
     return values.transpose(-2, -1) if matrix.shape[-2] > matrix.shape[-1] else values
+
+
+class ShardedLamb(Lamb, NeedsFullTensors):
+    """timm's LAMB for sharded parameters, whose trust ratios need norms over all shards."""
+
+    shards: Shards
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            group["step"] = group.get("step", torch.zeros(())) + 1
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            updates = [self._direction(weight, group) for weight in weights]
+            if weights and group["weight_decay"]:  # timm adapts only the tensors that decay
+                of_weights, of_updates = self.shards.norms(weights + updates).chunk(2)
+                is_defined = (of_weights > 0) & (of_updates > 0)
+                ratios = torch.where(is_defined, of_weights / of_updates, 1.0)
+                updates = [update.mul_(ratio) for update, ratio in zip(updates, ratios)]
+            for weight, update in zip(weights, updates):
+                weight.sub_(update, alpha=group["lr"])
+
+    def _direction(self, weight: Any, group: dict[str, Any]) -> Tensor:
+        state = self.state[weight]
+        if not state:
+            state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        first, second = group["betas"]
+        step = float(group["step"])
+        mean = state["exp_avg"].lerp_(weight.grad, 1 - first) / (1 - first**step)
+        square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - second) / (1 - second**step)
+        return mean.div_(square.sqrt_().add_(group["eps"])).add_(
+            weight, alpha=group["weight_decay"]
+        )

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from swin.engine.parallel.shards import NeedsWholeTensors, Shards
+from swin.engine.parallel.strategy import NeedsFullTensors, Shards
 from swin.model import SwinTransformer
 
 
@@ -85,7 +85,7 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, groups: Sequence[Group],
 
 
 class NamedOptimizer:
-    """A torch optimizer over the parameters that this rank holds."""
+    """A torch optimizer whose state is saved by parameter name, to load on any number of ranks."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class NamedOptimizer:
         elif recipe.name == "lamb":
             from timm.optim import Lamb
 
-            from swin.engine.optim.lamb import ShardedLamb
+            from swin.engine.optim.muon import ShardedLamb
 
             # The backend clips gradients itself.
             lamb: Any = ShardedLamb if shards else Lamb
@@ -126,7 +126,7 @@ class NamedOptimizer:
                 nesterov=True,
                 ns_coefficients="quintic",
             )
-        if isinstance(self.torch, NeedsWholeTensors):
+        if isinstance(self.torch, NeedsFullTensors):
             self.torch.shards = shards
 
     def set_learning_rate(self, lr: float) -> None:
@@ -151,7 +151,7 @@ class NamedOptimizer:
         tensors = [value for value in values if isinstance(value, Tensor)]
         # Multiplying by 1 copies a whole list in a few kernels, if it is all on one device.
         lists = [[t for t in tensors if t.is_cpu == on_host] for on_host in (False, True)]
-        pairs = [pair for own in lists if own for pair in zip(own, torch._foreach_mul(own, 1))]
+        pairs = [pair for part in lists if part for pair in zip(part, torch._foreach_mul(part, 1))]
 
         def restore() -> None:
             for tensor, copy in pairs:

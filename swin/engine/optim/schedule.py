@@ -25,10 +25,10 @@ class Schedule:
     decay_steps: int = 1
     milestones: Sequence[int] = ()
     decay: float = 0.1
-    curriculum: Curriculum | None = None  # with it, cosine and linear decay follow the arithmetic
+    curriculum: Curriculum | None = None  # If set, cosine and linear decay go by FLOPs spent.
 
     def work(self, steps: int) -> float:
-        """Return the arithmetic of the first `steps` updates, in updates at the full size."""
+        """Return the FLOPs of the first `steps` updates, counted in updates on full-size images."""
         return self.curriculum.work(steps) if self.curriculum else steps
 
     def __call__(self, step: int) -> float:

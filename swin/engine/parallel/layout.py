@@ -1,4 +1,4 @@
-"""Describes how a model and its global batch lie on the devices. It needs no torch."""
+"""Describes how a model and its global batch are divided among the devices."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ class Layout:
 
     device: str
     layers: list[int]  # blocks in each stage of the config's split
-    stages: list[range]  # their units
-    pipelined: bool  # whether ranks carry out that split
+    stages: list[range]  # the range of units in each stage
+    pipelined: bool  # whether each stage runs on a rank of its own
     micro_batch: int
     accumulation: int
     dp_size: int
@@ -27,7 +27,9 @@ class Layout:
         return self.micro_batch * self.accumulation * self.dp_size
 
     def lr_scale(self, reference_batch: int) -> float:
-        """Return the factor on learning rates that are given for that batch. 0 means none."""
+        """Return the factor on a learning rate that was tuned for `reference_batch`, or 1 if that
+        is 0.
+        """
         return self.global_batch / reference_batch if reference_batch else 1.0
 
     def describe_batch(self) -> str:

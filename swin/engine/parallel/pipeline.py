@@ -68,7 +68,7 @@ class Pipeline(Strategy):
         self._plan(blank.images)
 
     def _plan(self, images: Tensor) -> None:
-        """Make the schedule for images of this size, as it holds buffers of fixed shapes."""
+        """Build torch's pipeline schedule for this image size, as its buffers have fixed shapes."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
         shapes = at_size(self._arch, images.shape[2:]).boundary_shapes
@@ -134,7 +134,7 @@ class Pipeline(Strategy):
                 dist.broadcast(buffer, self._index, self._peers)
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
-        """Run the stages in turn, and return the model's output on every one of them."""
+        """Run the pipeline's stages in turn, and return the model's output on all its ranks."""
         x = images
         rank = self._ranks.rank
         last_rank = self._first_rank + self._stages - 1
@@ -151,11 +151,11 @@ class Pipeline(Strategy):
         dist.broadcast(x, last_rank, self._pipeline)
         return x
 
-    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        parts = self._ranks.gather(super().gather(own_state))[: self._stages]
+    def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        parts = self._ranks.gather(super().gather(rank_state))[: self._stages]
         if not parts:
             return {}
-        whole = dict(parts[0])
+        state = dict(parts[0])
         for key in ("model", "weights", "optimizer"):
-            whole[key] = {name: value for part in parts for name, value in part[key].items()}
-        return whole
+            state[key] = {name: value for part in parts for name, value in part[key].items()}
+        return state

@@ -23,7 +23,10 @@ _JOINS = itertools.count()
 
 @functools.lru_cache(maxsize=None)
 def _store(pid: int, address: Any) -> Any:
-    """Open the job's store once. Were rank 0 to reopen it, a faster rank could join the old one."""
+    """Open the job's key-value store, once for each process and address.
+
+    If rank 0 opened it again for a second run, a faster rank could still join the old one.
+    """
     return next(dist.rendezvous("env://"))[0]
 
 
@@ -40,15 +43,17 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> Ranks:
-        found = {name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")}
-        if found["WORLD_SIZE"] in ("", "1"):
+        variables = {
+            name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+        }
+        if variables["WORLD_SIZE"] in ("", "1"):
             return cls()
-        if not (all(map(str.isdecimal, found.values())) and "MASTER_ADDR" in os.environ):
+        if not (all(map(str.isdecimal, variables.values())) and "MASTER_ADDR" in os.environ):
             raise InputError(
-                f"The environment has {found}, which is only part of what a launcher sets. "
+                f"The environment has {variables}, which is only part of what a launcher sets. "
                 "Start the job with torchrun, or unset WORLD_SIZE."
             )
-        rank, world_size, local_rank = map(int, found.values())
+        rank, world_size, local_rank = map(int, variables.values())
         local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         return cls(rank, world_size, local_rank, local_world_size)
 
@@ -58,7 +63,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def joined(self, collectives: str) -> Iterator[None]:
-        """Join the process group for the block. `collectives` is torch's `backend` string."""
+        """Join the process group until the context ends. `collectives` is torch's `backend`."""
         # A caller of the API may have its own group.
         if self.world_size == 1 or dist.is_initialized():
             yield
@@ -113,7 +118,10 @@ class Ranks:
         ]
 
     def each(self, work: Callable[[], T]) -> T:
-        """Call `work`, which has no collective, on every rank. If one refuses its input, all do."""
+        """Call `work` on every rank, and raise on all of them if it raises InputError on any.
+
+        `work` must not communicate with other ranks.
+        """
         refusal = None
         try:
             result = work()

@@ -31,7 +31,7 @@ def pack(value: Any) -> tuple[bytes, list[Tensor]]:
 
 
 def outline(value: Any) -> Any:
-    """Return nested dicts with the shape of each tensor but not its values. Scalars are kept."""
+    """Return a copy of nested dicts in which every tensor but a scalar is on the meta device."""
     if isinstance(value, dict):
         return {key: outline(inner) for key, inner in value.items()}
     return value.to("meta") if isinstance(value, Tensor) and value.dim() else value

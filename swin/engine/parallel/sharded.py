@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.engine.parallel.ranks import Ranks
-from swin.engine.parallel.shards import Shards
-from swin.engine.parallel.strategy import Strategy, Transform
+from swin.engine.parallel.strategy import Shards, Strategy, Transform
 from swin.errors import InputError
 
 _BY_PARAMETER = ("model", "weights", "optimizer")  # the parts of a state that are sharded
 
 
 class Sharded(Strategy):
-    """Divides the parameters within each `size` consecutive ranks, which make one replica.
+    """Shards the parameters over each `size` consecutive ranks, which together hold one replica.
 
     The backend gets this rank's shards as ordinary parameters that share FSDP's storage, so its
     optimizer, EMA, clipping and loss scaler never meet a DTensor. Only rank 0's model needs values.
@@ -60,21 +59,21 @@ class Sharded(Strategy):
             fully_shard(module, mesh=self._mesh)
         self._receive(model, [name for name in names if not name.startswith("layers.")])
         stage.to(device)
-        foreign = set(stage.parameters()) - set(model.parameters())  # such as a teacher's
-        self._stage: Any = fully_shard(stage, mesh=self._mesh, ignored_params=foreign)
+        outside_model = set(stage.parameters()) - set(model.parameters())  # such as a teacher's
+        self._stage: Any = fully_shard(stage, mesh=self._mesh, ignored_params=outside_model)
         register_fsdp_forward_method(stage, "infer")
 
         self._sharded: dict[str, Any] = dict(model.named_parameters())
-        self._own = {
+        self._local = {
             name: nn.Parameter(sharded.detach().to_local(), sharded.requires_grad)
             for name, sharded in self._sharded.items()
         }
-        for name, shard in self._own.items():
-            self.shards.whole_shapes[shard] = self._sharded[name].shape
-        return self._own
+        for name, shard in self._local.items():
+            self.shards.full_shapes[shard] = self._sharded[name].shape
+        return self._local
 
     def _receive(self, model: nn.Module, names: list[str]) -> None:
-        """Give those parameters rank 0's values, on the device."""
+        """Replace the named parameters by rank 0's values, on this rank's device."""
         received: dict[Tensor, nn.Parameter] = {}  # a shared parameter stays shared
         for name in names:
             parameter = model.get_parameter(name)
@@ -94,13 +93,13 @@ class Sharded(Strategy):
             setattr(model.get_submodule(owner), last, received[parameter])
 
     def trained(self, stage: nn.Module) -> list[nn.Parameter]:
-        return [shard for shard in self._own.values() if shard.requires_grad and shard.numel()]
+        return [shard for shard in self._local.values() if shard.requires_grad and shard.numel()]
 
     def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
         self._scaled = scaled
         # In its first pass, FSDP may move a shard that it has to pad.
         self.accumulate(blank)
-        for name, shard in self._own.items():
+        for name, shard in self._local.items():
             shard.data = self._sharded[name].detach().to_local()
             shard.grad = None
 
@@ -112,7 +111,7 @@ class Sharded(Strategy):
             total += loss.detach()
         for name, sharded in self._sharded.items():
             if sharded.grad is not None:
-                self._own[name].grad = sharded.grad.to_local()
+                self._local[name].grad = sharded.grad.to_local()
                 sharded.grad = None
         return total
 
@@ -137,37 +136,40 @@ class Sharded(Strategy):
         yield
         group.reshard()
 
-    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if not self._in_first_replica:
             return {}
 
         def collect(name: str, shard: Tensor) -> Tensor | None:
-            if name not in self._own:  # a buffer
+            if name not in self._local:  # a buffer
                 return shard
             return self.shards.collect(shard, self._sharded[name].shape, 0)
 
-        whole = _map_tensors(own_state(), collect)
-        return whole if self._ranks.is_main else {}
+        state = _map_tensors(rank_state(), collect)
+        return state if self._ranks.is_main else {}
 
     def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        def deal(name: str, whole: Tensor) -> Tensor:
+        def scatter(name: str, full: Tensor) -> Tensor:
             if not self._ranks.is_main:
-                whole = torch.empty(whole.shape, dtype=whole.dtype)
-            whole = whole.contiguous()
-            dist.broadcast(whole, 0)
-            is_sharded = name in self._own
-            return self.shards.rows(whole, self.shards.index).clone() if is_sharded else whole
+                full = torch.empty(full.shape, dtype=full.dtype)
+            full = full.contiguous()
+            dist.broadcast(full, 0)
+            is_sharded = name in self._local
+            return self.shards.rows(full, self.shards.index).clone() if is_sharded else full
 
-        return _map_tensors(state, deal)
+        return _map_tensors(state, scatter)
 
 
 def _group_of(unit: str) -> str:
-    """Return the name of the block that holds a half, or else the unit's own."""
+    """Return the name of the module that FSDP wraps for a unit: its block, if it is in one."""
     return ".".join(unit.split(".")[:4])
 
 
 def _map_tensors(state: Mapping[str, Any], change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
-    """Call `change` with a parameter's name and each tensor of its shape, one after another."""
+    """Return a training state with each tensor replaced by `change(parameter's name, tensor)`.
+
+    That covers the weights, their EMA and the optimizer's state, but no scalars.
+    """
 
     def changed(name: str, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -1,35 +1,110 @@
-"""How an update is divided over ranks: the interface, and plain data parallelism."""
+"""How an update is divided over ranks: the interface, data parallelism, and sharded tensors."""
 
 from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from typing import Any, Callable, ContextManager, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from swin.data.batch import Batch
 from swin.engine.parallel.ranks import Ranks
-from swin.engine.parallel.shards import Shards
+from swin.model.geometry import ceil_div
 from swin.utils import compat
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The ranks that together hold one copy of the parameters, each some rows of every tensor."""
+
+    group: Any
+    size: int
+    index: int  # of this rank in the group
+    full_shapes: dict[Tensor, torch.Size] = field(default_factory=dict)  # by this rank's shard
+
+    def rows(self, full: Tensor, index: int) -> Tensor:
+        """Return a view of a tensor's rows that the group's rank `index` holds, perhaps none."""
+        count = ceil_div(len(full), self.size)
+        return full[index * count : (index + 1) * count]
+
+    def collect(self, shard: Tensor, shape: Sequence[int], owner: int) -> Tensor | None:
+        """Gather a tensor's shards on the group's rank `owner`. The other ranks get None."""
+        if self.index != owner:
+            if shard.numel():
+                dist.send(shard.contiguous(), group=self.group, group_dst=owner)
+            return None
+        full = shard.new_empty(shape)
+        for index in range(self.size):
+            rows = self.rows(full, index)
+            if index == owner:
+                rows.copy_(shard)
+            elif rows.numel():
+                dist.recv(rows, group=self.group, group_src=index)
+        return full
+
+    def scatter(self, full: Tensor | None, shard: Tensor, owner: int) -> None:
+        """Fill each rank's `shard` from the full tensor, which only the rank `owner` has."""
+        if full is None:
+            if shard.numel():
+                dist.recv(shard, group=self.group, group_src=owner)
+            return
+        for index in range(self.size):
+            rows = self.rows(full, index)
+            if index == owner:
+                shard.copy_(rows)
+            elif rows.numel():
+                dist.send(rows.to(shard.dtype).contiguous(), group=self.group, group_dst=index)
+
+    def apply_to_full(
+        self, function: Callable[[Tensor], Tensor], shards: list[Tensor], shapes: list[torch.Size]
+    ) -> None:
+        """Gather each sharded tensor, apply `function`, and write the result back into the shards.
+
+        The ranks share the work, by taking one tensor each.
+        """
+        for start in range(0, len(shards), self.size):
+            turn = range(start, min(start + self.size, len(shards)))
+            collected = [self.collect(shards[n], shapes[n], n - start) for n in turn]
+            results = [None if full is None else function(full) for full in collected]
+            for n, result in zip(turn, results):
+                self.scatter(result, shards[n], n - start)
+
+    def norms(self, shards: list[Tensor]) -> Tensor:
+        """Return the norm of each sharded tensor, taken over all of its shards."""
+        squares = torch.stack([shard.norm() for shard in shards]).square()
+        dist.all_reduce(squares, group=self.group)
+        return squares.sqrt()
+
+
+class NeedsFullTensors:
+    """A mixin for an optimizer, such as LAMB, that cannot update each shard independently."""
+
+    shards: Shards | None = None  # set if its parameters are shards
+
 
 Transform = Callable[[Tensor], Tensor]
 
 
 class Strategy(ABC):
-    """A way to spread a model and its batches over ranks. The defaults suit a whole replica."""
+    """A way to spread a model and its batches over ranks.
+
+    The default methods are for a rank that holds a complete replica.
+    """
 
     dp_rank: int  # which replica this rank belongs to
     dp_size: int  # the number of replicas
-    units: range  # those that this rank runs
+    units: range  # the model's units that this rank runs
     chunk: int  # samples in one forward pass
     reads_images = True
     shards: Shards | None = None  # set if this rank holds only some rows of each parameter
 
     def place(self, model: Any) -> None:
-        """Free the parameters that this rank does not hold. It comes before the optimizer."""
+        """Free the parameters that other ranks hold. Call this before building the optimizer."""
         elsewhere = self.units_elsewhere(model)
         for name, parameter in model.named_parameters():
             if model.unit_of(name) in elsewhere:
@@ -49,7 +124,9 @@ class Strategy(ABC):
         return {name for index, name in enumerate(model.arch.unit_names) if index not in self.units}
 
     def share_buffers(self, buffers: list[Tensor]) -> None:
-        """Give every replica the first one's buffers, as only those are saved."""
+        """Copy the first replica's buffers to all other replicas, as only the first one's are
+        saved.
+        """
         if self.dp_size > 1:
             for buffer in buffers:
                 torch.distributed.broadcast(buffer, 0)
@@ -66,12 +143,14 @@ class Strategy(ABC):
         """Accumulate the gradients of the global mean loss, and return this rank's summed loss."""
 
     def grad_norm(self, grads: list[Tensor]) -> Tensor:
-        """Return this rank's part of the gradient norm. The parts' squares sum to the whole's."""
+        """Return this rank's part of the gradient norm, which is the L2 norm of all the parts."""
         norm = torch.stack(torch._foreach_norm(grads)).norm()
         return torch.zeros_like(norm) if self.dp_rank else norm
 
     def broadcast_batch(self, batch: Batch) -> Batch:
-        """Return the batch, filled with what the rank that holds the head needs of it."""
+        """Send the batch's targets and weights to the rank that holds the head, and return the
+        batch.
+        """
         return batch
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
@@ -79,19 +158,24 @@ class Strategy(ABC):
         return run(images)
 
     def passes_to_match(self, passes: int) -> int:
-        """Return how many more forward passes this rank must make, as other ranks wait for it."""
+        """Return how many blank forward passes this rank must add to its `passes` real ones.
+
+        Sharded ranks exchange weights in every pass, so all of them must make the same number.
+        """
         return 0
 
     def running(self, unit: str) -> ContextManager[None]:
-        """Return a context in which that unit can run on its own."""
+        """Return a context in which the named unit has its full weights, and can be called
+        directly.
+        """
         return contextlib.nullcontext()
 
-    def gather(self, own_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Return the whole training state on the main rank, from each rank's own."""
-        return {} if self.dp_rank else own_state()
+    def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Combine every rank's `rank_state()` into the full training state, on the main rank."""
+        return {} if self.dp_rank else rank_state()
 
     def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return the whole state with each tensor cut to the part that this rank holds."""
+        """Return a full training state with each tensor cut to the part that this rank holds."""
         return state
 
 

@@ -3,8 +3,7 @@
 kernels.h is the guide to the C files.
 """
 
-from swin.kernels.cpu.branches import mlp
 from swin.kernels.cpu.library import multiplies_in, takes, why_unavailable
 from swin.kernels.cpu.operations import attention, layer_norm, linear
 
-__all__ = ["attention", "layer_norm", "linear", "mlp", "multiplies_in", "takes", "why_unavailable"]
+__all__ = ["attention", "layer_norm", "linear", "multiplies_in", "takes", "why_unavailable"]

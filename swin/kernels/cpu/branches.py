@@ -1,4 +1,4 @@
-"""This module runs half a block as one autograd function, on the fused kernel in branch.c.
+"""Runs half a block as one autograd function, on the fused kernel in branch.c.
 
 A half-block is a layer norm, two linear layers with attention or GELU between them, and the
 residual addition.
@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin.kernels.cpu import constants, operations, structs
-from swin.kernels.cpu.library import call, empty, floats
-from swin.kernels.cpu.rounding import Rounding, current_rounding
-from swin.kernels.second_order import needs_plain, plain_gradients
-from swin.model.windows import Windows, attend_in_place, unit_length
+from swin.kernels.cpu import operations
+from swin.kernels.cpu.library import BranchStruct, Operand, RowMap, call, empty, floats
+from swin.kernels.cpu.rounding import Rounding, are_constant, current_rounding
+from swin.kernels.formulas import attend_in_place, needs_plain, plain_gradients
+from swin.model.windows import Windows
 
 # Up to this many weights stay in the cache, so each thread can run row tiles of its own.
 _MOST_WEIGHTS_ALONE = 2**19
@@ -31,7 +31,7 @@ _SHARED_RUN = 2048
 
 
 class Weights(NamedTuple):
-    """These are a half-block's parameters. `first` and `second` are its linear weights."""
+    """A half-block's parameters. `first` and `second` are its linear weights."""
 
     first: Tensor
     first_bias: Tensor | None
@@ -44,7 +44,7 @@ class Weights(NamedTuple):
 
 
 class Options(NamedTuple):
-    """These are the arguments of a half-block that have no gradient."""
+    """The arguments of a half-block that have no gradient."""
 
     eps: float = 0.0
     windows: Windows | None = None  # Without windows, GELU takes the place of attention.
@@ -52,11 +52,6 @@ class Options(NamedTuple):
     scale: float = 1.0  # This multiplies the branch before it is added to the residual.
     kept: Tensor | None = None  # Only the samples at these ascending indices run the branch.
     norms_last: bool = False  # The norm follows the second linear layer, as in V2.
-
-
-def mlp(x: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
-    """Apply linear, GELU and linear. Backward recomputes GELU's output instead of saving it."""
-    return branch(x, Weights(weight1, bias1, weight2, bias2), Options())
 
 
 def branch(x: Tensor, weights: Weights, options: Options) -> Tensor:
@@ -70,8 +65,8 @@ def branch(x: Tensor, weights: Weights, options: Options) -> Tensor:
     return _forward(x, weights, options, current_rounding(), stores=False)[0]
 
 
-def _plain(options: Options, x: Tensor, *tensors: Any) -> Tensor:
-    """Compute `branch` in plain torch, for the backward passes that the C kernel cannot do."""
+def formula(options: Options, x: Tensor, *tensors: Any) -> Tensor:
+    """Compute `branch` with torch's operators. `tensors` are the fields of `Weights`."""
     weights = Weights(*tensors)
 
     def norm(y: Tensor) -> Tensor:
@@ -101,10 +96,16 @@ def _plain_attention(x: Tensor, weights: Weights, windows: Windows, scale: float
     qkv = F.linear(x, weights.first, weights.first_bias)
     if weights.temperatures is not None:
         q, k, v = qkv.unflatten(-1, (3, len(weights.temperatures), -1)).unbind(-3)
-        q = unit_length(q, may_be_zero=True) * weights.temperatures[:, None]
-        qkv = torch.stack([q, unit_length(k, may_be_zero=True), v], -3).flatten(-3)
+        q = _unit_length(q) * weights.temperatures[:, None]
+        qkv = torch.stack([q, _unit_length(k), v], -3).flatten(-3)
     attended = attend_in_place(qkv, weights.position_bias, windows.tokens, windows.regions, scale)
     return attended[:, :height, :width]
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    """Scale the last axis to length 1. A vector of zeros stays zero, and gets no gradient."""
+    is_zero = (x == 0).all(-1, keepdim=True)
+    return F.normalize(x + is_zero, dim=-1) * ~is_zero
 
 
 def _check(x: Tensor, weights: Weights, windows: Windows | None) -> None:
@@ -122,8 +123,8 @@ def _check(x: Tensor, weights: Weights, windows: Windows | None) -> None:
             operations.expect(tensor, *shape)
 
 
-def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding) -> structs.Branch:
-    """Choose the threading and the row tile, and fill the fields that both passes share."""
+def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding) -> BranchStruct:
+    """Return the C kernel's arguments that forward and backward share, including the tiling."""
     hidden, width = weights.first.shape
     out_width, inner = weights.second.shape
     windows, kept = options.windows, options.kept
@@ -139,7 +140,7 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
     tile_rows = max(_SHORTEST_ALONE, _HIDDEN_ALONE // hidden) if alone else _SHARED_RUN
     tile_rows = min(rows, tile_rows + -tile_rows % unit)  # A tile holds whole windows.
     order = None if windows is None else windows.unpadded_tokens
-    args = structs.Branch(
+    args = BranchStruct(
         type=rounding,
         parts=threads if alone else 1,
         slots=1 if alone else operations.SLOTS,
@@ -154,7 +155,7 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
         norms_last=options.norms_last,
         eps=options.eps,
         scale=options.scale,
-        row_map=structs.RowMap(tokens=tokens, map_tokens=map_tokens, samples=kept, order=order),
+        row_map=RowMap(tokens=tokens, map_tokens=map_tokens, samples=kept, order=order),
         norm_weight=operations.contiguous(weights.norm),
         norm_bias=operations.contiguous(weights.norm_bias),
         x=x,
@@ -167,9 +168,9 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
     return args
 
 
-def _operand(weight: Tensor, args: structs.Branch) -> structs.Operand:
-    """Describe a weight as a GEMM's B, prepacked if it is constant or threads work alone."""
-    if args.slots == 1 or constants.are_constant():
+def _operand(weight: Tensor, args: BranchStruct) -> Operand:
+    """Describe a weight as the right operand of a matmul, prepacked where it will be reused."""
+    if args.slots == 1 or are_constant():
         return operations.packed(weight, args.type)
     return operations.operand(weight)
 
@@ -177,7 +178,11 @@ def _operand(weight: Tensor, args: structs.Branch) -> structs.Operand:
 def _forward(
     x: Tensor, weights: Weights, options: Options, rounding: Rounding, stores: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the output, and with `stores` the hidden activations and any last norm's input."""
+    """Run the C kernel forward, and return the output and two tensors for backward.
+
+    With `stores`, those are the hidden activations and a post-norm's input. Otherwise they are
+    None.
+    """
     _check(x, weights, options.windows)
     args = _describe(x, weights, options, rounding)
     out = empty(*x.shape[:-1], args.out_width)
@@ -211,7 +216,7 @@ class _Branch(torch.autograd.Function):
         plain = needs_plain(grad)
         x, stored, y, *tensors = operations.saved_input(ctx, plain)
         if plain:
-            return (None, *plain_gradients(partial(_plain, ctx.options), [x, *tensors], grad))
+            return (None, *plain_gradients(partial(formula, ctx.options), [x, *tensors], grad))
         weights = Weights(*tensors)
         wanted = Weights(*ctx.needs_input_grad[2:])
         args = _describe(x, weights, ctx.options, ctx.rounding)
@@ -246,7 +251,7 @@ class _Branch(torch.autograd.Function):
         grads += [second if second is None else _total(second), second_bias, *norm.chunk(2)]
         grads.append(bias if bias is None else operations.bias_gradient(bias))
         grads.append(temperatures if temperatures is None else _total(temperatures))
-        return (None, grad_x, *(own if want else None for own, want in zip(grads, wanted)))
+        return (None, grad_x, *(value if want else None for value, want in zip(grads, wanted)))
 
 
 def _total(parts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@
    storing.c    the 16-bit format of the activations that are saved for backward
    vector.h     SIMD helpers for AVX2 and AVX-512
 
-   library.py compiles these files and calls them through ctypes, and structs.py mirrors their
+   library.py compiles these files and calls them through ctypes. It also repeats their
    structs field by field. Activations, weights and gradients are float32 at this interface, apart
    from the packed and the saved ones. A kernel that returns 1 has run out of memory. */
 #pragma once

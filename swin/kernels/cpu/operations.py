@@ -1,4 +1,4 @@
-"""This module wraps the C attention, layer norm and GEMM as autograd functions."""
+"""Wraps the C attention, layer norm and GEMM as autograd functions."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin.kernels.cpu import constants, structs
-from swin.kernels.cpu.library import call, empty, floats, lanes
-from swin.kernels.cpu.rounding import Rounding, current_rounding
-from swin.kernels.second_order import needs_plain, plain_gradients
-from swin.model.windows import attend_in_place
+from swin.kernels.cpu.library import (
+    Attention,
+    Operand,
+    RowMap,
+    call,
+    empty,
+    floats,
+    lanes,
+)
+from swin.kernels.cpu.rounding import Rounding, are_constant, current_rounding, once
+from swin.kernels.formulas import attend_in_place, needs_plain, plain_gradients
 
 # A sum over rows is split into this many partial sums (slots) whatever the thread count, so that
 # the order of its additions is fixed.
@@ -58,18 +64,19 @@ def expect(parameter: Tensor, *shape: int) -> None:
         )
 
 
-def attention_struct(
-    bias: Tensor, regions: Tensor, channels: int, scale: float
-) -> structs.Attention:
+def attention_struct(bias: Tensor, regions: Tensor, channels: int, scale: float) -> Attention:
     windows, n = regions.shape
     heads = len(bias)
     bias = bias.transpose(1, 2).contiguous()  # The kernel's scores are [keys, queries].
     sizes = {"windows": windows, "n": n, "heads": heads, "dim": channels // heads}
-    return structs.Attention(**sizes, scale=scale, bias=bias, regions=regions)
+    return Attention(**sizes, scale=scale, bias=bias, regions=regions)
 
 
 def window_slots(windows: int, heads: int) -> int:
-    """Return how many ranges to split the windows into. A parallel job is one head of a range."""
+    """Return how many ranges of windows attention is split into, for the threads to share.
+
+    One job computes one head over one range.
+    """
     return min(windows, max(1, 2 * SLOTS // heads))
 
 
@@ -89,7 +96,7 @@ def _attend(
 ) -> None:
     """Call the attention kernel. `rest` is its out, grad_out, grad_qkv and grad_bias."""
     windows = len(qkv) * len(tokens)
-    row_map = structs.RowMap(tokens=tokens.numel(), map_tokens=tokens.numel(), order=tokens)
+    row_map = RowMap(tokens=tokens.numel(), map_tokens=tokens.numel(), order=tokens)
     problem = attention_struct(bias, regions, qkv.shape[-1] // 3, scale)
     call("attend", window_slots(windows, len(bias)), problem, 0, windows, row_map, qkv, *rest, None)
 
@@ -139,7 +146,7 @@ def save_input(ctx: Any, x: Tensor, *others: Tensor | None) -> None:
 def saved_input(ctx: Any, plain: bool) -> tuple[Tensor, ...]:
     """Return the tensors given to `save_input`, recomputing `x` if it came from a layer norm.
 
-    With `plain`, torch recomputes it, so that it can be differentiated.
+    With `plain`, torch's operators recompute `x`, so that it can be differentiated.
     """
     if ctx.eps is None:
         return ctx.saved_tensors
@@ -174,23 +181,23 @@ class _LayerNorm(torch.autograd.Function):
         return (grad_x, *sums.sum(0), None)
 
 
-def operand(matrix: Tensor) -> structs.Operand:
+def operand(matrix: Tensor) -> Operand:
     """Describe a GEMM's A [M, K] or transposed B [N, K], copying it if neither stride is 1."""
     matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
-    return structs.Operand(data=matrix, row_stride=matrix.stride(0), col_stride=matrix.stride(1))
+    return Operand(data=matrix, row_stride=matrix.stride(0), col_stride=matrix.stride(1))
 
 
-def packed(matrix: Tensor, rounding: Rounding) -> structs.Operand:
+def packed(matrix: Tensor, rounding: Rounding) -> Operand:
     """Prepack a transposed B [N, K] for use in several GEMMs. Constant weights are cached."""
 
-    def pack() -> structs.Operand:
+    def pack() -> Operand:
         b = operand(matrix)
         memory = empty(floats("packed", rounding, *matrix.shape))
         call("pack", rounding, *matrix.shape, b, memory)
         b.update(packed=memory)
         return b
 
-    return constants.once(matrix, rounding, pack)
+    return once(matrix, rounding, pack)
 
 
 def matmul(
@@ -221,7 +228,7 @@ class _Linear(torch.autograd.Function):
         ctx.rounding = current_rounding()
         save_input(ctx, x, weight)
         out = empty(*x.shape[:-1], len(weight))
-        b = packed(weight, ctx.rounding) if constants.are_constant() else operand(weight)
+        b = packed(weight, ctx.rounding) if are_constant() else operand(weight)
         sizes = (len(_rows(x)), *weight.shape)
         call("matmul", ctx.rounding, *sizes, operand(_rows(x)), b, contiguous(bias), False, out)
         return out

@@ -1,13 +1,13 @@
-"""This module tracks the precision of the C GEMM, as torch's autocast has no integer types."""
+"""Per-thread settings of the C kernels: the precision of matmuls, and a cache of packed weights."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
 import threading
-from typing import Callable, Iterator
+from typing import Any, Callable, Hashable, Iterator, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from swin.utils import compat
 
@@ -15,7 +15,7 @@ _state = threading.local()
 
 
 class Rounding(enum.IntEnum):
-    """A GEMM converts its operands to one of these types. The values match kernels.h."""
+    """The type to which our C matmul converts its operands. The values match kernels.h."""
 
     FLOAT = 0
     BF16 = 1
@@ -23,7 +23,10 @@ class Rounding(enum.IntEnum):
 
 
 def current_rounding() -> Rounding:
-    """Return this thread's GEMM type: BF16 under CPU autocast, else INT16 if on, else FLOAT."""
+    """Return the precision of this thread's C matmuls.
+
+    That is BF16 under CPU autocast, INT16 inside `int16_products`, and otherwise FLOAT.
+    """
     if compat.cpu_autocast_dtype() is not None:
         return Rounding.BF16
     return Rounding.INT16 if getattr(_state, "int16", False) else Rounding.FLOAT
@@ -48,3 +51,40 @@ def keeping_rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
     if compat.is_capturing() or current_rounding() != Rounding.INT16:
         return function
     return int16_products()(function)
+
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def constant_weights(derived: dict[Hashable, Any]) -> Iterator[None]:
+    """Treat the weights as constant on this thread, and cache derived values in `derived`.
+
+    The caller must not write to a weight's `.data` while it keeps that cache: unlike other in-place
+    changes, such a write cannot be detected.
+    """
+    before = getattr(_state, "derived", None)
+    _state.derived = derived
+    try:
+        yield
+    finally:
+        _state.derived = before
+
+
+def are_constant() -> bool:
+    """Return whether this thread is inside `constant_weights`."""
+    return getattr(_state, "derived", None) is not None
+
+
+def once(weight: Tensor, form: Hashable, make: Callable[[], T]) -> T:
+    """Return `make()`, cached by weight and `form` while inside `constant_weights`.
+
+    Only parameters are cached. A computed weight, such as a parametrized one, is new in every call.
+    """
+    if not (are_constant() and isinstance(weight, nn.Parameter)):
+        return make()
+    key = (weight, form)
+    state = (weight.data_ptr(), weight.is_inference() or weight._version)
+    if _state.derived.get(key, (None,))[0] != state:
+        _state.derived[key] = state, make()
+    return _state.derived[key][1]

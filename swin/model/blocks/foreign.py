@@ -7,56 +7,54 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from swin.errors import InputError
-from swin.model.architecture import BLOCKS, BlockSpec, Cost
-from swin.model.blocks.v1 import Block, counted_costs
-from swin.model.drop import LayerDropout
-from swin.model.geometry import Geometry
+from swin.model.architecture import BLOCKS, SHIPPED
+from swin.model.blocks import Block, counted_costs
+from swin.model.geometry import Cost, Geometry
 
-_SHIPPED = tuple(BLOCKS)
 _ARGUMENTS = ("arch", "stage", "index", "drop", "dropout")
 
 
 @dataclass(frozen=True)
-class ForeignBlock(BlockSpec):
-    """The spec of a module that shares only its constructor's arguments and `forward` with ours."""
+class CustomBlock:
+    """Stands in `BLOCKS` for a user's block class that is not a subclass of `Block`."""
 
     module: type[nn.Module]
     shrinks = False
 
-    def build(self, *arguments: Any) -> nn.Module:
+    def __getattr__(self, name: str) -> Any:
+        """Take the rest of the description, such as `section` and `not_decayed`, from `Block`."""
+        if name.startswith("_"):  # as pickle and deepcopy look for their methods here
+            raise AttributeError(name)
+        return getattr(Block, name)
+
+    def __call__(self, *arguments: Any) -> nn.Module:
         block: Any = self.module(*arguments)
-        block.is_registered = True  # so it gets the drop mask
+        block.is_registered = True  # so that it gets the drop mask
         block.checkpointing = False
         return block
 
-    def costs(self, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:  # type: ignore[override]
-        with torch.random.fork_rng(devices=[]):
-            block = self.module(arch, stage, index, LayerDropout(0), 0.0)
-        return counted_costs(block, BlockSpec.costs(arch, stage, index))
-
-
-def is_foreign(module: nn.Module) -> bool:
-    """Return whether `ForeignBlock` built the module."""
-    return "is_registered" in module.__dict__
+    def costs(self, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
+        return counted_costs(self.module, arch, stage, index, Block.costs(arch, stage, index))
 
 
 def register(name: str, block: Any) -> None:
-    """Make MODEL.TYPE `name` choose that class, after checking that a stage can use it."""
+    """Make MODEL.TYPE `name` select the class `block`, after checking its methods' signatures."""
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         raise InputError(f"A block's name is {name!r}; use small letters, digits and underscores.")
-    if name in _SHIPPED:
-        raise InputError(f"{name!r} is one of our own blocks. Register yours under another name.")
+    if name in SHIPPED.values():
+        raise InputError(
+            f"{name!r} is the name of a built-in block. Register yours under another name."
+        )
     if not (isinstance(block, type) and issubclass(block, nn.Module)):
-        found = repr(block) if isinstance(block, type) else f"a {type(block).__name__} object"
-        raise InputError(f"The block {name!r} is {found}; give a subclass of swin.model.Block.")
+        given = repr(block) if isinstance(block, type) else f"a {type(block).__name__} object"
+        raise InputError(f"The block {name!r} is {given}; give a subclass of swin.model.Block.")
     _check_signature(block, "__init__", ", ".join(_ARGUMENTS), *_ARGUMENTS)
     _check_signature(block, "forward", "x, keep=None", "x", keep=None)
-    spec: Any = block if issubclass(block, Block) else ForeignBlock(block)
-    BLOCKS[name] = spec
+    entry: Any = block if issubclass(block, Block) else CustomBlock(block)
+    BLOCKS[name] = entry
 
 
 def _check_signature(block: type, method: str, wanted: str, *arguments: Any, **named: Any) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.model.architecture import BlockSpecMlp
-from swin.model.blocks.v1 import Block
+from swin.model.blocks import Block
 from swin.model.drop import Drop
-from swin.model.geometry import Geometry, shift_for
+from swin.model.geometry import Cost, Geometry, ceil_div, shift_for
 
 
 class SpatialMlp(nn.Module):
@@ -55,8 +56,12 @@ class SpatialMlp(nn.Module):
         return x[:, top : top + height, left : left + width]
 
 
-class BlockMlp(Block, BlockSpecMlp):
-    """Swin-MLP's block."""
+class BlockMlp(Block):
+    """Swin-MLP's block, which mixes a window's tokens by a learned matrix instead of attention."""
+
+    section = "MODEL.SWIN_MLP"
+    first_half = ("norm1", "spatial_mlp")
+    shrinks = False
 
     def __init__(self, arch: Geometry, stage: int, index: int, drop: Drop, dropout: float) -> None:
         super().__init__(arch, stage, index, drop, dropout)
@@ -65,3 +70,17 @@ class BlockMlp(Block, BlockSpecMlp):
 
     def attention_half(self, x: Tensor, keep: Tensor | None) -> Tensor:
         return self.residual(self.spatial_mlp, self.norm1, x, keep)
+
+    @classmethod
+    def estimate_costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
+        shape = arch.stages[stage]
+        window = math.prod(shape.window)
+        shift = shape.shift if index % 2 else (0, 0)
+        sides = zip(shape.size, shift, shape.window)
+        padded = math.prod(ceil_div(size + -by % side, side) * side for size, by, side in sides)
+        mixing = Cost(
+            parameters=shape.heads * window * (window + 1) + 2 * shape.dim,
+            flops=2 * padded * window * shape.dim,
+            activations=(shape.tokens + padded) * shape.dim,
+        )
+        return mixing, super().estimate_costs(arch, stage, index)[1]

@@ -8,29 +8,60 @@ a batch is cut. Shapes use G for groups, T for a group's tokens, E for experts a
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin import kernels
 from swin.errors import InputError
-from swin.kernels.layers import Linear
-from swin.model.architecture import BlockSpecMoe, Experts
 from swin.model.attention import DotProductAttention
-from swin.model.blocks.v1 import Block
+from swin.model.blocks import Block
 from swin.model.drop import Drop
-from swin.model.geometry import Geometry
+from swin.model.geometry import Cost, Geometry, StageShape, ceil_div
+from swin.model.replaceable import Linear, checkpoint
 from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 from swin.utils.seeding import hashed_keys, hashed_uniforms
 
 
+@dataclass(frozen=True)
+class Experts:
+    """The settings of MODEL.SWIN_MOE: which blocks have experts, and how tokens are routed."""
+
+    moe_blocks: tuple[tuple[int, ...], ...] = ()  # for each stage; -1 stands for none
+    num_experts: int = 0
+    num_local_experts: int = 1  # Microsoft's configs set this. It has no effect.
+    top_value: int = 1
+    capacity_factor: float = 1.25
+    group_size: int = 1
+    eval_capacity: bool = False
+    use_bpr: bool = True
+    normalize_gate: bool = False
+    gate_noise: float = 1.0
+    is_gshard_loss: bool = False
+    aux_loss_weight: float = 0.01
+    cosine_router: bool = False
+    cosine_router_dim: int = 256
+    cosine_router_init_t: float = 0.5
+    moe_drop: float = 0.0
+    mlp_fc2_bias: bool = True
+
+    def __bool__(self) -> bool:
+        return any(index >= 0 for indices in self.moe_blocks for index in indices)
+
+    def are_in(self, stage: int, index: int) -> bool:
+        return stage < len(self.moe_blocks) and index in self.moe_blocks[stage]
+
+    def capacity(self, tokens: int) -> int:
+        """Return how many of a routing group's tokens one expert takes at most."""
+        return self.top_value * int(self.capacity_factor * ceil_div(tokens, self.num_experts))
+
+
 class ContinuousBiasAttention(DotProductAttention):
     """V1's attention, with V2's network for the position bias but without its sigmoid."""
 
-    fuses_as = "attention"
     relative_coords_table: Tensor
 
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
@@ -77,23 +108,27 @@ class CosineRouter(nn.Module):
 
 
 class Routing(NamedTuple):
-    """Where each token goes. The first three are [G, T, K]."""
+    """The experts that each token is sent to. All but `loss` are [groups, tokens, choices]."""
 
     chosen: Tensor  # the experts
     gates: Tensor  # the factors on their outputs
-    is_seated: Tensor  # False where the expert was full
+    is_accepted: Tensor  # False where the expert was full
     loss: Tensor | None  # [G]: how uneven the load is
 
 
 def route(logits: Tensor, noise: Tensor | None, settings: Experts, is_limited: bool) -> Routing:
-    """Route by logits of [G, T, E]. Training gives standard normal `noise`, and gets the loss."""
+    """Choose each token's experts from the router's logits, which are [groups, tokens, experts].
+
+    Training passes standard normal `noise` for the logits, and then gets a load-balancing loss.
+    With `is_limited`, an expert rejects the tokens beyond its capacity.
+    """
     deviation = settings.gate_noise / settings.num_experts
     noisy = logits if noise is None else logits + deviation * noise
     probabilities = noisy.softmax(-1)
     gates, chosen = probabilities.topk(settings.top_value)
-    is_seated = torch.ones_like(chosen, dtype=torch.bool)
+    is_accepted = torch.ones_like(chosen, dtype=torch.bool)
     if is_limited and settings.capacity_factor:
-        is_seated = _seat(chosen, gates[..., 0].detach(), settings)
+        is_accepted = _within_capacity(chosen, gates[..., 0].detach(), settings)
 
     loss = None
     if noise is not None and settings.is_gshard_loss:
@@ -108,11 +143,14 @@ def route(logits: Tensor, noise: Tensor | None, settings: Experts, is_limited: b
 
     if settings.normalize_gate and settings.top_value > 1:
         gates = gates / gates.sum(-1, keepdim=True)
-    return Routing(chosen, gates, is_seated, loss)
+    return Routing(chosen, gates, is_accepted, loss)
 
 
-def _seat(chosen: Tensor, priority: Tensor, settings: Experts) -> Tensor:
-    """Return which choices find room. All first choices queue before any second one."""
+def _within_capacity(chosen: Tensor, priority: Tensor, settings: Experts) -> Tensor:
+    """Return a mask of the tokens' choices that fit into their expert's capacity.
+
+    All first choices come before any second choice.
+    """
     tokens, choices = chosen.shape[1:]
     if not settings.use_bpr:
         priority = -torch.arange(tokens, device=chosen.device).expand_as(priority)
@@ -128,7 +166,7 @@ def _squared_variation(values: Tensor) -> Tensor:
 
 
 class ExpertMlps(nn.Module):
-    """Holds every expert's two linear layers. Both weights are [E, hidden, channels]."""
+    """The two linear layers of every expert. Both weights are [experts, hidden, channels]."""
 
     def __init__(self, arch: Geometry, dim: int, settings: Experts) -> None:
         super().__init__()
@@ -179,7 +217,7 @@ class MixtureOfExperts(nn.Module):
         """
         settings = self.settings
         routing = self._route(x, keys)
-        runs = routing.is_seated.flatten()
+        runs = routing.is_accepted.flatten()
         if keep is not None:
             runs = runs & keep.to(x.device).bool().repeat_interleave(len(runs) // len(x))
         experts = routing.chosen.flatten().masked_fill(~runs, settings.num_experts)
@@ -193,7 +231,7 @@ class MixtureOfExperts(nn.Module):
 
         flat = x.flatten(0, 2)
         rows = flat.index_select(0, tokens)
-        outputs = kernels.checkpoint(run, rows) if recomputes else run(rows)
+        outputs = checkpoint(run, rows) if recomputes else run(rows)
         outputs = outputs * routing.gates.flatten().index_select(0, choices)[:, None]
         # Each choice has a row of its own, so no sum depends on the order of a GPU's threads.
         spread = flat.new_zeros(experts.shape[0], flat.shape[1])
@@ -219,7 +257,10 @@ class MixtureOfExperts(nn.Module):
 
 
 def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
-    """Return the indices of the values below `count`, sorted by value, and how many each has."""
+    """Return the positions in `experts` grouped by expert, and the size of each group.
+
+    A value of `count` means no expert, and is left out.
+    """
     if compat.is_capturing():  # a graph can hold the size of a tensor, but no list of values
         parts = [(experts == expert).nonzero()[:, 0] for expert in range(count)]
         return torch.cat(parts), [part.shape[0] for part in parts]
@@ -227,11 +268,18 @@ def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
     return experts.sort(stable=True).indices[: sum(counts)], counts
 
 
-class BlockMoe(Block, BlockSpecMoe):
+class BlockMoe(Block):
     """Swin-MoE's block. Those that MOE_BLOCKS names have experts in the place of the MLP."""
 
     attention_class = ContinuousBiasAttention
+    section = "MODEL.SWIN_MOE"
+    not_decayed = ("cpb_mlp", "fc1_bias", "fc2_bias", "cosine_projector", "sim_matrix")
+    stacked = ("batched_fc1_w", "batched_fc2_w")
+    has_auxiliary_loss = True
+
     mlp: Any
+    # How many tokens each expert took, followed by how many found their expert full
+    expert_counts: Tensor | None = None
 
     def __init__(self, arch: Any, stage: int, index: int, drop: Drop, dropout: float) -> None:
         super().__init__(arch, stage, index, drop, dropout)
@@ -270,6 +318,28 @@ class BlockMoe(Block, BlockSpecMoe):
         settings = self.settings
         loss = routing.loss.repeat_interleave(settings.group_size)
         self.auxiliary_loss = settings.aux_loss_weight * loss.float()
-        served = routing.chosen.masked_fill(~routing.is_seated, settings.num_experts)
-        tally = served.flatten().bincount(minlength=settings.num_experts + 1)
-        self.tally = tally if self.tally is None else self.tally + tally
+        served = routing.chosen.masked_fill(~routing.is_accepted, settings.num_experts)
+        counts = served.flatten().bincount(minlength=settings.num_experts + 1)
+        self.expert_counts = counts if self.expert_counts is None else self.expert_counts + counts
+
+    @classmethod
+    def estimate_costs(cls, arch: Any, stage: int, index: int) -> tuple[Cost, Cost]:
+        attention, mlp = super().estimate_costs(arch, stage, index)
+        experts = arch.experts
+        shape = arch.stages[stage]
+        norm = 2 * shape.dim
+        each = mlp.parameters - norm - (0 if experts.mlp_fc2_bias else shape.dim)
+        if not experts.are_in(stage, index):
+            return attention, mlp._replace(parameters=norm + each)
+        router = shape.dim * experts.num_experts
+        if experts.cosine_router:
+            router = (shape.dim + 1 + experts.num_experts) * experts.cosine_router_dim + 1
+        return attention, Cost(
+            parameters=norm + router + experts.num_experts * each,
+            flops=experts.top_value * mlp.flops + 2 * shape.tokens * router,
+            activations=experts.top_value * (mlp.activations + 2 * shape.tokens * shape.dim),
+        )
+
+    @staticmethod
+    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
+        return (3 + shape.heads) * 512 + (3 * shape.dim if arch.qkv_bias else 0)

@@ -7,22 +7,18 @@ import math
 import torch
 from torch import Tensor, nn
 
-from swin.kernels import fusing
-from swin.kernels.layers import LayerNorm, Linear
-from swin.model import windows
-from swin.model.architecture import BlockSpecV2
 from swin.model.attention import WindowAttention
-from swin.model.blocks.v1 import Block
+from swin.model.blocks import Block
 from swin.model.drop import Branch, Drop
-from swin.model.geometry import Geometry
-from swin.model.stock import mirrored
+from swin.model.geometry import Cost, Geometry, StageShape
+from swin.model.replaceable import LayerNorm, Linear, replaceable
+from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 
 
 class CosineAttention(WindowAttention):
-    """Scores by the cosine of query and key, with a position bias from a small MLP."""
+    """Swin V2's attention: cosines of queries and keys, plus a position bias from a small MLP."""
 
-    fuses_as = "cosine attention"
     relative_coords_table: Tensor
 
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
@@ -35,19 +31,27 @@ class CosineAttention(WindowAttention):
             nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
         )
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
-        offsets = windows.log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
+        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
         self.register_buffer("relative_coords_table", offsets, persistent=False)
 
-    @mirrored
     def project(self, x: Tensor, padded: bool) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
         if self.q_bias is not None and self.v_bias is not None:
             q = q + self.q_bias.to(q.dtype)
             v = v + self.v_bias.to(v.dtype)
         heads = (*q.shape[:-1], self.heads, q.shape[-1] // self.heads)
-        q = windows.unit_length(q.reshape(heads), padded) * self.temperatures()[:, None]
-        k = windows.unit_length(k.reshape(heads), padded)
+        q = self.unit_length(q.reshape(heads), padded) * self.temperatures()[:, None]
+        k = self.unit_length(k.reshape(heads), padded)
         return torch.cat([q.flatten(-2).to(v.dtype), k.flatten(-2).to(v.dtype), v], -1)
+
+    @staticmethod
+    def unit_length(x: Tensor, may_be_zero: bool) -> Tensor:
+        """Scale the last axis to length 1. A padded token's key is zero, and gets no gradient."""
+        eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
+        if not may_be_zero:  # PopTorch cannot trace the `clamp_min` of `F.normalize`
+            return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
+        empty = (x.detach().abs().sum(-1, keepdim=True) == 0).to(x.dtype)
+        return CosineAttention.unit_length(x + empty, may_be_zero=False) * (1 - empty)
 
     def temperatures(self) -> Tensor:
         """Return the factor on each head's cosines."""
@@ -60,10 +64,13 @@ class CosineAttention(WindowAttention):
             return 16 * torch.sigmoid(self.cpb_mlp(self.relative_coords_table))
 
 
-class BlockV2(Block, BlockSpecV2):
-    """Swin V2's block. Its norms start at zero, so a fresh one is the identity."""
+class BlockV2(Block):
+    """Swin V2's block. Its norms' weights start at zero, so a new block is the identity."""
 
     attention_class = CosineAttention
+    version = 2
+    section = "MODEL.SWINV2"
+    not_decayed = ("cpb_mlp", "logit_scale")
 
     def __init__(self, arch: Geometry, stage: int, index: int, drop: Drop, dropout: float) -> None:
         super().__init__(arch, stage, index, drop, dropout)
@@ -75,5 +82,19 @@ class BlockV2(Block, BlockSpecV2):
         x = super().mlp_half(x, keep)
         return x if self.norm3 is None else self.norm3(x)  # of every sample, dropped or not
 
+    @replaceable("post-norm branch")
     def branch(self, layer: nn.Module, norm: nn.Module, x: Tensor) -> Branch:
-        return fusing.post_norm_branch(layer, norm, x)
+        return Branch(lambda x: norm(layer(x).to(x.dtype)))
+
+    @classmethod
+    def estimate_costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
+        attention, mlp = super().estimate_costs(arch, stage, index)
+        if arch.has_extra_norm(index):
+            shape = arch.stages[stage]
+            activations = mlp.activations + shape.tokens * shape.dim
+            mlp = Cost(mlp.parameters + 2 * shape.dim, mlp.flops, activations)
+        return attention, mlp
+
+    @staticmethod
+    def _bias_parameters(arch: Geometry, shape: StageShape) -> int:
+        return shape.heads + (3 + shape.heads) * 512 + (2 * shape.dim if arch.qkv_bias else 0)

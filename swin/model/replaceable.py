@@ -1,0 +1,75 @@
+"""Marks the functions that a kernel may replace, and defines the simplest layers that have one.
+
+The model is complete without kernels. `swin.kernels` registers its own in `REPLACEMENTS`, and each
+of them decides at every call whether it would give the result of the code as it is written.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, TypeVar, cast
+
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The values of MODEL.KERNELS. `auto` is the fastest, `torch` the fastest that uses only torch's
+# operators, and `plain` the code as it is written.
+SETTINGS = ("auto", "torch", "triton", "native", "fused", "gather", "plain")
+
+# A replacement takes the arguments of the function, and returns its result, or None to decline.
+REPLACEMENTS: dict[str, Callable[..., Any]] = {}
+
+
+def replaceable(name: str) -> Callable[[Function], Function]:
+    """Return a decorator that offers each call to `REPLACEMENTS[name]` before running it.
+
+    A call with keyword arguments always runs as written.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            replacement = None if kwargs else REPLACEMENTS.get(name)
+            result = None if replacement is None else replacement(*args)
+            return function(*args, **kwargs) if result is None else result
+
+        return cast(Function, call)
+
+    return decorate
+
+
+class Layer(nn.Module):
+    """A module that a kernel may compute. `SwinTransformer.use_kernels` sets its attributes."""
+
+    kernels = "auto"  # one of SETTINGS
+    label = ""  # the module's name in the model, for log messages
+
+
+class Linear(nn.Linear, Layer):
+    """A `torch.nn.Linear` that a kernel may compute."""
+
+    @replaceable("linear")
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input)
+
+
+class LayerNorm(nn.LayerNorm, Layer):
+    """A `torch.nn.LayerNorm` that a kernel may compute."""
+
+    @replaceable("layer norm")
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input)
+
+
+def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return `function(x)`, and recompute its activations in backward instead of storing them."""
+    x = x.view_as(x)  # A view drops the attributes that kernels put on x, as a restored x would.
+    return torch.utils.checkpoint.checkpoint(_in_this_precision(function), x, use_reentrant=False)
+
+
+@replaceable("precision")
+def _in_this_precision(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Bind `function` to the present precision. Torch does that for autocast, but not for int16."""
+    return function
