@@ -129,7 +129,7 @@ class Backend(ABC):
         yield from items
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        """Return the name of the first unit whose output on this batch holds inf or NaN."""
+        """Return the name of the first part of the model whose output holds inf or NaN, if any."""
         raise NotImplementedError
 
     def expert_shares(self) -> dict[str, list[float]]:

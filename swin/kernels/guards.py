@@ -120,6 +120,7 @@ def changed_mlp(mlp: Any) -> str | None:
         or (mlp.act.approximate != "none" and "its GELU is approximate")
         or patched(F, "gelu")
         or _changed_projections(mlp, ("fc1", "fc2"), "drop")
+        or _added_submodule(mlp, "fc1", "act", "fc2", "drop")
     )
 
 
@@ -132,7 +133,14 @@ def changed_attention(attention: Any) -> str | None:
         or patched(attention.windows, "pad", "crop")
         or _changed_projections(attention, ("qkv", "proj"), "proj_drop")
         or (patched(attention, "unit_length") if is_cosine else None)
+        or _added_submodule(attention, "windows", "cpb_mlp", "qkv", "softmax", "proj", "proj_drop")
     )
+
+
+def _added_submodule(layer: nn.Module, *known: str) -> str | None:
+    # A comparison cannot see a submodule that an edit adds as an identity, to be replaced later.
+    added = [name for name, _ in layer.named_children() if name not in known]
+    return f"it has an added submodule, {added[0]}" if added else None
 
 
 def _changed_projections(layer: nn.Module, linears: tuple[str, str], dropout: str) -> str | None:

@@ -83,7 +83,7 @@ class Architecture(Geometry):
 
 
 def unit_of(parameter: str, block: type[Block] = Block) -> str:
-    """Return the name of the unit that owns a parameter, in a model with that kind of block."""
+    """Return the name of the unit, such as `layers.0.blocks.1.attn`, that holds a parameter."""
     parts = parameter.split(".")
     if parts[0] in ("absolute_pos_embed", "mask_token"):
         return "patch_embed"

@@ -40,7 +40,7 @@ class WindowAttention(Layer):
         raise NotImplementedError
 
     def project(self, x: Tensor, padded: bool) -> Tensor:
-        """Return the queries, keys and values of [..., channels] as [..., 3 * channels]."""
+        """Project tokens [..., channels] to their queries, keys and values, [..., 3 * channels]."""
         raise NotImplementedError
 
     def bias_table(self) -> Tensor:

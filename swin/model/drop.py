@@ -109,7 +109,7 @@ def _rank() -> int:
 
 
 def ambient_generator() -> np.random.Generator:
-    """Return a generator that follows `torch.manual_seed` but differs between ranks."""
+    """Return a NumPy generator that follows `torch.manual_seed` but differs between ranks."""
     return generator(_call_id(), Stream.DROP, _rank())
 
 

@@ -92,7 +92,10 @@ class Stage(nn.Module):
         self.downsample = None if is_last else PatchMerging(dim, arch.version == 2)
 
     def forward(self, x: Tensor, keep: Tensor | None = None, return_map: bool = False) -> Any:
-        """Run the stage. `keep` is [batch, 2 * blocks]; `return_map` adds the unmerged map."""
+        """Run the blocks and the patch merging. `keep` is the drop mask, [batch, 2 * blocks].
+
+        With `return_map`, return the merged map and the map before merging.
+        """
         for index, block in enumerate(self.blocks):
             x = call(block, x, None if keep is None else keep[:, 2 * index : 2 * index + 2])
         merged = x if self.downsample is None else self.downsample(x)
@@ -100,7 +103,10 @@ class Stage(nn.Module):
 
 
 def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
-    """Call a block or stage with its drop mask, or a user's replacement with x alone."""
+    """Call a module on x, and pass the drop mask `keep` only if the module takes one.
+
+    Our stages and blocks do, and so do registered blocks. A user's replacement gets x alone.
+    """
     if isinstance(module, (Block, Stage)):
         return module(x, keep=keep)
     if not is_custom(module):

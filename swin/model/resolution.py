@@ -61,7 +61,7 @@ class Curriculum:
         return cls(sizes, flops, steps)
 
     def size(self, step: int) -> Size:
-        """Return the size of the update with the zero-based index `step`."""
+        """Return the image size of the update with the zero-based index `step`."""
         return self.sizes[min(step, self.steps - 1) * len(self.sizes) // self.steps]
 
     def work(self, steps: int) -> float:

@@ -37,7 +37,10 @@ class Origin(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A piece of the model, called as `run(x, keep)` with the whole model's drop mask."""
+    """A named piece of the model, such as the stem, half a block or the head.
+
+    Call it as `run(x, keep)`, where `keep` is the drop mask of the entire model.
+    """
 
     name: str
     run: Step
@@ -286,7 +289,7 @@ class SwinTransformer(nn.Module):
         return None
 
     def units(self) -> list[Unit]:
-        """Return the model's smallest pieces, as `arch.units` lists them."""
+        """Return the smallest pieces that a pipeline can place, such as half a block, in order."""
         if self.arch.head.takes is HeadInput.PYRAMID:  # several maps cross every other boundary
             return [Unit("norm", self._pyramid), self._unit("head")]
         return [self._unit(name) for name in self.arch.unit_names]

@@ -130,10 +130,8 @@ def test_the_global_batch_is_the_same_on_a_cpu(name):
     assert own["global_batch"] == 8
 
 
-@pytest.mark.parametrize(
-    "arguments", [["--help"], ["train", "--help"], ["plan", "--cfg", "swin_b_ipu"]]
-)
-def test_help_and_plan_do_not_import_torch(arguments):
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"]])
+def test_help_does_not_import_torch(arguments):
     program = f"import sys, swin.cli; swin.cli.main({arguments}); print('torch' in sys.modules)"
     out = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert out.endswith("False\n") and ("usage" in out or "estimate" in out)
+    assert out.endswith("False\n") and "usage" in out

@@ -194,6 +194,24 @@ def test_an_edit_to_any_line_is_honoured(owner, name, version, change):
     assert effects
 
 
+def test_a_placeholder_that_an_edit_adds_can_be_filled_later(monkeypatch):
+    build = Mlp.__init__
+
+    def build_with_a_gate(self, *sizes):
+        build(self, *sizes)
+        self.gate = nn.Identity()
+
+    @replaceable.replaceable("mlp")
+    def forward(self, x):
+        return self.fc2(self.gate(self.act(self.fc1(x))))
+
+    monkeypatch.setattr(Mlp, "__init__", build_with_a_gate)
+    monkeypatch.setattr(Mlp, "forward", forward)
+    equivalence.remember(forward)
+    change = assign("mlp.gate", lambda _: nn.Tanh())
+    assert distance(result("auto", change), result("plain", change)) < 1e-5
+
+
 def test_a_block_whose_forward_is_edited_is_not_cut():
     model = randomised(SwinTransformer(ARCH)).eval()
     for _ in each_edit(Block, "forward", scaled):

@@ -48,7 +48,7 @@ def autocast() -> Iterator[None]:
 
 
 def _current_index() -> int:
-    """Return the accelerator that the caller has selected, which opening one must not change."""
+    """Return the index of the current GPU or NPU, so that opening a device does not change it."""
     for module in (torch.cuda, getattr(torch, "npu", None)):
         if module is not None and module.is_available():
             return module.current_device()

@@ -16,7 +16,10 @@ from swin.model.resolution import at_size
 
 
 class _MicroBatches(nn.Module):
-    """Gives a stage each micro-batch in turn, as torch's schedule passes only activations along."""
+    """Wraps a pipeline stage to give it each micro-batch's targets and drop mask in turn.
+
+    Torch's schedule itself passes only activations from stage to stage.
+    """
 
     parts: Iterator[Batch]
 

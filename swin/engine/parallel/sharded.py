@@ -105,7 +105,8 @@ class Sharded(Strategy):
 
     def accumulate(self, batch: Batch) -> Tensor:
         total = torch.zeros_like(batch.weights[0])
-        for part in batch.split(self.chunk):  # each is reduced at once, or its gradients stay whole
+        # Each chunk's gradients are reduced at once, as they would otherwise stay unsharded.
+        for part in batch.split(self.chunk):
             loss = self._stage(part.images, part).sum()
             self._scaled(loss / len(batch.weights)).backward()
             total += loss.detach()

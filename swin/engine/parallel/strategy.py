@@ -120,7 +120,7 @@ class Strategy(ABC):
         return [parameter for parameter in stage.parameters() if parameter.requires_grad]
 
     def units_elsewhere(self, model: Any) -> set[str]:
-        """Return the names of the units that this rank does not run."""
+        """Return the names of the model's units that other pipeline stages run."""
         return {name for index, name in enumerate(model.arch.unit_names) if index not in self.units}
 
     def share_buffers(self, buffers: list[Tensor]) -> None:

@@ -94,7 +94,10 @@ def bias_gradient(sums: Tensor) -> Tensor:
 def _attend(
     qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float, *rest: Tensor | None
 ) -> None:
-    """Call the attention kernel. `rest` is its out, grad_out, grad_qkv and grad_bias."""
+    """Call the C attention kernel, forward or backward.
+
+    `rest` holds its output buffers and gradients: out, grad_out, grad_qkv and grad_bias.
+    """
     windows = len(qkv) * len(tokens)
     row_map = RowMap(tokens=tokens.numel(), map_tokens=tokens.numel(), order=tokens)
     problem = attention_struct(bias, regions, qkv.shape[-1] // 3, scale)
@@ -188,7 +191,10 @@ def operand(matrix: Tensor) -> Operand:
 
 
 def packed(matrix: Tensor, rounding: Rounding) -> Operand:
-    """Prepack a transposed B [N, K] for use in several GEMMs. Constant weights are cached."""
+    """Copy a weight [N, K] into the layout that the C matmul reads fastest, for repeated use.
+
+    Inside `constant_weights`, the copy is cached.
+    """
 
     def pack() -> Operand:
         b = operand(matrix)

@@ -76,7 +76,10 @@ class Block(nn.Module):
         self.drop_path = drop
 
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Run both halves. `keep` is [batch, 2], with 1 where a sample runs that half."""
+        """Run the attention half and then the MLP half.
+
+        `keep` is the stochastic depth mask, [batch, 2], with 1 where a sample runs that half.
+        """
         if keep is None and self.drops_whole and self.drop_path.is_active:
             keep = self.drop_path.draw(x)[:, None].expand(-1, 2)
         first, second = (None, None) if keep is None else keep.unbind(1)

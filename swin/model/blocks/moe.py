@@ -182,7 +182,10 @@ class ExpertMlps(nn.Module):
         nn.init.normal_(self.batched_fc2_w, std=arch.init_std)
 
     def forward(self, x: Tensor, counts: list[int], keys: Tensor | None) -> Tensor:
-        """Give the first `counts[0]` rows of x to expert 0, and so on. `keys` seed the dropout."""
+        """Run expert 0 on the first `counts[0]` rows of x, expert 1 on the next rows, and so on.
+
+        `keys` holds a dropout seed for each row.
+        """
         layers = zip(x.split(counts), self.batched_fc1_w, self.batched_fc1_bias)
         hidden = F.gelu(torch.cat([F.linear(rows, weight, bias) for rows, weight, bias in layers]))
         if keys is not None and self.dropout:
@@ -269,7 +272,7 @@ def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
 
 
 class BlockMoe(Block):
-    """Swin-MoE's block. Those that MOE_BLOCKS names have experts in the place of the MLP."""
+    """Swin-MoE's block. In the blocks that MOE_BLOCKS lists, experts replace the MLP."""
 
     attention_class = ContinuousBiasAttention
     section = "MODEL.SWIN_MOE"

@@ -46,7 +46,10 @@ class CosineAttention(WindowAttention):
 
     @staticmethod
     def unit_length(x: Tensor, may_be_zero: bool) -> Tensor:
-        """Scale the last axis to length 1. A padded token's key is zero, and gets no gradient."""
+        """Scale each vector along the last axis to length 1.
+
+        Pass `may_be_zero` for a padded map. Its zero vectors then stay zero, and get no gradient.
+        """
         eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
         if not may_be_zero:  # PopTorch cannot trace the `clamp_min` of `F.normalize`
             return x / x.norm(2, -1, keepdim=True).clamp(min=eps)
@@ -54,7 +57,7 @@ class CosineAttention(WindowAttention):
         return CosineAttention.unit_length(x + empty, may_be_zero=False) * (1 - empty)
 
     def temperatures(self) -> Tensor:
-        """Return the factor on each head's cosines."""
+        """Return each head's learned factor on its cosine similarities, which is at most 100."""
         # PopTorch cannot clamp a parameter from above only. At the lower bound, exp is 0 already.
         return self.logit_scale.clamp(-1e4, math.log(100)).exp().reshape(self.heads)
 
