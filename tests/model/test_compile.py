@@ -9,7 +9,7 @@ from swin.resolve.migrations.config import with_drop_type
 
 import swin
 from swin.config import as_plain
-from swin.engine.compiling import compiling
+from swin.engine.stage import compiling
 from swin.model import LayerDropout, NpuDropPath
 from tests.support import SGD, randomised, relative
 
