@@ -15,7 +15,7 @@ from harness import Case, Result, cpu_name, fastest, measure, run
 from PIL import Image
 
 from swin import load_config
-from swin.config.read import architecture, drop_schedule
+from swin.config import load
 from swin.data.sources.folders import images_under
 from swin.kernels.cpu.library import has_bf16_matmul
 from swin.utils import host

@@ -21,7 +21,7 @@ import pyarrow.parquet
 import torch
 from PIL import Image
 
-import swin
+from swin.config import load
 from swin.data.loader import Shard
 from swin.run.build import training_loader
 from swin.run.resolve.data import training_data

@@ -185,8 +185,9 @@ def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> N
 
 def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
     """On our export, in float32 unless the side says otherwise, with torch's number of threads."""
+    pass
+
     import swin
-    from swin.builders.pixels import build_preprocessing
     from swin.formats.onnx import onnx_graph, quantized
 
     cfg, threads = swin.load_config(args.model), torch.get_num_threads()
@@ -220,7 +221,8 @@ def infer(args: argparse.Namespace) -> None:
     from swin.engine.devices import open_device
     from swin.engine.parallel.ranks import Ranks
     from swin.run import backends
-    from swin.run.resolve.setup import build_layout, choose_precision
+    from swin.run.resolve.layout import build_layout
+    from swin.run.resolve.setup import choose_precision
 
     cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
     device, layout = open_device("cpu", Ranks()), build_layout(load(cfg), "cpu")
@@ -244,7 +246,8 @@ def load(args: argparse.Namespace) -> None:
 def _our_batches(args: argparse.Namespace) -> Any:
     import swin
     from swin.data.loader import Shard
-    from swin.data.sources.folders import read_class_folders
+
+    pass
     from swin.run.build import training_loader
 
     cfg, split = swin.load_config("swin_t"), read_class_folders(args.photos)
@@ -267,7 +270,7 @@ def _timm_batches(args: argparse.Namespace) -> Any:
 def multiply(args: argparse.Namespace) -> None:
     """GFLOP/s of a large matmul, by torch or by our kernel, in the type that ends the side."""
     from swin.kernels.cpu.operations import matmul
-    from swin.kernels.cpu.rounding import Rounding
+    from swin.kernels.cpu.state import Rounding
 
     whose, kind = args.side.split(", ")
     a, b, out = torch.randn(3, 1536, 1536)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from swin.config.defaults import KEYS
+from swin.config.keys import KEYS
 
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 

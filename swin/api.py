@@ -315,7 +315,7 @@ def register_block(name: str, block: type[nn.Module]) -> None:
     Example:
         >>> swin.register_block("qk_norm", QkNormBlock)
     """
-    from swin.model.blocks.foreign import register
+    from swin.model.architecture import register
 
     register(name, block)
 

@@ -27,9 +27,12 @@ from swin.data.spec import TargetKind
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import LARGEST_UNCROPPED, Preprocessing
-from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.base import FLOAT, Precision
 from swin.errors import InputError, raise_all
-from swin.model.architecture import BLOCKS, Architecture, BlockSpec, BlockSpecV2, Experts
+from swin.model.architecture import BLOCKS, Architecture
+from swin.model.blocks import Block
+from swin.model.blocks.moe import Experts
+from swin.model.blocks.v2 import BlockV2
 from swin.model.drop import DropSchedule
 from swin.model.geometry import Size
 from swin.objectives import OBJECTIVES, objective_class
@@ -119,7 +122,7 @@ class Config(Keys):
             _height_and_width(self.data.img_size),
             num_classes=model.num_classes,
             sampled_classes=min(model.head.sampled_classes, model.num_classes),
-            custom_block=None if block in (BlockSpec, BlockSpecV2) else block,
+            custom_block=None if block in (Block, BlockV2) else block,
             experts=Experts(**experts),
             stem=model.stem,
             always_shift=model.always_shift,

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Collection, Iterable, Iterator, NamedTupl
 
 from swin.config.keys import DEFAULTS, Scope, keys_in
 from swin.errors import raise_all
-from swin.model.architecture import BLOCKS, HeadInput
+from swin.model.architecture import BLOCKS
+from swin.model.heads import HeadInput
 from swin.objectives import objective_class
 from swin.objectives.base import IMAGE_AUGMENTATION_OFF, TASK_OFFERS, Objective
 

@@ -1,23 +1,61 @@
-"""The interface between the training loop and a device: `Backend`, and its options."""
+"""The interface between the training loop and a device: `Backend`, its options and its hook."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Callable, ContextManager, Generator, Iterable, Mapping, NamedTuple, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Generator,
+    Iterable,
+    Mapping,
+    NamedTuple,
+    Sequence,
+)
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swin.data.batch import Batch, Loaded
-from swin.engine.devices.capabilities import Precision
-from swin.engine.optim.optimizers import OptimizerRecipe
+from swin.engine.devices.base import Precision
+from swin.engine.optim import OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
+from swin.model.changes import Snapshot, restoring, temporarily_loaded
 from swin.model.geometry import Size
-from swin.objectives.base import Objective
 
-# (images) or (images, targets) -> float32 [samples, width], all on the host
+if TYPE_CHECKING:
+    from swin.objectives.base import Objective
+
+
+class UpdateHook:
+    """Does nothing. An objective that overrides it must set `needs_host`."""
+
+    optimizer: torch.optim.Optimizer | None = None  # stepped and zeroed with the model's own
+
+    def before_update(self, batch: Batch, lr: float, ranks: Ranks) -> Batch:
+        """Return the batch to train on. Every rank calls this before the forward pass."""
+        return batch
+
+    def after_update(self, ema_kept: float) -> None:
+        """Follow an update that was applied, in which the EMA kept that fraction of itself."""
+
+    def evaluating(self) -> ContextManager[Any]:
+        """Return a context in which the model holds the weights to be evaluated."""
+        return contextlib.nullcontext()
+
+    def add_state(self, state: dict[str, Any]) -> None:
+        """Add to the backend's state whatever resuming needs."""
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `add_state` stored. The state may hold `model` alone."""
+
+
+# (images) or (images, a dict of targets) -> float32 outputs, all on the host
 Infer = Callable[..., Tensor]
 
 
@@ -146,3 +184,41 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing that needs it)
         """Release the device."""
+
+
+class BorrowingBackend(Backend):
+    """Predicts with a user's model, and restores that model after every batch.
+
+    `build` loads weights into the model and returns the real backend. Several of these wrappers can
+    share one model, as the members of an ensemble do.
+    """
+
+    def __init__(self, model: nn.Module, build: Callable[[], Backend]) -> None:
+        self._model = model
+        with temporarily_loaded(model):
+            self._backend = backend = build()
+            self._prepared = Snapshot(model)
+        self.ranks = backend.ranks
+        self.objective = backend.objective
+        self.eval_batch_size = backend.eval_batch_size
+        self.dp_rank = backend.dp_rank
+        self.dp_size = backend.dp_size
+
+    def predicting(self) -> ContextManager[Infer]:
+        return contextlib.nullcontext(self._predict)
+
+    def _predict(self, *inputs: Tensor) -> Tensor:
+        with restoring(self._model):
+            self._prepared.restore()
+            with self._backend.predicting() as infer:
+                outputs = infer(*inputs)
+            self._prepared = Snapshot(self._model)  # with what its modules have cached
+        return outputs
+
+    def prefetch(
+        self, items: Iterable[Loaded], in_background: bool = False
+    ) -> Generator[Loaded, None, None]:
+        return self._backend.prefetch(items, in_background)
+
+    def close(self) -> None:
+        self._backend.close()

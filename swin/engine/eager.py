@@ -5,31 +5,37 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Generator, Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generator, Hashable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from swin.data.batch import Batch, Loaded
 from swin.data.transforms.normalize import Normalize
-from swin.engine.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import FLOAT, MIXED_HALF
-from swin.engine.optim.ema import EMA
-from swin.engine.optim.optimizers import NamedOptimizer
+from swin.engine.base import (
+    Backend,
+    Infer,
+    OptimOptions,
+    Outcome,
+    RuntimeOptions,
+    Update,
+    UpdateHook,
+)
+from swin.engine.devices.base import FLOAT, MIXED_HALF, Device
+from swin.engine.optim import EMA, NamedOptimizer
 from swin.engine.parallel.pipeline import Pipeline
 from swin.engine.parallel.ranks import Ranks
 from swin.engine.parallel.sharded import Sharded
 from swin.engine.parallel.strategy import DataParallel, Strategy
 from swin.engine.queued import UpdateQueue, loss_norm_and_factor, prefetched
 from swin.engine.stage import Buffers, StageModule, compiling
-from swin.kernels.cpu.rounding import constant_weights
+from swin.kernels.cpu.state import constant_weights
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.resolution import SmallerWindows
-from swin.objectives.base import Objective
-from swin.objectives.hooks import UpdateHook
 from swin.utils import compat, host
 
+if TYPE_CHECKING:
+    from swin.objectives.base import Objective
 _FIRST_SCALE = 65536.0
 
 
@@ -240,8 +246,8 @@ class EagerBackend(Backend):
 
     def _move(self, batch: Batch) -> Batch:
         """Move a batch to the device. The drop mask stays on the host for `LayerDropout`."""
-        keep = self._to_device(batch.keep) if self._masks_on_device else batch.keep
-        return Batch._make([*map(self._to_device, batch[:-1]), keep])
+        stays = None if self._masks_on_device else batch.keep
+        return batch.map(lambda tensor: tensor if tensor is stays else self._to_device(tensor))
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.streams and self.runtime.pin_memory and tensor.is_cpu:
@@ -265,7 +271,7 @@ class EagerBackend(Backend):
             if self._trains:
                 self._derived.clear()
 
-    def _predict(self, images: Tensor, targets: Tensor | None = None) -> Tensor:
+    def _predict(self, images: Tensor, targets: dict[str, Tensor] | None = None) -> Tensor:
         samples = size = len(images)
         if self.device.capabilities.static_shapes or self.runtime.compile:
             size = max(size, self.eval_batch_size)
@@ -273,7 +279,7 @@ class EagerBackend(Backend):
         if self.objective.needs_targets:
             if targets is None:
                 targets = self.objective.blank(samples, (), 0, images.dtype).targets
-            given = _padded(targets, size)
+            given = {name: _padded(values, size) for name, values in targets.items()}
             batch = self.strategy.broadcast_batch(self._move(batch._replace(targets=given)))
         else:
             batch = batch._replace(images=self._to_device(batch.images))

@@ -16,8 +16,7 @@ from swin.data import workers
 from swin.data.batch import Batch, Loaded
 from swin.engine.base import Outcome, Update
 from swin.engine.devices.base import Device
-from swin.engine.optim.ema import EMA
-from swin.engine.optim.optimizers import NamedOptimizer
+from swin.engine.optim import EMA, NamedOptimizer
 
 
 def loss_norm_and_factor(
@@ -156,7 +155,7 @@ def prefetched(
             while ready is not None:
                 main = streams.current_stream()
                 main.wait_stream(side)
-                for tensor in ready.batch:
+                for tensor in ready.batch.tensors():
                     if not tensor.is_cpu:
                         tensor.record_stream(main)  # or the side stream could reuse it too soon
                 take_next = thread.submit(fetch).result if in_background else fetch

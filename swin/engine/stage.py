@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, ContextManager, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from swin.model.attention import WindowAttention
 from swin.model.blocks import Block, is_custom
 from swin.model.drop import Drop
 from swin.model.transformer import run_units
-from swin.objectives.base import Objective
 from swin.utils import host
+
+if TYPE_CHECKING:
+    from swin.objectives.base import Objective
 
 
 class StageModule(nn.Module):

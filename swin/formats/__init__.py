@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor
 
 from swin.data import imagenet
-from swin.engine.parallel.serialization import outline
+from swin.engine.parallel.ranks import outline
 from swin.errors import DamagedFile, InputError, some_of
 from swin.formats import checkpoint, files, hf, mmlab, official, onnx, timm, torchvision, upernet
 from swin.formats.base import Metadata, Settings, State, look_up, needs_of

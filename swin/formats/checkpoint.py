@@ -8,7 +8,7 @@ from typing import Any, Dict, Mapping
 
 import torch
 
-from swin.engine.parallel.serialization import outline
+from swin.engine.parallel.ranks import outline
 from swin.errors import DamagedFile, InputError
 from swin.formats.files import read_file
 from swin.utils import disk

@@ -11,7 +11,7 @@ from swin.errors import InputError
 from swin.formats.base import State
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
-from swin.model.upernet import AUXILIARY_STAGE, POOL_BINS, ConvUnit
+from swin.objectives.segmentation.head import AUXILIARY_STAGE, POOL_BINS, ConvUnit
 
 TASK = "segmentation"
 PIPELINE_TAG = "image-segmentation"

@@ -14,8 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from swin.data.batch import Batch
 from swin.engine.base import Backend
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Precision
+from swin.engine.devices.base import BFLOAT16, FLOAT, HALF, INT16, MIXED_HALF, Device, Precision
 from swin.model import SwinTransformer, Unit
 from swin.model.architecture import unit_of
 

@@ -12,8 +12,7 @@ from swin import kernels
 from swin.config import Config
 from swin.data.sources import builtin
 from swin.engine.devices import open_device
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import Precision
+from swin.engine.devices.base import Device, Precision
 from swin.engine.devices.cpu import Cpu
 from swin.engine.parallel.ranks import Ranks
 from swin.inference import agreement

@@ -26,8 +26,7 @@ from swin.formats.timm import as_timm_model
 from swin.inference.history import history_of
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
-from swin.model.borrowing import borrowed
-from swin.model.changes import why_not_stock
+from swin.model.changes import describe_modification, temporarily_loaded
 from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.data_spec import data_path, trained_on
@@ -68,14 +67,14 @@ def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int
         )
     destination = Destination(out, format, Outputs(trained.inputs, overwrite))
     destination.check()
-    with borrowed(trained.module):
+    with temporarily_loaded(trained.module):
         source = _with_metadata(trained)
         holds_only_weights = "custom_model" not in format.offers
         wanted = _export_needs(arch, task, int8)
         if (
             holds_only_weights
             and trained.module is not None
-            and (change := why_not_stock(trained.module))
+            and (change := describe_modification(trained.module))
         ):
             wanted["custom_model"] = f"Custom code ({change}; merge any adapter first)"
         _check_offers(format, wanted)

@@ -7,7 +7,7 @@ from typing import Any
 
 from swin.config import Config
 from swin.engine.devices import open_device
-from swin.engine.devices.capabilities import CAPABILITIES
+from swin.engine.devices.base import CAPABILITIES
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
 from swin.model.resolution import Curriculum

@@ -16,7 +16,7 @@ from swin.errors import InputError, some_of
 from swin.formats import checkpoint, from_checkpoint
 from swin.formats.files import read_file
 from swin.model import SwinTransformer, changes
-from swin.model.borrowing import borrowed
+from swin.model.changes import temporarily_loaded
 from swin.objectives import DEFAULT_TASK
 from swin.run.resolve import user_model
 from swin.run.resolve.checkpoint import LoadedCheckpoint, from_weights
@@ -67,7 +67,7 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
     transform = getattr(model, "transform", None)
     if transform and not isinstance(getattr(transform, "__self__", None), Preprocessing):
         log.warning("model.transform is replaced, but only the preprocessing it had is kept.")
-    with borrowed(model):
+    with temporarily_loaded(model):
         state = dict(model.state_dict())
         if name := checkpoint.first_non_finite(state):
             raise InputError(f"The model's {name} holds inf or NaN, so nothing was written.")
@@ -75,7 +75,7 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
         if names:
             model.arch = replace(model.arch, num_classes=len(names))
         run: dict[str, Any] = {"swin_version": __version__}
-        if changes.why_not_stock(model):
+        if changes.describe_modification(model):
             run["model"] = user_model.record_of(model)
         settings = {
             "MODEL.TASK": DEFAULT_TASK,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from swin.kernels import attention, cpu, fusing, guards, triton_attention
-from swin.kernels.cpu.rounding import keeping_rounding
+from swin.kernels.cpu.state import keeping_rounding
 from swin.model.replaceable import REPLACEMENTS
 
 KERNELS = {

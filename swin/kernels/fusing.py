@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from swin.kernels import cpu, guards
 from swin.kernels.cpu.branches import Options, Weights, branch, formula
-from swin.kernels.cpu.rounding import once
+from swin.kernels.cpu.state import once
 from swin.model.attention import DotProductAttention, WindowAttention
 from swin.model.blocks import Block, Mlp
 from swin.model.blocks.moe import ContinuousBiasAttention

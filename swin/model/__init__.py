@@ -2,10 +2,10 @@
 
 import importlib
 
-from swin.model.architecture import BLOCKS, HeadInput
+from swin.model.architecture import BLOCKS
 from swin.model.blocks import Block
 from swin.model.drop import LayerDropout, NpuDropPath
-from swin.model.heads import Head
+from swin.model.heads import Head, HeadInput
 from swin.model.transformer import SwinTransformer, Unit
 
 __all__ = [

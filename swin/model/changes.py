@@ -1,9 +1,10 @@
-"""Describes how a user's model differs from an unmodified model of the same architecture."""
+"""Describes how a user's model differs from an unmodified one, and lends it to a run."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -26,12 +27,12 @@ def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str |
     """Describe the first difference between two results of `replaced_modules`, if any."""
     for name in [*before, *now]:
         if before.get(name) != now.get(name):
-            old, new = (side.get(name, "as in a stock Swin") for side in (before, now))
+            old, new = (side.get(name, "unmodified") for side in (before, now))
             return f"{name} was {old} and is now {new}"
     return None
 
 
-def why_not_stock(model: SwinTransformer) -> str | None:
+def describe_modification(model: SwinTransformer) -> str | None:
     """Describe how the model differs from an unmodified Swin with its weights, or return None.
 
     The model must be on the CPU.
@@ -109,3 +110,56 @@ def _replaced(model: nn.Module, twin: nn.Module) -> dict[str, str]:
         if name not in modules and parent in modules and parent not in replaced:
             replaced[name] = "missing"
     return replaced
+
+
+# A deep copy would not do, as a patched method or a hook may refer to the original's modules.
+
+
+class Snapshot:
+    """A record of a model's attributes, hooks and tensors, which holds no copy of any tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tables: list[dict[Any, Any]] = []
+        for module in model.modules():
+            tables.append(vars(module))
+            # Submodules, buffers and hooks lie one level down.
+            tables += [value for value in vars(module).values() if isinstance(value, dict)]
+        self._tables = [(table, dict(table)) for table in tables]
+        self._parameters = [(p, p.data, p.grad, p.requires_grad) for p in model.parameters()]
+
+    def restore(self) -> None:
+        for table, content in self._tables:
+            table.clear()
+            table.update(content)
+        for parameter, data, grad, requires_grad in self._parameters:
+            parameter.grad = None
+            parameter.data = data
+            parameter.requires_grad_(requires_grad)
+            parameter.grad = grad
+
+
+@contextlib.contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Undo all changes to the model when the context ends, except in-place writes to tensors."""
+    before = Snapshot(model)
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+@contextlib.contextmanager
+def temporarily_loaded(model: nn.Module | None) -> Iterator[None]:
+    """Give the model float32 copies of its tensors on the CPU, and undo all changes afterwards."""
+    if model is None:
+        yield
+        return
+    with restoring(model):
+        for parameter in model.parameters():
+            parameter.grad = None
+            parameter.data = parameter.data.to("cpu", copy=True)
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to("cpu", copy=True))
+        model.float()
+        yield

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import threading
+from typing import Any, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from swin.model.architecture import Architecture
 from swin.model.blocks import Block, is_custom
@@ -114,3 +117,18 @@ def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
     if module.checkpointing and module.training and torch.is_grad_enabled():
         return checkpoint(lambda x: module(x, keep=keep), x)
     return module(x, keep=keep)
+
+
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """Put each new parameter on the meta device. Buffers stay real, as no checkpoint has them."""
+    thread = threading.current_thread()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        # A shared parameter is registered twice, and the hook sees other threads' modules too.
+        if parameter.is_meta or threading.current_thread() is not thread:
+            return parameter
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from swin.errors import InputError
 from swin.model import equivalence
-from swin.model.architecture import PER_PIXEL_KEYS, Architecture, HeadInput, HeadSpec, unit_of
+from swin.model.architecture import PER_PIXEL_KEYS, Architecture, unit_of
 from swin.model.attention import record_attention
 from swin.model.blocks import Block, has_halves, is_custom
 from swin.model.blocks.moe import BlockMoe
 from swin.model.drop import Drop, DropSchedule, LayerDropout, ambient_generator
-from swin.model.heads import Head, resized
+from swin.model.heads import Head, HeadInput, HeadSpec, resized
 from swin.model.layers import STEMS, Stage, call
 from swin.model.replaceable import SETTINGS, Layer, LayerNorm
 from swin.utils import compat

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.spec import TargetKind
-from swin.engine.optim.optimizers import OptimizerRecipe
+from swin.engine.base import UpdateHook
+from swin.engine.optim import OptimizerRecipe
 from swin.errors import InputError
-from swin.model.architecture import Architecture, HeadSpec
-from swin.objectives.hooks import UpdateHook
+from swin.model.architecture import Architecture
+from swin.model.heads import HeadSpec
 from swin.objectives.parts import Evaluator, Metric, Pictures, Records, ReportSection, Task
 from swin.utils import compat
 

@@ -21,12 +21,12 @@ from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
 from swin.model.architecture import Architecture
 from swin.model.geometry import Size
 from swin.utils.outputs import Outputs
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
-Infer = Callable[..., Tensor]  # (images) or (images, targets) -> float32 outputs, all on the host
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks concatenate
 Flips = Sequence[Tuple[int, ...]]  # for each flipped view, the dimensions of a batch to reverse
 

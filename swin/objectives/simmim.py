@@ -14,8 +14,7 @@ from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.data.transforms.normalize import Normalize
 from swin.model import Head, HeadInput
-from swin.model.architecture import Cost
-from swin.model.geometry import Geometry, ceil_div
+from swin.model.geometry import Cost, Geometry, ceil_div
 from swin.objectives.base import TEMPLATES, Objective, Pictures, Records, ReportSection, Task
 from swin.utils import compat
 from swin.utils.seeding import Stream, uniforms

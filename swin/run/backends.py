@@ -11,13 +11,14 @@ from typing import Any
 from swin.config import Config
 from swin.config.keys import Scope, keys_in
 from swin.engine.base import Backend, OptimOptions, RuntimeOptions
-from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.base import FLOAT, Precision
 from swin.engine.devices.ipu import Ipu
 from swin.engine.eager import EagerBackend
-from swin.engine.ipu.backend import IpuBackend
+from swin.engine.ipu import IpuBackend
 from swin.engine.ipu.options import IpuSettings
-from swin.engine.optim.optimizers import OptimizerRecipe, parameter_groups
-from swin.model import SwinTransformer, stock
+from swin.engine.optim import OptimizerRecipe, parameter_groups
+from swin.model import SwinTransformer
+from swin.model.equivalence import log_once
 from swin.model.geometry import Size, ceil_div
 from swin.model.resolution import at_size
 from swin.objectives.base import Objective
@@ -69,7 +70,7 @@ def build_backend(
     for units in runtime.stages or [range(len(model.arch.units))]:
         if reason := model.skipped_by(units):
             message = f"{reason}, but that has no effect here, as swin calls its parts in turn."
-            stock.log_once("skipped", reason, message)
+            log_once("skipped", reason, message)
     optim = _optim_options(cfg, model) if training else None
     if isinstance(device, Ipu):
         settings = ipu_settings(cfg, precision, objective)

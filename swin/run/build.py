@@ -11,15 +11,15 @@ from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.engine.base import Backend
-from swin.engine.devices.capabilities import CAPABILITIES
-from swin.engine.optim.optimizers import freeze_stages
+from swin.engine.devices.base import CAPABILITIES
+from swin.engine.optim import freeze_stages
 from swin.engine.optim.schedule import Schedule
-from swin.engine.parallel.layout import Layout
+from swin.engine.parallel import Layout
 from swin.errors import InputError
 from swin.model import LayerDropout, NpuDropPath, SwinTransformer
 from swin.model.drop import Drop
+from swin.model.layers import without_weights
 from swin.model.resolution import Curriculum
-from swin.model.skeleton import without_weights
 from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective, Task

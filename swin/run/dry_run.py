@@ -16,10 +16,10 @@ from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.engine.base import Outcome
 from swin.engine.devices import open_device
-from swin.engine.devices.capabilities import CAPABILITIES
+from swin.engine.devices.base import CAPABILITIES
 from swin.engine.devices.cpu import Cpu
 from swin.engine.devices.ipu import Ipu
-from swin.engine.ipu.backend import IpuBackend
+from swin.engine.ipu import IpuBackend
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing, InputError, RunError
 from swin.formats import open_weights

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.split import Split
-from swin.engine.base import Backend
-from swin.engine.borrowed import BorrowingBackend
+from swin.engine.base import Backend, BorrowingBackend
 from swin.errors import InputError, RunError
 from swin.model import SwinTransformer
 from swin.objectives.base import Embedding, Objective

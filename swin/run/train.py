@@ -19,7 +19,7 @@ from swin.errors import Stopped
 from swin.formats import Weights, checkpoint, open_weights
 from swin.formats.fitting import head_rows
 from swin.model import SwinTransformer
-from swin.model.borrowing import borrowed
+from swin.model.changes import temporarily_loaded
 from swin.run import build, summary
 from swin.run.backends import build_backend
 from swin.run.folder import Progress, ResumePoint, RunFolder
@@ -61,7 +61,7 @@ def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
         log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
         stack.enter_context(ranks.joined(device.collectives))
         ranks.broadcast(lambda: stack.enter_context(folder.locked()))
-        with borrowed(args.model):
+        with temporarily_loaded(args.model):
             signal, progress, data = _train(cfg, device, ranks, args, folder, log_file)
         if args.model is not None and not signal:
             _load_result(args.model, folder, ranks)

@@ -8,8 +8,7 @@ from typing import Any, Callable
 
 from swin.data.loader import UnreadableImages
 from swin.data.split import Split
-from swin.engine.base import Backend
-from swin.engine.borrowed import BorrowingBackend
+from swin.engine.base import Backend, BorrowingBackend
 from swin.model import SwinTransformer
 from swin.model.changes import has_linear_head
 from swin.objectives.base import Embedding, Objective

@@ -158,7 +158,7 @@ def test_names_that_all_fit_do_not_make_a_model_stock(project, tmp_path):
     with pytest.raises(swin.InputError, match="model="):
         swin.load_model(best)
     for call in (swin.evaluate, lambda _, model: train(project, model)):
-        with pytest.raises(swin.InputError, match="mlp.act was ReLU and is now as in a stock"):
+        with pytest.raises(swin.InputError, match="mlp.act was ReLU and is now unmodified"):
             call(best, model=stock(project.cfg))
     with pytest.raises(swin.InputError, match="mlp.act is changed .ReLU"):
         swin.export(best, "timm", tmp_path / "timm.pth", model=with_relu(project.cfg))

@@ -10,6 +10,10 @@ from unittest import mock
 
 import pytest
 
+from swin.config import load
+from swin.run.backends import build_backend
+from swin.run.build import build_objective
+from swin.run.resolve.setup import resolve_setup
 from tests.standins import empty_cann
 from tests.support import ROOT, free_port
 
@@ -69,9 +73,8 @@ def test_without_cann(project, tiny, monkeypatch):
 def one_step(config, precision):
     import torch
     import torch.distributed as dist
-    from swin.builders import backends
-    from swin.resolve.layout import build_layout
-    from swin.resolve.setup import choose_precision
+
+    pass
     from torch._subclasses import FakeTensor, FakeTensorMode
 
     import swin
@@ -97,7 +100,8 @@ def one_step(config, precision):
     assert flags() == (True, False)
     scaler = device.scaler(256.0)  # fake tensors cannot take it through a step
     assert scaler.get_scale() == 256 and "dynamic" in scaler.state_dict()
-    model, chosen = swin.build_model(cfg), choose_precision(cfg, device)
+    model = swin.build_model(cfg)
+    setup = resolve_setup(load(cfg), device, Ranks())
 
     def fake_tensors(module, place):
         """`Module.to` cannot swap real tensors for fake ones."""
@@ -115,9 +119,7 @@ def one_step(config, precision):
         # Fake tensors hold no values, so the few that the host reads are made up.
         with mock.patch.object(FakeTensor, "tolist", lambda self: [1.0] * len(self)):
             with mock.patch.object(FakeTensor, "item", lambda self: 1.0):
-                backend = backends.build_backend(
-                    cfg, model, device, Ranks(), build_layout(cfg, "npu"), chosen
-                )
+                backend = build_backend(setup, model, build_objective(setup.cfg))
                 (update,) = backend.step(Batch.blank(12, (3, 32, 32), 12), 1e-3)
     fused = backend._optimizer.torch.defaults["fused"]
     state = backend._optimizer.torch.state[model.head.weight]

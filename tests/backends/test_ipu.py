@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from swin.builders.ipu import NOT_COMPILED_IN, ipu_settings
-from swin.builders.objectives import build_objective
-from swin.commands.dry_run import compile_for_ipu
-from swin.config.defaults import KEYS
 
 import swin
-from swin.engine.devices.capabilities import CAPABILITIES, FLOAT
+from swin.config import load
+from swin.engine.devices.base import CAPABILITIES, FLOAT
 from swin.model.architecture import unit_of
 from swin.model.blocks.v2 import CosineAttention
 from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
+from swin.run.backends import ipu_settings
+from swin.run.build import build_objective
+from swin.run.dry_run import compile_for_ipu
 from tests import support
 from tests.support import V2, Job, changed, cli, distance, slow
 from tests.support.ipu import IPU
@@ -145,8 +145,8 @@ def test_the_cache_serves_no_program_with_other_constants(poptorch, project, oth
     project.assert_close_runs("second", "cpu", keys=LOSSES)
 
 
-def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
-    cfg = swin.load_config(tiny)
+def test_the_cache_is_keyed_on_the_objective_and_on_the_keys(tiny, monkeypatch):
+    cfg = load(tiny)
 
     def folder(objective):
         return ipu_settings(cfg, FLOAT, objective).cache
@@ -157,8 +157,7 @@ def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
         objective.register_buffer("weights", torch.ones(5001), persistent=False)
         objective.weights[2500] = middle
         folders.add(folder(objective))
-    cfg.defrost()
-    cfg.AUG.NEW_KEY = 1
+    cfg = load(cfg, {"TRAIN.WEIGHT_DECAY": 0.5})
     folders.add(folder(build_objective(cfg)))
     assert len(folders) == 4 and all(folders)
 
@@ -166,7 +165,6 @@ def test_the_cache_is_keyed_on_the_objective_and_on_new_keys(tiny, monkeypatch):
         pass
 
     assert folder(Own(objective.task)) == folder(build_objective(cfg, loss=torch.sub)) == ""
-    assert NOT_COMPILED_IN.issubset(KEYS)
 
 
 @pytest.mark.slow

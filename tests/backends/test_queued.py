@@ -10,13 +10,13 @@ import time
 
 import pytest
 import torch
-from swin.training.trainer import Trainer
 
 from swin.data.loader import TrainingLoader
 from swin.engine.devices.npu import Npu
 from swin.engine.eager import EagerBackend
 from swin.engine.parallel.ranks import Ranks
 from swin.formats.checkpoint import first_non_finite
+from swin.run.loop import Trainer
 from tests.support import SGD, Job, assert_equal, distance, wait_until
 from tests.support.layouts import start
 from tests.support.npu import install, on_npu

@@ -1,6 +1,6 @@
 import torch
 
-from swin.engine.parallel import serialization
+from swin.engine.parallel import ranks as serialization
 from tests.support import assert_equal
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import swin
+from swin.run import train
 from tests.support import SGD, V2, assert_equal, cli, slow, write_classes
 from tests.support.layouts import start
 
@@ -65,7 +66,7 @@ def test_a_rank_without_validation_images_keeps_in_step(project, images, tmp_pat
 
 def watch_memory():
     """Print how many of the model's values this rank holds, whenever it has loaded or run any."""
-    from swin.commands import train
+    pass
 
     from swin.engine.eager import EagerBackend
 
@@ -82,7 +83,7 @@ def watch_memory():
         count()
         return result
 
-    train.backend_for = functools.partial(watched, train.backend_for)
+    train.build_backend = functools.partial(watched, train.build_backend)
     for name in ("load", "_predict", "state"):
         function = getattr(EagerBackend, name)
         setattr(

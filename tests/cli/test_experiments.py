@@ -1,9 +1,9 @@
 """The flags for common keys, `swin keys`, `swin compare` and `run.best_score`."""
 
 import pytest
-from swin.config.defaults import KEYS
 
 import swin
+from swin.config.keys import KEYS
 from tests.support import cli
 
 

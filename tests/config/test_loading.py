@@ -1,13 +1,10 @@
-import re
-
 import pytest
-from swin.config.defaults import KEYS
 
 from swin import load_config
 from swin.config import dump, flatten
 from swin.config.files import shipped_names
 from swin.errors import InputError
-from tests.support import ROOT, cli
+from tests.support import cli
 
 TEXT = (
     "# größe\nTAG: 010\nDATA:\n  IMG_SIZE: [64, 96]\nTRAIN:\n  BASE_LR: 1e-3\n  WEIGHT_DECAY: 0\n"

@@ -12,7 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from swin import InputError, load_config
+from swin import InputError
+from swin.config import load
+from swin.data.io.paths import DataPath
+from swin.data.sources.folders import read_folders
+from swin.data.spec import DataSpec, Diagnostics
 from swin.run.resolve.data import training_data
 
 PETS = ("cat", "dog", "fox")

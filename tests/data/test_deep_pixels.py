@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import swin as api
+from swin.config import load
 from swin.data.batch import Batch
 from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage

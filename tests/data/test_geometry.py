@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from swin.builders.pixels import build_augmentation, build_preprocessing
 from timm.data import create_transform
 from torchvision.transforms import v2
 
 import swin
+from swin.config import load
 from swin.data.images.decode import LazyImage
 from swin.data.loader import EvaluationLoader, Shard
 from swin.data.sources import builtin

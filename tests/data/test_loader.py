@@ -38,11 +38,7 @@ def batch_at(source, step):
 @pytest.mark.parametrize("copies, workers", [(3, 0), (5, 0), (15, 0), (1, 2)])
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers, in_memory):
-    split = (
-        builtin.fashion(builtin.SAMPLE, False)
-        if in_memory
-        else class_folders(images / "train")
-    )
+    split = builtin.fashion(builtin.SAMPLE, False) if in_memory else class_folders(images / "train")
     recipe = dataclasses.replace(NONE, hflip=0.5, shift=2, erase_chance=0.5) if in_memory else FULL
     whole = batch_at(loader(split, augmentation=recipe), 4)
     parts = [
@@ -55,9 +51,7 @@ def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers
 
 
 def test_an_epoch_sees_each_image_once_in_a_new_order(images):
-    source = loader(
-        class_folders(images / "train"), augmentation=NONE, mixing=Mixing(), size=12
-    )
+    source = loader(class_folders(images / "train"), augmentation=NONE, mixing=Mixing(), size=12)
     seen = [
         bytes(image.numpy()) for loaded in source.batches(range(8)) for image in loaded.batch.images
     ]
@@ -74,7 +68,10 @@ def test_the_target_is_mixed_as_much_as_the_pixels(mode, options):
     batch.weights[3] = 0
     for step in range(10):
         mixed = Mixing(mode=mode, **options).apply(batch, range(7), 7, 0, step)
-        expected = 40 * (mixed.lam * mixed.targets["labels"][:, 0] + (1 - mixed.lam) * mixed.targets["labels"][:, 1])
+        expected = 40 * (
+            mixed.lam * mixed.targets["labels"][:, 0]
+            + (1 - mixed.lam) * mixed.targets["labels"][:, 1]
+        )
         assert (mixed.images.float().mean((1, 2, 3)) - expected).abs().max() <= 0.501
         assert mixed.targets["labels"][:, 1].tolist() == [1, 0, 3, 2, 5, 4, 5] and mixed.lam[2] == 1
     assert mixed.lam[0] < 1

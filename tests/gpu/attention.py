@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
-from swin.commands.checking.compare import Target, compare
 
 from swin import InputError, kernels
+from swin.inference.agreement import Target, compare
 from swin.kernels import triton_attention
 from swin.kernels.formulas import MASKED, attend_in_place
 from swin.model import SwinTransformer

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from swin.training.trainer import Trainer
 
 from swin import build_model, load_config
 from swin.engine.eager import EagerBackend
 from swin.engine.parallel.sharded import Sharded
+from swin.run.loop import Trainer
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.support import SGD, cli, distance, randomised, relative
 from tests.support.layouts import start

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import swin
-from swin.engine.optim.optimizers import parameter_groups
+from swin.engine.optim import parameter_groups
 from swin.model import BLOCKS, Block
 from tests.support import SGD, changed, cli, distance
 from tests.support.ipu import IPU

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from swin.kernels.cpu import branches, library
-from swin.kernels.cpu.rounding import constant_weights, int16_products
+from swin.kernels.cpu.state import constant_weights, int16_products
 from swin.model import LayerDropout, SwinTransformer
 from swin.model.architecture import Architecture
 from tests.support import randomised, relative

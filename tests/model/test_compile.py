@@ -4,13 +4,12 @@ import copy
 
 import pytest
 import torch
-from swin.builders import models
-from swin.resolve.migrations.config import with_drop_type
 
 import swin
-from swin.config import as_plain
+from swin.config import load
 from swin.engine.stage import compiling
 from swin.model import LayerDropout, NpuDropPath
+from swin.run.build import build_model
 from tests.support import SGD, randomised, relative
 
 
@@ -75,22 +74,6 @@ def test_layer_dropout_still_skips_and_a_cut_block_is_compiled_in_parts(graphs, 
     assert len(graphs) == 2 and all("softmax" in graph for graph in graphs)
 
 
-@pytest.mark.parametrize(
-    "began, device, expected",
-    [
-        (None, "cuda", NpuDropPath),
-        (None, "cpu", LayerDropout),
-        (("cuda", []), "cuda", LayerDropout),
-        (("cuda", ["TRAIN.COMPILE", True]), "cuda", NpuDropPath),
-        (("cpu", []), "cuda", NpuDropPath),
-    ],
-)
-def test_cuda_masks_unless_the_run_began_otherwise(tiny, began, device, expected):
-    def checkpoint(cfg, device):
-        return {"config": as_plain(cfg), "run": {"device": device}}
-
-    stored = began and checkpoint(swin.load_config(tiny, began[1]), began[0])
-    for _ in range(2):  # the second time, from what the first has stored
-        cfg = with_drop_type(swin.load_config(tiny), device, stored)
-        assert type(models.build_model(cfg, device).layers[0].blocks[1].drop_path) is expected
-        stored = checkpoint(cfg, device)
+@pytest.mark.parametrize("device, expected", [("cuda", NpuDropPath), ("cpu", LayerDropout)])
+def test_cuda_masks_dropped_samples_and_the_cpu_skips_them(tiny, device, expected):
+    assert type(build_model(load(tiny), device).layers[0].blocks[1].drop_path) is expected

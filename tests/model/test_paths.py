@@ -8,12 +8,12 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from swin.commands.checking.compare import Target, compare
 
+from swin.inference.agreement import Target, compare
 from swin.kernels import cpu
 from swin.kernels.cpu import library, operations
 from swin.kernels.cpu.branches import Options, Weights, branch
-from swin.kernels.cpu.rounding import Rounding
+from swin.kernels.cpu.state import Rounding
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from tests.support import ROOT, SGD, assert_equal, cli, distance, randomised, relative

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 import swin
 from swin.model import SwinTransformer
-from swin.model.architecture import BLOCKS, Experts
+from swin.model.architecture import BLOCKS
+from swin.model.blocks.moe import Experts
 from swin.model.drop import DropSchedule
 from swin.utils.seeding import hashed_keys, hashed_uniforms
 from tests.support import SGD, assert_equal, changed, cli, randomised, slow

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import swin
 from swin.data.batch import Batch, Position
-from swin.engine.optim.optimizers import Group, OptimizerRecipe
+from swin.engine.optim import Group, OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
 from swin.objectives import sampled as many_classes
 from swin.objectives.base import Task

@@ -8,6 +8,7 @@ from scipy.interpolate import RectBivariateSpline
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swin
+from swin.config import load
 from swin.data.batch import Batch, Position
 from swin.formats.fitting import geometric_offsets, resize_geometrically
 from swin.objectives.simmim import local_moments

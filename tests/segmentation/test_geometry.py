@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import swin
+from swin.config import load
 from swin.data.loader import Shard
 from swin.data.masks import IGNORED
 from swin.data.spec import TargetKind
@@ -62,7 +63,9 @@ def test_each_pixel_of_a_crop_keeps_its_class(bands, tmp_path):
         for batch, _ in training_loader(cfg, data.train, Shard(), 6).batches(range(3)):
             spelled = (batch.images[:, 0].float() / 20 - 1).round()
             is_fill = batch.images[:, 0] > 100
-            agrees = torch.where(is_fill, batch.targets["masks"] == IGNORED, spelled == batch.targets["masks"])
+            agrees = torch.where(
+                is_fill, batch.targets["masks"] == IGNORED, spelled == batch.targets["masks"]
+            )
             assert agrees.all(), opts
 
 
@@ -141,7 +144,7 @@ def test_strips_are_a_bilinear_resize(monkeypatch):
 
 
 def test_the_papers_recipe_fits_an_image_into_2048_by_512():
-    from swin.builders.pixels import build_preprocessing
+    pass
 
     preprocessing = load("upernet_swin_t_ade20k").preprocessing
     sizes = [preprocessing.whole_size(*size) for size in [(256, 384), (2000, 1000), (100, 1000)]]

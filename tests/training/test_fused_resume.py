@@ -2,7 +2,7 @@
 
 import torch
 
-from swin.engine.optim.optimizers import Group, NamedOptimizer, OptimizerRecipe
+from swin.engine.optim import Group, NamedOptimizer, OptimizerRecipe
 
 
 def test_fused_adamw_gets_its_counts_on_the_device():

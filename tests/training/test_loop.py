@@ -17,9 +17,9 @@ from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torchvision import datasets, transforms
 
 import swin
-from swin.engine.optim.muon import BatchedMuon, Float32Muon
-from swin.engine.optim.optimizers import parameter_groups
+from swin.engine.optim import parameter_groups
 from swin.engine.optim.schedule import Schedule
+from swin.engine.optim.timm_based import BatchedMuon, Float32Muon
 from swin.formats.timm import to_timm
 from swin.run import monitor
 from tests.support import ROOT, SGD, Job, assert_equal, cli, distance, relative

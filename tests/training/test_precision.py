@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import swin
+from swin.config import load
 from swin.engine.devices.cpu import Cpu
 from swin.engine.parallel.ranks import Ranks
 from swin.kernels import cpu

@@ -9,12 +9,11 @@ from typing import Any, ContextManager, Iterator
 
 import torch
 
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import BFLOAT16, FLOAT, INT16, MIXED_HALF, Precision
+from swin.engine.devices.base import BFLOAT16, FLOAT, INT16, MIXED_HALF, Device, Precision
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import counted
 from swin.kernels import cpu
-from swin.kernels.cpu.rounding import int16_products
+from swin.kernels.cpu.state import int16_products
 from swin.utils import compat, host
 
 # Below these widths, converting to 16 bits costs about what the faster matmuls gain. Our kernels

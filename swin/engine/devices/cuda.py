@@ -8,8 +8,7 @@ from typing import Iterator
 
 import torch
 
-from swin.engine.devices.base import Device, claim
-from swin.engine.devices.capabilities import BFLOAT16, MIXED_HALF, Precision
+from swin.engine.devices.base import BFLOAT16, MIXED_HALF, Device, Precision, claim
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
 from swin.utils import compat, host

@@ -7,8 +7,7 @@ import importlib
 import os
 from typing import Any, ContextManager
 
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import TANH_GELU
+from swin.engine.devices.base import TANH_GELU, Device
 from swin.errors import DeviceMissing
 
 _EMULATOR_SWITCHES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")

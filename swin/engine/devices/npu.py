@@ -10,13 +10,14 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
-from swin.engine.devices.base import Device, claim
-from swin.engine.devices.capabilities import (
+from swin.engine.devices.base import (
     BFLOAT16,
     HALF_MATMULS,
     MIXED_HALF,
     TANH_GELU,
+    Device,
     Precision,
+    claim,
 )
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing

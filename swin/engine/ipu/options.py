@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from swin.engine.base import OptimOptions, RuntimeOptions
-from swin.engine.devices.base import DTYPES
-from swin.engine.devices.capabilities import HALF
+from swin.engine.devices.base import DTYPES, HALF
 from swin.engine.devices.ipu import Ipu
 
 _MIN_SHARDED_SIZE = 1024  # elements; sharding a smaller tensor costs more code than it saves

@@ -1,1 +1,254 @@
-"""The optimizers, their parameter groups, the schedule and the EMA."""
+"""The optimizers and the EMA, whose state is stored by parameter name."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from swin.engine.parallel.strategy import NeedsFullTensors, Shards
+from swin.model import SwinTransformer
+
+
+def freeze_stages(model: SwinTransformer, stages: int) -> None:
+    """Freeze the stem and the first stages. Freezing them all leaves only the head to learn."""
+    frozen = {unit.name for unit in model.arch.units if unit.stage < stages} - {"head"}
+    for name, parameter in model.named_parameters():
+        if model.unit_of(name) in frozen:
+            parameter.requires_grad_(False)
+
+
+def parameter_groups(
+    model: SwinTransformer, weight_decay: float, layer_decay: float
+) -> list[Group]:
+    """Group the trainable parameters by their learning rate's factor and their weight decay."""
+    below_top = {unit.name: model.arch.units[-1].layer - unit.layer for unit in model.arch.units}
+    not_decayed = model.no_weight_decay()
+    names: dict[tuple[float, float, bool], list[str]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decays = parameter.dim() > 1 and name not in not_decayed
+            is_matrix = parameter.dim() == 2 or name.endswith(model.arch.block.stacked)
+            hidden = decays and is_matrix and name.startswith("layers.")
+            lr_scale = layer_decay ** below_top.get(model.unit_of(name), 0)
+            names.setdefault((lr_scale, weight_decay if decays else 0.0, hidden), []).append(name)
+    return [Group(members, *settings) for settings, members in names.items()]
+
+
+class Group(NamedTuple):
+    """The names of the parameters that share a learning rate scale and a weight decay."""
+
+    names: Sequence[str]
+    lr_scale: float
+    weight_decay: float
+    hidden_matrices: bool  # Muon orthogonalizes these, and gives the others to AdamW
+
+
+@dataclass(frozen=True)
+class OptimizerRecipe:
+    """An optimizer's name, hyperparameters and parameter groups, without any tensors."""
+
+    name: str
+    groups: Sequence[Group]
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    momentum: float = 0.9
+
+    def groups_among(self, parameters: Mapping[str, nn.Parameter]) -> list[Group]:
+        """Return the groups restricted to `parameters`, without those that become empty."""
+        groups = (g._replace(names=[n for n in g.names if n in parameters]) for g in self.groups)
+        return [group for group in groups if group.names]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Return the constructor keywords that torch, timm and PopTorch have in common."""
+        if self.name == "sgd":
+            return {"lr": 0.0, "momentum": self.momentum, "nesterov": self.momentum > 0}
+        return {"lr": 0.0, "betas": self.betas, "eps": self.eps}
+
+
+def torch_groups(
+    groups: Sequence[Group], parameters: Mapping[str, nn.Parameter]
+) -> list[dict[str, Any]]:
+    """Convert groups of names to the `param_groups` that a torch optimizer takes."""
+    return [
+        {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
+        for group in groups
+    ]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, groups: Sequence[Group], lr: float) -> None:
+    for settings, group in zip(optimizer.param_groups, groups):
+        settings["lr"] = lr * group.lr_scale
+
+
+class NamedOptimizer:
+    """A torch optimizer whose state is saved by parameter name, to load on any number of ranks."""
+
+    def __init__(
+        self,
+        recipe: OptimizerRecipe,
+        parameters: Mapping[str, nn.Parameter],
+        adamw_options: Mapping[str, Any],
+        fast_bfloat16: bool,
+        shards: Shards | None = None,
+    ) -> None:
+        self._groups = recipe.groups_among(parameters)
+        self._names = [name for group in self._groups for name in group.names]
+        # A rank has no group if a RowOptimizer updates all of its parameters.
+        groups = torch_groups(self._groups, parameters) or [{"params": []}]
+        self.torch: torch.optim.Optimizer
+        if recipe.name == "adamw":
+            self.torch = torch.optim.AdamW(groups, **recipe.arguments, **adamw_options)
+        elif recipe.name == "sgd":
+            foreach = adamw_options.get("foreach")
+            self.torch = torch.optim.SGD(groups, **recipe.arguments, foreach=foreach)
+        elif recipe.name == "lamb":
+            from timm.optim import Lamb
+
+            from swin.engine.optim.timm_based import ShardedLamb
+
+            # The backend clips gradients itself.
+            lamb: Any = ShardedLamb if shards else Lamb
+            self.torch = lamb(groups, **recipe.arguments, max_grad_norm=None)
+        else:
+            from swin.engine.optim.timm_based import BatchedMuon, Float32Muon
+
+            for settings, group in zip(groups, self._groups):
+                settings["use_fallback"] = not group.hidden_matrices
+            muon = BatchedMuon if fast_bfloat16 else Float32Muon
+            self.torch = muon(
+                groups,
+                **recipe.arguments,
+                momentum=recipe.momentum,
+                nesterov=True,
+                ns_coefficients="quintic",
+            )
+        if isinstance(self.torch, NeedsFullTensors):
+            self.torch.shards = shards
+
+    def set_learning_rate(self, lr: float) -> None:
+        set_learning_rate(self.torch, self._groups, lr)
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.torch.defaults.get("fused"))
+
+    def step_unless(self, skip: Tensor) -> None:
+        """Step a fused optimizer unless the device flag `skip` is set, without a host sync."""
+        self.torch.found_inf = skip.float()  # type: ignore[attr-defined]
+        self.torch.step()
+
+    @torch.no_grad()
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that restores the parameters and the optimizer to their state now."""
+        state = {parameter: dict(values) for parameter, values in self.torch.state.items()}
+        groups = [dict(settings) for settings in self.torch.param_groups]
+        values = [value for holder in (*state.values(), *groups) for value in holder.values()]
+        values += [parameter for settings in groups for parameter in settings["params"]]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        # Multiplying by 1 copies a whole list in a few kernels, if it is all on one device.
+        lists = [[t for t in tensors if t.is_cpu == on_host] for on_host in (False, True)]
+        pairs = [pair for part in lists if part for pair in zip(part, torch._foreach_mul(part, 1))]
+
+        def restore() -> None:
+            for tensor, copy in pairs:
+                tensor.detach().copy_(copy)
+            self.torch.state.clear()
+            self.torch.state.update(state)
+            self.torch.param_groups = groups
+
+        return restore
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """Return each parameter's optimizer state by the parameter's name, on the host."""
+        state = {}
+        for settings, group in zip(self.torch.param_groups, self._groups):
+            # LAMB counts steps for each group.
+            shared = {"group_step": settings["step"]} if "step" in settings else {}
+            for name, parameter in zip(group.names, settings["params"]):
+                values = {**self.torch.state.get(parameter, {}), **shared}
+                state[name] = {
+                    key: value.detach().cpu() if isinstance(value, Tensor) else value
+                    for key, value in values.items()
+                    if value is not None
+                }
+        return state
+
+    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        """Load the result of `state`, keeping the current hyperparameters."""
+        packed = self.torch.state_dict()
+        for settings in packed["param_groups"]:
+            for index in settings["params"]:
+                values = dict(state[self._names[index]])
+                if "group_step" in values:
+                    step = values.pop("group_step")
+                    settings["step"] = step.clone() if isinstance(step, Tensor) else step
+                if values:
+                    packed["state"][index] = values
+        self.torch.load_state_dict(packed)
+        # Torch 2.0 leaves `step` on the host, but the kernel needs it on the device.
+        if self.is_fused:
+            for parameter, values in self.torch.state.items():
+                values["step"] = values["step"].to(parameter.device)
+
+
+class EMA:
+    """An exponential moving average of the trainable weights. A decay of 0 turns it off."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], decay: float) -> None:
+        self.decay = decay
+        self.updates = 0
+        self._parameters = {name: p for name, p in parameters.items() if decay and p.requires_grad}
+        self._averages = {name: _copy(p) for name, p in self._parameters.items()}
+
+    @torch.no_grad()
+    def update(self, updates: int = 1) -> float:
+        """Move the average towards the weights, and return the share of it that was kept."""
+        kept = 1.0
+        for _ in range(updates):
+            self.updates += 1
+            # The decay warms up, or the random initial weights would linger in the average.
+            kept *= min(self.decay, (1 + self.updates) / (10 + self.updates))
+        if self._averages:
+            weights = [parameter.data.float() for parameter in self._parameters.values()]
+            torch._foreach_lerp_(list(self._averages.values()), weights, 1 - kept)
+        return kept
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Put the averages into the model's parameters for the duration of the block."""
+        weights = {name: _copy(parameter) for name, parameter in self._parameters.items()}
+        self._set_weights(self._averages)
+        try:
+            yield
+        finally:
+            self._set_weights(weights)
+
+    def state(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Return the averaged model under `model`, and the raw trained weights under `weights`."""
+        averages = {name: average.cpu() for name, average in self._averages.items()}
+        return {
+            "model": {**weights, **averages},
+            "weights": {name: weights[name] for name in averages},
+            "updates": self.updates,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Restore the averages from `state`, and return the raw weights to continue training."""
+        self.updates = state.get("updates", 0)
+        for name, average in self._averages.items():
+            average.copy_(state["model"][name])
+        return {**state["model"], **state.get("weights", {})}
+
+    def _set_weights(self, values: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.data.copy_(values[name])
+
+
+def _copy(parameter: nn.Parameter) -> Tensor:
+    """Copy a parameter to a plain float32 tensor, even if PopTorch has replaced its class."""
+    return torch.empty(parameter.shape, device=parameter.device).copy_(parameter.data)

@@ -102,7 +102,7 @@ class Pipeline(Strategy):
         return self._scaled(loss / (self.chunk * self._micro_batches))
 
     def broadcast_batch(self, batch: Batch) -> Batch:
-        fields = [batch.targets, batch.lam, batch.weights]
+        fields = [*batch.targets.values(), batch.lam, batch.weights]
         if self._shares_images:
             if not self.reads_images:
                 samples, _, *size = batch.images.shape

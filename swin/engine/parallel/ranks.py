@@ -1,20 +1,64 @@
-"""Communicate between the processes that torchrun starts. A single process sends nothing."""
+"""Communication between the processes that torchrun starts. A single process sends nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 import os
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from swin.engine.parallel import serialization
 from swin.errors import InputError, RunError
 from swin.utils import host
+
+# Torch's object collectives hold several copies of what they send, which a checkpoint is too large
+# for. So they send only pickled metadata, and each tensor follows on its own.
+
+
+def pack(value: Any) -> tuple[bytes, list[Tensor]]:
+    """Return the pickled metadata, and the host tensors in the order that `unpack` needs."""
+    tensors: dict[int, Tensor] = {}
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, Tensor) or item.is_meta:
+                return None
+            tensors[id(item)] = item
+            return id(item), tuple(item.shape), item.dtype
+
+    file = io.BytesIO()
+    Packer(file).dump(value)
+    return file.getvalue(), [tensor.detach().contiguous() for tensor in tensors.values()]
+
+
+def outline(value: Any) -> Any:
+    """Return a copy of nested dicts in which every tensor but a scalar is on the meta device."""
+    if isinstance(value, dict):
+        return {key: outline(inner) for key, inner in value.items()}
+    return value.to("meta") if isinstance(value, Tensor) and value.dim() else value
+
+
+def unpack(metadata: bytes, receive: Callable[[Tensor], object]) -> Any:
+    """Rebuild a packed object. `receive` must fill an empty tensor with the next one sent."""
+    tensors: dict[int, Tensor] = {}
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, tensor_id: Any) -> Tensor:
+            key, shape, dtype = tensor_id
+            if key not in tensors:
+                tensors[key] = torch.empty(shape, dtype=dtype)
+                receive(tensors[key])
+            return tensors[key]
+
+    return Unpacker(io.BytesIO(metadata)).load()
+
 
 T = TypeVar("T")
 
@@ -106,14 +150,14 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Return the list of every rank's value on rank 0, and an empty list on the others."""
-        message, tensors = (b"", []) if self.is_main else serialization.pack(value)
+        message, tensors = (b"", []) if self.is_main else pack(value)
         messages = [message] * self.world_size if self.is_main else []
         if self.world_size > 1:
             dist.gather_object(message, messages or None)
         for tensor in tensors:
             dist.send(tensor, 0)
         return [
-            serialization.unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
+            unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
             for rank, message in enumerate(messages)
         ]
 
@@ -151,13 +195,13 @@ class Ranks:
         sent = outcome
         if for_others and outcome[0] is not None:
             sent = [for_others(outcome[0]), None]
-        message, tensors = serialization.pack(sent)
+        message, tensors = pack(sent)
         messages = [message]
         dist.broadcast_object_list(messages)
         for tensor in tensors:
             dist.broadcast(tensor, 0)
         if not self.is_main:
-            outcome = serialization.unpack(messages[0], functools.partial(dist.broadcast, src=0))
+            outcome = unpack(messages[0], functools.partial(dist.broadcast, src=0))
         if outcome[1]:
             raise outcome[1]
         return outcome[0]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from swin.kernels.cpu import operations
 from swin.kernels.cpu.library import BranchStruct, Operand, RowMap, call, empty, floats
-from swin.kernels.cpu.rounding import Rounding, are_constant, current_rounding
+from swin.kernels.cpu.state import Rounding, are_constant, current_rounding
 from swin.kernels.formulas import attend_in_place, needs_plain, plain_gradients
 from swin.model.windows import Windows
 

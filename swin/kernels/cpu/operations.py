@@ -18,7 +18,7 @@ from swin.kernels.cpu.library import (
     floats,
     lanes,
 )
-from swin.kernels.cpu.rounding import Rounding, are_constant, current_rounding, once
+from swin.kernels.cpu.state import Rounding, are_constant, current_rounding, once
 from swin.kernels.formulas import attend_in_place, needs_plain, plain_gradients
 
 # A sum over rows is split into this many partial sums (slots) whatever the thread count, so that

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.data.batch import Batch, Position
-from swin.engine.optim.optimizers import OptimizerRecipe
+from swin.engine.base import UpdateHook
+from swin.engine.optim import OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
 from swin.objectives.base import Records, Task
 from swin.objectives.classification import Classification
-from swin.objectives.hooks import UpdateHook
 from swin.objectives.sampled.rows import RowOptimizer
 from swin.utils import compat
 from swin.utils.seeding import Stream, derived_seed

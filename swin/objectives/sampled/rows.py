@@ -9,7 +9,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from swin.engine.optim.optimizers import OptimizerRecipe
+from swin.engine.optim import OptimizerRecipe
 
 
 class RowOptimizer(torch.optim.Optimizer):

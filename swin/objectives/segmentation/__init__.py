@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Iterator, Mapping
 
 from swin.model.architecture import Architecture
-from swin.model.upernet import UperNet
 from swin.objectives.base import IMAGE_AUGMENTATION_OFF
 from swin.objectives.segmentation.evaluator import MaskEvaluator
+from swin.objectives.segmentation.head import UperNet
 from swin.objectives.segmentation.loss import PixelCrossEntropy
 
 

@@ -14,8 +14,7 @@ from swin.config.merge import load
 from swin.data import imagenet
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import FLOAT, Precision
+from swin.engine.devices.base import FLOAT, Device, Precision
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
 from swin.formats import FORMATS, Weights, differences, open_weights

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Iterator, Sequence
 
 from swin.config import Config, needs
-from swin.engine.devices.capabilities import CAPABILITIES, FLOAT
-from swin.engine.parallel.layout import Layout
+from swin.engine.devices.base import CAPABILITIES, FLOAT
+from swin.engine.parallel import Layout
 from swin.errors import InputError, counted, raise_all
 from swin.model.partition import MemoryModel, Splitter
 from swin.model.resolution import fitting_sizes

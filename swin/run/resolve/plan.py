@@ -13,7 +13,7 @@ from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.own import Transform
 from swin.engine.devices.base import Device
-from swin.engine.parallel.layout import Layout
+from swin.engine.parallel import Layout
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.formats import Weights

@@ -11,7 +11,8 @@ from swin.errors import InputError
 from swin.formats import Weights, open_weights
 from swin.formats.fitting import load_adapted
 from swin.model import SwinTransformer
-from swin.model.architecture import BLOCKS, Architecture, BlockSpec
+from swin.model.architecture import BLOCKS, Architecture
+from swin.model.blocks import Block
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ def with_weights_settings(
 
     They fill the keys that the config leaves unset. A config that sizes its model keeps its shape.
     """
-    theirs = BLOCKS.get(settings["MODEL.TYPE"], BlockSpec).section
+    theirs = BLOCKS.get(settings["MODEL.TYPE"], Block).section
     other_type = cfg.origin("MODEL.TYPE") and cfg.shape_section != theirs
     takes_shape = not (other_type or _sizes_its_model(cfg))
     left_out = [] if "dense_output" in cfg.objective_class.offers else _DENSE

@@ -8,9 +8,8 @@ from typing import Any, Iterator, Mapping
 
 from swin.config import Config, Layer, Level, stored_values
 from swin.config.keys import KEYS, Scope, keys_in
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import CAPABILITIES, Precision
-from swin.engine.parallel.layout import Layout
+from swin.engine.devices.base import CAPABILITIES, Device, Precision
+from swin.engine.parallel import Layout
 from swin.errors import DamagedFile, InputError, some_of
 from swin.formats.checkpoint import first_non_finite, read_resumable
 from swin.model import SwinTransformer

@@ -9,9 +9,8 @@ from typing import Sequence
 
 from swin.config import Config, needs
 from swin.data.split import Split
-from swin.engine.devices.base import Device
-from swin.engine.devices.capabilities import FLOAT, INT16, Precision
-from swin.engine.parallel.layout import Layout
+from swin.engine.devices.base import FLOAT, INT16, Device, Precision
+from swin.engine.parallel import Layout
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted
 from swin.model.geometry import ceil_div

@@ -69,7 +69,17 @@ tracing = _Tracing()
 
 
 def _signature(inputs):
-    return [(value.shape, value.dtype) for value in inputs]
+    """PopTorch takes tensors and tuples of them, and warns that it supports dicts only in part."""
+    return [_signature(v) if isinstance(v, tuple) else (v.shape, v.dtype) for v in inputs]
+
+
+def _cut(value, count):
+    """Cut a tensor, or each tensor of a tuple, into that many micro-batches."""
+    if isinstance(value, tuple):
+        return list(zip(*(_cut(part, count) for part in value)))
+    if len(value) % count or not value.is_contiguous():
+        raise Error(f"each input must be contiguous, with a multiple of {count} rows")
+    return (value.float() if value.is_floating_point() else value).chunk(count)
 
 
 class PoplarExecutor:
@@ -167,10 +177,7 @@ class PoplarExecutor:
         count = 1
         for key in ("iterations", "accumulation", "replicas"):
             count *= self.seen_options[key]
-        if any(len(value) % count or not value.is_contiguous() for value in args):
-            raise Error(f"each input must be contiguous, with a multiple of {count} rows")
-        args = [value.float() if value.is_floating_point() else value for value in args]
-        return list(zip(*(value.chunk(count) for value in args)))
+        return _cut(tuple(args), count)
 
     def _forward(self, inputs):
         with tracing.reset(self._device):

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.model.architecture import Cost, HeadInput
-from swin.model.geometry import Geometry, ceil_div
-from swin.model.heads import Head, resized
+from swin.model.geometry import Cost, Geometry, ceil_div
+from swin.model.heads import Head, HeadInput, resized
 from swin.model.replaceable import LayerNorm
 
 POOL_BINS = (1, 2, 3, 6)
