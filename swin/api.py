@@ -124,7 +124,7 @@ def cross_validate(
     from swin.run.folds import cross_validate
 
     if not isinstance(folds, int) or folds < 2:
-        raise InputError(f"`folds` (--folds) is {folds!r}; it must be a whole number from 2.")
+        raise InputError(f"The number of folds is {folds!r}; it must be a whole number from 2.")
     loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
     args = _train_args(
         dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform

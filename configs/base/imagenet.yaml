@@ -1,6 +1,7 @@
 # The paper's ImageNet-1k recipe is the default of every key; these are the ones that define it.
 DATA:
   EXIF_ROTATE: False
+  COPIES: keep
 TRAIN:
   EPOCHS: 300
   WARMUP_EPOCHS: 20

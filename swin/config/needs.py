@@ -184,11 +184,12 @@ def unmet(features: Iterable[Feature]) -> Iterator[tuple[Feature, Feature, str]]
         for other in listed:
             missing = [need for need in feature.needs if need in other.lacks]
             if missing and other is not feature:
-                remedy = feature.remedy[0].upper() + feature.remedy[1:]
+                # Changing the task is the last resort.
+                first, second = sorted([feature, other], key=lambda one: one.key == "MODEL.TASK")
+                remedies = f"{first.remedy[0].upper()}{first.remedy[1:]}, or {second.remedy}"
                 need = NEEDS.get(missing[0], "support in the library that loads the file")
                 text = (
-                    f"{feature.name} needs {need}, which {other.name} does not "
-                    f"offer. {remedy}, or {other.remedy}."
+                    f"{feature.name} needs {need}, which {other.name} does not offer. {remedies}."
                 )
                 yield feature, other, text
 

@@ -8,7 +8,7 @@ import hashlib
 import logging
 import unicodedata
 from dataclasses import dataclass, replace
-from typing import Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -67,6 +67,8 @@ class Split:
     nameless: bool = False  # `classes` are the source's own numbers, ascending, for want of names
     reordered: bool = False  # its images are no longer in the source's order
     masks: Masks | None = None  # by the store's rows
+    # Given a column's title, returns its text for each of the store's rows, or raises InputError.
+    column: Callable[[str], np.ndarray] | None = None  # None: the source is not a table
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -59,9 +59,11 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
     version = run.get("swin_version", "0.1.0")
     upgraded = {**checkpoint, "config": config, "run": {**run, "first_version": version}}
 
+    config.setdefault("DATA", {}).setdefault("COPIES", "keep")  # no earlier run looked for them
+
     # Before 0.3.0, and in any run begun then, AUG.CROP_RATIO was relative to the image's shape.
     is_relative = run.get("augmentation_rules") == 1 or version.startswith(("0.1.", "0.2."))
-    size = config.get("DATA", {}).get("IMG_SIZE")
+    size = config["DATA"].get("IMG_SIZE")
     if is_relative and isinstance(size, list) and config["AUG"]["CROP_RATIO"]:
         config["AUG"]["CROP_RATIO"] = [r * size[1] / size[0] for r in config["AUG"]["CROP_RATIO"]]
 

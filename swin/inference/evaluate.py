@@ -23,7 +23,8 @@ from swin.inference.samples import DIVERGED
 from swin.run.probe import find_suspects
 from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
-from swin.run.resolve.data import check_unseen, evaluation_data
+from swin.run.resolve.data import evaluation_data
+from swin.run.resolve.holdout import unseen_part
 from swin.utils.outputs import Outputs
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def evaluate(
     if part != "train":
         check_held_out_by_all(members, split)
         for member in members:
-            check_unseen(split, member.weights.checkpoint, member.weights.name)
+            split = unseen_part(member.cfg, split, member.weights.checkpoint, member.weights.name)
     if part == "test" and split.fingerprint() == (checkpoint or {}).get("run", {}).get(
         "validation"
     ):

@@ -24,7 +24,7 @@ from swin.inference.report import render, thumbnail
 from swin.objectives.base import Objective
 from swin.run import build
 from swin.run.resolve.data import Data, training_data
-from swin.run.resolve.pixels import check_channels, with_whole_images
+from swin.run.resolve.pixels import check_channels, with_pixel_format, with_whole_images
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
 from swin.utils.text import printable
@@ -50,6 +50,7 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
         outputs.check(report / _PAGE, "report")
     with _collected_warnings() as warnings:
         cfg, data = training_data(with_whole_images(cfg), targets=targets)
+        cfg = with_pixel_format(cfg, data.train)
         check_channels(cfg, data.train, training=report is not None)
         splits = {"train": data.train, "val": data.val}
         preprocessing = replace(cfg.preprocessing, whole="")

@@ -33,7 +33,7 @@ from swin.run.resolve.layout import advising_on_memory, build_layout
 from swin.run.resolve.plan import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
 from swin.run.resolve.pretrained import load_pretrained, open_pretrained
 from swin.run.resolve.setup import choose_precision
-from swin.utils import host
+from swin.utils import disk, host
 
 log = logging.getLogger(__name__)
 
@@ -228,6 +228,8 @@ def _claim_folder(
     folder.write_config(
         dump(plan.metadata["config"]), dump(point.checkpoint["config"]) if point else None
     )
+    if plan.data.split_table:
+        disk.write_text(folder.path / "split.csv", plan.data.split_table)
     return resume.progress_with_best(point, folder, plan.metadata) if point else Progress()
 
 

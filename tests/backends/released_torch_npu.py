@@ -123,7 +123,7 @@ def one_step(config, precision):
                 (update,) = backend.step(Batch.blank(12, (3, 32, 32), 12), 1e-3)
     fused = backend._optimizer.torch.defaults["fused"]
     state = backend._optimizer.torch.state[model.head.weight]
-    print(state["exp_avg"].device, chosen, f"fused={fused}", update.outcome.name)
+    print(state["exp_avg"].device, setup.precision, f"fused={fused}", update.outcome.name)
 
 
 if __name__ == "__main__":

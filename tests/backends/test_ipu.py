@@ -63,7 +63,7 @@ def test_v2_compiles_with_three_blocks_of_one_stage_on_an_ipu(poptorch, project,
     project.train("--compile-only", opts=opts).ok()
     monkeypatch.setattr(CosineAttention, "unit_length", lambda _, x, padded: F.normalize(x, dim=-1))
     with pytest.raises(poptorch.Error, match="groupGatherNodes"):
-        compile_for_ipu(swin.load_config(project.cfg, opts))
+        compile_for_ipu(load(project.cfg, opts))
 
 
 def test_the_multilabel_loss_stays_finite_at_extreme_logits(poptorch):
@@ -81,7 +81,7 @@ def test_sgd_with_clipping_is_refused_as_it_would_make_another_update(
     poptorch, project, monkeypatch
 ):
     project.train(opts=[*support.SGD, *IPU]).refused("TRAIN.CLIP_GRAD", "sgd", "use 0", "adamw")
-    monkeypatch.setitem(CAPABILITIES, "ipu", CAPABILITIES["ipu"]._replace(clipping=("sgd",)))
+    monkeypatch.setitem(CAPABILITIES, "ipu", CAPABILITIES["ipu"]._replace(cannot_clip=()))
     project.train("--max-steps", 3, opts=[*support.SGD, *IPU]).ok()
     project.train("--max-steps", 3, opts=support.SGD, tag="cpu").ok()
     assert distance(project.checkpoint()["model"], project.checkpoint("cpu")["model"]) > 1e-3

@@ -135,7 +135,7 @@ def test_a_divergence_is_traced_to_its_unit(project):
     [
         ([], ["TRAIN.SHARD_SIZE", 2], ["multiple of 2", "1 rank"]),
         ([], ["TRAIN.SHARD_SIZE", "most"], ["all, a number"]),
-        (["--shard", "--pipeline"], [], ["cannot go with --pipeline"]),
+        (["--shard", "--pipeline"], [], ["--pipeline", "SHARD_SIZE"]),
         (["--shard"], ["MODEL.HEAD.SAMPLED_CLASSES", 12], ["SAMPLED_CLASSES"]),
         (["--shard", "--device", "ipu"], [], ["TRAIN.OPTIMIZER.RTS"]),
     ],

@@ -15,8 +15,10 @@ from PIL import Image
 from swin import InputError
 from swin.config import load
 from swin.data.io.paths import DataPath
+from swin.data.loader import Shard
 from swin.data.sources.folders import read_folders
 from swin.data.spec import DataSpec, Diagnostics
+from swin.run.build import build_objective, training_loader
 from swin.run.resolve.data import training_data
 
 PETS = ("cat", "dog", "fox")
@@ -96,6 +98,12 @@ def read(path, *opts, **options):
 def class_folders(path):
     """Return all images of a folder of class folders, as one split."""
     return read_folders([DataPath(path)], DataSpec(), Diagnostics()).split
+
+
+def loader_of(cfg, split, global_batch):
+    """Return the loader with which a run of that config would train on the split."""
+    cfg = load(cfg)
+    return training_loader(cfg, split, Shard(), global_batch, build_objective(cfg))
 
 
 def refusal(path, *opts, **options):

@@ -11,9 +11,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
 from swin import InputError, RunError
+from swin.config import load
 from swin.data.sources import datasets
 from swin.data.transforms.preprocess import Preprocessing
-from swin.run.resolve.data import check_unseen
+from swin.run.resolve.holdout import unseen_part
 from tests.data.downloads import image, images, pets, read, refusal, targets_by_image, write
 
 NAMES = [name for _, name in pets()]
@@ -168,9 +169,9 @@ def test_scoring_training_images_is_warned_of_in_any_form(
 ):
     checkpoint = {"run": read(**FORMS[trained](folder)).identity}
     other = write(tmp_path / "other", images("{c}/{n}.png", pets(12, 50)))
-    check_unseen(read(**FORMS[scored](other)).train, checkpoint, "the model")
+    unseen_part(load("swin_t"), read(**FORMS[scored](other)).train, checkpoint, "the model")
     assert "trained the model" not in caplog.text
-    check_unseen(read(**FORMS[scored](folder)).train, checkpoint, "the model")
+    unseen_part(load("swin_t"), read(**FORMS[scored](folder)).train, checkpoint, "the model")
     assert "trained the model" in caplog.text
 
 

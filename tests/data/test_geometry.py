@@ -16,8 +16,7 @@ from swin.data.loader import EvaluationLoader, Shard
 from swin.data.sources import builtin
 from swin.data.transforms.augment import Augmenter, Draws
 from swin.data.transforms.normalize import Normalize
-from swin.run.build import training_loader
-from tests.data.downloads import class_folders
+from tests.data.downloads import class_folders, loader_of
 from tests.support import Project, assert_equal, cli, slow
 from tests.support.images import write_strips
 
@@ -120,7 +119,7 @@ def test_images_in_memory_are_flipped_and_padded_too(tiny):
 
     def first_batch(opts):
         cfg = swin.load_config(tiny, {**STILL, "DATA.IMG_SIZE": [28, 40], **opts})
-        return next(training_loader(cfg, split, Shard(), 4).batches(range(1))).batch.images
+        return next(loader_of(cfg, split, 4).batches(range(1))).batch.images
 
     padded = first_batch({"DATA.RESIZE": "pad"})
     assert (padded[..., :6].permute(0, 2, 3, 1) == torch.tensor([124, 116, 104])).all()

@@ -11,6 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from swin.config import nest
 from swin.data.io.stores import Names
 from swin.data.sources.discover import TRAIN, DataFolder
 from swin.errors import InputError, RunError
@@ -160,7 +161,7 @@ def test_common_downloads_need_no_keys_and_get_no_warning(tmp_path, caplog, layo
         assert sorted(contents(data.val)) == expected(B)
     else:
         assert sorted(contents(data.train, data.val)) == expected(A)
-    checkpoint = {"run": data.identity, "config": cfg, "classes": data.train.classes}
+    checkpoint = {"run": data.identity, "config": nest(cfg.values), "classes": data.train.classes}
     for name, split in (("train", data.train), ("val", data.val)):
         again = evaluation_data(cfg, checkpoint, split=name).matched_to(PETS, "the model")
         assert sorted(contents(again)) == sorted(contents(split))

@@ -44,7 +44,7 @@ def test_a_global_batch_is_the_same_however_it_is_shared(images, copies, workers
     parts = [
         batch_at(loader(split, Shard(n, copies, True, workers), recipe), 4) for n in range(copies)
     ]
-    assert all(map(torch.equal, whole, Batch.joined(parts)))
+    assert all(map(torch.equal, whole.tensors(), Batch.joined(parts).tensors()))
     assert not torch.equal(
         whole.images, batch_at(loader(split, augmentation=recipe, seed=1), 4).images
     )

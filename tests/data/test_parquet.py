@@ -107,7 +107,7 @@ def test_imagenets_descriptions_are_matched_to_its_synsets(tmp_path):
     assert split.matched_to(synsets[::-1], "the weights").labels.tolist() == [
         999 - n for n in numbers
     ]
-    split = evaluation_data(config(tmp_path), {"classes": descriptions})
+    split = evaluation_data(config(tmp_path), {"classes": descriptions, "config": {}})
     assert split.matched_to(descriptions, "a checkpoint").labels.tolist() == numbers
 
 

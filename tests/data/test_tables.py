@@ -217,7 +217,7 @@ def test_folds_and_groups(tmp_path):
 def test_images_without_labels(tmp_path, files, targets):
     cfg, data = training_data(config(write(tmp_path, files)), targets=targets)
     assert sorted(contents(data.train, data.val)) == sorted((image(n), 0) for n, _ in ROWS)
-    assert (data.train.classes, cfg.MODEL.NUM_CLASSES) == ([], 1000)
+    assert (data.train.classes, cfg.model.num_classes) == ([], 1000)
 
 
 def test_validation_keeps_its_labels_where_training_has_none(tmp_path):

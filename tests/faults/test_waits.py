@@ -97,7 +97,8 @@ def test_batches_come_in_order_outlive_their_slots_and_take_no_dev_shm():
         found.append(loaded)
         assert in_dev_shm() <= before
     for job, loaded in enumerate(found):
-        assert all(map(torch.equal, loaded.batch, numbered(job).batch)) and job in loaded.problems
+        assert all(map(torch.equal, loaded.batch.tensors(), numbered(job).batch.tensors()))
+        assert job in loaded.problems
     assert len(found) == 20 and len(os.listdir("/proc/self/fd")) <= descriptors
 
 

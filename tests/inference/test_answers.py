@@ -91,7 +91,7 @@ def test_a_heatmap_marks_the_side_that_has_the_class(best, tmp_path):
 
 def test_the_reports_figures():
     rows = [[0, 0, 0, 0.95], [1, 0, 1, 0.91], [2, 1, 1, 0.55], [3, 1, 3, 0.52], [4, 1, 1, 1.0]]
-    outcomes = Outcomes.joined([np.array(rows)])
+    outcomes = Outcomes(*map(np.array, zip(*rows)))
     assert outcomes.per_class() == [(0, 2, 1, 0.5), (1, 3, 2 / 3, 2 / 3), (3, 0, 0, None)]
     assert outcomes.confusions() == {(0, 0): 1, (0, 1): 1, (1, 1): 2, (1, 3): 1}
     assert outcomes.calibration_error() == pytest.approx((0.86 + 0.07) / 5)

@@ -41,7 +41,7 @@ def test_the_cpu_refuses_it(project):
 
 
 def test_the_ipu_refuses_it(project):
-    project.train("--device", "ipu", opts=["MODEL.KERNELS", "triton"]).refused("KERNELS", "CUDA")
+    project.train("--device", "ipu", opts=["MODEL.KERNELS", "triton"]).refused("KERNELS", "ipu")
 
 
 @pytest.mark.parametrize(

@@ -38,11 +38,11 @@ class MeanColour(Objective):
 
     def prepare(self, batch, position):
         if not batch.images.numel():
-            return batch._replace(targets=torch.zeros(len(batch.images), 3))
-        return batch._replace(targets=batch.images.float().mean((2, 3)) / 255)
+            return batch._replace(targets={"colour": torch.zeros(len(batch.images), 3)})
+        return batch._replace(targets={"colour": batch.images.float().mean((2, 3)) / 255})
 
     def loss(self, outputs, batch):
-        return (outputs - batch.targets).square().mean(1)
+        return (outputs - batch.targets["colour"]).square().mean(1)
 
     def report(self, records, split):
         rows = super().report(records, split).rows

@@ -16,7 +16,7 @@ from tests.support import assert_equal, slow
 
 def fitted(kind, logits, targets):
     objective = kind(Task(list("abcde"), calibrates=True))
-    batch = Batch.blank(len(logits), (0, 0, 0))._replace(targets=torch.stack([targets] * 2, 1))
+    batch = Batch.blank(len(logits), (0, 0, 0)).with_labels(targets.numpy())
     records = objective.accumulate(logits, objective.prepare(batch, None), len(logits))
     objective.calibrate(records)
     return objective, records

@@ -69,7 +69,7 @@ def test_mixed_and_smoothed_tags_are_soft_targets():
     targets = torch.randint(2, (9, 2, 3), generator=generator).float()
     lam, outputs = torch.rand(9, generator=generator), torch.randn(9, 3, generator=generator)
     objective = Multilabel(Task(COLOURS, label_smoothing=0.2))
-    batch = Batch.blank(9, ())._replace(targets=targets, lam=lam)
+    batch = Batch.blank(9, ())._replace(targets={"labels": targets}, lam=lam)
     found = objective.loss(outputs, objective.prepare(batch, Position(0, 0, range(9))))
     soft = targets[:, 1].lerp(targets[:, 0], lam[:, None]) * 0.8 + 0.1
     expected = F.binary_cross_entropy_with_logits(outputs, soft, reduction="none").mean(1)

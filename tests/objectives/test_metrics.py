@@ -17,7 +17,7 @@ SEEDS = range(15)
 
 def records_of(objective, outputs, targets):
     targets = torch.from_numpy(targets)
-    batch = Batch.blank(len(targets), ())._replace(targets=torch.stack([targets, targets], 1))
+    batch = Batch.blank(len(targets), ()).with_labels(targets.numpy())
     batch = objective.prepare(batch, Position(0, None, range(len(targets))))
     return objective.accumulate(torch.from_numpy(outputs).float(), batch, len(targets))
 

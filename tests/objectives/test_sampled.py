@@ -9,7 +9,8 @@ import swin
 from swin.data.batch import Batch, Position
 from swin.engine.optim import Group, OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
-from swin.objectives import sampled as many_classes
+from swin.model.architecture import Architecture
+from swin.objectives import sampled
 from swin.objectives.base import Task
 from swin.objectives.sampled.rows import RowOptimizer
 from tests.support import SGD, assert_equal, cli, distance
@@ -147,24 +148,25 @@ def test_resuming_is_exact(project, forty_classes):
 
 
 def test_every_other_class_is_drawn_alike_and_padding_brings_none():
-    objective = many_classes.SampledSoftmax(Task(Twelve.classes), count=8, width=4)
+    objective = sampled.SampledSoftmax(Task(Twelve.classes, arch=Architecture(sampled_classes=8)))
     labels = torch.tensor([5, 5, 29, 0, 17])
     batch = Batch.blank(5, ())._replace(
-        targets=torch.stack([labels, labels], 1), weights=torch.tensor([1.0, 1, 1, 1, 0])
+        targets={"labels": torch.stack([labels, labels], 1)},
+        weights=torch.tensor([1.0, 1, 1, 1, 0]),
     )
     counts = np.zeros(CLASSES)
     for step in range(1500):
         prepared = objective.prepare(batch, Position(0, step, range(5)))
         ids, placed = objective.choose_rows(prepared, Ranks())
         assert len(set(ids.tolist())) == 8
-        assert ids[placed.targets[:4, 3]].tolist() == [5, 5, 29, 0]
+        assert ids[placed.targets["rows"][:4, 0]].tolist() == [5, 5, 29, 0]
         counts[ids] += 1
     assert (counts[[0, 5, 29]] == 1500).all()
     assert np.delete(counts, [0, 5, 29]) / 1500 == pytest.approx([5 / 27] * 27, abs=0.04)
 
 
 def test_streamed_answers_are_the_dense_heads(project, forty_classes, monkeypatch, tmp_path):
-    monkeypatch.setattr(many_classes, "_CLASSES_AT_ONCE", 7)
+    monkeypatch.setattr(sampled, "_CLASSES_AT_ONCE", 7)
     project.data = forty_classes
     project.train("--max-steps", 4, opts=[KEY, 20]).ok()
     best, paths = project.folder() / "best.pth", sorted(forty_classes.glob("val/c0*/*"))
@@ -183,7 +185,7 @@ def test_streamed_answers_are_the_dense_heads(project, forty_classes, monkeypatc
     "opts, words",
     [
         ([KEY, 11], ["12"]),
-        ([KEY, 20, "TRAIN.OPTIMIZER.NAME", "lamb"], ["adamw or sgd"]),
+        ([KEY, 20, "TRAIN.OPTIMIZER.NAME", "lamb"], ["lamb", "adamw"]),
     ],
 )
 def test_refusals(project, forty_classes, opts, words):

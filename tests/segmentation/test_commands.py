@@ -212,8 +212,8 @@ def test_the_rehearsal_the_check_and_the_plan():
         ({"TEST.CALIBRATE": True}, [], ["TEST.CALIBRATE"]),
         ({"DATA.ZOOM": 2, "TEST.SLIDING_WINDOW": False}, [], ["DATA.ZOOM", "SLIDING_WINDOW"]),
         ({"MODEL.DEVICE": "ipu"}, [], ["ipu", "every stage's feature map"]),
-        ({"IPU.LAYERS_PER_IPU": [2, 2]}, ["--pipeline"], ["--pipeline passes only one"]),
-        ({}, ["--shard"], ["--shard"]),
+        ({"IPU.LAYERS_PER_IPU": [2, 2]}, ["--pipeline"], ["--pipeline"]),
+        ({}, ["--shard"], ["SHARD_SIZE"]),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(opts, flags, words, scenes, tmp_path):
@@ -231,7 +231,7 @@ def test_what_cannot_work_is_refused_by_name(opts, flags, words, scenes, tmp_pat
 )
 @pytest.mark.parametrize("task", ["classification", "regression", "simmim"])
 def test_other_tasks_refuse_its_keys(task, key, value):
-    with pytest.raises(swin.InputError, match=f"{key} has no effect, as MODEL.TASK is {task}"):
+    with pytest.raises(swin.InputError, match=f"{key} .*MODEL.TASK {task}"):
         swin.load_config("swin_t", {"MODEL.TASK": task, key: value})
 
 
@@ -257,6 +257,6 @@ def test_a_classifier_starts_from_a_segmenter(start, segmenter, images, tmp_path
 
 
 def test_a_transform_and_class_folders_are_refused(scenes, images, tmp_path):
-    with pytest.raises(swin.InputError, match="`transform` would not move the masks"):
+    with pytest.raises(swin.InputError, match="`transform`.*segmentation"):
         swin.train("segment", OPTS, data=scenes, output=tmp_path, transform=lambda image: image)
     cli(*command(images, tmp_path, {})).refused("needs images with masks", "DATA.SEG.MASKS")

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 
 import swin
 from swin.config import load
-from swin.data.loader import Shard
 from swin.data.masks import IGNORED
 from swin.data.spec import TargetKind
 from swin.data.transforms.preprocess import Preprocessing
 from swin.objectives.segmentation import predictor as tiling
-from swin.run.build import training_loader
 from swin.run.resolve.data import training_data
+from tests.data.downloads import loader_of
 from tests.segmentation.shapes import OPTS, save, scene
 
 
@@ -57,10 +56,8 @@ def test_each_pixel_of_a_crop_keeps_its_class(bands, tmp_path):
             "DATA.PIXEL_RANGE": [0, 2550] if bands == 5 else None,
             "SEED": trial,
         }
-        cfg, data = training_data(
-            swin.load_config("segment", {**OPTS, **opts}), targets=TargetKind.MASK
-        )
-        for batch, _ in training_loader(cfg, data.train, Shard(), 6).batches(range(3)):
+        cfg, data = training_data(load("segment", {**OPTS, **opts}), targets=TargetKind.MASK)
+        for batch, _ in loader_of(cfg, data.train, 6).batches(range(3)):
             spelled = (batch.images[:, 0].float() / 20 - 1).round()
             is_fill = batch.images[:, 0] > 100
             agrees = torch.where(

@@ -14,6 +14,7 @@ import torch
 from PIL import Image, ImageOps
 
 import swin
+from swin.config import load
 from swin.data.masks import IGNORED
 from swin.data.spec import TargetKind
 from swin.run.resolve.data import evaluation_data, training_data
@@ -122,7 +123,7 @@ def write(folder, layout, masks):
 
 def read(path="", opts=None, data=None, val_data=None):
     """Return the names of the classes, and each image's pixels and classes."""
-    cfg = swin.load_config("segment", {**OPTS, "DATA.DATA_PATH": path, **(opts or {})})
+    cfg = load("segment", {**OPTS, "DATA.DATA_PATH": path, **(opts or {})})
     found = training_data(cfg, data, val_data, TargetKind.MASK)[1]
     return found.train.classes, [*pairs_of(found.train), *pairs_of(found.val)]
 
@@ -387,6 +388,6 @@ def test_other_data_is_matched_to_the_model_by_name(segmenter, tmp_path):
         save(2 - mask, tmp_path / f"{number}_mask.png")
     (tmp_path / "_classes.csv").write_text("Pixel Value, Class\n0, tree\n1, roof\n2, ground")
     stored = torch.load(segmenter.best, weights_only=True)
-    cfg = swin.load_config(segmenter.folder / "config.yaml", {"DATA.DATA_PATH": tmp_path})
+    cfg = load(segmenter.folder / "config.yaml", {"DATA.DATA_PATH": tmp_path})
     split = evaluation_data(cfg, stored, targets=TargetKind.MASK).matched_to(NAMES, "the model")
     assert_the_scenes(pairs_of(split))

@@ -108,7 +108,7 @@ def test_two_ranks_cross_validate_as_one_does(project):
 @pytest.mark.parametrize(
     "flags, words",
     [
-        (["--folds", 1], ["--folds", "at least 2"]),
+        (["--folds", 1], ["folds is 1"]),
         (["--folds", 49], ["48 images", "49 folds"]),
         (["--folds", 2, "--resume", "last.pth"], ["--resume", "--folds"]),
         (["--folds", 2, "--opts", "MODEL.TASK", "simmim"], ["--folds", "simmim"]),

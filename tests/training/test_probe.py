@@ -111,6 +111,8 @@ def test_a_run_of_the_released_finetune_resumes_as_it_began(best, images, tmp_pa
     stored = torch.load(last, weights_only=True)
     for key in added:
         del stored["config"]["TRAIN"][key]
+    del stored["run"]["first_version"]
+    stored["run"]["swin_version"] = "0.1.0"
     torch.save(stored, last)
     swin.train("finetune", max_steps=4, **given)
     assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))

@@ -8,13 +8,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import swin
-from swin.data.loader import Shard
 from swin.formats.timm import to_timm
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.resolution import SmallerWindows, at_size, fitting_sizes
-from swin.run.build import training_loader
-from tests.data.downloads import class_folders
+from tests.data.downloads import class_folders, loader_of
 from tests.support import SGD, V2, cli, randomised, relative, slow
 from tests.support.configs import tiny_as
 from tests.support.layouts import start
@@ -61,7 +59,7 @@ def test_the_loader_follows_the_step_and_the_magnitude_rises(tiny, images, monke
         timm.data, "rand_augment_transform", lambda *a: policies.append(build(*a)) or policies[-1]
     )
     cfg = swin.load_config(tiny, [*SIZES, "TRAIN.EPOCHS", 8])
-    loader = training_loader(cfg, class_folders(images / "train"), Shard(), 12)
+    loader = loader_of(cfg, class_folders(images / "train"), 12)
     batches = [loaded.batch.images for loaded in loader.batches(range(32))]
     assert [batch.shape[-1] for batch in batches] == [32] * 8 + [48] * 16 + [64] * 8
     magnitudes = [policy.ops[0].magnitude for policy in policies]
@@ -135,8 +133,8 @@ def test_each_size_is_compiled_once(project, monkeypatch):
         (["TRAIN.IMG_SIZES", "32,48"], "must end in DATA.IMG_SIZE, 64"),
         (["TRAIN.IMG_SIZES", "40,64"], "leaves 16, 32, 48, 64"),
         (["TRAIN.IMG_SIZES", "96,64"], "leaves 16, 32, 48, 64"),
-        (["TRAIN.IMG_SIZES", "32,64", "MODEL.DEVICE", "npu"], "npu needs fixed shapes"),
-        (["TRAIN.IMG_SIZES", "32,64", *tiny_as("swin_mlp")], "swin_mlp cannot shrink"),
+        (["TRAIN.IMG_SIZES", "32,64", "MODEL.DEVICE", "npu"], "MODEL.DEVICE npu"),
+        (["TRAIN.IMG_SIZES", "32,64", *tiny_as("swin_mlp")], "MODEL.TYPE swin_mlp"),
     ],
 )
 def test_sizes_that_cannot_work_are_refused(project, opts, words):

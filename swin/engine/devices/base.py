@@ -39,23 +39,20 @@ class Capabilities(NamedTuple):
     """The precisions, optimizers and execution modes that a kind of device supports."""
 
     precisions: tuple[Precision, ...] = (FLOAT, BFLOAT16, MIXED_HALF)
-    optimizers: tuple[str, ...] = ("adamw", "sgd", "lamb", "muon")
-    clipping: tuple[str, ...] = optimizers  # the optimizers for which it can clip gradients
+    cannot_clip: tuple[str, ...] = ()  # the optimizers whose gradients it cannot clip
     static_shapes: bool = False
     prefers_masking: bool = False  # skipping dropped samples would launch more kernels
-    compiles: bool = False  # it supports torch.compile
     # The vendor compiles the whole update, and one process drives all chips.
     compiles_ahead: bool = False
 
 
 CAPABILITIES = {
-    "cpu": Capabilities(precisions=(FLOAT, BFLOAT16, MIXED_HALF, INT16), compiles=True),
-    "cuda": Capabilities(prefers_masking=True, compiles=True),
+    "cpu": Capabilities(precisions=(FLOAT, BFLOAT16, MIXED_HALF, INT16)),
+    "cuda": Capabilities(prefers_masking=True),
     "npu": Capabilities(static_shapes=True),
     "ipu": Capabilities(
         precisions=(FLOAT, HALF),
-        optimizers=("adamw", "sgd", "lamb"),
-        clipping=("adamw",),  # its LAMB takes no limit, and its SGD clips the momentum
+        cannot_clip=("lamb", "sgd"),  # its LAMB takes no limit, and its SGD clips the momentum
         static_shapes=True,
         compiles_ahead=True,
     ),

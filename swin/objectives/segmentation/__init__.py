@@ -26,4 +26,7 @@ class Segmentation(MaskEvaluator, PixelCrossEntropy):
         cls, settings: Mapping[str, Any], arch: Architecture
     ) -> Iterator[tuple[str, str]]:
         if settings["DATA.ZOOM"] != 1 and not settings["TEST.SLIDING_WINDOW"]:
-            yield "DATA.ZOOM", "is for TEST.SLIDING_WINDOW; set that key too, or make DATA.ZOOM 1."
+            yield (
+                "DATA.ZOOM",
+                "is for segmentation with TEST.SLIDING_WINDOW; set that, or make it 1.",
+            )

@@ -11,13 +11,10 @@ from typing import Any, Collection, Iterator, Mapping
 
 import numpy as np
 
-from swin.config import Config, stored_values
+from swin.config import Config
 from swin.data import imagenet
 from swin.data.audit import labels, unused
-from swin.data.audit.geometry import check_repeatable
-from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
 from swin.data.audit.sources import check_source
-from swin.data.folds import divided_by_fold
 from swin.data.sources import builtin, splits
 from swin.data.sources.datasets import read_dataset
 from swin.data.sources.discover import TRAIN, VAL, DataFolder
@@ -26,7 +23,8 @@ from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split
 from swin.data.targets import with_outputs
 from swin.errors import InputError, some_of
-from swin.run.resolve import data_spec
+from swin.formats import Weights
+from swin.run.resolve import data_spec, holdout
 from swin.run.resolve.data_spec import PATH, absolute, data_path
 from swin.utils.outputs import is_earlier_output
 from swin.utils.text import UndecodableText, printable
@@ -46,6 +44,7 @@ class Data:
     notes: dict[str, str] = field(default_factory=dict)  # lines of the run's summary
     ignored: list[dict[str, Any]] = field(default_factory=list)
     example: str = ""  # one training image with its targets, as they were read
+    split_table: str = ""  # the text of the run's split.csv, if swin divided the images
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,7 @@ def training_data(
     val_data: Any = None,
     targets: TargetKind = TargetKind.CLASS,
     stored: Mapping[str, Any] | None = None,
+    pretrained: Weights | None = None,
 ) -> tuple[Config, Data]:
     """Return the config with the data's path and number of classes, and the data.
 
@@ -80,7 +80,9 @@ def training_data(
     spec = data_spec.training_spec(cfg, targets, stored)
     if data is not None:
         whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
-        read = _Read(_as_stored(whole, stored) or _with_outputs(cfg, whole), None, "imagenet")
+        read = _Read(
+            holdout.as_stored(whole, stored) or _with_outputs(cfg, whole), None, "imagenet"
+        )
     elif path and not _is_built_in(cfg, path):
         read = _read_folder(cfg, path, spec, stored, val_data is None)
     else:
@@ -92,19 +94,12 @@ def training_data(
     if val_data is not None:
         val = _given_validation(val_data, data_spec.with_legend_of(read.train, spec))
         read = replace(read, val=_matched(read.train, val))
-    if cfg.data.folds and read.val is not None:
-        log.info(f"{read.val.source} takes no part in the folds, so it can test their models.")
-        read = replace(read, val=None)
-
-    train, val = (read.train, read.val) if read.val is not None else _hold_out(cfg, read)
+    division = holdout.divide(cfg, read.train, read.val, stored, pretrained)
+    train, val = division.train, division.val
+    if read.hold_out_warning and division.identity["held_out"] and len(val):
+        log.warning(read.hold_out_warning)
     if len(val):
         labels.check_scorable(val, spec.targets)
-    identity = {
-        "data": read.train.fingerprint(),
-        "validation": val.fingerprint(),
-        "held_out": read.val is None,
-        "training_marks": training_marks(train),
-    }
     values: dict[str, Any] = {"DATA.DATASET": read.dataset}
     if train.classes:
         _check_classes(cfg, train)
@@ -122,7 +117,15 @@ def training_data(
         notes["encoding"] = note
     resolved = cfg.with_values(values, "the data")
     example = "" if is_built_in else printable(labels.example_row(train, spec.targets))
-    return resolved, Data(train, val, identity, notes, read.diagnostics.ignored, example)
+    return resolved, Data(
+        train,
+        val,
+        division.identity,
+        {**notes, **division.notes},
+        read.diagnostics.ignored,
+        example,
+        division.table,
+    )
 
 
 def _is_built_in(cfg: Config, path: Path) -> bool:
@@ -164,7 +167,7 @@ def _read_folder(
         if not (spec.encoding or stored):
             labels.check_not_garbled(train, folder.diagnostics)
         train = _with_synsets(train, spec.known_classes)
-        train = _as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
+        train = holdout.as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
         found[0] = replace(found[0], split=train)
         val = _matched(train, found[1].split) if found[1:] and finds_val else None
     unused.report(folder, found, agreeing)
@@ -187,7 +190,6 @@ def _naming_encodings(diagnostics: Diagnostics) -> Iterator[None]:
 def _matched(train: Split, val: Split) -> Split:
     """Return the validation split with the training split's classes, and audit the pair."""
     val = _with_synsets(val, train.classes).matched_to(train.classes, "the training data")
-    check_apart(train, val)
     _warn_of_predictions(val)
     return val
 
@@ -227,55 +229,6 @@ def _with_synsets(split: Split, known: Collection[str]) -> Split:
     if not split.numbered or split.nameless or split.classes[0] in known:
         return split
     return replace(split, classes=imagenet.as_synsets(split.classes))
-
-
-def _hold_out(cfg: Config, read: _Read) -> tuple[Split, Split]:
-    whole = read.train
-    train, val = _divided(whole, cfg.values)
-    if not len(val):
-        log.info(f"DATA.VAL_SHARE is 0, so all of {whole.source} trains, and nothing is evaluated.")
-        return train, val
-    has_classes = whole.labels.ndim == 1 and whole.classes
-    share = f"DATA.VAL_SHARE {cfg.data.val_share:g}{' of each class' if has_classes else ''}"
-    groups = "" if whole.groups is None else f", in whole groups of {cfg.data.group_column!r}"
-    if cfg.data.folds:
-        share = f"fold {cfg.data.fold} of DATA.FOLDS {cfg.data.folds}"
-    why = "is cross-validated" if cfg.data.folds else "has no validation split"
-    log.info(
-        f"{whole.source} {why}, so {len(val):,} of its {len(whole):,} images "
-        f"are held out ({share}{groups}, by SEED)."
-    )
-    if has_classes and len(unseen := np.setdiff1d(val.labels, train.labels)):
-        names = some_of([train.classes[label] for label in unseen])
-        log.warning(f"All images of these classes are held out, so none trains: {names}.")
-    if has_classes and not cfg.data.folds and len(lone := np.setdiff1d(train.labels, val.labels)):
-        names = some_of([train.classes[label] for label in lone])
-        unit = "image" if whole.groups is None else "group"
-        log.warning(f"These classes have one {unit}, and so none for validation: {names}.")
-    if read.hold_out_warning:
-        log.warning(read.hold_out_warning)
-    check_repeatable(val)
-    return train, val
-
-
-def _divided(whole: Split, values: Mapping[str, Any]) -> tuple[Split, Split]:
-    """Return the images that train and those held out, by a run's config values."""
-    if values["DATA.FOLDS"]:
-        return divided_by_fold(whole, values["DATA.FOLDS"], values["DATA.FOLD"], values["SEED"])
-    return whole.hold_out(values["DATA.VAL_SHARE"], values["SEED"])
-
-
-def _as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
-    """Return the split with the checkpoint's classes and order, or None if it is other data."""
-    if not (checkpoint and "data" in checkpoint.get("run", {})):
-        return None
-    try:
-        whole = whole.matched_to(checkpoint["classes"], "the checkpoint")
-    except InputError:
-        return None
-    if whole.fingerprint() != checkpoint["run"]["data"]:
-        whole = whole.in_standard_order()
-    return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
 
 
 def _given_validation(data: Any, spec: DataSpec) -> Split:
@@ -329,7 +282,7 @@ def evaluation_data(
         raise InputError("A Dataset has no splits. Pass the test Dataset, and leave `split` out.")
     if data is not None:
         whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
-        return _part_of_hold_out(whole, checkpoint, training) or whole
+        return holdout.part_of_hold_out(whole, checkpoint, training) or whole
     if path is None or builtin.idx_folder(path):
         return _built_in(cfg, path, spec.targets, training)
     folder = data_spec.folder_of(path, spec, cfg.data.zip_mode and not cfg.is_argument(PATH))
@@ -365,52 +318,22 @@ def _evaluated(folder: DataFolder, checkpoint: Mapping[str, Any] | None, trainin
     if whole.roles is not None:
         train_rows, val_rows = splits.divided(whole)
         # A run that held out a part of all rows has trained on some that the column calls `val`.
-        has_hold_out = is_its_data and _held_out(checkpoint)
-        if not training and has_hold_out and not _as_stored(train_rows, checkpoint):
-            raise _lost_hold_out(folder.path)
+        has_hold_out = is_its_data and holdout.held_out(checkpoint)
+        if not training and has_hold_out and not holdout.as_stored(train_rows, checkpoint):
+            raise holdout.lost_hold_out(folder.path)
         if not training:
             return val_rows
-        return _part_of_hold_out(train_rows, checkpoint, training) or train_rows
-    if part := _part_of_hold_out(whole, checkpoint, training):
+        return holdout.part_of_hold_out(train_rows, checkpoint, training) or train_rows
+    if part := holdout.part_of_hold_out(whole, checkpoint, training):
         return part
-    if is_its_data and _held_out(checkpoint):
-        raise _lost_hold_out(folder.path)
+    if is_its_data and holdout.held_out(checkpoint):
+        raise holdout.lost_hold_out(folder.path)
     if not training and folder.has(TRAIN) and not folder.is_whole:
         raise InputError(
             f"{folder.path} has a training split but no val/, val.csv or val.zip. Name one with "
             f"DATA.VAL. To score the training images, pass --data-path {whole.source}."
         )
     return whole
-
-
-def _lost_hold_out(path: Path) -> InputError:
-    return InputError(
-        f"{path} has changed since training, or is read differently now, so its held-out images "
-        "cannot be told from the training images. Pass --data-path with unseen images."
-    )
-
-
-def _held_out(checkpoint: Mapping[str, Any] | None) -> bool:
-    return bool(checkpoint and checkpoint.get("run", {}).get("held_out"))
-
-
-def _part_of_hold_out(
-    whole: Split, checkpoint: Mapping[str, Any] | None, training: bool
-) -> Split | None:
-    """Repeat the checkpoint's hold-out, if it made one of this very data."""
-    same = _as_stored(whole, checkpoint) if _held_out(checkpoint) else None
-    if not (checkpoint and same):
-        return None
-    train, val = _divided(same, stored_values(checkpoint))
-    if training:
-        return train
-    if not len(val):
-        raise InputError(
-            f"All of {whole.source} trained this model (DATA.VAL_SHARE 0). Pass --data-path with "
-            "images that it has not seen, or --split train."
-        )
-    log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
-    return val
 
 
 def listed_images(cfg: Config, table: Path) -> list[tuple[str, str]]:
@@ -421,9 +344,3 @@ def listed_images(cfg: Config, table: Path) -> list[tuple[str, str]]:
 def image_column(cfg: Config, table: Path) -> str:
     """Return the title of the column that `listed_images` reads, or `path` if it has none."""
     return splits.listed_images(DataFolder(absolute(table), spec=data_spec.prediction_spec(cfg)))[0]
-
-
-def check_unseen(split: Split, checkpoint: Mapping[str, Any] | None, name: str) -> None:
-    """Warn if the split holds images that trained the checkpoint called `name`."""
-    marks = (checkpoint or {}).get("run", {}).get("training_marks", [])
-    warn_of_training_images(split, marks, name)

@@ -149,11 +149,10 @@ def _device_problems(cfg: Config, device: str, training: bool) -> Iterator[str]:
         return
     if cfg.train.img_sizes:
         yield from _size_problems(cfg)
-    if can.compiles_ahead and cfg.train.clip_grad and cfg.train.optimizer.name in ("sgd", "lamb"):
-        # PopTorch's LAMB takes no limit, and its SGD clips the momentum instead.
+    if cfg.train.clip_grad and (optimizer := cfg.train.optimizer.name) in can.cannot_clip:
         yield (
             f"TRAIN.CLIP_GRAD is {cfg.train.clip_grad}, but the {device} cannot clip the gradients "
-            f"of {cfg.train.optimizer.name}; use 0, or TRAIN.OPTIMIZER.NAME adamw."
+            f"of {optimizer}; use 0, or TRAIN.OPTIMIZER.NAME adamw."
         )
 
 

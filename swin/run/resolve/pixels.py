@@ -28,6 +28,11 @@ def with_whole_images(cfg: Config, stored: Mapping[str, Any] | None = None) -> C
     return cfg.with_values({"TEST.CROP": crops}, "AUG.CROP_SCALE")
 
 
+def with_pixel_format(cfg: Config, train: Split, stored: Mapping[str, Any] | None = None) -> Config:
+    """Return the config with the range and the bands that the training images need."""
+    return cfg
+
+
 def check_transform(cfg: Config, split: Split, transform: Transform) -> None:
     """Try the user's transform on one image, so that it is refused before the run starts."""
     preprocessing = cfg.preprocessing

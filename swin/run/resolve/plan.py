@@ -26,9 +26,14 @@ from swin.run.folder import ResumePoint
 from swin.run.loop import Callback
 from swin.run.resolve import resume, user_model
 from swin.run.resolve.agreement import check_ranks_agree
-from swin.run.resolve.data import Data, check_unseen, training_data
+from swin.run.resolve.data import Data, training_data
 from swin.run.resolve.data_spec import data_path
-from swin.run.resolve.pixels import check_transform, check_validation, with_whole_images
+from swin.run.resolve.pixels import (
+    check_transform,
+    check_validation,
+    with_pixel_format,
+    with_whole_images,
+)
 from swin.run.resolve.pretrained import (
     model_settings,
     open_pretrained,
@@ -112,9 +117,8 @@ def resolve_run(
     stored = point.checkpoint if point else None
     cfg, pretrained = _merged(cfg, device, args, point, opened)
 
-    cfg, data = training_data(cfg, args.data, args.val_data, cfg.target_kind, stored)
-    if pretrained:
-        check_unseen(data.val, pretrained.checkpoint, pretrained.name)
+    cfg, data = training_data(cfg, args.data, args.val_data, cfg.target_kind, stored, pretrained)
+    cfg = with_pixel_format(cfg, data.train, stored)
     if cfg.data.folds and not data.train.classes:
         raise InputError(
             f"--folds (DATA.FOLDS) scores labels, and MODEL.TASK {cfg.model.task} reads none from "

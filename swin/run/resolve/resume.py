@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from swin.config import Config, Layer, Level, stored_values
-from swin.config.keys import KEYS, Scope, keys_in
+from swin.config.keys import KEYS, Scope
 from swin.engine.devices.base import CAPABILITIES, Device, Precision
 from swin.engine.parallel import Layout
 from swin.errors import DamagedFile, InputError, some_of
@@ -46,8 +46,7 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
     stored = stored_values(point.checkpoint)
     values = {}
     if run["first_version"] != __version__:
-        kept = [key for key in KEYS if key not in keys_in(Scope.FREE)]
-        kept = [key for key in kept if cfg.level(key) < Level.USER]
+        kept = [key for key in KEYS if _is_of_the_recipe(cfg, key)]
         values = {key: stored[key] for key in kept if stored[key] != cfg.values[key]}
     if changed := [f"{key} {value}" for key, value in values.items() if cfg.origin(key)]:
         log.info(
@@ -64,6 +63,14 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
             )
         else:
             yield Layer(str(point.path), Level.RESOLVED, {"PRECISION": list(precision)})
+
+
+def _is_of_the_recipe(cfg: Config, key: str) -> bool:
+    """Return whether a key's value is our choice for the run, not the user's or the machine's."""
+    scope = KEYS[key].scope
+    if Scope.FREE not in scope:
+        return cfg.level(key) < Level.USER
+    return cfg.level(key) == Level.SHIPPED and not scope & (Scope.LOCAL | Scope.ONE_RUN)
 
 
 def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
