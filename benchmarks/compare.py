@@ -1,4 +1,4 @@
-"""Us beside timm at its fastest, and other peers: training, inference, memory and the loader."""
+"""Compares swin with timm and other peers in training, inference, memory and loading."""
 
 from __future__ import annotations
 
@@ -11,17 +11,15 @@ import tempfile
 from pathlib import Path
 from typing import Iterator, Mapping
 
-from harness import Case, Result, cpu_name, fastest, measure, run
+from harness import Case, Result, cpu_name, fastest, jpegs_under, measure, run
 from PIL import Image
 
-from swin import load_config
 from swin.config import load
-from swin.data.sources.folders import images_under
 from swin.kernels.cpu.library import has_bf16_matmul
 from swin.utils import host
 
 PARTS = ("train", "train_b", "train_v2", "memory", "infer_1", "infer", "load")
-MANUAL = Path(__file__).parents[1] / "docs/performance.md"
+MANUAL = Path(__file__).with_name("README.md")
 OTHERS = [
     *("torchvision", "transformers"),
     *("swin, computing dropped samples", "swin, no C compiler"),
@@ -35,13 +33,13 @@ AVX2_ONLY = {
 
 def gflop_per_image(case: Case, side: str) -> float:
     """Count the matmuls that a side really does. Only we skip the samples that are dropped."""
-    cfg = load_config(case.model)
-    arch = load(cfg).arch
+    cfg = load(case.model)
+    arch = cfg.arch
     flops = sum(unit.flops for unit in arch.units)
     if case.task != "train":
         return flops / 1e9
     if side.startswith("swin") and "dropped" not in side:
-        rates = load(cfg).drop_schedule.block_rates(arch.depth)
+        rates = cfg.drop_schedule.block_rates(arch.depth)
         halves = [unit for unit in arch.units if ".blocks." in unit.name]
         flops -= sum(unit.flops * rates[unit.layer - 1] for unit in halves)
     return 3 * flops / 1e9
@@ -63,12 +61,14 @@ def peaks(rounds: int) -> dict[str, float]:
 def rows_of(case: Case, results: Mapping[str, Result], peak: Mapping[str, float]) -> Iterator[str]:
     timm = results[fastest(results, "timm")]
     yield f"| **{case.title}** | | | | |"
-    for side, own in results.items():
+    for side, result in results.items():
         kind = next((kind for kind in ("int16", "bfloat16", "int8") if kind in side), "float32")
-        share = f"{own.rate * gflop_per_image(case, side) / peak[kind]:.0%}" if kind in peak else ""
-        ratio = own.over(timm) if len(results) > 1 else ""
+        share = (
+            f"{result.rate * gflop_per_image(case, side) / peak[kind]:.0%}" if kind in peak else ""
+        )
+        ratio = result.over(timm) if len(results) > 1 else ""
         name = "swin, float32" if side == "swin" else side
-        yield f"| {name} | {own.rate:.1f} | {ratio} | {own.megabytes:,.0f} | {share} |"
+        yield f"| {name} | {result.rate:.1f} | {ratio} | {result.megabytes:,.0f} | {share} |"
 
 
 def table(cases: list[Case], rounds: int) -> Iterator[str]:
@@ -82,7 +82,7 @@ def table(cases: list[Case], rounds: int) -> Iterator[str]:
 
 
 def model_cases(others: list[str], without: list[str]) -> dict[str, Case]:
-    """timm runs in each way that could be its fastest."""
+    """Return the comparisons by name. In each, timm runs in every way that could be its fastest."""
     sides = ["timm", "timm, compiled", "swin", "swin, int16", *others]
     if host.has_native_bfloat16():
         sides += ["timm, bfloat16", "timm, bfloat16, compiled", "swin, bfloat16"]
@@ -92,7 +92,7 @@ def model_cases(others: list[str], without: list[str]) -> dict[str, Case]:
         inferring += ["OpenVINO", *["OpenVINO, bfloat16"] * host.has_native_bfloat16()]
     else:
         print("OpenVINO is left out, as it is not installed.", file=sys.stderr)
-    sides, inferring = ([s for s in own if s not in without] for own in (sides, inferring))
+    sides, inferring = ([s for s in group if s not in without] for group in (sides, inferring))
     return {
         "train": Case("Training, Swin-T, batch 16, drop 0.2", "train", sides, 2, "swin_t", 16),
         "train_b": Case("Training, Swin-B, batch 8, drop 0.5", "train", sides, 2, "swin_b", 8),
@@ -107,23 +107,22 @@ def model_cases(others: list[str], without: list[str]) -> dict[str, Case]:
 
 def compare_loaders(photos: Path, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = Path(scratch, "small/photos"), Path(scratch, "large/photos")
-        small.mkdir(parents=True)
-        large.mkdir(parents=True)
-        for number, path in enumerate(images_under(str(photos))):
-            (small / f"{number}.jpg").symlink_to(Path(path).resolve())
-            Image.open(path).convert("RGB").resize((4000, 3000)).save(
-                large / f"{number}.jpg", quality=90
-            )
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        for number, path in enumerate(jpegs_under(photos)):
+            name = f"class{number % 2}/{number}.jpg"
+            for folder in (small, large):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (small / name).symlink_to(path.resolve())
+            Image.open(path).convert("RGB").resize((4000, 3000)).save(large / name, quality=90)
         for title, folder, batches in (("as they are", small, 50), ("at 4000 x 3000", large, 5)):
             sides = ["timm", "swin"]
             run(
                 Case(
                     f"Loader, one core, photos {title}",
-                    "load",
+                    "loader",
                     sides,
                     batches,
-                    photos=str(folder.parent),
+                    photos=str(folder),
                 ),
                 rounds,
             )
@@ -137,7 +136,9 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help=f"add: {'; '.join(OTHERS)}")
     parser.add_argument("--avx2", action="store_true", help="hold torch and our kernels to AVX2")
     parser.add_argument("--without", nargs="+", default=[], metavar="SIDE", help="rows to skip")
-    parser.add_argument("--write", action="store_true", help="put the table into the manual")
+    parser.add_argument(
+        "--write", action="store_true", help="put the table into benchmarks/README.md"
+    )
     args = parser.parse_args()
     os.environ.update(AVX2_ONLY if args.avx2 else {})
     known = model_cases(OTHERS if args.all else [], args.without)

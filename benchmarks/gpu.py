@@ -104,7 +104,7 @@ def describe_machine(cpu: bool) -> dict[str, Any]:
     if missing := [name for module, name in NEEDED.items() if not importlib.util.find_spec(module)]:
         refuse(
             f"{sys.executable} lacks {', '.join(missing)}, and this script installs nothing. "
-            "docs/gpu.md shows how to bring them to a machine with no network."
+            "benchmarks/README.md shows how to bring them to a machine with no network."
         )
     machine = {"device": "cpu", "cores": len(os.sched_getaffinity(0)), "CUDA": torch.version.cuda}
     if not cpu:

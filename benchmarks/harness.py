@@ -32,6 +32,10 @@ def cpu_name() -> str:
     return f"{name}, held to AVX2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else name
 
 
+def jpegs_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+
+
 class Result(NamedTuple):
     rates: list[float]  # one for each round
     megabytes: float
@@ -75,9 +79,9 @@ def measure(case: Case, rounds: int) -> dict[str, Result]:
         for side in case.sides[:: -1 if number % 2 else 1]:
             rates[side].append(sides[side].turn())
     results = {}
-    for side, own in sides.items():
-        results[side] = Result(rates[side], own.turn())  # The last answer is its peak memory.
-        own.process.wait()
+    for side, worker in sides.items():
+        results[side] = Result(rates[side], worker.turn())  # The last answer is its peak memory.
+        worker.process.wait()
     return results
 
 
@@ -93,5 +97,6 @@ def run(case: Case, rounds: int, peer: str = "timm") -> None:
     first = fastest(results, peer)
     print(f"\n### {case.title}, on {cpu_name()}\n")
     print(f"| | images/s | x {first} (range) | peak MB |\n|---|--:|--:|--:|")
-    for side, own in results.items():
-        print(f"| {side} | {own.rate:.1f} | {own.over(results[first])} | {own.megabytes:,.0f} |")
+    for side, result in results.items():
+        ratio = result.over(results[first])
+        print(f"| {side} | {result.rate:.1f} | {ratio} | {result.megabytes:,.0f} |")

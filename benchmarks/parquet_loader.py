@@ -20,11 +20,7 @@ import pyarrow
 import pyarrow.parquet
 import torch
 from PIL import Image
-
-from swin.config import load
-from swin.data.loader import Shard
-from swin.run.build import training_loader
-from swin.run.resolve.data import training_data
+from workloads import training_loader
 
 CLASSES = 10
 GROUP_ROWS = 1000  # of 100 KB each
@@ -69,8 +65,7 @@ def write_both(folder: Path, images: int) -> None:
 
 def epoch(path: Path) -> Iterator[torch.Tensor | None]:
     """Yield once after opening the data, and then each batch's images."""
-    cfg, data = training_data(load("swin_t", ["DATA.DATA_PATH", str(path)]))
-    loader = training_loader(cfg, data.train, Shard(), BATCH)
+    loader = training_loader(path, BATCH)
     yield None
     for batch, _ in loader.batches(range(loader.steps_per_epoch)):
         yield batch.images

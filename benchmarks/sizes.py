@@ -10,17 +10,18 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from harness import jpegs_under
+
 import swin
-from swin.data.sources.folders import images_under
 
 ONCE = {"TRAIN.EVAL_FREQ": 10**6, "SAVE_FREQ": 10**6}
 
 
 def accuracy(cfg: str, data: Path, sizes: str, seeds: int, opts: list[str]) -> None:
     """Train from scratch with and without the sizes, in turn. Times are those of whole calls."""
-    found: dict[str, list[tuple[float, float]]] = {"": [], sizes: []}
+    outcomes: dict[str, list[tuple[float, float]]] = {"": [], sizes: []}
     for seed in range(seeds):
-        for side in found:
+        for side in outcomes:
             keys = {
                 **ONCE,
                 **dict(zip(opts[::2], opts[1::2])),
@@ -30,9 +31,9 @@ def accuracy(cfg: str, data: Path, sizes: str, seeds: int, opts: list[str]) -> N
             with tempfile.TemporaryDirectory() as output:
                 start = time.perf_counter()
                 run = swin.train(cfg, keys, data=data, output=output)
-                found[side].append((run.metrics[-1]["top1"], time.perf_counter() - start))
+                outcomes[side].append((run.metrics[-1]["top1"], time.perf_counter() - start))
     print("| Sizes | Top-1 | Each seed | Seconds |\n|---|--:|---|--:|")
-    for side, results in found.items():
+    for side, results in outcomes.items():
         scores, seconds = zip(*results)
         each = ", ".join(f"{score:.2f}" for score in scores)
         print(f"| {side or 'fixed'} | {mean(scores):.2f} | {each} | {mean(seconds):.0f} |")
@@ -40,23 +41,23 @@ def accuracy(cfg: str, data: Path, sizes: str, seeds: int, opts: list[str]) -> N
 
 def arithmetic(photos: Path, epochs: int) -> None:
     """Run a shortened `swin_t_fast` with one update an epoch, on made-up classes."""
-    paths = list(images_under(str(photos)))
+    paths = jpegs_under(photos)
     batch = {"DATA.BATCH_SIZE": len(paths), "TRAIN.ACCUMULATION_STEPS": 1, "DATA.VAL_SHARE": 0}
     opts: dict[str, Any] = {**ONCE, **batch, "TRAIN.EPOCHS": epochs, "PRINT_FREQ": 1}
     with tempfile.TemporaryDirectory() as scratch:
         for number, path in enumerate(paths):
             link = Path(scratch, "data", str(number % 2), f"{number}.jpg")
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(Path(path).resolve())
+            link.symlink_to(path.resolve())
         run = swin.train("swin_t_fast", opts, data=Path(scratch, "data"), output=scratch)
     plan = swin.plan("swin_t_fast", opts)["arithmetic"]
     lines = iter(run.metrics)
     print("| Size | Images/s | Waiting for data |\n|--:|--:|--:|")
     total = 0.0
     for row in plan["sizes"]:
-        own = [next(lines) for _ in range(round(row["epochs"]))]
-        seconds = [len(paths) / line["images_per_s"] for line in own]
-        waiting = mean(line["data_wait"] for line in own)
+        updates = [next(lines) for _ in range(round(row["epochs"]))]
+        seconds = [len(paths) / line["images_per_s"] for line in updates]
+        waiting = mean(line["data_wait"] for line in updates)
         print(f"| {row['size'][0]} | {len(paths) / mean(seconds):.1f} | {waiting:.0%} |")
         total += sum(seconds)
     predicted = plan["full_size_epochs"] * mean(seconds)

@@ -104,7 +104,7 @@ def train(args: argparse.Namespace) -> None:
 
 
 def own_loop(args: argparse.Namespace) -> None:
-    """The loop of docs/extending.md, with the trainer's clipping, beside the real command."""
+    """Time a user's plain loop, with the trainer's gradient clipping, or else `swin.train`."""
     import swin
 
     if args.side == "swin train":
@@ -126,13 +126,13 @@ def own_loop(args: argparse.Namespace) -> None:
 
 
 def epoch(args: argparse.Namespace) -> None:
-    """The updates end an epoch, so an evaluation and both checkpoints follow."""
+    """Time updates that complete an epoch, so that peak memory includes evaluating and saving."""
     images = args.batch * (WARM_UP + args.repeats * args.rounds)
     return _train_with_the_real_command(args, [*HEADS[args.side], "DATA.SYNTHETIC_IMAGES", images])
 
 
 def segment(args: argparse.Namespace) -> None:
-    """UperNet at the width, the batch and the drop rate of `segment`."""
+    """Time UperNet's updates, at the width, batch size and drop rate of the config `segment`."""
     import swin
 
     if args.side == "swin":
@@ -162,7 +162,7 @@ def segment(args: argparse.Namespace) -> None:
 
 
 def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> None:
-    """Making and mixing the images counts against us; the peers are handed theirs."""
+    """Time `swin.train`, which also makes and mixes its images, while the peers reuse a batch."""
     import swin
 
     seconds = []
@@ -184,14 +184,14 @@ def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> N
 
 
 def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
-    """On our export, in float32 unless the side says otherwise, with torch's number of threads."""
-    pass
-
+    """Return a call of our ONNX export, in the side's runtime and precision, on torch's threads."""
     import swin
-    from swin.formats.onnx import onnx_graph, quantized
 
-    cfg, threads = swin.load_config(args.model), torch.get_num_threads()
-    content = onnx_graph(swin.build_model(cfg).eval(), [], load(cfg).preprocessing, {})
+    threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        swin.export(swin.build_model(args.model), "onnx", path, int8=args.side.endswith("int8"))
+        content = path.read_bytes()
     if args.side.startswith("OpenVINO"):
         from openvino import Core
 
@@ -204,8 +204,7 @@ def _runtime(args: argparse.Namespace) -> Callable[[Any], Any]:
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    graph = quantized(content) if args.side.endswith("int8") else content
-    session = onnxruntime.InferenceSession(graph, settings)
+    session = onnxruntime.InferenceSession(content, settings)
     return lambda images: session.run(None, {"images": images})
 
 
@@ -217,26 +216,25 @@ def infer(args: argparse.Namespace) -> None:
         model, images = peer(args.side, args.model).eval(), images_for(args)
         with torch.inference_mode():
             return per_second(lambda: logits_of(model, images, args.side), args.batch, args)
-    import swin
+    # No public call takes a batch of decoded pixels, so this builds the backend of `predict`.
+    from swin.config import load
     from swin.engine.devices import open_device
     from swin.engine.parallel.ranks import Ranks
-    from swin.run import backends
-    from swin.run.resolve.layout import build_layout
-    from swin.run.resolve.setup import choose_precision
+    from swin.run import build
+    from swin.run.backends import build_backend
+    from swin.run.resolve.setup import resolve_setup
 
-    cfg = swin.load_config(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
-    device, layout = open_device("cpu", Ranks()), build_layout(load(cfg), "cpu")
-    precision = choose_precision(load(cfg), device)
-    backend = backends.build_backend(
-        cfg, swin.build_model(cfg), device, Ranks(), layout, precision, False
-    )
+    cfg = load(args.model, ["DATA.BATCH_SIZE", args.batch, *OURS[args.side]])
+    device = open_device("cpu", Ranks())
+    setup = resolve_setup(cfg, device, Ranks(), training=False)
+    backend = build_backend(setup, build.model_for(setup), build.build_objective(cfg), False)
     pixels = torch.randint(256, (args.batch, 3, 224, 224), dtype=torch.uint8)
     with device.configured(), backend.predicting() as predict:
         return per_second(lambda: predict(pixels), args.batch, args)
 
 
-def load(args: argparse.Namespace) -> None:
-    """From files to mixed uint8 batches. We also erase, which timm leaves to the device."""
+def loader(args: argparse.Namespace) -> None:
+    """Time a loader from files to mixed uint8 batches. Only ours also does random erasing."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     torch.set_num_threads(1)
     batches = (_our_batches if args.side in OURS else _timm_batches)(args)
@@ -244,14 +242,19 @@ def load(args: argparse.Namespace) -> None:
 
 
 def _our_batches(args: argparse.Namespace) -> Any:
-    import swin
+    return training_loader(args.photos, _LOADER_BATCH).batches(range(10**6))
+
+
+def training_loader(path: Path, batch_size: int) -> Any:
+    """Return the loader with which Swin-T's ImageNet recipe would read every image under `path`."""
+    from swin.config import load
     from swin.data.loader import Shard
+    from swin.run import build
+    from swin.run.resolve.data import training_data
 
-    pass
-    from swin.run.build import training_loader
-
-    cfg, split = swin.load_config("swin_t"), read_class_folders(args.photos)
-    return training_loader(cfg, split, Shard(), _LOADER_BATCH).batches(range(10**6))
+    opts = {"DATA.DATA_PATH": str(path), "DATA.VAL_SHARE": 0}
+    cfg, data = training_data(load("swin_t", opts))
+    return build.training_loader(cfg, data.train, Shard(), batch_size, build.build_objective(cfg))
 
 
 def _timm_batches(args: argparse.Namespace) -> Any:
@@ -268,7 +271,7 @@ def _timm_batches(args: argparse.Namespace) -> Any:
 
 
 def multiply(args: argparse.Namespace) -> None:
-    """GFLOP/s of a large matmul, by torch or by our kernel, in the type that ends the side."""
+    """Measure the GFLOP/s of a large matmul, for a side such as "torch, float32"."""
     from swin.kernels.cpu.operations import matmul
     from swin.kernels.cpu.state import Rounding
 
@@ -283,7 +286,7 @@ def multiply(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = (train, own_loop, epoch, segment, infer, load, multiply)
+    tasks = (train, own_loop, epoch, segment, infer, loader, multiply)
     args = argparse.Namespace(**json.loads(sys.argv[1]))
     args.photos = Path(args.photos)
     torch.manual_seed(0)

@@ -19,6 +19,51 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import STANDINS, TINY, Project, write_classes  # noqa: E402
 
+# Both lists hold starts of test ids, below tests/, and apply only to tests that are marked `slow`.
+# CI runs the first slow case of each of these tests, and a release runs every case.
+MATRICES = (
+    "api/test_own_model.py",
+    "backends/test_layouts.py",
+    "backends/test_npu.py",
+    "backends/test_sharding.py",
+    "data/test_any_source.py",
+    "data/test_geometry.py",
+    "data/test_sources.py",
+    "inference/",
+    "model/",
+    "objectives/test_everywhere.py",
+    "segmentation/",
+    "training/",
+)
+# Only a release runs these. Each takes long, and CI has another test of its kind.
+RELEASE_ONLY = (
+    "backends/test_layouts.py::test_a_run_goes_on_through_every_kind_of_layout",
+    "backends/test_sharding.py::test_running_out_of_memory",
+    "model/test_compile.py::test_a_run_compiles_once",
+    "model/test_triton.py::test_the_gpu_check",
+    "scripts/test_launch.py::test_evaluation_on_several_ranks",
+    "scripts/test_launch.py::test_slurm_saves_and_requeues",
+    "scripts/test_launch.py::test_two_nodes",
+    "scripts/test_stopping.py::test_a_stop_",
+    "scripts/test_stopping.py::test_an_update_may_outlast",
+    "training/test_faults.py::test_memory_files_and_processes_stay_flat",
+    "training/test_sizes.py::test_each_size_is_compiled_once",
+    "weights/test_finetuning.py::test_the_quickstart_at_twice_the_size",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marks
+def pytest_collection_modifyitems(items):
+    """Mark as `release` the slow tests for which CI has no time."""
+    seen = set()
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            continue
+        test = item.nodeid.partition("tests/")[2].partition("[")[0]
+        if test.startswith(RELEASE_ONLY) or (test.startswith(MATRICES) and test in seen):
+            item.add_marker(pytest.mark.release)
+        seen.add(test)
+
 
 def pytest_collection_finish():
     gc.freeze()  # so that no full collection walks through what torch and transformers imported

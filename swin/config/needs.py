@@ -27,15 +27,15 @@ NEEDS = {
     "torch_compile": "torch.compile",
     "cpu_kernels": "swin's compiled CPU kernels",
     "eager_torch": "code that torch runs eagerly",
-    "host_step": "the host in every update",
+    "host_step": "a step on the host in every update",
     "eval_targets": "targets in evaluation",
     "model_input": "its own `model_input`",
     "all_stages": "every stage's feature map",
-    "second_model": "room for a second model",
-    "unsharded_model": "every rank's weights undivided",
-    "sharding": "weights divided over ranks (the IPU has TRAIN.OPTIMIZER.RTS instead)",
-    "frozen_stages": "stages that do not train",
-    "row_updates": "an optimizer for single rows of the head",
+    "second_model": "a second model on the device",
+    "unsharded_model": "weights that are not sharded",
+    "sharding": "torch's sharding of weights (the IPU has TRAIN.OPTIMIZER.RTS instead)",
+    "frozen_stages": "frozen stages",
+    "row_updates": "updates of single rows of the head",
     "muon": "the Muon optimizer",
     "all_logits": "the logits of all classes in training",
     "updates": "optimizer updates",
@@ -70,7 +70,8 @@ class KeyFeature(NamedTuple):
 
     def feature(self, value: Any) -> Feature:
         remedy = f"set {self.key} {self.off if self.off != '' else repr('')}"
-        return Feature(f"{self.key} {value}".strip(), remedy, self.needs, self.lacks, self.key)
+        shown = f"[{', '.join(map(str, value))}]" if isinstance(value, list) else value
+        return Feature(f"{self.key} {shown}".strip(), remedy, self.needs, self.lacks, self.key)
 
 
 KEY_FEATURES = [

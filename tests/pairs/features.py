@@ -1,28 +1,39 @@
 """The features that are tried in pairs. A new feature adds a line to `FEATURES`.
 
-A value is a mapping of config keys, or else `runs.py` knows it by name. A pair that cannot work has
-a line in `REFUSED`, with words that its message must hold.
+Each value maps to its config keys, and `runs.py` adds its data, weights and Python arguments.
+`swin.config.needs` says which pairs are refused, but for those in `REFUSED_BY_CONTENT`.
 """
 
 import itertools
 import random
 
+from swin.config import needs
+from swin.formats import FORMATS
+
 _SHAPE = {"EMBED_DIM": 16, "DEPTHS": [2, 2], "NUM_HEADS": [1, 2], "WINDOW_SIZE": 4}
 _EXPERTS = {"MOE_BLOCKS": [[1], [1]], "NUM_EXPERTS": 3, "GROUP_SIZE": 2}
+_TEACHER = {"TRAIN.DISTILL.TEACHER": "teacher.pth"}
+_HALVES = {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2}
+_QUARTERS = {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 4}
 
 FEATURES = {
     "task": {
-        "classes": {},
+        "classes": {"MODEL.TASK": "classification"},
         "tags": {"MODEL.TASK": "multilabel"},
         "numbers": {"MODEL.TASK": "regression"},
         "simmim": {"MODEL.TASK": "simmim", "DATA.MASK_PATCH_SIZE": 8},
+        "masks": {"MODEL.TASK": "segmentation", "MODEL.SEG.CHANNELS": 16, "AUG.ZOOM": [0.8, 1.25]},
     },
     "source": dict.fromkeys(("csv", "folders", "parquet", "webdataset", "dataset"), {}),
     "validation": {"split": {}, "hold-out": {"DATA.VAL_SHARE": 0.25}, "fold": {"DATA.FOLDS": 4}},
     "probe": {name: {"TRAIN.PROBE": name} for name in ("none", "first", "only")},
     "balance": {name: {"TRAIN.BALANCE": name} for name in ("none", "loss", "sampler")},
-    "teacher": {"none": {}, "labelled": {}, "unlabelled": {"TRAIN.DISTILL.WEIGHT": 1}},
-    "loss": {"none": {}, "own": {}},
+    "teacher": {
+        "none": {},
+        "labelled": _TEACHER,
+        "unlabelled": {**_TEACHER, "TRAIN.DISTILL.WEIGHT": 1},
+    },
+    "loss": {"none": {}, "custom": {}},
     "ema": {"none": {}, "on": {"TRAIN.EMA_DECAY": 0.8}},
     "head": {"dense": {}, "sampled": {"MODEL.HEAD.SAMPLED_CLASSES": 8}},
     "resize": {
@@ -31,9 +42,9 @@ FEATURES = {
         "turned": {"DATA.RESIZE": "squash", "AUG.VFLIP": 0.5, "AUG.ROT90": 0.5, "AUG.ROTATE": 5},
     },
     "calibrate": {"none": {}, "on": {"TEST.CALIBRATE": True}},
-    "transform": {"none": {}, "own": {}},
+    "transform": {"none": {}, "custom": {}},
     "block": {
-        "swin": {},
+        "swin": {"MODEL.TYPE": "swin"},
         "mlp": {"MODEL.TYPE": "swin_mlp", "MODEL.SWIN_MLP": _SHAPE},
         "moe": {"MODEL.TYPE": "swin_moe", "MODEL.SWIN_MOE": {**_SHAPE, **_EXPERTS}},
     },
@@ -41,60 +52,111 @@ FEATURES = {
     "sizes": {"one": {}, "growing": {"TRAIN.IMG_SIZES": [16, 32, 32]}},
     "start": dict.fromkeys(("none", "checkpoint", "official", "timm", "torchvision", "hf"), {}),
     "export": dict.fromkeys(("official", "timm folder", "torchvision", "hf", "onnx", "int8"), {}),
-    "layout": dict.fromkeys(
-        ("alone", "accumulation", "2 ranks", "2 stages", "sharded", "npu", "ipu"), {}
-    ),
-    "model": {"stock": {}, "own": {}},
+    "layout": {  # Each has a global batch of 8.
+        "alone": {},
+        "accumulation": _HALVES,
+        "2 ranks": {"DATA.BATCH_SIZE": 4},
+        "2 stages": {**_HALVES, "IPU.LAYERS_PER_IPU": "2,2"},
+        "sharded": {"DATA.BATCH_SIZE": 4, "TRAIN.SHARD_SIZE": "all"},
+        "npu": {"MODEL.DEVICE": "npu", "PRECISION": "float"},
+        "ipu": {**_QUARTERS, "MODEL.DEVICE": "ipu", "IPU.LAYERS_PER_IPU": "2,2"},
+    },
+    "model": {"unmodified": {}, "custom": {}},
 }
-
-# Each entry is two lists of feature=value, of which every pair is refused, and the message's words.
-REFUSED = [
-    ("task=numbers", "source=folders", ["MODEL.TASK", "folder"]),
-    ("task=simmim", "probe=first probe=only", ["TRAIN.PROBE", "simmim"]),
-    ("task=numbers task=simmim", "balance=loss balance=sampler", ["TRAIN.BALANCE", "MODEL.TASK"]),
-    (
-        "task=tags task=numbers task=simmim",
-        "teacher=labelled teacher=unlabelled",
-        ["TEACHER", "TASK"],
-    ),
-    ("task=tags task=numbers task=simmim", "head=sampled", ["SAMPLED_CLASSES", "MODEL.TASK"]),
-    ("task=simmim", "loss=own", ["`loss`", "simmim"]),
-    ("task=simmim", "layout=ipu", ["simmim", "ipu"]),
-    ("probe=only", "teacher=labelled teacher=unlabelled", ["TRAIN.PROBE", "TEACHER"]),
-    ("probe=first probe=only", "head=sampled", ["TRAIN.PROBE", "SAMPLED_CLASSES"]),
-    ("teacher=labelled teacher=unlabelled", "head=sampled", ["TEACHER", "SAMPLED_CLASSES"]),
-    ("teacher=labelled teacher=unlabelled", "layout=ipu", ["TEACHER", "ipu"]),
-    ("task=simmim teacher=unlabelled", "validation=fold", ["DATA.FOLDS", "reads none"]),
-    ("loss=own", "head=sampled", ["`loss`", "SAMPLED_CLASSES"]),
-    ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
-    ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
-    ("block=moe", "layout=ipu", ["swin_moe", "ipu"]),
-    ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
-    ("sizes=growing", "task=simmim", ["IMG_SIZES", "simmim"]),
-    ("sizes=growing", "probe=only", ["IMG_SIZES", "TRAIN.PROBE"]),
-    ("sizes=growing", "block=mlp", ["IMG_SIZES", "swin_mlp"]),
-    ("sizes=growing", "layout=npu", ["IMG_SIZES", "npu"]),
-    ("sizes=growing", "layout=ipu", ["IMG_SIZES", "ipu"]),
-    ("head=sampled", "layout=sharded", ["SAMPLED_CLASSES", "SHARD_SIZE"]),
-    ("head=sampled", "layout=ipu", ["SAMPLED_CLASSES", "ipu"]),
-    ("model=own", "layout=sharded", ["`model`", "SHARD_SIZE"]),
-    ("model=own", "layout=ipu", ["`model`", "ipu"]),
-]
-
-# The formats that can hold another kind of block or stem than Swin's
-_OURS = ("checkpoint", "onnx", "int8")
-FORMATS = {"mlp": (*_OURS, "official"), "moe": _OURS, "conv": _OURS}
 
 PLAINEST = {feature: next(iter(values)) for feature, values in FEATURES.items()}
 
+# These pairs are refused for what the data or the weights hold, which no feature declares. Each
+# entry is two lists of feature=value, of which every pair is refused, and the message's words.
+REFUSED_BY_CONTENT = [
+    ("task=numbers", "source=folders", ["MODEL.TASK", "folder"]),
+    ("task=masks", "source=webdataset", ["MODEL.TASK", "masks"]),
+    ("task=simmim teacher=unlabelled", "validation=fold", ["DATA.FOLDS", "reads none"]),
+    ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
+    ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
+    ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
+]
 
-def refused_pairs():
-    """Map each refused pair, a frozenset of two (feature, value), to its message's words."""
+# The first rows are built around these values, and are the ones that CI runs.
+IN_CI = [
+    {"task": "classes", "layout": "2 stages", "head": "sampled"},
+    {"task": "masks", "layout": "2 ranks"},
+    {"task": "tags", "layout": "sharded"},
+    {"task": "numbers", "layout": "ipu"},
+    {"task": "classes", "layout": "npu"},
+    {"task": "masks", "layout": "accumulation"},
+    {"task": "classes", "layout": "alone"},
+    {"task": "simmim", "layout": "alone"},
+]
+
+_ARGUMENTS = {
+    ("loss", "custom"): needs.USER_LOSS,
+    ("transform", "custom"): needs.USER_TRANSFORM,
+    ("model", "custom"): needs.TRAINED_USER_MODEL,
+    ("layout", "2 stages"): needs.PIPELINE,
+}
+# What a format must offer to hold each of these, and the words of the refusal if it does not
+_EXPORT_NEEDS = {
+    ("block", "mlp"): ("spatial_mlp", "swin_mlp"),
+    ("block", "moe"): ("experts", "swin_moe"),
+    ("stem", "conv"): ("conv_stem", "MODEL.STEM"),
+    ("task", "masks"): ("dense_head", "segmentation"),
+}
+
+
+def declarations_of(feature, value):
+    """Return the `needs.Feature`s that one value of a feature turns on."""
+    keys = FEATURES[feature][value]
+    declared = [
+        each.feature(keys[each.key])
+        for each in needs.KEY_FEATURES
+        if each.key in keys and each.is_on(keys[each.key])
+    ]
+    if "MODEL.TASK" in keys:
+        declared.append(needs.task_feature(keys["MODEL.TASK"]))
+    if "MODEL.TYPE" in keys:
+        declared.append(needs.block_feature(keys["MODEL.TYPE"], "MODEL.SWIN_MOE" in keys))
+    if "MODEL.DEVICE" in keys:
+        declared.append(needs.device_feature(keys["MODEL.DEVICE"]))
+    if (feature, value) in _ARGUMENTS:
+        declared.append(_ARGUMENTS[feature, value])
+    return declared
+
+
+def refused_by_needs():
+    """Map each pair whose needs are not met, a frozenset of two (feature, value), to both names."""
+    refused = {}
+    for pair in all_pairs():
+        first, second = (declarations_of(*value) for value in sorted(pair))
+        for feature, other, _ in needs.unmet([*first, *second]):
+            # The teacher's path is known only once the teacher has been trained.
+            names = [one.key if one.key in _TEACHER else one.name for one in (feature, other)]
+            refused.setdefault(pair, names)
+    return refused
+
+
+def refused_by_content():
+    """Map each pair of `REFUSED_BY_CONTENT` to its message's words."""
     return {
         frozenset(tuple(word.split("=")) for word in pair): words
-        for first, second, words in REFUSED
+        for first, second, words in REFUSED_BY_CONTENT
         for pair in itertools.product(first.split(), second.split())
     }
+
+
+def format_of(export):
+    """Return the argument `format` of `swin.export` for a value of "start" or "export"."""
+    return export.replace("int8", "onnx").split()[0]
+
+
+def export_refusals(row, export):
+    """Return a word for each part of the row's model that this kind of file cannot hold."""
+    if export == "checkpoint":
+        return []
+    wanted = [_EXPORT_NEEDS[value] for value in row.items() if value in _EXPORT_NEEDS]
+    if export == "int8" and row.get("task") == "masks":
+        wanted.append(("dense_int8", "--int8"))
+    return [word for need, word in wanted if need not in FORMATS[format_of(export)].offers]
 
 
 def pairs_of(row):
@@ -106,25 +168,27 @@ def all_pairs():
     return [frozenset((a, b)) for a, b in itertools.combinations(values, 2) if a[0] != b[0]]
 
 
-def covering_rows():
+def covering_rows(refused):
     """Return rows of a value for each feature, which together hold every pair not refused."""
     rng = random.Random(0)
-    refused = set(refused_pairs())
     wanted = [pair for pair in all_pairs() if pair not in refused]
+    starts = [start.items() for start in IN_CI]
     rows = []
     while wanted:
         missing = set(wanted)
-        candidates = filter(None, (_completed(wanted[0], missing, refused, rng) for _ in range(30)))
+        start = starts.pop(0) if starts else wanted[0]
+        candidates = filter(None, (_completed(start, missing, refused, rng) for _ in range(30)))
         rows.append(max(candidates, key=lambda row: len(pairs_of(row) & missing)))
         covered = pairs_of(rows[-1])
         wanted = [pair for pair in wanted if pair not in covered]
     return rows
 
 
-def _completed(pair, missing, refused, rng):
-    """Fill a row around one pair, greedily and in a random order. Return None at a dead end."""
-    row = dict(sorted(pair))
-    for feature in rng.sample([name for name in FEATURES if name not in row], len(FEATURES) - 2):
+def _completed(start, missing, refused, rng):
+    """Fill a row around some values, greedily and in a random order. Return None at a dead end."""
+    row = dict(sorted(start))
+    open_features = [name for name in FEATURES if name not in row]
+    for feature in rng.sample(open_features, len(open_features)):
         gains = {}
         for value in FEATURES[feature]:
             pairs = {frozenset(((feature, value), other)) for other in row.items()}

@@ -8,9 +8,10 @@ from torchvision.transforms import v2
 
 import swin
 from tests.pairs import colours
-from tests.pairs.features import FEATURES, FORMATS
+from tests.pairs.features import FEATURES, PLAINEST, export_refusals
 from tests.support import Job, npu
 
+# The config names every setting on which the tests rely, so that a new default changes no row.
 CONFIG = """
 PRINT_FREQ: 1
 MODEL:
@@ -18,43 +19,48 @@ MODEL:
   DEVICE: cpu
   DROP_PATH_RATE: 0.1
   SWIN: {EMBED_DIM: 16, DEPTHS: [2, 2], NUM_HEADS: [1, 2], WINDOW_SIZE: 4}
-DATA: {IMG_SIZE: 32, BATCH_SIZE: 8, NUM_WORKERS: 0}
+DATA: {IMG_SIZE: 32, BATCH_SIZE: 8, NUM_WORKERS: 0, COPIES: keep}
 TRAIN: {EPOCHS: 8, EVAL_FREQ: 8, WARMUP_EPOCHS: 0.5, BASE_LR: 6e-3, LR_REFERENCE_BATCH: 0}
-AUG: {AUTO_AUGMENT: none, COLOR_JITTER: 0, MIXUP: 0, CUTMIX: 0, REPROB: 0}
+AUG: {AUTO_AUGMENT: none, COLOR_JITTER: 0, HFLIP: 0.5, MIXUP: 0, CUTMIX: 0, REPROB: 0}
 """
-_HALVES = {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2}
-_QUARTERS = {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 4}
-# Each has a global batch of 8.
-_LAYOUTS = {
-    "alone": {},
-    "accumulation": _HALVES,
-    "2 ranks": {"DATA.BATCH_SIZE": 4},
-    "2 stages": {**_HALVES, "IPU.LAYERS_PER_IPU": "2,2"},
-    "sharded": {"DATA.BATCH_SIZE": 4, "TRAIN.SHARD_SIZE": "all"},
-    "npu": {"MODEL.DEVICE": "npu", "PRECISION": "float"},
-    "ipu": {**_QUARTERS, "MODEL.DEVICE": "ipu", "IPU.LAYERS_PER_IPU": "2,2"},
-}
 
 
-def own_loss(outputs, targets):
+def three_stages(block):
+    """Return the keys of a deeper model for masks, as transformers' UperNet needs three stages."""
+    shape = {"EMBED_DIM": 16, "DEPTHS": [2, 1, 1], "NUM_HEADS": [1, 2, 2], "WINDOW_SIZE": 2}
+    if block == "moe":
+        shape.update(MOE_BLOCKS=[[1], [0], [-1]], NUM_EXPERTS=3, GROUP_SIZE=2)
+    return {"MODEL.SWIN" if block == "swin" else f"MODEL.SWIN_{block.upper()}": shape}
+
+
+def custom_loss(outputs, targets):
     if targets.dtype == torch.int64:
         return F.cross_entropy(outputs, targets, reduction="none")
     return F.smooth_l1_loss(outputs, targets, reduction="none").mean(1)
 
 
-def own_loss_for_tags(outputs, targets):
+def custom_loss_for_tags(outputs, targets):
     return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(1)
+
+
+def custom_loss_for_masks(outputs, masks):
+    return F.cross_entropy(outputs, masks, reduction="none").mean((1, 2))
+
+
+_LOSSES = {"tags": custom_loss_for_tags, "masks": custom_loss_for_masks}
 
 
 def arguments_of(row, folder, weights):
     """Write the row's data, and return the keywords of `swin.train`.
 
-    `weights(task, format, block, stem)` returns the path of a model that has learned that task.
+    `weights(task, format, block, stem, for_masks)` returns the path of a model that has learned
+    that task.
     """
     task = row["task"]
     labelled_for = None if row["teacher"] == "unlabelled" else task
     opts = {key: v for feature in row for key, v in FEATURES[feature][row[feature]].items()}
-    opts.update(_LAYOUTS[row["layout"]])
+    if task == "masks":
+        opts.update(three_stages(row["block"]))
     given = {"opts": opts, "output": folder, "pipeline": row["layout"] == "2 stages"}
     given["cfg"] = folder / "pairs.yaml"
     folder.mkdir(exist_ok=True)
@@ -74,26 +80,29 @@ def arguments_of(row, folder, weights):
 
     if row["teacher"] != "none":
         opts["TRAIN.DISTILL.TEACHER"] = weights("classes", "checkpoint")
-    if row["loss"] == "own":
-        given["loss"] = own_loss_for_tags if task == "tags" else own_loss
-    if row["transform"] == "own":
+    if row["loss"] == "custom":
+        given["loss"] = _LOSSES.get(task, custom_loss)
+    if row["transform"] == "custom":
         given["transform"] = v2.RandomVerticalFlip()
     if row["start"] != "none":
-        block = row["block"] if row["start"] in FORMATS.get(row["block"], ()) else "swin"
-        cannot_export = task == "simmim" and row["start"] != "checkpoint"
-        stem = row["stem"] if row["start"] in FORMATS["conv"] else "patch"
-        learned = "classes" if cannot_export else task
-        given["pretrained"] = weights(learned, row["start"], block, stem)
+        # If the format cannot hold a part of the model, the weights have the plainest such part.
+        parts = {
+            name: PLAINEST[name] if export_refusals({name: row[name]}, row["start"]) else row[name]
+            for name in ("task", "block", "stem")
+        }
+        if task == "simmim" and row["start"] != "checkpoint":
+            parts["task"] = "classes"
+        given["pretrained"] = weights(format=row["start"], for_masks=task == "masks", **parts)
     return given
 
 
 def model_of(row, given):
     """Return the row's `model`. Only ONNX can hold a change, so for other formats it has none."""
-    if row["model"] == "stock":
+    if row["model"] == "unmodified":
         return None
     task = "one tag" if (row["task"], row["source"]) == ("tags", "folders") else row["task"]
-    outputs = {"tags": colours.TAGS, "numbers": colours.NUMBERS}.get(task, colours.CLASSES)
-    opts = {**given["opts"], "MODEL.NUM_CLASSES": len(outputs)}
+    outputs = {"tags": colours.TAGS, "numbers": colours.NUMBERS, "masks": colours.REGIONS}
+    opts = {**given["opts"], "MODEL.NUM_CLASSES": len(outputs.get(task, colours.CLASSES))}
     opts["MODEL.PRETRAINED"] = given.get("pretrained", "")
     torch.manual_seed(0)
     model = swin.build_model(swin.load_config(given["cfg"], opts), "pretrained" in given)
