@@ -77,6 +77,9 @@ REFUSED_BY_CONTENT = [
     ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
 ]
 
+# Any two of these work together, but a custom loss cannot weigh pixels.
+REFUSED_TRIPLE = {"task": "masks", "balance": "loss", "loss": "custom"}
+
 # The first rows are built around these values, and are the ones that CI runs.
 IN_CI = [
     {"task": "classes", "layout": "2 stages", "head": "sampled"},
@@ -197,4 +200,6 @@ def _completed(start, missing, refused, rng):
         if not gains:
             return None
         row[feature] = max(gains, key=gains.get)
+    if REFUSED_TRIPLE.items() <= row.items():
+        return None
     return {feature: row[feature] for feature in FEATURES}

@@ -185,3 +185,9 @@ def test_it_is_refused_before_training_by_both_names(pair, weights, tmp_path, po
     for word in BY_NEEDS.get(pair) or BY_CONTENT[pair]:
         assert word in str(refusal.value)
     assert not list(tmp_path.glob("pairs/default/*.pth"))
+
+
+def test_a_custom_loss_cannot_balance_pixels(tmp_path):
+    row = {**features.PLAINEST, **features.REFUSED_TRIPLE}
+    with pytest.raises(swin.InputError, match="TRAIN.BALANCE.*`loss`"):
+        runs.train_here(row, runs.arguments_of(row, tmp_path, None))
