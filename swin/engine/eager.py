@@ -28,7 +28,7 @@ from swin.engine.parallel.ranks import Ranks
 from swin.engine.parallel.sharded import Sharded
 from swin.engine.parallel.strategy import DataParallel, Strategy
 from swin.engine.queued import UpdateQueue, loss_norm_and_factor, prefetched
-from swin.engine.stage import Buffers, StageModule, compiling
+from swin.engine.stage import Buffers, LossState, StageModule, compiling
 from swin.kernels.cpu.state import constant_weights
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.resolution import SmallerWindows
@@ -68,6 +68,13 @@ class EagerBackend(Backend):
         if runtime.compile:
             names = {model.arch.units[index].name for index in strategy.units}
             self._cleanup.enter_context(compiling(model, names, 1 + len(runtime.smaller_sizes)))
+
+        self._loss = LossState(objective.task.loss)
+        loss = self._loss.module
+        if tensors := [*loss.parameters(), *loss.buffers()]:
+            self._cleanup.callback(loss.to, tensors[0].device)
+            # Each rank has built the loss itself, perhaps from another seed.
+            self._loss.load(ranks.broadcast(self._loss.state))
 
         strategy.place(model)
         normalize = Normalize(runtime.mean, runtime.std)
@@ -113,9 +120,10 @@ class EagerBackend(Backend):
         scaled = precision == MIXED_HALF
         self._optim = optim
         self._scaler = device.scaler(optim.loss_scale or _FIRST_SCALE) if scaled else None
+        trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._optimizer = NamedOptimizer(
             optim.optimizer,
-            {name: p for name, p in self._parameters.items() if p.requires_grad},
+            {**trained, **(self._loss.parameters if self._stage.has_head else {})},
             device.adamw_options(scaled),
             fast_bfloat16=precision != FLOAT and device.has_fast_bfloat16(),
             shards=self.strategy.shards,
@@ -220,9 +228,7 @@ class EagerBackend(Backend):
         return self.strategy.accumulate(batch)
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
-        """Multiply the gradients by `factor` and step the optimizers, unless the update is not
-        finite.
-        """
+        """Multiply the gradients by `factor` and step the optimizers, if the update is finite."""
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite and factor != 1 and grads:
             torch._foreach_mul_(grads, factor)
@@ -349,6 +355,7 @@ class EagerBackend(Backend):
             **self._ema.state(weights),
             "optimizer": self._optimizer.state(),
             "scaler": self._scaler.state_dict() if self._scaler else {},
+            "loss": self._loss.state() if self._stage.has_head else {},
         }
         self._buffers.add_to(state["model"])
         self._hook.add_state(state)
@@ -362,8 +369,9 @@ class EagerBackend(Backend):
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
         self._buffers.load(weights)
+        new_to_loss = self._loss.load(state.get("loss", {}))
         if "optimizer" in state:
-            self._optimizer.load(state["optimizer"])
+            self._optimizer.load({**state["optimizer"], **dict.fromkeys(new_to_loss, {})})
         self._hook.load(state)
         if self._scaler and state.get("scaler"):
             # The NPU's scaler has a key more than torch's.

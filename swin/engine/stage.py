@@ -46,6 +46,7 @@ class StageModule(nn.Module):
         self._model_input = objective.model_input
         if self.has_head:  # Only the last stage moves the objective's tensors to the device.
             self.objective = objective
+            self.loss = objective.task.loss  # If the user's loss is a module, it moves and trains.
 
     def enter(self, x: Tensor, batch: Batch) -> Any:
         """Return the input of this rank's first unit. The first stage normalizes the pixels x."""
@@ -113,6 +114,40 @@ class Buffers:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in zip(self._names, self.tensors()):
             tensor.copy_(weights[name])
+
+
+class LossState:
+    """The tensors of a user's loss, if that loss is a module. Their names start with `loss/`."""
+
+    def __init__(self, loss: object) -> None:
+        self.module = loss if isinstance(loss, nn.Module) else nn.Module()
+        named = self.module.named_parameters()
+        self.parameters = {f"loss/{name}": p for name, p in named if p.requires_grad}
+        self._first = {name: value.to("cpu", copy=True) for name, value in self._tensors().items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.module.state_dict(prefix="loss/")
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that training has changed. A resume may bring other class weights."""
+        now = {name: value.cpu() for name, value in self._tensors().items()}
+        return {
+            name: value
+            for name, value in now.items()
+            if name in self.parameters or not torch.equal(value, self._first[name])
+        }
+
+    def load(self, state: Mapping[str, Tensor]) -> set[str]:
+        """Restore the result of `state`, and return the names of the parameters that it lacks.
+
+        Those start afresh, as `--resume` allows another loss.
+        """
+        lacking = set(self.parameters)
+        for name, value in self._tensors().items():
+            if name in state and state[name].shape == value.shape:
+                value.copy_(state[name])
+                lacking.discard(name)
+        return lacking
 
 
 # Graphs allowed for each image size. Every stage, shift and mode needs one, and torch's limit is 8.

@@ -80,7 +80,8 @@ def _attend_gathered(
     qkv = attention.project(x, windows.padded != windows.size)
     q, k, v = qkv.reshape(-1, tokens, 3, heads, channels // heads).permute(2, 0, 3, 1, 4).unbind(0)
     bias = bias[None] if windows.mask is None else bias + windows.mask[:, None]
-    if is_fused:
+    # CUDA's fused kernel reads out of bounds in backward if only the bias needs a gradient.
+    if is_fused and (qkv.requires_grad or not bias.requires_grad):
         x = _fused_attention(q, k, v, bias, attention.scale)
     else:
         scores = ((q * attention.scale) @ k.transpose(-2, -1)).reshape(-1, *bias.shape) + bias

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.model.geometry import Geometry
-from swin.model.replaceable import Layer, Linear, replaceable
+from swin.model.replaceable import Layer, Linear, ProvisionalLinear, replaceable
 from swin.model.windows import Windows, relative_position_index
 
 
@@ -91,6 +91,11 @@ class DotProductAttention(WindowAttention):
 
     def bias_table(self) -> Tensor:
         return self.relative_position_bias_table
+
+
+def position_bias_mlp(heads: int) -> nn.Sequential:
+    """Return Swin V2's network from a relative position (row, column) to each head's bias."""
+    return nn.Sequential(ProvisionalLinear(2, 512), nn.ReLU(), ProvisionalLinear(512, heads, False))
 
 
 def record_attention(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[Tensor | None]:

@@ -149,9 +149,12 @@ def restoring(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def temporarily_loaded(model: nn.Module | None) -> Iterator[None]:
-    """Give the model float32 copies of its tensors on the CPU, and undo all changes afterwards."""
-    if model is None:
+def temporarily_loaded(model: object) -> Iterator[None]:
+    """Give a module float32 copies of its tensors on the CPU, and undo all changes afterwards.
+
+    Anything else, such as None or a loss that is a function, is left alone.
+    """
+    if not isinstance(model, nn.Module):
         yield
         return
     with restoring(model):

@@ -40,10 +40,13 @@ class MemoryModel:
             else:
                 values = in_flight * stored
         weights = (parameters + sum(unit.working for unit in units)) // self.shards
+        cast = 0
         if self.shards > 1:
             weights += _gathered(units)
+            if self.activation_bytes < self.weight_bytes and not self.checkpointing:
+                cast = parameters  # Autograd keeps each undivided 16-bit weight for backward.
         return {
-            "weights": weights * self.weight_bytes,
+            "weights": weights * self.weight_bytes + cast * self.activation_bytes,
             "optimizer": int(parameters * self.optimizer_bytes / self.shards),
             "activations": values * self.micro_batch * self.activation_bytes,
         }
@@ -119,9 +122,7 @@ class Splitter:
         return reached[depth][2] if depth in reached else None
 
     def _start(self, device: int, blocks_before: int) -> int:
-        """Return the index of a device's first unit. A patch merging stays with the block before
-        it.
-        """
+        """Return the index of a device's first unit. A merge stays with the block before it."""
         end = len(self._names)
         if device in (0, self.devices):
             return end if device else 0

@@ -47,7 +47,27 @@ class Layer(nn.Module):
     label = ""  # the module's name in the model, for log messages
 
 
-class Linear(nn.Linear, Layer):
+class ProvisionalLinear(nn.Linear):
+    """A `torch.nn.Linear` whose values the finished model replaces by Swin's initialization."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._default_sums = self._sums()
+
+    def initialize(self, std: float) -> None:
+        """Draw the weight and zero the bias, except where a user's block has already set them."""
+        untouched = dict(self._sums().items() & self._default_sums.items())
+        if "weight" in untouched:
+            nn.init.normal_(self.weight, std=std)
+        if "bias" in untouched:
+            nn.init.zeros_(self.bias)
+
+    def _sums(self) -> dict[str, float]:
+        parameters = self.named_parameters(recurse=False)
+        return {name: 0.0 if p.is_meta else p.sum().item() for name, p in parameters}
+
+
+class Linear(ProvisionalLinear, Layer):
     """A `torch.nn.Linear` that a kernel may compute."""
 
     @replaceable("linear")

@@ -20,7 +20,7 @@ from swin.model.blocks.moe import BlockMoe
 from swin.model.drop import Drop, DropSchedule, LayerDropout, ambient_generator
 from swin.model.heads import Head, HeadInput, HeadSpec, resized
 from swin.model.layers import STEMS, Stage, call
-from swin.model.replaceable import SETTINGS, Layer, LayerNorm
+from swin.model.replaceable import SETTINGS, Layer, LayerNorm, ProvisionalLinear
 from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
@@ -112,19 +112,18 @@ class SwinTransformer(nn.Module):
             self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, first.dim))
 
         for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=arch.init_std)
-                if module.bias is not None:
-                    nn.init.zeros_(module.bias)
+            if isinstance(module, ProvisionalLinear):
+                module.initialize(arch.init_std)
+            elif module is self.head and isinstance(module, nn.Linear):
+                nn.init.normal_(self.head.weight, std=arch.init_std)
+                nn.init.zeros_(self.head.bias)
             elif isinstance(module, Block):
                 module.drops_whole = self.drop.whole_blocks
         self.set_grad_checkpointing(checkpointing)
         self.use_kernels(kernels)
 
     def use_kernels(self, setting: str) -> None:
-        """Choose the kernels of every layer. `setting` is a value of MODEL.KERNELS, such as
-        `plain`.
-        """
+        """Choose the kernels of every layer by a value of MODEL.KERNELS, such as `plain`."""
         if setting not in SETTINGS:
             raise ValueError(f"kernels is {setting!r}; use one of {', '.join(SETTINGS)}.")
         self.kernels = setting
@@ -260,6 +259,15 @@ class SwinTransformer(nn.Module):
         holder, _, last = unit.rpartition(".")
         is_uncut = last == "mlp" and not has_halves(self.get_submodule(holder))
         return f"{holder}.attn" if is_uncut else unit
+
+    def check_sections(self, stages: Sequence[range]) -> None:
+        """Refuse a change that running the model in those pipeline stages, or in one, bypasses."""
+        for units in stages or [range(len(self.arch.units))]:
+            if reason := self.skipped_by(units):
+                raise InputError(
+                    f"The model would not run as written: {reason}, and swin calls its parts in "
+                    "turn. Move the change into patch_embed, a block, a downsample, norm or head."
+                )
 
     def skipped_by(self, units: range) -> str | None:
         """Describe a hook, patch or edit that running `section(units)` would bypass, if any.

@@ -16,9 +16,9 @@ from swin.engine.devices.ipu import Ipu
 from swin.engine.eager import EagerBackend
 from swin.engine.ipu import IpuBackend
 from swin.engine.ipu.options import IpuSettings
-from swin.engine.optim import OptimizerRecipe, parameter_groups
+from swin.engine.optim import Group, OptimizerRecipe, parameter_groups
+from swin.engine.stage import LossState
 from swin.model import SwinTransformer
-from swin.model.equivalence import log_once
 from swin.model.geometry import Size, ceil_div
 from swin.model.resolution import at_size
 from swin.objectives.base import Objective
@@ -44,7 +44,7 @@ def build_backend(
     if layout.is_sharded:
         compat.require(compat.SHARDING, "--shard (TRAIN.SHARD_SIZE)", "2.7")
     if device.emulates(precision):
-        log.warning(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
+        log.info(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
     preprocessing = cfg.preprocessing
 
     def chunk_at(size: Size) -> int:
@@ -67,21 +67,19 @@ def build_backend(
         pixels=preprocessing.dtype,
         shard_size=layout.shard_size if layout.is_sharded else 0,
     )
-    for units in runtime.stages or [range(len(model.arch.units))]:
-        if reason := model.skipped_by(units):
-            message = f"{reason}, but that has no effect here, as swin calls its parts in turn."
-            log_once("skipped", reason, message)
-    optim = _optim_options(cfg, model) if training else None
+    model.check_sections(runtime.stages)
+    optim = _optim_options(cfg, model, objective) if training else None
     if isinstance(device, Ipu):
         settings = ipu_settings(cfg, precision, objective)
         return IpuBackend(model, objective, device, runtime, settings, optim)
     return EagerBackend(model, objective, device, setup.ranks, runtime, optim)
 
 
-def _optim_options(cfg: Config, model: SwinTransformer) -> OptimOptions:
+def _optim_options(cfg: Config, model: SwinTransformer, objective: Objective) -> OptimOptions:
     train = cfg.train
     optimizer = train.optimizer
     groups = parameter_groups(model, train.weight_decay, train.layer_decay)
+    groups.append(Group(list(LossState(objective.task.loss).parameters), 1.0, 0.0, False))
     betas = (optimizer.betas[0], optimizer.betas[1])
     return OptimOptions(
         optimizer=OptimizerRecipe(optimizer.name, groups, betas, optimizer.eps, optimizer.momentum),

@@ -6,7 +6,10 @@ import contextlib
 from dataclasses import replace
 from typing import Sequence
 
-from swin.config import Config
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from swin.config import Config, needs
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
@@ -85,6 +88,9 @@ def _drop_class(cfg: Config, device: str) -> type[Drop]:
 
 
 _MOST_CLASSES_AT_ONCE = 50_000
+_LEARNING_LOSS = needs.Feature(
+    "A `loss` with parameters", "freeze them", ["eager_torch", "unsharded_model", "updates"]
+)
 
 
 def build_task(cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None) -> Task:
@@ -105,6 +111,9 @@ def build_objective(
     cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None
 ) -> Objective:
     """Build the objective to train with, and refuse a TRAIN.BEST_METRIC that it does not give."""
+    if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+        device = needs.device_feature(cfg.model.device.replace("auto", "cpu"))
+        needs.check(_LEARNING_LOSS, device, *needs.features_of(cfg))
     task = build_task(cfg, classes, loss)
     sampled = task.arch.sampled_classes
     objective = SampledSoftmax(task) if sampled else cfg.objective_class(task)
@@ -127,11 +136,18 @@ def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) ->
 
 def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
     """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
-    task = build_task(cfg, split.classes, loss)
+    task = build_task(cfg, split.classes, _frozen_on_cpu(loss) if isinstance(loss, nn.Module) else loss)
     task = replace(task, label_smoothing=0.0, balances_loss=cfg.train.balance != "none")
     objective = cfg.objective_class(task)
     objective.fit_targets(split.labels)
     return objective
+
+
+def _frozen_on_cpu(loss: nn.Module) -> Loss:
+    """Return a function that calls the loss with constant copies of its tensors, on the CPU."""
+    named: dict[str, Tensor] = {**dict(loss.named_parameters()), **dict(loss.named_buffers())}
+    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
+    return lambda outputs, targets: functional_call(loss, copies, (outputs, targets))
 
 
 def shard_of(backend: Backend, workers: int) -> Shard:

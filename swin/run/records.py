@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.run.folder import Progress, RunFolder
-from swin.run.trackers import Trackers, Tracking
+from swin.run.trackers import Tracker, Tracking
 from swin.utils import disk
 from swin.utils.text import printable, printable_lines
 
@@ -74,6 +74,8 @@ class Recorder:
     Opening it drops what was logged after `progress`, as a resumed run repeats those steps.
     """
 
+    is_interrupted = False  # The loop sets this if a signal stopped the run before its end.
+
     def __init__(
         self, folder: RunFolder, progress: Progress, tracking: Tracking, scores: Iterable[str]
     ) -> None:
@@ -82,7 +84,8 @@ class Recorder:
 
         self._folder = folder
         limits = {"train": progress.step, "val": progress.evaluated_step}
-        kept = [line for line in folder.read_metrics() if line["step"] <= limits[line["split"]]]
+        lines = folder.read_metrics()
+        kept = [line for line in lines if line["step"] <= limits[line["split"]]]
         disk.write_text(folder.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         with self._writing():
             for old in folder.tensorboard.glob("events.out.tfevents.*"):
@@ -97,7 +100,10 @@ class Recorder:
             for record in kept:
                 self._draw(record)
         earlier = [(record["step"], _curves(record)) for record in kept]
-        self._trackers = Trackers(tracking, folder, earlier)
+        self._trackers = [
+            Tracker(name, tracking, folder, earlier, went_back=len(kept) < len(lines))
+            for name in dict.fromkeys(tracking.trackers)
+        ]
 
     def add(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Append a record and return it as written, with None for values that are not finite."""
@@ -109,7 +115,8 @@ class Recorder:
             self._metrics.write(json.dumps(line).encode() + b"\n")
             self._metrics.flush()
             self._draw(line)
-        self._trackers.add(record["step"], _curves(line))
+        for tracker in self._trackers:
+            tracker.add((record["step"], _curves(line)))
         return line
 
     def add_images(
@@ -133,7 +140,9 @@ class Recorder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._trackers.close(has_failed=error is not None)
+        status = "FAILED" if error else "KILLED" if self.is_interrupted else "FINISHED"
+        for tracker in self._trackers:
+            tracker.close(status)
         for file in (self._metrics, self._board):
             with contextlib.suppress(OSError):  # a full disk has been reported already
                 file.close()
@@ -159,5 +168,5 @@ def _curves(record: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _as_scalar(value: Any) -> Any:
-    """Return a config's value as TensorBoard can store it: a number, or valid UTF-8."""
+    """Return a config value in a form that TensorBoard can store: a number, or valid UTF-8."""
     return value if isinstance(value, (int, float)) else printable(str(value))

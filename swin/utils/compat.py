@@ -23,6 +23,8 @@ MODULE_COMPILE = _VERSION >= (2, 2)
 QUEUED_UPDATES = _VERSION >= (2, 2)  # `_foreach_mul_` by a tensor
 CPU_HALF = _VERSION >= (2, 3)
 CPU_FUSED_ADAMW = _VERSION >= (2, 4)
+# Before, CUDA's kernel refused a 1 x 1 convolution's gradient for the strides of its unit axes.
+FUSED_ADAMW_TAKES_ANY_STRIDES = _VERSION >= (2, 5)
 PICKLE_ALLOW_LIST = _VERSION >= (2, 6)
 PIPELINING = _VERSION >= (2, 7)
 SHARDING = _VERSION >= (2, 7)

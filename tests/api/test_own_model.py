@@ -278,6 +278,7 @@ def own_rate(model):
         (lambda model: nn.Sequential(model), [], "Pass its `0`"),
         (lambda model: model.reset_classifier(5), [], r"reset_classifier\(3\)"),
         (lambda model: model.requires_grad_(False), [], "nothing to train"),
+        (lambda model: model.head.requires_grad_(False) and None, [], "head of `model` is frozen"),
         (own_forward, [], "forward of one SwinTransformer is replaced"),
         (deeper, [], "nn.Identity"),
         (own_rate, [], "MODEL.DROP_PATH_RATE"),
@@ -295,6 +296,20 @@ def test_refusals_come_before_any_checkpoint(project, poptorch, change, opts, wo
     with pytest.raises(swin.InputError, match=words):
         train(project, model, opts)
     assert not list(project.output.rglob("*.pth"))
+
+
+@pytest.mark.slow
+def test_lora_needs_a_head_that_trains_or_has_been_trained(project, best):
+    import peft
+
+    def lora(num_classes, **options):
+        model = swin.load_model(best, num_classes=num_classes)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["qkv"], **options))
+
+    with pytest.raises(swin.InputError, match="frozen, but was not trained.*modules_to_save"):
+        train(project, lora(3), max_steps=1)
+    assert train(project, lora(3, modules_to_save=["head"]), max_steps=1).last.exists()
+    assert train(project, lora(None), max_steps=1, tag="trained").last.exists()
 
 
 def test_a_saved_model_serves_every_command(best, finished, tmp_path):

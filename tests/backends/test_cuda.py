@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 from swin.data import workers
 from swin.data.batch import Batch, Loaded
+from swin.engine.devices.base import BFLOAT16
+from swin.engine.devices.cpu import Cpu
 from swin.engine.devices.cuda import Cuda
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
@@ -145,6 +147,29 @@ def test_no_fused_attention_call_outgrows_cudas_grid(monkeypatch, images, side, 
         results.append([out, *torch.autograd.grad(out.square().sum(), list(layer.parameters()))])
     assert len(longest) == 2 and max(longest) == 65_535
     assert max(map(relative, *results)) < 1e-9
+
+
+def test_a_bias_that_trains_alone_avoids_the_fused_attention(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", None)
+    arch = Architecture(1, (16, 16), embed_dim=4, depths=(2,), num_heads=(2,), window_size=2)
+    layer = randomised(attention.DotProductAttention(arch, 0, True, 0.0)).requires_grad_(False)
+    table = layer.relative_position_bias_table.requires_grad_()
+    x, grads = torch.randn(2, 4, 4, 4), []
+    for layer.kernels in ("fused", "plain"):
+        grads += torch.autograd.grad(layer(x).square().sum(), table)
+    assert relative(*grads) < 1e-5
+
+
+def test_cublas_is_configured_before_any_runs_first_matmul(monkeypatch):
+    show_a_card(monkeypatch.setattr)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    with Cuda(Ranks()).configured(deterministic=False):
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+
+
+def test_autocast_keeps_no_16_bit_copy_of_the_weights():
+    with Cpu(Ranks()).autocast(BFLOAT16):
+        assert torch.is_autocast_enabled("cpu") and not torch.is_autocast_cache_enabled()
 
 
 def test_a_worker_never_frees_the_garbage_that_it_inherits():

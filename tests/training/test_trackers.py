@@ -3,10 +3,13 @@
 import importlib.util
 import json
 import shutil
+import threading
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+from swin.run import trackers
 
 MLFLOW = ["TRACKERS", "[mlflow]"]
 
@@ -64,6 +67,45 @@ def test_a_tracker_that_fails_is_one_warning_and_catches_up(project, client, mon
     assert "TRACKERS" in project.train("--max-steps", 1, opts=MLFLOW, tag="other").ok().err
 
 
+def tracked_id(project, name="mlflow"):
+    return json.loads((project.folder() / "trackers.json").read_text())[name]
+
+
+@pytest.mark.slow
+def test_going_back_begins_another_run_in_the_named_experiment(project, client, monkeypatch):
+    experiment = client.create_experiment("named")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)
+    project.train(opts=MLFLOW).ok()
+    first = tracked_id(project)
+    first_losses = [line["loss"] for line in project.metrics("train")]
+    earlier = min((project.folder() / "checkpoints").iterdir())
+    project.train("--resume", earlier, opts=[*MLFLOW, "TRAIN.BASE_LR", 1e-4]).ok()
+    losses = [line["loss"] for line in project.metrics("train")]
+    assert losses != first_losses
+    for run_id, expected in [(first, first_losses), (tracked_id(project), losses)]:
+        history = sorted(client.get_metric_history(run_id, "train/loss"), key=lambda m: m.step)
+        assert [metric.value for metric in history] == expected
+        run = client.get_run(run_id)
+        assert (run.info.experiment_id, run.info.status) == (experiment, "FINISHED")
+        assert run.data.params["DATA.DATA_PATH"] == project.data.name
+        assert str(project.output.parent) not in repr(run.data)
+
+
+@pytest.mark.slow
+def test_a_server_that_never_answers_does_not_hold_up_training(project, client, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(trackers, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(type(client), "get_experiment_by_name", lambda *_: answers.wait() / 0)
+    before = set(threading.enumerate())
+    try:
+        assert "did not answer" in project.train("--max-steps", 2, opts=MLFLOW).ok().err
+        assert project.checkpoint()["step"] == 2
+    finally:
+        answers.set()
+        for thread in set(threading.enumerate()) - before:
+            thread.join(1)
+
+
 @pytest.mark.slow
 def test_wandb_gets_one_id_and_every_step(project, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
@@ -77,10 +119,12 @@ def test_wandb_gets_one_id_and_every_step(project, tmp_path, monkeypatch):
             assert "failed" not in project.train(*flags, opts=["TRACKERS", "wandb"]).ok().err
     finally:
         wandb.teardown()
-    run_id = json.loads((project.folder() / "trackers.json").read_text())["wandb"]
+    run_id = tracked_id(project, "wandb")
     files = sorted(project.folder().glob("wandb/offline-run-*/*.wandb"))
     assert {path.name for path in files} == {f"run-{run_id}.wandb"}
-    assert b"TRAIN.BASE_LR" in files[0].read_bytes() and b"val/top1" in files[-1].read_bytes()
+    sent = b"".join(path.read_bytes() for path in files)
+    assert b"BASE_LR" in sent and b"TRAIN.BASE_LR" not in sent and b"val/top1" in sent
+    assert bytes(project.data) not in sent and bytes(project.output) not in sent
     losses = [(line["step"], line["train/loss"]) for line in logged if "train/loss" in line]
     assert losses == [(line["step"], line["loss"]) for line in project.metrics("train")]
 

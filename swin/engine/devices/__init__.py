@@ -34,7 +34,7 @@ def open_device(name: str, ranks: Ranks) -> Device:
         try:
             return Npu(ranks)
         except DeviceMissing as error:
-            log.warning(f"Using the CPU: {error.reason}.")
+            log.info(f"Using the CPU: {error.reason}.")
     return Cpu(ranks)
 
 

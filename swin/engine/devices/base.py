@@ -63,9 +63,7 @@ DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.floa
 
 
 class Device:
-    """The base class of all devices. Its constructor selects the rank's chip or raises
-    DeviceMissing.
-    """
+    """The base class of devices. A constructor selects the rank's chip or raises DeviceMissing."""
 
     name: str
     torch_device = torch.device("cpu")
@@ -123,7 +121,8 @@ class Device:
     def autocast(self, precision: Precision) -> ContextManager[Any]:
         if precision == FLOAT:
             return contextlib.nullcontext()
-        return torch.autocast(self.name, dtype=DTYPES[precision.compute])
+        # A pass uses each weight once, and the cache would hold a 16-bit copy of the whole model.
+        return torch.autocast(self.name, dtype=DTYPES[precision.compute], cache_enabled=False)
 
     def scaler(self, first_scale: float) -> Any:
         """Return a gradient scaler for float16 training that starts at `first_scale`."""
@@ -131,7 +130,7 @@ class Device:
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
         """Return the keywords that select AdamW's kernel. `scaled` means a scaler is in use."""
-        return {"fused": True}
+        return {"fused": True} if compat.FUSED_ADAMW_TAKES_ANY_STRIDES else {"foreach": True}
 
     def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:
         """Multiply the tensors in place by a scalar that is on the device, in few kernels."""

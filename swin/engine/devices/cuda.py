@@ -52,8 +52,8 @@ class Cuda(Device):
 
     @contextlib.contextmanager
     def configured(self, deterministic: bool = False) -> Iterator[None]:
-        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
-        environment = host.default_environment(**variables)
+        # Torch may read this only at the process's first matmul, which a later run depends on.
+        environment = host.default_environment(CUBLAS_WORKSPACE_CONFIG=":4096:8")
         with compat.without_tf32(), environment, super().configured(deterministic):
             yield
 

@@ -78,9 +78,7 @@ class Npu(Device):
         return None
 
     def scaler(self, first_scale: float) -> Any:
-        """Return torch_npu's gradient scaler, which also works on a 910A, where overflow gives no
-        inf.
-        """
+        """Return torch_npu's gradient scaler, which detects a 910A's overflow without an inf."""
         return self._npu.amp.GradScaler(init_scale=first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:

@@ -27,9 +27,7 @@ class Layout:
         return self.micro_batch * self.accumulation * self.dp_size
 
     def lr_scale(self, reference_batch: int) -> float:
-        """Return the factor on a learning rate that was tuned for `reference_batch`, or 1 if that
-        is 0.
-        """
+        """Return the factor on a learning rate tuned for `reference_batch`, or 1 if that is 0."""
         return self.global_batch / reference_batch if reference_batch else 1.0
 
     def describe_batch(self) -> str:

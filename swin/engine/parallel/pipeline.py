@@ -148,7 +148,7 @@ class Pipeline(Strategy):
         x = run(x).contiguous()
         if not self._is_last:
             dist.send(x, rank + 1, self._pipeline)
-        width = torch.tensor(x.shape[-1])
+        width = torch.tensor(x.shape[-1], device=self._device)
         dist.broadcast(width, last_rank, self._pipeline)
         x = x if self._is_last else x.new_empty(len(images), int(width))
         dist.broadcast(x, last_rank, self._pipeline)
@@ -159,6 +159,6 @@ class Pipeline(Strategy):
         if not parts:
             return {}
         state = dict(parts[0])
-        for key in ("model", "weights", "optimizer"):
+        for key in ("model", "weights", "optimizer", "loss"):
             state[key] = {name: value for part in parts for name, value in part[key].items()}
         return state

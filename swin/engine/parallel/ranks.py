@@ -9,6 +9,7 @@ import itertools
 import os
 import pickle
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
@@ -63,6 +64,10 @@ def unpack(metadata: bytes, receive: Callable[[Tensor], object]) -> Any:
 T = TypeVar("T")
 
 _JOINS = itertools.count()
+# The gloo groups of the job that is joined. `host` carries tensors that are on the host, which a
+# caller's NCCL group cannot. `patient` waits for one rank's long work, such as fitting a probe.
+_GROUPS: dict[str, Any] = {}
+_LONGEST_WORK = timedelta(days=7)  # A rank that dies closes its sockets, which ends any wait.
 
 
 @functools.lru_cache(maxsize=None)
@@ -105,13 +110,32 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def host_group(self) -> Any:
+        """The process group of all ranks for tensors that are on the host."""
+        return _GROUPS.get("host")
+
     @contextlib.contextmanager
     def joined(self, collectives: str) -> Iterator[None]:
         """Join the process group until the context ends. `collectives` is torch's `backend`."""
-        # A caller of the API may have its own group.
-        if self.world_size == 1 or dist.is_initialized():
+        if self.world_size == 1 or _GROUPS:
             yield
             return
+        is_callers = dist.is_initialized()
+        if not is_callers:
+            self._join(collectives)
+        host_group = dist.new_group(backend="gloo")
+        _GROUPS.update(host=host_group, patient=dist.new_group(None, _LONGEST_WORK, "gloo"))
+        try:
+            yield
+            # The rest is skipped after a failure, as it would wait for ranks that never arrive.
+            self.sum([0])
+            for group in _GROUPS.values() if is_callers else [None]:
+                dist.destroy_process_group(group)
+        finally:
+            _GROUPS.clear()
+
+    def _join(self, collectives: str) -> None:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             host.die_with_parent()
         address = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT")
@@ -121,10 +145,6 @@ class Ranks:
         dist.init_process_group(
             collectives, store=store, rank=self.rank, world_size=self.world_size
         )
-        yield
-        # This barrier is skipped after a failure, when it would wait for ranks that never arrive.
-        self.sum([0])
-        dist.destroy_process_group()
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Sum each value over all ranks, on the host, as an NPU cannot reduce float64."""
@@ -138,14 +158,14 @@ class Ranks:
         if self.world_size == 1:
             return list(values)
         reduced = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(reduced, getattr(dist.ReduceOp, operation))
+        dist.all_reduce(reduced, getattr(dist.ReduceOp, operation), self.host_group)
         return reduced.tolist()
 
     def all_gather(self, value: T) -> list[T]:
         """Return the list of every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _GROUPS.get("patient"))
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -153,11 +173,12 @@ class Ranks:
         message, tensors = (b"", []) if self.is_main else pack(value)
         messages = [message] * self.world_size if self.is_main else []
         if self.world_size > 1:
-            dist.gather_object(message, messages or None)
+            dist.gather_object(message, messages or None, 0, self.host_group)
         for tensor in tensors:
-            dist.send(tensor, 0)
+            dist.send(tensor, 0, self.host_group)
+        receive = functools.partial(dist.recv, group=self.host_group)
         return [
-            unpack(message, functools.partial(dist.recv, src=rank)) if rank else value
+            unpack(message, functools.partial(receive, src=rank)) if rank else value
             for rank, message in enumerate(messages)
         ]
 
@@ -197,11 +218,12 @@ class Ranks:
             sent = [for_others(outcome[0]), None]
         message, tensors = pack(sent)
         messages = [message]
-        dist.broadcast_object_list(messages)
+        dist.broadcast_object_list(messages, 0, _GROUPS.get("patient"))
+        share = functools.partial(dist.broadcast, src=0, group=self.host_group)
         for tensor in tensors:
-            dist.broadcast(tensor, 0)
+            share(tensor)
         if not self.is_main:
-            outcome = unpack(messages[0], functools.partial(dist.broadcast, src=0))
+            outcome = unpack(messages[0], share)
         if outcome[1]:
             raise outcome[1]
         return outcome[0]

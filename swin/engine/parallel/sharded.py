@@ -14,7 +14,7 @@ from swin.engine.parallel.ranks import Ranks
 from swin.engine.parallel.strategy import Shards, Strategy, Transform
 from swin.errors import InputError
 
-_BY_PARAMETER = ("model", "weights", "optimizer")  # the parts of a state that are sharded
+_BY_PARAMETER = ("model", "weights", "optimizer", "loss")  # the parts of a state with tensors
 
 
 class Sharded(Strategy):
@@ -52,7 +52,7 @@ class Sharded(Strategy):
         self._groups = {_group_of(unit): model.get_submodule(_group_of(unit)) for unit in units}
         for value in model.state_dict(keep_vars=True).values():
             if not isinstance(value, nn.Parameter):
-                dist.broadcast(value, 0)
+                dist.broadcast(value, 0, self._ranks.host_group)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
         for group, module in self._groups.items():
             self._receive(model, [name for name in names if name.startswith(f"{group}.")])
@@ -144,7 +144,9 @@ class Sharded(Strategy):
         def collect(name: str, shard: Tensor) -> Tensor | None:
             if name not in self._local:  # a buffer
                 return shard
-            return self.shards.collect(shard, self._sharded[name].shape, 0)
+            # The mesh's group may be a caller's NCCL, which takes no tensor from the host.
+            full = self.shards.collect(shard.to(self._device), self._sharded[name].shape, 0)
+            return None if full is None else full.cpu()
 
         state = _map_tensors(rank_state(), collect)
         return state if self._ranks.is_main else {}
@@ -154,7 +156,7 @@ class Sharded(Strategy):
             if not self._ranks.is_main:
                 full = torch.empty(full.shape, dtype=full.dtype)
             full = full.contiguous()
-            dist.broadcast(full, 0)
+            dist.broadcast(full, 0, self._ranks.host_group)
             is_sharded = name in self._local
             return self.shards.rows(full, self.shards.index).clone() if is_sharded else full
 

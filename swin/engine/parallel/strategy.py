@@ -124,9 +124,7 @@ class Strategy(ABC):
         return {name for index, name in enumerate(model.arch.unit_names) if index not in self.units}
 
     def share_buffers(self, buffers: list[Tensor]) -> None:
-        """Copy the first replica's buffers to all other replicas, as only the first one's are
-        saved.
-        """
+        """Copy the first replica's buffers to the other replicas, as only those are saved."""
         if self.dp_size > 1:
             for buffer in buffers:
                 torch.distributed.broadcast(buffer, 0)
@@ -148,9 +146,7 @@ class Strategy(ABC):
         return torch.zeros_like(norm) if self.dp_rank else norm
 
     def broadcast_batch(self, batch: Batch) -> Batch:
-        """Send the batch's targets and weights to the rank that holds the head, and return the
-        batch.
-        """
+        """Return the batch, after sending its targets and weights to the rank with the head."""
         return batch
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
@@ -165,9 +161,7 @@ class Strategy(ABC):
         return 0
 
     def running(self, unit: str) -> ContextManager[None]:
-        """Return a context in which the named unit has its full weights, and can be called
-        directly.
-        """
+        """Return a context in which the named unit has its full weights, and can be called."""
         return contextlib.nullcontext()
 
     def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.errors import InputError
-from swin.model.attention import DotProductAttention
+from swin.model.attention import DotProductAttention, position_bias_mlp
 from swin.model.blocks import Block
 from swin.model.drop import Drop
 from swin.model.geometry import Cost, Geometry, StageShape, ceil_div
-from swin.model.replaceable import Linear, checkpoint
+from swin.model.replaceable import Linear, ProvisionalLinear, checkpoint
 from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 from swin.utils.seeding import hashed_keys, hashed_uniforms
@@ -67,9 +67,7 @@ class ContinuousBiasAttention(DotProductAttention):
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
         geometry = arch.stages[stage]
         self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
-        self.cpb_mlp = nn.Sequential(
-            nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
-        )
+        self.cpb_mlp = position_bias_mlp(self.heads)
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
         offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
         self.register_buffer("relative_coords_table", offsets, persistent=False)
@@ -84,7 +82,7 @@ class LinearRouter(nn.Module):
 
     def __init__(self, dim: int, settings: Experts) -> None:
         super().__init__()
-        self.wg = nn.Linear(dim, settings.num_experts, bias=False)
+        self.wg = ProvisionalLinear(dim, settings.num_experts, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.wg(x)
@@ -98,7 +96,7 @@ class CosineRouter(nn.Module):
         width = settings.cosine_router_dim
         self.temperature = nn.Parameter(torch.full((1,), -math.log(settings.cosine_router_init_t)))
         self.sim_matrix = nn.Parameter(0.01 * torch.randn(width, settings.num_experts))
-        self.cosine_projector = nn.Linear(dim, width)
+        self.cosine_projector = ProvisionalLinear(dim, width)
 
     def forward(self, x: Tensor) -> Tensor:
         cosines = F.normalize(self.cosine_projector(x), dim=-1) @ F.normalize(
@@ -267,8 +265,13 @@ def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
     if compat.is_capturing():  # a graph can hold the size of a tensor, but no list of values
         parts = [(experts == expert).nonzero()[:, 0] for expert in range(count)]
         return torch.cat(parts), [part.shape[0] for part in parts]
-    counts = experts.bincount(minlength=count + 1).tolist()[:count]
+    counts = _occurrences(experts, count).tolist()  # The host needs these, so it waits here.
     return experts.sort(stable=True).indices[: sum(counts)], counts
+
+
+def _occurrences(values: Tensor, count: int) -> Tensor:
+    """Count each integer below `count` in `values`. `bincount` would wait for the device."""
+    return (values.reshape(-1, 1) == torch.arange(count, device=values.device)).sum(0)
 
 
 class BlockMoe(Block):
@@ -322,7 +325,7 @@ class BlockMoe(Block):
         loss = routing.loss.repeat_interleave(settings.group_size)
         self.auxiliary_loss = settings.aux_loss_weight * loss.float()
         served = routing.chosen.masked_fill(~routing.is_accepted, settings.num_experts)
-        counts = served.flatten().bincount(minlength=settings.num_experts + 1)
+        counts = _occurrences(served, settings.num_experts + 1)
         self.expert_counts = counts if self.expert_counts is None else self.expert_counts + counts
 
     @classmethod

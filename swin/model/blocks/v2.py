@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from swin.model.attention import WindowAttention
+from swin.model.attention import WindowAttention, position_bias_mlp
 from swin.model.blocks import Block
 from swin.model.drop import Branch, Drop
 from swin.model.geometry import Cost, Geometry, StageShape
@@ -27,9 +27,7 @@ class CosineAttention(WindowAttention):
         self.logit_scale = nn.Parameter(torch.full((self.heads, 1, 1), math.log(10)))
         self.q_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
         self.v_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
-        self.cpb_mlp = nn.Sequential(
-            nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False)
-        )
+        self.cpb_mlp = position_bias_mlp(self.heads)
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
         offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
         self.register_buffer("relative_coords_table", offsets, persistent=False)

@@ -171,12 +171,7 @@ def check_runs(model: SwinTransformer, setup: Setup) -> None:
             f"{depths}. Keep its stages, and put nn.Identity() in the place of a block to remove."
         )
     layout = setup.layout
-    for units in layout.stages if layout.pipelined else [range(len(model.arch.units))]:
-        if reason := model.skipped_by(units):
-            raise InputError(
-                f"`model` would not run as written: {reason}, and swin calls that one's parts in "
-                "turn. Move the change into patch_embed, a block, a downsample, norm or head."
-            )
+    model.check_sections(layout.stages if layout.pipelined else ())
     if others := [
         key for key, value in model.state_dict().items() if not isinstance(value, Tensor)
     ]:
@@ -196,6 +191,8 @@ def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> 
             f"`model` has {model.arch.num_classes:,} classes, but the data has "
             f"{len(objective.task.classes):,}. Build it with that MODEL.NUM_CLASSES."
         )
+    if model.arch.has_linear_head or model.arch.head.classifiers:
+        _check_frozen_head(model, objective.task.classes)
     _check_drop_rates(model)
     problem = next(_pipeline_problems(model), None) if setup.layout.pipelined else None
     if problem:
@@ -213,8 +210,26 @@ def _check_classes(model: SwinTransformer, classes: Sequence[str]) -> None:
         )
     named = list(getattr(model, "classes", ()))
     if len(named) == outputs and named not in (list(classes), [str(n) for n in range(outputs)]):
-        log.warning(
+        log.info(
             f"The head of `model` was for {some_of(named)}, and now learns {some_of(classes)}."
+        )
+
+
+def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
+    """Refuse a frozen head that has never learned these classes, as LoRA leaves a new one."""
+    parameters = dict(model.head.named_parameters())
+    if not parameters or any(parameter.requires_grad for parameter in parameters.values()):
+        return
+    named = list(getattr(model, "classes", ()))
+    # A new head's classes are numbered, as the data's may be too, and its biases are zero.
+    is_new = named == [str(number) for number in range(len(named))] and any(
+        name.endswith("bias") and not parameter.any() for name, parameter in parameters.items()
+    )
+    if is_new or named != list(classes):
+        raise InputError(
+            f"The head of `model` is frozen, but was not trained for {some_of(classes)}. Unfreeze "
+            'it; with peft, pass modules_to_save=["head"]. If it does predict those classes, set '
+            "model.classes to their names."
         )
 
 
