@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class UpdateHook:
-    """Does nothing. An objective that overrides it must set `needs_host`."""
+    """An objective's part in each update. An objective with a subclass must set `needs_host`."""
 
     optimizer: torch.optim.Optimizer | None = None  # stepped and zeroed with the model's own
 

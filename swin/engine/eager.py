@@ -228,7 +228,7 @@ class EagerBackend(Backend):
         return self.strategy.accumulate(batch)
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
-        """Multiply the gradients by `factor` and step the optimizers, if the update is finite."""
+        """Multiply the gradients by `factor` and step the optimizers, if all is finite."""
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite and factor != 1 and grads:
             torch._foreach_mul_(grads, factor)

@@ -13,14 +13,11 @@ from torch import nn
 
 from swin.errors import InputError
 from swin.model.blocks import Block, counted_costs
-from swin.model.blocks.mlp import BlockMlp as BlockMlp
-from swin.model.blocks.moe import BlockMoe as BlockMoe
-from swin.model.blocks.moe import Experts as Experts
-from swin.model.blocks.v2 import BlockV2 as BlockV2
-from swin.model.geometry import Cost as Cost
-from swin.model.geometry import Geometry
-from swin.model.heads import HeadInput as HeadInput
-from swin.model.heads import HeadSpec as HeadSpec
+from swin.model.blocks.mlp import BlockMlp
+from swin.model.blocks.moe import BlockMoe, Experts
+from swin.model.blocks.v2 import BlockV2
+from swin.model.geometry import Cost, Geometry
+from swin.model.heads import HeadInput, HeadSpec
 
 # A unit is the smallest piece that a pipeline can place: the stem, a half of a block, a patch
 # merging, the final norm, or the head.

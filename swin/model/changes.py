@@ -77,9 +77,8 @@ def has_linear_head(model: SwinTransformer) -> bool:
         p.requires_grad and p is not linear[0] and p is not linear[1] for p in head.parameters()
     ):
         return False
-    x = torch.randn(2, linear[0].shape[-1], generator=torch.Generator().manual_seed(0)).to(
-        linear[0]
-    )
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, linear[0].shape[-1], generator=generator).to(linear[0])
     with model.evaluating_plainly():
         return torch.allclose(head(x), F.linear(x, *linear), atol=1e-5)
 

@@ -96,9 +96,7 @@ class Branch:
 
 
 def _call_id() -> int:
-    """Draw a random id from torch's CPU generator. A call that checkpointing repeats gets the same
-    id.
-    """
+    """Draw an id from torch's generator. A call that checkpointing repeats gets the same id."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 

@@ -102,21 +102,20 @@ class SwinTransformer(nn.Module):
             drops = [drop_class(next(rates), rescale=self.drop.rescale) for _ in range(depth)]
             self.layers.append(Stage(arch, stage, drops, dropout))
         self.norm = LayerNorm(last.dim)
-        self.head: Any = (
-            arch.head(arch)
-            if issubclass(arch.head, Head)
-            else nn.Linear(last.dim, arch.num_classes)
-        )
+        has_task_head = issubclass(arch.head, Head)
+        head: Any = arch.head
+        self.head: Any = head(arch) if has_task_head else nn.Linear(last.dim, arch.num_classes)
         self.mask_token = None
         if arch.head.needs_mask_token:
             self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, first.dim))
 
+        module: Any
         for module in self.modules():
             if isinstance(module, ProvisionalLinear):
                 module.initialize(arch.init_std)
-            elif module is self.head and isinstance(module, nn.Linear):
-                nn.init.normal_(self.head.weight, std=arch.init_std)
-                nn.init.zeros_(self.head.bias)
+            elif module is self.head and not has_task_head:
+                nn.init.normal_(module.weight, std=arch.init_std)
+                nn.init.zeros_(module.bias)
             elif isinstance(module, Block):
                 module.drops_whole = self.drop.whole_blocks
         self.set_grad_checkpointing(checkpointing)

@@ -136,7 +136,9 @@ def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) ->
 
 def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
     """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
-    task = build_task(cfg, split.classes, _frozen_on_cpu(loss) if isinstance(loss, nn.Module) else loss)
+    task = build_task(
+        cfg, split.classes, _frozen_on_cpu(loss) if isinstance(loss, nn.Module) else loss
+    )
     task = replace(task, label_smoothing=0.0, balances_loss=cfg.train.balance != "none")
     objective = cfg.objective_class(task)
     objective.fit_targets(split.labels)

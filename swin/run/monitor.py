@@ -56,7 +56,7 @@ class Monitor:
         shows: bool,
         work: Callable[[int], float] = float,
     ) -> None:
-        """`work` gives the arithmetic of so many updates, by which the time left is estimated."""
+        """`work(n)` gives the FLOPs of the first n updates, from which the time left follows."""
         self._work = work
         self._work_timed = 0.0
         self._steps = steps

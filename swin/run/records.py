@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.run.folder import Progress, RunFolder
-from swin.run.trackers import Tracker, Tracking
+from swin.run.trackers import Line, Tracker, Tracking
 from swin.utils import disk
 from swin.utils.text import printable, printable_lines
 
@@ -99,7 +99,7 @@ class Recorder:
                 writer.add_summary(summary)
             for record in kept:
                 self._draw(record)
-        earlier = [(record["step"], _curves(record)) for record in kept]
+        earlier: list[Line] = [(record["step"], _curves(record)) for record in kept]
         self._trackers = [
             Tracker(name, tracking, folder, earlier, went_back=len(kept) < len(lines))
             for name in dict.fromkeys(tracking.trackers)

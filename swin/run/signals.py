@@ -1,4 +1,4 @@
-"""Turn signals into requests that the training loop handles between updates."""
+"""Turns signals into requests that the training loop handles between updates."""
 
 from __future__ import annotations
 
@@ -26,9 +26,7 @@ class Signals:
     def listening(self) -> Iterator[None]:
         """Install the signal handlers for the block, if this is the main thread."""
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-        if (
-            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        ):  # nohup ignores SIGHUP, and so must we
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
             numbers.append(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():
             numbers = []

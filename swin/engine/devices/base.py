@@ -63,7 +63,7 @@ DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.floa
 
 
 class Device:
-    """The base class of devices. A constructor selects the rank's chip or raises DeviceMissing."""
+    """The base class of devices. Each selects the rank's chip, or raises DeviceMissing."""
 
     name: str
     torch_device = torch.device("cpu")

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from swin.engine.parallel.strategy import NeedsFullTensors, Shards
+from swin.engine.parallel.strategy import Shards
 from swin.model import SwinTransformer
 
 
@@ -127,8 +127,8 @@ class NamedOptimizer:
                 nesterov=True,
                 ns_coefficients="quintic",
             )
-        if isinstance(self.torch, NeedsFullTensors):
-            self.torch.shards = shards
+        if recipe.name in ("lamb", "muon"):  # which cannot update each shard independently
+            self.torch.shards = shards  # type: ignore[union-attr]
 
     def set_learning_rate(self, lr: float) -> None:
         set_learning_rate(self.torch, self._groups, lr)

@@ -9,7 +9,7 @@ import torch
 from timm.optim import Lamb, Muon, muon
 from torch import Tensor
 
-from swin.engine.parallel.strategy import NeedsFullTensors, Shards
+from swin.engine.parallel.strategy import Shards
 
 # These are the Newton-Schulz steps that Keller Jordan's modded-nanogpt tuned, and timm defaults to.
 _COEFFICIENTS = {
@@ -23,10 +23,11 @@ _COEFFICIENTS = {
 }
 
 
-class BatchedMuon(Muon, NeedsFullTensors):
+class BatchedMuon(Muon):
     """timm's Muon, sped up by orthogonalizing all matrices of one shape together, in bfloat16."""
 
     dtype = torch.bfloat16
+    shards: Shards | None = None  # set if the parameters are shards
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -96,7 +97,7 @@ def _wide(values: Tensor, matrix: Tensor) -> Tensor:
     return values.transpose(-2, -1) if matrix.shape[-2] > matrix.shape[-1] else values
 
 
-class ShardedLamb(Lamb, NeedsFullTensors):
+class ShardedLamb(Lamb):
     """timm's LAMB for sharded parameters, whose trust ratios need norms over all shards."""
 
     shards: Shards

@@ -81,12 +81,6 @@ class Shards:
         return squares.sqrt()
 
 
-class NeedsFullTensors:
-    """A mixin for an optimizer, such as LAMB, that cannot update each shard independently."""
-
-    shards: Shards | None = None  # set if its parameters are shards
-
-
 Transform = Callable[[Tensor], Tensor]
 
 

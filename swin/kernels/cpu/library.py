@@ -101,13 +101,9 @@ def why_unavailable() -> str | None:
     return library if isinstance(library, str) else None
 
 
-def is_available() -> bool:
-    return why_unavailable() is None
-
-
 def takes(x: torch.Tensor) -> bool:
     """Return whether the C kernels are available and accept `x` as an input."""
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and is_available()
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not why_unavailable()
 
 
 def multiplies_in(autocast: torch.dtype | None) -> bool:

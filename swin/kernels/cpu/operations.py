@@ -9,15 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin.kernels.cpu.library import (
-    Attention,
-    Operand,
-    RowMap,
-    call,
-    empty,
-    floats,
-    lanes,
-)
+from swin.kernels.cpu.library import Attention, Operand, RowMap, call, empty, floats, lanes
 from swin.kernels.cpu.state import Rounding, are_constant, current_rounding, once
 from swin.kernels.formulas import attend_in_place, needs_plain, plain_gradients
 

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import threading
-from typing import Any, Callable, Hashable, Iterator, TypeVar
+from typing import Any, Callable, ContextManager, Hashable, TypeVar
 
 from torch import Tensor, nn
 
-from swin.utils import compat
+from swin.utils import compat, host
 
-_state = threading.local()
+T = TypeVar("T")
+
+
+class _State(threading.local):
+    int16 = False
+    derived: dict[Hashable, Any] | None = None
+
+
+_state = _State()
 
 
 class Rounding(enum.IntEnum):
@@ -29,51 +36,36 @@ def current_rounding() -> Rounding:
     """
     if compat.cpu_autocast_dtype() is not None:
         return Rounding.BF16
-    return Rounding.INT16 if getattr(_state, "int16", False) else Rounding.FLOAT
+    return Rounding.INT16 if _state.int16 else Rounding.FLOAT
 
 
-@contextlib.contextmanager
-def int16_products() -> Iterator[None]:
+def int16_products() -> ContextManager[None]:
     """Quantize the operands of this thread's C GEMMs to int16.
 
     As under autocast, a backward pass uses the precision of its forward pass.
     """
-    before = getattr(_state, "int16", False)
-    _state.int16 = True
-    try:
-        yield
-    finally:
-        _state.int16 = before
+    return host.setting(_state, "int16", True)
 
 
 def keeping_rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """Wrap `function` so that it still uses int16 when checkpointing recomputes it in backward."""
     if compat.is_capturing() or current_rounding() != Rounding.INT16:
         return function
-    return int16_products()(function)
+    return int16_products()(function)  # type: ignore[operator]
 
 
-T = TypeVar("T")
-
-
-@contextlib.contextmanager
-def constant_weights(derived: dict[Hashable, Any]) -> Iterator[None]:
+def constant_weights(derived: dict[Hashable, Any]) -> ContextManager[None]:
     """Treat the weights as constant on this thread, and cache derived values in `derived`.
 
     The caller must not write to a weight's `.data` while it keeps that cache: unlike other in-place
     changes, such a write cannot be detected.
     """
-    before = getattr(_state, "derived", None)
-    _state.derived = derived
-    try:
-        yield
-    finally:
-        _state.derived = before
+    return host.setting(_state, "derived", derived)
 
 
 def are_constant() -> bool:
     """Return whether this thread is inside `constant_weights`."""
-    return getattr(_state, "derived", None) is not None
+    return _state.derived is not None
 
 
 def once(weight: Tensor, form: Hashable, make: Callable[[], T]) -> T:
@@ -81,7 +73,7 @@ def once(weight: Tensor, form: Hashable, make: Callable[[], T]) -> T:
 
     Only parameters are cached. A computed weight, such as a parametrized one, is new in every call.
     """
-    if not (are_constant() and isinstance(weight, nn.Parameter)):
+    if _state.derived is None or not isinstance(weight, nn.Parameter):
         return make()
     key = (weight, form)
     state = (weight.data_ptr(), weight.is_inference() or weight._version)

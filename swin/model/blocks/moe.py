@@ -99,9 +99,8 @@ class CosineRouter(nn.Module):
         self.cosine_projector = ProvisionalLinear(dim, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        cosines = F.normalize(self.cosine_projector(x), dim=-1) @ F.normalize(
-            self.sim_matrix, dim=0
-        )
+        directions = F.normalize(self.cosine_projector(x), dim=-1)
+        cosines = directions @ F.normalize(self.sim_matrix, dim=0)
         return cosines * self.temperature.clamp(max=math.log(100)).exp()
 
 
@@ -265,13 +264,8 @@ def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
     if compat.is_capturing():  # a graph can hold the size of a tensor, but no list of values
         parts = [(experts == expert).nonzero()[:, 0] for expert in range(count)]
         return torch.cat(parts), [part.shape[0] for part in parts]
-    counts = _occurrences(experts, count).tolist()  # The host needs these, so it waits here.
+    counts = F.one_hot(experts, count + 1).sum(0).tolist()[:count]  # the only wait for a GPU
     return experts.sort(stable=True).indices[: sum(counts)], counts
-
-
-def _occurrences(values: Tensor, count: int) -> Tensor:
-    """Count each integer below `count` in `values`. `bincount` would wait for the device."""
-    return (values.reshape(-1, 1) == torch.arange(count, device=values.device)).sum(0)
 
 
 class BlockMoe(Block):
@@ -325,7 +319,7 @@ class BlockMoe(Block):
         loss = routing.loss.repeat_interleave(settings.group_size)
         self.auxiliary_loss = settings.aux_loss_weight * loss.float()
         served = routing.chosen.masked_fill(~routing.is_accepted, settings.num_experts)
-        counts = _occurrences(served, settings.num_experts + 1)
+        counts = F.one_hot(served.flatten(), settings.num_experts + 1).sum(0)  # `bincount` waits
         self.expert_counts = counts if self.expert_counts is None else self.expert_counts + counts
 
     @classmethod

@@ -172,9 +172,8 @@ def check_runs(model: SwinTransformer, setup: Setup) -> None:
         )
     layout = setup.layout
     model.check_sections(layout.stages if layout.pipelined else ())
-    if others := [
-        key for key, value in model.state_dict().items() if not isinstance(value, Tensor)
-    ]:
+    state = model.state_dict()
+    if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise InputError(f"`model` stores {some_of(others)}, but only tensors can be saved.")
 
 
