@@ -142,8 +142,10 @@ class Ranks:
         # The store outlives a call and a restart, and still holds the earlier groups' addresses.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"{restarts}/{next(_JOINS)}", _store(os.getpid(), address))
+        # An accelerator's collectives keep torch's timeout, as only that detects a hung card.
+        timeout: dict[str, Any] = {"timeout": _LONGEST_WORK} if collectives == "gloo" else {}
         dist.init_process_group(
-            collectives, store=store, rank=self.rank, world_size=self.world_size
+            collectives, store=store, rank=self.rank, world_size=self.world_size, **timeout
         )
 
     def sum(self, values: Sequence[float]) -> list[float]:
