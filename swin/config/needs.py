@@ -113,7 +113,7 @@ KEY_FEATURES = [
 DEVICE_LACKS = {
     "cpu": [],
     "cuda": [],
-    "npu": ["varying_shapes", "torch_compile"],
+    "npu": ["varying_shapes", "routed_shapes", "torch_compile"],
     "ipu": [
         *("varying_shapes", "routed_shapes", "torch_compile", "eager_torch", "host_step", "muon"),
         *("eval_targets", "model_input", "all_stages", "second_model", "sharding"),

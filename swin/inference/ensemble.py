@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Sequence
 
 import torch
@@ -53,8 +52,7 @@ def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[L
     names = list(checkpoints) if isinstance(checkpoints, (list, tuple)) else [checkpoints]
     if not names:
         raise InputError("`checkpoint` is an empty list; give at least one.")
-    models = [model, *(copy.deepcopy(model) for _ in names[1:])]  # as each holds its own weights
-    return [load_checkpoint(name, given, opts, each) for name, each in zip(names, models)]
+    return [load_checkpoint(name, given, opts, model) for name in names]
 
 
 def check_members(members: Sequence[LoadedCheckpoint]) -> None:

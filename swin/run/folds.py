@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -17,6 +16,7 @@ from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.formats import open_weights
+from swin.model.changes import temporarily_loaded
 from swin.objectives.base import Objective
 from swin.run.evaluation import Scores, joined
 from swin.run.resolve.checkpoint import from_weights, inference_setup
@@ -63,10 +63,11 @@ def cross_validate(cfg: Config, args: TrainArgs, folds: int) -> Folds:
     held = []
     for fold in range(folds):
         keys = {"DATA.FOLDS": folds, "DATA.FOLD": fold, "TAG": f"{cfg.tag}-fold{fold}"}
-        fold_args = replace(args, model=copy.deepcopy(args.model))
-        run, data = train(cfg.with_layers(Layer.parse("--folds", Level.RESOLVED, keys)), fold_args)
-        runs.append(run)
-        held.append(_score_fold(cfg, fold_args, run, data.val))
+        # Every fold starts from the values that the user's model and loss came with.
+        with temporarily_loaded(args.model), temporarily_loaded(args.loss):
+            run, data = train(cfg.with_layers(Layer.parse("--folds", Level.RESOLVED, keys)), args)
+            runs.append(run)
+            held.append(_score_fold(cfg, args, run, data.val))
     ranks = Ranks.from_environment()
     folder = runs[0].folder.with_name(f"{cfg.tag}-folds")
     with ranks.joined(open_device(cfg.model.device, ranks).collectives):

@@ -102,6 +102,8 @@ class Trainer:
             ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
             self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
             self._save_last(even_in_a_streak=True)
+            if self._records:
+                self._records.is_interrupted = bool(self._stop)
             # This also keeps every rank listening for signals while the main one saves.
             (has_failed,) = ranks.max([self._callback_error is not None])
         if has_failed:

@@ -25,7 +25,11 @@ class ColourHead(Head):
     def __init__(self, arch):
         super().__init__(arch)
         self.hidden = nn.Linear(arch.stages[-1].dim, 16)
+        nn.init.normal_(self.hidden.weight, std=0.02)
+        nn.init.zeros_(self.hidden.bias)
         self.colour = nn.Linear(16, 3)
+        nn.init.normal_(self.colour.weight, std=0.02)
+        nn.init.zeros_(self.colour.bias)
 
     def forward(self, x):
         return self.colour(self.hidden(x).tanh()).mean((1, 2))
@@ -58,6 +62,8 @@ class PyramidHead(Head):
     def __init__(self, arch):
         super().__init__(arch)
         self.colour = nn.Linear(sum(stage.dim for stage in arch.stages), 3)
+        nn.init.normal_(self.colour.weight, std=0.02)
+        nn.init.zeros_(self.colour.bias)
 
     def forward(self, maps):
         return self.colour(torch.cat([x.mean((1, 2)) for x in maps], 1))

@@ -69,6 +69,7 @@ REFUSED = [
     ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
     ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
     ("block=moe", "layout=ipu", ["swin_moe", "ipu"]),
+    ("block=moe", "layout=npu", ["swin_moe", "npu"]),
     ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
     ("sizes=growing", "task=simmim", ["IMG_SIZES", "simmim"]),
     ("sizes=growing", "probe=only", ["IMG_SIZES", "TRAIN.PROBE"]),

@@ -2,13 +2,17 @@
 
 import importlib.util
 import json
+import os
 import shutil
+import signal
 import threading
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+import swin
+from swin.errors import Stopped
 from swin.run import trackers
 
 MLFLOW = ["TRACKERS", "[mlflow]"]
@@ -142,3 +146,12 @@ def test_tensorboard_has_the_hyperparameters(finished):
     values = parse_session_start_info_plugin_data(content).hparams
     assert values["TRAIN.EPOCHS"].number_value == 6
     assert values["MODEL.SWIN.DEPTHS"].string_value == "[2, 2, 2]"
+
+
+@pytest.mark.slow
+def test_a_run_that_a_signal_stops_is_not_finished(project, client):
+    given = {"data": project.data, "output": project.output}
+    callbacks = [lambda line: os.kill(os.getpid(), signal.SIGTERM)]
+    with pytest.raises((Stopped, SystemExit)):
+        swin.train(project.cfg, MLFLOW, callbacks=callbacks, **given)
+    assert only_run(client).info.status == "KILLED"

@@ -140,8 +140,10 @@ def _pooled(x: Tensor, bins: int) -> Tensor:
     """Average adaptively, by matmuls. ONNX lacks that pool, and CUDA's is not deterministic."""
 
     def averaging(side: int) -> Tensor:
-        spans = [range(n * side // bins, ceil_div((n + 1) * side, bins)) for n in range(bins)]
-        rows = [[(at in span) / len(span) for at in range(side)] for span in spans]
-        return torch.tensor(rows, dtype=x.dtype, device=x.device)
+        # The matrix is computed on the device, as a copy from the host would wait for it.
+        at = torch.arange(side, device=x.device)
+        n = torch.arange(bins, device=x.device)[:, None]
+        overlaps = (((at + 1) * bins > n * side) & (at * bins < (n + 1) * side)).to(x.dtype)
+        return overlaps / overlaps.sum(1, keepdim=True)
 
     return averaging(int(x.shape[2])) @ x @ averaging(int(x.shape[3])).T
