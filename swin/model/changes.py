@@ -77,9 +77,8 @@ def has_linear_head(model: SwinTransformer) -> bool:
         p.requires_grad and p is not linear[0] and p is not linear[1] for p in head.parameters()
     ):
         return False
-    x = torch.randn(2, linear[0].shape[-1], generator=torch.Generator().manual_seed(0)).to(
-        linear[0]
-    )
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, linear[0].shape[-1], generator=generator).to(linear[0])
     with model.evaluating_plainly():
         return torch.allclose(head(x), F.linear(x, *linear), atol=1e-5)
 
@@ -149,9 +148,12 @@ def restoring(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def temporarily_loaded(model: nn.Module | None) -> Iterator[None]:
-    """Give the model float32 copies of its tensors on the CPU, and undo all changes afterwards."""
-    if model is None:
+def temporarily_loaded(model: object) -> Iterator[None]:
+    """Give a module float32 copies of its tensors on the CPU, and undo all changes afterwards.
+
+    Anything else, such as None or a loss that is a function, is left alone.
+    """
+    if not isinstance(model, nn.Module):
         yield
         return
     with restoring(model):
