@@ -25,7 +25,7 @@ FORMATS = {
 class Weights:
     """A state dict under Microsoft's names, with what its file says about the model."""
 
-    name: str  # as the user typed it
+    name: str  # as the user typed it, but without the credentials of a URL
     state: State
     layout: str  # a key of FORMATS, or "swin" for our checkpoints
     settings: Settings  # empty for our checkpoints, which hold a full config
@@ -53,12 +53,9 @@ class Weights:
 def open_weights(name: str) -> Weights:
     """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
     located = files.locate(name)
+    name = files.without_secrets(name)
     try:
-        content = (
-            _read_shards(located.shards)
-            if located.shards
-            else official.read_joined(located.weights)
-        )
+        content = _read_shards(located.shards) or official.read_joined(located.weights)
     except DamagedFile as error:
         if "://" not in name:
             raise

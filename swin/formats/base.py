@@ -7,30 +7,18 @@ import logging
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Dict,
-    Iterable,
-    Iterator,
-    Mapping,
-    NamedTuple,
-    Sequence,
-    Tuple,
-)
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
+from swin.model import SwinTransformer
 from swin.model.architecture import BLOCKS, SHIPPED, Architecture
 from swin.utils.outputs import Outputs
+from swin.utils.text import printable
 from swin.version import __version__
-
-if TYPE_CHECKING:
-    from swin.data.transforms.preprocess import Preprocessing
-    from swin.model import SwinTransformer
 
 log = logging.getLogger(__name__)
 
@@ -78,30 +66,24 @@ def needs_of(arch: Architecture) -> dict[str, str]:
     """Return the features of `arch` that some libraries lack, each with its wording for users."""
     scales = [(stage.dim // stage.heads) ** -0.5 for stage in arch.stages]
     windows = [(arch.pretrained_window(n), stage.window) for n, stage in enumerate(arch.stages)]
-    needs = {}
-    if arch.block not in SHIPPED:
-        needs["custom_model"] = "a registered block"
-    if SHIPPED.get(arch.block) == "swin_mlp":
-        needs["spatial_mlp"] = "MODEL.TYPE swin_mlp"
-    if arch.stem == "conv":
-        needs["conv_stem"] = "MODEL.STEM conv"
-    if any(map(arch.has_extra_norm, range(max(arch.depths)))):
-        needs["extra_norms"] = "EXTRA_NORM_PERIOD"
-    if any(arch.qk_scale not in (None, scale) for scale in scales):
-        needs["qk_scale"] = "QK_SCALE"
-    if arch.ape:
-        needs["absolute_positions"] = "APE"
-    if not arch.patch_norm:
-        needs["no_patch_norm"] = "PATCH_NORM False"
-    if not arch.qkv_bias:
-        needs["no_qkv_bias"] = "QKV_BIAS False"
-    if arch.in_chans != 3:
-        needs["any_channels"] = f"IN_CHANS {arch.in_chans}"
-    if any(pretrained and (pretrained, pretrained) != window for pretrained, window in windows):
-        needs["pretrained_windows"] = "PRETRAINED_WINDOW_SIZES"
-    if not arch.head.per_pixel and arch.stages != replace(arch, always_shift=False).stages:
-        needs["always_shift"] = "MODEL.ALWAYS_SHIFT"
-    return needs
+    other_scale = any(arch.qk_scale not in (None, scale) for scale in scales)
+    other_windows = any(side and (side, side) != window for side, window in windows)
+    shifts_more = arch.stages != replace(arch, always_shift=False).stages
+    has_extra_norms = any(map(arch.has_extra_norm, range(max(arch.depths))))
+    features = [
+        ("custom_model", "a registered block", arch.block not in SHIPPED),
+        ("spatial_mlp", "MODEL.TYPE swin_mlp", SHIPPED.get(arch.block) == "swin_mlp"),
+        ("conv_stem", "MODEL.STEM conv", arch.stem == "conv"),
+        ("extra_norms", "EXTRA_NORM_PERIOD", has_extra_norms),
+        ("qk_scale", "QK_SCALE", other_scale),
+        ("absolute_positions", "APE", arch.ape),
+        ("no_patch_norm", "PATCH_NORM False", not arch.patch_norm),
+        ("no_qkv_bias", "QKV_BIAS False", not arch.qkv_bias),
+        ("any_channels", f"IN_CHANS {arch.in_chans}", arch.in_chans != 3),
+        ("pretrained_windows", "PRETRAINED_WINDOW_SIZES", other_windows),
+        ("always_shift", "MODEL.ALWAYS_SHIFT", shifts_more and not arch.head.per_pixel),
+    ]
+    return {name: wording for name, wording, is_used in features if is_used}
 
 
 def size_differences(
@@ -250,25 +232,15 @@ class Destination:
             self.outputs.check(path, self.kind)
 
 
-def write_state_dict(state: State, source: Exported, out: Destination) -> None:
-    """Write a bare state dict, and warn of the metadata that the user must now keep."""
-    _save(state, out.path, out)
-    log.warning(
-        f"{out.path} is a bare state dict, without class names or preprocessing. The head's order "
-        f"is {some_of(source.classes)}, and an image is to be {source.preprocessing.describe()}. "
-        "The hf and onnx formats keep both, as does timm with a folder as --out."
-    )
-
-
 def write_folder(
     state: State,
     source: Exported,
     out: Destination,
     *,
     json_files: Mapping[str, Any],
-    caveat: str | None,
     pipeline_tag: str,
     usage: str,
+    caveat: str | None = None,
 ) -> None:
     """Write a folder for the Hugging Face hub: the weights, JSON files by name, and a model card.
 
@@ -280,7 +252,7 @@ def write_folder(
             f"The preprocessing of {library} cannot apply DATA.PIXEL_RANGE. "
             "Use --format onnx, whose metadata describes this model's input."
         )
-    _save(state, out.path / WEIGHTS_FILE, out)
+    write_state_dict(state, out.path / WEIGHTS_FILE, out)
     for name, content in json_files.items():
         out.outputs.write_text(out.path / name, out.kind, json.dumps(content, indent=2))
     if caveat:
@@ -290,10 +262,11 @@ def write_folder(
     try:
         out.outputs.write_text(out.path / "README.md", out.kind, card)
     except InputError as error:  # such as a card that the user has edited
-        log.warning(f"No model card was written. {error}")
+        log.info(f"No model card was written. {error}")
 
 
-def _save(state: State, path: Path, out: Destination) -> None:
+def write_state_dict(state: State, path: Path, out: Destination) -> None:
+    """Write a state dict as safetensors if `path` ends that way, and otherwise as a pickle."""
     with out.outputs.open(path, out.kind) as file:
         if path.suffix == ".safetensors":
             from safetensors.torch import save
@@ -314,9 +287,9 @@ def _model_card(source: Exported, usage: str, caveat: str | None) -> str:
     }
     recipe = "\n".join(f"{key}: {json.dumps(value)}" for key, value in history.recipe.items())
     parts = [
-        f"# {history.name}",
+        f"# {_escaped(history.name)}",
         f"Exported by swin {__version__}. Its {len(source.classes):,} outputs are "
-        f"{some_of(source.classes, _CLASSES_ON_A_CARD)}.",
+        f"{_escaped(some_of(source.classes, _CLASSES_ON_A_CARD))}.",
         f"```python\n{usage}\n```",
         "## Input",
         _table(inputs),
@@ -336,6 +309,10 @@ def _model_card(source: Exported, usage: str, caveat: str | None) -> str:
 
 
 def _table(rows: Mapping[str, Any]) -> str:
-    cells = {title: str(value).replace("|", "\\|") for title, value in rows.items()}
-    lines = [f"| {title} | {value} |" for title, value in cells.items()]
+    lines = [f"| {title} | {_escaped(str(value))} |" for title, value in rows.items()]
     return "\n".join(["| | |", "|---|---|", *lines]) if lines else ""
+
+
+def _escaped(text: str) -> str:
+    """Escape text, so that Markdown shows it as it is, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=/)", r"\\\g<0>", printable(text))

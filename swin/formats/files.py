@@ -7,7 +7,6 @@ import functools
 import hashlib
 import http.client
 import json
-import logging
 import os
 import re
 import socket
@@ -29,7 +28,7 @@ _UNSHARDED_FILES = ("model.safetensors", "pytorch_model.bin")
 _WEIGHT_FILES = tuple(name + ending for name in _UNSHARDED_FILES for ending in ("", _INDEX))
 _SHARD = re.compile(r".+-\d{5}-of-\d{5}\.(safetensors|bin)")
 _HUB_NAME = re.compile(r"(hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
+FILE_ENDINGS = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".tar", ".onnx")
 _SILENT_SECONDS = 60  # a download that stalls for this long fails
 
 
@@ -59,12 +58,18 @@ def locate(typed: str) -> Located:
         if Path(f"{path}.{ending}").is_file():
             return Located(Path(f"{path}.{ending}"), {}, {})
     hub = _HUB_NAME.fullmatch(typed)
-    if hub and not typed.endswith(_FILE_ENDINGS):
+    if hub and not typed.endswith(FILE_ENDINGS):
         return _from_folder(typed, lambda name: _from_hub(hub["name"], hub["revision"], name))
     raise InputError(
         f"There are no weights at {typed!r}. Give a file, a saved folder, a URL, or a hub name "
         "such as timm/swin_tiny_patch4_window7_224.ms_in22k."
     )
+
+
+def without_secrets(typed: str) -> str:
+    """Return a URL without its login, query and fragment, or any other name as it is."""
+    url = re.match(r"(https?://)(?:[^/?#]*@)?([^?#]*)", typed)
+    return url[1] + url[2] if url else typed
 
 
 def _file_in(folder: Path, name: str) -> Path | None:
@@ -153,13 +158,14 @@ def _unreachable(repository: str, name: str, error: BaseException) -> InputError
 def _download(url: str) -> Path:
     target = host.cache_folder() / "weights" / hashlib.sha256(url.encode()).hexdigest()[:24]
     if not target.exists():
-        disk.make_folder(target.parent)
+        disk.make_folder(target.parent, mode=0o700)  # The weights may be private.
         before = socket.getdefaulttimeout()
         socket.setdefaulttimeout(before or _SILENT_SECONDS)  # torch's download takes no timeout
         try:
             torch.hub.download_url_to_file(url, str(target), progress=sys.stderr.isatty())
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise InputError(f"{url} could not be downloaded: {error}.") from None
+            shown = without_secrets(url)
+            raise InputError(f"{shown} could not be downloaded: {error}.") from None
         finally:
             socket.setdefaulttimeout(before)
     return target
@@ -174,8 +180,6 @@ def _read_json(path: Path | None) -> dict[str, Any]:
         raise InputError(f"{path} must hold a JSON object; found {type(content).__name__}.")
     return content
 
-
-log = logging.getLogger(__name__)
 
 # Microsoft's and Graphcore's checkpoints hold a yacs config, timm's hold an argparse namespace,
 # and many hold a score as a NumPy scalar.
@@ -205,12 +209,26 @@ def read_file(path: Path, is_ours: bool = False) -> Any:
         return _read_safetensors(path)
     elif not start.startswith(b"\x80"):
         raise _damaged(path, "it does not begin like a .pth or .safetensors file")
-    if not (compat.PICKLE_ALLOW_LIST or is_ours):
-        log.warning(
-            f"Below torch 2.6, a crafted file can run code as it is opened (CVE-2025-32434), and "
-            f"{path} is not safetensors. Open only files that you trust."
+    is_trusted = is_ours or os.environ.get("SWIN_TRUST_PICKLES") == "1"
+    if not (compat.PICKLE_ALLOW_LIST or is_trusted or _has_our_layout(path, start)):
+        raise InputError(
+            f"{path} is another program's pickle, which below torch 2.6 can run code as it is "
+            "opened (CVE-2025-32434). Use a .safetensors file, or set SWIN_TRUST_PICKLES=1 if you "
+            "trust this one."
         )
     return _unpickle(path)
+
+
+def _has_our_layout(path: Path, start: bytes) -> bool:
+    """Return whether a file looks like our checkpoints, and is neither a tar nor TorchScript.
+
+    An old torch ignores `weights_only` for those two kinds of file.
+    """
+    if not start.startswith(b"PK\x03\x04"):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        pickles = [name for name in archive.namelist() if name.endswith(".pkl")]
+        return len(pickles) == 1 and b"format_version" in archive.read(pickles[0])
 
 
 def _damaged(path: Path, reason: object) -> DamagedFile:

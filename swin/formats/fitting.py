@@ -71,24 +71,18 @@ def load_adapted(
     task_keys = [key for key in wanted if key.startswith(_TASK_PREFIXES)]
     stored_head = {key: state.pop(key) for key in list(state) if key.startswith(_TASK_PREFIXES)}
     state.update({key: wanted[key] for key in task_keys})
-    if model.arch.has_linear_head:
-        by_class, body = task_keys, []
-    else:
-        by_class = [
-            k for k in task_keys if k[len("head.") :].startswith(model.arch.head.classifiers)
-        ]
-        body = [key for key in task_keys if key not in by_class]
+    classifiers = ("",) if model.arch.has_linear_head else model.arch.head.classifiers
+    by_class = [key for key in task_keys if key[len("head.") :].startswith(classifiers)]
+    body = [key for key in task_keys if key not in by_class]
     fits = all(key in stored_head and stored_head[key].shape == wanted[key].shape for key in body)
     state.update({key: stored_head[key] for key in body if fits})
-    rows = head_rows(weights, classes) if by_class and fits else {}
-    if rows and all(
+    has_rows = all(
         key in stored_head and stored_head[key].shape[1:] == wanted[key].shape[1:]
         for key in by_class
-    ):
-        for key in by_class:
-            wanted[key][list(rows)] = stored_head[key][list(rows.values())]
-    else:
-        rows = {}
+    )
+    rows = head_rows(weights, classes) if by_class and fits and has_rows else {}
+    for key in by_class if rows else ():
+        wanted[key][list(rows)] = stored_head[key][list(rows.values())]
     head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
     if not rows:
         head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
@@ -104,11 +98,8 @@ def load_adapted(
         state.update({key: wanted[key] for key in added})
         lines.append(f"left {some_of(added, 1)} as the block made them")
     load_exactly(model, state, weights.name)
-    return [
-        f"kept {len(wanted) - len(resized) - len(task_keys) - len(added)} tensors",
-        *lines,
-        head,
-    ]
+    unchanged = len(wanted) - len(resized) - len(task_keys) - len(added)
+    return [f"kept {unchanged} tensors", *lines, head]
 
 
 def _added_by_block(model: SwinTransformer, state: State) -> list[str]:

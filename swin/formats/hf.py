@@ -5,19 +5,17 @@ from __future__ import annotations
 import logging
 import math
 import re
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 import torch
 from PIL import Image
 
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError
 from swin.formats import base, upernet
 from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
 from swin.model.architecture import Architecture
 from swin.model.geometry import shift_for
-
-if TYPE_CHECKING:
-    from swin.data.transforms.preprocess import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +53,24 @@ _CONVNEXT_SQUASHES_FROM = 384
 
 
 def _read(state: State) -> State:
-    return upernet.from_hf(state, _from_hf) if upernet.matches(state) else _from_hf(state)
+    if upernet.matches(state):
+        return upernet.from_hf(state, _from_hf)
+    return _with_final_norm(_from_hf(state))
+
+
+def _with_final_norm(state: State) -> State:
+    """Give a saved backbone a final norm: that of its last stage, or else a new one.
+
+    A `SwinBackbone` has a norm for each stage that it outputs, and a `Swinv2Backbone` has none.
+    """
+    last = len({name.split(".")[1] for name in state if name.startswith("layers.")})
+    kept = {k: v for k, v in state.items() if not k.startswith("hidden_states_norms.")}
+    for part, new in (("weight", torch.ones_like), ("bias", torch.zeros_like)):
+        if f"hidden_states_norms.stage{last}.{part}" in state:
+            kept[f"norm.{part}"] = state[f"hidden_states_norms.stage{last}.{part}"]
+        elif "head.weight" not in state and f"layers.{last - 1}.blocks.0.norm1.bias" in state:
+            kept.setdefault(f"norm.{part}", new(state[f"layers.{last - 1}.blocks.0.norm1.bias"]))
+    return kept
 
 
 def _from_hf(state: State) -> State:
@@ -190,9 +205,7 @@ def _resizing(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
         warn("it keeps each image's shape, and we resize each whole image to the model's size")
         return {"TEST.CROP": False}
     if image_size and final != (expected := _sides(image_size, True)[0]):
-        warn(
-            "it gives {} x {} pixels, and the model's config says {} x {}".format(*final, *expected)
-        )
+        warn("it gives {} x {} pixels, and the model takes {} x {}".format(*final, *expected))
     if squashes and resized == final:
         return {"TEST.CROP": False}
 
@@ -206,9 +219,7 @@ def _resizing(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
         "TEST.CROP": True,
         "TEST.CROP_PCT": fraction if squashes else min(1.0, min(final) / (resized[0] + 0.5)),
         "TEST.CROP_SQUASH": squashes,
-        "TEST.CROP_ROUNDING": processor.get(
-            "swin_crop_rounding", "down"
-        ),  # only our exports have it
+        "TEST.CROP_ROUNDING": processor.get("swin_crop_rounding", "down"),  # from our exports
     }
 
 
@@ -239,10 +250,8 @@ def _stage_difference(arch: Architecture, index: int) -> str | None:
         return "it cannot shrink its position table with the window"
     height, width = (side // arch.stride(index) for side in arch.img_size)
     window = min(height, arch.window_size), min(width, arch.window_size)
-    if arch.version == 2 and (window, shift_for((height, width), window)) != (
-        stage.window,
-        stage.shift,
-    ):
+    has_other_window = window != stage.window or shift_for((height, width), window) != stage.shift
+    if arch.version == 2 and has_other_window:
         return "it rounds the feature map's size down, and so chooses another window or shift"
     return base.square_window_difference(arch, index)
 
@@ -338,18 +347,11 @@ def _preprocessing_caveat(preprocessing: Preprocessing) -> str | None:
             f"image. First pad it to the shape of {height} x {width} with the colour "
             f"{preprocessing.fill}, or use the timm format, which pads."
         )
-    if preprocessing.resize == "squash":
-        return None
-    if height != width and not preprocessing.crop_squash:
+    if preprocessing.resize == "crop" and height != width and not preprocessing.crop_squash:
         return (
             f"transformers' image processors cannot resize an image to cover {height} x {width}, "
             "so they crop or pad it otherwise. With TEST.CROP_SQUASH True or DATA.RESIZE squash, "
             "they can give our pixels."
-        )
-    if preprocessing.crop_rounding != "down":
-        return (
-            "transformers rounds the centre crop's offset down, so it crops some images one pixel "
-            "from where we do. `swin eval --opts TEST.CROP_ROUNDING down` scores its pixels."
         )
     return None
 

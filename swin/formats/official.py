@@ -151,12 +151,14 @@ def read_joined(path: Path) -> Any:
         re.fullmatch(rf"{re.escape(stem)}\.rank(\d+)", p.name) for p in path.parent.iterdir()
     )
     ranks = 1 + max((int(match[1]) for match in numbers if match), default=0)
-    content = read_file(path.with_name(f"{stem}.rank0"))
-    parts = [_experts_in(content, path.with_name(f"{stem}.rank0"))]
-    for rank in range(1, ranks):
-        part = path.with_name(f"{stem}.rank{rank}")
-        parts.append(_experts_in(read_file(part), part))
-        if _shapes(parts[-1]) != _shapes(parts[0]):
+    paths = [path.with_name(f"{stem}.rank{rank}") for rank in range(ranks)]
+    content = read_file(paths[0])
+    parts: list[State] = []
+    for part in paths:
+        stored = _state_in(read_file(part) if parts else content, part)
+        parts.append({name: value for name, value in stored.items() if _EXPERTS in name})
+        first, latest = ({k: v.shape for k, v in parts[n].items()} for n in (0, -1))
+        if latest != first:
             raise InputError(f"{part} has other experts than {stem}.rank0. Use one run's files.")
     state = dict(content["model"])
     if (master := path.with_name(f"{stem}.master")).is_file():
@@ -173,14 +175,6 @@ def _state_in(content: Any, path: Path) -> Mapping[str, Tensor]:
             "Rename it if it holds other weights."
         )
     return content["model"]
-
-
-def _experts_in(content: Any, path: Path) -> State:
-    return {name: value for name, value in _state_in(content, path).items() if _EXPERTS in name}
-
-
-def _shapes(state: State) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in state.items()}
 
 
 def _joined(name: str, parts: list[Tensor], state: Mapping[str, Tensor], path: Path) -> Tensor:
@@ -227,9 +221,8 @@ def without_tutel_constants(state: State) -> State:
     for name, value in state.items():
         is_frozen = is_unbiased and name.endswith(_LAST_BIAS) and not value.any()
         if not (is_frozen or name.endswith("._num_global_experts")):
-            is_bias = _EXPERTS in name and name.endswith(
-                "bias"
-            )  # old files have [experts, 1, width]
+            # Old files store a bias as [experts, 1, width].
+            is_bias = _EXPERTS in name and name.endswith("bias")
             kept[name] = value.flatten(1) if is_bias else value
     return kept
 
@@ -265,7 +258,7 @@ def derived_buffers(model: SwinTransformer) -> State:
 def _write(source: Exported, out: Destination) -> None:
     state = {**source.model.state_dict(), **derived_buffers(source.model)}
     if out.path.suffix == ".safetensors":
-        base.write_state_dict(state, source, out)
+        base.write_state_dict(state, out.path, out)
         return
     content = {"model": state, "config": source.config, "classes": source.classes, **source.task}
     with out.outputs.open(out.path, out.kind) as file:
@@ -273,16 +266,8 @@ def _write(source: Exported, out: Destination) -> None:
 
 
 # The options of Microsoft's SwinTransformer and SwinTransformerV2
-OPTIONS = frozenset(
-    {
-        "absolute_positions",
-        "any_channels",
-        "no_patch_norm",
-        "no_qkv_bias",
-        "pretrained_windows",
-        "qk_scale",
-    }
-)
+OPTIONS = frozenset({"absolute_positions", "any_channels", "pretrained_windows", "qk_scale"})
+OPTIONS |= {"no_patch_norm", "no_qkv_bias"}
 FORMAT = Format(
     name="official",
     library="Microsoft's model",

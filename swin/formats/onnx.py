@@ -10,7 +10,7 @@ import logging
 import tempfile
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,9 +22,6 @@ from swin.formats.base import Destination, Exported, Format
 from swin.model import SwinTransformer
 from swin.utils import compat
 
-if TYPE_CHECKING:
-    from swin.data.transforms.preprocess import Preprocessing
-
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # relative to the largest logit
@@ -32,13 +29,9 @@ _CHECKED_BATCHES = (1, 3)  # both differ from the traced batch size
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-def onnx_graph(
-    model: SwinTransformer,
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
-    task: Mapping[str, Any],
-) -> bytes:
+def onnx_graph(source: Exported) -> bytes:
     """Return the serialized ONNX model, with its classes and preprocessing as metadata."""
+    model, preprocessing = source.model, source.preprocessing
     needed = ["onnx", "onnxruntime", *(["onnxscript"] if compat.DYNAMO_ONNX else [])]
     if absent := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
@@ -46,6 +39,7 @@ def onnx_graph(
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
     with model.evaluating_plainly():
         graph = _capture(model, torch.zeros(2, *preprocessing.shape))
+    _strip_notes(graph)
     settings = {
         "size": preprocessing.size,
         "channels": preprocessing.channels,
@@ -62,11 +56,22 @@ def onnx_graph(
         settings["zoom"] = preprocessing.zoom
     if preprocessing.pixel_range:
         settings["pixel_range"] = preprocessing.pixel_range
-    for key, value in {"classes": list(classes), "preprocessing": settings, **task}.items():
+    metadata = {"classes": source.classes, "preprocessing": settings, **source.task}
+    for key, value in metadata.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
     _check(content, model, preprocessing.shape)
     return content
+
+
+def _strip_notes(message: Any) -> None:
+    """Remove the exporter's notes throughout a graph, as their tracebacks hold local paths."""
+    for field, value in message.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _strip_notes(part)
 
 
 class _WithEmbeddings(nn.Module):
@@ -89,10 +94,7 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
     model: nn.Module = swin if swin.arch.head.per_pixel else _WithEmbeddings(swin)
     outputs = ["logits"] if model is swin else ["logits", "embeddings"]
     names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
-    with warnings.catch_warnings(), contextlib.redirect_stdout(
-        io.StringIO()
-    ), _only_errors_logged():
-        warnings.simplefilter("ignore")
+    with _silenced():
         if compat.DYNAMO_ONNX:
             shapes = ({0: torch.export.Dim("batch")},)
             program = torch.onnx.export(
@@ -107,12 +109,14 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
 
 
 @contextlib.contextmanager
-def _only_errors_logged() -> Iterator[None]:
-    """Silence every logger's warnings for the duration of the block."""
+def _silenced() -> Iterator[None]:
+    """Hide a library's prints, warnings and log lines below errors, within the block."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
-        yield
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
     finally:
         logging.disable(before)
 
@@ -148,7 +152,7 @@ def quantized(content: bytes) -> bytes:
     graph = onnx.load_from_string(content)
     del graph.graph.value_info[:]  # the quantizer transposes weights, and fails on their old shapes
     # The quantizer's warnings are advice for graphs that were not optimized.
-    with tempfile.TemporaryDirectory() as folder, _only_errors_logged():
+    with tempfile.TemporaryDirectory() as folder, _silenced():
         path = Path(folder, "int8.onnx")
         # With all 8 bits in the weights, a CPU without VNNI would saturate its 16-bit sums.
         quantize_dynamic(graph, path, ["MatMul"], per_channel=True, reduce_range=True)
@@ -170,26 +174,13 @@ def outputs_of(contents: Iterable[bytes], images: Iterable[Tensor]) -> np.ndarra
 
 
 def _write(source: Exported, out: Destination) -> None:
-    content = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
+    content = onnx_graph(source)
     with out.outputs.open(out.path, out.kind) as file:
         file.write(content)
 
 
 # A graph records whatever the model computes. It lacks only "expert_capacity", as an expert's
 # capacity depends on the batch size, which the graph leaves open.
-FORMAT = Format(
-    name="onnx",
-    library="ONNX Runtime",
-    offers=official.OPTIONS
-    | {
-        "always_shift",
-        "conv_stem",
-        "custom_model",
-        "dense_head",
-        "experts",
-        "extra_norms",
-        "int8",
-        "spatial_mlp",
-    },
-    write=_write,
-)
+_OFFERS = {"always_shift", "conv_stem", "custom_model", "dense_head", "experts", "extra_norms"}
+_OFFERS |= {"int8", "spatial_mlp", *official.OPTIONS}
+FORMAT = Format(name="onnx", library="ONNX Runtime", offers=frozenset(_OFFERS), write=_write)

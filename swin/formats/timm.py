@@ -135,14 +135,13 @@ def _folder_files(path: Path) -> tuple[str, ...]:
 def _write(source: Exported, out: Destination) -> None:
     state = to_timm(dict(source.model.state_dict()))
     if not _folder_files(out.path):
-        base.write_state_dict(state, source, out)
+        base.write_state_dict(state, out.path, out)
         return
     base.write_folder(
         state,
         source,
         out,
         json_files={"config.json": _config(source)},
-        caveat=_preprocessing_caveat(source),
         pipeline_tag="image-classification",
         usage=_USAGE,
     )
@@ -171,18 +170,6 @@ def _config(source: Exported) -> dict[str, Any]:
         "swin_exif_rotate": preprocessing.exif_rotate,
         **source.task,
     }
-
-
-def _preprocessing_caveat(source: Exported) -> str | None:
-    """Return a warning if timm's transform gives this model other pixels than ours does."""
-    preprocessing = source.preprocessing
-    height, width = preprocessing.size
-    covers_rectangle = height != width and not preprocessing.crop_squash
-    if preprocessing.resize == "crop" and (
-        preprocessing.crop_rounding == "down" or covers_rectangle
-    ):
-        return "timm rounds this centre crop otherwise, so it crops some images a pixel from ours."
-    return None
 
 
 FORMAT = Format(

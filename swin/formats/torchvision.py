@@ -50,7 +50,7 @@ def _write(source: Exported, out: Destination) -> None:
     for name, buffer in derived_buffers(source.model).items():
         if not name.endswith("attn_mask"):
             state[name] = buffer.flatten() if name.endswith("position_index") else buffer
-    base.write_state_dict(_to_torchvision(state), source, out)
+    base.write_state_dict(_to_torchvision(state), out.path, out)
 
 
 FORMAT = Format(

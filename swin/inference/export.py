@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Iterator, Mapping
@@ -23,13 +22,14 @@ from swin.formats.base import Destination, Exported, Format, needs_of
 from swin.formats.hf import PROBLEM_TYPES
 from swin.formats.onnx import onnx_graph, outputs_of, quantized
 from swin.formats.timm import as_timm_model
-from swin.inference.history import history_of
+from swin.inference.history import history_of, without_paths
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.changes import describe_modification, temporarily_loaded
 from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.data_spec import data_path, trained_on
+from swin.run.resolve.fingerprints import fill_with_noise, noise
 from swin.utils import compat
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
@@ -71,11 +71,8 @@ def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int
         source = _with_metadata(trained)
         holds_only_weights = "custom_model" not in format.offers
         wanted = _export_needs(arch, task, int8)
-        if (
-            holds_only_weights
-            and trained.module is not None
-            and (change := describe_modification(trained.module))
-        ):
+        change = holds_only_weights and trained.module and describe_modification(trained.module)
+        if change:
             wanted["custom_model"] = f"Custom code ({change}; merge any adapter first)"
         _check_offers(format, wanted)
         if differences := list(format.differences(arch)):
@@ -106,7 +103,8 @@ def _with_metadata(trained: LoadedCheckpoint) -> Exported:
     if "thresholds" in trained.weights.objective:
         task["thresholds"] = trained.weights.objective["thresholds"]
     history = history_of(trained.weights.checkpoint, trained.objective())
-    return Exported(model, model.classes, cfg.preprocessing, nest(cfg.values), task, history)
+    config = nest(without_paths(cfg.values))
+    return Exported(model, model.classes, cfg.preprocessing, config, task, history)
 
 
 def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
@@ -145,32 +143,23 @@ def _source_is_modified(arch: Architecture) -> bool:
         stored = _SWIN_MLP_OUTPUTS
     elif not compat.timm_takes_odd_maps():
         tiny = replace(tiny, img_size=(64, 64))  # At this size no feature map needs padding.
-    images = _noise("images", (1, *tiny.input_shape))
+    images = noise("images", (1, *tiny.input_shape))
     # Float64 is unaffected by autocast, and by settings that lower the precision of matmuls.
     with keeping_random_state(), torch.no_grad():
         model = SwinTransformer(tiny).double()
-        for name, parameter in model.named_parameters():
-            noise = _noise(name, parameter.shape) / parameter.shape[1:].numel() ** 0.5
-            parameter.copy_(
-                1 + noise / 4 if name.endswith("weight") and noise.dim() == 1 else noise
-            )
+        fill_with_noise(model)
         with model.evaluating_plainly():
             outputs = model(images).reshape(tiny.num_classes, -1)
         expected = torch.tensor(stored) if stored else as_timm_model(model).double().eval()(images)
     # A per-pixel output is summed with random weights, so that moving a pixel changes the sum.
-    sums = outputs @ _noise("pixels", outputs.shape[1:]) if arch.head.per_pixel else outputs[:, 0]
+    sums = outputs @ noise("pixels", outputs.shape[1:]) if arch.head.per_pixel else outputs[:, 0]
     return not (sums - expected).abs().max() <= 1e-5 * expected.abs().max()
-
-
-def _noise(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """Return normal noise that depends only on `name`, and is the same in every NumPy release."""
-    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
 
 
 def _write_int8(trained: LoadedCheckpoint, source: Exported, out: Destination) -> None:
     """Write a quantized ONNX graph, and report how well it agrees with the float32 graph."""
     split = _images_to_compare_on(trained)
-    original = onnx_graph(source.model, source.classes, source.preprocessing, source.task)
+    original = onnx_graph(source)
     content = quantized(original)
     if split is None:
         log.warning("The int8 model was compared with the original on no image; add --data-path.")
@@ -195,7 +184,7 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
     except InputError as error:
         if cfg.is_argument("DATA.DATA_PATH"):
             raise
-        log.warning(str(error))
+        log.info(str(error))
         return None
 
 
@@ -208,7 +197,7 @@ def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.
             yield normalize(preprocessing.load(split.store, split.row(index))[None])[0]
             any_readable = True
         except Unreadable as reason:
-            log.warning(f"Skipping {split.location(index)!r}: {reason}.")
+            log.info(f"Skipping {split.location(index)!r}: {reason}.")
     if not any_readable:
         raise InputError(f"None of the images tried in {split.source} can be read.")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from swin.config import needs
 from swin.data.sources.discover import is_table
+from swin.data.sources.folders import images_under
 from swin.data.spec import TargetKind
 from swin.errors import InputError, RunError, counted, some_of
 from swin.inference.heatmaps import Heatmaps
@@ -19,7 +20,7 @@ from swin.inference.predictor import Predictor
 from swin.inference.samples import Sample, Skipped
 from swin.objectives.base import Objective
 from swin.run.resolve.data import image_column, listed_images
-from swin.utils.outputs import Outputs
+from swin.utils.outputs import Outputs, is_earlier_output
 from swin.utils.text import as_csv
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,18 @@ def _images(predictor: Predictor, typed: Sequence[str]) -> _Images:
     return _Images([path for _, path in rows], image_column(cfg, table), [name for name, _ in rows])
 
 
+def _check_apart(flag: str, folder: Path, kind: str, inputs: Sequence[str]) -> None:
+    """Refuse an output folder that holds input images, as the search for images leaves it out."""
+    out = folder.resolve()
+    for top in (Path(path).resolve() for path in inputs if Path(path).is_dir()):
+        is_inside = top in out.parents and out.is_dir()
+        images = images_under(str(out)) if is_inside else ()
+        if out in (top, *top.parents) or not all(is_earlier_output(Path(p), kind) for p in images):
+            raise InputError(
+                f"{flag} is {folder}, which holds images of the input {top}. Give another folder."
+            )
+
+
 def predict_files(
     predictor: Predictor,
     typed: Sequence[str],
@@ -74,10 +87,12 @@ def predict_files(
     if heatmaps:
         predictor.check_alone("Heat maps")
         predictor.check_offers(needs.HEATMAPS)
+        _check_apart("--heatmaps", heatmaps, "heat map", images.paths)
         maps = Heatmaps(heatmaps, outputs, predictor.trained.model(), predictor.preprocessing)
     write_file = None
     if masks:
         predictor.check_offers(needs.MASK_FILES)
+        _check_apart("--masks", masks, "predicted mask", images.paths)
         write_file = predictor.objective.file_writer(masks, outputs)
     failure = None
     count = 0
@@ -124,9 +139,7 @@ def predict_files(
     if written := [str(path) for path in (csv, heatmaps, masks) if path]:
         log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
     if csv and skipped:
-        log.warning(
-            f"In {csv}, only the path is given for {counted(len(skipped), 'unreadable file')}."
-        )
+        log.info(f"{csv} has only the path of {counted(len(skipped), 'unreadable file')}.")
 
 
 def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:

@@ -107,14 +107,15 @@ def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, 
             yield top, f"images[{index}]"
             continue
         stem = os.path.basename(os.path.abspath(top))
-        stem = f"{index + 1}-{stem}" if stem in taken else stem
+        while stem in taken:
+            stem = f"{index + 1}-{stem}"
         taken.add(stem)
         if not os.path.isdir(top):
             yield top, stem
             continue
         for path in images_under(top):
-            if not (leave_out and leave_out.absolute() in Path(path).absolute().parents):
-                inside = os.path.relpath(path, top)
+            inside = os.path.relpath(path, top)
+            if not (leave_out and leave_out.resolve() in (Path(top).resolve() / inside).parents):
                 yield path, inside if len(inputs) == 1 else os.path.join(stem, inside)
 
 

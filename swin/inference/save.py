@@ -15,6 +15,7 @@ from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
 from swin.formats import checkpoint, from_checkpoint
 from swin.formats.files import read_file
+from swin.inference.history import without_paths
 from swin.model import SwinTransformer, changes
 from swin.model.changes import temporarily_loaded
 from swin.objectives import DEFAULT_TASK
@@ -27,12 +28,7 @@ log = logging.getLogger(__name__)
 
 _KIND = "saved model"
 # The model may have been trained on anything since it was loaded.
-_FORGOTTEN = [
-    "DATA.DATA_PATH",
-    "MODEL.RESUME",
-    "MODEL.HEAD.SAMPLED_CLASSES",
-    *keys_in(Scope.ONE_RUN),
-]
+_FORGOTTEN = ["MODEL.HEAD.SAMPLED_CLASSES", *keys_in(Scope.ONE_RUN)]
 
 
 def save(module: Any, path: Path, classes: Sequence[str] | None) -> None:
@@ -64,9 +60,6 @@ def as_loaded(module: Any, opts: Opts) -> LoadedCheckpoint:
 
 
 def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dict[str, Any]:
-    transform = getattr(model, "transform", None)
-    if transform and not isinstance(getattr(transform, "__self__", None), Preprocessing):
-        log.warning("model.transform is replaced, but only the preprocessing it had is kept.")
     with temporarily_loaded(model):
         state = dict(model.state_dict())
         if name := checkpoint.first_non_finite(state):
@@ -87,9 +80,10 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
     cfg = merge([Layer.parse(user_model.SOURCE, Level.STORED, kept)])
     if cfg.arch.head is not model.arch.head:
         raise InputError("The model's head names no task. Get the model from swin.build_model.")
+    _check_transform(getattr(model, "transform", None), cfg.preprocessing)
     has_same_outputs = len(names) == model.origin.settings.get("MODEL.NUM_CLASSES")
     return {
-        "config": nest(cfg.values),
+        "config": nest(without_paths(cfg.values)),
         "classes": names,
         "run": run,
         "step": 0,
@@ -97,6 +91,18 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
         "objective": dict(model.origin.objective) if has_same_outputs else {},
         "format_version": checkpoint.FORMAT_VERSION,
     }
+
+
+def _check_transform(transform: Any, stored: Preprocessing) -> None:
+    """Refuse a `model.transform` that is not the preprocessing which the checkpoint will hold."""
+    used = getattr(transform, "__self__", None)
+    colours = (used.mean, used.std) if isinstance(used, Preprocessing) else None
+    if transform and colours != (stored.mean, stored.std):
+        raise InputError(
+            "model.transform was replaced, and a checkpoint holds only config keys. Describe yours "
+            "in the `opts` of swin.load_model (DATA.MEAN, DATA.STD, DATA.RESIZE), or `del "
+            f"model.transform` to store the original, by which an image is {stored.describe()}."
+        )
 
 
 def _class_names(model: SwinTransformer, given: Sequence[str] | None) -> list[str]:

@@ -20,6 +20,8 @@ from swin.formats import checkpoint
 from swin.formats.checkpoint import Checkpoint
 from swin.utils import disk
 
+log = logging.getLogger(__name__)
+
 _STORED_SCORE = "best_top1"  # the checkpoint's key for the best score, whatever the metric
 
 
@@ -70,9 +72,6 @@ class Progress:
         if not self.best_step:
             return 0
         return self.evaluated_step // period - self.best_step // period
-
-
-log = logging.getLogger(__name__)
 
 
 class ResumePoint(NamedTuple):
@@ -269,7 +268,7 @@ class RunFolder:
                 disk.copy(path, backup / path.name)
             for path in present:
                 disk.duplicate(path, backup / path.relative_to(self.path))
-            log.warning(f"--resume replaces the run in {self.path}, which is kept in {backup}.")
+            log.info(f"--resume replaces the run in {self.path}, which is kept in {backup}.")
         best = self._best_of(resumed)
         if best is None or best[0] != self.best:
             self.best.unlink(missing_ok=True)
@@ -290,7 +289,7 @@ class RunFolder:
         if state and not (best and best["step"] >= state["step"]):
             best = {**state, "backend": {}}
             checkpoint.write(best, self.best)
-            log.warning(f"{self.best} is restored from {self.best_state.name}.")
+            log.info(f"{self.best} is restored from {self.best_state.name}.")
         return best
 
     def _valid_or_set_aside(self, path: Path) -> Checkpoint | None:

@@ -53,9 +53,7 @@ def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
     """Train or resume the run, and return it with its splits. A signal raises `Stopped`."""
     ranks = Ranks.from_environment()
     device = _open_device(cfg, ranks, args)
-    folder = RunFolder(
-        Path(cfg.output).expanduser() / cfg.model.name / cfg.tag, cfg.train.keep_checkpoints
-    )
+    folder = RunFolder(Path(cfg.output).expanduser() / cfg.model.name / cfg.tag)
     with contextlib.ExitStack() as stack:
         stack.enter_context(device.configured(cfg.train.deterministic))
         log_file = stack.enter_context(LogFile().listening()) if ranks.is_main else None
@@ -102,6 +100,7 @@ def _train(
     check_same_plan(plan, pretrained)
     setup = plan.setup
     cfg = setup.cfg
+    folder.keep = cfg.train.keep_checkpoints  # which a resumed run may have stored
     train_split = plan.data.train
     check_one_batch(plan.epoch, setup.layout)
     schedule = build.build_schedule(cfg, setup.layout, plan.steps_per_epoch)

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import io
 import os
+import secrets
 import shutil
 from pathlib import Path
 from typing import IO, Iterator
@@ -25,9 +26,9 @@ def write_failure(path: str | Path, error: OSError) -> Exception:
     return InputError(f"{path} cannot be written: {error.strerror}. Choose a writable path.")
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, mode: int = 0o777) -> None:
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         raise write_failure(path, error) from None
 
@@ -68,7 +69,6 @@ def _renamed_over(path: Path) -> Iterator[IO[bytes]]:
     make_folder(target.parent)
     partial = _partial_path(target)
     try:
-        partial.unlink(missing_ok=True)  # a killed run may have left a hard link there
         with partial.open("wb") as file:
             if target.exists():
                 with contextlib.suppress(PermissionError):  # some file systems have no modes
@@ -84,7 +84,8 @@ def _renamed_over(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name[-50:]}{PARTIAL}")  # a name may have only 255 bytes
+    """Return a temporary name beside `path` that no other job has, of at most 255 bytes."""
+    return path.with_name(f".{path.name[-50:]}.{secrets.token_hex(6)}{PARTIAL}")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -95,9 +96,11 @@ def write_text(path: Path, text: str) -> None:
 def duplicate(source: Path, target: Path) -> None:
     """Hard-link `source` to `target`, or copy it where the file system has no hard links."""
     make_folder(target.parent)
+    partial = _partial_path(target)
     try:
-        os.link(source, _partial_path(target))
-        _partial_path(target).replace(target)
+        os.link(source, partial)
+        partial.replace(target)
+        partial.unlink(missing_ok=True)  # which remains if `target` already was that file
         _sync_folder(target.parent)
     except OSError:
         copy(source, target)

@@ -11,7 +11,7 @@ import hashlib
 import os
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Iterator, Sequence
 
@@ -26,11 +26,12 @@ class Outputs:
     """A writer that guards a command's output files against accidental overwriting.
 
     A file may replace an earlier output of the same kind. With `overwrite` it may replace any file
-    but an input or a run's checkpoint.
+    but an input, a run's checkpoint or another output of the same command.
     """
 
     inputs: Sequence[str | os.PathLike[str]] = ()  # files, or folders of them
     overwrite: bool = False
+    _written: set[tuple[int, int]] = field(default_factory=set)  # the inodes of the files so far
 
     def check(self, path: Path, kind: str) -> None:
         """Raise if `path` may not be written. This changes nothing, so call it before long work."""
@@ -57,6 +58,11 @@ class Outputs:
         return {_inode(path) for path in paths if os.path.exists(path)}
 
     def _check_replaceable(self, path: Path, target: Path, kind: str) -> None:
+        if _inode(target) in self._written:
+            raise InputError(
+                f"Two outputs of this command would both be {path}. Rename an image, or give the "
+                "outputs different paths."
+            )
         is_ours = not target.stat().st_size or is_earlier_output(target, kind)
         # An earlier output may lie in an input folder. Anything else there is the user's data.
         paths = [target] if is_ours else [target, *target.parents]
@@ -72,13 +78,17 @@ class Outputs:
     def open(self, path: Path, kind: str) -> Iterator[IO[bytes]]:
         """Check `path`, yield a file that atomically replaces it, and record the new content."""
         self.check(path, kind)
+        is_file = not disk.is_stream(path)
         with disk.replacing(path) as file:
             yield file
-        if not disk.is_stream(path):
-            with contextlib.suppress(OSError):  # without a marker, the next run needs --overwrite
-                marker = _marker_path(path, kind)
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
+            if is_file:  # The marker comes first, so that a kill leaves no output without one.
+                file.flush()
+                with contextlib.suppress(OSError):  # Without it, the next run needs --overwrite.
+                    marker = _marker_path(Path(file.name), kind)
+                    marker.parent.mkdir(0o700, parents=True, exist_ok=True)
+                    marker.touch()
+        if is_file:
+            self._written.add(_inode(path))
 
     def write_text(self, path: Path, kind: str, text: str) -> None:
         with self.open(path, kind) as file:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import swin
 from swin.data import imagenet
 from swin.errors import DamagedFile, InputError
 from swin.formats import checkpoint
@@ -95,12 +96,19 @@ def test_numpy_numbers_open_and_other_classes_do_not(tmp_path):
         read_file(tmp_path / "theirs.pth")
 
 
-def test_below_torch_2_6_only_safetensors_open_without_a_warning(best, tiny, tmp_path, monkeypatch):
+def test_below_torch_2_6_a_foreign_pickle_must_be_trusted(best, tmp_path, monkeypatch):
     monkeypatch.setattr(compat, "PICKLE_ALLOW_LIST", False)
-    export, safe = ["export", "--format", "official", "--out"], tmp_path / "a.safetensors"
-    assert "CVE-2025-32434" in cli(*export, safe, "--checkpoint", best).ok().err
-    err = cli(*export, tmp_path / "b.pth", "--checkpoint", safe, "--cfg", tiny).ok().err
-    assert "CVE" not in err
+    monkeypatch.delenv("SWIN_TRUST_PICKLES", raising=False)
+    model = swin.load_model(best)
+    swin.save(model, tmp_path / "saved.pth")
+    swin.export(model, "official", tmp_path / "bare.safetensors")
+    assert read_file(tmp_path / "saved.pth") and read_file(tmp_path / "bare.safetensors")
+    for is_zip in (True, False):
+        torch.save({"a": 1}, tmp_path / "theirs.pth", _use_new_zipfile_serialization=is_zip)
+        with pytest.raises(swin.InputError, match="SWIN_TRUST_PICKLES=1"):
+            read_file(tmp_path / "theirs.pth")
+    monkeypatch.setenv("SWIN_TRUST_PICKLES", "1")
+    assert read_file(tmp_path / "theirs.pth") == {"a": 1}
 
 
 def test_the_22k_names_are_microsofts():

@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import torch
 
 from swin.cli import main
 from swin.inference.predictor import Predictor
-from swin.utils import outputs
+from swin.utils import disk, outputs
 from tests.support import ROOT, cli
 
 # The command, and a file that it writes
@@ -219,3 +220,50 @@ def test_long_names_get_heat_maps_and_a_failed_map_is_the_one_blamed(desk):
     os.mkdir("maps/a.png.heatmap.png")
     assert "a.csv" not in cli(*line).refused("a.png.heatmap.png").err
     assert len(rows_of("a.csv")) == 12
+
+
+@pytest.mark.parametrize("folder", [".", "photos", "photos/more"])
+def test_an_output_folder_never_hides_input_images(desk, folder):
+    os.mkdir("photos/more")
+    shutil.copy("photos/a.png", "photos/more")
+    cli(*words(f"predict photos --heatmaps {folder}")).refused("--heatmaps", "holds images")
+
+
+def test_outputs_inside_an_input_folder_are_not_read_as_inputs(desk):
+    for _ in range(2):
+        cli(*words("predict photos --heatmaps photos/maps")).ok()
+    assert sorted(os.listdir("photos/maps")) == ["a.png.heatmap.png", "b.png.heatmap.png"]
+
+
+def test_images_of_one_name_get_a_file_each(desk):
+    shutil.copy("photos/b.png", "3-a.png")
+    shutil.copy("photos/b.png", "a.png")
+    cli(*words("predict 3-a.png a.png photos/a.png --heatmaps maps")).ok()
+    assert len(os.listdir("maps")) == 3
+
+
+def test_one_output_never_replaces_another(desk):
+    line = "predict photos --heatmaps maps --csv maps/a.png.heatmap.png --overwrite"
+    cli(*words(line)).refused("Two outputs")
+    assert (desk / "maps/a.png.heatmap.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_writers_of_names_that_end_alike_keep_apart(desk):
+    one, other = (desk / f"{n}{'x' * 60}" for n in range(2))
+    with disk.replacing(one) as first, disk.replacing(other) as second:
+        first.write(b"one")
+        second.write(b"other")
+    assert (one.read_bytes(), other.read_bytes()) == (b"one", b"other")
+
+
+def test_an_output_is_known_from_the_moment_that_it_appears(desk, monkeypatch):
+    rename = Path.replace
+
+    def rename_and_stop(*paths):
+        rename(*paths)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", rename_and_stop)
+        outputs.Outputs().write_text(desk / "out", "note", "text")
+    assert outputs.is_earlier_output(desk / "out", "note")

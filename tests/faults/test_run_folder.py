@@ -89,8 +89,8 @@ def test_a_kill_between_the_two_files_of_the_best_changes_no_bit(project, one_ep
 @pytest.mark.parametrize("steps", [5, 6], ids=["nothing to do", "resumes"])
 def test_a_damaged_best_is_named_kept_and_restored(begun, one_epoch, steps):
     cut_short(begun.folder() / "best.pth")
-    err = begun.train("--max-steps", steps).ok().err
-    assert "best.pth is damaged" in err and "restored" in err
+    result = begun.train("--max-steps", steps).ok()
+    assert "best.pth is damaged" in result.err and "restored" in result.out
     assert (begun.folder() / "best.pth.damaged-1").stat().st_size == 5000
     assert_equal(begun.checkpoint(name="best.pth"), one_epoch.checkpoint(name="best.pth"))
 

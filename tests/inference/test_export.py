@@ -211,7 +211,7 @@ def test_hf_says_that_it_cannot_pad_and_leaves_an_edited_card(best, images, tmp_
     assert "DATA.RESIZE pad" in (tmp_path / "README.md").read_text()
     assert swin.evaluate(tmp_path, images) == pytest.approx(swin.evaluate(best, opts=pads[1:]))
     (tmp_path / "README.md").write_text("mine")
-    assert "No model card" in cli(*command).ok().err
+    assert "No model card" in cli(*command).ok().out
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
@@ -283,14 +283,18 @@ def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
 
 
-def test_what_an_export_loses_is_said(project, tmp_path):
+def test_weights_without_class_names_are_scored_once_they_are_named(project, tmp_path):
     project.train("--max-steps", 1).ok()
     command = ["export", "--checkpoint", project.folder() / "last.pth", "--format"]
     assert not cli(*command, "official", "--out", tmp_path / "whole.pth").ok().err
     bare = tmp_path / "bare.safetensors"
-    assert "'blue', 'green'" in cli(*command, "official", "--out", bare).ok().err
+    assert not cli(*command, "official", "--out", bare).ok().err
     scoring = ["eval", "--cfg", project.cfg, "--data-path", project.data, "--checkpoint"]
-    assert "names no classes" in cli(*scoring, bare).ok().err
+    cli(*scoring, bare).refused("names no classes", "swin.save")
+    named, last = tmp_path / "named.pth", project.folder() / "last.pth"
+    swin.save(swin.load_model(bare, project.cfg), named, classes=["blue", "green", "red"])
+    assert swin.evaluate(named, project.data) == swin.evaluate(last)
+    cli(*scoring, named).refused("Leave out --cfg", "--opts")
     cli(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
 
 
@@ -306,3 +310,14 @@ def test_int8_reports_the_agreement_that_its_file_has(best, images, tmp_path):
     assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.05
     assert f"answer for {np.mean(found.argmax(1) == expected.argmax(1)):.1%}" in out
     assert "On 101 images" in out and "classes" in session.get_modelmeta().custom_metadata_map
+
+
+def test_a_replaced_transform_is_not_dropped_silently(best, tmp_path):
+    model = swin.load_model(best)
+    for transform in (lambda image: image, swin.load_model(best, opts={"DATA.STD": 1}).transform):
+        model.transform = transform
+        with pytest.raises(swin.InputError, match="del model.transform"):
+            swin.save(model, tmp_path / "mine.pth")
+    del model.transform
+    swin.save(model, tmp_path / "mine.pth")
+    assert swin.load_model(tmp_path / "mine.pth").classes == model.classes

@@ -158,13 +158,26 @@ def test_timms_squash_is_followed_by_its_crop(tmp_path):
 
 @pytest.mark.parametrize("squash", [False, True])
 @pytest.mark.parametrize("rounding", ["even", "down"])
-def test_an_export_gives_our_pixels_or_says_how_it_differs(tmp_path, warnings, squash, rounding):
+def test_an_export_gives_our_pixels_up_to_a_crops_rounding(tmp_path, warnings, squash, rounding):
     hf_model(ARCH).save_pretrained(tmp_path)
     opts = {"TEST.CROP_PCT": 0.85, "TEST.CROP_SQUASH": squash, "TEST.CROP_ROUNDING": rounding}
     swin.export(tmp_path, "hf", tmp_path / "out", opts=opts)
-    assert ("TEST.CROP_ROUNDING down" in warnings.text) == (rounding == "even")
+    assert not warnings.text
     processor = transformers.BitImageProcessorPil.from_pretrained(tmp_path / "out")
     rounded_down = {**opts, "TEST.CROP_ROUNDING": "down"}
     assert_same_pixels(swin.load_model(tmp_path, opts=rounded_down), processor)
     before, after = swin.load_model(tmp_path, opts=opts), swin.load_model(tmp_path / "out")
     assert all(torch.equal(before.transform(photo), after.transform(photo)) for photo in photos())
+
+
+@pytest.mark.parametrize("family", ["Swin", "Swinv2"])
+def test_a_saved_backbone_of_transformers_gives_its_features(family, tmp_path):
+    shape = {"embed_dim": 16, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4}
+    config = getattr(transformers, f"{family}Config")(image_size=64, **shape)
+    theirs = randomised(getattr(transformers, f"{family}Backbone")(config)).eval()
+    theirs.save_pretrained(tmp_path)
+    ours = swin.load_model(tmp_path, num_classes=2)
+    images = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    features = ours.forward_features(images)[-1].permute(0, 2, 3, 1)
+    features = ours.norm(features) if family == "Swin" else features  # A V2 backbone has no norm.
+    assert relative(features, theirs(images).feature_maps[-1].permute(0, 2, 3, 1)) < 1e-4

@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import functools
 import http.server
+import shutil
 import threading
 import types
 
@@ -75,12 +76,23 @@ def test_a_url_is_downloaded_once(best, tmp_path, monkeypatch):
     assert scores == cli("eval", "--checkpoint", best, "--json").json()
 
 
+NAMES = ["blue", "green", "red"]
+
+
+@pytest.fixture
+def numbered(images, tmp_path):
+    """Images whose classes are numbers, on which weights without class names can be scored."""
+    for number, name in enumerate(NAMES):
+        shutil.copytree(images / "val" / name, tmp_path / f"numbered/{number}")
+    return tmp_path / "numbered"
+
+
 @pytest.mark.parametrize("key", ["model", "state_dict"])
 def test_a_pickled_config_opens_and_is_used(best, images, tmp_path, key):
     config = CfgNode({"DATA": {"IMG_SIZE": 32}, "MODEL": {"SWIN": {"WINDOW_SIZE": 4}}})
     state = torch.load(best, weights_only=True)["model"]
     state["layers.0.blocks.1.attn_mask"] = torch.zeros(1)
-    torch.save({key: state, "config": config, "epoch": 3}, tmp_path / "theirs.pth")
+    torch.save({key: state, "config": config, "classes": NAMES}, tmp_path / "theirs.pth")
     scores = cli(
         "eval", "--checkpoint", tmp_path / "theirs.pth", "--data-path", images, "--json"
     ).json()
@@ -131,23 +143,25 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("kind", REFUSALS)
-def test_what_does_not_fit_is_refused_by_name(project, best, tmp_path, kind):
+def test_what_does_not_fit_is_refused_by_name(project, best, numbered, tmp_path, kind):
     change, words = REFUSALS[kind]
     path = tmp_path / "theirs.pth"
     torch.save(change(torch.load(best, weights_only=True)["model"]), path)
     if kind == "truncated":
         path.write_bytes(path.read_bytes()[:-100])
-    cli("eval", "--checkpoint", path, "--cfg", project.cfg, "--data-path", project.data).refused(
+    cli("eval", "--checkpoint", path, "--cfg", project.cfg, "--data-path", numbered).refused(
         path, *words
     )
     project.train("--pretrained", path).refused(path, *words)
     assert not project.output.exists()
 
 
-def test_bare_weights_need_a_config_and_another_geometry_is_pointed_out(project, tmp_path):
+def test_bare_weights_need_a_config_and_another_geometry_is_pointed_out(
+    project, numbered, tmp_path
+):
     path = tmp_path / "theirs.pth"
     torch.save(timm_model(ARCH).state_dict(), path)
-    command = ["eval", "--checkpoint", path, "--data-path", project.data]
+    command = ["eval", "--checkpoint", path, "--data-path", numbered]
     cli(*command).refused("--cfg")
     assert (
         "rolls before it pads"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any, Mapping
 
 from swin.config import Config
@@ -10,8 +9,7 @@ from swin.config.keys import Scope, keys_in
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.formats import Weights
-
-_SHOWN = 60  # characters of a value
+from swin.run.resolve import fingerprints
 
 
 def check_ranks_agree(
@@ -26,11 +24,11 @@ def check_ranks_agree(
         return
     # What a path leads to is compared by its content instead.
     keys = {key: value for key, value in cfg.values.items() if key not in keys_in(Scope.LOCAL)}
-    hidden = {**contents, "the weights": weights and _checksum(weights)}
+    hidden = {**contents, "the weights": weights and fingerprints.of_weights(weights)}
     first, *others = ranks.all_gather({**hidden, **arguments, **keys})
     for rank, other in enumerate(others, 1):
         differences = [
-            name if name in hidden else f"{name} ({_short(first[name])} and {_short(other[name])})"
+            name if name in hidden else f"{name} ({first[name]!r:.60} and {other[name]!r:.60})"
             for name in first
             if other[name] != first[name]
         ]
@@ -40,15 +38,3 @@ def check_ranks_agree(
                 "same settings and the whole data, with any random split seeded: swin divides the "
                 "work itself."
             )
-
-
-def _checksum(weights: Weights) -> int:
-    checksum = 0
-    for value in weights.state.values():
-        if not value.is_meta:  # as rank 0 sends them if it alone is set to shard
-            checksum = zlib.crc32(value.contiguous().numpy().data, checksum)
-    return checksum
-
-
-def _short(value: Any) -> str:
-    return repr(value)[:_SHOWN]

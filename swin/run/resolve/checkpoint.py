@@ -111,8 +111,8 @@ def load_checkpoint(
 ) -> LoadedCheckpoint:
     """Open the weights. `given` is the config for weights that bring none of their own."""
     if not isinstance(checkpoint, (str, os.PathLike)):
-        found = type(checkpoint).__name__
-        raise InputError(f"`checkpoint` is a {found}; it must be a path or a hub name.")
+        kind = type(checkpoint).__name__
+        raise InputError(f"`checkpoint` is a {kind}; it must be a path or a hub name.")
     cfg = None if given is None else load(given, opts)
     module = None if model is None else user_model.unwrapped(model)
     return from_weights(open_weights(os.fspath(checkpoint)), cfg, opts, module)
@@ -134,7 +134,10 @@ def _with_config(weights: Weights, cfg: Config | None, opts: Opts) -> LoadedChec
     name = weights.name
     if weights.checkpoint:
         if cfg is not None:
-            log.warning(f"{name} brings its own config, so the given one is unused; use --opts.")
+            raise InputError(
+                f"{name} is a swin checkpoint, which holds its config. Leave out --cfg (`cfg`), "
+                "and change single keys with --opts."
+            )
         return _with_stored_config(weights, opts)
 
     if cfg is None:
@@ -142,7 +145,7 @@ def _with_config(weights: Weights, cfg: Config | None, opts: Opts) -> LoadedChec
         if "DATA.IMG_SIZE" not in weights.settings and not cfg.origin("DATA.IMG_SIZE"):
             raise InputError(
                 f"{name} holds bare weights ({weights.layout} layout) that do not say their image "
-                "size. Pass their config with --cfg, such as --cfg swin_t."
+                "size. Pass their config, such as --cfg swin_t, or set DATA.IMG_SIZE in --opts."
             )
     if weights.task:
         cfg = cfg.with_layers(Layer(name, Level.WEIGHTS, {"MODEL.TASK": weights.task}))
@@ -222,10 +225,14 @@ def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, S
                 f"data needs as many; {split.source} has {len(split.classes):,}."
             )
         if len(split.classes) == weights.head_rows:
-            log.warning(
-                f"{weights.name} names no classes; taking {some_of(split.classes, 3)} in order. "
-                "If it was trained in another order, the score is wrong."
-            )
+            is_ordered = split.numbered or split.classes == loaded.class_names()
+            if not is_ordered and len(split.classes) > 1:
+                raise InputError(
+                    f"{weights.name} names no classes, so {some_of(split.classes, 3)} cannot be "
+                    "matched to its outputs. List the names in the order that it was trained with, "
+                    f"and evaluate the new file: swin.save(swin.load_model({weights.name!r}, cfg), "
+                    "'named.pth', classes=[...])"
+                )
             return loaded, split
     has_21k_head = usual and len(usual) == imagenet.CLASSES_21K and weights.classes in (None, usual)
     thousand = imagenet.synsets(imagenet.CLASSES_1K) if has_21k_head else None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import logging
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Sequence
 
 from swin.config import Config, flatten, needs, nest
@@ -16,7 +19,8 @@ from swin.engine.devices.base import Device
 from swin.engine.parallel import Layout
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.formats import Weights
+from swin.formats import Weights, open_weights
+from swin.formats.files import without_secrets
 from swin.model import SwinTransformer
 from swin.model.geometry import ceil_div
 from swin.objectives.base import Objective
@@ -24,7 +28,7 @@ from swin.objectives.parts import Loss
 from swin.run import build
 from swin.run.folder import ResumePoint
 from swin.run.loop import Callback
-from swin.run.resolve import resume, user_model
+from swin.run.resolve import fingerprints, resume, user_model
 from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.data import Data, training_data
 from swin.run.resolve.data_spec import data_path
@@ -115,7 +119,10 @@ def resolve_run(
     if args.data is None:
         data_path(cfg)  # a mistyped path is refused before any weights are downloaded
     stored = point.checkpoint if point else None
+    weights_name = cfg.model.pretrained if args.model is None else args.model.origin.weights
+    teacher_name = cfg.train.distill.teacher
     cfg, pretrained = _merged(cfg, device, args, point, opened)
+    cfg = _without_secrets(cfg)
 
     cfg, data = training_data(cfg, args.data, args.val_data, cfg.target_kind, stored, pretrained)
     cfg = with_pixel_format(cfg, data.train, stored)
@@ -126,7 +133,7 @@ def resolve_run(
         )
     has_val_labels = bool(data.val.classes)
     fits_probe = cfg.train.probe != "none" and bool(data.train.classes)
-    teacher = open_teacher(cfg.train.distill.teacher) if cfg.train.distill.teacher else None
+    teacher = open_teacher(teacher_name) if teacher_name else None
     if teacher and cfg.train.distill.weight == 1 and not point:
         _say_what_needs_labels(cfg, args.loss, bool(data.train.classes))
     if teacher and not data.train.classes:
@@ -160,6 +167,13 @@ def resolve_run(
     if teacher:
         objective = with_teacher(cfg, objective, teacher, has_val_labels)
         run["teacher"] = teacher.fingerprint()
+    run["fingerprints"] = _code_fingerprints(args, setup, data.train, objective)
+    if ranks.is_main:  # The other ranks write no checkpoint, so they need not read the files.
+        run["fingerprints"].update(
+            training_files=fingerprints.of_files(data.train),
+            validation_files=fingerprints.of_files(data.val),
+            pretrained=_pretrained_checksum(weights_name, pretrained, point),
+        )
     metadata = {"config": _config_to_store(setup), "classes": classes, "run": run}
     objective.fit_targets(data.train.labels)
     if point:
@@ -177,6 +191,7 @@ def _merged(
     cfg = with_whole_images(cfg, stored)
     layers = list(resume.stored_layers(cfg, device, point)) if point else []
     if args.model is not None:
+        cfg = _without_secrets(cfg)  # to compare with the name that the model has recorded
         return user_model.with_model_settings(cfg, args.model, stored, *layers), None
     if not cfg.model.pretrained:
         return cfg.with_layers(*layers), None
@@ -185,6 +200,44 @@ def _merged(
         return with_weights_settings(cfg, settings, str(point.path), *layers), None
     weights = opened or open_pretrained(cfg)
     return with_weights_settings(cfg, settings_of(weights), weights.name), weights
+
+
+def _without_secrets(cfg: Config) -> Config:
+    """Return the config as it may be logged and stored, with no credentials in its URLs."""
+    public = {key: without_secrets(cfg.values[key]) for key in resume.URL_KEYS}
+    return cfg.with_values({key: url for key, url in public.items() if url != cfg.values[key]})
+
+
+def _code_fingerprints(
+    args: TrainArgs, setup: Setup, train: Split, objective: Objective
+) -> dict[str, Any]:
+    """Return a fingerprint of each piece of the user's code that the run calls."""
+    cfg = setup.cfg
+    results = {}
+    if args.loss is not None and cfg.arch.has_linear_head:
+        results["loss"] = fingerprints.of_loss(objective, train, setup.device.torch_device)
+    if args.transform is not None and not train.store.is_synthetic:
+        results["transform"] = fingerprints.of_transform(args.transform, train, cfg.preprocessing)
+    if args.model is not None:
+        results["model"] = fingerprints.of_model(args.model)
+    return results
+
+
+def _pretrained_checksum(name: str, opened: Weights | None, point: ResumePoint | None) -> Any:
+    """Return the checksum of the weights `name`. If they are gone, return the stored checksum."""
+    stored = None
+    if point:
+        stored = point.checkpoint["run"].get("fingerprints", {}).get("pretrained")
+        # The same hub name or plain URL means the same weights, so a resume needs no network.
+        is_same = name == point.checkpoint["config"]["MODEL"]["PRETRAINED"]
+        is_remote = not os.path.exists(os.path.expanduser(name))
+        # After a run, the user's model names the run's last.pth as its origin.
+        is_result = Path(os.path.realpath(name)).parent == point.path.resolve().parent
+        if not stored or (is_same and is_remote) or is_result:
+            return stored
+    with contextlib.suppress(InputError):
+        return fingerprints.of_weights(opened or open_weights(name))
+    return stored
 
 
 def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
@@ -250,7 +303,7 @@ def _say_what_needs_labels(cfg: Config, loss: Loss | None, has_labels: bool) -> 
     }
     for name, is_unused in unused.items():
         if is_unused:
-            log.warning(f"{name} has no effect on the updates, as TRAIN.DISTILL.WEIGHT is 1.")
+            log.info(f"{name} has no effect on the updates, as TRAIN.DISTILL.WEIGHT is 1.")
 
 
 def _with_teachers_classes(data: Data, teacher: OpenedTeacher) -> Data:

@@ -12,13 +12,18 @@ from swin.engine.devices.base import CAPABILITIES, Device, Precision
 from swin.engine.parallel import Layout
 from swin.errors import DamagedFile, InputError, some_of
 from swin.formats.checkpoint import first_non_finite, read_resumable
+from swin.formats.files import without_secrets
 from swin.model import SwinTransformer
 from swin.run.folder import Progress, ResumePoint, RunFolder
 from swin.run.resolve import user_model
+from swin.run.resolve.fingerprints import differ
 from swin.run.resolve.setup import Setup, allows
 from swin.version import __version__
 
 log = logging.getLogger(__name__)
+
+URL_KEYS = ("MODEL.PRETRAINED", "TRAIN.DISTILL.TEACHER")
+_KEEP = "TRAIN.KEEP_CHECKPOINTS"
 
 
 def find_checkpoint(cfg: Config, folder: RunFolder) -> ResumePoint | None:
@@ -43,7 +48,7 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
     is the user's doing, and `check_same_run` reports it.
     """
     run = point.checkpoint["run"]
-    stored = stored_values(point.checkpoint)
+    stored = _public_values(point.checkpoint)
     values = {}
     if run["first_version"] != __version__:
         kept = [key for key in KEYS if _is_of_the_recipe(cfg, key)]
@@ -53,16 +58,23 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
             f"This run began with swin {run['first_version']}, and keeps its {', '.join(changed)} "
             "although the shipped config differs. To change a key, pass it in --opts."
         )
-    yield Layer.parse(str(point.path), Level.STORED, values)
+    # Falling back to a lower default would delete checkpoints that the run was keeping.
+    yield Layer.parse(str(point.path), Level.STORED, {**values, _KEEP: stored[_KEEP]})
     if not cfg.fixed_precision and run["device"] == device.name:
         # The default precision depends on the chip, which a run may outlast.
         precision = Precision(*stored["PRECISION"])
         if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
-            log.warning(
+            log.info(
                 f"The run's PRECISION {precision} does not suit here, so it takes the default."
             )
         else:
             yield Layer(str(point.path), Level.RESOLVED, {"PRECISION": list(precision)})
+
+
+def _public_values(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's config values, without any credentials in their URLs."""
+    values = stored_values(checkpoint)
+    return {**values, **{key: without_secrets(values[key]) for key in URL_KEYS}}
 
 
 def _is_of_the_recipe(cfg: Config, key: str) -> bool:
@@ -101,7 +113,7 @@ def progress_with_best(
         return progress
     if best:
         kept = folder.set_best_aside()
-        log.warning(
+        log.info(
             f"Other images or another metric do not compare, so the best so far goes to {kept}."
         )
     elif progress.best_step:
@@ -174,12 +186,16 @@ def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> It
     before, now = stored["run"], metadata["run"]
     if before["data"] != now["data"]:
         yield "the training data has other images or labels"
-    if before.get("loss") != now.get("loss"):
-        losses = [run.get("loss", "the task's own") for run in (before, now)]
-        yield f"the loss was {losses[0]} and is now {losses[1]}"
-    if before.get("transform") != now.get("transform"):
-        transforms = [run.get("transform", "none") for run in (before, now)]
-        yield f"the transform was {transforms[0]} and is now {transforms[1]}"
+    elif differ(before, now, "training_files") and not validates_on_other_images(stored, metadata):
+        yield "a training image has been edited"
+    for name, default in (("loss", "the task's own"), ("transform", "none")):
+        if before.get(name) != now.get(name):
+            yield f"the {name} was {before.get(name, default)} and is now {now.get(name, default)}"
+    for name in ("loss", "transform", "model"):
+        if before.get(name) == now.get(name) and differ(before, now, name):
+            yield f"`{name}` gives other results than it did, on the same input"
+    if differ(before, now, "pretrained"):
+        yield "it began from other pretrained weights than those that are given now"
     if before.get("teacher") != now.get("teacher"):
         yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
     if validates_on_other_images(stored, metadata):
@@ -196,14 +212,15 @@ def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> It
 
 
 def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
-    return stored["run"]["validation"] != metadata["run"]["validation"]
+    before, now = stored["run"], metadata["run"]
+    return before["validation"] != now["validation"] or differ(before, now, "validation_files")
 
 
 def _changed_keys(
     stored: Mapping[str, Any], metadata: Mapping[str, Any], are_fixed: bool
 ) -> Iterator[str]:
     """Describe the changed keys that no resume may change, or else those that --resume may."""
-    before, now = stored_values(stored), stored_values(metadata)
+    before, now = _public_values(stored), _public_values(metadata)
     for name, key in KEYS.items():
         is_asked = Scope.FREE not in key.scope and (Scope.FIXED in key.scope) == are_fixed
         if is_asked and before[name] != now[name]:

@@ -46,6 +46,7 @@ def open_teacher(name: str) -> OpenedTeacher:
         published = timm.models.get_pretrained_cfg(name)
         where = (published and published.hf_hub_id) or f"timm/{name}"
     located = files.locate(where)
+    name = files.without_secrets(name)
     if not str(located.config.get("architecture", "swin")).startswith("swin"):
         return _from_timm(name, located)
     loaded = load_checkpoint(where)
@@ -54,8 +55,8 @@ def open_teacher(name: str) -> OpenedTeacher:
             f"The teacher {name} was trained for {loaded.cfg.model.task}. Give a classifier."
         )
     model = loaded.model()
-    seen = loaded.cfg.preprocessing
-    return OpenedTeacher(name, model, model.classes, seen.shape, seen.mean, seen.std)
+    inputs = loaded.cfg.preprocessing
+    return OpenedTeacher(name, model, model.classes, inputs.shape, inputs.mean, inputs.std)
 
 
 def _from_timm(name: str, located: files.Located) -> OpenedTeacher:
