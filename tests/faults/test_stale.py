@@ -82,6 +82,19 @@ def test_a_transform_that_cannot_be_seeded_still_resumes(train):
     assert train(2, transform=rotate) == 2
 
 
+def test_a_loss_is_the_same_after_its_parameters_have_learned(train):
+    class Tempered(nn.Module):
+        def __init__(self, temperature):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.tensor(temperature))
+
+        def forward(self, outputs, targets):
+            return F.cross_entropy(outputs / self.temperature, targets, reduction="none")
+
+    train(1, loss=Tempered(1.0))
+    assert train(2, loss=Tempered(0.9)) == 2
+
+
 def test_a_run_without_fingerprints_resumes(project, train):
     train(1, loss=focal(1))
     content = project.checkpoint()

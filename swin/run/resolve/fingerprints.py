@@ -63,14 +63,11 @@ def of_loss(objective: Objective, train: Split, device: torch.device) -> list[fl
 
 
 def of_transform(transform: Transform, train: Split, reader: Preprocessing) -> list[float] | None:
-    """Return a number for each of several seeded results of the transform, on an image of noise."""
+    """Return a number for each of several seeded results of the transform on the first image."""
     try:
-        first = reader.open(train.store, train.row(0))
+        image = reader.decode(reader.open(train.store, train.row(0)))
     except Unreadable:
         return None
-    pattern = Image.fromarray(np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype="u1"))
-    mode = ("L", "LA", "RGB", "RGBA")[reader.channels - 1]
-    image = pattern.convert(mode).resize((first.width, first.height), Image.Resampling.NEAREST)
 
     def summary(seed: int) -> float:
         result = transformed(transform, image, seed).decode(reader.channels)

@@ -184,14 +184,16 @@ def _fixed_changes(
 def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator[str]:
     yield from _changed_keys(stored, metadata, are_fixed=False)
     before, now = stored["run"], metadata["run"]
+    is_same_split = all(before[part] == now[part] for part in ("data", "validation"))
     if before["data"] != now["data"]:
         yield "the training data has other images or labels"
-    elif differ(before, now, "training_files") and not validates_on_other_images(stored, metadata):
+    elif is_same_split and differ(before, now, "training_files"):
         yield "a training image has been edited"
     for name, default in (("loss", "the task's own"), ("transform", "none")):
         if before.get(name) != now.get(name):
             yield f"the {name} was {before.get(name, default)} and is now {now.get(name, default)}"
-    for name in ("loss", "transform", "model"):
+    # A transform is tried on the first training image, so another split changes its results.
+    for name in ("loss", "model", "transform") if is_same_split else ("loss", "model"):
         if before.get(name) == now.get(name) and differ(before, now, name):
             yield f"`{name}` gives other results than it did, on the same input"
     if differ(before, now, "pretrained"):
