@@ -17,6 +17,7 @@ MODEL:
 DATA:
   IMG_SIZE: 32
   BATCH_SIZE: 128
+  COPIES: keep
 TRAIN:
   EPOCHS: 10
   WARMUP_EPOCHS: 0.3
@@ -28,4 +29,4 @@ TRAIN:
     NAME: muon
 AUG:
   SHIFT: 1
-  REPROB: 0 # set here, so that a run of the earlier recipe gets its own value back
+  HFLIP: 0.5

@@ -1,5 +1,5 @@
 # Fine-tunes on your own folder: swin train --cfg finetune --data-path DIR
-# The architecture, image size and preprocessing come from the weights.
+# The architecture, image size and normalization come from the weights.
 MODEL:
   NAME: finetune
   PRETRAINED: timm/swin_tiny_patch4_window7_224.ms_in22k
@@ -26,4 +26,5 @@ AUG:
   MIXUP: 0
   CUTMIX: 0
 TEST:
+  CROP: False # the whole image, whatever the weights were trained on
   CALIBRATE: True

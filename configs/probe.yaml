@@ -9,4 +9,5 @@ TRAIN:
   PROBE: only
   EPOCHS: 1
 TEST:
+  CROP: False # the whole image, whatever the weights were trained on
   CALIBRATE: True

@@ -21,3 +21,4 @@ TRAIN:
     NAME: muon
 AUG:
   SHIFT: 1
+  HFLIP: 0.5 # only on Fashion-MNIST: other data is not mirrored

@@ -18,6 +18,7 @@ from swin.errors import InputError
 Opts = Union[Sequence[Any], Mapping[str, Any], str]  # KEY VALUE ..., KEY=VALUE ..., or a dict
 
 COMMAND_LINE = "the arguments"  # the name of the layer of flags and --opts, or of a Python call
+USER_MODEL = "the model"  # the name of the layer with the settings of a user's `model`
 
 _ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
 _MAX_FILES = 100

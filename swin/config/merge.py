@@ -39,6 +39,12 @@ from swin.objectives import OBJECTIVES, objective_class
 from swin.objectives.base import Objective
 
 _DATASET_CLASSES = {"fashion_mnist": 10, "imagenet22K": 21_841}
+# Microsoft's files leave these settings of the paper to their code's defaults, which ours are not.
+_MICROSOFT_DEFAULTS = {"AUG.HFLIP": 0.5, "DATA.COPIES": "keep"}
+_MICROSOFT_NAME = re.compile(
+    r"swin(v2|_mlp|_moe)?_(tiny|small|base|large)(_c\d+)?_patch4_window\d\w*"
+    r"|simmim_(pretrain|finetune)"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,6 +175,8 @@ class Config(Keys):
             exif_rotate=data.exif_rotate,
             max_pixels=data.max_pixels,
             pixel_range=(data.pixel_range[0], data.pixel_range[1]) if data.pixel_range else None,
+            bands=tuple(data.bands),
+            rounds_deep=data.round_to_8_bits,
             crop_squash=self.test.crop_squash,
             crop_rounding=self.test.crop_rounding,
         )
@@ -239,28 +247,38 @@ def _overlay(layers: Sequence[Layer]) -> Config:
     layers = sorted(layers, key=lambda layer: layer.level)
     origins = {key: index for index, layer in enumerate(layers) for key in layer.values}
     given = {key: layers[index].values[key] for key, index in origins.items()}
-    values = {**DEFAULTS, **_implied_defaults(given), **given}
+    defaults = {**DEFAULTS, **_implied_defaults(layers, given)}
+    task = given.get("MODEL.TASK", defaults["MODEL.TASK"])
+    # The task's defaults win over the shipped files, up to the first layer that names the task.
+    tasks = [layer.values.get("MODEL.TASK") for layer in layers]
+    first_for_task = [*tasks, task].index(task)
+    for key, value in (objective_class(task).defaults if task in OBJECTIVES else {}).items():
+        defaults[key] = value
+        index = origins.get(key, first_for_task)
+        if index < first_for_task and layers[index].level is Level.SHIPPED:
+            del origins[key], given[key]
+    values = {**defaults, **given}
     for key in validate.keys_of_other_blocks(values["MODEL.TYPE"], given):
         values[key] = DEFAULTS[key]
     values = copy.deepcopy(values)
     return Config(**field_values(Keys, values), layers=layers, values=values, origins=origins)
 
 
-def _implied_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that depend on the given keys, such as those of the task."""
+def _implied_defaults(layers: Sequence[Layer], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that depend on the data set, or on the file being one of Microsoft's."""
     values = {**DEFAULTS, **given}
     implied: dict[str, Any] = {}
     if values["DATA.DATASET"] in _DATASET_CLASSES:
         implied["MODEL.NUM_CLASSES"] = _DATASET_CLASSES[values["DATA.DATASET"]]
+    names = [layer.values.get("MODEL.NAME", "") for layer in layers if layer.name != COMMAND_LINE]
+    if any(map(_MICROSOFT_NAME.fullmatch, names)):
+        implied.update(_MICROSOFT_DEFAULTS)
     # Microsoft's files give the number of experts only in their name, and never name a task.
     experts = re.search(r"_(\d{1,3})expert_", values["MODEL.NAME"])
     if experts and values["MODEL.TYPE"] == "swin_moe":
         implied["MODEL.SWIN_MOE.NUM_EXPERTS"] = int(experts[1])
     if any(key.startswith(("DATA.MASK_", "MODEL.SIMMIM.")) for key in given):
         implied["MODEL.TASK"] = "simmim"
-    task = {**values, **implied, **given}["MODEL.TASK"]
-    if task in OBJECTIVES:
-        implied.update(objective_class(task).defaults)
     return implied
 
 

@@ -12,7 +12,6 @@ from typing import Any, Iterator
 import numpy as np
 
 from swin.config import Config
-from swin.data.audit.geometry import check_crop
 from swin.data.audit.survey import Survey, duplicates, survey
 from swin.data.errors import Unreadable
 from swin.data.sources.builtin import idx_folder
@@ -25,6 +24,7 @@ from swin.objectives.base import Objective
 from swin.run import build
 from swin.run.resolve.data import Data, training_data
 from swin.run.resolve.pixels import check_channels, with_pixel_format, with_whole_images
+from swin.run.resolve.pretrained import with_reachable_weights
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
 from swin.utils.text import printable
@@ -48,14 +48,15 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
     outputs = Outputs([cfg.data.data_path], overwrite)
     if report:
         outputs.check(report / _PAGE, "report")
+    cfg, pretrained = with_reachable_weights(with_whole_images(cfg))
     with _collected_warnings() as warnings:
-        cfg, data = training_data(with_whole_images(cfg), targets=targets)
+        cfg, data = training_data(cfg, targets=targets, pretrained=pretrained)
         cfg = with_pixel_format(cfg, data.train)
         check_channels(cfg, data.train, training=report is not None)
         splits = {"train": data.train, "val": data.val}
         preprocessing = replace(cfg.preprocessing, whole="")
-        check_crop(data.train, preprocessing)
-        log.info(f"Reading {len(data.train) + len(data.val):,} images.")
+        images = len(data.train) + len(data.val)
+        log.info(f"Reading {images:,} images, which are {cfg.preprocessing.describe()}.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
         copies = duplicates(list(splits.values()), list(surveys.values()))
         unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ from swin.data.batch import Batch
 from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.images.floats import FloatImage
+from swin.data.io.stores import Files
+from swin.data.split import Split
 from swin.data.transforms import recolour
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable
 from swin.errors import InputError
+from swin.run.resolve.pixels import check_channels, describe_export_limits, with_pixel_format
 from tests.support import ROOT, TINY, Project, cli, picture, write_classes
 
 tifffile = pytest.importorskip("tifffile")
@@ -108,7 +112,7 @@ def test_no_data_is_black_and_values_outside_the_range_are_clipped():
     assert pixels(tiff(values), 1, (0, 10))[0, 0, :6].tolist() == [0, 0, 0, 127.5, 255, 255]
 
 
-def test_without_a_range_16_bits_round_as_they_always_did():
+def test_an_8_bit_model_rounds_an_image_that_fills_16_bits():
     values = twelve_bits(3) * 16
     assert np.array_equal(pixels(tiff(values[..., :1]), 1)[0], np.rint(values[..., 0] / 257))
     for content in imagecodecs.png_encode(values), tiff(values, photometric="rgb"):
@@ -190,9 +194,9 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
         return tiff(values.astype("uint16"), planar=True, compression="lzw")
 
     project = project_of(tmp_path, make)
-    project.train().refused("13 band", "MODEL.SWIN.IN_CHANS 13")
-    opts = ["MODEL.SWIN.IN_CHANS", 13, "DATA.PIXEL_RANGE", "[0,4095]", "TRAIN.EPOCHS", 10]
-    assert "PIXEL_RANGE" not in project.train(opts=opts + PLAIN).ok().err
+    project.train(opts=["MODEL.SWIN.IN_CHANS", 3]).refused("13 band", "MODEL.SWIN.IN_CHANS 13")
+    done = project.train(opts=["TRAIN.EPOCHS", 10, *PLAIN]).ok()
+    assert "in 13 bands" in done.out and "PIXEL_RANGE" not in done.err
     assert project.metrics("val")[-1]["top1"] == 100
 
     last, file = project.folder() / "last.pth", project.data / "val/1/1.tif"
@@ -209,16 +213,12 @@ def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(tmp_path):
+def test_a_model_learns_20_levels_in_4095_with_the_range_of_its_images(tmp_path):
     def make(label, rng):
         return tiff(rng.normal(1020 + 20 * label, 4, (32, 32, 1)).astype("uint16"))
 
     project = project_of(tmp_path, make)
-    said = project.train(tag="plain", opts=["TRAIN.EPOCHS", 1]).ok().err
-    assert "nearly constant" in said
-    advice = said.split("Set DATA.PIXEL_RANGE ")[1].split(", or")[0]
-    result = project.train(opts=["DATA.PIXEL_RANGE", advice, "TRAIN.EPOCHS", 6, *PLAIN]).ok()
-    assert "PIXEL_RANGE" not in result.err
+    project.train(opts=["TRAIN.EPOCHS", 6, *PLAIN]).ok()
     assert project.metrics("val")[-1]["top1"] == 100
 
     onnx, out = pytest.importorskip("onnx"), tmp_path / "model.onnx"
@@ -226,57 +226,155 @@ def test_a_model_learns_20_levels_in_4095_with_the_range_that_the_warning_gives(
         "export", "--checkpoint", project.folder() / "last.pth", "--format", "onnx", "--out", out
     ).ok()
     described = {entry.key: entry.value for entry in onnx.load(out).metadata_props}
-    assert json.loads(described["preprocessing"])["pixel_range"] == json.loads(advice)
+    low, high = json.loads(described["preprocessing"])["pixel_range"]
+    assert 990 < low < 1010 and 1050 < high < 1070
 
 
-def checked(folder, caplog, content, name="x.tif", *opts):
-    from swin.data.io.stores import Files
-    from swin.data.split import Split
-    from swin.run.resolve.pixels import check_channels
+def resolved(folder, *contents, name="x.tif", opts=()):
+    """Return the config with which training would read those files."""
+    store = Files(folder)
+    for number, content in enumerate(contents):
+        (folder / f"{number}{name}").write_bytes(content)
+        store.names.append(f"{number}{name}")
+    split = Split("data", store, np.zeros(len(contents), np.int32), ["a"])
+    cfg = with_pixel_format(load(ROOT / "configs/base/small_images.yaml", opts), split)
+    check_channels(cfg, split, training=True)
+    return cfg
 
-    (folder / name).write_bytes(content)
-    (store := Files(folder)).names.append(name)
-    cfg = api.load_config(ROOT / "configs/base/small_images.yaml", [str(word) for word in opts])
-    check_channels(load(cfg), Split("data", store, np.zeros(1, np.int32), ["a"]))
-    return " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
+
+def with_no_data(values, mark):
+    values = values.copy()
+    values[:4] = mark
+    return values
 
 
 RGBN = (twelve_bits(4) >> 4).astype("uint8")
-RANGE, THREE = ["DATA.PIXEL_RANGE", "[0,4095]"], ["MODEL.SWIN.IN_CHANS", 3]
-WARNINGS = {
-    "16 bits": (tiff(twelve_bits(1) * 16), [], ""),
-    "12 bits with their range": (tiff(twelve_bits(1)), RANGE, ""),
-    "8 bits": (tiff(RGBN[..., :1]), [], ""),
-    "12 bits": (tiff(twelve_bits(1)), [], "DATA.PIXEL_RANGE [0,4095]"),
-    "12 bits in colour": (imagecodecs.png_encode(twelve_bits(3)), [], "DATA.PIXEL_RANGE [0,4095]"),
-    "offset": (tiff(twelve_bits(1) // 4 + 32768), [], "nearly constant"),
-    "clipped": (tiff(twelve_bits(1) * 2), RANGE, "clipped"),
-    "a range for bytes": (tiff(RGBN[..., :1]), RANGE, "no effect"),
-    "a band left out": (tiff(RGBN, photometric="rgb", extrasamples=[0]), THREE, "IN_CHANS 4"),
-    "a band as alpha": (tiff(RGBN, photometric="rgb", extrasamples=[2]), THREE, "IN_CHANS 4"),
-    "a band too few": (
-        tiff(twelve_bits(3), photometric="rgb"),
-        [*RANGE, THREE[0], 4],
-        "IN_CHANS 3",
+RGBA = np.dstack([RGBN[..., :3], np.where(RGBN[..., 3] > 99, 255, 0).astype("uint8")])
+NDVI = np.linspace(1, -1, 480, dtype="float32").reshape(20, 24, 1)
+SPOT = np.pad(np.full((1, 1, 1), 900, "uint16"), [(9, 10), (9, 14), (0, 0)], constant_values=100)
+# The files, and the range and the channels that follow from them.
+FORMATS = {
+    "8 bits": ([tiff(RGBN[..., :1])], None, 3),
+    "transparency": ([tiff(RGBA, photometric="rgb", extrasamples=[2])], None, 3),
+    "10 bits": ([tiff(twelve_bits(1) >> 2)], [0, 1023], 3),
+    "12 bits in colour": ([imagecodecs.png_encode(twelve_bits(3))], [0, 4095], 3),
+    "12 bits and opaque": (
+        [imagecodecs.png_encode(np.dstack([twelve_bits(3), np.full((20, 24), 65535, "uint16")]))],
+        [0, 4095],
+        3,
     ),
+    "an offset": ([tiff(twelve_bits(1) // 4 + 32768)], [32600, 33900], 3),
+    "one bright pixel": ([tiff(SPOT)], [20, 980], 3),
+    "binary": ([tiff(np.where(SPOT > 100, 65535, 0).astype("uint16"))], [0, 65535], 3),
+    "no-data marks": (
+        [tiff(with_no_data(NDVI, mark)) for mark in (np.nan, -9999, -3.4e38)],
+        [-1.2, 0.8],
+        3,
+    ),
+    "a 16-bit photo among others": (
+        [tiff(twelve_bits(1) * 16), *[tiff(RGBN[..., :1])] * 2],
+        None,
+        3,
+    ),
+    "a 12-bit scan among others": (
+        [tiff(twelve_bits(1)), *[tiff(RGBN[..., :1])] * 2],
+        [0, 4095],
+        3,
+    ),
+    "infrared": ([tiff(RGBN, photometric="rgb", extrasamples=[0])], [0, 255], 4),
+    "infrared as alpha": ([tiff(RGBN, photometric="rgb", extrasamples=[2])], [0, 255], 4),
+    "two bands": ([tiff(twelve_bits(2))], [0, 4095], 2),
 }
 
 
-@pytest.mark.parametrize("kind", WARNINGS)
-def test_what_would_be_lost_is_said(kind, tmp_path, caplog):
-    content, opts, words = WARNINGS[kind]
-    said = checked(tmp_path, caplog, content, "x.tif", *opts)
-    assert words in said if words else not said
+@pytest.mark.parametrize("kind", FORMATS)
+def test_the_range_and_the_bands_come_from_the_training_images(kind, tmp_path, caplog):
+    contents, pixel_range, channels = FORMATS[kind]
+    cfg = resolved(tmp_path, *contents)
+    assert (cfg.data.pixel_range, cfg.backbone.in_chans) == (pixel_range, channels)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
-def test_values_without_a_scale_are_refused_with_a_range_that_passes_over_no_data(tmp_path, caplog):
-    values = np.random.default_rng(0).uniform(-1, 1, (20, 24, 1)).astype("float32")
-    values[:2], values[2:4] = np.nan, -9999
-    with pytest.raises(InputError, match=r"DATA.PIXEL_RANGE \[-1\.\d,1\.\d\]") as caught:
-        checked(tmp_path, caplog, tiff(values))
-    advice = str(caught.value).split("Set ")[1].split(", or")[0].split()
-    # Only the no-data marks, a ninth of the values that are not NaN, lie outside it.
-    assert "11% of them" in checked(tmp_path, caplog, tiff(values), "x.tif", *advice)
+@pytest.mark.parametrize("bands", [[4, 3, 2], [6], [2, 1], [1, 1, 5, 6]])
+def test_bands_are_read_in_the_given_order(bands, tmp_path):
+    values = twelve_bits(6)
+    values[..., 2] += 9000 * (3 not in bands)  # a band that is not read must not widen the range
+    cfg = resolved(tmp_path, tiff(values), opts={"DATA.BANDS": bands, "DATA.IMG_SIZE": [20, 24]})
+    levels = cfg.preprocessing.pixels(LazyImage.open(tiff(values), True, 10_000)).numpy()
+    expected = values[..., [band - 1 for band in bands] * (3 if len(bands) == 1 else 1)]
+    assert_levels(levels, expected, 0, 4095)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P", "CMYK"])
+def test_the_bands_of_a_photo_are_its_colours(mode):
+    photo = Image.fromarray(RGBN[..., :3]).convert(mode)
+    swapped = replace(preprocessing(3), bands=(3, 2, 1)).pixels(LazyImage(photo))
+    assert torch.equal(swapped, as_tensor(photo.convert("RGB")).flip(0))
+
+
+@pytest.mark.parametrize(
+    "values, opts, words",
+    [
+        (NDVI * np.nan, {}, "only NaN"),
+        (NDVI * np.nan, {"DATA.PIXEL_RANGE": [0, 1]}, "only NaN"),
+        (twelve_bits(1) + 5000, {"DATA.PIXEL_RANGE": [0, 4095]}, "constant"),
+        (twelve_bits(3), {"DATA.BANDS": [4, 3, 2]}, r"3 band.*\[4, 3, 2\]"),
+        (twelve_bits(5), {"MODEL.SWIN.IN_CHANS": 3}, r"IN_CHANS 5.*DATA.BANDS"),
+    ],
+)
+def test_images_that_would_lose_their_signal_are_refused(values, opts, words, tmp_path):
+    with pytest.raises(InputError, match=words):
+        resolved(tmp_path, tiff(values), opts=opts)
+
+
+def test_a_model_refuses_an_image_without_its_fourth_band(tmp_path):
+    cfg = resolved(tmp_path, *FORMATS["infrared"][0])
+    with pytest.raises(InputError, match="3 band"):
+        cfg.preprocessing.transform(RGBN[..., :3])
+
+
+def scans(top):
+    return lambda label, rng: tiff(rng.integers(0, top + 1, (32, 32, 1)).astype("uint16"))
+
+
+def test_an_8_bit_model_refuses_deep_images_unless_it_was_trained_to_round_them(tmp_path):
+    project = project_of(tmp_path, scans(4095))
+    project.train("--max-steps", 1, opts=["DATA.ROUND_TO_8_BITS", True]).ok()
+    assert project.checkpoint()["config"]["DATA"]["PIXEL_RANGE"] is None
+    last = project.folder() / "last.pth"
+    assert api.evaluate(last)["images"] == 24
+    opts = {"DATA.ROUND_TO_8_BITS": False}
+    with pytest.raises(InputError, match="deep image.*DATA.PIXEL_RANGE"):
+        api.evaluate(last, opts=opts)
+    with pytest.raises(InputError, match="deep image.*DATA.PIXEL_RANGE"):
+        api.load_predictor(last, opts=opts).predict([project.data / "val/1/1.tif"])
+
+
+def test_a_run_keeps_its_range_when_its_images_change_and_passes_it_on(tmp_path):
+    project = project_of(tmp_path, scans(1023))
+    project.train("--max-steps", 1).ok()
+    last = project.folder() / "last.pth"
+    project.train("--max-steps", 1, "--pretrained", last, tag="alike").ok()
+    project_of(tmp_path, scans(4095))
+    project.train("--max-steps", 2, "--resume", last).ok()
+    assert project.checkpoint()["config"]["DATA"]["PIXEL_RANGE"] == [0, 1023]
+    project.train("--pretrained", last, tag="brighter").refused("would clip", "4095")
+
+
+def test_pretrained_weights_get_a_channel_for_each_band_and_resume_with_it(tmp_path, best):
+    project = project_of(tmp_path, lambda label, rng: tiff(twelve_bits(5, rng.integers(999))))
+    api.export(best, "timm", tmp_path / "weights", opts={"DATA.MEAN": [0.1, 0.2, 0.3]})
+    arguments = {"data": project.data, "output": tmp_path, "pretrained": tmp_path / "weights"}
+    for steps in (1, 2):
+        run = api.train("finetune", {"DATA.NUM_WORKERS": 0}, max_steps=steps, **arguments)
+    assert api.load_model(run.last).transform(twelve_bits(5)).shape == (5, 32, 32)
+
+
+def test_the_limits_of_exports_are_known_from_the_config():
+    assert not describe_export_limits(load("swin_t"))
+    assert "PIXEL_RANGE" in describe_export_limits(load("swin_t", {"DATA.PIXEL_RANGE": [0, 9]}))
+    limits = describe_export_limits(load("swin_t", {"DATA.IMG_SIZE": 128}))
+    assert "timm and transformers cannot run this model at 128 x 128 px" in limits
 
 
 @pytest.mark.parametrize(
@@ -288,23 +386,21 @@ def test_values_without_a_scale_are_refused_with_a_range_that_passes_over_no_dat
     ],
     ids=["HEIC", "TIFF", "DICOM"],
 )
-def test_a_format_without_its_reader_is_refused_up_front(
-    content, words, tmp_path, caplog, monkeypatch
-):
+def test_a_format_without_its_reader_is_refused_up_front(content, words, tmp_path, monkeypatch):
     for module in ("pi_heif", "tifffile", "imagecodecs"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     with pytest.raises(InputError, match=words):
-        checked(tmp_path, caplog, content, "image")
+        resolved(tmp_path, content, name="image")
 
 
-def test_one_unsupported_file_among_many_is_named_before_training(tmp_path):
+def test_one_unsupported_file_among_many_is_named(tmp_path):
     write_classes(tmp_path / "data/train", 48)
     write_classes(tmp_path / "data/val", 6, seed=1)
     (tmp_path / "data/train/red/IMG.HEIC").write_bytes(HEIC[:24] + bytes(500))
     (tmp_path / "tiny.yaml").write_text(TINY)
     project = Project(tmp_path / "tiny.yaml", tmp_path / "data", tmp_path / "output")
-    assert "About 1 of" in project.train(opts=["TRAIN.EPOCHS", 1]).ok().err
+    assert "IMG.HEIC" in project.train().ok().err
 
 
 @pytest.mark.parametrize("dtype, white", [("uint8", 255), ("uint16", 65535), ("float32", 1)])

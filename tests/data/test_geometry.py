@@ -126,11 +126,13 @@ def test_images_in_memory_are_flipped_and_padded_too(tiny):
     assert torch.equal(first_batch({"DATA.RESIZE": "pad", "AUG.VFLIP": 1}), padded.flip(2))
 
 
-def test_a_crop_that_hides_most_of_an_image_is_warned_of(tiny, strips, tmp_path):
+def test_a_crop_that_hides_most_of_an_image_is_made_only_on_request(tiny, strips, tmp_path):
     project = Project(tiny, strips, tmp_path)
-    done = project.train("--max-steps", 1, opts=["DATA.IMG_SIZE", 48]).ok()
-    assert "central 26%" in done.err and "DATA.RESIZE" in done.err and "cropped" in done.out
-    assert "DATA.RESIZE" in str(swin.inspect_data(tiny, {"DATA.IMG_SIZE": 48}, data=strips))
+    for steps in (1, 2):
+        project.train("--max-steps", steps, opts=["DATA.IMG_SIZE", 48]).ok()
+        assert project.checkpoint()["config"]["DATA"]["RESIZE"] == "squash"
+    done = project.train("--max-steps", 1, opts=["DATA.IMG_SIZE", 48, "TEST.CROP", 1], tag="asked")
+    assert "cropped" in done.ok().out
     for tag, opts in {
         "padded": ["DATA.RESIZE", "pad"],
         "squashed": ["AUG.CROP_SCALE", "1,1"],
@@ -153,10 +155,34 @@ def test_a_defect_near_the_end_of_a_strip_is_found_unless_it_is_cropped(
     assert top1 < 70 if resize == "crop" else top1 == 100
 
 
-def test_regression_flips_only_if_asked(tiny):
-    numbers = {"MODEL.TASK": "regression"}
-    assert swin.load_config("finetune", numbers).AUG.HFLIP == 0
-    assert swin.load_config("finetune", {**numbers, "AUG.HFLIP": 0.5}).AUG.HFLIP == 0.5
+@pytest.mark.parametrize("recipe", ["finetune", "probe"])
+def test_a_mark_at_the_edge_reaches_a_model_whose_weights_ask_for_a_crop(
+    recipe, tiny, images, tmp_path
+):
+    swin.export(
+        swin.build_model(swin.load_config(tiny, {"DATA.IMG_SIZE": 64})),
+        "timm",
+        tmp_path / "weights",
+    )
+    arguments = {"data": images, "output": tmp_path, "pretrained": tmp_path / "weights"}
+    run = swin.train(recipe, {"DATA.NUM_WORKERS": 0, "TRAIN.MIN_STEPS": 1}, **arguments)
+    clean = np.zeros((120, 160, 3), np.uint8)
+    marked = clean.copy()
+    marked[:, :8] = 255
+    for weights, sees_mark in ((tmp_path / "weights", False), (run.best, True)):
+        transform = swin.load_model(weights).transform
+        assert torch.equal(transform(clean), transform(marked)) != sees_mark
+
+
+def test_swin_data_resizes_as_the_pretrained_weights_do(tiny, strips, tmp_path):
+    padded = {"DATA.IMG_SIZE": 48, "DATA.RESIZE": "pad"}
+    weights = swin.train(tiny, padded, data=strips, output=tmp_path, max_steps=1).last
+    inherited = {"DATA.IMG_SIZE": 48, "MODEL.PRETRAINED": str(weights)}
+    deviations = [
+        swin.inspect_data(tiny, opts, data=strips)["std"]
+        for opts in (inherited, padded, {"DATA.IMG_SIZE": 48})
+    ]
+    assert deviations[0] == deviations[1] != deviations[2]
 
 
 @pytest.mark.slow
@@ -166,7 +192,8 @@ def test_a_run_of_the_earlier_rules_keeps_its_crops_through_two_resumes(project)
     project.train(opts=[*wide, "AUG.CROP_RATIO", "2,2"], tag="whole").ok()
     project.train("--max-steps", 1, opts=[*wide, "AUG.CROP_RATIO", "2,2"]).ok()
     stored = project.checkpoint()
-    del stored["run"]["augmentation_rules"]
+    del stored["run"]["first_version"]
+    stored["run"]["swin_version"] = "0.2.0"
     stored["config"]["AUG"]["CROP_RATIO"] = [1.0, 1.0]
     torch.save(stored, project.folder() / "last.pth")
     for flags in (["--max-steps", 2], []):

@@ -1,92 +1,33 @@
-"""Opens a sample of a split's images, to warn before training of bands or depth being lost."""
+"""Opens a sample of a split's images, to measure them and to refuse those that cannot be read."""
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import math
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import defaultdict
+from typing import Iterator
 
 import numpy as np
 
 from swin.data.errors import Unreadable
-from swin.data.images.decode import MODES, LazyImage, NoScale, WrongBands, default_range, opaque
-from swin.data.images.floats import scaled
+from swin.data.images.decode import MODES, LazyImage, WrongBands, opaque
 from swin.data.images.rasters import Unsupported
 from swin.data.split import Split
-from swin.data.transforms.preprocess import NEARLY_BLACK, Preprocessing, as_tensor
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError
 from swin.utils.text import printable
 
-log = logging.getLogger(__name__)
-
 _NAMES = 4096  # are drawn from a split
 _EXTENSIONS = 8  # the commonest among those names
-_IMAGES = 32  # are opened for each extension
-_VALUES = 4096  # are drawn from each deep image
+_IMAGES = 64  # are opened for each extension
 _EXTENSION = re.compile(r"\.[a-z]\w{1,4}$")
-_FLAT_BYTES = 3  # a standard deviation, of 255, below which 8 bits show nothing
-_FLAT_FLOATS = 0.1
-_MAX_CLIPPED = 0.01
+# Rasters mark missing pixels by one of these, or by a float of a magnitude above _HUGE.
+_NO_DATA = (-99999, -32768, -32767, -9999, 65535, -(2**31), 2**31 - 1, 2**32 - 1)
+_HUGE = 1e29
 
 
-@dataclass
-class _Seen:
-    """The bands and values of the sampled images."""
-
-    bands: Counter[int] = field(default_factory=Counter)  # of the images that the model can take
-    hidden: int = 0  # the most bands of an image that is cut down to RGB
-    alpha_is_data: int = 0  # the bands of an image whose alpha looks like a measurement
-    stored: list[np.ndarray] = field(default_factory=list)  # [bands, values] of each deep image
-    levels: list[np.ndarray] = field(default_factory=list)  # the same, from 0 to 255
-
-
-def check_pixels(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> None:
-    """Check formats, bands and range. `key` is the config key of the model's channels."""
-    seen = check_readable(split, preprocessing, key, allowed)
-    _check_bands(seen, split.source, preprocessing.channels, key)
-    _check_range(seen, split.source, preprocessing)
-
-
-def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> _Seen:
-    """Refuse a split if more than the fraction `allowed` of it is in an unsupported form."""
-    seen = _Seen()
-    for fraction, indices in _by_extension(split):
-        failures: list[tuple[int, int, Unsupported]] = []
-        for index in indices:
-            bands = 0
-            try:
-                lazy = preprocessing.open(split.store, split.row(index))
-                bands = lazy.bands
-                _look(lazy, preprocessing, seen)
-            except Unsupported as error:
-                failures.append((index, bands, error))
-            except Unreadable:
-                continue  # the loader names and counts damaged files
-        if not failures:
-            continue
-        index, bands, reason = failures[0]
-        failing = len(failures) / len(indices)
-        count = fraction * failing * len(split)
-        message = printable(
-            f"About {max(1, round(count)):,} of the {len(split):,} images "
-            f"in {split.source} cannot be read, such as {split.location(index)}: {reason}."
-        )
-        if isinstance(reason, WrongBands):
-            message += f" Set {key} {bands}."
-            if bands in MODES and preprocessing.channels not in MODES:
-                message += " Only a TIFF has more than 1 to 4 bands."
-        elif isinstance(reason, NoScale) and seen.stored:
-            message += f" {_advice(seen.stored)}"
-        # A few failures in a sample say little about their number, which the loader will count.
-        if failing >= 0.25 and count > allowed * split.whole_size:
-            raise InputError(message)
-        log.warning(message)
-    return seen
-
-
-def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
+def _sample(split: Split) -> list[tuple[float, list[int]]]:
     """Return, for each common extension, its fraction of the split and some of its images."""
     drawn = np.random.default_rng(0).choice(len(split), min(len(split), _NAMES), replace=False)
     groups: dict[str, list[int]] = {}
@@ -97,106 +38,121 @@ def _by_extension(split: Split) -> list[tuple[float, list[int]]]:
     return [(len(group) / len(drawn), group[:_IMAGES]) for group in commonest]
 
 
-def _look(lazy: LazyImage, preprocessing: Preprocessing, seen: _Seen) -> None:
-    """Record an image, raising what the loader would. An ordinary image is not decoded."""
-    flattened = lazy.has_doubtful_alpha and preprocessing.channels in (1, 3)
-    if lazy.is_plain and preprocessing.channels in MODES and not flattened:
-        seen.bands[lazy.bands] += 1
-        return
+def _opened(split: Split, preprocessing: Preprocessing) -> Iterator[tuple[float, LazyImage]]:
+    """Yield each sampled image that opens, after the fraction of the split that it stands for."""
+    for fraction, indices in _sample(split):
+        for index in indices:
+            with contextlib.suppress(Unreadable):
+                yield fraction / len(indices), preprocessing.open(split.store, split.row(index))
+
+
+def is_mostly_cropped(split: Split, preprocessing: Preprocessing) -> bool:
+    """Return whether the centre crop hides more than half of most of the split's images."""
+    hidden = (
+        fraction
+        for fraction, image in _opened(split, preprocessing)
+        if preprocessing.seen_fraction(image.height, image.width) < 0.5
+    )
+    return preprocessing.resize == "crop" and sum(hidden) > 0.5
+
+
+def common_bands(split: Split, preprocessing: Preprocessing) -> int:
+    """Return the number of bands that most images have, or 0 if they are grey or RGB pictures."""
+    fractions: dict[int, float] = defaultdict(float)
+    for fraction, image in _opened(split, preprocessing):
+        has_more = image.has_bands_beyond_rgb
+        if image.has_doubtful_alpha and not has_more:
+            with contextlib.suppress(Unreadable):
+                alpha = image.stored()[-1]
+                # Real transparency is partial only along edges.
+                has_more = bool(np.mean((alpha > 0) & (alpha < opaque(alpha))) > 0.5)
+        fractions[image.bands if has_more else 0] += fraction
+    return max(fractions, key=fractions.__getitem__, default=0)
+
+
+def deep_range(split: Split, preprocessing: Preprocessing) -> tuple[float, float] | None:
+    """Return the least and the greatest value in the sampled deep images, apart from no-data marks.
+
+    Return None if there are none, or if they are a minority that `preprocessing` can round.
+    """
+    extremes: list[float] = []
+    deep_fraction = 0.0
+    needs_range = False
+    for fraction, image in _opened(split, preprocessing):
+        if image.is_plain:
+            continue
+        with contextlib.suppress(Unreadable):
+            values = _measurements(image, preprocessing)
+            if values.dtype != np.uint8 and values.size:
+                extremes += [float(values.min()), float(values.max())]
+                deep_fraction += fraction
+                needs_range = needs_range or not _decodes(image, preprocessing)
+    return (min(extremes), max(extremes)) if needs_range or deep_fraction >= 0.5 else None
+
+
+def _measurements(image: LazyImage, preprocessing: Preprocessing) -> np.ndarray:
+    """Return the stored values that reach the model, without NaN, no-data marks and alpha."""
+    if preprocessing.bands:
+        image = image.with_bands(preprocessing.bands)
+    values = image.stored()
+    if image.has_doubtful_alpha and preprocessing.channels in (1, 3):
+        values = values[:-1]
+    if values.dtype.kind == "f":
+        values = values[np.abs(values) < np.float32(_HUGE)]
+    measured = values[~np.isin(values, _NO_DATA)]
+    # Beside one other value, a mark is more likely the white of a binary image.
+    is_binary = measured.size and measured.min() == measured.max() and values.min() >= 0
+    return values if is_binary else measured
+
+
+def _decodes(image: LazyImage, preprocessing: Preprocessing) -> bool:
     try:
-        decoded = preprocessing.decode(lazy)
-    except NoScale:
-        seen.stored.append(_some(lazy.stored()))
-        raise
-    seen.bands[lazy.bands] += 1
-    if lazy.has_bands_after_rgb and lazy.bands > preprocessing.channels:
-        seen.hidden = max(seen.hidden, lazy.bands)
-    try:
-        stored = _some(lazy.stored())
-    except Unsupported:  # without the extra, Pillow still gives the upper byte of 16-bit colour
-        if seen.hidden:
-            return
-        stored, flattened = _some(as_tensor(decoded).numpy()).astype(np.uint16) * 257, False
-    if flattened:
-        stored, alpha = stored[:-1], stored[-1]
-        if np.mean((alpha > 0) & (alpha < opaque(alpha))) > 0.5:
-            seen.alpha_is_data = lazy.bands
-    if stored.dtype != np.uint8:
-        seen.stored.append(stored)
-        seen.levels.append(scaled(stored, *(preprocessing.pixel_range or default_range(stored))))
+        preprocessing.decode(image)
+    except Unreadable:
+        return False
+    return True
 
 
-def _some(values: np.ndarray) -> np.ndarray:
-    _, height, width = values.shape
-    rng = np.random.default_rng(0)
-    return values[:, rng.integers(height, size=_VALUES), rng.integers(width, size=_VALUES)]
-
-
-def _check_bands(seen: _Seen, source: str, channels: int, key: str) -> None:
-    if seen.hidden:
-        log.warning(
-            f"Images in {source} have {seen.hidden} bands, and those after the third are left "
-            f"out. Set {key} {seen.hidden} to use them."
-        )
-    elif seen.alpha_is_data:
-        log.warning(
-            f"The last band of images in {source} is marked as alpha, so it fades the others to "
-            f"white. If it is a measurement, such as near infrared, set {key} {seen.alpha_is_data}."
-        )
-    elif channels in (2, 4) and seen.stored and not seen.bands.keys() & {2, 4}:
-        bands = max(seen.bands, default=1)
-        log.warning(
-            f"{key} is {channels}, but the images in {source} have {bands} band(s), so the last "
-            f"channel is constant. Set {key} {bands}."
-        )
-
-
-def _check_range(seen: _Seen, source: str, preprocessing: Preprocessing) -> None:
-    given = preprocessing.pixel_range
-    if not seen.levels:
-        if given and given != (0, 255) and seen.bands:
-            log.warning(f"DATA.PIXEL_RANGE has no effect on {source}, which is read in 8 bits.")
-        return
-    stored = _finite(seen.stored)
-    levels = _finite(seen.levels)
-    if not stored.size:
-        log.warning(f"The images in {source} hold only NaN or infinity.")
-        return
-    # Bands may differ in their means while each is constant.
-    bands = range(min(len(image) for image in seen.levels))
-    deviation = max(_finite([image[band] for image in seen.levels]).std() for band in bands)
-    flat = deviation < (_FLAT_FLOATS if given else _FLAT_BYTES)
-    clipped = np.mean((stored < given[0]) | (stored > given[1])) if given else 0
-    found = f"The values in {source} run from about {stored.min():g} to {stored.max():g}"
-    if clipped > _MAX_CLIPPED:
-        log.warning(
-            f"{found}, and {clipped:.0%} of them lie outside DATA.PIXEL_RANGE and are clipped. "
-            f"Is that meant? If not: {_advice(seen.stored)}"
-        )
-    elif flat or np.quantile(levels, 0.99) < NEARLY_BLACK:
-        log.warning(f"{found}, so the images come out nearly constant. {_advice(seen.stored)}")
-    elif not preprocessing.full_depth:
-        log.info(f"The images in {source} are rounded to 8 bits; DATA.PIXEL_RANGE keeps more.")
-
-
-def _finite(images: list[np.ndarray]) -> np.ndarray:
-    values = np.concatenate([image.ravel() for image in images]).astype(np.float64)
-    return values[np.isfinite(values)]
-
-
-def _advice(images: list[np.ndarray]) -> str:
-    """Suggest a DATA.PIXEL_RANGE with a margin, as the sample has not seen every value."""
-    values = _finite(images)
-    # A no-data mark, such as -9999, lies far from all else.
-    inner = values[(values > values.min(initial=0)) & (values < values.max(initial=0))]
-    if inner.size and np.ptp(inner) > 0:
-        values = values[np.abs(values - np.median(inner)) <= 2 * np.ptp(inner)]
-    least, most = np.quantile(values, [0.0005, 0.9995]) if values.size else (0, 1)
+def with_margin(least: float, most: float) -> list[float]:
+    """Widen a range by a tenth and round it outwards, as a sample has not seen every value."""
     margin = (most - least) / 10 or 1
     step = 10.0 ** math.floor(math.log10(margin))
     low, high = math.floor((least - margin) / step) * step, math.ceil((most + margin) / step) * step
     if least >= 0:
         low = max(low, 0)
-    if most >= 1 and all(image.dtype.kind != "f" for image in images):
-        high = min(high, 2 ** math.ceil(most).bit_length() - 1)
-    return f"Set DATA.PIXEL_RANGE [{low:.10g},{high:.10g}], or the range of your sensor."
+    if most >= 1 and most == int(most):  # a sensor of n bits gives at most 2**n - 1
+        high = min(high, 2 ** int(most).bit_length() - 1)
+    return [float(f"{low:.10g}"), float(f"{high:.10g}")]
+
+
+def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed: float) -> None:
+    """Refuse a split if more than the fraction `allowed` of it is in an unsupported form.
+
+    `key` is the config key of the model's channels.
+    """
+    for fraction, indices in _sample(split):
+        failures: list[tuple[int, int, Unsupported]] = []
+        for index in indices:
+            bands = 0
+            try:
+                image = preprocessing.open(split.store, split.row(index))
+                bands = image.bands
+                if not image.is_plain or preprocessing.bands or preprocessing.channels not in MODES:
+                    preprocessing.decode(image)
+            except Unsupported as error:
+                failures.append((index, bands, error))
+            except Unreadable:
+                continue  # the loader names and counts damaged files
+        failing = len(failures) / len(indices)
+        count = fraction * failing * len(split)
+        # A few failures in a sample say little about their number, which the loader will count.
+        if failing < 0.25 or count <= allowed * split.whole_size:
+            continue
+        index, bands, reason = failures[0]
+        message = printable(
+            f"About {max(1, round(count)):,} of the {len(split):,} images "
+            f"in {split.source} cannot be read, such as {split.location(index)}: {reason}."
+        )
+        if isinstance(reason, WrongBands):
+            message += f" Set {key} {bands}, or choose bands with DATA.BANDS."
+        raise InputError(message)

@@ -31,7 +31,7 @@ _DICOM = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # the pr
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     """Turn the many exceptions that Pillow raises on a damaged file into Unreadable."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # we apply our own
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # DATA.MAX_PIXELS replaces it
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -44,10 +44,6 @@ def _reading() -> Iterator[None]:
         raise Unreadable(str(error) or type(error).__name__) from None
     finally:
         Image.MAX_IMAGE_PIXELS = limit
-
-
-class NoScale(Unsupported):
-    """An image's values have no known scale, so DATA.PIXEL_RANGE must give one."""
 
 
 class WrongBands(Unsupported):
@@ -101,16 +97,16 @@ class LazyImage:
         """Wrap a PIL image, an array or a tensor that a user holds in memory."""
         if isinstance(image, Image.Image):
             with _reading():
-                image.load()  # or a reduced decode would shrink the user's own object
+                image.load()  # or a reduced decode would shrink the user's object
             return cls(image, exif_rotate)
         if isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim in (2, 3):
             image = _channels_last(image.cpu().numpy())
         is_array = isinstance(image, np.ndarray) and image.size > 0 and image.ndim in (2, 3)
         if is_array and image.dtype == np.uint8 and np.atleast_3d(image).shape[2] in MODES:
             return cls(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
-        found = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
+        kind = f" of {image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else ""
         refusal = (
-            f"{name} is a {type(image).__name__}{found}. Give a PIL image, a uint8 array of "
+            f"{name} is a {type(image).__name__}{kind}. Give a PIL image, a uint8 array of "
             "[height, width] or [height, width, channels], or a uint8 tensor of [channels, height, "
             "width]; swin resizes and normalizes it. Other types of array need DATA.PIXEL_RANGE."
         )
@@ -144,11 +140,11 @@ class LazyImage:
         return image.mode == "RGBA" and (self._lossy_in_pillow or image.format == "TIFF")
 
     @property
-    def has_bands_after_rgb(self) -> bool:
-        """Whether it has bands beyond RGB and alpha, which a model of 1 or 3 channels drops."""
+    def has_bands_beyond_rgb(self) -> bool:
+        """Whether the image has more bands than grey or RGB with alpha account for."""
         image = self._image
         if isinstance(image, Raster):
-            return image.colours == 3 and self.bands > 3 + image.alpha
+            return self.bands != 3 and self.bands > image.colours + image.alpha
         return self._lossy_in_pillow and rasters.hides_bands(image)
 
     def decode(self, channels: int, reduction: float = 1) -> Image.Image:
@@ -156,7 +152,7 @@ class LazyImage:
         image = self._image
         if self._refusal:
             raise InputError(self._refusal)
-        if isinstance(image, Raster) or (channels == 4 and self.has_bands_after_rgb):
+        if isinstance(image, Raster) or (channels == 4 and self.has_bands_beyond_rgb):
             values = np.rint(self._channels(channels, None)).astype(np.uint8)
             return Image.fromarray(values[0] if channels == 1 else values.transpose(1, 2, 0))
         with _reading():
@@ -185,6 +181,23 @@ class LazyImage:
         with _reading():
             return raster.read()
 
+    def with_bands(self, bands: Sequence[int]) -> LazyImage:
+        """Return the image that has only those bands, counted from 1. None of them is alpha."""
+        image = self._image
+        if isinstance(image, Image.Image) and self.is_plain and image.mode not in MODES.values():
+            return LazyImage(self.decode(3)).with_bands(bands)  # such as a palette's indices
+        if max(bands) > self.bands:
+            raise Unsupported(f"it has {self.bands} band(s), but DATA.BANDS is {list(bands)}")
+        selected = LazyImage(
+            Raster(
+                (len(bands), self.height, self.width),
+                lambda: self.stored()[[band - 1 for band in bands]],
+                colours=len(bands) if len(bands) in (1, 3) else 0,
+            )
+        )
+        selected._refusal = self._refusal
+        return selected
+
     def _raster(self) -> Raster:
         image = self._image
         if isinstance(image, Raster):
@@ -211,6 +224,7 @@ class LazyImage:
             stored = raster.read()
         if pixel_range is None and self._refusal and stored.dtype != np.uint8:
             raise InputError(self._refusal)
+        _check_has_values(stored)
         if pixel_range is None or stored.dtype == np.uint8:
             pixel_range = default_range(stored, stored.itemsize >= 4)
         values = scaled(stored, *pixel_range)
@@ -239,14 +253,18 @@ def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
     """
     if values.itemsize == 1:
         return (-128, 127) if values.dtype.kind == "i" else (0, 255)
+    _check_has_values(values)
     top, low, high = 1 if values.dtype.kind == "f" else 65535, values.min(), values.max()
     comes_out_black = is_wide and top > 1 and 0 < high <= 255
     if comes_out_black or not 0 <= low <= high <= top:
-        found = "include NaN" if np.isnan(low) else f"run from {low:g} to {high:g}"
-        raise NoScale(
-            f"its values {found}, and we know no scale for those without DATA.PIXEL_RANGE"
-        )
+        span = "include NaN" if np.isnan(low) else f"run from {low:g} to {high:g}"
+        raise Unsupported(f"its values {span}, which have no scale without DATA.PIXEL_RANGE")
     return 0, top
+
+
+def _check_has_values(values: np.ndarray) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).any():
+        raise Unsupported("it holds only NaN or infinity")
 
 
 def _identify(content: bytes) -> Image.Image | Raster:
@@ -269,7 +287,7 @@ def _identify(content: bytes) -> Image.Image | Raster:
         if _DICOM.match(content):
             raise Unsupported(
                 "it is DICOM, which swin does not read. Save each `pixel_array` as a 16-bit TIFF "
-                "(pip install pydicom tifffile), and set DATA.PIXEL_RANGE"
+                "(pip install pydicom tifffile)"
             ) from None
         raise
     if image.format == "TIFF" and rasters.pillow_misreads(image):

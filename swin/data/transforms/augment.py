@@ -33,7 +33,7 @@ class Augmentation:
     crop_scale: Sequence[float] = (0.08, 1.0)
     crop_ratio: Sequence[float] | None = None  # width / height; None: near the model's input's
     shift: int = 0
-    hflip: float = 0.5
+    hflip: float = 0.0
     policy: str = "none"
     colour_jitter: float = 0.0
     erase_chance: float = 0.0

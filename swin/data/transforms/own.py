@@ -18,18 +18,17 @@ def transformed(transform: Transform, image: Any, seed: int) -> LazyImage:
     """Return what `transform` makes of a PIL image, with its draws following from `seed`."""
     seed_libraries(seed)
     if _is_of_albumentations(transform):
-        if hasattr(
-            transform, "set_random_seed"
-        ):  # before it had this, it drew from the global ones
+        # Versions without this method draw from the global generators.
+        if hasattr(transform, "set_random_seed"):
             transform.set_random_seed(seed)
         result = transform(image=np.array(image))["image"]
     else:
         result = transform(image.copy())  # a Dataset may hand out the same object in each epoch
     is_bytes = isinstance(result, np.ndarray) and result.dtype == np.uint8
     if not (is_bytes or isinstance(result, Image.Image)):
-        found = f" of {result.dtype}" if hasattr(result, "dtype") else ""
+        dtype = f" of {result.dtype}" if hasattr(result, "dtype") else ""
         raise InputError(
-            f"`transform` returned a {type(result).__name__}{found}; it must return a PIL image or "
+            f"`transform` returned a {type(result).__name__}{dtype}; it must return a PIL image or "
             "a uint8 array. Leave out ToTensor, ToImage and Normalize, as swin normalizes."
         )
     return LazyImage.of(result, False, "The result of `transform`")

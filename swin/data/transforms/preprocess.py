@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
@@ -17,16 +15,15 @@ from torch import Tensor
 from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
+from swin.data.images.rasters import Unsupported
 from swin.data.io.stores import Store
 from swin.data.transforms.normalize import Normalize
 from swin.errors import InputError
 from swin.model.geometry import Size
 
-log = logging.getLogger(__name__)
-
 FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
 LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
-NEARLY_BLACK = 32  # of 255: the top of 13 bits in a file of 16
+_DIM = 64  # of 255: the top of 14 bits in a file of 16
 _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
 _LONGEST_WHOLE = 4  # times `size`; the paper fits its images into 2,048 x 512
 
@@ -89,10 +86,12 @@ class Preprocessing:
     crop_squash: bool = False  # resize both sides before the crop
     crop_rounding: str = "even"  # of the crop's offset; transformers rounds "down"
     pads: bool = False  # keep the whole image's shape, and fill the rest; without `crop_pct`
-    # For an output at each pixel, the model sees all of an image. This is a word of DATA.RESIZE,
-    # by which it is scaled, or `windows`. Where a fixed size is needed, the image is squashed.
+    # How a model with an output at each pixel scales an uncropped image: a value of DATA.RESIZE,
+    # or `windows`. It is empty for other models. Where a fixed size is needed, `fit` squashes.
     whole: str = ""
     zoom: float = 1.0  # by which an image that is read in windows is enlarged
+    bands: tuple[int, ...] = ()  # the bands to read, from 1; empty reads all
+    rounds_deep: bool = False  # without `pixel_range`, accept a deep image however dark it becomes
 
     @property
     def slides(self) -> bool:
@@ -130,9 +129,23 @@ class Preprocessing:
         return store.open(row, self.exif_rotate, self.max_pixels)
 
     def decode(self, photo: LazyImage, reduction: float = 1) -> AnyImage:
+        """Decode an image to the model's channels and scale. It may raise Unreadable."""
+        if self.bands:
+            photo = photo.with_bands(self.bands)
+        image: AnyImage
         if self.full_depth:
-            return photo.decode_bands(self.channels, self.pixel_range, reduction)
-        return photo.decode(self.channels, reduction)
+            image = photo.decode_bands(self.channels, self.pixel_range, reduction)
+        else:
+            image = photo.decode(self.channels, reduction)
+        if self.pixel_range or self.rounds_deep or photo.is_plain:
+            return image
+        # An image that fills its 16 bits shows its scale, and a darker one could have any.
+        if as_tensor(image)[:3].max() < _DIM and (stored := photo.stored()).itemsize > 1:
+            raise Unsupported(
+                f"it is a deep image with values up to {stored.max():g}, and the model has no "
+                "DATA.PIXEL_RANGE for such images. Set that key: [0,4095] for 12 bits"
+            )
+        return image
 
     def load(self, store: Store, row: int) -> Tensor:
         """Return a stored image's pixels for evaluation. It may raise Unreadable."""
@@ -141,27 +154,14 @@ class Preprocessing:
         return as_tensor(self.fit(self.decode(self.open(store, row))))
 
     def pixels(self, photo: LazyImage) -> Tensor:
-        """Return an image's pixels for evaluation, and warn once if a deep one is nearly black."""
+        """Return an image's pixels for evaluation. It may raise Unreadable."""
         image = self.decode(photo)
         if not self.whole:
             image = self.fit(image)
         elif not self.slides:
             size = self.whole_size(image.height, image.width)
             image = resize(image, size, self.evaluation_filter)
-        pixels = as_tensor(image)
-        unscaled = self.pixel_range is None and not photo.is_plain
-        if unscaled and not self._warned and pixels.max() < NEARLY_BLACK:
-            self._warned.append(True)
-            log.warning(
-                "A deep or many-band image comes out nearly black, as the model has no "
-                "DATA.PIXEL_RANGE. If its training images were brighter, set that key: "
-                "[0, 4095] for 12 bits."
-            )
-        return pixels
-
-    @functools.cached_property
-    def _warned(self) -> list[bool]:
-        return []
+        return as_tensor(image)
 
     def transform(self, image: Any) -> Tensor:
         """Convert a PIL image or an array to the model's normalized input."""
@@ -235,7 +235,17 @@ class Preprocessing:
         return each_band(image, self.fill, centred)
 
     def describe(self) -> str:
-        """Say in words how an image reaches the model."""
+        """Describe how an image is resized, and any bands and range that the model reads."""
+        parts = [self._describe_resizing()]
+        if self.bands:
+            parts.append(f"in bands {list(self.bands)}")
+        elif self.channels not in (1, 3):
+            parts.append(f"in {self.channels} bands")
+        if self.pixel_range and self.pixel_range != (0, 255):
+            parts.append("with deep values from {:g} to {:g}".format(*self.pixel_range))
+        return ", ".join(parts)
+
+    def _describe_resizing(self) -> str:
         size = "{} x {} px".format(*self.size)
         if self.slides:
             how = "kept at their own scale" if self.zoom == 1 else f"zoomed {self.zoom:g}x"

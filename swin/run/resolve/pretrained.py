@@ -35,20 +35,25 @@ def open_pretrained(cfg: Config) -> Weights:
 
 
 def with_pretrained_shape(cfg: Config) -> Config:
-    """Return the config of the model that `train` would build, for a command that loads nothing.
+    """Return the config of the model that `train` would build, for a command that loads nothing."""
+    return cfg if _sizes_its_model(cfg) else with_reachable_weights(cfg)[0]
 
-    A config's own choice of weights may be out of reach where it is planned, which is a warning.
+
+def with_reachable_weights(cfg: Config) -> tuple[Config, Weights | None]:
+    """Return the config with the settings of MODEL.PRETRAINED, and those weights.
+
+    Weights that only a config file names may be out of reach, as on a machine without a network.
     """
-    if not cfg.model.pretrained or _sizes_its_model(cfg):
-        return cfg
+    if not cfg.model.pretrained:
+        return cfg, None
     try:
         weights = open_pretrained(cfg)
     except InputError as error:
         if cfg.is_argument("MODEL.PRETRAINED"):
             raise
         log.warning(f"This is the config's own model, which the weights may yet change. {error}")
-        return cfg
-    return with_weights_settings(cfg, settings_of(weights), weights.name)
+        return cfg, None
+    return with_weights_settings(cfg, settings_of(weights), weights.name), weights
 
 
 def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
@@ -73,9 +78,8 @@ def settings_of(weights: Weights) -> dict[str, Any]:
 def model_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Select the keys that describe a model's architecture and its preprocessing."""
     wanted = keys_in(Scope.SHAPE | Scope.COLOURS | Scope.FRAMING)
-    if values.get(
-        "MODEL.ALWAYS_SHIFT"
-    ):  # A classifier's defaults must not override a dense task's.
+    # A classifier's defaults must not override a dense task's.
+    if values.get("MODEL.ALWAYS_SHIFT"):
         wanted += ["MODEL.ALWAYS_SHIFT", *(key for key in _DENSE if key.startswith("MODEL."))]
     return {key: values[key] for key in wanted if key in values}
 
