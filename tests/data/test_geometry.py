@@ -197,7 +197,7 @@ def test_a_run_of_the_earlier_rules_keeps_its_crops_through_two_resumes(project)
     stored["config"]["AUG"]["CROP_RATIO"] = [1.0, 1.0]
     torch.save(stored, project.folder() / "last.pth")
     for flags in (["--max-steps", 2], []):
-        project.train(*flags, opts=[*wide, "AUG.CROP_RATIO", "1,1"]).ok()
+        project.train(*flags, opts=wide).ok()
     assert_equal(project.checkpoint()["model"], project.checkpoint("whole")["model"])
 
 
