@@ -155,4 +155,6 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
         )
         if isinstance(reason, WrongBands):
             message += f" Set {key} {bands}, or choose bands with DATA.BANDS."
+            if bands in MODES and preprocessing.channels not in MODES:
+                message += " Only a TIFF has more than 1 to 4 bands."
         raise InputError(message)

@@ -100,7 +100,7 @@ def _worker_count(cfg: Config, device: Device, split: Split, ranks: Ranks) -> in
     else:
         workers = 0
     if workers and multiprocessing.current_process().daemon:
-        log.info(
+        log.warning(
             f"Images are loaded without the {counted(workers, 'worker')} of DATA.NUM_WORKERS, as a "
             "daemonic process, such as a worker of multiprocessing.Pool, may start none."
         )
