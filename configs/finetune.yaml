@@ -19,7 +19,7 @@ TRAIN:
   LR_REFERENCE_BATCH: 0
   LAYER_DECAY: 0.9
 AUG:
-  CROP_SCALE: [0.5, 1.0]
+  CROP_SCALE: [1.0, 1.0] # a random crop can cut out the mark that gives an image its label
   AUTO_AUGMENT: none
   COLOR_JITTER: 0
   REPROB: 0
