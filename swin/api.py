@@ -156,7 +156,7 @@ def evaluate(
         split: `val`, `test` or `train`.
         overwrite: Whether the report may replace files that swin did not write.
         model: Your changed Swin, if the checkpoint was trained with one.
-        tta: Whether to average over the flips that training used.
+        tta: Whether to average with the mirror image, and any vertical flips of training.
 
     Example:
         >>> swin.evaluate(run.best, "more_photos", report="report")["top1"]

@@ -189,7 +189,7 @@ def _parser() -> _Parser:
     meaning = "give no answer for an image whose confidence is below this"
     predict.add_argument("--min-confidence", type=float, default=0, metavar="P", help=meaning)
     for sub in (evaluate, predict):
-        sub.add_argument("--tta", action="store_true", help="average over training's flips")
+        sub.add_argument("--tta", action="store_true", help="average with the mirror image")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
     predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
     predict.add_argument("--masks", metavar="DIR", help="write each image's mask of class numbers")

@@ -275,9 +275,9 @@ def write_folder(
     `caveat` says how the library's preprocessing differs from ours. `usage` is code for the card.
     """
     library = out.format.library
-    if source.preprocessing.pixel_range:
+    if source.preprocessing.pixel_range or source.preprocessing.bands:
         raise InputError(
-            f"The preprocessing of {library} cannot apply DATA.PIXEL_RANGE. "
+            f"The preprocessing of {library} cannot apply DATA.PIXEL_RANGE or DATA.BANDS. "
             "Use --format onnx, whose metadata describes this model's input."
         )
     _save(state, out.path / WEIGHTS_FILE, out)

@@ -60,6 +60,7 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
     upgraded = {**checkpoint, "config": config, "run": {**run, "first_version": version}}
 
     config.setdefault("DATA", {}).setdefault("COPIES", "keep")  # no earlier run looked for them
+    config["DATA"].setdefault("ROUND_TO_8_BITS", True)  # nor measured a range or bands
 
     # Before 0.3.0, and in any run begun then, AUG.CROP_RATIO was relative to the image's shape.
     is_relative = run.get("augmentation_rules") == 1 or version.startswith(("0.1.", "0.2."))

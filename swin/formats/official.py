@@ -136,7 +136,7 @@ def _read_settings(metadata: Metadata, state: State) -> Settings | None:
     model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES", *_ROUTING)
     data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
     keys = [f"{base.section_of(state)}.{key}" for key in model]
-    keys += [f"DATA.{key}" for key in data]
+    keys += [f"DATA.{key}" for key in (*data, "BANDS")]
     keys += ["TEST.CROP", "TEST.CROP_PCT", "TEST.CROP_SQUASH", "TEST.CROP_ROUNDING"]
     return base.without_none({key: base.look_up(config, key) for key in keys})
 

@@ -60,6 +60,8 @@ def onnx_graph(
     }
     if preprocessing.slides:
         settings["zoom"] = preprocessing.zoom
+    if preprocessing.bands:
+        settings["bands"] = preprocessing.bands
     if preprocessing.pixel_range:
         settings["pixel_range"] = preprocessing.pixel_range
     for key, value in {"classes": list(classes), "preprocessing": settings, **task}.items():

@@ -71,17 +71,11 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
 
 
 def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:
-    """Return, for each model, the flips that its training used. Without `tta` there are none."""
+    """Return, for each model, mirroring and any vertical flips of its training, if `tta`."""
     if not tta:
         return [() for _ in members]
     needs.check(needs.TTA, needs.task_feature(members[0].cfg.model.task))
-    flips = [flips_of(m.cfg.aug.hflip > 0, m.cfg.aug.vflip > 0) for m in members]
-    if not any(flips):
-        raise InputError(
-            f"--tta averages over the flips that training used, and {members[0].weights.name} has "
-            "AUG.HFLIP 0 and AUG.VFLIP 0. Leave it out, or set one of them with --opts."
-        )
-    return flips
+    return [flips_of(True, member.cfg.aug.vflip > 0) for member in members]
 
 
 def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> None:

@@ -57,7 +57,7 @@ class Predictor:
         Args:
             images: Paths of files or folders, bytes, open files, PIL images or uint8 arrays.
             top_k: How many classes to list for each image.
-            tta: Whether to average over the flips that training used.
+            tta: Whether to average with the mirror image, and any vertical flips of training.
             min_confidence: The probability below which an image's `predictions` are empty.
 
         Example:

@@ -20,6 +20,7 @@ from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.run.folder import Progress, RunFolder
 from swin.run.resolve import user_model
+from swin.run.resolve.pixels import describe_export_limits
 from swin.run.resolve.plan import RunPlan
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["device"] += f", blocks per stage {layout.layers}"
     if not cfg.fixed_precision:
         facts["precision"] += ", chosen for the device"
-    if cfg.data.reduced_decode and _has_jpegs(data.train):
+    if cfg.data.reduced_decode and plan.augmentation.crops and _has_jpegs(data.train):
         facts["data"] += ", large JPEGs decoded at reduced scale"
     if schedule.warmup_steps >= schedule.steps:
         facts["learning rate"] += ", all within the warm-up"
@@ -98,6 +99,8 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         facts["teacher"] = f"{cfg.train.distill.teacher}, with weight {cfg.train.distill.weight:g}"
     if plan.args.loss is not None:
         facts["loss"] = f"{plan.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
+    if limits := describe_export_limits(cfg):
+        facts["exports"] = limits
     if data.example:
         facts["example"] = data.example
     return {**facts, **data.notes}

@@ -439,3 +439,25 @@ def test_a_small_tiff_with_huge_tiles_is_unreadable_before_it_is_decoded(dtype):
         content[at : at + 4] = (60_000).to_bytes(4, "little")
     with pytest.raises(Unreadable, match="tiles"):
         LazyImage.open(bytes(content), True, 10**8)
+
+
+def test_an_earlier_releases_run_goes_on_rounding_its_deep_images(tmp_path):
+    project = project_of(tmp_path, scans(4095))
+    project.train("--max-steps", 1, opts=["DATA.ROUND_TO_8_BITS", True]).ok()
+    stored, last = project.checkpoint(), project.folder() / "last.pth"
+    del stored["run"]["first_version"], stored["config"]["DATA"]["ROUND_TO_8_BITS"]
+    stored["run"]["swin_version"] = "0.3.0"
+    torch.save(stored, last)
+    assert api.evaluate(last)["images"] == 24
+    project.train("--max-steps", 2).ok()
+    assert project.checkpoint()["config"]["DATA"]["PIXEL_RANGE"] is None
+
+
+def test_the_summary_says_that_a_folder_cannot_carry_the_bands(tmp_path):
+    project = project_of(tmp_path, lambda label, rng: tiff(rng.integers(0, 255, (32, 32, 5), "u1")))
+    assert "cannot carry" in project.train("--max-steps", 1, opts=["DATA.BANDS", "4,3,2"]).ok().out
+    last = project.folder() / "last.pth"
+    with pytest.raises(InputError, match="DATA.BANDS"):
+        api.export(last, "timm", tmp_path / "folder")
+    api.export(last, "official", tmp_path / "official.pth")
+    assert api.load_model(tmp_path / "official.pth").origin.settings["DATA.BANDS"] == [4, 3, 2]

@@ -112,13 +112,12 @@ def test_what_cannot_be_averaged_is_refused(best, images, tmp_path):
     cli("predict", *both, images / "val", "--heatmaps", tmp_path).refused("Heat maps", "ensemble")
     cli("embed", *both, images / "val", "--out", tmp_path / "a.npz").refused("one --checkpoint")
     cli("predict", "--checkpoint", best, best, images / "val").refused("its own --checkpoint")
-    cli("eval", "--checkpoint", best, "--tta", "--opts", "AUG.HFLIP", 0).refused("AUG.HFLIP 0")
     cli("predict", "--checkpoint", best, images, "--min-confidence", 90).refused("from 0 to 1")
 
 
 def test_a_head_that_is_evaluated_in_chunks_can_be_averaged_too(best, images):
     paths = sorted(images.glob("val/red/*"))[:2]
-    predictor = swin.load_predictor(best, opts={"MODEL.HEAD.SAMPLED_CLASSES": 2})
+    predictor = swin.load_predictor(best, opts={"MODEL.HEAD.SAMPLED_CLASSES": 2, "AUG.HFLIP": 0})
     for flips in ((), [[3]]):
         found = answers_of(predictor.predict(paths, tta=bool(flips)), predictor.classes)
         torch.testing.assert_close(found, plain_answers("classes", best, paths, flips))

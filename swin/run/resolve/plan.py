@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 from swin.config import Config, flatten, needs, nest
-from swin.data.audit.geometry import check_crop
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.data.transforms.own import Transform
@@ -138,7 +137,6 @@ def resolve_run(
     epoch = objective.epoch_of(data.train)
     setup = resolve_setup(cfg, device, ranks, split=epoch, features=args.features)
     check_validation(cfg, data.val)
-    check_crop(data.train, cfg.preprocessing)
     run = {
         **data.identity,
         "images": [len(data.train), len(data.val)],

@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from swin.config import Config, Layer, Level, needs
+from swin.config.layers import USER_MODEL
 from swin.config.merge import shape_values
 from swin.errors import InputError, some_of
 from swin.formats import Weights
@@ -23,7 +24,7 @@ from swin.run.resolve.setup import Setup
 
 log = logging.getLogger(__name__)
 
-SOURCE = "the model"  # as the origin of a config key
+SOURCE = USER_MODEL  # as the origin of a config key
 
 
 def unwrapped(module: Any) -> SwinTransformer:
