@@ -1,5 +1,5 @@
 # Fine-tunes on your own folder: swin train --cfg finetune --data-path DIR
-# The architecture, image size and preprocessing come from the weights.
+# The architecture, image size and normalization come from the weights.
 MODEL:
   NAME: finetune
   PRETRAINED: timm/swin_tiny_patch4_window7_224.ms_in22k
@@ -19,11 +19,12 @@ TRAIN:
   LR_REFERENCE_BATCH: 0
   LAYER_DECAY: 0.9
 AUG:
-  CROP_SCALE: [0.5, 1.0]
+  CROP_SCALE: [1.0, 1.0] # a random crop can cut out the mark that gives an image its label
   AUTO_AUGMENT: none
   COLOR_JITTER: 0
   REPROB: 0
   MIXUP: 0
   CUTMIX: 0
 TEST:
+  CROP: False # the whole image, whatever the weights were trained on
   CALIBRATE: True

@@ -54,6 +54,8 @@ def onnx_graph(source: Exported) -> bytes:
     }
     if preprocessing.slides:
         settings["zoom"] = preprocessing.zoom
+    if preprocessing.bands:
+        settings["bands"] = preprocessing.bands
     if preprocessing.pixel_range:
         settings["pixel_range"] = preprocessing.pixel_range
     metadata = {"classes": source.classes, "preprocessing": settings, **source.task}
