@@ -121,6 +121,7 @@ def cross_validate(
     Example:
         >>> swin.cross_validate("probe", data="photos", folds=3).mean
     """
+    from swin.inference.report import report_texts
     from swin.run.folds import cross_validate
 
     if not isinstance(folds, int) or folds < 2:
@@ -130,7 +131,7 @@ def cross_validate(
         dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform
     )
     with isolated():
-        return cross_validate(loaded, args, folds)
+        return cross_validate(loaded, args, folds, report_texts)
 
 
 def evaluate(
@@ -144,6 +145,7 @@ def evaluate(
     overwrite: bool = False,
     model: Any = None,
     tta: bool = False,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint, and return what `swin eval --json` prints.
 
@@ -157,6 +159,7 @@ def evaluate(
         overwrite: Whether the report may replace files that swin did not write.
         model: Your changed Swin, if the checkpoint was trained with one.
         tta: Whether to average over the flips that training used.
+        by: A column of the data's table, each of whose values is scored apart under `slices`.
 
     Example:
         >>> swin.evaluate(run.best, "more_photos", report="report")["top1"]
@@ -169,9 +172,8 @@ def evaluate(
 
         opts = _with_keys(opts, {"DATA.DATA_PATH": path})
         members = load_members(checkpoint, cfg, opts, model)
-        return evaluate(
-            members, dataset, Path(report).expanduser() if report else None, split, overwrite, tta
-        )
+        folder = Path(report).expanduser() if report else None
+        return evaluate(members, dataset, folder, split, overwrite, tta, by)
 
 
 def inspect_data(

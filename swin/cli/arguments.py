@@ -173,7 +173,9 @@ def _parser() -> _Parser:
     for flag in _REPLACED:
         train.add_argument(flag, nargs="?", action=_Replaced, help=argparse.SUPPRESS)
     evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
-
+    evaluate.add_argument(
+        "--by", metavar="COLUMN", help="also score each value of a table's column"
+    )
     meaning = "the split to score; with train, the report lists labels that look wrong"
     evaluate.add_argument("--split", choices=("val", "test", "train"), default="val", help=meaning)
 

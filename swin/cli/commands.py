@@ -45,7 +45,8 @@ def train(args: argparse.Namespace) -> None:
         folds = api.cross_validate(cfg, folds=args.folds, **options)
         flags = [word for fold in folds.runs for word in ("--checkpoint", fold.last)]
         ensemble = output.command("predict", *flags, "IMAGE_OR_FOLDER")
-        log.info(f"The predictions are in {folds.predictions}. For the ensemble:\n  {ensemble}")
+        log.info(f"The predictions are in {folds.predictions}, beside {folds.report.name}.")
+        log.info(f"For the ensemble:\n  {ensemble}")
     else:
         run = api.train(cfg, **options)
         weights = run.best if run.best.exists() else run.last
@@ -67,6 +68,7 @@ def evaluate(args: argparse.Namespace) -> None:
         split=args.split,
         overwrite=args.overwrite,
         tta=args.tta,
+        by=args.by,
     )
     if args.json:
         output.write_json(scores)

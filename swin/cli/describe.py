@@ -10,10 +10,12 @@ from swin.cli import output
 from swin.errors import counted
 from swin.utils.text import printable
 
+_RUNS_SIDE_BY_SIDE = 4
 _SHOWN = 40  # lines of a list; --json has them all
 
 
 def describe_plan(plan: Mapping[str, Any]) -> str:
+    """Format the tables of `swin plan`: each device's work and memory, and each stage's shape."""
     stages = plan["stages"]
     rows = [
         [
@@ -171,6 +173,7 @@ def _more(count: int) -> Iterator[str]:
 
 
 def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
+    """Format the table of `swin compare`: a column for each run, or a row if there are many."""
     folders = [os.path.abspath(one["folder"]) for one in runs]
     parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
     names = [printable(os.path.relpath(folder, parent)) for folder in folders]
@@ -180,7 +183,13 @@ def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
     rows.append(["steps", *(_shown(one["steps"]) for one in runs)])
     rows.append(["time", *(_duration(one["seconds"]) for one in runs)])
     rows += [[key, *(_shown(one["keys"][key]) for one in runs)] for key in runs[0]["keys"]]
-    return output.table(["", *names], rows, text_columns=[0])
+    cells: list[Any] = [["", *names], *rows]
+    if len(runs) > _RUNS_SIDE_BY_SIDE:
+        cells = list(zip(*cells))
+    table = output.table(cells[0], cells[1:], text_columns=[0])
+    if len({one["validation"] for one in runs}) > 1:
+        table += "\nThese runs validate on different images, so their scores are not comparable."
+    return table
 
 
 def _shown(value: Any) -> str:

@@ -17,6 +17,7 @@ from swin.utils.console import is_main_rank, write
 
 
 def write_json(value: Any) -> None:
+    """Print the value as one line of JSON, on the main rank only."""
     if is_main_rank():
         write(json.dumps(_finite(value)))
 
@@ -39,7 +40,8 @@ def table(
         drawn.add_column(heading, justify="left" if column in text_columns else "right")
     for row in rows:
         drawn.add_row(*row)
-    screen = RichConsole(width=200, color_system=None, markup=False)
+    # A narrower screen would cut the cells short.
+    screen = RichConsole(width=100_000, color_system=None, markup=False)
     text = "".join(segment.text for segment in screen.render(drawn))
     return "\n".join(line.rstrip() for line in text.splitlines())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -11,18 +10,13 @@ from swin.errors import InputError
 from swin.formats import checkpoint
 from swin.run.folder import Progress, RunFolder
 
-log = logging.getLogger(__name__)
-
 _NAMES = ("OUTPUT", "TAG", "MODEL.NAME")  # which the folder's path says already
 _ARGUMENTS = ("loss", "transform")  # of `swin.train`
 
 
 def compare_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
     """Return each run's best scores and time, and its values of the keys that differ."""
-    folders = [folder for path in paths for folder in _runs_in(path)]
-    runs, validations = zip(*map(_read, folders))
-    if len(set(validations)) > 1:
-        log.warning("These runs validate on different images, so their scores are not comparable.")
+    runs = [_read(folder) for path in paths for folder in _runs_in(path)]
     first = runs[0]["keys"]
     differing = [key for key in first if any(run["keys"][key] != first[key] for run in runs)]
     return [{**run, "keys": {key: run["keys"][key] for key in differing}} for run in runs]
@@ -33,7 +27,7 @@ def _runs_in(path: Path) -> list[RunFolder]:
     if RunFolder(path).checkpoints():
         return [RunFolder(path)]
     configs = sorted(
-        found for depth in (1, 2, 3) for found in path.glob("*/" * depth + "config.yaml")
+        file for depth in (1, 2, 3) for file in path.glob("*/" * depth + "config.yaml")
     )
     folders = [RunFolder(config.parent) for config in configs]
     runs = [folder for folder in folders if folder.checkpoints()]
@@ -43,14 +37,14 @@ def _runs_in(path: Path) -> list[RunFolder]:
     return runs
 
 
-def _read(folder: RunFolder) -> tuple[dict[str, Any], str]:
-    """Return what is shown of a run, and the fingerprint of its validation images."""
+def _read(folder: RunFolder) -> dict[str, Any]:
+    """Return what is shown of a run. `validation` is the fingerprint of the images it scored."""
     stored = checkpoint.read(folder.checkpoints()[0], is_ours=True)
     progress = Progress.of(stored)
     lines = [line for line in folder.read_metrics() if line["split"] == "val"]
     best = next((line for line in lines if line["step"] == progress.best_step), {})
     keys = {name: value for name, value in stored_values(stored).items() if name not in _NAMES}
-    run = {
+    return {
         "folder": str(folder.path),
         "scores": {k: v for k, v in best.items() if k not in ("split", "step", "epoch", "images")},
         "best_score": progress.best_score if progress.best_step else None,
@@ -58,5 +52,5 @@ def _read(folder: RunFolder) -> tuple[dict[str, Any], str]:
         "steps": progress.step,
         "seconds": folder.seconds(),
         "keys": {**keys, **{f"{name}=": stored["run"].get(name) for name in _ARGUMENTS}},
+        "validation": stored["run"]["validation"],
     }
-    return run, stored["run"]["validation"]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from typing import Any, Sequence
+import tempfile
+from typing import IO, Any, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +16,7 @@ from swin.data.split import Split
 from swin.errors import InputError, some_of
 from swin.objectives.base import Objective
 from swin.objectives.parts import Flips, Records
-from swin.run.evaluation import Scores
+from swin.run.evaluation import Evaluation
 from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint
 from swin.run.resolve.setup import Setup
 from swin.run.trained import inference_backend, score
@@ -101,36 +104,56 @@ def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> 
         )
 
 
-def score_together(
+class _Spool:
+    """Keeps one model's outputs in a file, as images times classes may not fit in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.offsets: dict[int, int] = {}  # by each image's index in the split
+
+    def write(self, records: Records) -> Records:
+        """Move a batch's outputs into the file, and return only the images' indices."""
+        for index, output in zip(records["index"].tolist(), records["model_output"]):
+            self.offsets[index] = self._file.tell()
+            np.save(self._file, output.numpy())
+        return {"index": records["index"]}
+
+    def read(self, index: int) -> Tensor:
+        self._file.seek(self.offsets[index])
+        return torch.from_numpy(np.load(self._file))
+
+
+def evaluate_together(
     members: Sequence[LoadedCheckpoint],
     setups: Sequence[Setup],
     flips: Sequence[Flips],
     split: Split,
-) -> tuple[Objective, Scores]:
-    """Score one model, or the mean prediction of several, which use the device in turn."""
-    is_ensemble = len(members) > 1
-    objectives = []
-    parts = []
-    for member, setup, views in zip(members, setups, flips):
-        backend = inference_backend(member, setup, averages=is_ensemble or bool(views))
-        objectives.append(backend.objective)
-        scores = score(setup, backend, split, flips=views, keeps_outputs=is_ensemble)
-        del backend  # before the next model is built
-        if not is_ensemble:
-            return objectives[0], scores
-        kept = ("index", "model_output")
-        parts.append({name: value for name, value in scores.records.items() if name in kept})
+) -> tuple[Objective, Evaluation]:
+    """Evaluate one model, or the mean prediction of several, which use the device in turn."""
+    if len(members) == 1:
+        backend = inference_backend(members[0], setups[0], averages=bool(flips[0]))
+        return backend.objective, score(setups[0], backend, split, flips=flips[0])
 
-    ensemble = Ensemble(objectives)
-    objective = ensemble.objective
-    ranks = setups[0].ranks
-    records: Records = {}
-    if ranks.is_main:
-        indices, counts = torch.cat([part["index"] for part in parts]).unique(return_counts=True)
-        common = indices[counts == len(parts)]  # the images that every model could read
-        outputs = [part["model_output"][torch.isin(part["index"], common)] for part in parts]
-        batch = objective.batch_of(split.labels[common.numpy()])
-        records = objective.accumulate(ensemble.mean(outputs), batch, len(split))
-        records["index"] = common
-    images, values = ranks.broadcast(lambda: (len(records["index"]), objective.summarize(records)))
-    return objective, Scores(images, len(split) - images, values, objective.metrics, records)
+    def averaged(records: Records) -> Records:
+        """Return the ensemble's records for the images of a batch that every model could read."""
+        indices = records["index"].tolist()
+        rows = [n for n, index in enumerate(indices) if all(index in s.offsets for s in spools)]
+        if not rows:
+            return {}
+        others = [torch.stack([spool.read(indices[row]) for row in rows]) for spool in spools]
+        mean = ensemble.mean([records["model_output"][rows], *others])
+        batch = ensemble.objective.batch_of(split.labels[indices][rows])
+        scored = ensemble.objective.accumulate(mean, batch, len(split))
+        return {"index": records["index"][rows], **scored}
+
+    with contextlib.ExitStack() as stack:
+        spools = [_Spool(stack.enter_context(tempfile.TemporaryFile())) for _ in members[1:]]
+        objectives = []
+        for member, setup, views, spool in zip(members[1:], setups[1:], flips[1:], spools):
+            backend = inference_backend(member, setup, averages=True)
+            objectives.append(backend.objective)
+            score(setup, backend, split, flips=views, keep=spool.write)
+            del backend  # before the next model is built
+        backend = inference_backend(members[0], setups[0], averages=True)
+        ensemble = Ensemble([backend.objective, *objectives])
+        return ensemble.objective, score(setups[0], backend, split, flips=flips[0], keep=averaged)

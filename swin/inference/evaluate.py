@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import math
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy as np
+
 from swin.data.audit.labels import check_scorable
 from swin.data.spec import TargetKind
+from swin.data.split import Split
 from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, RunError
 from swin.inference.ensemble import (
     check_held_out_by_all,
     check_members,
-    score_together,
+    evaluate_together,
     training_flips,
 )
-from swin.inference.report import check_report, write_report
+from swin.inference.report import REPORT_FILES, report_texts
 from swin.inference.samples import DIVERGED
+from swin.objectives.base import Objective, Records
+from swin.run.evaluation import Scores, summarize
 from swin.run.probe import find_suspects
 from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.holdout import unseen_part
 from swin.utils.outputs import Outputs
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
+
+_MOST_SLICES_WITH_INTERVALS = 50
 
 
 def evaluate(
@@ -37,6 +45,7 @@ def evaluate(
     part: str,
     overwrite: bool,
     tta: bool = False,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """Score one checkpoint, or several as an ensemble. The first says how the data is read."""
     if part not in ("val", "test", "train"):
@@ -57,20 +66,24 @@ def evaluate(
     flips = training_flips(members, tta)
     setups = [inference_setup(member, device, ranks, split) for member in members]
     setup = setups[0]
+    fingerprints = {split.fingerprint()}
     if part != "train":
         check_held_out_by_all(members, split)
         for member in members:
             split = unseen_part(member.cfg, split, member.weights.checkpoint, member.weights.name)
-    if part == "test" and split.fingerprint() == (checkpoint or {}).get("run", {}).get(
-        "validation"
-    ):
+    fingerprints.add(split.fingerprint())
+    runs = [(member.weights.checkpoint or {}).get("run", {}) for member in members]
+    has_validated = any(run.get("validation") in fingerprints for run in runs)
+    if part == "test" and has_validated:
         log.warning(f"{split.source} validated this run, so its score is not a held-back test's.")
+    cells = None if by is None else _cells(split, by)
     inputs = [path for member in members for path in member.inputs]
     outputs = Outputs([*inputs, setup.cfg.data.data_path], overwrite)
     can_probe = "probe" in setup.cfg.objective_class.offers
     lists_suspects = bool(report) and part == "train" and can_probe
     if report and ranks.is_main:
-        check_report(report, outputs, lists_suspects)
+        for file in list(REPORT_FILES)[: 3 if lists_suspects else 2]:
+            outputs.check(report / file, REPORT_FILES[file])
 
     with device.configured(setup.cfg.train.deterministic), ranks.joined(device.collectives):
         if ranks.world_size > 1:
@@ -79,16 +92,51 @@ def evaluate(
             for member, its_setup in zip(members, setups):
                 check_ranks_agree(ranks, its_setup.cfg, member.weights, arguments, contents)
         lists_suspects = ranks.broadcast(lambda: lists_suspects)  # rank 0 alone may have `report`
-        objective, scores = score_together(members, setups, flips, split)
-        if not math.isfinite(scores.values["loss"]):
+        objective, evaluation = evaluate_together(members, setups, flips, split)
+        if has_validated and ranks.is_main:
+            objective.cross_fit(evaluation.records)
+        scores = ranks.broadcast(lambda: summarize(objective, evaluation.records, len(split)))
+        if not scores.is_finite:
             raise RunError(f"The loss of {name} on {split.source} is not finite. {DIVERGED}")
-        log.info(f"{split.source}: {scores}")
+        slices = ranks.broadcast(lambda: _slices(objective, evaluation.records, cells))
+        lines = [printable(f"  {by} {value!r}: {one.line()}") for value, one in slices.items()]
+        log.info("\n".join([f"{split.source}: {scores.line()}", *lines, scores.legend]))
         suspects = find_suspects(loaded, setup, split) if lists_suspects else None
 
     if report and ranks.is_main:
-        preprocessing = setup.cfg.preprocessing
-        written = write_report(
-            report, outputs, name, split, preprocessing, objective, scores, suspects
+        texts = report_texts(name, split, objective, evaluation, scores, suspects, by, slices)
+        for file, text in texts.items():
+            outputs.write_text(report / file, REPORT_FILES[file], text)
+        log.info(f"Wrote {report / 'report.html'}, and beside it {' and '.join(list(texts)[1:])}.")
+    if by is None:
+        return scores.as_dict()
+    return {**scores.as_dict(), "slices": {value: one.as_dict() for value, one in slices.items()}}
+
+
+def _cells(split: Split, column: str) -> np.ndarray:
+    """Return each image's text in that column of its table."""
+    if split.column is None:
+        raise InputError(
+            f"--by {column} needs a table with that column, and {split.source} is not read from "
+            "one. Leave it out, or pass --data-path with a table that lists the images."
         )
-        log.info(f"Wrote {written[0]}, and beside it {' and '.join(p.name for p in written[1:])}.")
-    return scores.as_dict()
+    cells = np.asarray(split.column(column))
+    return cells if split.rows is None else cells[split.rows]
+
+
+def _slices(objective: Objective, records: Records, cells: np.ndarray | None) -> dict[str, Scores]:
+    """Score the images of each distinct cell apart."""
+    if cells is None:
+        return {}
+    values, codes, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    scored = codes[records["index"].numpy()]
+    with_intervals = len(values) <= _MOST_SLICES_WITH_INTERVALS
+    slices = {}
+    for code, (value, images) in enumerate(zip(map(str, values), counts.tolist())):
+        rows = np.flatnonzero(scored == code)
+        slices[value] = Scores(len(rows), images - len(rows), {}, objective.metrics)
+        if len(rows):
+            with contextlib.suppress(InputError):  # no image of the slice has a target
+                part = objective.select(records, rows)
+                slices[value] = summarize(objective, part, images, with_intervals)
+    return slices

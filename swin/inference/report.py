@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, Mapping
 
 import jinja2
 from PIL import Image
@@ -13,11 +13,10 @@ from torch import Tensor
 
 from swin.data.errors import Unreadable
 from swin.data.split import Split
-from swin.data.transforms.preprocess import Preprocessing, as_viewable
+from swin.data.transforms.preprocess import as_viewable
 from swin.objectives.base import Objective
-from swin.run.evaluation import Scores
+from swin.run.evaluation import Evaluation, Scores
 from swin.run.probe import Suspects
-from swin.utils.outputs import Outputs
 from swin.utils.text import as_csv, printable
 
 _THUMBNAIL = 160
@@ -58,39 +57,43 @@ def thumbnail(pixels: Tensor) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-_KINDS = {
+REPORT_FILES = {  # with what `Outputs` calls each
     "report.html": "report",
     "predictions.csv": "report's table",
     "suspects.csv": "list of suspects",
 }
 
 
-def check_report(folder: Path, outputs: Outputs, has_suspects: bool) -> None:
-    """Refuse, before the evaluation, a folder in which the report could not be written."""
-    for name in list(_KINDS)[: 3 if has_suspects else 2]:
-        outputs.check(folder / name, _KINDS[name])
-
-
-def write_report(
-    folder: Path,
-    outputs: Outputs,
+def report_texts(
     model: str,
     split: Split,
-    preprocessing: Preprocessing,
     objective: Objective,
+    evaluation: Evaluation,
     scores: Scores,
-    suspects: Suspects | None,
-) -> list[Path]:
+    suspects: Suspects | None = None,
+    by: str | None = None,
+    slices: Mapping[str, Scores] | None = None,
+) -> dict[str, str]:
+    """Return the text of each file of a report, by its name. `slices` are by the column `by`."""
+
+    def labelled(index: int) -> str:
+        return objective.describe_label(split.labels[index])
+
     def thumbnail_of(index: int) -> str:
         try:
-            return thumbnail(preprocessing.load(split.store, split.row(index)))
+            return thumbnail(objective.task.preprocessing.load(split.store, split.row(index)))
         except Unreadable:  # removed since it was evaluated
             return "data:,"
 
     figures = {**scores.shown(), "images": f"{scores.images:,}"}
     if scores.skipped:
         figures["unreadable, skipped"] = f"{scores.skipped:,}"
-    section = objective.report(scores.records, split)
+    section = objective.report(evaluation.records, split)
+    disputed = [
+        (index, answer)
+        for index, answer in (zip(suspects.indices, suspects.answers) if suspects else ())
+        if str(answer or "none").replace("|", " ") != labelled(index).replace("|", " ")
+    ]
     page = render(
         "evaluation.html",
         "Evaluation report",
@@ -99,18 +102,20 @@ def write_report(
         section=template(section.template),
         split=split,
         suspects=suspects,
-        pictures=scores.pictures,
+        disputed=disputed,
+        scores=scores,
+        by=by,
+        slices=slices,
+        pictures=evaluation.pictures,
         picture=thumbnail,
         thumbnail=thumbnail_of,
-        labelled=lambda index: objective.describe_label(split.labels[index]),
+        labelled=labelled,
         **section.values,
     )
     texts = {"report.html": page, "predictions.csv": as_csv(section.rows)}
     if suspects:
         texts["suspects.csv"] = as_csv(_suspected(split, objective, suspects))
-    for name, text in texts.items():
-        outputs.write_text(folder / name, _KINDS[name], text)
-    return [folder / name for name in texts]
+    return texts
 
 
 def _suspected(split: Split, objective: Objective, suspects: Suspects) -> Iterator[Iterable[Any]]:

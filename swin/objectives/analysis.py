@@ -34,7 +34,7 @@ class Bin(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcomes:
-    """A classifier's answers, as arrays with an entry for each evaluated image."""
+    """A classifier's predictions, as arrays with an entry for each evaluated image."""
 
     indices: np.ndarray  # into the split
     labels: np.ndarray
@@ -73,17 +73,18 @@ class Outcomes:
         return bins
 
     def calibration_error(self) -> float:
+        """Return the expected calibration error: the mean gap between confidence and accuracy."""
         gaps = (b.images * abs(b.confidence - b.accuracy) for b in self.calibration())
         return sum(gaps) / len(self.labels)
 
     def confident_mistakes(self, count: int) -> np.ndarray:
-        """Return the entries of the wrong answers that had the highest confidence."""
+        """Return the entries of the wrong predictions that had the highest confidence."""
         wrong = np.flatnonzero(~self.correct)
         return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:count]]
 
 
-def _fraction(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
+def _fraction(part: int, total: int) -> float | None:
+    return part / total if total else None
 
 
 _LEVELS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -118,6 +119,7 @@ class Ranking(NamedTuple):
 
 
 def coverage(is_right: np.ndarray, confidence: np.ndarray) -> Coverage:
+    """Return the accuracy that remains as the least confident predictions are withheld."""
     _, answered, right = metrics.cuts(is_right, confidence)
     levels = []
     for least in _LEVELS:

@@ -125,6 +125,7 @@ class Objective(Evaluator, nn.Module):
         return head(features)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
+        """Keep each image's loss, whose mean is the default score."""
         return {"loss": self.loss(outputs, batch)}
 
     def fold_into(self, head: nn.Module) -> None:

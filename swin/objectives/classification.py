@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import cached_property
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from swin.objectives.temperature import TemperatureScaled, fit_temperature
 log = logging.getLogger(__name__)
 
 _MOST_PROBABILITIES = 50_000_000  # images x classes that are kept for AUROC: ImageNet's
-_WIDEST_ROW = 1000
 
 
 class Classification(TemperatureScaled):
@@ -33,11 +32,12 @@ class Classification(TemperatureScaled):
     metrics = {
         "top1": Metric("top-1"),
         "top5": Metric("top-5"),
-        "balanced_accuracy": Metric("balanced"),
-        "macro_f1": Metric("macro F1"),
-        "auroc": Metric("AUROC"),
+        "balanced_accuracy": Metric("balanced", is_class_mean=True),
+        "macro_f1": Metric("macro F1", is_class_mean=True),
+        "auroc": Metric("AUROC", is_class_mean=True),
         "loss": LOSS,
     }
+    widest_row = 1000  # the most classes whose probabilities `as_row` lists
     class_weights: Tensor | None
 
     def __init__(self, task: Task) -> None:
@@ -98,6 +98,7 @@ class Classification(TemperatureScaled):
         return records
 
     def calibrate(self, records: Records) -> None:
+        """Fit the temperature, if TEST.CALIBRATE is set and the records hold the logits."""
         if "logits" in records:
             logits, labels = records["logits"].double(), records["label"]
             self.temperature = fit_temperature(
@@ -124,6 +125,14 @@ class Classification(TemperatureScaled):
             )
         return scores
 
+    def class_sizes(self, records: Records) -> np.ndarray:
+        return np.bincount(records["label"].numpy(), minlength=len(self.task.classes))
+
+    def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
+        """Title the true class `label` and the predicted one `prediction`, as the report does."""
+        for (_, label), (_, predicted), *rest in super().out_of_fold_rows(records, split):
+            yield [("label", label), ("prediction", predicted), *rest]
+
     def report(self, records: Records, split: Split) -> ReportSection:
         fields = [records[name].numpy() for name in ("index", "label", "predicted", "confidence")]
         outcomes = Outcomes(*fields)
@@ -134,14 +143,14 @@ class Classification(TemperatureScaled):
         for index, label, predicted, confidence in zip(*fields):
             answer = classes[predicted], f"{confidence:.6f}", int(label == predicted)
             rows.append((split.location(index), classes[label], *answer))
-        values: dict[str, Any] = {
+        values = {
             "outcomes": outcomes,
             "classes": outcomes.per_class(),
             "names": names,
+            "temperature": self.temperature,
+            "coverage": analysis.coverage(outcomes.correct, outcomes.confidence),
+            "rankings": [],
         }
-        values["temperature"] = self.temperature
-        values["coverage"] = analysis.coverage(outcomes.correct, outcomes.confidence)
-        values["rankings"] = []
         if len(classes) == 2 and "probabilities" in records:
             columns = enumerate(records["probabilities"].numpy().T)
             values["rankings"] = analysis.rankings(
@@ -161,7 +170,7 @@ class Classification(TemperatureScaled):
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
         classes = self.task.classes
         best, probability = self.topk(output, 1)[0]
-        if len(classes) > _WIDEST_ROW:
+        if len(classes) > self.widest_row:
             return [("label", classes[best]), ("probability", probability)]
         every = sorted(self.topk(output, len(classes)))
         return [("label", classes[best]), *((classes[n], p) for n, p in every)]

@@ -32,9 +32,11 @@ class ColumnObjective(Objective):
         return batch._replace(targets={"values": values.nan_to_num(), "known": known})
 
     def encode(self, targets: Tensor) -> Tensor:
+        """Convert targets from the user's units into those that the head predicts."""
         return targets
 
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
+        """Return the loss of each output against its target, without any reduction."""
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -49,14 +51,22 @@ class ColumnObjective(Objective):
     @staticmethod
     def known_pairs(records: Records) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield the index, the known targets and their outputs, for each column that has any."""
-        for column, targets in enumerate(records["targets"].T):
-            outputs = records["outputs"][:, column]
-            known = ~targets.isnan()
-            if known.any():
-                yield column, targets[known].double().numpy(), outputs[known].double().numpy()
+        columns = (records[name].double().numpy().T for name in ("targets", "outputs"))
+        for column, (targets, outputs) in enumerate(zip(*columns)):
+            if (known := ~np.isnan(targets)).any():
+                yield column, targets[known], outputs[known]
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
+        """Return the scores of each column that can be scored, by the column's index."""
         raise NotImplementedError
+
+    def is_wrong(self, records: Records) -> np.ndarray:
+        """Return which images may appear among the report's largest errors."""
+        return records["loss"].numpy() > 0
+
+    def describe_prediction(self, records: Records, row: int) -> str:
+        """Return the prediction in one row of the records as text."""
+        return ", ".join(f"{value:.4g}" for value in records["outputs"][row].tolist())
 
     def summarize(self, records: Records) -> dict[str, float]:
         scores = super().summarize(records)
@@ -68,11 +78,13 @@ class ColumnObjective(Objective):
 
     def report(self, records: Records, split: Split) -> ReportSection:
         answers = list(zip(records["index"].numpy(), records["outputs"].numpy()))
+        order = np.argsort(-records["loss"].numpy())
+        worst = order[self.is_wrong(records)[order]][:24]
         values = {
             "columns": self.column_scores(records),
             "metrics": {name: metric for name, metric in self.metrics.items() if name != "loss"},
             "thresholds": self.state().get("thresholds"),
-            "worst": [answers[row] for row in np.argsort(-records["loss"].numpy())[:24]],
+            "worst": [(answers[row][0], self.describe_prediction(records, row)) for row in worst],
         }
         return ReportSection(TEMPLATES / "columns.html", values, _rows(split, answers))
 

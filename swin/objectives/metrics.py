@@ -34,6 +34,7 @@ def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
 
 
 def average_precision(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """Return the area under the steps of precision by recall, or 0 if nothing is positive."""
     _, chosen, hits = cuts(is_positive, scores)
     return float(np.diff(hits, prepend=0) @ (hits / chosen) / max(hits[-1], 1))
 
@@ -56,6 +57,7 @@ def cuts(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def r2(targets: np.ndarray, predicted: np.ndarray) -> float:
+    """Return the share of the targets' variance that the predictions explain."""
     error = np.square(targets - predicted).sum()
     spread = np.square(targets - targets.mean()).sum()
     return float(1 - error / spread) if spread else float(error == 0)

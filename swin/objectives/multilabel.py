@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,14 +18,16 @@ from swin.objectives.columns import ColumnObjective
 from swin.objectives.parts import LOSS
 from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
+_FOLDS = 5  # over which the thresholds are cross-fitted
+
 
 class Multilabel(TemperatureScaled, ColumnObjective):
     """Trains by binary cross-entropy, and fits each tag's threshold on the validation images."""
 
     metrics = {
-        "map": Metric("mAP"),
-        "macro_f1": Metric("macro F1"),
-        "auroc": Metric("AUROC"),
+        "map": Metric("mAP", is_class_mean=True),
+        "macro_f1": Metric("macro F1", is_class_mean=True),
+        "auroc": Metric("AUROC", is_class_mean=True),
         "loss": LOSS,
     }
     targets = TargetKind.TAGS
@@ -35,6 +37,7 @@ class Multilabel(TemperatureScaled, ColumnObjective):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.thresholds = [0.5] * len(task.classes)
+        self.cross_fits = True
         self.register_buffer("positive_weights", torch.ones(len(task.classes)), persistent=False)
 
     def fit_targets(self, labels: np.ndarray) -> None:
@@ -53,11 +56,17 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         return (has / has.sum(0).clip(min=1)).max(1)
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "thresholds": self.thresholds}
+        return {**super().state(), "thresholds": self.thresholds, "cross_fits": self.cross_fits}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Restore the thresholds, on the scale of the temperature that is in use."""
         super().load(state)
-        self.thresholds = list(state.get("thresholds", self.thresholds))
+        if "thresholds" in state:
+            self.thresholds = list(state["thresholds"])
+            self.cross_fits = state.get("cross_fits", False)
+        if (stored := state.get("temperature", 1.0)) != self.temperature:
+            logits = torch.tensor(self.thresholds, dtype=torch.float64).logit() * stored
+            self.thresholds = self.answers(logits).tolist()
 
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
         smoothing = self.task.label_smoothing
@@ -72,7 +81,9 @@ class Multilabel(TemperatureScaled, ColumnObjective):
 
     def _records(self, logits: Tensor, targets: Tensor) -> Records:
         losses = _cross_entropy(logits / self.temperature, targets)
-        return {"loss": losses.mean(1), "targets": targets, "outputs": self.answers(logits)}
+        outputs = self.answers(logits)
+        chosen = torch.from_numpy(outputs.numpy() >= self.thresholds)
+        return {"loss": losses.mean(1), "targets": targets, "outputs": outputs, "chosen": chosen}
 
     def answers(self, outputs: Tensor) -> Tensor:
         return (outputs.double() / self.temperature).sigmoid()
@@ -85,18 +96,24 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         self.thresholds = [float(np.mean([n[tag] for n in named])) for tag in self.task.classes]
 
     def confidence(self, output: Tensor) -> float:
-        return float(self._confidences(self.answers(output).numpy()))
+        probabilities = self.answers(output).numpy()
+        return float(_confidences(probabilities, probabilities >= self.thresholds))
 
-    def _confidences(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the probability of each image's least certain decision, for or against a tag."""
-        return np.where(probabilities >= self.thresholds, probabilities, 1 - probabilities).min(-1)
+    def class_sizes(self, records: Records) -> np.ndarray:
+        return (records["targets"] == 1).sum(0).numpy()
+
+    def is_wrong(self, records: Records) -> np.ndarray:
+        targets = records["targets"]
+        return ((records["chosen"] != targets) & ~targets.isnan()).any(1).numpy()
+
+    def describe_prediction(self, records: Records, row: int) -> str:
+        return self.describe_label(records["chosen"][row].tolist())
 
     def report(self, records: Records, split: Split) -> ReportSection:
         section = super().report(records, split)
-        targets, probabilities = records["targets"].numpy(), records["outputs"].numpy()
-        is_right = ((probabilities >= self.thresholds) == targets) | np.isnan(targets)
+        confidences = _confidences(records["outputs"].numpy(), records["chosen"].numpy())
         plots = {
-            "coverage": analysis.coverage(is_right.all(1), self._confidences(probabilities)),
+            "coverage": analysis.coverage(~self.is_wrong(records), confidences),
             "rankings": analysis.rankings(
                 (self.task.classes[column], tags == 1, scores)
                 for column, tags, scores in self.known_pairs(records)
@@ -105,26 +122,42 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         return section._replace(values={**section.values, **plots})
 
     def calibrate(self, records: Records) -> None:
+        """Fit any temperature, and then the threshold that gives each tag its highest F1."""
         if self.task.calibrates:
             logits, tags = records["logits"].double(), records["targets"].double()
             self.temperature = fit_temperature(
                 lambda temperature: _cross_entropy(logits / temperature, tags).sum()
             )
             records.update(self._records(records["logits"], records["targets"]))
-        self.thresholds = [0.5] * len(self.thresholds)
+        self.thresholds = self._fit_thresholds(records)
+        records["chosen"] = torch.from_numpy(records["outputs"].numpy() >= self.thresholds)
+
+    def _fit_thresholds(self, records: Records) -> list[float]:
+        thresholds = [0.5] * len(self.task.classes)
         for column, targets, scores in self.known_pairs(records):
             if 0 < targets.sum() < len(targets):
-                self.thresholds[column] = metrics.best_threshold(targets == 1, scores)
+                thresholds[column] = metrics.best_threshold(targets == 1, scores)
+        return thresholds
+
+    def cross_fit(self, records: Records) -> None:
+        if not self.cross_fits:
+            return
+        groups, group = np.unique(records["split_group"].numpy(), return_inverse=True)
+        folds = np.random.default_rng(0).permutation(len(groups))[group] % _FOLDS
+        others = (self.select(records, np.flatnonzero(folds != fold)) for fold in range(_FOLDS))
+        thresholds = np.array([self._fit_thresholds(part) for part in others])
+        records["chosen"] = torch.from_numpy(records["outputs"].numpy() >= thresholds[folds])
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
         by_column = {}
         has_positives = bool((records["targets"] == 1).any())
-        for column, targets, scores in self.known_pairs(records):
+        decisions = self.known_pairs({**records, "outputs": records["chosen"]})
+        for (column, targets, scores), (*_, chosen) in zip(self.known_pairs(records), decisions):
             if has_positives and not targets.any():  # Its precision and recall are undefined.
                 continue
             by_column[column] = {
                 "map": 100 * metrics.average_precision(targets == 1, scores),
-                "macro_f1": 100 * metrics.f1(targets == 1, scores >= self.thresholds[column]),
+                "macro_f1": 100 * metrics.f1(targets == 1, chosen == 1),
             }
             if 0 < targets.sum() < len(targets):
                 by_column[column]["auroc"] = 100 * metrics.auroc(targets == 1, scores)
@@ -143,9 +176,23 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         }
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        separator = "|" if any(" " in name for name in self.task.classes) else " "
-        labels = separator.join(self.postprocess(output, 1)["labels"])
-        return [("labels", labels), *zip(self.task.classes, self.answers(output).tolist())]
+        probabilities = self.answers(output).numpy()
+        return self._row(probabilities, probabilities >= self.thresholds)
+
+    def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
+        for index, *row in zip(*(records[n].numpy() for n in ("index", "outputs", "chosen"))):
+            yield [("target", self.describe_label(split.labels[index])), *self._row(*row)]
+
+    def _row(self, probabilities: np.ndarray, chosen: np.ndarray) -> list[tuple[str, Any]]:
+        names = self.task.classes
+        separator = "|" if any(" " in name for name in names) else " "
+        labels = separator.join(name for name, is_chosen in zip(names, chosen) if is_chosen)
+        return [("labels", labels), *zip(names, probabilities.tolist())]
+
+
+def _confidences(probabilities: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Return the probability of each image's least certain decision, for or against a tag."""
+    return np.where(chosen, probabilities, 1 - probabilities).min(-1)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

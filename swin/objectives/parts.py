@@ -6,6 +6,7 @@ with the head and the loss.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
@@ -32,11 +33,18 @@ Flips = Sequence[Tuple[int, ...]]  # for each flipped view, the dimensions of a 
 
 
 class Metric(NamedTuple):
-    """Says how a score is shown and compared."""
+    """Describes how a score is shown, compared and given a confidence interval."""
 
     title: str
     higher_is_better: bool = True
-    form: str = "{:.2f}%"
+    form: str = "{:.2f}%"  # one that ends in % marks a percentage, from 0 to 100
+    is_class_mean: bool = False  # a rare class weighs as much in it as a common one
+    highest: float = math.inf
+
+    def show(self, value: float, interval: Sequence[float] | None = None) -> str:
+        """Format a score, followed by its confidence interval if it has one."""
+        bounds = ", ".join(self.form.format(bound).rstrip("%") for bound in interval or ())
+        return self.form.format(value) + (f" [{bounds}]" if bounds else "")
 
 
 LOSS = Metric("loss", higher_is_better=False, form="{:.4f}")
@@ -232,6 +240,7 @@ class Evaluator(Targets, Predictor):
 
     metrics: Mapping[str, Metric] = {"loss": LOSS}  # `best.pth` follows the first
     needs_targets = False  # the model's `infer` reads the targets too
+    unscored_records: Sequence[str] = ("model_output",)  # large ones that `summarize` never reads
 
     def evaluate_batch(
         self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
@@ -270,6 +279,20 @@ class Evaluator(Targets, Predictor):
         """Return the value of each of `metrics` that these records can give."""
         return {"loss": float(records["loss"].double().mean())}
 
+    def cross_fit(self, records: Records) -> None:
+        """Redo each image's decisions with thresholds that were fitted without its group.
+
+        It is called whenever the scored images are those on which `calibrate` fitted.
+        """
+
+    def class_sizes(self, records: Records) -> np.ndarray:
+        """Count each class's true images or pixels. A task without classes returns no counts."""
+        return np.zeros(0)
+
+    def select(self, records: Records, rows: np.ndarray) -> Records:
+        """Return the records of the images in those rows, which may repeat."""
+        return {name: tensor[torch.from_numpy(rows)] for name, tensor in records.items()}
+
     def details(self, records: Records) -> dict[str, Any]:
         """Return what `eval --json` prints beside the metrics, such as scores by class."""
         return {}
@@ -280,8 +303,9 @@ class Evaluator(Targets, Predictor):
 
     def report(self, records: Records, split: Split) -> ReportSection:
         """Return the task's section of the report. `records["index"]` points into the split."""
-        rows = zip(map(split.location, records["index"].tolist()), records["loss"].tolist())
-        return ReportSection("", {}, [("path", "loss"), *rows])
+        losses = [records["loss"].tolist()] if "loss" in records else []
+        rows = zip(map(split.location, records["index"].tolist()), *losses)
+        return ReportSection("", {}, [("path", "loss") if losses else ("path",), *rows])
 
     def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
         """Yield each evaluated image's titled columns for a cross-validation's predictions.csv."""

@@ -12,7 +12,7 @@ from swin.data.batch import Batch
 from swin.data.spec import TargetKind
 from swin.errors import InputError
 from swin.objectives import metrics
-from swin.objectives.base import Metric, Records, Task
+from swin.objectives.base import IMAGE_AUGMENTATION_OFF, Metric, Records, Task
 from swin.objectives.columns import ColumnObjective
 from swin.objectives.parts import LOSS
 
@@ -23,13 +23,13 @@ class Regression(ColumnObjective):
     metrics = {
         "mae": Metric("MAE", higher_is_better=False, form="{:.4g}"),
         "rmse": Metric("RMSE", higher_is_better=False, form="{:.4g}"),
-        "r2": Metric("R2", form="{:.4f}"),
+        "r2": Metric("R2", form="{:.4f}", highest=1),
         "loss": LOSS,
     }
     targets = TargetKind.NUMBERS
     offers = ColumnObjective.offers | {"probe", "resizing"}
-    # Mirroring an image changes many of the numbers that describe it, such as an angle.
-    defaults = {"AUG.HFLIP": 0.0}
+    # A crop or an erased patch changes a count, a flip an angle, and jitter a brightness.
+    defaults = {**IMAGE_AUGMENTATION_OFF, "AUG.HFLIP": 0.0, "AUG.COLOR_JITTER": 0.0}
     averages = True
 
     def __init__(self, task: Task) -> None:
@@ -76,6 +76,7 @@ class Regression(ColumnObjective):
         return ((targets - self.mean) / self.std).float()
 
     def decode(self, outputs: Tensor) -> Tensor:
+        """Convert the head's standardized outputs into the user's units."""
         return outputs * self.std + self.mean
 
     def answers(self, outputs: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class TemperatureScaled(Objective):
 
     averages = True
     has_confidence = True
+    unscored_records = ("model_output", "logits")
     temperature = 1.0
 
     def state(self) -> dict[str, Any]:
@@ -33,6 +34,7 @@ class TemperatureScaled(Objective):
 
     @torch.no_grad()
     def fold_into(self, head: Any) -> None:
+        """Divide the head's weights by the temperature, which then is 1."""
         if self.temperature != 1:
             head.weight.div_(self.temperature)
             head.bias.div_(self.temperature)

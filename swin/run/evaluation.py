@@ -3,47 +3,96 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping, Optional, Tuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional, Tuple
 
+import numpy as np
 import torch
 
 from swin.data.batch import Loaded, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.engine.base import Backend
-from swin.errors import InputError, counted
+from swin.errors import InputError, counted, some_of
 from swin.model.geometry import ceil_div
-from swin.objectives.base import Metric, Pictures, Records
+from swin.objectives.base import Metric, Objective, Pictures, Records
+from swin.objectives.intervals import intervals
 from swin.objectives.parts import Flips
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
 Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
 
 
+class Evaluation(NamedTuple):
+    """What one pass of a model over a split leaves on the main rank."""
+
+    records: Records  # the objective's, with each image's `index` in the split and `split_group`
+    pictures: Pictures | None = None
+
+
 @dataclass(frozen=True)
 class Scores:
-    """The result of one evaluation."""
+    """The scores of some evaluated images."""
 
     images: int
     skipped: int
     values: dict[str, float]
     metrics: Mapping[str, Metric]
-    records: Records  # on the main rank: the objective's, and each image's `index` in the split
-    pictures: Pictures | None = None
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)  # the classes that none of the images has
     details: Mapping[str, Any] = field(default_factory=dict)
 
-    def shown(self) -> dict[str, str]:
-        """Return each value as text, under its metric's title."""
-        present = ((name, metric) for name, metric in self.metrics.items() if name in self.values)
-        return {metric.title: metric.form.format(self.values[name]) for name, metric in present}
+    @property
+    def is_finite(self) -> bool:
+        """Whether the loss is finite or, for a task without one, every score."""
+        checked = [self.values["loss"]] if "loss" in self.values else self.values.values()
+        return all(map(math.isfinite, checked))
 
-    def __str__(self) -> str:
-        values = "  ".join(f"{title} {value}" for title, value in self.shown().items())
+    def shown(self, with_intervals: bool = True) -> dict[str, str]:
+        """Return each value as text, under its metric's title."""
+        bounds = self.intervals if with_intervals else {}
+        return {
+            metric.title: metric.show(self.values[name], bounds.get(name))
+            for name, metric in self.metrics.items()
+            if name in self.values
+        }
+
+    def line(self, with_intervals: bool = True) -> str:
+        """Return the scores, the number of images and any absent classes as a line of the log."""
+        values = [f"{title} {value}" for title, value in self.shown(with_intervals).items()]
         skipped = f" ({self.skipped:,} unreadable skipped)" if self.skipped else ""
-        return f"{values}  {counted(self.images, 'image')}{skipped}"
+        absent = f", none of which has {some_of(self.absent)}" if self.absent else ""
+        return "  ".join([*values, f"{counted(self.images, 'image')}{skipped}{absent}"])
+
+    @property
+    def legend(self) -> str:
+        """A sentence that explains the intervals, or why there are none."""
+        if self.intervals:
+            return "The brackets hold 95% confidence intervals."
+        return "There are no confidence intervals, as those take at least two images or groups."
 
     def as_dict(self) -> dict[str, Any]:
-        return {"images": self.images, "skipped": self.skipped, **self.values, **self.details}
+        """Return what `eval --json` prints."""
+        counts = {"images": self.images, "skipped": self.skipped}
+        certainty = {"intervals": self.intervals, "absent": self.absent}
+        return {**counts, **self.values, **certainty, **self.details}
+
+
+def summarize(
+    objective: Objective, records: Records, images: int, with_intervals: bool = True
+) -> Scores:
+    """Score the records. `images` also counts the unreadable images, which have no record."""
+    values = objective.summarize(records)
+    absent = list(itertools.compress(objective.task.classes, objective.class_sizes(records) == 0))
+    bounds = intervals(objective, records, values) if with_intervals else {}
+    scored = len(records["index"])
+    details = objective.details(records)
+    return Scores(scored, images - scored, values, objective.metrics, bounds, absent, details)
+
+
+def _without_outputs(records: Records) -> Records:
+    return {name: tensor for name, tensor in records.items() if name != "model_output"}
 
 
 def evaluate(
@@ -51,13 +100,12 @@ def evaluate(
     loader: EvaluationLoader,
     unreadable: UnreadableImages,
     fetch: Fetch = lambda batches: (next(batches, None), False),
-    calibrates: bool = False,
     flips: Flips = (),
-    keeps_outputs: bool = False,
-) -> Scores | None:
-    """Return the scores, or None if `fetch` asked to stop. Every rank calls it equally often.
+    keep: Callable[[Records], Records] = _without_outputs,
+) -> Evaluation | None:
+    """Run the model on the split, or return None if `fetch` asked to stop. Every rank calls it.
 
-    With `keeps_outputs`, the records also hold what the model gave, as `model_output`.
+    `keep` returns what to keep of a batch's records, among which is the `model_output`.
     """
     objective = backend.objective
     size = loader.batch_size(backend.eval_batch_size)
@@ -82,11 +130,10 @@ def evaluate(
                 draws=not parts,
             )
             real = loaded.batch.weights > 0
-            if not keeps_outputs:
-                records.pop("model_output", None)
             if real.any():
                 pictures = pictures if parts else drawn
-                parts.append({"index": torch.arange(start, start + len(real))[real], **records})
+                indices = torch.arange(start, start + len(real))[real]
+                parts.append(keep({"index": indices, **records}))
             start += len(real)
             problems.update(loaded.problems)
             if ranks.world_size == 1:
@@ -96,19 +143,19 @@ def evaluate(
     for of_rank in ranks.all_gather(problems):
         unreadable.note(of_rank)
         skipped += len(of_rank)
-    images = len(loader.split) - skipped
-    if not images:
-        raise InputError(f"None of the images in {loader.split.source} can be read.")
-    records = joined(ranks.gather(joined(parts)))
-    if calibrates and ranks.is_main:
-        objective.calibrate(records)
-    values, details = ranks.broadcast(
-        lambda: (objective.summarize(records), objective.details(records))
-    )
-    return Scores(images, skipped, values, objective.metrics, records, pictures, details)
+    split = loader.split
+    if skipped == len(split):
+        raise InputError(f"None of the images in {split.source} can be read.")
+    if records := joined(ranks.gather(joined(parts))):
+        groups = np.arange(len(split)) if split.groups is None else split.group_numbers()
+        records["split_group"] = torch.from_numpy(groups)[records["index"]]
+    return Evaluation(records, pictures)
 
 
 def joined(parts: list[Records]) -> Records:
-    """Concatenate the records of several batches or ranks, of which some may be empty."""
+    """Concatenate the records that the parts have in common, and empty the parts to free memory."""
     parts = [part for part in parts if part]
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
+    if len(parts) < 2:
+        return parts[0] if parts else {}
+    names = [name for name in parts[0] if all(name in part for part in parts)]
+    return {name: torch.cat([part.pop(name) for part in parts]) for name in names}

@@ -7,7 +7,7 @@ import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.formats import open_weights
 from swin.objectives.base import Objective
-from swin.run.evaluation import Scores, joined
+from swin.run.evaluation import Evaluation, joined, summarize
 from swin.run.resolve.checkpoint import from_weights, inference_setup
 from swin.run.resolve.plan import TrainArgs
 from swin.run.train import Run, train
@@ -41,18 +41,20 @@ class Folds:
     fold_scores: list[dict[str, Any]]
     mean: dict[str, float]  # over the folds
     std: dict[str, float]
+    report: Path  # the page of `eval --report`, for the out-of-fold predictions
 
 
 class _HeldOut(NamedTuple):
     split: Split
     objective: Objective
-    scores: Scores
+    evaluation: Evaluation
 
 
-def cross_validate(cfg: Config, args: TrainArgs, folds: int) -> Folds:
+def cross_validate(cfg: Config, args: TrainArgs, folds: int, render: Callable[..., Any]) -> Folds:
     """Train or resume each fold, and score its `last.pth` on the images that it held out.
 
-    Those images chose the fold's `best.pth`, whose score on them would be too high.
+    Those images chose the fold's `best.pth`, whose score on them would be too high. `render`
+    is `inference.report.report_texts`, which this package may not import.
     """
     if cfg.model.resume:
         raise InputError(
@@ -70,7 +72,7 @@ def cross_validate(cfg: Config, args: TrainArgs, folds: int) -> Folds:
     ranks = Ranks.from_environment()
     folder = runs[0].folder.with_name(f"{cfg.tag}-folds")
     with ranks.joined(open_device(cfg.model.device, ranks).collectives):
-        return ranks.broadcast(lambda: _summarize(runs, held, folder))
+        return ranks.broadcast(lambda: _summarize(runs, held, folder, render))
 
 
 def _score_fold(cfg: Config, args: TrainArgs, run: Run, split: Split) -> _HeldOut:
@@ -82,48 +84,69 @@ def _score_fold(cfg: Config, args: TrainArgs, run: Run, split: Split) -> _HeldOu
         loaded = from_weights(weights, None, opts, args.model)
         setup = inference_setup(loaded, device, ranks, split)
         backend = inference_backend(loaded, setup)
-        return _HeldOut(split, backend.objective, score(setup, backend, split, keeps_outputs=True))
+        return _HeldOut(split, backend.objective, score(setup, backend, split, keep=dict))
 
 
-def _summarize(runs: list[Run], held: Sequence[_HeldOut], folder: Path) -> Folds:
-    """Write the out-of-fold predictions and their scores."""
-    predictions = folder / "predictions.csv"
+def _summarize(
+    runs: list[Run], held: Sequence[_HeldOut], folder: Path, render: Callable[..., Any]
+) -> Folds:
+    """Write the out-of-fold predictions, their scores and their report."""
+    each = []
+    for split, objective, (records, _) in held:
+        objective.cross_fit(records)
+        each.append(summarize(objective, records, len(split)).as_dict())
+    predictions, report = folder / "predictions.csv", folder / "report.html"
     disk.make_folder(folder)
     disk.write_text(predictions, as_csv(_rows(held)))
 
-    objective, *others = (fold.objective for fold in held)
-    objective.average_with(others)
-    names = set.intersection(*(set(fold.scores.records) for fold in held))
-    records = joined([{name: fold.scores.records[name] for name in names} for fold in held])
-    skipped = sum(fold.scores.skipped for fold in held)
-    values = objective.summarize(records)
-    overall = Scores(len(records["index"]), skipped, values, objective.metrics, records)
+    split, objective, evaluation = _pooled(held)
+    overall = summarize(objective, evaluation.records, len(split))
+    texts = render(f"{len(held)} folds", split, objective, evaluation, overall)
+    disk.write_text(report, texts[report.name])
     columns = {
-        name: [fold.scores.values[name] for fold in held]
+        name: [scores[name] for scores in each]
         for name in objective.metrics
-        if all(name in fold.scores.values for fold in held)
+        if all(name in scores for scores in each)
     }
     mean = {name: float(np.mean(column)) for name, column in columns.items()}
     std = {name: float(np.std(column, ddof=1)) for name, column in columns.items()}
-    each = [fold.scores.as_dict() for fold in held]
     stored = {"scores": overall.as_dict(), "fold_scores": each, "mean": mean, "std": std}
     disk.write_text(folder / "scores.json", json.dumps(stored, indent=2))
 
     spreads = (
-        f"{metric.title} {metric.form.format(mean[name])} +- {metric.form.format(std[name])}"
+        f"{metric.title} {metric.show(mean[name])} +- {metric.show(std[name])}"
         for name, metric in objective.metrics.items()
         if name in mean
     )
-    log.info(f"Out of fold: {overall}\nOver the {len(held)} folds: {'  '.join(spreads)}")
-    return Folds(runs, overall.as_dict(), predictions, each, mean, std)
+    log.info(f"Out of fold: {overall.line()}\n{overall.legend}")
+    log.info(f"Over the {len(held)} folds: {'  '.join(spreads)}")
+    return Folds(runs, overall.as_dict(), predictions, each, mean, std, report)
+
+
+def _pooled(held: Sequence[_HeldOut]) -> _HeldOut:
+    """Join the folds, as if one model had been evaluated on all their images."""
+    splits, (objective, *others), evaluations = zip(*held)
+    objective.average_with(others)
+    objective.load({})  # The report must not show the first fold's temperature as everyone's.
+    start = 0
+    for split, (records, _) in zip(splits, evaluations):
+        records.update({name: records[name] + start for name in ("index", "split_group")})
+        start += len(split)
+    pooled = replace(
+        splits[0],
+        source=splits[0].source.replace("(fold 0)", "(out of fold)"),
+        labels=np.concatenate([split.labels for split in splits]),
+        rows=np.concatenate([split.rows for split in splits]),
+    )
+    return _HeldOut(pooled, objective, Evaluation(joined([one.records for one in evaluations])))
 
 
 def _rows(held: Sequence[_HeldOut]) -> Iterator[Sequence[Any]]:
     """Yield the header, and then a row for each image with its fold, in the data's order."""
     rows = {}
-    for fold, (split, objective, scores) in enumerate(held):
-        columns = objective.out_of_fold_rows(scores.records, split)
-        for index, row in zip(scores.records["index"].tolist(), columns):
+    for fold, (split, objective, (records, _)) in enumerate(held):
+        columns = objective.out_of_fold_rows(records, split)
+        for index, row in zip(records["index"].tolist(), columns):
             titles, values = zip(*row)
             rows[split.row(index)] = (split.location(index), fold, *values)
     yield ("path", "fold", *titles)

@@ -18,7 +18,8 @@ from swin.engine.base import Backend, Outcome, Update
 from swin.engine.optim.schedule import Schedule
 from swin.errors import InputError, RunError, StopTraining
 from swin.formats.checkpoint import first_non_finite
-from swin.run.evaluation import evaluate
+from swin.objectives.base import Records
+from swin.run.evaluation import Scores, evaluate, summarize
 from swin.run.folder import Progress, RunFolder
 from swin.run.monitor import Monitor, profiling
 from swin.run.records import Recorder
@@ -66,7 +67,7 @@ class Trainer:
         self._unreadable_val = UnreadableImages(self.validation.split, cfg.data.max_unreadable)
         self._signals = Signals()
         self._stop = 0
-        self._scores: dict[int, dict[str, float]] = {}  # of the last evaluation, by its step
+        self._scores: dict[int, Scores] = {}  # of the last evaluation, by its step
         self._callback_stops = False
         self._callback_error: Exception | None = None
         self._queued: Batch | None = None  # that of the last update, until its outcome is known
@@ -282,12 +283,12 @@ class Trainer:
         self._callback_stops = bool(callback_stops)
         if any_problem and not (stop or callback_stops):
             parts = ranks.all_gather(problems)
-            found = {index: why for part in parts for index, why in part.items()}
-            self._unreadable.note(found)
+            reasons = {index: why for part in parts for index, why in part.items()}
+            self._unreadable.note(reasons)
             images = self.training.global_batch * self.backend.updates_per_call
-            if len(found) > max(_FEW_IMAGES, images // 2):
+            if len(reasons) > max(_FEW_IMAGES, images // 2):
                 raise RunError(
-                    f"{len(found):,} images of update {self.progress.step + 1} cannot be read, "
+                    f"{len(reasons):,} images of update {self.progress.step + 1} cannot be read, "
                     "which is most of them, so it was not made. Check their disk, and run the "
                     "same command again."
                 )
@@ -310,34 +311,40 @@ class Trainer:
                 self.folder.save_best(content)
             return
         fetch = self._fetch_for_evaluation
-        scores = evaluate(
-            self.backend, self.validation, self._unreadable_val, fetch, calibrates=True
-        )
-        if scores is None:
+        evaluation = evaluate(self.backend, self.validation, self._unreadable_val, fetch)
+        if evaluation is None:
             return
+        scores = self.backend.ranks.broadcast(lambda: self._calibrate_and_score(evaluation.records))
         self._record("val", **scores.values, images=scores.images)
-        if self._records and scores.pictures is not None:
-            tag, images, captions = scores.pictures
+        if self._records and evaluation.pictures is not None:
+            tag, images, captions = evaluation.pictures
             self._records.add_images(progress.step, images, f"val/{tag}", 2 * len(captions))
         name = self.cfg.train.best_metric or next(iter(scores.metrics))
-        loss = scores.values["loss"]
-        if not math.isfinite(loss):
-            raise self._diverged("the validation loss is")
+        loss = scores.values.get("loss", 0.0)  # which breaks ties, if the task has one
+        if not scores.is_finite:
+            raise self._diverged("the validation loss is" if loss else "a validation score is")
         if name not in scores.values:
             raise InputError(
                 f"TRAIN.BEST_METRIC is {name}, which {self.validation.split.source} cannot give; "
                 f"use one of {', '.join(scores.values)}."
             )
         progress.evaluated_step = progress.step
-        self._scores = {progress.step: {key: float(value) for key, value in scores.values.items()}}
+        self._scores = {progress.step: scores}
         score = scores.values[name]
         is_best = progress.is_beaten_by(score, loss, scores.metrics[name].higher_is_better)
         mark = "  (best)" if is_best else ""
-        log.info(f"epoch {self._epoch_of(progress.step)}  validation: {scores}{mark}")
+        line = scores.line(with_intervals=False)
+        log.info(f"epoch {self._epoch_of(progress.step)}  validation: {line}{mark}")
         if is_best:
             progress.best_step, progress.best_score, progress.best_loss = progress.step, score, loss
             if content := self._checkpoint():
                 self.folder.save_best(content)
+
+    def _calibrate_and_score(self, records: Records) -> Scores:
+        objective = self.backend.objective
+        objective.calibrate(records)
+        objective.cross_fit(records)
+        return summarize(objective, records, len(self.validation.split))
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
         """Save `last.pth`, but not amid skipped updates, which would push out the good ones."""
@@ -359,13 +366,16 @@ class Trainer:
         if name := first_non_finite(state):
             raise self._diverged(f"{name} is")
         self._records.sync()
+        scores = self._scores.get(self.progress.step, Scores(0, 0, {}, {}))
         return {
             **self.metadata,
             "step": self.progress.step,
             "model": state.pop("model"),
             "progress": self.progress.stored(),
             "objective": self.backend.objective.state(),
-            "scores": self._scores.get(self.progress.step, {}),
+            "scores": {key: float(value) for key, value in scores.values.items()},
+            "intervals": scores.intervals,
+            "absent": scores.absent,
             "backend": state,
         }
 

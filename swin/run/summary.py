@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 from dataclasses import dataclass
 from signal import Signals
 from typing import Mapping
@@ -14,7 +14,9 @@ from swin.config import Config
 from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.engine.optim.schedule import Schedule
-from swin.errors import counted, some_of
+from swin.engine.parallel.ranks import Ranks
+from swin.errors import InputError, counted, some_of
+from swin.formats import checkpoint
 from swin.model import SwinTransformer
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
@@ -22,14 +24,12 @@ from swin.run.folder import Progress, RunFolder
 from swin.run.resolve import user_model
 from swin.run.resolve.plan import RunPlan
 
-log = logging.getLogger(__name__)
-
 _IMBALANCED = 5  # images of the commonest class for each one of the rarest
-_FEW_TO_VALIDATE = 50
 _NAMES_TRIED = 1000
 
 
 def aligned(facts: Mapping[str, str]) -> str:
+    """Format the summary's titles and lines as two columns."""
     return "\n".join(f"{name:<14} {value}" for name, value in facts.items())
 
 
@@ -94,6 +94,8 @@ def opening(plan: RunPlan, model: SwinTransformer, schedule: Schedule) -> dict[s
         del facts["classes"]
     if model.arch.sampled_classes:
         facts["classes"] += f"; {model.arch.sampled_classes:,} in each update"
+    if plan.objective.targets == TargetKind.CLASS and cfg.train.balance == "none" and classes:
+        facts.update(_imbalance(data.train))
     if cfg.train.distill.teacher:
         facts["teacher"] = f"{cfg.train.distill.teacher}, with weight {cfg.train.distill.weight:g}"
     if plan.args.loss is not None:
@@ -108,27 +110,19 @@ def _has_jpegs(split: Split) -> bool:
     return any(split.location(index).lower().endswith((".jpg", ".jpeg")) for index in indices)
 
 
+def _imbalance(train: Split) -> dict[str, str]:
+    """Return the summary's line on the sizes of the classes, if they are far apart."""
+    counts = np.bincount(train.labels)
+    most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
+    line = (
+        f"{train.classes[most]!r} has {counts[most]:,} images, and {train.classes[fewest]!r} "
+        f"{counts[fewest]:,}; TRAIN.BALANCE loss would weigh the classes alike"
+    )
+    return {"imbalance": line} if counts[most] >= _IMBALANCED * counts[fewest] else {}
+
+
 def warn_of_weak_data(plan: RunPlan, selects_best: bool) -> None:
-    """Warn of imbalanced classes, and of too few validation images to select `best.pth` by."""
-    cfg = plan.setup.cfg
-    train = plan.data.train
-    images = len(plan.data.val)
-    has_classes = plan.objective.targets == TargetKind.CLASS
-    if has_classes and cfg.train.balance == "none" and cfg.data.dataset == "imagenet":
-        counts = np.bincount(train.labels)
-        most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
-        if counts[most] >= _IMBALANCED * counts[fewest]:
-            log.warning(
-                f"The classes are far from even: {train.classes[most]!r} has {counts[most]:,} "
-                f"training images, and {train.classes[fewest]!r} {counts[fewest]:,}. If all matter "
-                "alike, add --opts TRAIN.BALANCE loss TRAIN.BEST_METRIC balanced_accuracy."
-            )
-    is_few = 0 < images < _FEW_TO_VALIDATE and "image_outputs" in plan.objective.offers
-    if selects_best and is_few and cfg.train.probe != "only":
-        log.warning(
-            f"The validation set is too small to choose by: one of its {images} images is "
-            f"{1 / images:.0%} of it, so best.pth is partly luck. Give it more, or use k folds."
-        )
+    """Do nothing."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +136,7 @@ class Ending:
     period: int  # updates between evaluations
 
     def leaves_nothing_to_do(self, progress: Progress, max_steps: int | None) -> bool:
+        """Return whether the run has reached its end or its patience, and has been evaluated."""
         has_arrived = progress.step >= min(self.steps, max_steps or self.steps)
         is_evaluated = not progress.awaits_evaluation(self.period, self.steps)
         return is_evaluated and (has_arrived or self._is_stale(progress))
@@ -150,6 +145,7 @@ class Ending:
         return 0 < self.cfg.train.patience <= progress.evaluations_without_gain(self.period)
 
     def final_message(self, progress: Progress, signal: int = 0, trained: bool = True) -> str:
+        """Return why the run ended, and its best score. `trained` is False if it was over."""
         at = f"step {progress.step:,} of {self.steps:,}"
         last = self.folder.last
         if signal:
@@ -170,9 +166,20 @@ class Ending:
             ]
         if progress.skipped:
             lines.append(f"{progress.skipped:,} updates were skipped as not finite.")
-        if progress.best_step:
-            metrics = self.objective.metrics
-            metric = metrics[self.cfg.train.best_metric or next(iter(metrics))]
-            score = metric.form.format(progress.best_score)
-            lines.append(f"The best {metric.title} was {score}, at step {progress.best_step:,}.")
+        if progress.best_step and Ranks.from_environment().is_main:
+            lines.append(self._describe_best(progress))
         return "\n".join(lines)
+
+    def _describe_best(self, progress: Progress) -> str:
+        best = {}
+        with contextlib.suppress(InputError):  # the score is still known if best.pth is lost
+            best = checkpoint.read(self.folder.best, is_ours=True)
+        name = self.cfg.train.best_metric or next(iter(self.objective.metrics))
+        metric = self.objective.metrics[name]
+        score = metric.show(progress.best_score)
+        line = f"The best {metric.title} was {score}, at step {progress.best_step:,}."
+        if interval := best.get("intervals", {}).get(name):
+            line += " Its 95% interval is {} to {}.".format(*map(metric.show, interval))
+        if absent := best.get("absent"):
+            line += f" No validation image has {some_of(absent)}."
+        return line

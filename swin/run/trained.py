@@ -14,7 +14,7 @@ from swin.model.changes import has_linear_head
 from swin.objectives.base import Embedding, Objective
 from swin.run import build
 from swin.run.backends import build_backend
-from swin.run.evaluation import Scores, evaluate
+from swin.run.evaluation import Evaluation, evaluate
 from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.setup import Setup
 
@@ -30,6 +30,7 @@ def inference_backend(loaded: LoadedCheckpoint, setup: Setup, averages: bool = F
 
 
 def embedding_backend(loaded: LoadedCheckpoint, setup: Setup) -> Backend:
+    """Build a backend that gives each image's pooled features."""
     return _backend(
         loaded, setup, lambda: loaded.with_fresh_head(1, setup.device.name), Embedding()
     )
@@ -50,12 +51,12 @@ def _backend(
     return build() if loaded.module is None else BorrowingBackend(loaded.module, build)
 
 
-def score(setup: Setup, backend: Backend, split: Split, **options: Any) -> Scores:
+def score(setup: Setup, backend: Backend, split: Split, **options: Any) -> Evaluation:
     """Evaluate the split with those options of `evaluate`, and then close the backend."""
     with contextlib.closing(backend):
         shard = build.shard_of(backend, setup.workers)
         loader = build.evaluation_loader(setup.cfg, split, shard, backend.objective)
         unreadable = UnreadableImages(split, setup.cfg.data.max_unreadable)
-        scores = evaluate(backend, loader, unreadable, **options)
-    assert scores is not None
-    return scores
+        evaluation = evaluate(backend, loader, unreadable, **options)
+    assert evaluation is not None
+    return evaluation

@@ -13,6 +13,7 @@ import swin
 from swin.objectives import analysis as curves
 from tests.support import Job, cli, slow
 from tests.support.objectives import NUMBERS, TAGS, write_table
+from tests.support.scores import flat
 
 ACTIVATIONS = {"classes": lambda x: x.softmax(1), "tags": torch.sigmoid, "numbers": lambda x: x}
 
@@ -89,7 +90,9 @@ def test_an_ensemble_gives_the_mean_of_its_models(pair, tmp_path, tta):
 @pytest.mark.slow
 def test_two_ranks_score_an_ensemble_as_one_does(pair):
     words = ["eval", "--checkpoint", *map(str, pair[2]), "--tta", "--json"]
-    assert Job(*words, ranks=2).wait().json() == pytest.approx(cli(*words).json(), rel=1e-4)
+    assert flat(Job(*words, ranks=2).wait().json()) == pytest.approx(
+        flat(cli(*words).json()), rel=1e-4
+    )
 
 
 def test_classes_are_matched_by_name(best, images, tmp_path):
@@ -98,8 +101,8 @@ def test_classes_are_matched_by_name(best, images, tmp_path):
     for name in ("head.weight", "head.bias"):
         stored["model"][name] = stored["model"][name].flip(0)
     torch.save(stored, tmp_path / "reversed.pth")
-    assert swin.evaluate([best, tmp_path / "reversed.pth"]) == pytest.approx(
-        swin.evaluate(best), rel=1e-5
+    assert flat(swin.evaluate([best, tmp_path / "reversed.pth"])) == pytest.approx(
+        flat(swin.evaluate(best)), rel=1e-5
     )
     stored["classes"][0] = "pink"
     torch.save(stored, tmp_path / "other.pth")
@@ -181,5 +184,5 @@ def test_the_reports_curves_are_scikit_learns(seed):
 def test_an_ipu_scores_an_ensemble_in_turns_and_cannot_predict_with_one(best, images, poptorch):
     flags = ["--checkpoint", best, "--checkpoint", best, "--tta"]
     on_ipu = cli("eval", *flags, "--device", "ipu", "--json").json()
-    assert on_ipu == pytest.approx(cli("eval", *flags, "--json").json(), rel=1e-3)
+    assert flat(on_ipu) == pytest.approx(flat(cli("eval", *flags, "--json").json()), rel=1e-3)
     cli("predict", images / "val", *flags, "--device", "ipu").refused("ensemble", "ipu")

@@ -86,5 +86,7 @@ def test_a_probe_of_an_earlier_release_is_still_the_same_run(images, best, tmp_p
     stored = torch.load(run.last, weights_only=True)
     assert stored["objective"].pop("temperature") != 1
     del stored["config"]["TEST"]["CALIBRATE"]
+    del stored["run"]["first_version"]
+    stored["run"]["swin_version"] = "0.2.0"
     torch.save(stored, run.last)
     assert swin.train("probe", **given).metrics == run.metrics

@@ -22,6 +22,7 @@ from tests.support.objectives import (
     assert_plain_loop_agrees,
     normalised,
     read_table,
+    write_table,
 )
 
 COLOURS, MEASURES = ["red", "green", "blue"], ["price", "depth"]
@@ -86,13 +87,15 @@ def through_onnx(run, paths, folder):
 
 @pytest.mark.slow
 def test_the_stored_thresholds_decide_in_eval_predict_and_onnx(tagger, tables, tmp_path):
-    paths, targets = read_table(tables / "val.csv", COLOURS)
+    write_table(tmp_path / "new", "val", 20, seed=2)
+    paths, targets = read_table(tmp_path / "new/val.csv", COLOURS)
     results = swin.load_predictor(tagger.best).predict(paths)
     chosen = np.array([[name in result["labels"] for name in COLOURS] for result in results])
     known = ~targets.isnan().numpy()
     f1 = [metrics.f1_score(t[k], c[k]) for t, c, k in zip(targets.numpy().T, chosen.T, known.T)]
+    on_new_images = swin.evaluate(tagger.best, tmp_path / "new")
+    assert on_new_images["macro_f1"] == pytest.approx(100 * np.mean(f1))
     scores = swin.evaluate(tagger.best, report=tmp_path)
-    assert scores["macro_f1"] == pytest.approx(100 * np.mean(f1))
     assert scores["map"] == max(line.get("map", 0) for line in tagger.metrics)
     assert "threshold" in (tmp_path / "report.html").read_text().lower()
 

@@ -41,12 +41,12 @@ def test_a_balanced_sampler_shows_each_class_equally_often(tiny, tmp_path):
     assert (counts / counts.sum()).tolist() == pytest.approx([1 / 3] * 3, abs=0.07)
 
 
-def test_only_weak_data_gets_a_warning(project, tmp_path):
-    assert project.train("--max-steps", 1, tag="even").ok().err == ""
+def test_the_summary_names_an_imbalance(project, tmp_path):
+    assert "TRAIN.BALANCE" not in project.train("--max-steps", 1, tag="even").ok().out
     project.data = write_classes(tmp_path / "data", 9)
     write_classes(project.data, 30, seed=1, colours={"red": COLOURS["red"]})
-    warnings = project.train("--max-steps", 1).ok().err
-    assert "TRAIN.BALANCE" in warnings and "too small to choose by" in warnings
+    done = project.train("--max-steps", 1).ok()
+    assert "TRAIN.BALANCE" in done.out and not done.err
 
 
 @pytest.mark.parametrize(

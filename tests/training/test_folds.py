@@ -16,6 +16,7 @@ from swin.data.folds import fold_numbers
 from swin.data.split import Split
 from tests.support import Job, assert_equal, cli
 from tests.support.objectives import NUMBERS, TAGS, write_table
+from tests.support.scores import flat
 
 
 def rows_of(path):
@@ -64,7 +65,7 @@ def test_an_interrupted_cross_validation_ends_as_a_whole_one(project):
 
     rows = rows_of(whole.predictions)
     assert [row["path"] for row in rows] == sorted(map(str, given["data"].glob("*/*")))
-    targets = [row["target"] for row in rows]
+    targets = [row["label"] for row in rows]
     probabilities = [[float(row[name]) for name in ("blue", "green", "red")] for row in rows]
     assert whole.scores["loss"] == pytest.approx(reference.log_loss(targets, probabilities))
     each = [swin.evaluate(run.last) for run in whole.runs]
@@ -102,7 +103,7 @@ def test_two_ranks_cross_validate_as_one_does(project):
         json.loads((project.folder(f"{tag}-folds") / "scores.json").read_text())["scores"]
         for tag in ("one", "two")
     )
-    assert one == pytest.approx(two, rel=1e-3)
+    assert flat(one) == pytest.approx(flat(two), rel=1e-3)
 
 
 @pytest.mark.parametrize(

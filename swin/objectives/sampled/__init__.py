@@ -32,6 +32,7 @@ class ChunkedSoftmax(Classification):
     metrics = {name: m for name, m in Classification.metrics.items() if name != "auroc"}
     needs_targets = True
     averages = False
+    widest_row = 0
 
     def infer(self, head: Any, features: Tensor, batch: Batch | None = None) -> Tensor:
         assert batch is not None
@@ -69,10 +70,6 @@ class ChunkedSoftmax(Classification):
     def topk(self, output: Tensor, count: int) -> list[tuple[int, float]]:
         best, classes = output[1:].chunk(2)
         return list(zip(classes.long().tolist(), best.exp().tolist()))[:count]
-
-    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        ((best, probability),) = self.topk(output, 1)
-        return [("label", self.task.classes[best]), ("probability", probability)]
 
 
 class SampledSoftmax(ChunkedSoftmax):

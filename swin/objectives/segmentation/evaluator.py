@@ -15,6 +15,7 @@ from swin.data.masks import IGNORED
 from swin.data.split import Split
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.errors import InputError
+from swin.objectives.intervals import rows_of_runs
 from swin.objectives.parts import LOSS, Evaluator, Infer, Metric, Pictures, Records, ReportSection
 from swin.objectives.segmentation.drawing import colours_of, overlaid, shrunk
 from swin.objectives.segmentation.predictor import MaskPredictor, tiles_of
@@ -35,6 +36,7 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         "pixel_accuracy": Metric("pixel accuracy"),
         "loss": LOSS,
     }
+    unscored_records = ("thumbnails",)
 
     def evaluation_cost(self, split: Split) -> int:
         crops = self.epoch_of(split)
@@ -64,6 +66,7 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         records = {
             "loss_sum": torch.tensor([loss], dtype=torch.float64),
             "confusions": torch.stack([cells // classes, cells % classes, matrix[cells]], 1),
+            "confusion_rows": torch.tensor([len(cells)]),
             "image_scores": torch.tensor([list(_scores(matrix.reshape(classes, -1)).values())]),
             "size": torch.tensor([truth.shape]),
             "thumbnails": torch.stack([shrunk(x, _THUMBNAIL) for x in (truth, predicted)])[None],
@@ -85,7 +88,18 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         matrix = self._matrix(records)
         if not matrix.any():
             raise InputError("Every pixel of the scored masks is ignored. Check DATA.SEG.IGNORE.")
-        return {**_scores(matrix), "loss": float(records["loss_sum"].sum() / matrix.sum())}
+        # Finding nothing in masks that show only the background must not be a perfect score.
+        scores = _scores(matrix, fewest_classes=min(2, len(matrix)))
+        return {**scores, "loss": float(records["loss_sum"].sum() / matrix.sum())}
+
+    def class_sizes(self, records: Records) -> np.ndarray:
+        return self._matrix(records).sum(1).numpy()
+
+    def select(self, records: Records, rows: np.ndarray) -> Records:
+        by_image = dict(records)
+        confusions = by_image.pop("confusions")
+        cells = rows_of_runs(records["confusion_rows"].numpy(), rows)
+        return {**super().select(by_image, rows), "confusions": confusions[cells]}
 
     def details(self, records: Records) -> dict[str, Any]:
         """Return the scores of each class that is in a mask or was predicted."""
@@ -106,6 +120,7 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
                 "masks": [overlaid(white, mask, 1) for mask in records["thumbnails"][row]],
             }
             for row in records["image_scores"][:, 0].argsort()[:_WORST].tolist()
+            if scores[row][0] < 100
         ]
         values = {
             **self.details(records),
@@ -128,10 +143,12 @@ def _iou(matrix: Tensor) -> Tensor:
     return 100 * hits / (matrix.sum(0) + matrix.sum(1) - hits)
 
 
-def _scores(matrix: Tensor) -> dict[str, float]:
+def _scores(matrix: Tensor, fewest_classes: int = 0) -> dict[str, float]:
+    """Average over the classes that occur, filled up to `fewest_classes` with scores of 0."""
     iou = _iou(matrix)
+    classes = (~iou.isnan()).sum().clamp(min=fewest_classes)
     return {
-        "miou": float(iou.nanmean()),
-        "dice": float((200 * iou / (100 + iou)).nanmean()),
+        "miou": float(iou.nansum() / classes),
+        "dice": float((200 * iou / (100 + iou)).nansum() / classes),
         "pixel_accuracy": float(100 * matrix.trace().double() / matrix.sum()),
     }
