@@ -136,7 +136,7 @@ def _slices(objective: Objective, records: Records, cells: np.ndarray | None) ->
         rows = np.flatnonzero(scored == code)
         slices[value] = Scores(len(rows), images - len(rows), {}, objective.metrics)
         if len(rows):
-            with contextlib.suppress(InputError):  # no image of the slice has a target
+            with contextlib.suppress(ValueError, ZeroDivisionError):  # its scores are undefined
                 part = objective.select(records, rows)
                 slices[value] = summarize(objective, part, images, with_intervals)
     return slices

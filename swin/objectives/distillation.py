@@ -15,7 +15,7 @@ from swin.utils import compat
 
 _UNCHANGED = (
     "metrics targets mixing needs_host fit_targets sample_weights state load update_hook blank "
-    "adopt_rows prepare model_input summarize visualize class_sizes unscored_records"
+    "adopt_rows prepare model_input summarize visualize class_sizes"
 )
 
 

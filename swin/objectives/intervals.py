@@ -13,7 +13,6 @@ from typing import Mapping
 
 import numpy as np
 
-from swin.errors import InputError
 from swin.objectives.parts import Evaluator, Records
 
 _RESAMPLES = 200
@@ -26,16 +25,17 @@ def intervals(
 ) -> dict[str, list[float]]:
     """Return [low, high] for each score. With fewer than two groups, there are no intervals."""
     groups = len(records["split_group"].unique())
-    names = [name for name in evaluator.metrics if math.isfinite(scores.get(name, math.nan))]
-    if groups < 2 or not names:
+    if groups < 2:
         return {}
     variances = _variances(evaluator, records)
     quantile = 1.96 + 2.4 / (groups - 1) + 4 / (groups - 1) ** 2  # approximately Student's t
     sizes = evaluator.class_sizes(records)
     sizes = sizes[sizes > 0]
     result = {}
-    for name in names:
-        metric, score = evaluator.metrics[name], float(scores[name])
+    for name, metric in evaluator.metrics.items():
+        score = float(scores.get(name, math.nan))
+        if name not in variances or not math.isfinite(score):
+            continue
         error = quantile * math.sqrt(variances[name])
         if metric.form.endswith("%") and 0 <= score <= 100:
             spread = score * (100 - score)
@@ -67,12 +67,13 @@ def _variances(evaluator: Evaluator, records: Records) -> dict[str, float]:
     samples = collections.defaultdict(list)
     for _ in range(_RESAMPLES):
         rows = members[rows_of_runs(sizes, rng.integers(len(sizes), size=drawn))]
-        with contextlib.suppress(InputError):  # no drawn image has a target
+        # A score may be undefined on a resample, such as one that holds a single class.
+        with contextlib.suppress(ValueError, ZeroDivisionError):
             for name, value in evaluator.summarize(evaluator.select(records, rows)).items():
-                samples[name].append(value)
+                if math.isfinite(value):
+                    samples[name].append(float(value))
     scale = drawn / (len(sizes) - 1)
-    variances = {name: float(np.nanvar(values)) * scale for name, values in samples.items()}
-    return collections.defaultdict(float, variances)
+    return {name: float(np.var(values)) * scale for name, values in samples.items()}
 
 
 def rows_of_runs(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -23,7 +23,6 @@ class TemperatureScaled(Objective):
 
     averages = True
     has_confidence = True
-    unscored_records = ("model_output", "logits")
     temperature = 1.0
 
     def state(self) -> dict[str, Any]:

@@ -108,15 +108,15 @@ def test_finding_nothing_in_empty_masks_is_not_a_perfect_score():
 
 def test_cross_fitted_f1_is_that_of_new_images():
     rng = np.random.default_rng(0)
-    objective = Multilabel(task(60))
+    objective = Multilabel(task(300))
 
     def draw(images):
-        tags = (rng.random((images, 60)) < 0.1).astype(np.float32)
+        tags = (rng.random((images, 300)) < 0.1).astype(np.float32)
         return records_of(objective, rng.normal(1.5 * tags - 1), tags)
 
     records = draw(40)
     objective.calibrate(records)
-    on_new_images = objective.summarize(draw(2000))["macro_f1"]
+    on_new_images = objective.summarize(draw(1000))["macro_f1"]
     assert objective.summarize(records)["macro_f1"] > on_new_images + 12
     objective.cross_fit(records)
     assert objective.summarize(records)["macro_f1"] == pytest.approx(on_new_images, abs=4)
