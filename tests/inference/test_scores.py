@@ -140,3 +140,17 @@ def test_compare_shows_every_run_with_its_value(finished, tmp_path, runs):
     assert "TRAIN.BASE_LR" in out and "not comparable" in out
     assert max(map(len, out.splitlines())) <= 100
     assert all(f"trial_{n:02}" in out and f"{(n + 1) / 1000:g}" in out for n in range(runs))
+
+
+@pytest.mark.parametrize("name, plain", [("caf\u00e9\u2019s", "cafe's"), ("\u732b", "\u72ac")])
+def test_a_heat_maps_caption_shows_no_escape_codes(best, images, tmp_path, name, plain):
+    stored = torch.load(best, weights_only=True)
+    pictures = []
+    for number, text in enumerate((name, plain)):
+        weights, maps = tmp_path / f"{number}.pth", tmp_path / str(number)
+        torch.save({**stored, "classes": [f"{text}{n}" for n in range(3)]}, weights)
+        cli(
+            "predict", "--checkpoint", weights, min(images.glob("val/red/*")), "--heatmaps", maps
+        ).ok()
+        pictures.append(min(maps.rglob("*.png")).read_bytes())
+    assert pictures[0] == pictures[1]
