@@ -23,6 +23,7 @@ from swin.objectives.temperature import TemperatureScaled, fit_temperature
 log = logging.getLogger(__name__)
 
 _MOST_PROBABILITIES = 50_000_000  # images x classes that are kept for AUROC: ImageNet's
+_MOST_CLASSES = 50_000  # for AUROC; one model with more is evaluated in chunks, without it
 
 
 class Classification(TemperatureScaled):
@@ -79,7 +80,8 @@ class Classification(TemperatureScaled):
         return -likelihood if mean is None else -((1 - smoothing) * likelihood + smoothing * mean)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        keeps_all = images * outputs.shape[1] <= _MOST_PROBABILITIES
+        classes = outputs.shape[1]
+        keeps_all = classes <= _MOST_CLASSES and images * classes <= _MOST_PROBABILITIES
         records = self._records(outputs, batch.targets["labels"][:, 0], keeps_all)
         return {**records, "logits": outputs} if keeps_all and self.task.calibrates else records
 
