@@ -193,6 +193,7 @@ def test_the_run_folder(finished, best):
 
     top = max(val, key=lambda record: (record["top1"], -record["loss"]))
     scores = cli("eval", "--checkpoint", best, "--json").json()
+    assert scores.pop("absent") == [] and set(scores.pop("intervals")) < set(scores)
     assert scores == {
         "images": 101,
         "skipped": 0,
