@@ -328,7 +328,8 @@ def _model_card(source: Exported, usage: str, caveat: str | None) -> str:
     ]
     if history.scores:
         parts.append(
-            "They are on the run's validation images, which may have chosen these weights."
+            "They are on the run's validation images, which may have chosen these weights. "
+            "Any brackets hold 95% confidence intervals."
         )
     if recipe:
         parts += ["## Recipe", "The keys that differ from swin's defaults:", f"```\n{recipe}\n```"]

@@ -104,7 +104,7 @@ def _with_metadata(trained: LoadedCheckpoint) -> Exported:
     if cfg.model.task in PROBLEM_TYPES:
         task["problem_type"] = PROBLEM_TYPES[cfg.model.task]
     if "thresholds" in trained.weights.objective:
-        task["thresholds"] = trained.weights.objective["thresholds"]
+        task["thresholds"] = trained.objective().state()["thresholds"]
     history = history_of(trained.weights.checkpoint, trained.objective())
     return Exported(model, model.classes, cfg.preprocessing, nest(cfg.values), task, history)
 

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 from swin.config import stored_values
 from swin.config.keys import KEYS, Scope
+from swin.errors import some_of
 from swin.formats.base import History
 from swin.objectives.base import Objective
 
@@ -35,10 +36,12 @@ def history_of(checkpoint: Mapping[str, Any] | None, objective: Objective) -> Hi
     )
     scores = checkpoint.get("scores", {})
     shown = {
-        metric.title: metric.form.format(scores[name])
+        metric.title: metric.show(scores[name], checkpoint.get("intervals", {}).get(name))
         for name, metric in objective.metrics.items()
         if name in scores
     }
+    if absent := checkpoint.get("absent"):
+        shown["Classes without a validation image"] = some_of(absent)
     return History(config["MODEL.NAME"], data, shown, recipe)
 
 

@@ -121,10 +121,6 @@ def _imbalance(train: Split) -> dict[str, str]:
     return {"imbalance": line} if counts[most] >= _IMBALANCED * counts[fewest] else {}
 
 
-def warn_of_weak_data(plan: RunPlan, selects_best: bool) -> None:
-    """Do nothing."""
-
-
 @dataclass(frozen=True)
 class Ending:
     """Knows when a run has nothing left to do, and what to tell its user then."""

@@ -127,7 +127,6 @@ def _train(
     if log_file:
         log_file.open(folder.log)
     log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
-    summary.warn_of_weak_data(plan, schedule.steps > period)
 
     if plan.fits_probe and not point:
         fit_head(setup, model, train_split, args.loss, is_users=args.model is not None)

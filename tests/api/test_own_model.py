@@ -21,6 +21,7 @@ from tests.support import SGD, Job, assert_equal, cli, randomised, relative
 from tests.support.ipu import IPU
 from tests.support.layouts import FOUR_21K, TWO
 from tests.support.paths import examples
+from tests.support.scores import flat
 
 EMA = ["TRAIN.EMA_DECAY", 0.9, "TRAIN.SAVE_STEPS", 2]
 
@@ -249,7 +250,7 @@ def test_every_task_trains_saves_and_scores(project, task, tmp_path):
     assert scores[0]["loss"] == pytest.approx(run.metrics[-1]["loss"])
     if task == "regression":  # whose loss is in the units of the head
         del scores[0]["loss"], scores[1]["loss"]
-    assert scores[1] == pytest.approx(scores[0], rel=1e-4)
+    assert flat(scores[1]) == pytest.approx(flat(scores[0]), rel=1e-4)
 
 
 def photos_of(project):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import SGD, V2, Job, Project, cli, distance, slow, wait_until
 from tests.support.layouts import LAYOUTS, TWO, start
+from tests.support.scores import flat
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +113,7 @@ def test_eval_with_fewer_images_than_ranks(best, images, tmp_path):
     together = (
         Job(*command, "--local_rank", 0, "--report", tmp_path / "report", ranks=3).wait().json()
     )
-    assert together == pytest.approx(alone) and alone["images"] == 2
+    assert flat(together) == pytest.approx(flat(alone)) and alone["images"] == 2
     assert len((tmp_path / "report" / "predictions.csv").read_text().splitlines()) == 3
 
 

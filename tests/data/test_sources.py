@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 from swin.data.sources.discover import VAL, DataFolder
 from tests.data.downloads import class_folders, contents, offered, readings
 from tests.support import COLOURS, assert_equal, cli, slow, write_classes
+from tests.support.scores import flat
 
 CLASSES = sorted(COLOURS)
 
@@ -213,7 +214,8 @@ def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, dat
     scores = cli(*command).json()
     broken[1].unlink()
     assert (
-        scores == pytest.approx({**cli(*command).json(), "skipped": 1}) and scores["images"] == 100
+        flat(scores) == pytest.approx(flat({**cli(*command).json(), "skipped": 1}))
+        and scores["images"] == 100
     )
 
 

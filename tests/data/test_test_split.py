@@ -4,6 +4,7 @@ import pytest
 
 import swin
 from tests.support import Project, cli, write_classes
+from tests.support.scores import flat
 
 
 def score(best, data):
@@ -24,7 +25,7 @@ def test_it_scores_what_naming_those_images_would(best, tmp_path, layout):
         lines = [f"{row},{part}" for part in rows for row in rows[part]]
         (tmp_path / "labels.csv").write_text("\n".join(["image,label,split", *lines]))
     done = score(best, tmp_path)
-    assert done.json() == pytest.approx(swin.evaluate(best, root / "test"))
+    assert flat(done.json()) == pytest.approx(flat(swin.evaluate(best, root / "test")))
     assert done.json()["images"] == 9 and "warning" not in done.err
 
 

@@ -23,6 +23,7 @@ from swin.utils.outputs import Outputs
 from tests.support import V2, cli, randomised, relative, slow
 from tests.support.models import ARCH, random_architecture
 from tests.support.peers import BUILDERS, logits_of
+from tests.support.scores import flat
 
 
 def exported(arch, layout, out):
@@ -154,7 +155,7 @@ def test_the_official_file_has_microsofts_buffers_and_comes_back(best, images, t
     assert [name for name in state if name.endswith("attn_mask")] == ["layers.0.blocks.1.attn_mask"]
     assert state["layers.2.blocks.0.attn.relative_position_index"].shape == (4, 4)
     again = cli("eval", "--checkpoint", tmp_path / "a.pth", "--data-path", images, "--json").json()
-    assert again == pytest.approx(cli("eval", "--checkpoint", best, "--json").json())
+    assert flat(again) == pytest.approx(flat(cli("eval", "--checkpoint", best, "--json").json()))
     cli("export", "--checkpoint", best, "--format", "official", "--out", best).refused("checkpoint")
 
 
@@ -197,7 +198,7 @@ def test_timm_opens_an_exported_folder_and_answers_as_we_do(project, images, tmp
     expected = ours(ours.transform(Image.open(path))[None])
     assert relative(theirs(transform(Image.open(path))[None]), expected) < 1e-5
     again = swin.evaluate(out, images)
-    assert again == pytest.approx(swin.evaluate(last), rel=1e-4)
+    assert flat(again) == pytest.approx(flat(swin.evaluate(last)), rel=1e-4)
 
     card = (out / "README.md").read_text()
     assert f"| macro F1 | {again['macro_f1']:.2f}% |" in card and "| Training images | 48 |" in card
@@ -209,7 +210,9 @@ def test_hf_says_that_it_cannot_pad_and_leaves_an_edited_card(best, images, tmp_
     command = ["export", "--checkpoint", best, "--format", "hf", "--out", tmp_path, *pads]
     assert "DATA.RESIZE pad" in cli(*command).ok().err
     assert "DATA.RESIZE pad" in (tmp_path / "README.md").read_text()
-    assert swin.evaluate(tmp_path, images) == pytest.approx(swin.evaluate(best, opts=pads[1:]))
+    assert flat(swin.evaluate(tmp_path, images)) == pytest.approx(
+        flat(swin.evaluate(best, opts=pads[1:]))
+    )
     (tmp_path / "README.md").write_text("mine")
     assert "No model card" in cli(*command).ok().err
     assert (tmp_path / "README.md").read_text() == "mine"

@@ -16,6 +16,7 @@ import swin
 from tests.support import V2, cli, randomised, relative
 from tests.support.models import ARCH
 from tests.support.peers import BUILDERS, hf_model, logits_of, timm_model
+from tests.support.scores import flat
 
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 TIMM_NAME = "swin_tiny_patch4_window7_224"
@@ -85,7 +86,7 @@ def test_a_pickled_config_opens_and_is_used(best, images, tmp_path, key):
         "eval", "--checkpoint", tmp_path / "theirs.pth", "--data-path", images, "--json"
     ).json()
     # In batches of another size, for which MKL's products differ in the last bit.
-    assert scores == pytest.approx(cli("eval", "--checkpoint", best, "--json").json())
+    assert flat(scores) == pytest.approx(flat(cli("eval", "--checkpoint", best, "--json").json()))
 
 
 def test_timms_training_file_opens(tmp_path):
