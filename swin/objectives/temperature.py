@@ -33,6 +33,7 @@ class TemperatureScaled(Objective):
 
     @torch.no_grad()
     def fold_into(self, head: Any) -> None:
+        """Divide the head's weights by the temperature, which then is 1."""
         if self.temperature != 1:
             head.weight.div_(self.temperature)
             head.bias.div_(self.temperature)
