@@ -1,7 +1,4 @@
-"""Time and memory from a label list of ImageNet's or ImageNet-22k's size to a run's two splits.
-
-With another checkout on PYTHONPATH, it measures that one.
-"""
+"""Time and memory from a label list of ImageNet's or ImageNet-22k's size to a run's two splits."""
 
 from __future__ import annotations
 
@@ -14,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import swin
+from swin.config import load
 from swin.run.resolve.data import training_data
 
 VAL_ROWS = 50_000
@@ -49,7 +47,7 @@ def private_megabytes() -> float:
 
 
 def measure(folder: Path) -> None:
-    cfg = swin.load_config("swin_t", ["DATA.DATA_PATH", str(folder)])
+    cfg = load("swin_t", ["DATA.DATA_PATH", str(folder)])
     before, start = peak_megabytes(), time.process_time()
     split = training_data(cfg)[1].train
     seconds, megabytes = time.process_time() - start, peak_megabytes() - before

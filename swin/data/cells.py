@@ -9,7 +9,7 @@ import json
 import math
 import re
 from array import array
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Column:
 
     def extend(self, cells: Iterable[str]) -> None:
         ids = self._ids
-        self._codes.extend([ids.setdefault(cell, len(ids)) for cell in cells])
+        self._codes.extend(ids.setdefault(cell, len(ids)) for cell in cells)
 
     @property
     def values(self) -> list[str]:
@@ -55,6 +55,11 @@ class Column:
     def codes(self) -> np.ndarray:
         """The index into `values` of each row's cell, as int32."""
         return np.frombuffer(self._codes, np.int32)
+
+    def texts(self) -> np.ndarray:
+        """Return each row's text. Long texts are objects, as a fixed width would waste memory."""
+        is_short = max(map(len, self._ids), default=0) <= 64
+        return np.array(self.values, str if is_short else object)[self.codes]
 
     def only(self, rows: np.ndarray) -> Column:
         return Column(map(self.values.__getitem__, self.codes[rows].data), self.title)
@@ -168,8 +173,3 @@ def _unquoted(word: str) -> str:
         return as_cell(json.loads(word))
     except ValueError:  # Python's quoting
         return re.sub(r"\\(['\"\\])", r"\1", word[1:-1])
-
-
-def transposed(column: Column, vectors: Sequence[Sequence[str]]) -> list[Column]:
-    """Return a column for each position in `vectors`, which stand for the column's `values`."""
-    return [column.replaced(cells) for cells in zip(*vectors)]

@@ -21,10 +21,6 @@ class Unlabelled(InputError):
         self.reason = reason
 
 
-class NeedsSetting(InputError):
-    """A file is a table of images, but reading it needs a config key or a package."""
-
-
 def label_column_keys(titles: Sequence[str]) -> list[str]:
     """Return the key and value that choose these label columns."""
     are_plain = not any(set(title) & set(",[]()'\"") for title in titles)

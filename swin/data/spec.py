@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import enum
-import logging
 from dataclasses import dataclass, field
-from typing import Any, Sequence
-
-from swin.utils.text import printable
+from typing import Any, ClassVar, Sequence
 
 
 class TargetKind(str, enum.Enum):
@@ -19,9 +16,6 @@ class TargetKind(str, enum.Enum):
     MASK = "mask"  # a class for each pixel; the labels count each image's pixels by class
     NONE = "none"  # labels are not read
     OPTIONAL_CLASS = "class or none"  # a class index where the data has labels
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,10 @@ class MaskSpec:
 class DataSpec:
     """Says how to read a data set. Most fields are DATA keys, and an empty one means detect."""
 
+    COLUMN_KEYS: ClassVar[frozenset[str]] = frozenset(
+        ["image_column", "label_columns", "split_column", "val_value", "group_column"]
+    )
+
     targets: TargetKind = TargetKind.CLASS
     labels_optional: bool = False  # images without labels are read too
     train: str = ""
@@ -62,8 +60,9 @@ class DataSpec:
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
-    scores_test_rows: bool = False  # a split column's test rows take its validation rows' place
-    peeking: bool = False  # a table may be about something else, so a malformed line just ends it
+    follows_lists: bool = True  # tables that label nothing may still divide and group the images
+    test_validates: bool = False  # a labelled test split stands in for a missing validation split
+    max_unreadable: float = 0.05
     masks: MaskSpec = MaskSpec()
 
     @property
@@ -73,27 +72,16 @@ class DataSpec:
 
 @dataclass
 class Diagnostics:
-    """Collects what to tell the user about a data set. Nothing in it affects what is read."""
+    """Collects what to tell the user about a data set."""
 
     ignored: list[dict[str, Any]] = field(default_factory=list)
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
-    _warned: set[str] = field(default_factory=set)
 
     def ignore(self, what: object, why: str, files: int = 1) -> None:
         entry = {"what": str(what), "why": why, "files": files}
         if entry not in self.ignored:
             self.ignored.append(entry)
 
-    def warn(self, message: str) -> None:
-        """Log a warning once, although a table may be read for each split."""
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(printable(message))
-
     def note_encoding(self, file: object, encoding: str) -> None:
         if not encoding.startswith("utf"):
             self.encodings[str(file)] = encoding
-
-    @property
-    def encodings_used(self) -> str:
-        return ", ".join(f"{name} as {code}" for name, code in self.encodings.items())

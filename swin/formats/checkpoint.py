@@ -61,6 +61,12 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
 
     config.setdefault("DATA", {}).setdefault("COPIES", "keep")  # no earlier run looked for them
 
+    # Before 0.4.0, only a key gave groups, a table beside folders divided nothing, and a labelled
+    # test split validated where there was no other.
+    config["DATA"]["GROUP_COLUMN"] = config["DATA"].get("GROUP_COLUMN") or "none"
+    rules = {"follows_lists": False, "test_validates": not run.get("held_out")}
+    upgraded["run"]["spec"] = {"rules": rules}
+
     # Before 0.3.0, and in any run begun then, AUG.CROP_RATIO was relative to the image's shape.
     is_relative = run.get("augmentation_rules") == 1 or version.startswith(("0.1.", "0.2."))
     size = config["DATA"].get("IMG_SIZE")

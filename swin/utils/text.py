@@ -2,58 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import io
 import re
 from pathlib import Path
-from typing import IO, Any, Iterable, Iterator, TextIO
+from typing import Any, Iterable, TextIO
 
-import ftfy
+from ftfy import guess_bytes
 
 from swin.errors import InputError
 
-_SAMPLE_BYTES = 2**24
-# ftfy names lenient codecs of its own. Python's refuse the bytes that those would let through.
-_CODECS = {"utf-8-variants": "utf-8", "sloppy-windows-1252": "cp1252"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class UndecodableText(InputError):
-    """A file is not text in the encoding that was given or detected."""
-
-
-def _sample(file: IO[bytes]) -> bytes:
-    """Return the start of a file, up to four ASCII bytes, so that no character is cut."""
-    sample = bytearray(file.read(_SAMPLE_BYTES))
-    while not (word := file.read(4)).isascii():
-        sample += word
-    file.seek(0)
-    return bytes(sample + word)
-
-
-@contextlib.contextmanager
-def decoded(file: IO[bytes], name: object, encoding: str, remedy: str) -> Iterator[TextIO]:
-    """Yield `file` as text with universal newlines, or raise UndecodableText with `remedy`.
+def decode(
+    content: bytes, name: object, encoding: str = "", remedy: str = "Save it as UTF-8."
+) -> tuple[str, str]:
+    """Return a file's text and its encoding.
 
     Without an `encoding`, it is UTF-16 by its mark, or else valid UTF-8, or else Windows-1252.
     """
     try:
-        if not encoding:
-            text, encoding = ftfy.guess_bytes(_sample(file))
-            encoding = _CODECS.get(encoding, encoding)
-            if "\0" in text:
-                raise UnicodeError
-        yield io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
+        text, encoding = (content.decode(encoding), encoding) if encoding else guess_bytes(content)
     except UnicodeError:
-        raise UndecodableText(f"{name} is not text in {encoding or 'utf-16'}. {remedy}") from None
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{name} is not text in {encoding or 'utf-16'}. {remedy}")
+    return text.lstrip("\ufeff"), encoding.replace("sloppy-", "")
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path) -> TextIO:
     try:
-        with path.open("rb") as file, decoded(file, path, "", "Save it as UTF-8.") as text:
-            yield text
+        return io.StringIO(decode(path.read_bytes(), path)[0], newline=None)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 from swin import InputError
 from swin.config import load
-from swin.data.io.paths import DataPath
+from swin.data.index import Reader
+from swin.data.layouts.root import DataRoot
 from swin.data.loader import Shard
-from swin.data.sources.folders import read_folders
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec
 from swin.run.build import build_objective, training_loader
 from swin.run.resolve.data import training_data
 
@@ -97,7 +97,12 @@ def read(path, *opts, **options):
 
 def class_folders(path):
     """Return all images of a folder of class folders, as one split."""
-    return read_folders([DataPath(path)], DataSpec(), Diagnostics()).split
+    return split_of(path, "")
+
+
+def split_of(path, name):
+    """Return one split in the order of its source."""
+    return Reader(DataRoot(path, DataSpec())).read(name)
 
 
 def loader_of(cfg, split, global_batch):

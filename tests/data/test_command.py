@@ -19,7 +19,9 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     files["train/dog/scan.dcm"] = bytes(200)
     root = write(tmp_path / "data", files)
     command = ["data", "--cfg", project.cfg, "--data-path", root]
-    found = cli(*command, "--json", "--opts", "DATA.IMG_SIZE", 8).json()
+    cli(*command).refused("dog: 1 of 6", "DATA.MAX_UNREADABLE")
+    cap = ["--opts", "DATA.MAX_UNREADABLE", 0.2]
+    found = cli(*command, "--json", *cap, "DATA.IMG_SIZE", 8).json()
 
     assert [split["images"] for split in found["splits"].values()] == [14, 4]
     assert found["splits"]["train"]["sizes"]["median"] == [8, 8]
@@ -31,12 +33,12 @@ def test_it_shows_what_training_would_read(project, tmp_path):
         "other": [],
     }
     assert [entry["files"] for entry in found["ignored"]] == [1]
-    assert len(found["warnings"]) == 4
+    assert any("unreadable" in warning for warning in found["warnings"])
     pixels = np.stack([Image.open(io.BytesIO(image(n))) for n in [*range(12), 1]]) / 255
     assert found["mean"] == pytest.approx(pixels.mean(axis=(0, 1, 2)), abs=1e-4)
     assert found["std"] == pytest.approx(pixels.std(axis=(0, 1, 2)), abs=1e-4)
 
-    assert "Under two labels" in cli(*command, "--report", tmp_path / "report").ok().out
+    assert "Under two labels" in cli(*command, "--report", tmp_path / "report", *cap).ok().out
     page = (tmp_path / "report/data.html").read_text()
     assert page.count("data:image/jpeg") >= 20 and "<b>.png" not in page
 

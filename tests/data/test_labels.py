@@ -6,11 +6,10 @@ from math import nan
 import numpy as np
 import pytest
 
-from swin import evaluate
+from swin import InputError, evaluate
 from tests.data.downloads import (
     image,
     images,
-    offered,
     pets,
     read,
     readings,
@@ -110,12 +109,12 @@ def test_attributes_of_minus_one_and_one_as_celeba_has_them(tmp_path, above):
     assert_read(read(tmp_path, targets="tags"), COLOURS, FLAGS)
 
 
-def test_columns_of_one_and_blank_need_the_meaning_of_a_blank(tmp_path, caplog):
+def test_columns_of_one_and_blank_need_the_meaning_of_a_blank(tmp_path):
     listed(tmp_path, "file,red,green,blue", joined([["1.0" * f for f in row] for row in FLAGS]))
     absent, missing = readings(tmp_path, targets="tags")
     assert_read(absent, COLOURS, FLAGS)
     assert_read(missing, COLOURS, [[flag or nan for flag in row] for row in FLAGS])
-    assert caplog.text.count("no image is known to lack the tags 'red', 'green', 'blue'") == 1
+    assert "'red', 'green', 'blue'" in missing.notes["not learnable"]
 
 
 def test_chexpert_needs_the_meanings_of_a_blank_and_of_minus_one(tmp_path):
@@ -182,10 +181,10 @@ def test_a_row_for_each_tag_with_a_confidence_as_open_images_has_it(tmp_path, ke
     assert_read(data, ["cat", "dog"], [[1, 0], [0, 1], [0, 1]])
 
 
-def test_a_confidence_under_another_title_is_pointed_out(tmp_path, caplog):
-    read(long_table(tmp_path, "id,label,seen", VERIFIED), targets="tags")
-    data = read(tmp_path, *offered(caplog.text)[0], targets="tags")
-    assert_read(data, ["cat", "dog"], [[1, 0], [0, 1], [nan, 1]])
+def test_a_confidence_under_another_title_is_refused_with_both_readings(tmp_path):
+    denied, alone = readings(long_table(tmp_path, "id,label,seen", VERIFIED), targets="tags")
+    assert_read(denied, ["cat", "dog"], [[1, 0], [0, 1], [nan, 1]])
+    assert_read(alone, ["cat", "dog"], [[1, 1], [1, 1], [0, 1]])
 
 
 def test_confidences_that_disagree_or_are_fractions_are_refused(tmp_path):
@@ -238,8 +237,7 @@ def test_a_column_that_is_empty_in_the_first_rows(tmp_path):
     rows = [[n % 2, n % 2 if n >= 300 else nan] for n in range(304)]
     listed(tmp_path, "file,cat,emu", [cell.replace("nan", "") for cell in joined(rows)])
     assert_read(read(tmp_path, targets="tags"), ["cat", "emu"], rows)
-    (data,) = readings(tmp_path, targets="numbers")
-    assert_read(data, ["cat", "emu"], rows)
+    assert "'emu' ('', '0', '1')" in refusal(tmp_path, targets="numbers")
 
 
 def test_a_split_column_is_judged_by_all_its_rows(tmp_path):
@@ -324,7 +322,9 @@ def test_webdataset_fields_that_could_be_labels_are_offered(tmp_path):
     shard(tmp_path, [{"url": "x", **dict(zip(COLOURS, row))} for row in FLAGS])
     assert_read(readings(tmp_path, targets="tags")[0], COLOURS, FLAGS)
     shard(tmp_path, [{"class": name, "category": "pet"} for _, name in pets(6)])
-    assert_read(readings(tmp_path)[0], ["cat", "dog", "fox"], [name for _, name in pets(6)])
+    assert "'class', 'category'" in refusal(tmp_path)
+    data = read(tmp_path, "DATA.LABEL_COLUMNS", "class")
+    assert_read(data, ["cat", "dog", "fox"], [name for _, name in pets(6)])
 
 
 def test_a_key_that_one_tar_repeats(tmp_path):
@@ -336,20 +336,39 @@ def test_a_key_that_one_tar_repeats(tmp_path):
 @pytest.mark.parametrize(
     "header, cells, kind, words",
     [
-        ("file,a,b", ["1,0", "1,1"] * 2, "tags", "every image has the tags 'a'"),
-        ("file,a,b", ["1,0", ",1"] * 2, "tags", "known to lack the tags 'a'"),
-        ("file,a,b", ["0,0", "0,1"] * 2, "tags", "no image has the tags 'a'"),
+        ("file,a,b", ["1,0", ",1"] * 2, "tags", "'a' is 1 or blank"),
         ("file,tags", "wxyz", "tags", "a label of its own, such as 'w'"),
-        ("file,mass", ["7", "", "7.0", "7"], "numbers", "'mass' never varies"),
         ("file,label", [*range(40), 0], "class", "a label of its own, such as '1'"),
-        ("file,label", [0, 1, 2, "?"] * 2, "class", "'?' is taken as a class"),
-        ("file,label,confidence", ["a,1", "b,0"] * 2, "class", "a confidence of 0"),
-        ("file,a,b,c", ["1,0,", "0,1,"] * 2, "tags", "empty in every row: 'c'"),
+        ("file,label", [0, 1, 2, "?"] * 2, "class", r"'\?', so it has no class"),
+        ("file,label", [0, 1, -1] * 2, "class", "'-1', so it has no class"),
+        ("file,label", ["cat", "dog", "CAT"] * 2, "class", "'CAT', 'cat'"),
+        ("file,tags", ["['cat']", "['Cat']"] * 2, "tags", "'Cat', 'cat'"),
+        ("file,label,confidence", ["a,1", "b,0"] * 2, "class", "'confidence' of 0"),
+        ("file,label,class", ["a,x", "b,x"] * 2, "class", "2 columns could hold"),
     ],
 )
-def test_what_cannot_be_learned_is_named(tmp_path, caplog, header, cells, kind, words):
-    read(listed(tmp_path, header, cells), targets=kind)
-    assert words in caplog.text
+def test_labels_that_are_probably_wrong_are_refused(tmp_path, header, cells, kind, words):
+    with pytest.raises(InputError, match=words):
+        read(listed(tmp_path, header, cells), targets=kind)
+
+
+@pytest.mark.parametrize(
+    "header, cells, kind",
+    [
+        ("file,a,b", ["1,0", "1,1"] * 2, "tags"),
+        ("file,a,b", ["0,0", "0,1"] * 2, "tags"),
+        ("file,a", ["7", "", "7.0", "7"], "numbers"),
+    ],
+)
+def test_the_summary_names_what_cannot_be_learned(tmp_path, header, cells, kind):
+    data = read(listed(tmp_path, header, cells), "DATA.VAL_SHARE", 0, targets=kind)
+    assert "'a'" in data.notes["not learnable"]
+
+
+def test_numbers_from_one_beside_a_longer_list_of_names(tmp_path):
+    write(listed(tmp_path, "file,label", "1212"), {"classes.txt": "cat\ndog\nfox"})
+    (data,) = readings(tmp_path, words=["no label 0"])
+    assert_read(data, ["cat", "dog", "fox"], ["dog", "fox"] * 2)
 
 
 def test_the_summary_shows_a_row_and_a_tag_without_positives_is_not_scored(
@@ -362,6 +381,6 @@ def test_the_summary_shows_a_row_and_a_tag_without_positives_is_not_scored(
     opts = ["MODEL.TASK", "multilabel", "TRAIN.EPOCHS", 1]
     result = project.train(opts=opts).ok()
     assert f"{project.data}/images/0.png has 'red', 'green', 'blue'\n" in result.out
-    assert "no image with the tags 'blue'" in result.err
+    assert "no image with the tags 'blue'" in result.out
     # Every validation image has the other two tags, so any model ranks them perfectly.
     assert evaluate(project.folder() / "last.pth")["map"] == 100

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from swin.config import nest
+from swin.data.io.filenames import TRAIN
 from swin.data.io.stores import Names
-from swin.data.sources.discover import TRAIN, DataFolder
 from swin.errors import InputError, RunError
 from swin.run.resolve.data import evaluation_data, image_column, listed_images, training_data
 from tests.data.downloads import (
@@ -23,12 +23,12 @@ from tests.data.downloads import (
     expected,
     image,
     images,
-    offered,
     parquet,
     pets,
     read,
     readings,
     refusal,
+    split_of,
     table,
     tarred,
     write,
@@ -210,16 +210,10 @@ def test_every_packing_in_any_order_gives_one_run(tmp_path, seed):
         assert contents(data.train, data.val) == contents(plain.train, plain.val), number
 
 
-PARTS = {f"part_{n % 2}/{n}.png": image(n) for n, _ in A}
 UNCLEAR = {
-    "a table beside parts": {**PARTS, "meta.csv": table("image_id,age,dx", "{n},4{n},{c}", A)},
     "a table that corrects folders": {
         **{f"{PETS[n % 2]}/{n}.png": image(n) for n, _ in A},
         "fixed.csv": table("file,label", "{n}.png,{c}", A),
-    },
-    "a box": {
-        **images("{n}.png", A),
-        "labels.csv": table("file,x,y,species", "{n}.png,2,{k},{c}", A),
     },
     "a flat test among classes": {**images("{c}/{n}.png", A), **images("test/{n}.png", C)},
     "splits with other names": {
@@ -281,41 +275,19 @@ def test_classes_with_misleading_names(tmp_path, caplog, names):
 @pytest.mark.parametrize(
     "files, words",
     [
-        ({**CLASS_FOLDERS, "train/cat/1.dcm": "", "train/dog/2.dcm": ""}, "2 .dcm"),
-        ({**CLASS_FOLDERS, **images("extra/{n}.png", C)}, "'extra' are left out"),
-        ({**CLASS_FOLDERS, "a.json": json.dumps({"0.png": "dog"})}, "a.json is not read"),
-        ({**CLASS_FOLDERS, "labels.xlsx": ""}, "labels.xlsx is not read"),
-        (
-            {
-                **images("{n}.png", A),
-                "labels.txt": table("", "{n}.png {k}", A),
-                "classes.txt": "cat\ndog\nfox\nowl",
-            },
-            "no image of 'owl'",
-        ),
-        ({**images("{n}.png", A + C), "labels.csv": table("", "{n}.png,{c}", A)}, "6 images"),
-        (
-            {**images("{n}.png", A), "labels.csv": table("id,label,fold", "{n},{c},{k}", A)},
-            "DATA.SPLIT_COLUMN fold DATA.VAL_VALUE",
-        ),
-        (
-            {**images("{n}.png", A), "labels.csv": table("id,class,label", "{n},pet,{c}", A)},
-            "'class' is ignored",
-        ),
-        (
-            {
-                **CLASS_FOLDERS,
-                "val.csv": table("path,label,probability", "val/{c}/{n}.png,cat,1", B),
-            },
-            "own predictions",
-        ),
+        ({"train/cat/0.dcm": "", "train/dog/1.dcm": ""}, ".dcm (not a format that is read: 2)"),
+        (images("extra/{n}.png", C), "extra (neither"),
+        ({"a.json": json.dumps({"0.png": "dog"})}, "a.json"),
+        ({"labels.xlsx": ""}, "labels.xlsx"),
+        ({"stats.csv": "a,b\n" * 60 + "1,2,3"}, "stats.csv"),
+        ({"val.csv": table("path,label,probability", "val/{c}/{n}.png,cat,1", B)}, "val.csv"),
+        ({"val.csv": table("", "val/{c}/{n}.png,{c}", B), "val/cat/x.png": "x"}, "no row"),
     ],
 )
-def test_what_is_left_over_is_said(tmp_path, caplog, files, words):
-    data = read(write(tmp_path, files))
-    assert words in caplog.text
-    has_val_folder = any(name.startswith("val/") for name in files)
-    assert sorted(contents(data.train, data.val)) == expected(A + B if has_val_folder else A)
+def test_the_summary_names_what_is_not_read(tmp_path, caplog, files, words):
+    data = read(write(tmp_path, {**CLASS_FOLDERS, **files}))
+    assert words in data.notes["not read"] and "WARNING" not in caplog.text
+    assert sorted(contents(data.train, data.val)) == expected(A + B)
 
 
 @pytest.mark.parametrize("packing", [None, zipped])
@@ -326,11 +298,8 @@ def test_what_is_left_over_is_said(tmp_path, caplog, files, words):
         {**images("colour/{c}/{n}.png", A), **images("grey/{c}/{n}.png", C)},
     ],
 )
-def test_folders_that_every_class_has_get_keys_that_leave_them_out(
-    tmp_path, caplog, files, packing
-):
-    read(path := packed(tmp_path, files, packing))
-    data = read(path, *offered(caplog.text)[0])
+def test_folders_that_every_class_has_get_keys_that_leave_them_out(tmp_path, files, packing):
+    data = readings(packed(tmp_path, files, packing))[0]
     assert sorted(contents(data.train, data.val)) == expected(A)
 
 
@@ -400,7 +369,7 @@ def test_parquet_holds_few_of_its_images_in_memory(tmp_path, monkeypatch):
             assert held < len(rows) * size / 3
     finally:
         tracemalloc.stop()
-    monkeypatch.setattr("swin.data.tables.parquet.MAX_GROUP_BYTES", size)
+    monkeypatch.setattr("swin.data.tables.files.MAX_GROUP_BYTES", size)
     assert "row_group_size" in refusal(tmp_path)
 
 
@@ -449,8 +418,9 @@ def test_a_class_that_is_not_ascii_in_the_c_locale(tmp_path):
     write(tmp_path, {**images("train/é{c}/{n}.png", A), **images("é/{n}.png", B)})
     write(tmp_path, {"val.csv": table("", "é/{n}.png,é{c}", B)})
     code = (
-        "import pathlib, sys; from swin.data.sources.discover import *; "
-        "splits = map(DataFolder(pathlib.Path(sys.argv[1])).find, (TRAIN, VAL)); "
+        "import pathlib, sys; from tests.data.downloads import split_of; "
+        "from swin.data.io.filenames import TRAIN, VAL; "
+        "splits = [split_of(pathlib.Path(sys.argv[1]), name) for name in (TRAIN, VAL)]; "
         "print(ascii([(split.classes, split.fingerprint()) for split in splits]))"
     )
 
@@ -460,7 +430,7 @@ def test_a_class_that_is_not_ascii_in_the_c_locale(tmp_path):
 
     found = run(LC_ALL="C", PYTHONUTF8="0")
     assert found.count("'\\xe9cat'") == 2
-    assert DataFolder(tmp_path).discover(TRAIN).split.fingerprint() in found
+    assert split_of(tmp_path, TRAIN).fingerprint() in found
 
 
 def test_a_stored_run_keeps_the_order_of_its_table_and_of_its_classes(tmp_path):

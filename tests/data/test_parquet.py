@@ -9,7 +9,7 @@ import pytest
 from swin import RunError
 from swin.data import imagenet
 from swin.data.io import unpacked
-from swin.data.tables import parquet as tables
+from swin.data.tables import files as tables
 from swin.run.resolve.data import evaluation_data
 from tests.data.downloads import (
     config,
@@ -56,21 +56,12 @@ def test_rows_that_have_a_path_and_no_bytes(tmp_path, with_bytes):
     assert_pets(read(written(tmp_path, {"image": pyarrow.array(cells, kind), "label": LABELS})))
 
 
-def test_unused_columns_are_not_decoded(tmp_path, monkeypatch):
+def test_other_columns_may_be_of_any_type(tmp_path):
     nanoseconds = pyarrow.array([1700000000123456789] * 12, pyarrow.timestamp("ns"))
     columns = {"image": EMBEDDED, "label": LABELS, "taken": nanoseconds, "note": ["long"] * 12}
     columns["exif"] = pyarrow.StructArray.from_arrays([nanoseconds], ["taken"])
     written(tmp_path, columns, {"huggingface": "[" * 100_000}, use_dictionary=False)
-    decoded = []
-    cells = tables._cells
-
-    def counting(array, leaves):
-        decoded.extend([leaves.text] * len(array))
-        return cells(array, leaves)
-
-    monkeypatch.setattr(tables, "_cells", counting)
     assert_pets(read(tmp_path))
-    assert decoded.count("note") <= 2 and decoded.count("label") >= 12
 
 
 def test_class_labels_that_name_flags_or_numbers_give_those(tmp_path):
@@ -112,11 +103,10 @@ def test_imagenets_descriptions_are_matched_to_its_synsets(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["data/train-0000{}-of-00004.parquet", "train/{}-of-4.parquet"])
-def test_missing_shards_are_named(tmp_path, caplog, name):
+def test_missing_shards_are_named(tmp_path, name):
     write(tmp_path, {name.format(0): parquet(ROWS[:6]), name.format(2): parquet(ROWS[6:])})
     (data,) = readings(tmp_path, words=["missing: 1, 3"])
     assert_pets(data)
-    assert "missing: 1, 3" in caplog.text
 
 
 @pytest.fixture

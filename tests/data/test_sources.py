@@ -10,8 +10,8 @@ import zipfile
 import pytest
 from torchvision.datasets import ImageFolder
 
-from swin.data.sources.discover import VAL, DataFolder
-from tests.data.downloads import class_folders, contents, offered, readings
+from swin.data.io.filenames import VAL
+from tests.data.downloads import class_folders, contents, offered, readings, split_of
 from tests.support import COLOURS, assert_equal, cli, slow, write_classes
 
 CLASSES = sorted(COLOURS)
@@ -174,7 +174,7 @@ def test_label_lists_as_spreadsheets_save_them(tmp_path, kind, slash):
         (tmp_path / path).write_bytes(b"image")
     text = head + "".join(line.format(path.replace("/", slash), label) for path, label in rows)
     (tmp_path / name).write_bytes(text.encode(encoding))
-    split = DataFolder(tmp_path).discover(VAL).split
+    split = split_of(tmp_path, VAL)
     assert list(zip(split.store.names, (split.classes[label] for label in split.labels))) == rows
 
 
@@ -217,13 +217,13 @@ def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, dat
     )
 
 
-def test_classes_that_look_alike_are_pointed_out(project, data):
+def test_classes_that_look_alike_are_refused(project, data):
     rows = [
         f"{path},{name if number else 'Blue.'}"
         for number, (path, name) in enumerate(rows_of(data, "train"))
     ]
     (data / "train.csv").write_text("\n".join(rows))
-    assert "alike: 'Blue.', 'blue'" in project.train("--max-steps", 1).ok().err
+    project.train("--max-steps", 1).refused("'Blue.', 'blue'")
 
 
 def test_two_classes_and_an_odd_batch(project, data):

@@ -42,9 +42,10 @@ def test_it_reads_its_data_as_it_did(tmp_path, case):
 
 @pytest.mark.parametrize("case", MISREAD)
 def test_data_that_was_misread_does_not_pass_for_the_same(tmp_path, case):
-    stored = RELEASED[case]["run"]
+    stored = RELEASED[case]
     try:
-        fingerprints = identity(tmp_path, case)[1]
+        data, fingerprints = identity(tmp_path, case)
     except InputError:
-        fingerprints = None
-    assert fingerprints != [stored["data"], stored["validation"]]
+        return
+    before = [stored["run"]["data"], stored["run"]["validation"]]
+    assert (data.train.classes, fingerprints) != (stored["classes"], before)

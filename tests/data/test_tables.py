@@ -60,18 +60,26 @@ def test_what_a_csv_writer_saves_comes_back(tmp_path, seed):
     )
     writer.writeheader()
     writer.writerows(records)
-    content = text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    encoding = draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+    content = text.getvalue().encode(encoding)
     write(tmp_path, {**images("photos/i{n}.png", ROWS), "labels.csv": content})
-    assert_targets(read(tmp_path), sorted(names), [names[n % 3] for n, _ in ROWS])
+    data = read(tmp_path, *["DATA.ENCODING", encoding] * (encoding == "cp1252"))
+    assert_targets(data, sorted(names), [names[n % 3] for n, _ in ROWS])
 
 
-def test_an_encoding_that_is_not_unicode_is_named_or_asked_for(tmp_path):
-    note = read(labelled(tmp_path, "file,label", ["niño", "crème"], "cp1252")).notes["encoding"]
-    assert all(word in note for word in ("cp1252", "niño", "DATA.ENCODING"))
+@pytest.mark.parametrize(
+    "names, encoding",
+    [(["crème", "niño"], "cp1252"), (["кошка", "собака"], "cp1251"), (["狗", "猫"], "gbk")],
+)
+def test_names_that_are_not_unicode_are_shown_in_each_encoding(tmp_path, names, encoding):
+    labelled(tmp_path, "file,label", names, encoding)
+    with pytest.raises(
+        InputError, match=f"'[{''.join(names)}]+' with `--opts DATA.ENCODING {encoding}`"
+    ):
+        read(tmp_path)
+    assert_targets(read(tmp_path, "DATA.ENCODING", encoding), names, names)
     with pytest.raises(InputError, match="not text in utf-8"):
         read(tmp_path, "DATA.ENCODING", "utf-8")
-    (data,) = readings(labelled(tmp_path, "文件,类别", "猫狗鸟", "gbk"), words=["garbled"])
-    assert_targets(data, sorted("猫狗鸟"), list("猫狗鸟"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -83,15 +91,7 @@ def test_valid_utf8_is_always_utf8(tmp_path, names, encoding):
         labelled(tmp_path, "file,label", "01"), {"classes.txt": "\n".join(names).encode(encoding)}
     )
     data = read(tmp_path)
-    assert (data.train.classes, data.notes) == (list(names), {})
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_large_file_is_not_misread_where_its_sample_ends(tmp_path, monkeypatch, encoding):
-    labelled(tmp_path, "file,label", ["猫🐈", "狗🐕"], encoding)
-    for size in range(8, 72, 4):
-        monkeypatch.setattr("swin.utils.text._SAMPLE_BYTES", size)
-        assert read(tmp_path).train.classes == ["狗🐕", "猫🐈"]
+    assert data.train.classes == list(names) and "encoding" not in data.notes
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
@@ -99,11 +99,6 @@ def test_other_wide_encodings_need_the_key(tmp_path, encoding):
     with pytest.raises(InputError, match=f"DATA.ENCODING.*{encoding}"):
         read(labelled(tmp_path, "file,label", "ab", encoding))
     assert read(tmp_path, "DATA.ENCODING", encoding).train.classes == ["a", "b"]
-
-
-def test_a_refusal_names_the_detected_encoding(tmp_path):
-    labelled(tmp_path, "file,label", ["niño", "", "crème"], "cp1252")
-    assert "as cp1252; if that is wrong, set DATA.ENCODING" in refusal(tmp_path)
 
 
 def test_one_hot_rows_as_numpy_saves_them_and_with_a_stray_cell(tmp_path):
@@ -114,8 +109,8 @@ def test_one_hot_rows_as_numpy_saves_them_and_with_a_stray_cell(tmp_path):
 
 def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
     labelled(tmp_path, "file,label", ["cat", "x" * 2**21, *["dog"] * 10])
-    assert "1,048,576 characters" in refusal(tmp_path)
-    monkeypatch.setattr("swin.data.targets.MAX_TARGETS", 35)
+    assert "1,048,576 bytes" in refusal(tmp_path)
+    monkeypatch.setattr("swin.data.targets.raw.MAX_TARGETS", 35)
     assert "12 images and 3 labels" in refusal(labelled(tmp_path, "a,b", "xyz"), targets="tags")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import swin
-from tests.support import Project, cli, write_classes
+from tests.support import cli, write_classes
 
 
 def score(best, data):
@@ -28,14 +28,9 @@ def test_it_scores_what_naming_those_images_would(best, tmp_path, layout):
     assert done.json()["images"] == 9 and "warning" not in done.err
 
 
-def test_a_test_split_that_is_absent_unlabelled_or_used_up_is_said(tiny, best, images, tmp_path):
+def test_a_test_split_that_is_absent_or_unlabelled_is_refused(best, images, tmp_path):
     score(best, images).refused("--split is test", "no test/")
     data = tmp_path / "data"
     write_classes(data / "train", 12, 5)
     write_classes(data / "test", 6, 6, {"images": (0, 0, 0)})
     score(best, data).refused("--split is test", "swin predict")
-    (data / "test").rename(tmp_path / "unlabelled")
-    write_classes(data / "test", 6, 7)
-    project = Project(tiny, data, tmp_path / "output")
-    project.train("--max-steps", 1).ok()
-    assert "validated this run" in score(project.folder() / "last.pth", data).ok().err

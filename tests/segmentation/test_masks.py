@@ -241,6 +241,7 @@ DESCRIBED = {
     "train/_classes.csv": ("Pixel Value, Class\n0, ground\n1, roof\n2, tree\n", "ids"),
     "class_dict.csv": ("name,r,g,b\nground,0,0,0\nroof,132,41,246\ntree,254,221,58", "colours"),
     "_classes.csv": ("Pixel Value\tClass\t\n0\tground\t\n1\troof\t\n\t\t\n2\ttree\t\n", "ids"),
+    "train/../_classes.csv": ("Notes;Class;ID\n;ground;0\nok;roof;1\n;tree;2", "ids"),
     "classes.txt": ("\ufeffground\r\nroof\r\ntree\r\n", "one palette"),
     "labelmap.txt": (
         "# label:color_rgb:parts:actions\nground:0,0,0::\nroof:132,41,246::\ntree:254,221,58::",
@@ -263,8 +264,8 @@ def test_the_data_sets_own_files_name_the_classes(file, tmp_path):
 
 def test_a_list_of_classes_in_another_form_is_refused_with_the_right_one(tmp_path):
     given = write(tmp_path, "Roboflow", [SPELLINGS["ids"](mask, 0) for _, mask in SCENES])
-    (tmp_path / "_classes.csv").write_text("Class,Pixel Value\nground,0\n")
-    with pytest.raises(swin.InputError, match="_classes.csv begins.*ground,0.*`1,roof`"):
+    (tmp_path / "_classes.csv").write_text("Class,Remarks\nground,flat\n")
+    with pytest.raises(swin.InputError, match="_classes.csv needs a column of names"):
         read(**given)
 
 

@@ -2,97 +2,103 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from typing import Any, Mapping
 
 import numpy as np
-from ftfy.badness import is_bad
 
-from swin.data.errors import opts
-from swin.data.io.paths import NAME_THE_ENCODING
-from swin.data.spec import Diagnostics, TargetKind
-from swin.data.split import Split, look_alikes
-from swin.errors import some_of
-from swin.utils.text import UndecodableText
+from swin.data.errors import Unreadable, opts
+from swin.data.io.stores import EncodedStore
+from swin.data.spec import DataSpec, TargetKind
+from swin.data.split import Split
+from swin.errors import InputError, some_of
 
 log = logging.getLogger(__name__)
 
 _FEWEST_ROWS = 4  # in which as many classes as rows are a sign of ids
 _SHOWN_VALUES = 8
+_TRIED_CLASSES, _TRIED_IMAGES = 200, 32  # the rarest classes, and evenly spaced images of each
+_ENCODINGS = ("cp1252", "cp1250", "cp1251", "cp1254", "gbk", "cp932", "cp949", "big5")
 
 
-def check_learnable(train: Split, kind: TargetKind, diagnostics: Diagnostics) -> None:
-    """Warn, by name, of the outputs that the training data cannot teach."""
-    if twins := look_alikes(train.classes):
-        diagnostics.warn(
-            f"{train.source}: these classes stay separate, though alike: {some_of(twins)}."
+def check_not_ids(train: Split) -> None:
+    """Refuse labels that nearly all occur once, as ids and measurements do."""
+    counts = np.bincount(train.labels) if train.labels.ndim == 1 else (train.labels == 1).sum(0)
+    singles = [name for name, count in zip(train.classes, counts) if count == 1]
+    if len(singles) > 0.9 * len(train) and len(train) >= _FEWEST_ROWS:
+        raise InputError(
+            f"{train.source}: nearly every image has a label of its own, such as "
+            f"{some_of(singles, 3)}. If these are ids, choose another column with "
+            "DATA.LABEL_COLUMNS; if they are measurements, set MODEL.TASK regression. If they are "
+            f"classes, pass {opts('MODEL.NUM_CLASSES', len(train.classes))}."
         )
-    for names, problem in _unlearnable(train, kind):
-        if len(names):
-            listed = some_of(train.classes[index] for index in names)
-            diagnostics.warn(f"{train.source}: {problem.format(listed)}")
 
 
-def _unlearnable(train: Split, kind: TargetKind) -> list[tuple[np.ndarray, str]]:
-    """Return the outputs that have each problem, with a message that has a place for them."""
+def check_classes_are_readable(split: Split, max_pixels: int) -> None:
+    """Refuse a class that has no readable image, which a cap on the split's share would miss."""
+    if split.labels.ndim > 1 or not isinstance(split.store, EncodedStore):
+        return
+
+    def is_readable(index: int) -> bool:
+        with contextlib.suppress(Unreadable):
+            split.store.open(split.row(index), False, max_pixels).stored()
+            return True
+        return False
+
+    counts = np.bincount(split.labels)
+    rarest = [label for label in counts.argsort(kind="stable") if counts[label]][:_TRIED_CLASSES]
+    lost = []
+    for label in rarest:
+        indices = np.flatnonzero(split.labels == label)
+        if not any(map(is_readable, indices[:: -(-len(indices) // _TRIED_IMAGES)])):
+            lost.append(indices[0])
+    if 0 < len(lost) < len(rarest):  # If all are unreadable, the loader says why.
+        names = some_of(split.classes[split.labels[index]] for index in lost)
+        raise InputError(
+            f"{split.source}: the images of {names} cannot be read, such as "
+            f"{split.location(lost[0])}. Copy them again, or remove them."
+        )
+
+
+def unlearnable(train: Split, kind: TargetKind) -> str:
+    """Name the outputs whose target is the same for every training image."""
     labels = train.labels
-    if kind is TargetKind.MASK:
-        shares = labels.sum(0) / labels.sum()
-        most = "{} has over 95% of the pixels. If it crowds out the rest, set TRAIN.BALANCE loss."
-        return [
-            (np.flatnonzero(shares == 0), "no mask has {}, so they cannot be learned."),
-            (np.flatnonzero(shares > 0.95), most),
-        ]
-    if kind is TargetKind.NUMBERS:
-        varies = np.fmin.reduce(labels) < np.fmax.reduce(labels)
-        return [(np.flatnonzero(~varies), "{} never varies, so there is nothing to learn of it.")]
-    counts = np.bincount(labels) if labels.ndim == 1 else (labels == 1).sum(axis=0)
-    singles = np.flatnonzero(counts == 1)
-    are_ids = len(singles) > 0.9 * len(train) and len(train) >= _FEWEST_ROWS
-    ids = (
-        "nearly every image has a label of its own, such as {}. If these are ids, choose another "
-        "column with DATA.LABEL_COLUMNS; if they are measurements, set MODEL.TASK regression."
-    )
-    found = [(singles, ids)] if are_ids and train.classes else []
-    if kind is not TargetKind.TAGS:
-        return found
-    has_negative = (labels == 0).any(axis=0)
-    no_negative = (
-        "no image is known to lack the tags {}, so the model will give them to every image. If a "
-        f"blank means absent, pass {opts('DATA.BLANK_LABEL', 'absent')}."
-    )
-    return [
-        *found,
-        (
-            np.flatnonzero(counts == len(train)),
-            "every image has the tags {}, so they tell nothing.",
-        ),
-        (np.flatnonzero(~has_negative & (counts > 0) & (counts < len(train))), no_negative),
-        (np.flatnonzero(counts == 0), "no image has the tags {}, so they cannot be learned."),
-    ]
+    is_constant: Any
+    if labels.ndim == 1:
+        counts = np.bincount(labels, minlength=len(train.classes))
+        is_constant = [not counts[n] and name != str(n) for n, name in enumerate(train.classes)]
+    elif kind is TargetKind.MASK:
+        is_constant = ~labels.any(0)
+    else:
+        is_constant = ~(np.fmin.reduce(labels) < np.fmax.reduce(labels))
+    return some_of(train.classes[index] for index in np.flatnonzero(is_constant))
 
 
 def check_scorable(val: Split, kind: TargetKind) -> None:
-    """Warn of tags that no image of the scored split has."""
-    if kind is not TargetKind.TAGS:
+    """Say which tags no image of the scored split has."""
+    if kind is TargetKind.TAGS and len(lacking := np.flatnonzero(~(val.labels == 1).any(axis=0))):
+        log.info(
+            f"{val.source} has no image with the tags {some_of(val.classes[n] for n in lacking)}, "
+            "so they are left out of the mAP, macro F1 and AUROC."
+        )
+
+
+def check_encoding(split: Split, spec: DataSpec, encodings: Mapping[str, str]) -> None:
+    """Refuse names beyond ASCII from a file that is not Unicode, as no detector is reliable."""
+    names = [name for name in split.classes if not (name.isascii() or name in spec.known_classes)]
+    if not names or not encodings or spec.encoding:
         return
-    lacking = np.flatnonzero(~(val.labels == 1).any(axis=0))
-    if len(lacking) == len(val.classes):
-        log.warning(f"No image in {val.source} has a tag, so its mAP is 0 whatever the model.")
-    elif len(lacking):
-        names = some_of(val.classes[index] for index in lacking)
-        log.warning(
-            f"{val.source} has no image with the tags {names}, so they are left out of the mAP, "
-            "macro F1 and AUROC."
-        )
-
-
-def check_not_garbled(train: Split, diagnostics: Diagnostics) -> None:
-    """Refuse class names that are mojibake, where a file's encoding was detected as not Unicode."""
-    if diagnostics.encodings and (garbled := list(filter(is_bad, train.classes))):
-        raise UndecodableText(
-            f"Reading {diagnostics.encodings_used} gives garbled names, such as "
-            f"{some_of(garbled, 3)}. {NAME_THE_ENCODING}"
-        )
+    file, guess = next(iter(encodings.items()))
+    content = names[0].encode("sloppy-windows-1252" if "1252" in guess else guess, "replace")
+    readings = []
+    for encoding in _ENCODINGS:
+        with contextlib.suppress(UnicodeError):
+            readings.append(f"{content.decode(encoding)!r} with {opts('DATA.ENCODING', encoding)}")
+    raise InputError(
+        f"{file} is not Unicode, so its names need an encoding. One of them reads "
+        f"{', '.join(readings)}. Choose, or save the file as UTF-8."
+    )
 
 
 def example_row(split: Split, kind: TargetKind) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+from pathlib import Path
+from urllib.parse import unquote
 
 TRAIN, VAL, TEST = "train(ing)?", "val(id|idation)?", "test(ing)?"
 ANY_SPLIT = f"{TRAIN}|{VAL}|{TEST}"
@@ -66,3 +69,17 @@ def starts_as_image(content: bytes) -> bool:
 def is_note(name: str) -> bool:
     """Return whether this names a kind of text file that commonly lies beside images."""
     return matches(_NOTES, name)
+
+
+def is_table(path: Path) -> bool:
+    return matches(f".*{TABLE}", path.name) and not path.is_dir()
+
+
+def tidy(path: str) -> str:
+    """Normalize a path from a table, which may be Windows' or a labelling server's URL."""
+    if "?d=" in path:  # as Label Studio serves local files
+        path = unquote(path.partition("?d=")[2])
+    elif "://" in path:
+        path = unquote(re.sub(r"^\w+://[^/]*|\?.*", "", path))
+    path = path.replace("\\", "/")
+    return posixpath.normpath(path) if "./" in path or "//" in path else path

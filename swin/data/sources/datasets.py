@@ -15,10 +15,10 @@ from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import DatasetStore, Files, target_cell
 from swin.data.masks import Pair
-from swin.data.spec import DataSpec, Diagnostics, TargetKind
+from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import Split, unlabelled_split
 from swin.data.targets import RawLabels, make_split
-from swin.data.targets.masks import RawMasks, mask_split
+from swin.data.targets.masks import RawMasks, mask_split, numbered_entries
 from swin.errors import InputError, some_of
 
 # These many items are compared with `dataset.targets` at the start, and the rest as they load.
@@ -35,9 +35,7 @@ class _Part:
     inner_rows: np.ndarray  # the same items' indices in `dataset`
 
 
-def read_dataset(
-    dataset: Any, spec: DataSpec | None = None, diagnostics: Diagnostics | None = None
-) -> Split:
+def read_dataset(dataset: Any, spec: DataSpec | None = None) -> Split:
     """Read a Dataset of (image, target). The numbers in targets are named by `dataset.classes`."""
     spec = spec or DataSpec()
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
@@ -56,24 +54,22 @@ def read_dataset(
     ):
         return unlabelled_split(source, store, len(dataset))
 
-    found = np.empty(len(dataset), object)
+    targets = np.empty(len(dataset), object)
     names = []
     for part in parts:
         is_text = isinstance(_checked_target(store, part.rows[0]), str)
-        found[part.rows] = cells = _target_cells(store, part)
+        targets[part.rows] = cells = _target_cells(store, part)
         names.append([] if is_text else _class_names(part, cells))
-    column = Column(found)
+    column = Column(targets)
     store.expect(column)
     raw = RawLabels(source, store, [column], names[0].copy, positional=True, lists_are_vectors=True)
-    read = functools.partial(make_split, spec=spec, diagnostics=diagnostics or Diagnostics())
-    if all(own == names[0] for own in names):
-        return read(raw)
+    if all(each == names[0] for each in names):
+        return make_split(raw, spec)
     splits = []
-    for part, own in zip(parts, names):
+    for part, each in zip(parts, names):
         inner = DatasetStore(Subset(dataset, part.rows.tolist()), store.name)
-        splits.append(
-            read(replace(raw, store=inner, columns=[column.only(part.rows)], class_names=own.copy))
-        )
+        labels = replace(raw, store=inner, columns=[column.only(part.rows)], class_names=each.copy)
+        splits.append(make_split(labels, spec))
     return _joined(raw, parts, splits)
 
 
@@ -92,7 +88,7 @@ def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
         return image, mask
 
     raw = RawMasks(source, store, open_pair, lambda row: f"the mask of {store.location(row)}")
-    names = _names_of(store.dataset)
+    names = numbered_entries(_names_of(store.dataset), int(spec.masks.reduces_zero))
     return mask_split(
         raw.surveyed(len(store.dataset), spec.masks), spec.masks, [names] * bool(names)
     )
@@ -112,8 +108,8 @@ def _parts(outer: _Part) -> Iterator[_Part]:
     elif getter is ConcatDataset.__getitem__:
         for inner, end in zip(dataset.datasets, dataset.cumulative_sizes):
             within = outer.inner_rows - (end - len(inner))
-            is_own = (within >= 0) & (within < len(inner))
-            yield from _parts(_Part(inner, outer.rows[is_own], within[is_own]))
+            is_inside = (within >= 0) & (within < len(inner))
+            yield from _parts(_Part(inner, outer.rows[is_inside], within[is_inside]))
     else:
         yield outer
 
@@ -224,8 +220,10 @@ def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
     if len(getattr(wrapper, "indices", ())) == len(wrapper):
         rows = np.asarray(wrapper.indices)[rows]
     elif len(inner) != len(wrapper):  # Its items cannot be compared, so only its own word counts.
-        has_own = getattr(wrapper, "classes", None) is not None
-        return "" if has_own else f"has other items than the {type(inner).__name__} that it wraps"
+        has_classes = getattr(wrapper, "classes", None) is not None
+        return (
+            "" if has_classes else f"has other items than the {type(inner).__name__} that it wraps"
+        )
     subset = Subset(inner, rows.tolist())
     if not (isinstance(first := subset[0], (tuple, list)) and len(first) == 2):
         return ""  # It has no targets to compare.
@@ -233,8 +231,8 @@ def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
     for inner_part in _parts_of(subset):
         inner_cells = _target_cells(store, inner_part)
         _class_names(inner_part, inner_cells)
-        own = [cells[row] for row in inner_part.rows]
-        if all(map(is_index, set(inner_cells))) and inner_cells != own:
+        outer_cells = [cells[row] for row in inner_part.rows]
+        if all(map(is_index, set(inner_cells))) and inner_cells != outer_cells:
             return f"gives other targets than the {type(inner).__name__} that it wraps"
     return ""
 

@@ -13,19 +13,28 @@ import numpy as np
 from swin.data.cells import Column, is_number
 from swin.data.errors import Unlabelled, opts
 from swin.data.io import stores
-from swin.data.io.filenames import ANY_SPLIT, TRAIN, has_image_name, is_note, matches, mentions
+from swin.data.io.filenames import (
+    ANY_SPLIT,
+    TRAIN,
+    has_image_name,
+    is_note,
+    matches,
+    mentions,
+    stem,
+)
 from swin.data.io.paths import DataPath, describe, entries
-from swin.data.io.stores import ArchiveStore, EncodedStore, Files
-from swin.data.sources.found import Found
+from swin.data.io.stores import ArchiveStore, EncodedStore, Files, Member, Names
 from swin.data.sources.webdataset import ShardLabels
 from swin.data.spec import DataSpec, Diagnostics, TargetKind
-from swin.data.split import class_name, unlabelled_split
-from swin.data.targets import RawLabels, make_split
+from swin.data.split import class_name
+from swin.data.targets import RawLabels
 from swin.data.targets.raw import ClassNames
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, some_of
 
 _SHARD = rf"(?!class|label)(.*[-_.]|shard|part|data|images)\d+|\d{{3,}}|{mentions(ANY_SPLIT)}"
 _DEEPEST = 100
+_UNREAD_FORMAT = r".*\.(dcm|nii(\.gz)?|svs|ndpi|cr[23]|nef|arw|dng|raw|psd|svg|exr|jxl|fits|npy)"
+_CONVERT = "Unpack archives, and convert DICOM and other images to PNG or TIFF."
 
 
 def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry[str]]:
@@ -35,9 +44,9 @@ def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os
         return
     if len(above) > _DEEPEST:
         raise InputError(f"{folder} lies more than {_DEEPEST} folders deep. Move its images up.")
-    found = [(entry, os.path.isdir(entry)) for entry in entries(folder)]
-    yield from (entry for entry, is_folder in found if not is_folder)
-    for entry, is_folder in found:
+    listed = [(entry, os.path.isdir(entry)) for entry in entries(folder)]
+    yield from (entry for entry, is_folder in listed if not is_folder)
+    for entry, is_folder in listed:
         if is_folder:
             yield from files_under(entry.path, above | {real})
 
@@ -64,7 +73,7 @@ def _member_names(folder: DataPath) -> list[str]:
     return [path[len(prefix) :] for path in folder.archive.members if path.startswith(prefix)]
 
 
-def check_readable(member: stores.Member, name: object) -> None:
+def _check_readable(member: stores.Member, name: object) -> None:
     if member.kind == stores.UNSUPPORTED:
         raise InputError(
             f"{name} is encrypted or compressed in a way that we cannot read. "
@@ -72,15 +81,31 @@ def check_readable(member: stores.Member, name: object) -> None:
         )
 
 
-class _Listing:
+def store_in(base: DataPath, names: Names) -> EncodedStore:
+    """Return the files at these paths from `base`, on disk or in an archive."""
+    if base.archive is None:
+        files = Files(base.path)
+        files.names = names
+        return files
+    members = ArchiveStore(base.inside)
+    for name in (name.lstrip("/") for name in names):
+        member = base.archive.members.get(posixpath.join(base.inside, name), Member())
+        _check_readable(member, f"{base}/{name}")
+        members.add(name, base.archive.file, member)
+    return members
+
+
+class Listing:
     """Lists the images of some folders or archives, and the folder in which each lies."""
 
     def __init__(self, paths: Sequence[DataPath], spec: DataSpec, diagnostics: Diagnostics) -> None:
+        self.paths = paths
+        self.source = describe(paths)
         self.spec = spec
         self.diagnostics = diagnostics
         self.folders = Column()
         self.stated = ShardLabels(spec, diagnostics)
-        self.others: collections.Counter[str] = collections.Counter()  # by extension
+        self._others: list[tuple[str, str]] = []  # the folder and name of each other file
         self.links: dict[int, str] = {}  # row -> the file that it is a link to
         on_disk = [path.archive is None and not path.is_archive for path in paths]
         if any(on_disk) != all(on_disk):
@@ -100,6 +125,16 @@ class _Listing:
                 )
             else:
                 self._add_members(path.opened, label)
+        self._check_others()
+        self.states_labels = spec.targets is not TargetKind.NONE and bool(
+            self.stated.chosen(self.source)
+        )
+        # An image's class is its outermost folder, below any that enclose all the classes.
+        parts = [folder.split("/") if folder else [] for folder in self.folders.values]
+        self._depth = depth = _enclosing_depth(parts, spec)
+        self._classes = [path[depth] if len(path) > depth else "" for path in parts]
+        self.labels = self.folders.replaced(self._classes)
+        self._check_formats()
 
     def _add_folder(self, top: DataPath, root: Path, label: str) -> None:
         from_root, from_top = (len(os.path.join(path, "")) for path in (root, top.path))
@@ -113,7 +148,7 @@ class _Listing:
             elif not folder and entry.is_symlink() and not os.path.exists(entry):
                 raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
             else:
-                self._leave_out(entry.name)
+                self._others.append((label or folder, entry.name))
 
     def _add_members(self, path: DataPath, label: str) -> None:
         """List an archive. `label` is the class, if its images lie in no folders of their own."""
@@ -125,7 +160,7 @@ class _Listing:
             if path.is_image(name):
                 images.append(name)
             else:
-                self._leave_out(posixpath.basename(name))
+                self._others.append((label or posixpath.dirname(name), posixpath.basename(name)))
         has_classes = bool(label) or len(set(map(posixpath.dirname, images))) > 1
         stated = self.stated.records(path, images, names, has_classes)
         self.stated.extend([stated.get(name) for name in stated or images])
@@ -138,7 +173,7 @@ class _Listing:
                     "the last would be read. Pack it again with a name for each image."
                 )
             member = archive.members[inside]
-            check_readable(member, f"{path}/{name}")
+            _check_readable(member, f"{path}/{name}")
             self._members.add(archive.spelling.get(inside, inside), archive.file, member)
             folder = posixpath.dirname(name)
             if tops == {path.stem} and label:
@@ -147,80 +182,69 @@ class _Listing:
                 folder = folder.partition("/")[2]
             self.folders.extend([folder])
 
-    def _leave_out(self, name: str) -> None:
-        self.others["" if is_note(name) else Path(name).suffix.lower() or "no extension"] += 1
-
-    def report_others(self, source: str) -> None:
-        if notes := self.others.pop("", 0):
-            self.diagnostics.ignore(f"{source}: text files", "they are not images", notes)
-        for extension, count in self.others.items():
-            self.diagnostics.ignore(f"{source}: {extension}", "not a format that is read", count)
-        if self.others:
-            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.others.most_common(5))
-            message = (
-                f"{counted(sum(self.others.values()), 'file')} left out, in formats that are not "
-                f"read ({kinds}). Unpack archives; convert DICOM and other images to PNG or TIFF."
-            )
-            if not len(self.store.names):
-                raise InputError(f"{source} holds no images: {message}")
-            self.diagnostics.warn(f"{source}: {message}")
-
-
-def read_folders(
-    paths: Sequence[DataPath], spec: DataSpec, diagnostics: Diagnostics, names: ClassNames = list
-) -> Found:
-    """Read folders or archives as one split. `names` gives the classes that shards number."""
-    source = describe(paths)
-    listing = _Listing(paths, spec, diagnostics)
-    store = listing.store
-    listing.report_others(source)
-    if not len(store.names):
-        raise InputError(f"{source} holds no images. It needs a folder of images for each class.")
-    if spec.targets is TargetKind.NONE:
-        return Found(unlabelled_split(source, store, len(store.names)))
-    if stated := listing.stated.raw_labels(source, store, names):
-        titles = [column.title for column in stated.columns]
-        return Found(make_split(stated, spec, diagnostics), label_columns=titles)
-    return Found(make_split(_by_folder(paths, listing), spec, diagnostics))
-
-
-def _by_folder(paths: Sequence[DataPath], listing: _Listing) -> RawLabels:
-    """Label each image with its outermost folder, below any that enclose all the classes."""
-    source = describe(paths)
-    store = listing.store
-    diagnostics = listing.diagnostics
-    parts = [folder.split("/") if folder else [] for folder in listing.folders.values]
-    depth = _enclosing_depth(parts, listing.spec)
-    labels = [path[depth] if len(path) > depth else "" for path in parts]
-    if not any(labels):
-        remedy = listing.stated.remedy() or (
-            f"Put them in a folder per class, or list paths and classes in {paths[0].stem}.csv "
-            "beside it."
+    def _check_others(self) -> None:
+        """Count the files that are not images, and refuse a listing that has nothing else."""
+        kinds = collections.Counter(
+            "text files" if is_note(name) else Path(name).suffix.lower() or "no extension"
+            for _, name in self._others
         )
-        if matches(TRAIN, paths[0].name):
-            remedy += f" If it is a class, pass {opts('DATA.TRAIN', '.')}."
-        reason = f"{source} holds images but no class folders, so they have no labels"
-        raise Unlabelled(reason, remedy)
-    if listing.spec.targets is TargetKind.NUMBERS and not all(map(is_number, labels)):
-        reason = f"MODEL.TASK needs numbers, but {source} has no table, nor numbered folders"
-        raise Unlabelled(reason, listing.stated.remedy())
-    column = listing.folders.replaced(labels)
-    codes = listing.folders.codes
-    if store.has_paths:
-        _check_links(store, codes, labels, listing.links)
-    if "" in labels:
-        is_loose = np.array([not label for label in labels])[codes]
+        for kind, count in kinds.items():
+            self.diagnostics.ignore(f"{self.source}: {kind}", "not a format that is read", count)
+        if not len(self.store.names):
+            others = f", only {some_of(kinds)}. {_CONVERT}" if kinds else "."
+            raise InputError(f"{self.source} holds no images{others} Give each class a folder.")
+
+    def _check_formats(self) -> None:
+        """Count pictures in unread formats as unreadable, class by class."""
+        pictures = [pair for pair in self._others if matches(_UNREAD_FORMAT, pair[1])]
+        if not pictures or self.spec.known_classes:
+            return
+        stems = set(map(stem, self.store.names))  # A RAW file beside its JPEG is no loss.
+        lost = collections.Counter(
+            "".join(folder.split("/")[self._depth :][:1])
+            for folder, name in pictures
+            if name.partition(".")[0] not in stems and Path(name).stem not in stems
+        )
+        read = dict(zip(self.labels.values, np.bincount(self.labels.codes).tolist()))
+        for name, count in lost.items():
+            total = count + read.get(name, 0)
+            if count > self.spec.max_unreadable * total and (name or name in read):
+                raise InputError(
+                    f"{os.path.join(self.source, name)}: {count:,} of {total:,} images are in "
+                    f"formats that are not read, which is over DATA.MAX_UNREADABLE. {_CONVERT}"
+                )
+
+    def raw_labels(self, class_names: ClassNames) -> RawLabels:
+        """Return the labels that shards state, or else the folders'. Loose images are left out."""
+        source, store, labels = self.source, self.store, self._classes
+        if stated := self.stated.raw_labels(source, store, class_names):
+            return stated
+        if not any(labels):
+            remedy = self.stated.remedy() or (
+                "Put them in a folder per class, or list paths and classes in "
+                f"{self.paths[0].stem}.csv beside it."
+            )
+            if matches(TRAIN, self.paths[0].name):
+                remedy += f" If it is a class, pass {opts('DATA.TRAIN', '.')}."
+            reason = f"{source} holds images but no class folders, so they have no labels"
+            raise Unlabelled(reason, remedy)
+        is_value = self.spec.targets is TargetKind.NUMBERS
+        if is_value and not all(map(is_number, labels)):
+            reason = f"MODEL.TASK needs numbers, but {source} has no table, nor numbered folders"
+            raise Unlabelled(reason, self.stated.remedy())
+        if store.has_paths:
+            _check_links(store, self.folders.codes, labels, self.links)
+        inside = self.paths[0].folders() if len(self.paths) == 1 and not self._depth else []
+        if empty := sorted({folder.name for folder in inside} - {*labels, self.paths[0].stem}):
+            self.diagnostics.ignore(f"{source}: {some_of(empty)}", "no images", 0)
+        raw = RawLabels(source, store, [self.labels], positional=is_value, are_names=True)
+        if "" not in labels:
+            return raw
+        is_loose = self.labels.texts() == ""
         loose = [store.names[row] for row in np.flatnonzero(is_loose).tolist()]
-        diagnostics.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
-        diagnostics.warn(f"{source}: left out, as they lie in no class folder: {some_of(loose)}.")
-        store = store.only(np.flatnonzero(~is_loose).tolist())
-        column = column.only(np.flatnonzero(~is_loose))
-    inside = paths[0].folders() if len(paths) == 1 and not depth else []
-    if empty := sorted({folder.name for folder in inside} - {*labels, paths[0].stem}):
-        diagnostics.ignore(f"{source}: {some_of(empty)}", "no images", 0)
-        diagnostics.warn(f"{source}: not classes, as they hold no images: {some_of(empty)}.")
-    is_value = listing.spec.targets is TargetKind.NUMBERS
-    return RawLabels(source, store, [column], positional=is_value, are_names=True)
+        self.diagnostics.ignore(f"{source}: {some_of(loose, 3)}", "in no class folder", len(loose))
+        kept = np.flatnonzero(~is_loose)
+        return raw.only(kept, store.only(kept.tolist()))
 
 
 def _enclosing_depth(paths: Sequence[Sequence[str]], spec: DataSpec) -> int:

@@ -6,16 +6,16 @@ import json
 import posixpath
 from typing import Any, Dict, Sequence
 
-from swin.data.cells import Column, as_cell, is_flag, is_number
+from swin.data.cells import Column, as_cell, is_flag
 from swin.data.errors import label_column_keys, opts
 from swin.data.io.filenames import matches
 from swin.data.io.paths import DataPath
 from swin.data.io.stores import Store
 from swin.data.spec import DataSpec, Diagnostics, TargetKind
-from swin.data.tables.header import LABEL, OTHER_LABEL, plain
+from swin.data.tables.columns import LABEL, OTHER_LABEL, plain
 from swin.data.targets import RawLabels
 from swin.data.targets.raw import ClassNames
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, some_of
 
 Record = Dict[str, str]  # a sample's fields, as cells
 
@@ -32,7 +32,7 @@ class ShardLabels:
         self._columns: dict[str, Column] = {}
         self._rows = 0
         self._first_bare: int | None = None  # the first row without a record
-        self._fits: dict[str, bool] = {}  # whether each field's values all suit the task
+        self._fits: dict[str, bool] = {}  # whether each field's values are all flags
 
     def records(
         self, shard: DataPath, images: Sequence[str], members: Sequence[str], has_classes: bool
@@ -64,12 +64,11 @@ class ShardLabels:
         if fields.get("label") is None and fields.get("cls") is not None:
             fields["label"] = fields["cls"]
         reads_others = not (has_classes and self.spec.targets is TargetKind.CLASS)
-        suits = is_flag if self.spec.targets is TargetKind.TAGS else is_number
         record = {}
         for title, value in fields.items():
             cell = as_cell(value)
             if title in self._fits or len(self._fits) < _MAX_FIELDS:
-                self._fits[title] = self._fits.get(title, True) and suits(cell)
+                self._fits[title] = self._fits.get(title, True) and is_flag(cell)
             is_wanted = title == "label" or title in self.spec.label_columns
             if cell and (is_wanted or (reads_others and _is_like_label(title))):
                 record[title] = cell
@@ -89,11 +88,6 @@ class ShardLabels:
         kept = [name for name, kind in zip(images, fields) if kind == chosen[0]]
         others = len(images) - len(kept)
         self.diagnostics.ignore(shard, f"images other than {chosen[0]}", others)
-        if not self.spec.image_column:
-            self.diagnostics.warn(
-                f"{shard}: {counted(others, 'image')} left out, as each sample's {chosen[0]} is "
-                "read. DATA.IMAGE_COLUMN chooses."
-            )
         return kept
 
     def extend(self, records: Sequence[Record | None]) -> None:
@@ -109,7 +103,7 @@ class ShardLabels:
 
     def raw_labels(self, source: str, store: Store, class_names: ClassNames) -> RawLabels | None:
         """Return the chosen fields, or None if the samples state no labels."""
-        titles = self._chosen(source)
+        titles = self.chosen(source)
         if not titles:
             return None
         if self._first_bare is not None:
@@ -119,16 +113,9 @@ class ShardLabels:
             )
         columns = [self._columns.get(t) or Column([""] * self._rows, t) for t in titles]
         keys = label_column_keys(titles)
-        return RawLabels(
-            source,
-            store,
-            columns,
-            class_names,
-            keys,
-            named_by_folder=True,
-        )
+        return RawLabels(source, store, columns, class_names, keys, named_by_folder=True)
 
-    def _chosen(self, source: str) -> Sequence[str]:
+    def chosen(self, source: str) -> Sequence[str]:
         given = self.spec.label_columns
         absent = [title for title in given if title not in self._fits.keys() | self._columns.keys()]
         if given and not absent:
@@ -138,32 +125,28 @@ class ShardLabels:
                 f"DATA.LABEL_COLUMNS names {absent[0]!r}, but the samples of {source} have no such "
                 f"field. They have {some_of(self._fits, 20)}."
             )
-        found = (
+        titles = (
             ["label"] if "label" in self._columns else list(filter(_is_like_label, self._columns))
         )
-        if len(found) > 1:
+        if len(titles) > 1:
             raise InputError(
-                f"{source}: {len(found)} fields could hold the labels: {some_of(found)}. Choose, "
-                f"such as with {opts(*label_column_keys(found[:1]))}."
+                f"{source}: {len(titles)} fields could hold the labels: {some_of(titles)}. Name "
+                "yours with DATA.LABEL_COLUMNS."
             )
-        if others := [
-            title for title in self._fits if _is_like_label(title) and title not in found
-        ]:
-            self.diagnostics.warn(
-                f"{source}: the field {some_of(others)} is ignored. DATA.LABEL_COLUMNS chooses."
-            )
-        return found
+        if others := [name for name in self._fits if _is_like_label(name) and name not in titles]:
+            self.diagnostics.ignore(f"{source}: {some_of(others)}", "not DATA.LABEL_COLUMNS", 0)
+        return titles
 
     def remedy(self) -> str:
         """Say how to take labels from the samples' JSON, if they have any."""
         if not self._fits:
             return ""
-        likely = [title for title, fits in self._fits.items() if fits]
-        if self.spec.targets is TargetKind.CLASS or not likely:
-            likely = [min(self._fits, key=self._fits.__getitem__)]
+        flags = [title for title, fits in self._fits.items() if fits]
+        has_tags = flags and self.spec.targets is TargetKind.TAGS
+        offer = f" For those of 0 and 1, pass {opts(*label_column_keys(flags))}." * bool(has_tags)
         return (
-            f"Its samples have the fields {some_of(self._fits, 20)}. Name those with the labels, "
-            f"such as with {opts(*label_column_keys(likely))}."
+            f"Its samples have the fields {some_of(self._fits, 20)}. Name those with the labels "
+            f"in DATA.LABEL_COLUMNS.{offer}"
         )
 
 

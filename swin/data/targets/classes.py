@@ -10,17 +10,18 @@ import numpy as np
 from swin.data import cells
 from swin.data.cells import Column
 from swin.data.errors import Unlabelled, opts
-from swin.data.spec import DataSpec, Diagnostics
+from swin.data.spec import DataSpec
 from swin.data.split import Split, class_name, distinct_names, named_split
 from swin.data.targets.raw import MAX_INDEX, RawLabels, flag_vectors, separator_keys, several_labels
 from swin.data.targets.tags import column_flags
 from swin.errors import InputError, counted
 
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
+_NO_LABEL = ("None", "?", "-", "-1")
 _AS_NAMES = "If these are the names of classes, list them in classes.txt, one to a line."
 
 
-def class_split(raw: RawLabels, spec: DataSpec, diagnostics: Diagnostics) -> Split:
+def class_split(raw: RawLabels, spec: DataSpec) -> Split:
     if len(raw.columns) > 1:
         return _one_hot(raw)
     column = raw.columns[0]
@@ -35,20 +36,21 @@ def class_split(raw: RawLabels, spec: DataSpec, diagnostics: Diagnostics) -> Spl
     names = set(map(class_name, column.values))
     try:
         if not names <= spec.known_classes:
-            return _interpreted(raw, column, spec, diagnostics)
+            return _interpreted(raw, column, spec)
     except InputError:
         if not names <= set(raw.class_names()):
             raise
     return named_split(raw.source, raw.store, column.values, column.codes)
 
 
-def _interpreted(raw: RawLabels, column: Column, spec: DataSpec, diagnostics: Diagnostics) -> Split:
+def _interpreted(raw: RawLabels, column: Column, spec: DataSpec) -> Split:
     """Read cells that are not known to be names, and so may be vectors, lists or missing."""
     vectors = flag_vectors(raw, spec.label_separator)
     if vectors and all(cells.is_flag(item) for vector in vectors for item in vector or ()):
         return _one_hot(raw.as_columns(vectors))
     column = _single_labels(raw, column, spec)
-    _check_none_is_missing(raw, column, diagnostics)
+    _check_none_is_missing(raw, column)
+    raw.check_spelled_once(list(map(class_name, column.values)), spec.known_classes)
     if all(map(cells.is_index, column.values)):
         return _numbered(raw, column)
     return named_split(raw.source, raw.store, column.values, column.codes)
@@ -81,22 +83,17 @@ def _single_labels(raw: RawLabels, column: Column, spec: DataSpec) -> Column:
     return column
 
 
-def _check_none_is_missing(raw: RawLabels, column: Column, diagnostics: Diagnostics) -> None:
+def _check_none_is_missing(raw: RawLabels, column: Column) -> None:
     names = [value for value in column.values if not cells.is_index(value)]
     missing = [name for name in names if name in cells.NULLS or _SPREADSHEET_ERROR.fullmatch(name)]
-    if len(names) == 1 and len(column.values) > 1 and not missing:  # The others are numbers.
-        if names == ["None"] or (cells.number(names[0]) == -1 and raw.class_names()):
-            missing = names
-        elif len(column.values) > 3:
-            diagnostics.warn(
-                f"{raw.source}: {names[0]!r} is taken as a class, beside the numbers. If it marks "
-                "no label, remove its rows."
-            )
+    # One other value among numbers, such as `?` or -1, marks rows without a label.
+    is_sign = set(column.values) == {"-1", "1"} and not raw.class_names()
+    if len(names) == 1 and not is_sign and len(column.values) > 1 + (names[0] not in _NO_LABEL):
+        missing = names
     if missing:
         count = int((column.codes == column.values.index(missing[0])).sum())
         why = f", so it has no class. Give it one, or remove it ({counted(count, 'row')} in all)."
-        could_be_name = missing[0] and cells.number(missing[0]) != -1
-        raise raw.refusal(column, missing[0], f"{why} {_AS_NAMES}" if could_be_name else why)
+        raise raw.refusal(column, missing[0], f"{why} {_AS_NAMES}" if missing[0] else why)
 
 
 def _one_hot(raw: RawLabels) -> Split:

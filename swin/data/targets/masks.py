@@ -1,4 +1,4 @@
-"""The gate for masks, which reads every one of them before any is used."""
+"""The gate for masks, which reads every one of them and decides what each value means."""
 
 from __future__ import annotations
 
@@ -9,11 +9,161 @@ import numpy as np
 
 from swin.data.errors import Unreadable, opts
 from swin.data.io.stores import Store
-from swin.data.masks import IGNORED, Masks, Pair, colour_values, stored_values, written
+from swin.data.masks import (
+    COLOUR,
+    IGNORED,
+    UNNAMED,
+    Legend,
+    Masks,
+    Pair,
+    colour_values,
+    stored_values,
+    written,
+)
 from swin.data.spec import MaskSpec
 from swin.data.split import Split
-from swin.data.targets.legends import Found, choose_legend
-from swin.errors import InputError
+from swin.errors import InputError, some_of
+
+_VOID = 255
+_FEW_IDS = 64  # numbers below this are ids, whatever their gaps
+_LARGEST_ID = 223  # a blurred edge of a white object gives brighter values
+_NEAR = 16  # values that are closer than this in every channel look like one class
+_MAIN_SHARE = 0.005  # of the pixels, above which a value is offered as a class
+MAX_CLASSES = 2**12
+
+
+class _Values:
+    """The values of all masks, with their palettes read in one way."""
+
+    def __init__(
+        self,
+        files: Sequence[tuple[Callable[[int], str], int, np.ndarray, np.ndarray]],
+        by_index: bool,
+    ) -> None:
+        """Each file has a way to name it, its row, its distinct values and their pixels."""
+        self.files = files
+        self.by_index = by_index
+        self.values, inverse = np.unique(np.concatenate([f[2] for f in files]), return_inverse=True)
+        self.pixels = np.bincount(inverse, np.concatenate([f[3] for f in files]))
+
+    def file_with(self, value: int) -> str:
+        return next(name(row) for name, row, values, _ in self.files if value in values)
+
+    def has_void(self, classes: np.ndarray) -> bool:
+        """Return whether 255 beside these ids is the usual mark of pixels to ignore.
+
+        It is an object in masks of 0 and 255, also where other files of the set have 0 and 1.
+        """
+        if len(classes) < 2 or classes.tolist() != [0, 1]:
+            return len(classes) >= 2
+        return any(1 in values and _VOID in values for _, _, values, _ in self.files)
+
+
+def choose_legend(
+    readings: Sequence[_Values], spec: MaskSpec, described: Sequence[Sequence[str]]
+) -> tuple[Legend, bool]:
+    """Return the first legend that names every value, and whether palettes are read by index."""
+    ignore = [*spec.ignore, *(["0", str(_VOID)] if spec.reduces_zero else [])]
+    is_typed = bool(spec.classes) and not (spec.inherited and described)
+    failures = []
+    for entries in [spec.classes] if is_typed else described:
+        numbered = numbered_entries(entries, int(spec.reduces_zero))
+        named = [entry if "=" in entry else other for entry, other in zip(entries, numbered)]
+        if len(named) > MAX_CLASSES:
+            raise InputError(
+                f"The masks' list of classes is too long; {MAX_CLASSES:,} is the most."
+            )
+        for seen in readings:
+            # In a data set's own list, an entry without a name is to be ignored.
+            listed = [*ignore, *(entry[1:] for entry in named if entry[0] == "=")]
+            legend = Legend([entry for entry in named if entry[0] != "="], listed)
+            places = legend.classes_of(seen.values)
+            unnamed = seen.values[places == UNNAMED]
+            is_void = unnamed.tolist() == [_VOID] and seen.has_void(seen.values[places >= 0])
+            if is_void and not is_typed:
+                return Legend(legend.classes, [*listed, str(_VOID)]), seen.by_index
+            if not len(unnamed):
+                return legend, seen.by_index
+            failures.append((legend, seen, unnamed))
+    if failures:
+        raise _refusal_of_unnamed(*min(failures, key=lambda failure: len(failure[2])))
+    return _by_values(readings[0], ignore, spec.reduces_zero), readings[0].by_index
+
+
+def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
+    """Give each name its number, so that a `=` in a name is not taken for a value."""
+    return [f"{name}={value}" for value, name in enumerate(names, first)]
+
+
+def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
+    """Make each value a class, if the values are ids, or greys or colours that lie apart."""
+    kept = [text for text in ignore if text != "other"]
+    values = seen.values[Legend([], kept).classes_of(seen.values) == UNNAMED]
+    others = values[values != _VOID]
+    top = others.max(initial=0)
+    is_dense = top < max(_FEW_IDS, 2 * len(others)) and (top <= _LARGEST_ID or top > _VOID)
+    are_ids = top < COLOUR and (is_dense or reduces_zero)
+    are_apart = len(values) <= 256 and (_distances(values) >= _NEAR).sum() == len(values) * (
+        len(values) - 1
+    )
+    if are_ids and not are_apart and _VOID in values:
+        are_ids = seen.has_void(others)
+        values, ignore = (others, [*ignore, str(_VOID)]) if are_ids else (values, ignore)
+    if not (are_ids or are_apart) or len(values) > MAX_CLASSES:
+        raise _refusal_of_doubt(seen, values)
+    shift = int(reduces_zero)
+    names = (written(value - shift * (value < COLOUR)) for value in values.tolist())
+    return Legend([f"{name}={written(v)}" for name, v in zip(names, values.tolist())], ignore)
+
+
+def _distances(values: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
+    """Return the largest difference in any channel between each value and each of `others`."""
+
+    def channels(listed: np.ndarray) -> np.ndarray:
+        return np.where(
+            listed[:, None] < COLOUR, listed[:, None], listed[:, None] >> [16, 8, 0] & 255
+        )
+
+    return np.abs(channels(values)[:, None] - channels(values if others is None else others)).max(2)
+
+
+def _refusal_of_doubt(seen: _Values, values: np.ndarray) -> InputError:
+    """Offer the commonest values as classes, each with the greys that are nearest to it."""
+    pixels = seen.pixels[np.isin(seen.values, values)]
+    main = values[:0]
+    for place in np.argsort(-pixels, kind="stable")[:256]:
+        is_apart = (_distances(values[[place]], main) >= _NEAR).all()
+        if is_apart and (pixels[place] >= _MAIN_SHARE * pixels.sum() or len(main) < 2):
+            main = np.sort(np.append(main, values[place]))
+    entries = [f"class{number}={written(value)}" for number, value in enumerate(main.tolist())]
+    keys = ["DATA.SEG.CLASSES", ",".join(entries), "DATA.SEG.IGNORE", "other"]
+    if values.max() < COLOUR:
+        nearest = _distances(values, main).argmin(1)
+        groups = (values[nearest == number] for number in range(len(main)))
+        spans = ("-".join(map(str, sorted({listed.min(), listed.max()}))) for listed in groups)
+        keys = [keys[0], ",".join(f"class{number}={span}" for number, span in enumerate(spans))]
+    if values.tolist() == [0, 1, _VOID]:
+        keys = [keys[0], "background=0,object=1,object=255"]
+    odd = int([*values[~np.isin(values, main)], values[-1]][0])
+    return InputError(
+        f"The masks have the values {some_of(map(written, values.tolist()), 8)}, and not each "
+        f"looks like a class: see {written(odd)} in {seen.file_with(odd)}. Resizing and JPEG "
+        f"cause this. Name the classes, such as with {opts(*keys)}. DATA.SEG.IGNORE takes values "
+        "that count for nothing."
+    )
+
+
+def _refusal_of_unnamed(legend: Legend, seen: _Values, unnamed: np.ndarray) -> InputError:
+    first = written(unnamed[0])
+    few = len(unnamed) <= 4
+    ignored = [*legend.ignore, *(map(written, unnamed.tolist()) if few else ["other"])]
+    more = f" So it is with {some_of(map(written, unnamed[1:].tolist()))}." * (len(unnamed) > 1)
+    entries = ",".join([*legend.classes, f"{legend.names[-1] if legend.names else 'NAME'}={first}"])
+    return InputError(
+        f"{seen.file_with(unnamed[0])} has the value {first}, which no class names.{more} Give it "
+        f"to a class, old or new, as in {opts('DATA.SEG.CLASSES', entries)}; or, if it counts for "
+        f"nothing, pass {opts('DATA.SEG.IGNORE', ','.join(ignored))}."
+    )
 
 
 class _Histogram(NamedTuple):
@@ -104,8 +254,8 @@ def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> 
         if is_named:
             return [False, True]
         keys = (
-            ",".join(f"class{n}={written(v)}" for n, v in enumerate(sorted(own)[:20]))
-            for own in (indices, colours)
+            ",".join(f"class{n}={written(v)}" for n, v in enumerate(sorted(each)[:20]))
+            for each in (indices, colours)
         )
         raise InputError(
             f"The masks of {source} have palettes that share no colour. If their indices are the "
@@ -113,7 +263,7 @@ def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> 
             f"{opts('DATA.SEG.CLASSES', next(keys))}."
         )
     # An optimizer also turns some grey or RGB masks into palettes of their few colours.
-    plain = {v for own in histograms if own.colours is None for v in own.stored.tolist()}
+    plain = {v for each in histograms if each.colours is None for v in each.stored.tolist()}
     are_values = len(colours) == len(indices) and (max(colours, default=0) < 256 or plain - indices)
     return [False, True] if are_values else [True, False]
 
@@ -127,30 +277,30 @@ def mask_split(
     """Return a split whose labels are each image's pixels of each class.
 
     `described` are the ways in which the data set's own files may name the values. Where nothing
-    names them, the classes are the values found in all the splits that `together` gives.
+    names them, the classes are the values that occur in all the splits that `together` gives.
     """
     is_named = bool(spec.classes or described)
     parts = [raw] if is_named or not together else together()
-    histograms = [own for part in parts for own in part.histograms]
+    histograms = [each for part in parts for each in part.histograms]
 
-    def found(by_index: bool) -> Found:
+    def values_of(by_index: bool) -> _Values:
         files = [
-            (part.location, row, _values(own, by_index), own.pixels)
+            (part.location, row, _values(each, by_index), each.pixels)
             for part in parts
-            for row, own in enumerate(part.histograms)
+            for row, each in enumerate(part.histograms)
         ]
-        return Found(files, by_index)
+        return _Values(files, by_index)
 
-    readings = list(map(found, _readings(histograms, raw.source, is_named)))
+    readings = list(map(values_of, _readings(histograms, raw.source, is_named)))
     legend, by_index = choose_legend(readings, spec, described)
     names = legend.names
-    everything = np.unique(np.concatenate([_values(own, by_index) for own in raw.histograms]))
+    everything = np.unique(np.concatenate([_values(each, by_index) for each in raw.histograms]))
     class_of = legend.classes_of(everything)
     labels = np.zeros((len(raw.histograms), len(names)), np.float32)
-    for row, own in enumerate(raw.histograms):
-        places = class_of[everything.searchsorted(_values(own, by_index))]
+    for row, each in enumerate(raw.histograms):
+        places = class_of[everything.searchsorted(_values(each, by_index))]
         counts = places != IGNORED
-        labels[row] = np.bincount(places[counts], own.pixels[counts], len(names))
+        labels[row] = np.bincount(places[counts], each.pixels[counts], len(names))
     if not labels.any():
         raise InputError(f"Every pixel of {raw.source} is ignored. Check DATA.SEG.IGNORE.")
     sizes = np.array(raw.sizes)

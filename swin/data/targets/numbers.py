@@ -18,15 +18,15 @@ _THOUSANDS = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PLAIN = ". Write numbers such as 1234.5, without units or thousands separators."
 
 
-def number_split(raw: RawLabels, spec: DataSpec, limit: int) -> Split:
-    """Return float32 targets, with NaN for what is missing. There may be `limit` of them."""
+def number_split(raw: RawLabels, spec: DataSpec) -> Split:
+    """Return float32 targets, with NaN for what is missing."""
     if len(raw.columns) == 1:
         raw = _spread(raw, spec.label_separator)
     values = [_numbers(raw, column) for column in raw.columns]
     if np.isnan(np.concatenate(values)).all():
         titles = some_of({column.title or "label": None for column in raw.columns})
         raise Unlabelled(f"{raw.source} has no labels: there is no number in {titles}")
-    return raw.column_split(values, limit)
+    return raw.column_split(values)
 
 
 def _spread(raw: RawLabels, separator: str) -> RawLabels:

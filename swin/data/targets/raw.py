@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Callable, Sequence
+from typing import Callable, Collection, Sequence
 
 import numpy as np
 
 from swin.data import cells
 from swin.data.cells import Column
 from swin.data.io.stores import Store
-from swin.data.split import Split, distinct_names
+from swin.data.split import Split, distinct_names, look_alikes
 from swin.errors import InputError, counted, some_of
 
 ClassNames = Callable[[], Sequence[str]]  # called only where they matter, as it may read a file
 
 MAX_INDEX = 2**20  # numbers that reach beyond it are names, such as product codes
+MAX_TARGETS = 2**30  # images x labels, at four bytes each
 
 _BETWEEN_NUMBERS = re.compile(r"\s*[,;|]\s*|\s+")
 
@@ -37,10 +38,10 @@ class RawLabels:
     point_may_group: bool = False  # `1.234` may be a thousand and more, as beside semicolons
     presence: Column | None = None  # whether each row affirms or denies its tag
     first_rows: np.ndarray | None = None  # the first row of each row's image, if any repeats
-    position: Callable[[int], str] | None = None  # such as `line 7`, for a row
+    position: Callable[[int], str] | None = None  # such as `train.csv, line 7`, for a row
 
     def where(self, row: int) -> str:
-        return f"{self.source}, {self.position(row)}" if self.position else self.source
+        return self.position(row) if self.position else self.source
 
     def refusal(self, column: Column, value: str, why: str) -> InputError:
         """Return an error that points at the first cell with this value, and goes on with `why`."""
@@ -49,6 +50,27 @@ class RawLabels:
         shown = repr(value if len(value) <= 80 else f"{value[:77]}...") if value else "empty"
         image = self.store.location(row)
         return InputError(f"{self.where(row)}: the {title} of {image} is {shown}{why}")
+
+    def only(self, rows: np.ndarray, store: Store) -> RawLabels:
+        """Return the labels of some rows, whose images are all that `store` holds."""
+        position = self.position
+        return replace(
+            self,
+            store=store,
+            columns=[column.only(rows) for column in self.columns],
+            presence=self.presence and self.presence.only(rows),
+            position=position and (lambda row: position(rows[row])),
+        )
+
+    def check_spelled_once(self, names: Sequence[str], known: Collection[str]) -> None:
+        """Refuse names such as `CAT` beside `cat`, unless a checkpoint or classes.txt has them."""
+        twins = look_alikes(sorted(set(names)))
+        if twins and not set(twins) <= {*known, *self.class_names()}:
+            raise InputError(
+                f"{self.source} has the labels {some_of(twins)}, which differ only in letter case "
+                "or spacing. Spell each in one way. If they do differ, list all labels in "
+                "classes.txt, one to a line."
+            )
 
     def with_column(self, column: Column) -> RawLabels:
         return replace(self, columns=[column])
@@ -62,7 +84,7 @@ class RawLabels:
                 why = f", a vector of {counted(len(vector), 'value')}, where the first has {width}."
                 raise self.refusal(column, value, f"{why} Give each a value for every position.")
         filled = [[""] * width if vector is None else vector for vector in vectors]
-        return replace(self, columns=cells.transposed(column, filled), positional=True)
+        return replace(self, columns=list(map(column.replaced, zip(*filled))), positional=True)
 
     def column_names(self) -> list[str]:
         """Return the columns' titles, or the names of their positions, if there are any."""
@@ -76,9 +98,9 @@ class RawLabels:
             )
         return distinct_names(names)
 
-    def column_split(self, values: Sequence[np.ndarray], limit: int) -> Split:
+    def column_split(self, values: Sequence[np.ndarray]) -> Split:
         """Return a split with an output for each column. `values` stand for its distinct cells."""
-        labels = self.new_labels(len(self.columns[0]), len(self.columns), limit)
+        labels = self.new_labels(len(self.columns[0]), len(self.columns))
         for index, column in enumerate(self.columns):
             labels[:, index] = values[index][column.codes]
         if names := self.column_names():
@@ -86,17 +108,17 @@ class RawLabels:
         numbers = list(map(str, range(len(values))))
         return Split(self.source, self.store, labels, numbers, numbered=True, nameless=True)
 
-    def new_labels(self, images: int, outputs: int, limit: int) -> np.ndarray:
-        """Return float32 zeros of [images, outputs], unless that is more than `limit` values."""
-        check_size(self.source, images, outputs, limit)
+    def new_labels(self, images: int, outputs: int) -> np.ndarray:
+        """Return float32 zeros of [images, outputs], unless that is over MAX_TARGETS values."""
+        check_size(self.source, images, outputs)
         return np.zeros((images, outputs), np.float32)
 
 
-def check_size(source: str, images: int, outputs: int, limit: int) -> None:
-    if images * outputs > limit:
+def check_size(source: str, images: int, outputs: int) -> None:
+    if images * outputs > MAX_TARGETS:
         raise InputError(
             f"{source} has {images:,} images and {outputs:,} labels; their product may be "
-            f"{limit:,}. Check DATA.LABEL_COLUMNS and DATA.LABEL_SEPARATOR."
+            f"{MAX_TARGETS:,}. Check DATA.LABEL_COLUMNS and DATA.LABEL_SEPARATOR."
         )
 
 

@@ -20,19 +20,24 @@ from swin.errors import InputError
 _MEANINGS = {"missing": math.nan, "absent": 0.0, "present": 1.0}
 
 
-def tag_split(raw: RawLabels, spec: DataSpec, limit: int) -> Split:
-    """Return float32 targets of 1, 0 and NaN for unknown. There may be `limit` of them."""
+def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
+    """Return float32 targets of 1, 0 and NaN for unknown."""
     if len(raw.columns) == 1:
         spread = None if raw.are_names or raw.presence else _as_flag_columns(raw, spec)
         if spread is None:
-            return _listed(raw, spec, limit)
+            return _listed(raw, spec)
         raw = spread
     flags = column_flags(raw, raw.columns)
     found = np.concatenate(flags)
     if np.isnan(found).all() or (found == -1).all():
         raise Unlabelled(f"{raw.source} has no labels: its tags are empty or -1 throughout")
     blank, uncertain = _meanings(raw, spec, found)
-    return raw.column_split([_meant(values, blank, uncertain) for values in flags], limit)
+    for column, values in zip(raw.columns, flags):
+        is_one_or_blank = np.isnan(values).any() and set(values[~np.isnan(values)]) == {1}
+        if is_one_or_blank and math.isnan(blank) and not (spec.blank_label or spec.known_classes):
+            what = f"the tag {column.title!r} is 1 or blank, and never 0"
+            raise InputError(f"{raw.source} has no negatives: {what}. {_blank_readings('a blank')}")
+    return raw.column_split([_meant(values, blank, uncertain) for values in flags])
 
 
 def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
@@ -116,7 +121,7 @@ def _meant(flags: np.ndarray, blank: float, uncertain: float) -> np.ndarray:
     return np.select([np.isnan(flags), flags == -1], [blank, uncertain], flags).astype(np.float32)
 
 
-def _listed(raw: RawLabels, spec: DataSpec, limit: int) -> Split:
+def _listed(raw: RawLabels, spec: DataSpec) -> Split:
     """Read cells that list tags by name or number. An image may have a row for each tag."""
     column = raw.columns[0]
     has_several_rows = raw.first_rows is not None and bool(
@@ -124,13 +129,14 @@ def _listed(raw: RawLabels, spec: DataSpec, limit: int) -> Split:
     )
     lists = _tags_in_cells(raw, spec, has_several_rows or raw.presence is not None)
     split, index_of = _vocabulary(raw, {tag for tags in lists for tag in tags or ()})
+    raw.check_spelled_once([] if raw.are_names else list(index_of), spec.known_classes)
 
     rows = images = np.arange(len(column))
     is_single = all(len(tags or ()) < 2 for tags in lists)
     if raw.first_rows is not None and (raw.presence or (has_several_rows and is_single)):
         rows, images = np.unique(raw.first_rows, return_inverse=True)
         split = replace(split, rows=rows)
-    labels = raw.new_labels(len(rows), len(split.classes), limit)
+    labels = raw.new_labels(len(rows), len(split.classes))
 
     # Each pair of a row and one of its tags is an entry.
     lengths = np.array([len(tags or ()) for tags in lists])

@@ -1,4 +1,4 @@
-"""Resolves a config into the splits to train on and to score: discovery first, then the audit."""
+"""Resolves a config into the splits to train on and to score: detection, reading and checks."""
 
 from __future__ import annotations
 
@@ -7,27 +7,29 @@ import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Collection, Iterator, Mapping
+from typing import Any, Collection, Mapping
 
 import numpy as np
 
 from swin.config import Config
-from swin.data import imagenet
-from swin.data.audit import labels, unused
-from swin.data.audit.sources import check_source
-from swin.data.sources import builtin, splits
+from swin.data import imagenet, layouts
+from swin.data.audit import labels
+from swin.data.errors import Unlabelled
+from swin.data.index import Reader
+from swin.data.io.filenames import TEST, TRAIN, VAL
+from swin.data.layouts.root import DataRoot, Lookup
+from swin.data.sources import builtin
 from swin.data.sources.datasets import read_dataset
-from swin.data.sources.discover import TRAIN, VAL, DataFolder
-from swin.data.sources.found import Found
-from swin.data.spec import DataSpec, Diagnostics, TargetKind
-from swin.data.split import Split
+from swin.data.spec import DataSpec, TargetKind
+from swin.data.split import TRAINS, VALIDATES, Split
+from swin.data.tables.columns import Columns
 from swin.data.targets import with_outputs
 from swin.errors import InputError, some_of
 from swin.formats import Weights
 from swin.run.resolve import data_spec, holdout
 from swin.run.resolve.data_spec import PATH, absolute, data_path
 from swin.utils.outputs import is_earlier_output
-from swin.utils.text import UndecodableText, printable
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +47,6 @@ class Data:
     ignored: list[dict[str, Any]] = field(default_factory=list)
     example: str = ""  # one training image with its targets, as they were read
     split_table: str = ""  # the text of the run's split.csv, if swin divided the images
-
-
-@dataclass(frozen=True)
-class _Read:
-    """The splits as they were read. Without `val`, a part of `train` is yet to be held out."""
-
-    train: Split
-    val: Split | None
-    dataset: str  # DATA.DATASET, as the data turned out to be
-    diagnostics: Diagnostics = field(default_factory=Diagnostics)
-    hold_out_warning: str = ""
 
 
 def names_no_data(cfg: Config) -> bool:
@@ -78,52 +69,54 @@ def training_data(
     """
     path = data_path(cfg) if data is None else None
     spec = data_spec.training_spec(cfg, targets, stored)
+    values: dict[str, Any] = {PATH: str(path or "")} if path or data is not None else {}
+    reader, val = None, None
     if data is not None:
-        whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
-        read = _Read(
-            holdout.as_stored(whole, stored) or _with_outputs(cfg, whole), None, "imagenet"
-        )
+        train = _with_synsets(read_dataset(data, spec), spec.known_classes)
+        train = holdout.as_stored(train, stored) or _with_outputs(cfg, train)
+        values["DATA.DATASET"] = "imagenet"
     elif path and not _is_built_in(cfg, path):
-        read = _read_folder(cfg, path, spec, stored, val_data is None)
+        root = DataRoot(path, spec, cfg.data.zip_mode)
+        reader = Reader(root, data_spec.stored_sources(cfg, stored, path))
+        train, val = _read_splits(cfg, reader, stored, finds_val=val_data is None)
+        values["DATA.DATASET"] = cfg.data.dataset.replace("fashion_mnist", "imagenet")
+        values["DATA.GROUP_COLUMN"] = spec.group_column
     else:
-        both = (_built_in(cfg, path, spec.targets, training) for training in (True, False))
-        read = _Read(next(both), next(both), cfg.data.dataset)
-    is_built_in = not read.train.store.decodes
-    if not is_built_in:
-        labels.check_learnable(read.train, spec.targets, read.diagnostics)
+        train, val = (_built_in(cfg, path, spec.targets, training) for training in (True, False))
     if val_data is not None:
-        val = _given_validation(val_data, data_spec.with_legend_of(read.train, spec))
-        read = replace(read, val=_matched(read.train, val))
-    division = holdout.divide(cfg, read.train, read.val, stored, pretrained)
-    train, val = division.train, division.val
-    if read.hold_out_warning and division.identity["held_out"] and len(val):
-        log.warning(read.hold_out_warning)
-    if len(val):
-        labels.check_scorable(val, spec.targets)
-    values: dict[str, Any] = {"DATA.DATASET": read.dataset}
+        val = _matched(train, _given_validation(val_data, data_spec.with_legend_of(train, spec)))
     if train.classes:
         _check_classes(cfg, train)
         values["MODEL.NUM_CLASSES"] = len(train.classes)
-    if path or data is not None:
-        values[PATH] = str(path or "")
-    notes = {"validation": val.source} if cfg.data.val or val_data is not None else {}
+    notes = _notes(reader, train, val) if reader else {}
+    if train.store.decodes and not stored:
+        has_names = spec.targets in (TargetKind.CLASS, TargetKind.TAGS) and train.column
+        if has_names and not cfg.origin("MODEL.NUM_CLASSES"):
+            labels.check_not_ids(train)
+        for split in filter(None, (train, val)):
+            labels.check_classes_are_readable(split, cfg.data.max_pixels)
+    division = holdout.divide(cfg, train, val, stored, pretrained)
+    train, val = division.train, division.val
+    if len(val):
+        labels.check_scorable(val, spec.targets)
+    if val_data is not None:
+        notes["validation"] = val.source
+    if train.store.decodes and (names := labels.unlearnable(train, spec.targets)):
+        notes["not learnable"] = f"{names}: the training images are all alike in that"
     if train.masks:
         legend = train.masks.legend
         values["DATA.SEG.CLASSES"] = list(legend.classes)
         values["DATA.SEG.IGNORE"] = list(dict.fromkeys(legend.ignore))
         values["DATA.EXIF_ROTATE"] = spec.masks.rotates  # whatever the weights say
         notes["pixels"] = labels.describe_shares(train)
-    if note := _encoding_note(read.diagnostics, train):
-        notes["encoding"] = note
-    resolved = cfg.with_values(values, "the data")
-    example = "" if is_built_in else printable(labels.example_row(train, spec.targets))
-    return resolved, Data(
+    rules = {"follows_lists": spec.follows_lists, "test_validates": spec.test_validates}
+    return cfg.with_values(values, "the data"), Data(
         train,
         val,
-        division.identity,
-        {**notes, **division.notes},
-        read.diagnostics.ignored,
-        example,
+        {**division.identity, "spec": {"rules": rules, "sources": reader and reader.record()}},
+        {**{title: printable(text) for title, text in notes.items()}, **division.notes},
+        reader.root.diagnostics.ignored if reader else [],
+        printable(labels.example_row(train, spec.targets)) if train.store.decodes else "",
         division.table,
     )
 
@@ -151,66 +144,112 @@ def _built_in(cfg: Config, path: Path | None, targets: TargetKind, training: boo
     return split if targets in (TargetKind.CLASS, TargetKind.MASK) else split.one_hot()
 
 
-def _read_folder(
-    cfg: Config, path: Path, spec: DataSpec, stored: Mapping[str, Any] | None, finds_val: bool
-) -> _Read:
-    dataset = cfg.data.dataset
-    if dataset == "fashion_mnist":
-        log.warning(f"{path} holds no Fashion-MNIST idx files, so it is read as labelled images.")
-        dataset = "imagenet"
-    folder = data_spec.folder_of(path, spec, cfg.data.zip_mode)
-    with _naming_encodings(folder.diagnostics):
-        found = list(filter(None, splits.training_and_validation(folder, finds_val)))
-        agreeing = {table for one in found for table in check_source(folder, one)}
-        _check_keys_are_used(cfg, found[0])
-        train = found[0].split
-        if not (spec.encoding or stored):
-            labels.check_not_garbled(train, folder.diagnostics)
-        train = _with_synsets(train, spec.known_classes)
-        train = holdout.as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
-        found[0] = replace(found[0], split=train)
-        val = _matched(train, found[1].split) if found[1:] and finds_val else None
-    unused.report(folder, found, agreeing)
-    return _Read(train, val, dataset, folder.diagnostics, found[0].hold_out_warning)
-
-
-@contextlib.contextmanager
-def _naming_encodings(diagnostics: Diagnostics) -> Iterator[None]:
-    """Add the detected encodings to a refusal, as a wrong one garbles paths and classes."""
-    try:
-        yield
-    except InputError as error:
-        if not diagnostics.encodings or isinstance(error, UndecodableText):
-            raise
+def _read_splits(
+    cfg: Config, reader: Reader, stored: Mapping[str, Any] | None, finds_val: bool
+) -> tuple[Split, Split | None]:
+    """Read the training split, and the validation split if there is one and `finds_val`."""
+    root = reader.root
+    has_training = reader.source(TRAIN) or layouts.table_for_all(root)
+    if not has_training and (reader.source(VAL) or layouts.locate(root, TEST)):
         raise InputError(
-            f"{error} We read {diagnostics.encodings_used}; if that is wrong, set DATA.ENCODING."
-        ) from None
+            f"{root.path} has a validation split but no train/, train.csv or train.zip. Name "
+            "the training images with DATA.TRAIN; `.` takes all its folders as classes."
+        )
+    train, val = _divided(_read(reader, reader.training_split))
+    if finds_val and val is not None and reader.source(VAL):
+        root.diagnostics.ignore(val.source, "there is a validation split", len(val))
+    if finds_val and (val is None or reader.source(VAL)):
+        val = _validation(reader, train.classes)
+    if finds_val and val is None and reader.fold_refusal:
+        raise reader.fold_refusal
+    _check_keys_are_used(cfg, reader, train)
+    train = holdout.as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
+    return train, _matched(train, val) if finds_val and val is not None else None
+
+
+def _read(reader: Reader, split: str, classes: Collection[str] = (), **changes: Any) -> Split:
+    """Read a split. If labels are optional and `classes` is empty, it may come without any."""
+    spec = reader.root.spec
+    is_optional = spec.labels_optional and not classes
+    try:
+        read = reader.read(split, **changes)
+    except Unlabelled:
+        if not is_optional:
+            raise
+        return reader.read(split, **{**changes, "targets": TargetKind.NONE})
+    labels.check_encoding(read, spec, reader.root.diagnostics.encodings)
+    if is_optional and _is_one_folder(read, spec.known_classes):
+        return read.without_labels()
+    return _with_synsets(read, spec.known_classes)
+
+
+def _is_one_folder(split: Split, classes: Collection[str]) -> bool:
+    """Return whether a split's only class is a folder such as images/, and so no label at all."""
+    is_named = split.labels.ndim == 1 and not split.numbered
+    return is_named and len(split.classes) == 1 and split.classes[0] not in classes
+
+
+def _divided(split: Split) -> tuple[Split, Split | None]:
+    """Return a table's training rows and any validation rows, by its split column."""
+    if split.roles is None:
+        return split, None
+    trains, validates = (np.flatnonzero(split.roles == role) for role in (TRAINS, VALIDATES))
+    return split.part(trains, " (training rows)"), split.part(validates, " (validation rows)")
+
+
+def _validation(reader: Reader, classes: Collection[str]) -> Split | None:
+    """Read the validation split, if there is one. `classes` are the model's."""
+    if reader.source(VAL):
+        split = _read(reader, VAL, classes)
+        return split if split.roles is None else _divided(split)[1]
+    return _test_split(reader, classes) if reader.root.spec.test_validates else None
+
+
+def _test_split(reader: Reader, classes: Collection[str]) -> Split | None:
+    """Read the split that is called `test`, if there is one and it has labels."""
+    trained = reader.sources.get(TRAIN)
+    expected = (trained and trained.columns.get("label_columns")) or reader.root.spec.label_columns
+    with contextlib.suppress(Unlabelled):
+        if reader.source(TEST):
+            split = _read(reader, TEST, classes, expected_columns=expected)
+            return None if classes and _is_one_folder(split, classes) else split
+    return None
+
+
+def _notes(reader: Reader, train: Split, val: Split | None) -> dict[str, str]:
+    """Return the summary's lines on what was read, and on what was not."""
+    reader.account([train] if val is None else [train, val])
+    diagnostics, top = reader.root.diagnostics, f"{reader.root.top}/"
+    unread = []
+    for entry in diagnostics.ignored:
+        count = f": {entry['files']:,}" if entry["files"] else ""
+        unread.append(f"{entry['what'].replace(top, '')} ({entry['why']}{count})")
+    notes = {
+        "layout": reader.describe(reader.training_split),
+        "validation": reader.describe(VAL) if reader.sources.get(VAL) and val is not None else "",
+        "groups": reader.groups,
+        "not read": "; ".join(unread[:6]) + "; `swin data` lists more" * (len(unread) > 6),
+        "encoding": ", ".join(f"{name} as {code}" for name, code in diagnostics.encodings.items()),
+    }
+    return {title: text for title, text in notes.items() if text}
 
 
 def _matched(train: Split, val: Split) -> Split:
-    """Return the validation split with the training split's classes, and audit the pair."""
-    val = _with_synsets(val, train.classes).matched_to(train.classes, "the training data")
+    """Return the validation split with the training split's classes."""
     _warn_of_predictions(val)
-    return val
+    return _with_synsets(val, train.classes).matched_to(train.classes, "the training data")
 
 
-def _check_keys_are_used(cfg: Config, train: Found) -> None:
-    keys = [f"DATA.{key}" for key in ("SPLIT_COLUMN", "GROUP_COLUMN") if cfg.values[f"DATA.{key}"]]
-    if cfg.data.label_columns and not train.label_columns:
-        keys.append("DATA.LABEL_COLUMNS")
-    if keys and not train.table:
+def _check_keys_are_used(cfg: Config, reader: Reader, train: Split) -> None:
+    values = {key: cfg.values[f"DATA.{key}"] for key in ("SPLIT_COLUMN", "GROUP_COLUMN")}
+    keys = [key for key, value in values.items() if value not in ("", "none") and not train.column]
+    if cfg.data.label_columns and not reader.has_label_columns:
+        keys.append("LABEL_COLUMNS")
+    if keys:
         raise InputError(
-            f"{keys[0]} is set, but {train.split.source} is not a table. Name one with DATA.TRAIN."
+            f"DATA.{keys[0]} is set, but {train.source} is not a table, and no table beside it has "
+            "that column. Name one with DATA.TRAIN."
         )
-
-
-def _encoding_note(diagnostics: Diagnostics, split: Split) -> str:
-    if not diagnostics.encodings:
-        return ""
-    names = some_of(sorted(split.classes, key=str.isascii), 3)
-    return (
-        f"{diagnostics.encodings_used}, which gives {names}. If that is wrong, set DATA.ENCODING."
-    )
 
 
 def _with_outputs(cfg: Config, train: Split) -> Split:
@@ -234,14 +273,15 @@ def _with_synsets(split: Split, known: Collection[str]) -> Split:
 def _given_validation(data: Any, spec: DataSpec) -> Split:
     if not isinstance(data, (str, os.PathLike)):
         return read_dataset(data, spec)
-    folder = data_spec.folder_of(absolute(data), data_spec.for_other_data(spec))
-    with _naming_encodings(folder.diagnostics):
-        return _audited(folder, splits.validation(folder) or splits.training(folder))
+    reader = Reader(DataRoot(absolute(data), data_spec.for_other_data(spec)))
+    return _validation(reader, ()) or _only_split(reader)
 
 
-def _audited(folder: DataFolder, found: Found) -> Split:
-    check_source(folder, found)
-    return _with_synsets(found.split, folder.spec.known_classes)
+def _only_split(reader: Reader) -> Split:
+    """Read data that has no validation split: its training split, its test split, or all of it."""
+    is_test = not reader.source(TRAIN) and not layouts.table_for_all(reader.root)
+    test = _test_split(reader, reader.root.spec.known_classes) if is_test else None
+    return test or _read(reader, reader.training_split)
 
 
 def _check_classes(cfg: Config, train: Split) -> None:
@@ -281,20 +321,15 @@ def evaluation_data(
     if data is not None and split == "test":
         raise InputError("A Dataset has no splits. Pass the test Dataset, and leave `split` out.")
     if data is not None:
-        whole = _with_synsets(read_dataset(data, spec), spec.known_classes)
-        return holdout.part_of_hold_out(whole, checkpoint, training) or whole
+        items = _with_synsets(read_dataset(data, spec), spec.known_classes)
+        return holdout.part_of_hold_out(items, checkpoint, training) or items
     if path is None or builtin.idx_folder(path):
         return _built_in(cfg, path, spec.targets, training)
-    folder = data_spec.folder_of(path, spec, cfg.data.zip_mode and not cfg.is_argument(PATH))
-    with _naming_encodings(folder.diagnostics):
-        if split == "test":
-            found = _audited(folder, splits.testing(folder, sorted(spec.known_classes)))
-        else:
-            found = _evaluated(folder, checkpoint, training)
-    _warn_of_predictions(found)
-    if note := _encoding_note(folder.diagnostics, found):
-        log.info(f"Read {note}")
-    return found
+    root = DataRoot(path, spec, cfg.data.zip_mode and not cfg.is_argument(PATH))
+    reader = Reader(root, data_spec.stored_sources(cfg, checkpoint, path))
+    scored = _tested(reader) if split == "test" else _evaluated(reader, checkpoint, training)
+    _warn_of_predictions(scored)
+    return scored
 
 
 def _warn_of_predictions(split: Split) -> None:
@@ -305,42 +340,70 @@ def _warn_of_predictions(split: Split) -> None:
         log.warning(f"{path} holds swin's own predictions, so a score against it means little.")
 
 
-def _evaluated(folder: DataFolder, checkpoint: Mapping[str, Any] | None, training: bool) -> Split:
-    is_its_data = data_spec.trained_on(checkpoint, folder.path)
-    train = None
-    if is_its_data and not folder.has(VAL) and folder.has(TRAIN):
-        train = splits.training(folder)  # its columns tell whether a test table has labels
-    is_divided = train is not None and train.split.roles is not None
-    known = sorted(folder.spec.known_classes)
-    if not (training or is_divided) and (val := splits.validation(folder, known, train)):
-        return _audited(folder, val)
-    whole = _audited(folder, train or splits.training(folder))
-    if whole.roles is not None:
-        train_rows, val_rows = splits.divided(whole)
+def _tested(reader: Reader) -> Split:
+    """Read the split that is called `test`, or else a table's test rows."""
+    root = reader.root
+    if test := _test_split(reader, root.spec.known_classes):
+        return test
+    source = reader.source(reader.training_split)
+    if source and (source.tables or source.lists):
+        rows = _read(reader, reader.training_split, scores_test_rows=True)
+        if rows.roles is not None:
+            return rows.part(np.flatnonzero(rows.roles == VALIDATES), " (test rows)")
+    raise InputError(
+        f"--split is test, but {root.path} has no test/, test.csv or rows marked `test` with "
+        "labels. Give the images to score as --data-path, or use `swin predict` if they have none."
+    )
+
+
+def _evaluated(reader: Reader, checkpoint: Mapping[str, Any] | None, training: bool) -> Split:
+    root = reader.root
+    has_hold_out = data_spec.trained_on(checkpoint, root.path) and holdout.held_out(checkpoint)
+    if (
+        not training
+        and reader.source(VAL)
+        and (val := _validation(reader, root.spec.known_classes))
+    ):
+        return val
+    train, val = _divided(_only_split(reader))
+    if val is not None and not training:
         # A run that held out a part of all rows has trained on some that the column calls `val`.
-        has_hold_out = is_its_data and holdout.held_out(checkpoint)
-        if not training and has_hold_out and not holdout.as_stored(train_rows, checkpoint):
-            raise holdout.lost_hold_out(folder.path)
-        if not training:
-            return val_rows
-        return holdout.part_of_hold_out(train_rows, checkpoint, training) or train_rows
-    if part := holdout.part_of_hold_out(whole, checkpoint, training):
+        if has_hold_out and not holdout.as_stored(train, checkpoint):
+            raise holdout.lost_hold_out(root.path)
+        return val
+    if not training and (test := _validation(reader, root.spec.known_classes)):
+        return test
+    if part := holdout.part_of_hold_out(train, checkpoint, training):
         return part
-    if is_its_data and holdout.held_out(checkpoint):
-        raise holdout.lost_hold_out(folder.path)
-    if not training and folder.has(TRAIN) and not folder.is_whole:
+    if has_hold_out and val is None:
+        raise holdout.lost_hold_out(root.path)
+    is_training = reader.has_test_rows or (reader.source(TRAIN) and not layouts.has_no_splits(root))
+    if is_training and not training:
         raise InputError(
-            f"{folder.path} has a training split but no val/, val.csv or val.zip. Name one with "
-            f"DATA.VAL. To score the training images, pass --data-path {whole.source}."
+            f"{root.path} has a training split but no val/, val.csv or val.zip. Name one with "
+            "DATA.VAL, or pass --split test or --split train."
         )
-    return whole
+    return train
 
 
 def listed_images(cfg: Config, table: Path) -> list[tuple[str, str]]:
     """Return each row's id as written, and its file's path, in the table's order."""
-    return splits.listed_images(DataFolder(absolute(table), spec=data_spec.prediction_spec(cfg)))[1]
+    columns, lookup = _table_to_predict(cfg, table)
+    store = lookup.images_in(columns, columns.image)
+    if not store.has_paths:
+        raise InputError(f"The images of {table} are not files of their own. Unpack them.")
+    ids = columns[columns.image].texts().tolist()
+    return [(name, store.location(row)) for row, name in enumerate(ids)]
 
 
 def image_column(cfg: Config, table: Path) -> str:
     """Return the title of the column that `listed_images` reads, or `path` if it has none."""
-    return splits.listed_images(DataFolder(absolute(table), spec=data_spec.prediction_spec(cfg)))[0]
+    columns = _table_to_predict(cfg, table)[0]
+    return columns.titles[columns.image] if columns.has_header else "path"
+
+
+def _table_to_predict(cfg: Config, table: Path) -> tuple[Columns, Lookup]:
+    root = DataRoot(absolute(table), data_spec.prediction_spec(cfg))
+    source = layouts.detect(root, "")
+    assert source
+    return root.open_tables(source, root.spec)

@@ -9,8 +9,6 @@ from typing import Any, Mapping
 
 from swin.config import Config, Level, stored_values
 from swin.config.keys import KEYS
-from swin.data.sources.discover import DataFolder
-from swin.data.sources.masks import MaskFolder
 from swin.data.spec import DataSpec, MaskSpec, TargetKind
 from swin.data.split import Split
 from swin.errors import InputError
@@ -58,7 +56,24 @@ def training_spec(cfg: Config, targets: TargetKind, stored: Mapping[str, Any] | 
         spec = replace(spec, masks=_mask_spec(cfg))
     elif targets != TargetKind.NONE and any(vars(cfg.data.seg).values()):
         raise InputError(f"DATA.SEG.* is for masks, and MODEL.TASK {cfg.model.task} reads none.")
-    return replace(spec, known_classes=frozenset(stored["classes"])) if stored else spec
+    if not stored:
+        return spec
+    # Other groups would hold out other images, so a resume need not repeat this key.
+    group = spec.group_column or stored.get("config", {}).get("DATA", {}).get("GROUP_COLUMN", "")
+    rules = stored.get("run", {}).get("spec", {}).get("rules", {})
+    return replace(spec, known_classes=frozenset(stored["classes"]), group_column=group, **rules)
+
+
+def stored_sources(
+    cfg: Config, checkpoint: Mapping[str, Any] | None, path: Path
+) -> Mapping[str, Any] | None:
+    """Return where a run found its splits, unless the data path or a key for it has changed."""
+    if not (checkpoint and trained_on(checkpoint, path)):
+        return None
+    before = stored_values(checkpoint)
+    keys = ["DATA.ZIP_MODE", "DATA.SEG.MASKS", *(f"DATA.{name.upper()}" for name in _SPEC_KEYS)]
+    is_changed = any(cfg.values[key] and cfg.values[key] != before[key] for key in keys)
+    return None if is_changed else checkpoint.get("run", {}).get("spec", {}).get("sources")
 
 
 def _mask_spec(cfg: Config) -> MaskSpec:
@@ -67,11 +82,6 @@ def _mask_spec(cfg: Config) -> MaskSpec:
     return MaskSpec(
         keys.masks, keys.classes, keys.ignore, keys.reduce_zero_label, rotates, cfg.data.max_pixels
     )
-
-
-def folder_of(path: Path, spec: DataSpec, prefer_zip: bool = False) -> DataFolder:
-    """Return the reader of a data path for the spec's kind of target."""
-    return (MaskFolder if spec.targets is TargetKind.MASK else DataFolder)(path, prefer_zip, spec)
 
 
 def evaluation_spec(

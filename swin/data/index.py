@@ -1,0 +1,388 @@
+"""Reads a data path into splits, through one index of images that serves every kind of target.
+
+Lists, split columns, groups and the account of unread files work on the index, so they hold for
+classes, tags, numbers and masks alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Hashable, Mapping, Sequence, cast
+
+import numpy as np
+
+from swin.data import cells, layouts
+from swin.data.cells import Column
+from swin.data.errors import Unlabelled, Unreadable, opts
+from swin.data.io.filenames import TABLE, TEST, TRAIN, VAL, has_image_name, matches
+from swin.data.io.paths import entries
+from swin.data.io.stores import EncodedStore
+from swin.data.layouts import masks
+from swin.data.layouts.root import DataRoot, Source
+from swin.data.masks import Pair
+from swin.data.sources.folders import image_names
+from swin.data.spec import DataSpec, TargetKind
+from swin.data.split import LEFT_OUT, TRAINS, VALIDATES, Split, unlabelled_split
+from swin.data.tables import label_columns
+from swin.data.tables.columns import Columns
+from swin.data.targets import RawLabels, make_split
+from swin.data.targets.masks import RawMasks, mask_split
+from swin.errors import InputError, counted, some_of
+
+_PATHS = ("images", "tables", "lists")  # the fields of a Source that hold paths
+_SPLITS = {"train": TRAIN, "val": VAL, "test": TEST, "all": ""}  # by their stored names
+_LIKE_LABELS = rf"(?!readme|licen|_?class|labelmap).*({TABLE}|\.xlsx?|\.ods|\.json)"
+_MAX_LISTED = 200_000  # images; beyond that, folders are not searched for unread ones
+
+
+@dataclass(frozen=True)
+class _Index:
+    """A row for each image of a source."""
+
+    source: str  # for messages
+    store: EncodedStore
+    raw: RawLabels | None = None
+    masks: EncodedStore | None = None
+    columns: Columns | None = None
+    labels: Sequence[int] = ()  # the columns that give the targets
+    rows: np.ndarray | None = None  # each image's row in `columns`; None: its own number
+    roles: np.ndarray | None = None
+
+    def cells(self, column: int) -> Column:
+        assert self.columns
+        return self.columns[column] if self.rows is None else self.columns[column].only(self.rows)
+
+    def texts(self, title: str) -> np.ndarray:
+        """Return each image's text in the column with this title."""
+        titles = self.columns.titles if self.columns else []
+        if title not in titles:
+            raise InputError(f"{self.source} has no column {title!r}, only {some_of(titles, 20)}.")
+        if self.columns and titles.index(title) == self.columns.image:
+            return np.array(list(self.store.names), object)
+        return self.cells(titles.index(title)).texts()
+
+    def only(self, is_kept: np.ndarray) -> _Index:
+        if is_kept.all():
+            return self
+        kept = np.flatnonzero(is_kept)
+        store = self.store.only(kept.tolist())
+        return replace(
+            self,
+            store=store,
+            raw=self.raw and self.raw.only(kept, store),
+            masks=self.masks and self.masks.only(kept.tolist()),
+            rows=kept if self.rows is None else self.rows[kept],
+            roles=None if self.roles is None else self.roles[kept],
+        )
+
+
+class Reader:
+    """Reads the splits under a data path. `stored` is an earlier Reader's `record` of that path."""
+
+    def __init__(self, root: DataRoot, stored: Mapping[str, Any] | None = None) -> None:
+        self.root = root
+        self.sources: dict[str, Source | None] = {}  # by split; the empty one is all the data
+        self.groups = ""  # what keeps training images together, for the summary
+        self.has_test_rows = False
+        self.has_label_columns = False  # a table or the JSON in shards has given labels
+        self.fold_refusal: InputError | None = None  # to raise if images are to be held out
+        self._surveys: dict[Any, tuple[_Index, RawMasks]] = {}
+        with contextlib.suppress(IndexError):  # Files have gone, so the rest is detected afresh.
+            self.sources = {
+                _SPLITS[name]: self._restored(each) for name, each in (stored or {}).items()
+            }
+
+    def _restored(self, fields: Mapping[str, Any] | None) -> Source | None:
+        if fields is None:
+            return None
+        paths = {key: [self.root.top.glob(name)[0] for name in fields[key]] for key in _PATHS}
+        return Source(**{**fields, **paths, "split": _SPLITS[fields["split"]]})
+
+    def record(self) -> dict[str, Any]:
+        """Return the sources as plain values, with paths that are relative to the data path."""
+        names = {split: name for name, split in _SPLITS.items()}
+
+        def plain_values(source: Source) -> dict[str, Any]:
+            paths = {key: list(map(self.root.relative, getattr(source, key))) for key in _PATHS}
+            return {**vars(source), **paths, "split": names[source.split]}
+
+        return {names[split]: each and plain_values(each) for split, each in self.sources.items()}
+
+    def source(self, split: str) -> Source | None:
+        if split not in self.sources:
+            self.sources[split] = layouts.detect(self.root, split)
+        return self.sources[split]
+
+    @property
+    def training_split(self) -> str:
+        return TRAIN if self.source(TRAIN) else ""
+
+    def describe(self, split: str) -> str:
+        """Say which files and columns were read for a split."""
+        source = self.sources[split]
+        assert source
+        paths = some_of(
+            map(self.root.relative, source.tables or source.images or [self.root.top]), 3
+        )
+        parts = [f"{'the rows of' if source.tables else 'the images in'} {paths}"]
+        parts += [f"with the list {self.root.relative(path)!r}" for path in source.lists]
+        for key in ("image_column", "label_columns", "split_column"):
+            if (titles := source.columns.get(key, "none")) != "none":
+                parts.append(f"{key.replace('_', ' ')} {some_of(np.ravel(titles).tolist())}")
+        return ", ".join(parts)
+
+    def read(self, split: str, scores_test_rows: bool = False, **changes: Any) -> Split:
+        """Read a split that has a source. `changes` are fields that replace those of the spec."""
+        source = self.source(split)
+        assert source
+        spec = replace(self.root.spec, **changes)
+        trained = self.sources.get(TRAIN) or self.sources.get("")
+        if split in (VAL, TEST):  # It is grouped as the training split is, if it has that column.
+            group = trained.columns.get("group_column", "") if trained else ""
+            group = spec.group_column if group in ("", "none") else group
+            spec = replace(spec, group_column=group, inherited=spec.inherited | {"group_column"})
+        spec = replace(spec, **{k: v for k, v in source.columns.items() if not getattr(spec, k)})
+        if spec.targets is TargetKind.MASK:
+            index, typed = self._with_masks(source, spec, scores_test_rows)
+        else:
+            index = self._index(source, spec, scores_test_rows)
+            typed = self._with_labels(index, spec)
+            if typed.rows is not None:  # An image's rows were merged into its first.
+                index = index.only(np.isin(np.arange(len(index.store.names)), typed.rows))
+                typed = replace(typed, store=index.store, rows=None)
+        self.has_label_columns |= bool(source.tables or (index.raw and index.raw.keys))
+        if not typed.sampled_files():
+            raise InputError(f"{typed.source} holds no image that can be read.")
+        group, groups = self._groups(index, spec, is_training=split in ("", TRAIN))
+        self.sources[split] = replace(source, columns=_chosen_columns(index, group))
+        if index.columns and spec.follows_lists and split in ("", TRAIN):
+            self.fold_refusal = index.columns.fold_refusal()
+        column = replace(index, raw=None).texts if index.columns else None
+        is_divided = index.roles is not None and index.roles.min() < index.roles.max()
+        return replace(
+            typed, groups=groups, column=column, roles=index.roles if is_divided else None
+        )
+
+    def _index(self, source: Source, spec: DataSpec, scores_test_rows: bool) -> _Index:
+        """List a source's images, without those that it leaves to another split or to a test."""
+        root = self.root
+        if source.tables:
+            index = _from_tables(root, source, spec)
+        elif spec.targets is TargetKind.MASK:
+            name = f"{root.top} ({source.split.partition('(')[0]})" if source.split else root.top
+            index = _Index(str(name), masks.images_of(root, source))
+        else:
+            listing = root.listing(source.images)
+            raw = None if spec.targets is TargetKind.NONE else listing.raw_labels(root.class_names)
+            store = cast(EncodedStore, raw.store) if raw else listing.store
+            index = _Index(listing.source, store, raw)
+        if source.lists:
+            index = _joined(root, index, source, spec)
+        columns = index.columns
+        # A list beside a folder of validation images groups them, and does not divide them.
+        if not columns or columns.split is None or (source.lists and source.split in (VAL, TEST)):
+            return index
+        roles = columns.roles(index.cells(columns.split))
+        is_test = roles == LEFT_OUT
+        if scores_test_rows or (spec.test_validates and not (roles == VALIDATES).any()):
+            values = {cell for n in index.labels for cell in index.cells(n).texts()[is_test]}
+            has_labels = not index.labels or not values <= {*cells.NULLS, "-1", "[]"}
+            roles = np.where(is_test, VALIDATES if has_labels else LEFT_OUT, TRAINS)
+        if (roles == LEFT_OUT).all() and source.split != TEST:
+            raise Unlabelled(f"{index.source} has only test rows", "Pass `--split test`.")
+        if (roles == LEFT_OUT).any() and source.split != TEST:
+            self.has_test_rows = True
+            root.diagnostics.ignore(index.source, "rows kept for a test", int(is_test.sum()))
+            return replace(index, roles=roles).only(roles != LEFT_OUT)
+        return replace(index, roles=roles)
+
+    def _with_labels(self, index: _Index, spec: DataSpec) -> Split:
+        if index.raw is None:
+            return unlabelled_split(index.source, index.store, len(index.store.names))
+        first_rows = _first_rows(index, index.raw, spec) if index.raw.position else None
+        return make_split(replace(index.raw, first_rows=first_rows), spec)
+
+    def _with_masks(self, source: Source, spec: DataSpec, tests: bool) -> tuple[_Index, Split]:
+        index, raw = self._surveyed(source, spec, tests)
+
+        def together() -> list[RawMasks]:
+            others = (self.source(s) for s in (TRAIN, VAL) if s != source.split)
+            relaxed = replace(spec, inherited=spec.inherited | DataSpec.COLUMN_KEYS)
+            return [raw, *(self._surveyed(other, relaxed, False)[1] for other in others if other)]
+
+        described = list(masks.legends(self.root, raw.location(0)))
+        return index, mask_split(raw, spec.masks, described, together)
+
+    def _surveyed(self, source: Source, spec: DataSpec, tests: bool) -> tuple[_Index, RawMasks]:
+        if (source.split, tests) not in self._surveys:
+            index = self._index(source, spec, tests)
+            if not (source.split or source.tables) and (val := self.source(VAL)):
+                taken = set(self._index(val, spec, False).store.names)
+                index = index.only(np.array([name not in taken for name in index.store.names]))
+            images, options = index.store, (spec.masks.rotates, spec.masks.max_pixels)
+            paired = index.masks or masks.masks_of(self.root, images, index.source)
+
+            def open_pair(row: int) -> Pair:
+                return images.open(row, *options), paired.open(row, *options)
+
+            raw = RawMasks(index.source, images, open_pair, paired.location)
+            self._surveys[source.split, tests] = index, raw.surveyed(len(images.names), spec.masks)
+        return self._surveys[source.split, tests]
+
+    def _groups(
+        self, index: _Index, spec: DataSpec, is_training: bool
+    ) -> tuple[str, np.ndarray | None]:
+        """Return the title of the column that groups the images, and each image's group."""
+        column = _group_column(index, spec, is_training)
+        if column is not None:
+            texts = column.replaced(map(cells.whole, column.values)).texts()
+            title, what = column.title, f"the column {column.title!r}"
+        elif spec.targets is TargetKind.MASK and not (spec.group_column or index.masks):
+            texts = np.array(masks.folders_as_groups(self.root, index.store))
+            title, what = "", "their folders"
+            count = len(set(texts) - {""})
+            if not count or (is_training and count in (1, len(texts))):
+                return "", None
+        else:
+            return "none", None
+        if len(blank := np.flatnonzero(np.isin(texts, np.array(list(cells.NULLS))))):
+            texts = texts.astype(object)  # An image of no known group is a group by itself.
+            texts[blank] = [self.root.name_of(index.store, row) for row in blank.tolist()]
+            texts = texts.astype(str)
+            what += f", which is empty for {counted(len(blank), 'image')}"
+        if is_training:
+            self.groups = f"{len(set(texts.tolist())):,} by {what} (DATA.GROUP_COLUMN)"
+        return title, texts
+
+    def account(self, splits: Sequence[Split]) -> None:
+        """Note the tables, folders and images under the data path that no split took."""
+        root, sources = self.root, list(filter(None, self.sources.values()))
+        if root.file:
+            return
+        is_small = sum(len(split.store.names) for split in splits) <= _MAX_LISTED
+        taken = {str(path) for source in sources for key in _PATHS for path in getattr(source, key)}
+        for split in splits:
+            rows = range(0, len(split.store.names), 1 if is_small else 1000)
+            taken.update(os.path.normpath(split.store.location(row)) for row in rows)
+            taken.update(map(split.masks.location, rows) if split.masks else ())
+        start = f"{root.top}/"
+        tops = {path[len(start) :].partition("/")[0] for path in taken if path.startswith(start)}
+        tables = root.top.files(_LIKE_LABELS)
+        for path in [*tables[:20], *(root.top.folders() if is_small else root.top.folders(TEST))]:
+            if path.name not in tops and (path in tables or next(image_names(path), None)):
+                root.diagnostics.ignore(path, "neither the training nor the validation split", 0)
+        if is_small and any(source.tables or source.lists for source in sources):
+            folders = sorted({os.path.dirname(path) for path in taken if has_image_name(path)})
+            images = (e.path for folder in filter(os.path.isdir, folders) for e in entries(folder))
+            if unread := [path for path in images if has_image_name(path) and path not in taken]:
+                root.diagnostics.ignore(some_of(unread, 3), "in no row that is read", len(unread))
+
+
+def _from_tables(root: DataRoot, source: Source, spec: DataSpec) -> _Index:
+    columns, lookup = root.open_tables(source, spec)
+    for path in source.tables:  # Their text is about to be released.
+        root.cache.pop(str(path), None)
+    has_labels = spec.targets not in (TargetKind.NONE, TargetKind.MASK)
+    labels = label_columns.label_columns(columns) if has_labels else []
+    columns.release(*labels)  # before the names are copied, which lowers the peak memory
+    store = lookup.images_in(columns, columns.image)
+    index = _Index(columns.source, store, columns=columns)
+    if spec.targets is TargetKind.MASK:
+        column = label_columns.mask_column(columns)
+        if column is None:
+            raise InputError(f"{columns.source} has no column of masks. Set DATA.LABEL_COLUMNS.")
+        mask_store = lookup.images_in(columns, column)
+        if store.has_paths and mask_store.location(0) == store.location(0):
+            raise InputError(f"{columns.source} gives {store.location(0)} as its own mask.")
+        index = replace(index, masks=mask_store, labels=[column])
+    elif has_labels:
+        raw = label_columns.raw_labels(columns, labels, store, root.class_names)
+        index = replace(index, raw=raw, labels=labels)
+    columns.release(columns.image)
+    if source.is_part:
+        start = f"{source.images[0]}/"
+        locations = map(store.location, range(len(store.names)))
+        index = index.only(np.array([location.startswith(start) for location in locations]))
+    return index
+
+
+def _joined(root: DataRoot, index: _Index, source: Source, spec: DataSpec) -> _Index:
+    """Give each image its row in the source's lists. A list named after a split selects images."""
+    spec = replace(spec, label_columns=())
+    columns = root.columns(source.lists, spec, index.store)
+    names = columns.paths(columns.image)
+    rows = root.rows_of(index.store, names)
+    selects = source.split and spec.targets is TargetKind.MASK and columns.split is None
+    if selects and not columns.group_candidates():
+        if missing := sorted(set(names) - {names[row] for row in rows[rows >= 0]}):
+            raise InputError(
+                f"{columns.source} lists images that are not there, or are there twice: "
+                f"{some_of(missing, 3)}."
+            )
+    elif (rows < 0).any() and not matches(f".*({source.split or '$^'}).*", source.lists[0].name):
+        raise InputError(
+            f"{columns.source} divides or groups the images, but has no row for "
+            f"{counted(int((rows < 0).sum()), 'image')}, such as "
+            f"{index.store.location(int(rows.argmin()))}. Add them, or ignore the table with "
+            f"{opts('DATA.SPLIT_COLUMN', 'none', 'DATA.GROUP_COLUMN', 'none')}."
+        )
+    return replace(index, columns=columns, rows=rows).only(rows >= 0)
+
+
+def _group_column(index: _Index, spec: DataSpec, is_training: bool) -> Column | None:
+    """Return each image's cell in the column of patients or the like, if there is one."""
+    columns = index.columns
+    candidates = [index.cells(n) for n in columns.group_candidates(index.labels)] if columns else []
+    if index.raw and spec.targets is TargetKind.CLASS and not spec.group_column:
+        # Where each subject is a class, to hold out a subject would be to hold out a class.
+        classes = index.raw.columns[0].codes
+        candidates = [each for each in candidates if not np.array_equal(each.codes, classes)]
+    if len(candidates) > 1 and is_training:
+        broadest = min(candidates, key=lambda column: len(column.values)).title
+        raise InputError(
+            f"{index.source}: {some_of(column.title for column in candidates)} could each keep "
+            "related images in one split. For the one with the largest groups, pass "
+            f"{opts('DATA.GROUP_COLUMN', broadest)}; `none` is for images that are unrelated."
+        )
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _first_rows(index: _Index, raw: RawLabels, spec: DataSpec) -> np.ndarray | None:
+    """Return the first row of each row's image in its split, or None if no image repeats."""
+    store = index.store
+    is_embedded = index.columns is not None and index.columns.image in index.columns.table.embedded
+    if is_embedded:  # Its names need not be unique, and its bytes are slow to compare.
+        is_name = [v[:1] != "[" and not cells.is_flag(v) for v in raw.columns[0].values]
+        if spec.targets is not TargetKind.TAGS or not (raw.presence or any(is_name)):
+            return None
+    hashes = np.sort(np.fromiter(map(hash, store.names), np.int64, len(store.names)))
+    repeated = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+    if not repeated:
+        return None
+    first_rows = np.arange(len(hashes))
+    seen: dict[Hashable, int] = {}
+    for row, name in enumerate(store.names):
+        if hash(name) in repeated:
+            with contextlib.suppress(Unreadable):
+                content = hashlib.sha256(store.read(row)).digest() if is_embedded else None
+                role = None if index.roles is None else index.roles[row]
+                first_rows[row] = seen.setdefault((name, role, content), row)
+    return first_rows if (first_rows != np.arange(len(hashes))).any() else None
+
+
+def _chosen_columns(index: _Index, group: str) -> dict[str, Any]:
+    """Return the fields of a DataSpec that choose the columns as they were read."""
+    columns = index.columns
+    if not columns or not columns.has_header or len(set(columns.titles)) < len(columns.titles):
+        return {"group_column": group}
+    chosen = {
+        "image_column": columns.titles[columns.image],
+        "label_columns": [columns.titles[n] for n in index.labels],
+        "split_column": "none" if columns.split is None else columns.titles[columns.split],
+        "val_value": columns.spec.val_value,
+        "group_column": group,
+    }
+    return {key: value for key, value in chosen.items() if value}
