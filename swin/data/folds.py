@@ -1,4 +1,4 @@
-"""Deals a split's images into folds for cross-validation: stratified, and in whole groups."""
+"""Chooses the images of a hold-out or of each fold: stratified, and in whole groups."""
 
 from __future__ import annotations
 
@@ -11,45 +11,115 @@ from swin.utils.seeding import Stream, generator
 _QUANTILES = 10
 
 
-def divided_by_fold(whole: Split, folds: int, fold: int, seed: int) -> tuple[Split, Split]:
-    """Return the images of the other folds, and those of that one."""
-    is_held = fold_numbers(whole, folds, seed) == fold
-    kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-    return whole.part(kept), whole.part(held, f" (fold {fold})")
+def draw_hold_out(
+    split: Split, share: float, seed: int, penalties: np.ndarray | None = None
+) -> np.ndarray:
+    """Return which images to hold out: `share` of each class's groups, at least one and never all.
+
+    Groups are drawn at random, but those with lower `penalties` first.
+    """
+    groups = split.group_numbers()
+    strata = split.strata[np.unique(groups, return_index=True)[1]]
+    order = generator(seed, Stream.HOLD_OUT).permutation(len(strata))
+    keys = [strata[order]] if penalties is None else [penalties[order], strata[order]]
+    order = order[np.lexsort(keys)]
+    counts = np.bincount(strata)
+    held = np.minimum(np.maximum(np.round(counts * share), share > 0), counts - 1)
+    rank_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(counts) - counts, counts)
+    is_held = np.empty(len(strata), bool)
+    is_held[order] = rank_in_class < np.repeat(held, counts)
+    return is_held[groups]
+
+
+def covering_hold_out(split: Split, share: float, seed: int, must_train: np.ndarray) -> np.ndarray:
+    """Draw a hold-out, and then move groups until each class is on both sides, where it can be.
+
+    The group of an image that `must_train` marks is never held out.
+    """
+    groups = split.group_numbers()
+    sizes = np.bincount(groups)
+    is_barred = np.bincount(groups, must_train) > 0
+    is_large = sizes > 2 * max(share * len(split), np.sort(sizes)[(len(sizes) - 1) // 2])
+    is_drawn = draw_hold_out(split, share, seed, 2 * is_barred + is_large)
+    is_held = (np.bincount(groups, is_drawn) > 0) & ~is_barred
+    if not share or (split.groups is None and split.labels.ndim == 1):
+        return is_held[groups]  # drawing by class has covered the classes
+
+    # Each (member, label) says that a group holds a class.
+    images, labels = classes_by_image(split)
+    width = labels.max(initial=0) + 1
+    members, labels = np.divmod(np.unique(groups[images] * width + labels), width)
+    totals = np.bincount(labels)
+    preference = generator(seed, Stream.HOLD_OUT, 1).random(len(sizes)) + is_large
+    drawn = is_held.sum()
+
+    def counts(side: np.ndarray) -> np.ndarray:
+        return np.bincount(labels[side[members]], minlength=len(totals))
+
+    def move_one(candidates: np.ndarray, side: np.ndarray) -> None:
+        """Move a candidate out of its side, unless it is that side's last group of some class."""
+        candidates = np.setdiff1d(candidates, members[side[members] & (counts(side)[labels] == 1)])
+        if len(candidates):
+            is_held[candidates[preference[candidates].argmin()]] ^= True
+
+    while (untrained := (counts(~is_held) == 0)[labels]).any():
+        is_held[members[untrained.argmax()]] = False
+    for label in sorted(np.flatnonzero(counts(is_held) == 0), key=totals.__getitem__):
+        holders = members[labels == label]
+        if not is_held[holders].any():
+            move_one(holders[~is_barred[holders]], ~is_held)
+    for _ in range(is_held.sum() - drawn):
+        move_one(np.flatnonzero(is_held), is_held)
+    return is_held[groups]
+
+
+def classes_by_image(split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """Return (images, classes), with an entry for each class, tag or mask's class of an image.
+
+    Lacking a tag counts as a further class, as a tag's score needs negatives too.
+    """
+    labels = split.labels
+    if labels.ndim == 1:
+        return np.arange(len(split)), labels.astype(np.int64)
+    if split.masks:
+        present = labels > 0
+    else:
+        present = np.hstack([labels == 1, labels == 0]) & _are_tags(labels)
+    images, classes = np.nonzero(present)
+    return images, classes
+
+
+def absent_classes(split: Split, is_chosen: np.ndarray) -> list[str]:
+    """Return the names of the split's classes that none of the chosen images has."""
+    images, labels = classes_by_image(split)
+    absent = np.setdiff1d(labels, labels[is_chosen[images]])
+    return [split.classes[label] for label in absent if label < len(split.classes)]
 
 
 def fold_numbers(split: Split, folds: int, seed: int) -> np.ndarray:
     """Return each image's fold, from 0."""
-    groups = np.arange(len(split)) if split.groups is None else split.group_numbers()
-    if (count := groups.max() + 1) < folds:
-        unit = "images" if split.groups is None else "groups of DATA.GROUP_COLUMN"
+    groups = split.group_numbers()
+    if (count := groups.max(initial=-1) + 1) < folds:
+        unit = "images" if split.groups is None else "groups (of DATA.GROUP_COLUMN, or of copies)"
         raise InputError(
             f"{split.source} has {count:,} {unit}, too few for {folds:,} folds. Ask for fewer."
         )
-    strata = _strata(split.labels)
     order = generator(seed, Stream.FOLDS, 2).permutation(count)
-    if split.groups is not None:
-        return _folds_of_groups(strata, groups, order, folds)[groups]
-    numbers = np.empty(len(split), np.int64)
-    numbers[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(split)) % folds
-    return numbers
+    return assign_folds(split.labels, None if split.groups is None else groups, order, folds)
 
 
-def _strata(labels: np.ndarray) -> np.ndarray:
-    """Return each image's class, or its rarest tag, or the decile of its first number."""
-    if labels.ndim == 1:
-        return labels
-    if np.isin(labels[~np.isnan(labels)], (0, 1)).all():
-        has = np.column_stack([labels == 1, ~(labels == 1).any(1)])
-        return (has / has.sum(0).clip(min=1)).argmax(1)
-    values = labels[:, 0]
-    return np.sort(values).searchsorted(values) * _QUANTILES // len(values)
-
-
-def _folds_of_groups(
-    strata: np.ndarray, groups: np.ndarray, order: np.ndarray, folds: int
+def assign_folds(
+    labels: np.ndarray, groups: np.ndarray | None, order: np.ndarray, folds: int
 ) -> np.ndarray:
-    """Put each group, the largest first, into the fold that has the least of its strata."""
+    """Return each image's fold. `order` shuffles the groups' numbers, or else the images.
+
+    Each group, the largest first, joins the fold that has the least of its strata.
+    """
+    strata = _strata(labels)
+    if groups is None:
+        numbers = np.empty(len(labels), np.int64)
+        numbers[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(labels)) % folds
+        return numbers
     sizes = np.bincount(groups)
     strata_of = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
     weights = 1 / np.bincount(strata).clip(min=1) ** 2
@@ -57,8 +127,23 @@ def _folds_of_groups(
     totals = np.zeros(folds)
     numbers = np.empty(len(sizes), np.int64)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
-        own = strata_of[group]
-        fold = numbers[group] = np.lexsort((totals, counts[:, own] @ weights[own]))[0]
-        np.add.at(counts[fold], own, 1)
-        totals[fold] += len(own)
-    return numbers
+        added = strata_of[group]
+        fold = numbers[group] = np.lexsort((totals, counts[:, added] @ weights[added]))[0]
+        np.add.at(counts[fold], added, 1)
+        totals[fold] += len(added)
+    return numbers[groups]
+
+
+def _are_tags(labels: np.ndarray) -> bool:
+    return bool(np.isin(labels[~np.isnan(labels)], (0, 1)).all())
+
+
+def _strata(labels: np.ndarray) -> np.ndarray:
+    """Return each image's class, or its rarest tag, or the decile of its first number."""
+    if labels.ndim == 1:
+        return labels
+    if _are_tags(labels):
+        has = np.column_stack([labels == 1, ~(labels == 1).any(1)])
+        return (has / has.sum(0).clip(min=1)).argmax(1)
+    values = labels[:, 0]
+    return np.sort(values).searchsorted(values) * _QUANTILES // len(values)

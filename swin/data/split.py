@@ -1,4 +1,4 @@
-"""Defines a split of labelled images, its hold-out, and how it is matched to a class list."""
+"""Defines a split of labelled images, and how it is matched to a class list."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from swin.data.errors import Unreadable
 from swin.data.io.stores import Store
 from swin.data.masks import Masks
 from swin.errors import InputError, some_of
-from swin.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +68,7 @@ class Split:
     masks: Masks | None = None  # by the store's rows
     # Given a column's title, returns its text for each of the store's rows, or raises InputError.
     column: Callable[[str], np.ndarray] | None = None  # None: the source is not a table
+    left_out: Sequence[tuple[str, str]] = ()  # (training image, its copy that this split lost)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -77,6 +77,11 @@ class Split:
     def whole_size(self) -> int:
         """The number of images in its source, counting both parts of a hold-out."""
         return len(self.store.names) or len(self)
+
+    @property
+    def store_rows(self) -> np.ndarray:
+        """The store's row for each image of this split."""
+        return np.arange(len(self)) if self.rows is None else self.rows
 
     def row(self, index: int) -> int:
         """Return the store's row for the image at `index` in this split."""
@@ -87,11 +92,11 @@ class Split:
 
     def sampled_files(self) -> list[bytes]:
         """Return hashes of a few evenly spaced images, leaving out the unreadable ones."""
-        found = []
+        hashes = []
         for index in range(0, len(self), max(1, len(self) // _SAMPLED_FILES)):
             with contextlib.suppress(Unreadable):
-                found.append(hashlib.sha256(self.store.read(self.row(index))).digest())
-        return found
+                hashes.append(hashlib.sha256(self.store.read(self.row(index))).digest())
+        return hashes
 
     def fingerprint(self) -> str:
         """Hash the names, the labels and a sample of the content, but not the data's path."""
@@ -109,7 +114,8 @@ class Split:
         return "<i4" if self.labels.ndim == 1 else "<f4"
 
     @property
-    def _strata(self) -> np.ndarray:
+    def strata(self) -> np.ndarray:
+        """Each image's class, or 0 for all where the targets are not single classes."""
         return self.labels if self.labels.ndim == 1 else np.zeros(len(self), np.int32)
 
     def part(self, indices: np.ndarray, note: str = "") -> Split:
@@ -126,13 +132,13 @@ class Split:
         """Sort by class and then by name, so that a run does not depend on the data's packing."""
         if not self.store.names:
             return self
-        order = np.argsort(self._strata, kind="stable")
-        for block in np.split(order, np.cumsum(np.bincount(self._strata))[:-1]):
-            if len(block) > 1 and self.rows is None:
-                block[:] = self.store.names.in_folder_order(block)
-            elif len(block) > 1 and self.rows is not None:  # which ascend, as the source has them
-                rows = self.store.names.in_folder_order(self.rows[block])
-                block[:] = np.searchsorted(self.rows, rows)
+        order = np.argsort(self.strata, kind="stable")
+        rows = self.store_rows
+        index_of = np.empty(self.whole_size, np.int64)
+        index_of[rows] = np.arange(len(self))
+        for block in np.split(order, np.cumsum(np.bincount(self.strata))[:-1]):
+            if len(block) > 1:
+                block[:] = index_of[self.store.names.in_folder_order(rows[block])]
         if (order[1:] > order[:-1]).all():
             return self
         return replace(self.part(order), reordered=True)
@@ -167,12 +173,12 @@ class Split:
 
     def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
         index_of = {name: index for index, name in enumerate(distinct_names(classes))}
-        own = distinct_names(self.classes)
-        names = [own[label] for label in used]
+        present = distinct_names(self.classes)
+        names = [present[label] for label in used]
         unknown = [name for name in names if name not in index_of]
         if not unknown:
             twins = {f"{name} #2" for name in names if not self.numbered} & index_of.keys()
-            if twins := twins - set(own):
+            if twins := twins - set(present):
                 raise InputError(
                     f"{self.source} has the class {min(twins)[:-3]!r}, of which {whose} has two. "
                     f"Call the second {min(twins)!r}, or number the classes."
@@ -191,41 +197,12 @@ class Split:
             f"matched by name, and {whose} has {some_of(classes)}. Rename or remove the others."
         )
 
-    def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
-        """Divide the split, holding out `fraction` of each class: at least one, and never all."""
-        if not fraction:
-            return self, self.part(np.arange(0), " (none held out)")
-        if self.groups is None:
-            is_held = _held(self._strata, fraction, seed)
-        else:
-            groups = self.group_numbers()
-            strata = self._strata[np.unique(groups, return_index=True)[1]]
-            is_held = _held(strata, fraction, seed)[groups]
-        if not is_held.any():
-            unit = "images" if self.groups is None else "groups"
-            raise InputError(
-                f"{self.source} has no validation split, and no class with two {unit} "
-                "from which to hold one out. Add images, or a val/ folder."
-            )
-        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-        return self.part(kept), self.part(held, " (held out)")
-
     def group_numbers(self) -> np.ndarray:
-        """Number the groups in the order in which they first appear."""
-        assert self.groups is not None
+        """Number the groups as they first appear. Without groups, each image is one."""
+        if self.groups is None:
+            return np.arange(len(self))
         _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[inverse]
-
-
-def _held(strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    order = generator(seed, Stream.HOLD_OUT).permutation(len(strata))
-    order = order[np.argsort(strata[order], kind="stable")]
-    counts = np.bincount(strata)
-    held = np.minimum(np.maximum(np.round(counts * fraction), 1), counts - 1)
-    rank_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(counts) - counts, counts)
-    is_held = np.empty(len(strata), bool)
-    is_held[order] = rank_in_class < np.repeat(held, counts)
-    return is_held
 
 
 def named_split(source: str, store: Store, names: Sequence[str], codes: np.ndarray) -> Split:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
+from swin.data.copies import find_copies, with_copies_grouped
+from swin.data.folds import assign_folds
 from swin.data.split import Split
 from swin.engine.base import Backend, BorrowingBackend
 from swin.errors import InputError, RunError
@@ -27,6 +29,11 @@ from swin.run.resolve.setup import Setup, resolve_setup
 from swin.run.trained import embedding_backend, score
 from swin.utils.seeding import Stream, generator
 
+log = logging.getLogger(__name__)
+
+# For a head that is only a start, more would cost much and gain little.
+_MOST_IMAGES = 5000
+_MOST_CLASSES = 1000
 _FOLDS = 5
 _PENALTIES = [10 ** (2 - step / 2) for step in range(15)]  # for features scaled to variance 1
 _MAX_CV_VALUES = 2_000_000  # cross-validation uses at most this many images x outputs
@@ -59,12 +66,17 @@ class _Trial(NamedTuple):
 
 
 def fit_probe(
-    objective: Objective, features: Tensor, labels: np.ndarray, seed: int, judges_all: bool = False
+    objective: Objective,
+    features: Tensor,
+    labels: np.ndarray,
+    seed: int,
+    judges_all: bool = False,
+    groups: np.ndarray | None = None,
 ) -> Probe:
     """Fit a head, choosing its penalty by the lowest cross-validation loss.
 
     Cross-validation uses a subset of a large data set, unless `judges_all` asks for an out-of-fold
-    output for every image.
+    output for every image. Images with the same value in `groups` share a fold.
     """
     batch = objective.batch_of(labels)
     # In the features' principal axes the curvature is nearly diagonal, so L-BFGS needs few steps.
@@ -80,9 +92,12 @@ def fit_probe(
     order = generator(seed, Stream.FOLDS).permutation(len(x))
     if not judges_all:
         order = order[: max(_FOLDS * outputs, _MAX_CV_VALUES // outputs)]
-    stratified = order[np.argsort(labels[order], kind="stable")] if labels.ndim == 1 else order
+    numbers = None if groups is None else np.unique(groups[order], return_inverse=True)[1]
+    if numbers is not None and not numbers.any():  # a single group can only be divided by image
+        numbers = None
+    units = np.arange(len(order) if numbers is None else numbers.max() + 1)
     fold = torch.empty(len(x), dtype=torch.int64)
-    fold[stratified] = torch.arange(len(stratified)) % _FOLDS
+    fold[order] = torch.from_numpy(assign_folds(labels[order], numbers, units, _FOLDS))
     used = torch.from_numpy(np.sort(order))
     subset = batch.take(used)
     fold = fold[used]
@@ -170,13 +185,6 @@ def _fit_heads(
     return free.detach() * step_sizes
 
 
-log = logging.getLogger(__name__)
-
-# For a head that is only a start, more would cost much and gain little.
-_MOST_IMAGES = 5000
-_MOST_CLASSES = 1000
-
-
 def fit_head(
     setup: Setup, model: SwinTransformer, split: Split, loss: Loss | None, is_users: bool = False
 ) -> None:
@@ -201,7 +209,8 @@ def fit_head(
     indices, features = _features(unsplit, backend, split)
 
     def fit() -> dict[str, Tensor]:
-        probe = fit_probe(objective, features, split.labels[indices], cfg.seed)
+        readable = split.part(indices)
+        probe = fit_probe(objective, features, readable.labels, cfg.seed, groups=readable.groups)
         log.info(
             f"The probe's L2 penalty, {probe.penalty:.2g}, was chosen by {_FOLDS}-fold "
             f"cross-validation on those images, with a loss of {probe.losses.mean():.4f}."
@@ -220,7 +229,10 @@ def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Susp
     if not setup.ranks.is_main:
         return None
     objective = build.probe_objective(setup.cfg, split)
-    probe = fit_probe(objective, features, split.labels[indices], setup.cfg.seed, judges_all=True)
+    readable = split.part(indices)
+    if setup.cfg.data.copies == "group" and split.store.decodes:
+        readable = with_copies_grouped(readable, find_copies(readable).originals)
+    probe = fit_probe(objective, features, readable.labels, setup.cfg.seed, True, readable.groups)
     order = probe.losses.argsort(descending=True, stable=True).tolist()
     answers = [objective.as_row(probe.held_out(row))[0][1] for row in order]
     return Suspects(indices[order], probe.losses[order].numpy(), answers, note)
@@ -249,7 +261,7 @@ def _feature_extractor(trained: LoadedCheckpoint) -> tuple[LoadedCheckpoint, str
         except InputError:
             why = f"{pretrained}, which the run started from, cannot be opened"
     note = f"{why}, so the features are those of {name}, which may have learned some wrong labels."
-    log.warning(note)
+    log.info(note)
     return trained, note
 
 

@@ -116,3 +116,15 @@ def test_a_run_of_the_released_finetune_resumes_as_it_began(best, images, tmp_pa
     torch.save(stored, last)
     swin.train("finetune", max_steps=4, **given)
     assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))
+
+
+def test_the_inner_folds_keep_groups_together():
+    """Labels that only the group reveals can be predicted only through a leak."""
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(30), 5)
+    features = torch.from_numpy(rng.standard_normal((30, 64), np.float32)[groups])
+    labels = (groups % 2).astype(np.int32)
+    objective = Classification(Task("ab"))
+    objective.fit_targets(labels)
+    assert fit_probe(objective, features, labels, seed=0).losses.mean() < 0.2
+    assert fit_probe(objective, features, labels, seed=0, groups=groups).losses.mean() > 0.5

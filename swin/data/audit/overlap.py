@@ -1,52 +1,42 @@
-"""Finds training images among those that are to be scored."""
+"""Refuses splits that would score a training file, a training group or an augmented image."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
-import itertools
-import logging
 import os
 from dataclasses import replace
-from typing import Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from swin.data.errors import Unreadable
+from swin.data.io.stores import DatasetStore
 from swin.data.split import Split
 from swin.errors import InputError, counted, some_of
 from swin.utils.seeding import keeping_random_state, seed_libraries
-
-log = logging.getLogger(__name__)
 
 _MARKED_IMAGES = 256
 _MARKED_DECODED = 16  # of a split of files, by which a Dataset without files is recognized
 _COMPARED_DECODED = 1024
 _MAX_DECODED_PIXELS = 2**22
-_COMPARED_PAIRS = 200
+_READ_TWICE = 16
 _FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are followed
 
 
-def check_apart(train: Split, val: Split) -> None:
-    """Refuse a file that is in both splits, and warn of copies under the same name."""
+def check_files_apart(train: Split, val: Split) -> None:
+    """Refuse a file that is in both splits, by its path or through a link."""
     if not (train.store.names and val.store.names):
-        warn_of_training_images(val, training_marks(train), "this run")
         return
     in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
-    by_name = {
-        (val.store.names[val.row(index)].rpartition("/")[2], val.labels[index].tobytes()): index
-        for index in range(len(val))
-    }
-    names = {name for name, _ in by_name}
-    compared = 0
-    copies = []
     suspects: Iterable[int] = range(len(train))
     if len(train) > _FOLLOWED_FILES:
-        wanted = names | {path.rpartition("/")[2] for path in in_val}
+        listed = (val.store.names[row] for row in val.store_rows)
+        wanted = {path.rpartition("/")[2] for path in (*listed, *in_val)}
         is_named = (name.rpartition("/")[2] in wanted for name in train.store.names)
         rows = np.fromiter(is_named, bool, train.whole_size)
-        suspects = np.flatnonzero(rows if train.rows is None else rows[train.rows]).data
+        suspects = np.flatnonzero(rows[train.store_rows]).data
     for index, path in _real_paths(train, suspects):
         if path in in_val:
             one, other = train.location(index), val.location(in_val[path])
@@ -56,22 +46,37 @@ def check_apart(train: Split, val: Split) -> None:
                 "training images. Keep the splits apart, or remove the validation split to have "
                 "one held out."
             )
-        name = path.rpartition("/")[2]
-        twin = by_name.get((name, train.labels[index].tobytes())) if name in names else None
-        if twin is not None and compared < _COMPARED_PAIRS:
-            compared += 1
-            with contextlib.suppress(Unreadable):
-                if train.store.read(train.row(index)) == val.store.read(val.row(twin)):
-                    copies.append(val.location(twin))
-    if copies:
-        log.warning(
-            "These validation images are copies of training images, so accuracy will look "
-            f"better than it is: {some_of(copies, 3)}."
+
+
+def check_groups_apart(train: Split, val: Split) -> None:
+    """Refuse a patient, or another group, that is in both of a user's splits."""
+    if train.groups is None or val.groups is None:
+        return
+    if train.groups.dtype.kind in "iu" and train.store is not val.store:
+        return  # Each source numbers its groups for itself.
+    if shared := sorted(set(train.groups.tolist()) & set(val.groups.tolist())):
+        raise InputError(
+            f"{train.source} and {val.source} share {counted(len(shared), 'group')} "
+            f"({some_of(shared, 3)}), so the score would not hold for new groups. Keep each group "
+            "in one split, or set DATA.GROUP_COLUMN none if groups may be shared."
         )
-    if train.store is val.store and train.groups is not None and val.groups is not None:
-        shared = len(np.intersect1d(train.groups, val.groups))
-        if shared:
-            log.warning(f"{counted(shared, 'group')} of DATA.GROUP_COLUMN are in both splits.")
+
+
+def check_repeatable(held: Split) -> None:
+    """Refuse a Dataset whose held-out items differ between two reads, as random transforms do."""
+    store = held.store
+    if not (isinstance(store, DatasetStore) and len(held)):
+        return
+    with keeping_random_state():
+        seed_libraries(0)
+        for row in held.store_rows[np.linspace(0, len(held) - 1, _READ_TWICE, dtype=int)].tolist():
+            first, second = (np.array(store.item(row)[0]).tobytes() for _ in range(2))
+            if first != second:
+                raise InputError(
+                    f"{store.location(row)} differs between two reads, so the held-out images "
+                    "would be augmented too. Pass the augmentation to `swin.train` as "
+                    "`transform`, or give `val_data`."
+                )
 
 
 def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str]]:
@@ -89,7 +94,10 @@ def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str
 
 
 def training_marks(split: Split) -> list[list[str]]:
-    """Return hashes of some images for a checkpoint: [name, content], or ["", pixels]."""
+    """Return hashes of a sample of the images, each as [name, content] or ["", pixels].
+
+    They recognize training data that is too large to list, or that is later given as a Dataset.
+    """
     files = _files(split)
     marks = (
         [mark for index in _spaced(files, _MARKED_IMAGES) for mark in _mark(files, index)]
@@ -100,13 +108,13 @@ def training_marks(split: Split) -> list[list[str]]:
     return marks + [["", pixels] for _, pixels in _pixel_hashes(split, indices)]
 
 
-def warn_of_training_images(split: Split, marks: Sequence[Sequence[str]], model: str) -> None:
-    """Warn if the split holds a marked image."""
-    for index in itertools.islice(_marked(split, marks), 1):
-        log.warning(
+def check_unmarked(split: Split, run: Mapping[str, Any], model: str, remedy: str) -> None:
+    """Refuse a split that has an image of the sample that a checkpoint's `run` has marked."""
+    for index in _marked(split, run.get("training_marks", [])):
+        raise InputError(
             f"{split.source} holds images that trained {model}, such as "
-            f"{(_files(split) or split).location(index)}, so this is partly or wholly training "
-            "accuracy."
+            f"{(_files(split) or split).location(index)}, and the checkpoint does not list them "
+            f"all, so they cannot be left out. {remedy}"
         )
 
 
@@ -118,8 +126,8 @@ def _marked(split: Split, marks: Sequence[Sequence[str]]) -> Iterator[int]:
         suspects = (index for index in range(len(split)) if _name(files, index) in names)
         return (index for index in suspects if any(mark in marks for mark in _mark(files, index)))
     marked = {pixels for name, pixels in marks if not name}
-    found = _pixel_hashes(split, _spaced(split, _COMPARED_DECODED) if marked else ())
-    return (index for index, pixels in found if pixels in marked)
+    hashes = _pixel_hashes(split, _spaced(split, _COMPARED_DECODED) if marked else ())
+    return (index for index, pixels in hashes if pixels in marked)
 
 
 def _files(split: Split) -> Split | None:

@@ -1,22 +1,34 @@
-"""Decides which images train and which are scored, so that no score comes from a training image."""
+"""Decides which images train and which are scored, so that no score comes from a training image.
+
+A checkpoint's `run` records the division in three entries, none of which holds a path:
+`held_rows` has a bit for each image, and serves while the data is unchanged; `held_hashes` and
+`seen_hashes` identify the held-out and the training images by their bytes, wherever they are.
+"""
 
 from __future__ import annotations
 
+import base64
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
 from swin.config import Config, stored_values
-from swin.data.audit.geometry import check_repeatable
-from swin.data.audit.overlap import check_apart, training_marks, warn_of_training_images
-from swin.data.folds import divided_by_fold
+from swin.data import folds
+from swin.data.audit import overlap
+from swin.data.copies import MAX_DECODED_IMAGES, Copies, find_copies, with_copies_grouped
 from swin.data.split import Split
-from swin.errors import InputError, some_of
+from swin.errors import InputError, counted, some_of
 from swin.formats import Weights
+from swin.utils.text import as_csv, printable
 
 log = logging.getLogger(__name__)
+
+_MAX_HASHES = 200_000  # in a checkpoint, where they take 2 MB
+_DIVIDING_KEYS = ("DATA.VAL_SHARE", "DATA.FOLDS", "DATA.FOLD")
+_SCORE_ANYWAY = "set DATA.COPIES keep to score them anyway"
 
 
 class Division(NamedTuple):
@@ -40,89 +52,273 @@ def divide(
 
     `stored` is the checkpoint that the run resumes, and `pretrained` the weights it starts from.
     """
-    if val is not None and whole.store.decodes:
-        check_apart(whole, val)
+    groups_copies = cfg.data.copies == "group"
+    # `earlier` is the checkpoint whose training images must not be scored.
+    earlier, name = stored, "the checkpoint that is resumed"
+    if pretrained and not stored and groups_copies:
+        earlier, name = pretrained.checkpoint, pretrained.name
     if cfg.data.folds and val is not None:
         log.info(f"{val.source} takes no part in the folds, so it can test their models.")
         val = None
-    is_held_out = val is None
-    train, val = _hold_out(cfg, whole) if val is None else (whole, val)
-    if pretrained:
-        val = unseen_part(cfg, val, pretrained.checkpoint, pretrained.name)
+    if val is None:
+        division = _with_hold_out(cfg, whole, earlier, name, resumes=bool(stored))
+    else:
+        division = _with_validation(cfg, whole, val, earlier)
+    # A stored run continues on the images that it has been validating on.
+    if division.identity["validation"] != _run(stored).get("validation"):
+        if val is None:
+            overlap.check_repeatable(division.val)
+        else:
+            overlap.check_groups_apart(whole, val)
+        if val is None or groups_copies:
+            remedy = "Give a validation split of unseen images"
+            remedy += ", or start under another --tag." if stored else f", or {_SCORE_ANYWAY}."
+            overlap.check_unmarked(division.val, _run(earlier), name, remedy)
+    marks = overlap.training_marks(division.train)
+    division.identity.update(data=whole.fingerprint(), held_out=val is None, training_marks=marks)
+    return division
+
+
+def _with_validation(
+    cfg: Config, train: Split, val: Split, earlier: Mapping[str, Any] | None
+) -> Division:
+    """Return the user's two splits, without the validation images that copy a training image."""
+    overlap.check_files_apart(train, val)
+    if cfg.data.copies == "keep" or not train.store.decodes:
+        return Division(train, val, {"validation": val.fingerprint()}, {})
+    hashes, originals = find_copies(train, val)
+    count = len(train)
+    seen = _decoded(_run(earlier), "seen_hashes")
+    is_copy = (originals[count:] < count) | np.isin(hashes[count:], seen)
+    left_out = [
+        (train.location(original), val.location(index))
+        for index, original in enumerate(originals[count:].tolist())
+        if original < count
+    ]
+    scored, note = _without(val, is_copy)
     identity = {
-        "data": whole.fingerprint(),
-        "validation": val.fingerprint(),
-        "held_out": is_held_out,
-        "training_marks": training_marks(train),
+        "validation": scored.fingerprint(),
+        "seen_hashes": _encoded_hashes(hashes[count:][is_copy], hashes[:count], seen),
     }
-    return Division(train, val, identity, {})
+    scored = replace(with_copies_grouped(scored, originals[count:][~is_copy]), left_out=left_out)
+    train = with_copies_grouped(train, originals[:count])
+    return Division(train, scored, identity, {"copies": note} if note else {})
 
 
-def _hold_out(cfg: Config, whole: Split) -> tuple[Split, Split]:
-    train, val = _divided(whole, cfg.values)
-    if not len(val):
-        log.info(f"DATA.VAL_SHARE is 0, so all of {whole.source} trains, and nothing is evaluated.")
-        return train, val
-    has_classes = whole.labels.ndim == 1 and whole.classes
-    share = f"DATA.VAL_SHARE {cfg.data.val_share:g}{' of each class' if has_classes else ''}"
-    groups = "" if whole.groups is None else f", in whole groups of {cfg.data.group_column!r}"
-    if cfg.data.folds:
-        share = f"fold {cfg.data.fold} of DATA.FOLDS {cfg.data.folds}"
-    why = "is cross-validated" if cfg.data.folds else "has no validation split"
-    log.info(
-        f"{whole.source} {why}, so {len(val):,} of its {len(whole):,} images "
-        f"are held out ({share}{groups}, by SEED)."
+def _without(split: Split, is_copy: np.ndarray) -> tuple[Split, str]:
+    """Return the split without its copies of training images, and a sentence that counts them."""
+    if not is_copy.any():
+        return split, ""
+    example = printable(split.location(int(is_copy.argmax())))
+    if is_copy.all():
+        raise InputError(
+            f"Every image of {split.source}, such as {example}, is a training image or a copy of "
+            f"one. Give unseen images, or {_SCORE_ANYWAY}."
+        )
+    return split.part(np.flatnonzero(~is_copy)), (
+        f"{is_copy.sum():,} of the {len(split):,} images of {split.source} are not scored, as they "
+        f"are copies of training images, such as {example}"
     )
-    if has_classes and len(unseen := np.setdiff1d(val.labels, train.labels)):
-        names = some_of([train.classes[label] for label in unseen])
-        log.warning(f"All images of these classes are held out, so none trains: {names}.")
-    if has_classes and not cfg.data.folds and len(lone := np.setdiff1d(train.labels, val.labels)):
-        names = some_of([train.classes[label] for label in lone])
-        unit = "image" if whole.groups is None else "group"
-        log.warning(f"These classes have one {unit}, and so none for validation: {names}.")
-    check_repeatable(val)
-    return train, val
 
 
-def _divided(whole: Split, values: Mapping[str, Any]) -> tuple[Split, Split]:
-    """Return the images that train and those held out, by a run's config values."""
+def _with_hold_out(
+    cfg: Config, split: Split, earlier: Mapping[str, Any] | None, name: str, resumes: bool
+) -> Division:
+    """Divide a split into training images and a hold-out, or the fold that validates."""
+    keeps_copies = cfg.data.copies == "keep"
+    copies = Copies(np.zeros(len(split), np.uint64), np.arange(len(split)))
+    if split.store.decodes and not (keeps_copies and len(split) > MAX_DECODED_IMAGES):
+        copies = find_copies(split, by_bytes=keeps_copies)
+    grouped = split if keeps_copies else with_copies_grouped(split, copies.originals)
+    run = _run(earlier)
+    seen = _decoded(run, "seen_hashes")
+    has_trained = np.isin(copies.hashes, seen)
+    is_held = _repeated(cfg, split, grouped, copies.hashes, earlier) if resumes else None
+    notes = {}
+    if is_held is None:
+        if parts := _stored_parts(split, earlier):
+            has_trained = np.isin(split.store_rows, parts[0].store_rows)
+        is_held = _drawn(cfg, grouped, has_trained, name)
+        if has_trained.any():
+            notes["seen before"] = f"{has_trained.sum():,} images trained {name}; none is held out"
+    train, val = _parts(grouped, is_held, cfg.values)
+    identity = {
+        "validation": _parts(split, is_held, cfg.values)[1].fingerprint(),
+        "held_rows": base64.b64encode(np.packbits(is_held).tobytes()).decode(),
+        "held_hashes": _encoded_hashes(copies.hashes[is_held & (len(split) <= _MAX_HASHES)]),
+        "seen_hashes": _encoded_hashes(copies.hashes[~is_held], seen),
+    }
+    if not len(val):
+        log.info(f"DATA.VAL_SHARE is 0, so all of {split.source} trains, and nothing is evaluated.")
+        return Division(train, val, identity, {})
+    how = f"DATA.VAL_SHARE {cfg.data.val_share:g}"
+    if cfg.data.folds:
+        how = f"fold {cfg.data.fold} of DATA.FOLDS {cfg.data.folds}"
+    if grouped.groups is not None:
+        how += f", as {counted(len(np.unique(grouped.groups[is_held])), 'whole group')}"
+    log.info(f"{split.source}: {len(val):,} of its {len(split):,} images are held out ({how}).")
+    if grouped is not split:
+        count = len(split) - len(np.unique(copies.originals))
+        notes["copies"] = f"{counted(count, 'image')}, each on the same side as its original"
+    if absent := folds.absent_classes(split, is_held):
+        notes["not validated"] = f"{some_of(absent)}, of which no image could be held out"
+    return Division(train, val, identity, notes, _table(grouped, is_held))
+
+
+def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.ndarray:
+    """Return which images a new hold-out or fold has. It has no group that trained `name`."""
+    groups = split.group_numbers()
+    unseen = np.flatnonzero(~np.isin(groups, groups[has_trained]))
+    if not len(unseen) and (cfg.data.folds or cfg.data.val_share):
+        raise InputError(
+            f"Every image or group of {split.source} trained {name}, so none can be held out. Add "
+            f"unseen images, set DATA.VAL_SHARE 0, or start a new run and {_SCORE_ANYWAY}."
+        )
+    if not cfg.data.folds:
+        is_held = folds.covering_hold_out(split, cfg.data.val_share, cfg.seed, has_trained)
+        if cfg.data.val_share and not is_held.any():
+            unit = "images" if split.groups is None else "groups (DATA.GROUP_COLUMN, DATA.COPIES)"
+            raise InputError(
+                f"{split.source} has no validation split, and no class with two {unit} "
+                "from which to hold one out. Add images, or a val/ folder."
+            )
+        return is_held
+    dealt = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
+    if split.masks:  # stratified by the classes that a mask has, as tags are
+        dealt = replace(dealt, labels=(dealt.labels > 0).astype(np.float32))
+    numbers = np.full(len(split), -1)
+    numbers[unseen] = folds.fold_numbers(dealt, cfg.data.folds, cfg.seed)
+    for fold in range(cfg.data.folds):  # all of them, so that the first run is the one to refuse
+        if absent := folds.absent_classes(split, numbers != fold):
+            raise InputError(
+                f"Fold {fold} of {split.source} holds out every image of {some_of(absent)}, so "
+                "its model could not learn that. Each class needs images in two or more groups "
+                "that are not copies of each other: add images, or remove the class."
+            )
+    return numbers == cfg.data.fold
+
+
+def _repeated(
+    cfg: Config, split: Split, grouped: Split, hashes: np.ndarray, stored: Mapping[str, Any] | None
+) -> np.ndarray | None:
+    """Return which images a resumed run goes on holding out, or None if it needs a new hold-out.
+
+    An image that was added trains, unless it belongs to a held-out group.
+    """
+    run = _run(stored)
+    if stored and "held_rows" in run:
+        before = stored_values(stored)
+        if any(before[key] != cfg.values[key] for key in _DIVIDING_KEYS):
+            return None
+    if (is_held := _stored_rows(split, run, cfg.values)) is not None:
+        return is_held
+    groups = grouped.group_numbers()
+    held, seen = (groups[np.isin(hashes, _decoded(run, k))] for k in ("held_hashes", "seen_hashes"))
+    is_held = np.isin(groups, np.setdiff1d(held, seen))
+    return is_held if is_held.any() and not folds.absent_classes(split, ~is_held) else None
+
+
+def _stored_rows(
+    split: Split, run: Mapping[str, Any], values: Mapping[str, Any]
+) -> np.ndarray | None:
+    """Return which images a run held out of this very split, or None if that is not known."""
+    if not run.get("held_out") or split.fingerprint() != run["data"]:
+        return None
+    if "held_rows" in run:
+        return np.unpackbits(_decoded(run, "held_rows", "u1"), count=len(split)).astype(bool)
+    # A run without a record made the plain draw, which its fingerprint must confirm.
+    is_held = folds.draw_hold_out(split, values["DATA.VAL_SHARE"], values["SEED"])
     if values["DATA.FOLDS"]:
-        return divided_by_fold(whole, values["DATA.FOLDS"], values["DATA.FOLD"], values["SEED"])
-    return whole.hold_out(values["DATA.VAL_SHARE"], values["SEED"])
+        numbers = folds.fold_numbers(split, values["DATA.FOLDS"], values["SEED"])
+        is_held = numbers == values["DATA.FOLD"]
+    is_confirmed = _parts(split, is_held, values)[1].fingerprint() == run.get("validation")
+    return is_held if is_confirmed else None
+
+
+def _stored_parts(split: Split, checkpoint: Mapping[str, Any] | None) -> tuple[Split, Split] | None:
+    """Return a checkpoint's training images and hold-out, if the split is its unchanged data."""
+    if not (checkpoint and held_out(checkpoint) and (same := as_stored(split, checkpoint))):
+        return None
+    values = stored_values(checkpoint)
+    is_held = _stored_rows(same, checkpoint["run"], values)
+    return None if is_held is None else _parts(same, is_held, values)
+
+
+def _parts(split: Split, is_held: np.ndarray, values: Mapping[str, Any]) -> tuple[Split, Split]:
+    note = f" (fold {values['DATA.FOLD']})" if values["DATA.FOLDS"] else " (held out)"
+    val = split.part(np.flatnonzero(is_held), note if is_held.any() else " (none held out)")
+    return split.part(np.flatnonzero(~is_held)), val
+
+
+def _table(split: Split, is_held: np.ndarray) -> str:
+    """Return the text of split.csv. A Dataset's items are listed by their indices."""
+    names = split.store.names
+    paths = (names[row] if names else split.store.location(row) for row in split.store_rows.data)
+    groups = [""] * len(split) if split.groups is None else split.groups.tolist()
+    sides = ("val" if held else "train" for held in is_held.data)
+    return as_csv([("path", "split", "group")]) + as_csv(zip(paths, sides, groups))
+
+
+def _run(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return (checkpoint or {}).get("run", {})
+
+
+def _encoded_hashes(*parts: np.ndarray) -> str:
+    """Encode the first `_MAX_HASHES` distinct hashes of readable images as text."""
+    hashes, first = np.unique(np.concatenate(parts), return_index=True)
+    kept = np.sort(hashes[np.argsort(first)[:_MAX_HASHES]])
+    return base64.b64encode(kept[kept != 0].astype("<u8").tobytes()).decode()
+
+
+def _decoded(run: Mapping[str, Any], key: str, dtype: str = "<u8") -> np.ndarray:
+    return np.frombuffer(base64.b64decode(run.get(key, "")), dtype)
 
 
 def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
     """Return the split with the checkpoint's classes and order, or None if it is other data."""
-    if not (checkpoint and "data" in checkpoint.get("run", {})):
+    if not (checkpoint and "data" in _run(checkpoint)):
         return None
     try:
-        whole = whole.matched_to(checkpoint["classes"], "the checkpoint")
+        split = whole.matched_to(checkpoint["classes"], "the checkpoint")
     except InputError:
         return None
-    if whole.fingerprint() != checkpoint["run"]["data"]:
-        whole = whole.in_standard_order()
-    return whole if whole.fingerprint() == checkpoint["run"]["data"] else None
+    if split.fingerprint() != checkpoint["run"]["data"]:
+        split = split.in_standard_order()
+    return split if split.fingerprint() == checkpoint["run"]["data"] else None
 
 
 def lost_hold_out(path: Path) -> InputError:
     return InputError(
         f"{path} has changed since training, or is read differently now, so its held-out images "
-        "cannot be told from the training images. Pass --data-path with unseen images."
+        "cannot be told from the training images: most of them are gone, or the checkpoint does "
+        "not list them. Pass --data-path with unseen images."
     )
 
 
 def held_out(checkpoint: Mapping[str, Any] | None) -> bool:
-    return bool(checkpoint and checkpoint.get("run", {}).get("held_out"))
+    """Return whether the checkpoint's run divided its images itself."""
+    return bool(_run(checkpoint).get("held_out"))
 
 
 def part_of_hold_out(
     whole: Split, checkpoint: Mapping[str, Any] | None, training: bool
 ) -> Split | None:
-    """Repeat the checkpoint's hold-out, if it made one of this very data."""
-    same = as_stored(whole, checkpoint) if held_out(checkpoint) else None
-    if not (checkpoint and same):
+    """Return the checkpoint's training images or its hold-out, if it divided this data.
+
+    The data may have moved or grown, but must still have half of the held-out images.
+    """
+    parts = _stored_parts(whole, checkpoint)
+    held = _decoded(_run(checkpoint), "held_hashes")
+    if checkpoint and not parts and len(held):
+        hashes = find_copies(whole, by_bytes=True).hashes
+        has_trained = np.isin(hashes, _decoded(checkpoint["run"], "seen_hashes"))
+        is_held = np.isin(hashes, held) & ~has_trained
+        if has_trained.any() and is_held.any() and np.isin(held, hashes).mean() >= 0.5:
+            val = _parts(whole, is_held, stored_values(checkpoint))[1]
+            parts = whole.part(np.flatnonzero(has_trained)), val
+    if not parts:
         return None
-    train, val = _divided(same, stored_values(checkpoint))
+    train, val = parts
     if training:
         return train
     if not len(val):
@@ -131,13 +327,37 @@ def part_of_hold_out(
             "images that it has not seen, or --split train."
         )
     log.info(f"{whole.source} trained this model, so only its held-out images are evaluated.")
+    if (count := len(whole) - len(train) - len(val)) > 0:
+        log.info(f"Left out as new or edited since training: {counted(count, 'image')}.")
     return val
 
 
 def unseen_part(
-    cfg: Config, split: Split, checkpoint: Mapping[str, Any] | None, name: str
+    cfg: Config,
+    split: Split,
+    checkpoint: Mapping[str, Any] | None,
+    name: str,
+    train: Split | None = None,
 ) -> Split:
-    """Return the split to score, and warn of images that trained the checkpoint called `name`."""
-    marks = (checkpoint or {}).get("run", {}).get("training_marks", [])
-    warn_of_training_images(split, marks, name)
+    """Return the split to score, without copies of what trained the checkpoint called `name`.
+
+    The checkpoint knows those images by their bytes. Resized copies are found only with `train`,
+    the training images themselves. Copies within the result share a group.
+    """
+    run = _run(checkpoint)
+    is_validation = split.fingerprint() == run.get("validation")
+    if cfg.data.copies == "group" and split.store.decodes:
+        if train:
+            overlap.check_groups_apart(train, split)
+        count = len(train or ())
+        hashes, originals = find_copies(train, split) if train else find_copies(split)
+        seen = originals[np.isin(hashes, _decoded(run, "seen_hashes"))]
+        is_copy = ((originals < count) | np.isin(originals, seen))[count:]
+        split, note = _without(split, is_copy)
+        split = with_copies_grouped(split, originals[count:][~is_copy])
+        if note:
+            log.info(f"{note}.")
+    # A stored `keep` is about copies, and gives no leave to score the training files themselves.
+    if not (is_validation or (cfg.data.copies == "keep" and cfg.is_argument("DATA.COPIES"))):
+        overlap.check_unmarked(split, run, name, f"Give unseen images, or {_SCORE_ANYWAY}.")
     return split
