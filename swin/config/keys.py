@@ -221,7 +221,7 @@ class Data:
     label_separator: str = key("", text, "The separator between several labels in one cell.", FREE | HOST)
     blank_label: str = key("", _TAG_MEANING, "What an empty tag cell means: `missing`, `absent` or `present`. Empty: as the other cells show.", FREE)
     uncertain_label: str = key("", _TAG_MEANING, "What a tag of -1 beside 0 and 1 means: `missing`, `absent` or `present`.", FREE)
-    split_column: str = key("", text, "The column that gives each row's split or fold.", FREE | HOST)
+    split_column: str = key("", text, "The column that gives each row's split or fold. `none` ignores such a column.", FREE | HOST)
     val_value: str = key("", text, "Rows with this value in `SPLIT_COLUMN` are the validation split.", FREE | HOST)
     group_column: str = key("", text, "Rows that share a value of this column stay in one split. Empty: the column that names a patient, subject, slide or the like; for masks, each image's folder. `none` turns that off.", FREE | HOST)
     copies: str = key("group", one_of("group", "keep"), "`group`: copies of an image stay on one side of a hold-out or fold, and a copy of a training image is not scored. `keep`: as published benchmarks count.", HOST)

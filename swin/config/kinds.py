@@ -162,7 +162,7 @@ def names(value: Any) -> list[str]:
     """Parse a list of names, or text with commas between them. A name may contain spaces."""
     if isinstance(value, (list, tuple)):
         return [text(item) for item in value]
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if text(value).startswith('["'):  # JSON, in which a name may contain a comma
             return names(json.loads(value))
     items = (item.strip().strip("'\"") for item in text(value).strip().strip("[]").split(","))

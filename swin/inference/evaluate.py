@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from pathlib import Path
@@ -24,6 +25,7 @@ from swin.run.probe import find_suspects
 from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.run.resolve.data import evaluation_data
+from swin.run.resolve.data_spec import data_path, trained_on
 from swin.run.resolve.holdout import unseen_part
 from swin.utils.outputs import Outputs
 
@@ -59,8 +61,12 @@ def evaluate(
     setup = setups[0]
     if part != "train":
         check_held_out_by_all(members, split)
+        train = None
+        if part == "test" and trained_on(checkpoint, data_path(loaded.cfg)):
+            with contextlib.suppress(InputError):  # the training images may be gone
+                train = evaluation_data(loaded.cfg, checkpoint, None, kind, "train")
         for member in members:
-            split = unseen_part(member.cfg, split, member.weights.checkpoint, member.weights.name)
+            split = unseen_part(member.cfg, split, member.weights.checkpoint, member.weights.name, train)
     if part == "test" and split.fingerprint() == (checkpoint or {}).get("run", {}).get(
         "validation"
     ):

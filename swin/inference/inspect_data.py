@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _PAGE = "data.html"
 _SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
 _HARMFUL_COPIES = {
-    "across_splits": "in both splits, so accuracy will look better than it is",
+    "across_splits": "in both splits, and scored only under DATA.COPIES keep",
     "under_two_labels": "under two labels",
 }
 
@@ -57,7 +57,7 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
         check_crop(data.train, preprocessing)
         log.info(f"Reading {len(data.train) + len(data.val):,} images.")
         surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
-        copies = duplicates(list(splits.values()), list(surveys.values()))
+        copies = duplicates(list(splits.values()))
         unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
         if unreadable:
             example = printable(": ".join(next(iter(unreadable.items()))))

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from swin.config import needs
-from swin.data.sources.discover import is_table
+from swin.data.io.filenames import is_table
 from swin.data.spec import TargetKind
 from swin.errors import InputError, RunError, counted, some_of
 from swin.inference.heatmaps import Heatmaps

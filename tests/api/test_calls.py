@@ -1,6 +1,7 @@
 import logging
 import os
 import random
+import shutil
 import re
 import signal
 import threading
@@ -14,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import swin
 from tests.support import assert_equal, cli, distance
+from tests.support.images import write_classes
 from tests.support.paths import examples
 
 
@@ -38,12 +40,11 @@ class Jittered(ImageFolder):
         return image.rotate(random.uniform(-30, 30)), label
 
 
-def test_a_random_dataset_resumes_to_the_bit_and_keeps_its_hold_out(tiny, images, tmp_path):
-    given = {"data": Jittered(images / "val"), "output": tmp_path}
+def test_a_random_dataset_resumes_to_the_bit(tiny, images, tmp_path):
+    given = {"data": Jittered(images / "val"), "val_data": images / "train", "output": tmp_path}
     whole = swin.train(tiny, tag="whole", **given)
     swin.train(tiny, max_steps=3, **given)
     assert_equal(weights(swin.train(tiny, {"DATA.NUM_WORKERS": 1}, **given)), weights(whole))
-    assert swin.evaluate(whole.best, given["data"])["images"] == 9
 
 
 def cross_entropy(outputs, targets):
@@ -163,7 +164,8 @@ def test_bad_input_raises(tiny, images, tmp_path, given, words):
 
 def test_the_manuals_folds_are_one_call(images, best, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "photos").symlink_to(images)
+    write_classes(tmp_path / "photos/train", 48, seed=7)
+    shutil.copytree(images / "val", tmp_path / "photos/val")
     namespace = {"weights": best}
     exec(*examples("experiments.md"), namespace)
     folds = namespace["folds"]

@@ -23,7 +23,7 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     cap = ["--opts", "DATA.MAX_UNREADABLE", 0.2]
     found = cli(*command, "--json", *cap, "DATA.IMG_SIZE", 8).json()
 
-    assert [split["images"] for split in found["splits"].values()] == [14, 4]
+    assert [split["images"] for split in found["splits"].values()] == [14, 3]
     assert found["splits"]["train"]["sizes"]["median"] == [8, 8]
     assert found["counts"]["train"] == {"cat": 4, "dog": 5, "fox": 5}
     assert list(found["unreadable"]) == [str(root / "train/dog/cut.png")]
@@ -78,8 +78,8 @@ def test_own_predictions_are_not_scored_as_labels(best, tmp_path):
     [("multilabel", "map", [[0, 1], [1, 1], [1, 0]]), ("regression", "mae", [0.5, 2, -1])],
 )
 def test_a_dataset_trains_other_tasks(project, task, metric, targets):
-    dataset = [(Image.open(io.BytesIO(image(n))), targets[n % 3]) for n in range(15)]
+    dataset = [(Image.open(io.BytesIO(image(n))), targets[n % 3]) for n in range(18)]
     opts = {"MODEL.TASK": task, "TRAIN.EPOCHS": 1}
-    run = train(project.cfg, opts, data=dataset, val_data=dataset[:3], output=project.output)
+    run = train(project.cfg, opts, data=dataset[3:], val_data=dataset[:3], output=project.output)
     assert run.metrics[-1]["images"] == 3 and np.isfinite(run.metrics[-1][metric])
     assert len(project.checkpoint()["model"]["head.bias"]) == np.size(targets[0])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import swin
 from swin.data import copies
 from swin.data.sources.builtin import SAMPLE, fashion
 from swin.data.split import Split
@@ -87,3 +88,12 @@ def test_patients_who_share_a_copy_are_one_group():
     split = Split("", None, np.zeros(5, np.int32), [], groups=np.array(list("aabcd")))
     merged = copies.with_copies_grouped(split, np.array([0, 1, 2, 1, 2]))
     assert "".join(merged.groups) == "aabab"
+
+
+def test_a_resized_copy_in_the_test_split_is_not_scored(project, tmp_path):
+    parts = ["train"] * 24 + ["val"] * 2 + ["test"] * 4
+    files = {f"{part}/{n % 2}/{n}.jpg": saved(photo(n)) for n, part in enumerate(parts)}
+    files["test/0/web.jpg"] = saved(photo(0).resize((120, 90)))
+    project.data = write(tmp_path / "photos", files)
+    project.train("--max-steps", 1).ok()
+    assert swin.evaluate(project.folder() / "last.pth", split="test")["images"] == 4

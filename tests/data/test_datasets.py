@@ -164,20 +164,17 @@ FORMS = {
 
 @pytest.mark.parametrize("scored", FORMS)
 @pytest.mark.parametrize("trained", FORMS)
-def test_scoring_training_images_is_warned_of_in_any_form(
-    folder, tmp_path, caplog, trained, scored
-):
+def test_scoring_training_images_is_refused_in_any_form(folder, tmp_path, trained, scored):
     checkpoint = {"run": read(**FORMS[trained](folder)).identity}
     other = write(tmp_path / "other", images("{c}/{n}.png", pets(12, 50)))
     unseen_part(load("swin_t"), read(**FORMS[scored](other)).train, checkpoint, "the model")
-    assert "trained the model" not in caplog.text
-    unseen_part(load("swin_t"), read(**FORMS[scored](folder)).train, checkpoint, "the model")
-    assert "trained the model" in caplog.text
+    with pytest.raises(InputError, match="trained the model"):
+        unseen_part(load("swin_t"), read(**FORMS[scored](folder)).train, checkpoint, "the model")
 
 
-def test_a_validation_dataset_of_training_images_is_warned_of(folder, caplog):
+def test_a_validation_dataset_of_training_images_is_refused(folder):
+    keys = ["DATA.COPIES", "group"]
     whole = ImageFolder(folder)
-    read("", data=Subset(whole, range(0, 12, 2)), val_data=Subset(whole, range(1, 12, 2)))
-    assert "trained this run" not in caplog.text
-    read("", data=whole, val_data=Subset(whole, range(1, 12, 2)))
-    assert "trained this run" in caplog.text
+    read("", *keys, data=Subset(whole, range(0, 12, 2)), val_data=Subset(whole, range(1, 12, 2)))
+    with pytest.raises(InputError, match="is a training image"):
+        read("", *keys, data=whole, val_data=Subset(whole, range(1, 12, 2)))

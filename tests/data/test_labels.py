@@ -214,7 +214,7 @@ def test_rows_of_one_image_in_both_splits_are_not_merged(tmp_path):
 
 def test_words_in_a_cell_could_be_one_tag_or_several(tmp_path):
     listed(tmp_path, "file,tags", ["haze primary", "clear water", "haze water"])
-    several, one = readings(tmp_path, targets="tags")
+    several, one = readings(tmp_path, "DATA.VAL_SHARE", 0, targets="tags")
     words = ["clear", "haze", "primary", "water"]
     assert_read(several, words, [[0, 1, 1, 0], [1, 0, 0, 1], [0, 1, 0, 1]])
     phrases = ["clear water", "haze primary", "haze water"]
@@ -223,7 +223,7 @@ def test_words_in_a_cell_could_be_one_tag_or_several(tmp_path):
 
 @pytest.mark.parametrize("cells", [["a", "NA", "b"], ["['a']", "", "['b']"]])
 def test_a_null_among_tags_could_be_none_or_unknown(tmp_path, cells):
-    absent, missing = readings(listed(tmp_path, "file,tags", cells), targets="tags")
+    absent, missing = readings(listed(tmp_path, "file,tags", cells), "DATA.VAL_SHARE", 0, targets="tags")
     assert_read(absent, "ab", [[1, 0], [0, 0], [0, 1]])
     assert_read(missing, "ab", [[1, 0], [nan, nan], [0, 1]])
 

@@ -199,7 +199,8 @@ def test_a_folder_with_no_split_holds_out_a_share_of_each_class(project, images,
     scores, rows = predictions(project.folder() / "last.pth", project.data, tmp_path / "report")
     assert [row[0] for row in rows[1:]] == sorted(CLASSES * 3)
     assert scores["loss"] == pytest.approx(project.metrics("val")[-1]["loss"])
-    min(project.data.glob("red/*")).unlink()
+    for path in list(project.data.glob("[rg]*/*")):
+        path.write_bytes(path.read_bytes() + b"edited")
     cli("eval", "--checkpoint", project.folder() / "last.pth").refused("has changed")
 
 
@@ -299,10 +300,7 @@ def test_two_validation_folders_are_refused_until_one_is_named(data):
 
 
 def test_eval_never_takes_training_images_by_accident(data, best):
-    assert (
-        "training accuracy"
-        in cli("eval", "--checkpoint", best, "--data-path", data / "train").ok().err
-    )
+    cli("eval", "--checkpoint", best, "--data-path", data / "train").refused("a training image")
     shutil.rmtree(data / "val")
     cli("eval", "--checkpoint", best, "--data-path", data).refused("no val/")
 

@@ -1,5 +1,6 @@
 """Cross-validation, and training on everything."""
 
+import contextlib
 import copy
 import csv
 import json
@@ -138,10 +139,11 @@ def test_without_a_hold_out_every_image_trains(project, images, reference):
 
 
 @pytest.mark.parametrize("transform", [None, v2.RandomHorizontalFlip()])
-def test_a_dataset_that_augments_its_hold_out_is_warned_of(project, capsys, transform):
+def test_a_dataset_that_augments_its_hold_out_is_refused(project, transform):
     data = ImageFolder(project.data / "train", transform)
-    swin.train(project.cfg, data=data, output=project.output, max_steps=1)
-    assert ("differs between two reads" in capsys.readouterr().err) == bool(transform)
+    refused = pytest.raises(swin.InputError, match="differs between two reads")
+    with refused if transform else contextlib.nullcontext():
+        swin.train(project.cfg, data=data, output=project.output, max_steps=1)
 
 
 @pytest.mark.slow

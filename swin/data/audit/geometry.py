@@ -1,4 +1,4 @@
-"""Warns when evaluation would see little of an image, or an augmented one."""
+"""Warns when evaluation would see little of an image."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ import logging
 import numpy as np
 
 from swin.data.errors import Unreadable
-from swin.data.io.stores import DatasetStore
 from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
-from swin.utils.seeding import keeping_random_state, seed_libraries
 
 log = logging.getLogger(__name__)
 
 _IMAGES = 33
-_READ_TWICE = 16
 _LEAST_SEEN = 0.5
 
 
@@ -39,22 +36,3 @@ def check_crop(split: Split, preprocessing: Preprocessing) -> None:
             f"{split.source} ({width} wide, {height} high). If its edges matter, set DATA.RESIZE "
             "to pad or squash."
         )
-
-
-def check_repeatable(held: Split) -> None:
-    """Warn if a Dataset's held-out items differ between two reads, as under a random transform."""
-    store = held.store
-    if not isinstance(store, DatasetStore):
-        return
-    with keeping_random_state():
-        seed_libraries(0)
-        for index in np.linspace(0, len(held) - 1, _READ_TWICE, dtype=int):
-            row = held.row(index)
-            first, second = (np.array(store.item(row)[0]).tobytes() for _ in range(2))
-            if first != second:
-                log.warning(
-                    f"{held.location(index)} differs between two reads, so the held-out images are "
-                    "augmented too, and their scores are noisy. Pass the augmentation to "
-                    "`swin.train` as `transform`, or give `val_data`."
-                )
-                return

@@ -52,9 +52,7 @@ def survey(split: Split, preprocessing: Preprocessing) -> Survey:
     return surveyed
 
 
-def duplicates(
-    splits: Sequence[Split], surveys: Sequence[Survey] = ()
-) -> dict[str, list[list[str]]]:
+def duplicates(splits: Sequence[Split]) -> dict[str, list[list[str]]]:
     """Return the sets of images that are copies of each other, grouped by the harm that they do."""
     originals = find_copies(*splits).originals
     is_repeated = np.bincount(originals)[originals] > 1
