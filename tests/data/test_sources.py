@@ -10,8 +10,8 @@ import zipfile
 import pytest
 from torchvision.datasets import ImageFolder
 
-from swin.data.sources.discover import VAL, DataFolder
-from tests.data.downloads import class_folders, contents, offered, readings
+from swin.data.io.filenames import VAL
+from tests.data.downloads import class_folders, contents, offered, readings, split_of
 from tests.support import COLOURS, assert_equal, cli, slow, write_classes
 from tests.support.scores import flat
 
@@ -175,7 +175,7 @@ def test_label_lists_as_spreadsheets_save_them(tmp_path, kind, slash):
         (tmp_path / path).write_bytes(b"image")
     text = head + "".join(line.format(path.replace("/", slash), label) for path, label in rows)
     (tmp_path / name).write_bytes(text.encode(encoding))
-    split = DataFolder(tmp_path).discover(VAL).split
+    split = split_of(tmp_path, VAL)
     assert list(zip(split.store.names, (split.classes[label] for label in split.labels))) == rows
 
 
@@ -200,7 +200,8 @@ def test_a_folder_with_no_split_holds_out_a_share_of_each_class(project, images,
     scores, rows = predictions(project.folder() / "last.pth", project.data, tmp_path / "report")
     assert [row[0] for row in rows[1:]] == sorted(CLASSES * 3)
     assert scores["loss"] == pytest.approx(project.metrics("val")[-1]["loss"])
-    min(project.data.glob("red/*")).unlink()
+    for path in list(project.data.glob("[rg]*/*")):
+        path.write_bytes(path.read_bytes() + b"edited")
     cli("eval", "--checkpoint", project.folder() / "last.pth").refused("has changed")
 
 
@@ -219,13 +220,13 @@ def test_unreadable_images_are_named_once_counted_and_weigh_nothing(project, dat
     )
 
 
-def test_classes_that_look_alike_are_pointed_out(project, data):
+def test_classes_that_look_alike_are_refused(project, data):
     rows = [
         f"{path},{name if number else 'Blue.'}"
         for number, (path, name) in enumerate(rows_of(data, "train"))
     ]
     (data / "train.csv").write_text("\n".join(rows))
-    assert "alike: 'Blue.', 'blue'" in project.train("--max-steps", 1).ok().err
+    project.train("--max-steps", 1).refused("'Blue.', 'blue'")
 
 
 def test_two_classes_and_an_odd_batch(project, data):
@@ -301,10 +302,7 @@ def test_two_validation_folders_are_refused_until_one_is_named(data):
 
 
 def test_eval_never_takes_training_images_by_accident(data, best):
-    assert (
-        "training accuracy"
-        in cli("eval", "--checkpoint", best, "--data-path", data / "train").ok().err
-    )
+    cli("eval", "--checkpoint", best, "--data-path", data / "train").refused("a training image")
     shutil.rmtree(data / "val")
     cli("eval", "--checkpoint", best, "--data-path", data).refused("no val/")
 
