@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 import swin
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
+from swin.objectives.parts import Task
 from swin.run.probe import fit_probe
 
 

@@ -197,6 +197,7 @@ def block_selection(value: Any) -> str:
 def blocks_by_stage(value: Any) -> list[list[int]]:
     """Parse a list of block indices for each stage, in which -1 stands for none."""
     text = re.sub(r"""[\s'"]""", "", str(value)).replace("(", "[").replace(")", "]")
+    text = text.replace(",]", "]")  # Python writes a tuple of one item as (1,)
     indices = r"\[((?:-1|\d{1,3})(?:,\d{1,3})*)?\]"
     if not re.fullmatch(rf"\[{indices}(,{indices})*\]", text):
         raise ValueError("a list of blocks for each stage, such as [[-1], [-1], [1, 3, 5], [1]]")

@@ -23,7 +23,8 @@ from swin.inference.ensemble import (
 )
 from swin.inference.report import REPORT_FILES, report_texts
 from swin.inference.samples import DIVERGED
-from swin.objectives.base import Objective, Records
+from swin.objectives.base import Objective
+from swin.objectives.parts import Records
 from swin.run.evaluation import Scores, summarize
 from swin.run.probe import find_suspects
 from swin.run.resolve.agreement import check_ranks_agree
@@ -75,7 +76,9 @@ def evaluate(
             with contextlib.suppress(InputError):  # the training images may be gone
                 train = evaluation_data(loaded.cfg, checkpoint, None, kind, "train")
         for member in members:
-            split = unseen_part(member.cfg, split, member.weights.checkpoint, member.weights.name, train)
+            split = unseen_part(
+                member.cfg, split, member.weights.checkpoint, member.weights.name, train
+            )
     fingerprints.add(split.fingerprint())
     runs = [(member.weights.checkpoint or {}).get("run", {}) for member in members]
     has_validated = any(run.get("validation") in fingerprints for run in runs)

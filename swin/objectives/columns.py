@@ -10,7 +10,8 @@ from torch import Tensor
 
 from swin.data.batch import Batch, Position
 from swin.data.split import Split
-from swin.objectives.base import TEMPLATES, Objective, Records, ReportSection
+from swin.objectives.base import TEMPLATES, Objective
+from swin.objectives.parts import Records, ReportSection
 
 
 class ColumnObjective(Objective):

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.transforms.normalize import Normalize
-from swin.objectives.base import Objective, Records
+from swin.objectives.base import Objective
+from swin.objectives.parts import Records
 from swin.utils import compat
 
 _UNCHANGED = (

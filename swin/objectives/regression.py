@@ -12,9 +12,9 @@ from swin.data.batch import Batch
 from swin.data.spec import TargetKind
 from swin.errors import InputError
 from swin.objectives import metrics
-from swin.objectives.base import IMAGE_AUGMENTATION_OFF, Metric, Records, Task
+from swin.objectives.base import IMAGE_AUGMENTATION_OFF
 from swin.objectives.columns import ColumnObjective
-from swin.objectives.parts import LOSS
+from swin.objectives.parts import LOSS, Metric, Records, Task
 
 
 class Regression(ColumnObjective):

@@ -15,7 +15,8 @@ from swin.data.split import Split
 from swin.data.transforms.normalize import Normalize
 from swin.model import Head, HeadInput
 from swin.model.geometry import Cost, Geometry, ceil_div
-from swin.objectives.base import TEMPLATES, Objective, Pictures, Records, ReportSection, Task
+from swin.objectives.base import TEMPLATES, Objective
+from swin.objectives.parts import Pictures, Records, ReportSection, Task
 from swin.utils import compat
 from swin.utils.seeding import Stream, uniforms
 

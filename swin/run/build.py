@@ -25,8 +25,8 @@ from swin.model.layers import without_weights
 from swin.model.resolution import Curriculum
 from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
-from swin.objectives.base import Objective, Task
-from swin.objectives.parts import Loss
+from swin.objectives.base import Objective
+from swin.objectives.parts import Loss, Task
 from swin.objectives.sampled import ChunkedSoftmax, SampledSoftmax
 from swin.run.resolve.setup import Setup
 

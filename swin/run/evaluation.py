@@ -16,9 +16,9 @@ from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.engine.base import Backend
 from swin.errors import InputError, counted, some_of
 from swin.model.geometry import ceil_div
-from swin.objectives.base import Metric, Objective, Pictures, Records
+from swin.objectives.base import Objective
 from swin.objectives.intervals import intervals
-from swin.objectives.parts import Flips
+from swin.objectives.parts import Flips, Metric, Pictures, Records
 
 # Waits for the next batch, if there is one, and says whether all ranks are to stop.
 Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]

@@ -18,7 +18,7 @@ from swin.engine.base import Backend, Outcome, Update
 from swin.engine.optim.schedule import Schedule
 from swin.errors import InputError, RunError, StopTraining
 from swin.formats.checkpoint import first_non_finite
-from swin.objectives.base import Records
+from swin.objectives.parts import Records
 from swin.run.evaluation import Scores, evaluate, summarize
 from swin.run.folder import Progress, RunFolder
 from swin.run.monitor import Monitor, profiling

@@ -1,8 +1,8 @@
 import logging
 import os
 import random
-import shutil
 import re
+import shutil
 import signal
 import threading
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 import swin
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
+from swin.objectives.parts import Task
 from swin.run import build as models
 from swin.run import probe
 from tests.pairs import colours

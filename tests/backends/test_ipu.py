@@ -14,8 +14,8 @@ from swin.config import load
 from swin.engine.devices.base import CAPABILITIES, FLOAT
 from swin.model.architecture import unit_of
 from swin.model.blocks.v2 import CosineAttention
-from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.parts import Task
 from swin.run.backends import ipu_settings
 from swin.run.build import build_objective
 from swin.run.dry_run import compile_for_ipu

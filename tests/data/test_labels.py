@@ -223,7 +223,9 @@ def test_words_in_a_cell_could_be_one_tag_or_several(tmp_path):
 
 @pytest.mark.parametrize("cells", [["a", "NA", "b"], ["['a']", "", "['b']"]])
 def test_a_null_among_tags_could_be_none_or_unknown(tmp_path, cells):
-    absent, missing = readings(listed(tmp_path, "file,tags", cells), "DATA.VAL_SHARE", 0, targets="tags")
+    absent, missing = readings(
+        listed(tmp_path, "file,tags", cells), "DATA.VAL_SHARE", 0, targets="tags"
+    )
     assert_read(absent, "ab", [[1, 0], [0, 0], [0, 1]])
     assert_read(missing, "ab", [[1, 0], [nan, nan], [0, 1]])
 

@@ -13,7 +13,8 @@ import torch
 import swin
 from swin.inference import evaluate as eval_command
 from swin.objectives import OBJECTIVES
-from swin.objectives.base import Metric, Objective
+from swin.objectives.base import Objective
+from swin.objectives.parts import Metric
 from tests.support import cli, slow, write_classes
 from tests.support.objectives import NUMBERS, TAGS, write_table
 from tests.support.scores import flat

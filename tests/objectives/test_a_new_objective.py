@@ -8,7 +8,8 @@ from torch import nn
 
 from swin.model import Head, HeadInput
 from swin.objectives import OBJECTIVES
-from swin.objectives.base import Objective, ReportSection
+from swin.objectives.base import Objective
+from swin.objectives.parts import ReportSection
 from tests.support import SGD, changed, cli, distance
 from tests.support.ipu import IPU
 from tests.support.layouts import TWO, start

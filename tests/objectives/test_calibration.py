@@ -7,9 +7,9 @@ from PIL import Image
 
 import swin
 from swin.data.batch import Batch
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.parts import Task
 from swin.objectives.sampled import ChunkedSoftmax
 from tests.support import assert_equal, slow
 

@@ -12,8 +12,8 @@ from sklearn import metrics
 
 import swin
 from swin.data.batch import Batch, Position
-from swin.objectives.base import Task
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.parts import Task
 from tests.support import cli
 from tests.support.objectives import (
     NUMBERS,

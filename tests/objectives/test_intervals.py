@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.parts import Task
 from swin.objectives.regression import Regression
 from swin.objectives.segmentation import Segmentation
 from swin.run.evaluation import summarize

@@ -6,9 +6,9 @@ import torch
 from sklearn import metrics as theirs
 
 from swin.data.batch import Batch, Position
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
 from swin.objectives.multilabel import Multilabel
+from swin.objectives.parts import Task
 from swin.objectives.regression import Regression
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, of absent classes

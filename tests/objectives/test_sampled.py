@@ -11,7 +11,7 @@ from swin.engine.optim import Group, OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
 from swin.model.architecture import Architecture
 from swin.objectives import sampled
-from swin.objectives.base import Task
+from swin.objectives.parts import Task
 from swin.objectives.sampled.rows import RowOptimizer
 from tests.support import SGD, assert_equal, cli, distance
 from tests.support.objectives import PLAIN, first_model, normalised

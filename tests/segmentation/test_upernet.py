@@ -82,7 +82,7 @@ def test_our_export_gives_our_logits(norm, size, tmp_path):
 
 def test_the_training_loss_is_theirs(theirs):
     from swin.data.batch import Batch
-    from swin.objectives.base import Task
+    from swin.objectives.parts import Task
     from swin.objectives.segmentation import Segmentation
 
     ours = swin.load_model(theirs[1])

@@ -9,8 +9,8 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import swin
-from swin.objectives.base import Task
 from swin.objectives.classification import Classification
+from swin.objectives.parts import Task
 from swin.objectives.regression import Regression
 from swin.run.probe import fit_probe
 from tests.support import assert_equal, cli

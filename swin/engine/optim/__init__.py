@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from swin.engine.parallel.strategy import Shards
 from swin.model import SwinTransformer
+from swin.model.architecture import unit_of
 
 
 def freeze_stages(model: SwinTransformer, stages: int) -> None:
     """Freeze the stem and the first stages. Freezing them all leaves only the head to learn."""
     frozen = {unit.name for unit in model.arch.units if unit.stage < stages} - {"head"}
     for name, parameter in model.named_parameters():
-        if model.unit_of(name) in frozen:
+        if unit_of(name, model.arch.block) in frozen:
             parameter.requires_grad_(False)
 
 

@@ -14,8 +14,8 @@ from swin.data.batch import Batch, Position
 from swin.engine.base import UpdateHook
 from swin.engine.optim import OptimizerRecipe
 from swin.engine.parallel.ranks import Ranks
-from swin.objectives.base import Records, Task
 from swin.objectives.classification import Classification
+from swin.objectives.parts import Records, Task
 from swin.objectives.sampled.rows import RowOptimizer
 from swin.utils import compat
 from swin.utils.seeding import Stream, derived_seed

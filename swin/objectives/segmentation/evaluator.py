@@ -14,9 +14,10 @@ from swin.data.batch import Batch
 from swin.data.masks import IGNORED
 from swin.data.split import Split
 from swin.data.transforms.preprocess import as_tensor, as_viewable
+from swin.engine.base import Infer
 from swin.errors import InputError
 from swin.objectives.intervals import rows_of_runs
-from swin.objectives.parts import LOSS, Evaluator, Infer, Metric, Pictures, Records, ReportSection
+from swin.objectives.parts import LOSS, Evaluator, Metric, Pictures, Records, ReportSection
 from swin.objectives.segmentation.drawing import colours_of, overlaid, shrunk
 from swin.objectives.segmentation.predictor import MaskPredictor, tiles_of
 from swin.objectives.segmentation.targets import MaskTargets

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from swin.data.io.filenames import without_image_extension
 from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
 from swin.errors import InputError
 from swin.model.geometry import Size, ceil_div
 from swin.model.heads import resized
-from swin.objectives.parts import Infer, Predictor
+from swin.objectives.parts import Predictor
 from swin.objectives.segmentation.drawing import colours_of
 from swin.utils.outputs import Outputs
 
