@@ -14,7 +14,7 @@ from finetune import WEIGHTS
 
 import swin
 from swin.objectives.analysis import Outcomes
-from swin.objectives.temperature import fit_temperature
+from swin.objectives.base import fit_temperature
 
 HALVINGS = 200
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from yacs.config import CfgNode
 
     from swin.config import Config, Opts
-    from swin.data.transforms.own import Transform
+    from swin.data.transforms.augment import Transform
     from swin.inference.predictor import Predictor
     from swin.objectives.parts import Loss
     from swin.run.folds import Folds

@@ -1,5 +1,9 @@
-"""These exceptions end a command with one message instead of a traceback."""
+"""The exceptions that end a command with one message, and helpers that word such messages."""
 
+from __future__ import annotations
+
+import json
+import shlex
 from typing import Iterable, Sequence
 
 # This pattern matches the out-of-memory messages of torch and the operating system.
@@ -73,3 +77,27 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
 def counted(number: int, noun: str) -> str:
     """Format a number with its noun, as in `1 image` or `2,000 images`."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+class Unreadable(Exception):
+    """One image cannot be read, and gets weight 0. The message says why."""
+
+
+class Unlabelled(InputError):
+    """Images have no labels, which is normal for a test split and for some tasks."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}. {remedy}".rstrip())
+        self.reason = reason
+
+
+def label_column_keys(titles: Sequence[str]) -> list[str]:
+    """Return the key and value that choose these label columns."""
+    are_plain = not any(set(title) & set(",[]()'\"") for title in titles)
+    listed = ",".join(titles) if are_plain else json.dumps(list(titles), ensure_ascii=False)
+    return ["DATA.LABEL_COLUMNS", listed]
+
+
+def opts(*words: object) -> str:
+    """Format keys and values as a `--opts` argument that a user can paste."""
+    return f"`--opts {shlex.join(map(str, words))}`"

@@ -8,6 +8,9 @@ from unittest import mock
 # Tests run side by side, and never use the network.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ["SWIN_TRUST_PICKLES"] = (
+    "1"  # The tests write their own, which an old torch would refuse.
+)
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 if not os.path.exists("/sys/class/net/lo"):

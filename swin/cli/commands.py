@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from swin import api, config
-from swin.cli import describe, output
+from swin.cli import output
 from swin.config.keys import find_keys
 from swin.errors import RunError
 from swin.inference import predict_files
@@ -35,7 +35,7 @@ def train(args: argparse.Namespace) -> None:
     elif names_no_data(cfg):
         log.info(
             "No data was named, so this is a dry run: it shows the plan, takes a few updates on "
-            f"sample images, and saves nothing.\n\n{describe.describe_plan(api.plan(cfg))}\n"
+            f"sample images, and saves nothing.\n\n{output.describe_plan(api.plan(cfg))}\n"
         )
         with api.isolated():
             dry_run.dry_run(cfg, args.pipeline)
@@ -94,7 +94,7 @@ def predict(args: argparse.Namespace) -> None:
         if args.json:
             output.write_json(result)
         elif not args.csv or number < _SHOWN_BESIDE_A_CSV:
-            console.write(describe.describe_prediction(result))
+            console.write(output.describe_prediction(result))
         elif number == _SHOWN_BESIDE_A_CSV:
             console.write("The other images' results go only to the CSV.")
 
@@ -124,7 +124,7 @@ def data(args: argparse.Namespace) -> None:
     if args.json:
         output.write_json(result)
     else:
-        log.info("\n".join(describe.describe_data(result)))
+        log.info("\n".join(output.describe_data(result)))
 
 
 def plan(args: argparse.Namespace) -> None:
@@ -132,14 +132,14 @@ def plan(args: argparse.Namespace) -> None:
     if args.json:
         output.write_json(result)
     else:
-        log.info(describe.describe_plan(result))
+        log.info(output.describe_plan(result))
 
 
 def check(args: argparse.Namespace) -> None:
     result = api.check(args.cfg, args.opts)
     if args.json:
         output.write_json(result)
-    log.info(describe.describe_check(result))
+    log.info(output.describe_check(result))
     if not result["passed"]:
         raise RunError(
             f"The first unit that fails is {result['first_failure']}. "
@@ -153,7 +153,7 @@ def compare(args: argparse.Namespace) -> None:
     if args.json:
         output.write_json({"runs": runs})
     else:
-        console.write(describe.describe_runs(runs))
+        console.write(output.describe_runs(runs))
 
 
 def keys(args: argparse.Namespace) -> None:

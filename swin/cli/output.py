@@ -1,19 +1,22 @@
-"""Format what commands print besides the log: JSON, tables and suggested commands."""
+"""Formats what the commands print besides the log: results, JSON and suggested commands."""
 
 from __future__ import annotations
 
+import datetime
 import json
 import math
 import os
 import shlex
 import sys
-from typing import Any, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console as RichConsole
 from rich.table import Table
 
+from swin.errors import counted
 from swin.utils.console import is_main_rank, write
+from swin.utils.text import printable
 
 
 def write_json(value: Any) -> None:
@@ -68,3 +71,210 @@ def _shortest(path: str) -> str:
     if folder in os.get_exec_path()[:1]:
         return name
     return min(os.path.abspath(path), os.path.relpath(path), key=len)
+
+
+_RUNS_SIDE_BY_SIDE = 4
+_SHOWN = 40  # lines of a list; --json has them all
+
+
+def describe_plan(plan: Mapping[str, Any]) -> str:
+    """Format the tables of `swin plan`: each device's work and memory, and each stage's shape."""
+    stages = plan["stages"]
+    rows = [
+        [
+            str(stage["device"]),
+            _span(stage["units"]),
+            f"{stage['parameters']:,}",
+            f"{stage['flops'] / 1e9:.2f}",
+            *(f"{size / 1e6:,.0f}" for size in (*stage["memory"].values(), stage["bytes"])),
+        ]
+        for stage in stages
+    ]
+    headings = [
+        "device",
+        "units",
+        "parameters",
+        "GFLOP",
+        "weights",
+        "optimizer",
+        "activations",
+        "MB",
+    ]
+    lines = [
+        f"{plan['model']}: {plan['parameters']:,} parameters, device {plan['device']}, "
+        f"blocks per device {plan['layers_per_ipu']}\n",
+        table(headings, rows, text_columns=[1]),
+        "\nGFLOP are one image's forward pass. Memory is an estimate in MB: weights count their",
+        "gradients, activations are those in flight, and code and temporaries are left out.",
+    ]
+    if len(stages) > 1:
+        lines.append(
+            f"The slowest stage is on device {plan['slowest_stage']}. "
+            f"As a pipeline, the devices idle {plan['idle_share']:.0%} of the time."
+        )
+    if plan["sharding"]:
+        lines += _describe_sharding(plan["sharding"], plan["shard_size"])
+    sizes = [
+        [
+            str(index),
+            *("{} x {}".format(*shape[key]) for key in ("map", "padded", "window")),
+            str(shape["width"]),
+        ]
+        for index, shape in enumerate(plan["resolutions"])
+    ]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            table(["resolution", "map", "padded to", "window", "width"], sizes, []),
+            f"\nglobal batch   {plan['batch']}",
+            f"learning rate  {plan['learning_rate']:.3g} at its peak",
+            *_describe_compute(plan["arithmetic"]),
+        ]
+    )
+
+
+def _describe_compute(flops: Mapping[str, Any]) -> list[str]:
+    per_image = flops["flops_per_image"] / 1e9
+    total = f"compute        {per_image:,.1f} GFLOP per image, over all epochs"
+    if len(flops["sizes"]) == 1:
+        return [total]
+    rows = [
+        ["{} x {}".format(*row["size"]), f"{row['epochs']:,.1f}", f"{row['flops'] / 1e9:.2f}"]
+        for row in flops["sizes"]
+    ]
+    return [
+        f"{total}, as in {flops['full_size_epochs']:,.1f} epochs at the full size\n",
+        table(["size", "epochs", "GFLOP"], rows, []),
+    ]
+
+
+def _describe_sharding(sharding: Mapping[str, Any], shard_size: int) -> list[str]:
+    rows = [[str(row["cards"]), f"{row['bytes'] / 1e6:,.0f}"] for row in sharding["ranks"]]
+    lines = [f"That is each of {shard_size} ranks that share the model."] if shard_size > 1 else []
+    lines += ["", table(["cards, with --shard", "MB on each"], rows, [])]
+    if not sharding["limit"]:
+        return [*lines, "Set IPU.MEMORY_LIMIT_MB to a card's memory to see how many it takes."]
+    limit = f"{sharding['limit'] / 1e6:,.0f} MB"
+    if sharding["fewest_cards"]:
+        return [*lines, f"The fewest cards of {limit} that fit: {sharding['fewest_cards']}."]
+    advice = "Lower --batch-size, or pass --use-checkpoint."
+    return [*lines, f"No number of cards of {limit} fits. {advice}"]
+
+
+def _span(units: Sequence[str]) -> str:
+    first, last = (
+        name.replace("layers.", "").replace("blocks.", "") for name in (units[0], units[-1])
+    )
+    return first if len(units) == 1 else f"{first} .. {last}"
+
+
+def describe_check(result: Mapping[str, Any]) -> str:
+    rows = []
+    for unit in result["units"]:
+        errors = [unit[key] for key in ("forward", "backward", "tolerance")]
+        shown = ["" if error is None else f"{error:.1e}" for error in errors]
+        rows.append([unit["unit"], *shown, "ok" if unit["passed"] else "FAILS"])
+    return (
+        f"{result['device']} in [{', '.join(result['precision'])}] ({result['kernels']}) "
+        "against the plain path in float32 on the CPU. Errors are relative.\n\n"
+        + table(["unit", "forward", "backward", "tolerance", ""], rows, text_columns=[0, 4])
+        + "\n\n"
+        + ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+    )
+
+
+def describe_data(result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that `swin data` prints."""
+    for name, split in result["splits"].items():
+        yield f"\n{name}: {counted(split['images'], 'image')} from {printable(split['source'])}"
+        sizes = (f"{which} {width} x {height}" for which, (width, height) in split["sizes"].items())
+        yield f"  {', '.join(sizes)}"
+    if classes := result["classes"]:
+        rows = [
+            [printable(name), *(f"{counts.get(name, 0):,}" for counts in result["counts"].values())]
+            for name in classes[:_SHOWN]
+        ]
+        shares = result.get("pixel_shares", {})
+        for row, name in zip(rows, classes):
+            row += [f"{of_split.get(name, 0):.1%}" for of_split in shares.values()]
+        headings = ["class", *result["counts"], *(f"{split} pixels" for split in shares)]
+        yield "\n" + table(headings, rows, text_columns=[0])
+        yield from _more(len(classes))
+    for key, entries in result.get("legend", {}).items():
+        yield printable(f"DATA.SEG.{key} is [{', '.join(entries)}].")
+    if result["example"]:
+        yield f"\nFor example, {result['example']}."
+    if result["encoding"]:
+        yield f"\nRead {printable(result['encoding'])}"
+    yield f"\nThe training images have DATA.MEAN {result['mean']} and DATA.STD {result['std']}."
+
+    copies = result["duplicates"]
+    lists = {
+        "Ignored": [
+            f"{entry['what']}: {entry['why']}"
+            + (f" ({entry['files']:,})" if entry["files"] > 1 else "")
+            for entry in result["ignored"]
+        ],
+        "Unreadable": [f"{path}: {why}" for path, why in result["unreadable"].items()],
+        "In both splits": [" = ".join(paths[:3]) for paths in copies["across_splits"]],
+        "Under two labels": [" = ".join(paths[:3]) for paths in copies["under_two_labels"]],
+        "Other copies": [" = ".join(paths[:3]) for paths in copies["other"]],
+    }
+    for title, lines in lists.items():
+        if lines:
+            yield f"\n{title}:"
+            yield from (f"  {printable(line)}" for line in lines[:_SHOWN])
+            yield from _more(len(lines))
+    if not any(lists.values()):
+        yield "Nothing is ignored, unreadable or repeated."
+
+
+def _more(count: int) -> Iterator[str]:
+    if count > _SHOWN:
+        yield f"  and {count - _SHOWN:,} more, which --json lists"
+
+
+def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
+    """Format the table of `swin compare`: a column for each run, or a row if there are many."""
+    folders = [os.path.abspath(one["folder"]) for one in runs]
+    parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
+    names = [printable(os.path.relpath(folder, parent)) for folder in folders]
+    scores = dict.fromkeys(name for one in runs for name in one["scores"])
+    rows = [[name, *(_shown(one["scores"].get(name)) for one in runs)] for name in scores]
+    rows.append(["best step", *(_shown(one["best_step"]) for one in runs)])
+    rows.append(["steps", *(_shown(one["steps"]) for one in runs)])
+    rows.append(["time", *(_duration(one["seconds"]) for one in runs)])
+    rows += [[key, *(_shown(one["keys"][key]) for one in runs)] for key in runs[0]["keys"]]
+    cells: list[Any] = [["", *names], *rows]
+    if len(runs) > _RUNS_SIDE_BY_SIDE:
+        cells = list(zip(*cells))
+    text = table(cells[0], cells[1:], text_columns=[0])
+    if len({one["validation"] for one in runs}) > 1:
+        text += "\nThese runs validate on different images, so their scores are not comparable."
+    return text
+
+
+def _shown(value: Any) -> str:
+    if value in (None, ""):
+        return "-"
+    return f"{value:.5g}" if isinstance(value, float) else printable(str(value))
+
+
+def _duration(seconds: float | None) -> str:
+    return "-" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def describe_prediction(result: Mapping[str, Any]) -> str:
+    if "mask" in result:
+        shares = sorted(result["values"].items(), key=lambda pair: -pair[1])
+        lines = [f"  {share:7.2%}  {name}" for name, share in shares if share]
+    elif "values" in result:
+        lines = [f"  {value:10.5g}  {name}" for name, value in result["values"].items()]
+    else:
+        lines = [f"  {p['probability']:7.2%}  {p['label']}" for p in result["predictions"]]
+    if not lines:
+        lines = ["  no answer: its confidence is below --min-confidence"]
+    elif "labels" in result:
+        lines.append(f"  labels: {', '.join(result['labels']) or 'none'}")
+    return "\n".join(map(printable, [result["path"], *lines]))

@@ -1,5 +1,6 @@
 """Turns a data set into batches.
 
-`sources` finds the splits, with `io` and `tables`, and `targets` types their labels. `audit` then
-checks the result. `loader` makes batches, with `images` and `transforms`.
+`layouts` finds the splits, `index` reads them with `io`, `sources` and `tables`, and `targets`
+types their labels. `audit` checks the result. `loader` makes batches, with `images` and
+`transforms`.
 """

@@ -16,10 +16,10 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 from PIL import Image
 
-from swin.data.errors import Unreadable
 from swin.data.io.stores import Store
 from swin.data.split import Split
-from swin.utils.bars import open_bar
+from swin.errors import Unreadable
+from swin.utils.console import open_bar
 from swin.utils.seeding import keeping_random_state, seed_libraries
 
 log = logging.getLogger(__name__)

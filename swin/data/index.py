@@ -16,7 +16,6 @@ import numpy as np
 
 from swin.data import cells, layouts
 from swin.data.cells import Column
-from swin.data.errors import Unlabelled, Unreadable, opts
 from swin.data.io.filenames import TABLE, TEST, TRAIN, VAL, has_image_name, matches
 from swin.data.io.paths import entries
 from swin.data.io.stores import EncodedStore
@@ -30,7 +29,7 @@ from swin.data.tables import label_columns
 from swin.data.tables.columns import Columns
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.masks import RawMasks, mask_split
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, Unlabelled, Unreadable, counted, opts, some_of
 
 _PATHS = ("images", "tables", "lists")  # the fields of a Source that hold paths
 _SPLITS = {"train": TRAIN, "val": VAL, "test": TEST, "all": ""}  # by their stored names

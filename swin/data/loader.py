@@ -16,12 +16,11 @@ from torch import Tensor
 
 from swin.data import workers
 from swin.data.batch import Batch, Loaded, Position, Prepare, Problems
-from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing
-from swin.errors import InputError, RunError
+from swin.errors import InputError, RunError, Unreadable
 from swin.model.drop import DropSchedule
 from swin.model.resolution import Curriculum
 from swin.utils.seeding import Stream, generator, seed_libraries

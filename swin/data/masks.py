@@ -11,10 +11,9 @@ from typing import Callable, Mapping, Sequence, Tuple
 
 import numpy as np
 
-from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.images.rasters import upright
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable
 
 IGNORED = -100  # as in torch's cross-entropy
 UNNAMED = -1

@@ -12,10 +12,9 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from swin.data.errors import Unreadable
 from swin.data.io.stores import Store
 from swin.data.masks import Masks
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unreadable, some_of
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from swin.data.batch import Batch, Loaded
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from swin.engine.base import (
     Backend,
     Infer,

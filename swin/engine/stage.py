@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from swin.kernels.attention import has_kernel
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.attention import WindowAttention

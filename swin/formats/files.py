@@ -174,7 +174,7 @@ def _download(url: str) -> Path:
 def _read_json(path: Path | None) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not readable JSON ({error}). Copy it again.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object; found {type(content).__name__}.")

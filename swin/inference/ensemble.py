@@ -15,10 +15,9 @@ from swin.data.split import Split
 from swin.errors import InputError, some_of
 from swin.objectives.base import Objective
 from swin.objectives.parts import Flips, Records
-from swin.run.evaluation import Evaluation
+from swin.run.evaluation import Evaluation, inference_backend, score
 from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint
 from swin.run.resolve.setup import Setup
-from swin.run.trained import inference_backend, score
 
 
 def flips_of(horizontal: bool, vertical: bool) -> Flips:

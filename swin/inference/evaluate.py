@@ -27,10 +27,10 @@ from swin.objectives.base import Objective
 from swin.objectives.parts import Records
 from swin.run.evaluation import Scores, summarize
 from swin.run.probe import find_suspects
-from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, matched
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.data_spec import data_path, trained_on
+from swin.run.resolve.fingerprints import check_ranks_agree
 from swin.run.resolve.holdout import unseen_part
 from swin.utils.outputs import Outputs
 from swin.utils.text import printable

@@ -1,31 +1,33 @@
-"""Runs `swin export`, which writes a checkpoint's model for another library."""
+"""Runs `swin export`, which writes a model for another library, with its history but no paths."""
 
 from __future__ import annotations
 
 import logging
+import os
+import re
 from dataclasses import replace
-from pathlib import Path
-from typing import Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from swin.config import needs, nest
-from swin.data.errors import Unreadable
+from swin.config import needs, nest, stored_values
+from swin.config.keys import KEYS, Scope
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.transforms.normalize import Normalize
-from swin.data.transforms.preprocess import Preprocessing
-from swin.errors import InputError
+from swin.data.transforms.preprocess import Normalize, Preprocessing
+from swin.errors import InputError, Unreadable, some_of
 from swin.formats import FORMATS
-from swin.formats.base import Destination, Exported, Format, needs_of
+from swin.formats.base import Destination, Exported, Format, History, needs_of
+from swin.formats.files import FILE_ENDINGS, without_secrets
 from swin.formats.hf import PROBLEM_TYPES
 from swin.formats.onnx import onnx_graph, outputs_of, quantized
 from swin.formats.timm import as_timm_model
-from swin.inference.history import history_of, without_paths
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.changes import describe_modification, temporarily_loaded
+from swin.objectives.base import Objective
 from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.data_spec import data_path, trained_on
@@ -35,6 +37,7 @@ from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
 
 log = logging.getLogger(__name__)
+
 
 WRITABLE = {name: format for name, format in sorted(FORMATS.items()) if format.write}
 _COMPARED_IMAGES = 500
@@ -211,3 +214,56 @@ def _agreement(trained: LoadedCheckpoint, pair: np.ndarray) -> str:
     before, after = ([objective.as_row(row)[0] for row in side] for side in torch.from_numpy(pair))
     same = np.mean([a == b for a, b in zip(before, after)])
     return f"the int8 model gives the original's answer for {same:.1%}"
+
+
+_ALSO_RECIPE = ("MODEL.NUM_CLASSES", "DATA.BATCH_SIZE", "PRECISION", "TRAIN.DISTILL.TEACHER")
+_WEIGHTS = ("MODEL.PRETRAINED", "TRAIN.DISTILL.TEACHER")
+_PLACES = (*_WEIGHTS, "MODEL.RESUME", "DATA.DATA_PATH", "OUTPUT", "TAG", "IPU.EXECUTABLE_CACHE")
+_WITHIN_THE_DATA = ("DATA.TRAIN", "DATA.VAL", "DATA.IMAGE_DIRS", "DATA.SEG.MASKS")
+
+
+def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Reset every key that names a place on this machine. Paths relative to the data stay."""
+    private = list(_PLACES)
+    for key in _WITHIN_THE_DATA:
+        paths = [values[key]] if isinstance(values[key], str) else values[key]
+        if any(path.startswith(("/", "~", "..")) for path in paths):
+            private.append(key)
+    return {**values, **{key: KEYS[key].default for key in private}}
+
+
+def history_of(checkpoint: Mapping[str, Any] | None, objective: Objective) -> History:
+    """Return the history. Of a path it keeps only the last name, as a card may be published."""
+    if not checkpoint:
+        return History()
+    config = stored_values(checkpoint)
+    run = checkpoint.get("run", {})
+    data = {}
+    if "data" in run:
+        path = config["DATA.DATA_PATH"] or config["DATA.DATASET"].replace("imagenet", "a Dataset")
+        data = {"Source": PurePath(path).name, "Fingerprint": run["data"]}
+        data.update(zip(("Training images", "Validation images"), run.get("images", ())))
+    recipe = {
+        name: _public_name(config[name]) if name in _WEIGHTS else config[name]
+        for name, key in KEYS.items()
+        if (Scope.FREE not in key.scope or name in _ALSO_RECIPE) and config[name] != key.default
+    }
+    recipe.update(
+        {name: run[name] for name in ("global_batch", "loss", "transform") if name in run}
+    )
+    scores = checkpoint.get("scores", {})
+    shown = {
+        metric.title: metric.show(scores[name], checkpoint.get("intervals", {}).get(name))
+        for name, metric in objective.metrics.items()
+        if name in scores
+    }
+    if absent := checkpoint.get("absent"):
+        shown["Classes without a validation image"] = some_of(absent)
+    return History(config["MODEL.NAME"], data, shown, recipe)
+
+
+def _public_name(weights: str) -> str:
+    """Return a hub name as it is, and only the last part of a path or a URL."""
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.@-]+", weights) and not os.path.exists(weights)
+    is_file = weights.endswith(FILE_ENDINGS)
+    return weights if is_hub_name and not is_file else PurePath(without_secrets(weights)).name

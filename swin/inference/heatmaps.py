@@ -16,8 +16,13 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from swin.data.transforms.normalize import Normalize
-from swin.data.transforms.preprocess import Preprocessing, as_image, as_tensor, as_viewable
+from swin.data.transforms.preprocess import (
+    Normalize,
+    Preprocessing,
+    as_image,
+    as_tensor,
+    as_viewable,
+)
 from swin.inference.samples import Sample
 from swin.model import SwinTransformer
 from swin.utils.outputs import Outputs

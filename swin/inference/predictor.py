@@ -23,8 +23,8 @@ from swin.inference.ensemble import Ensemble, check_members, training_flips
 from swin.inference.samples import Sample, Skipped, as_list, predict_each, read_samples
 from swin.objectives.base import Objective
 from swin.objectives.parts import Flips
+from swin.run.evaluation import embedding_backend, inference_backend
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup
-from swin.run.trained import embedding_backend, inference_backend
 from swin.utils.seeding import keeping_random_state
 
 # A call changes and restores settings of the whole process, and uses all of the device anyway.

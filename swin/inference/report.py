@@ -11,9 +11,9 @@ import jinja2
 from PIL import Image
 from torch import Tensor
 
-from swin.data.errors import Unreadable
 from swin.data.split import Split
 from swin.data.transforms.preprocess import as_viewable
+from swin.errors import Unreadable
 from swin.objectives.base import Objective
 from swin.run.evaluation import Evaluation, Scores
 from swin.run.probe import Suspects

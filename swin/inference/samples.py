@@ -12,13 +12,12 @@ from typing import Any, Dict, Iterator, NamedTuple, Sequence
 
 from torch import Tensor
 
-from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import read_file
 from swin.data.sources.folders import images_under
 from swin.data.transforms.preprocess import Preprocessing
 from swin.engine.base import Infer
-from swin.errors import InputError, RunError
+from swin.errors import InputError, RunError, Unreadable
 from swin.model.geometry import Size
 from swin.objectives.base import Objective
 from swin.utils.text import printable

@@ -11,11 +11,12 @@ import torch
 
 from swin.config import Layer, Level, Opts, merge, nest
 from swin.config.keys import Scope, keys_in
+from swin.config.layers import USER_MODEL
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
 from swin.formats import checkpoint, from_checkpoint
 from swin.formats.files import read_file
-from swin.inference.history import without_paths
+from swin.inference.export import without_paths
 from swin.model import SwinTransformer, changes
 from swin.model.changes import temporarily_loaded
 from swin.objectives import DEFAULT_TASK
@@ -55,7 +56,7 @@ def as_loaded(module: Any, opts: Opts) -> LoadedCheckpoint:
     model = user_model.unwrapped(module)
     content = _checkpoint_of(model, None)
     is_changed = "model" in content["run"]
-    weights = from_checkpoint(user_model.SOURCE, content)
+    weights = from_checkpoint(USER_MODEL, content)
     return from_weights(weights, None, opts, model if is_changed else None)
 
 
@@ -77,7 +78,7 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
         }
         settings["MODEL.NUM_CLASSES"] = model.arch.num_classes
     kept = {key: value for key, value in settings.items() if key not in _FORGOTTEN}
-    cfg = merge([Layer.parse(user_model.SOURCE, Level.STORED, kept)])
+    cfg = merge([Layer.parse(USER_MODEL, Level.STORED, kept)])
     if cfg.arch.head is not model.arch.head:
         raise InputError("The model's head names no task. Get the model from swin.build_model.")
     _check_transform(getattr(model, "transform", None), cfg.preprocessing)

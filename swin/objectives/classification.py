@@ -16,9 +16,8 @@ from swin.data.batch import Batch
 from swin.data.split import Split
 from swin.objectives import analysis, metrics
 from swin.objectives.analysis import Outcomes
-from swin.objectives.base import TEMPLATES
+from swin.objectives.base import TEMPLATES, TemperatureScaled, fit_temperature
 from swin.objectives.parts import LOSS, Metric, Records, ReportSection, Task
-from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from swin.objectives.base import Objective
 from swin.objectives.parts import Records
 from swin.utils import compat

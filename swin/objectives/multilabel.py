@@ -13,9 +13,9 @@ from swin.data.batch import Batch
 from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.objectives import analysis, metrics
+from swin.objectives.base import TemperatureScaled, fit_temperature
 from swin.objectives.columns import ColumnObjective
 from swin.objectives.parts import LOSS, Metric, Records, ReportSection, Task
-from swin.objectives.temperature import TemperatureScaled, fit_temperature
 
 _FOLDS = 5  # over which the thresholds are cross-fitted
 

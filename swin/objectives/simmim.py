@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from swin.data.batch import Batch, Position
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from swin.model import Head, HeadInput
 from swin.model.geometry import Cost, Geometry, ceil_div
 from swin.objectives.base import TEMPLATES, Objective

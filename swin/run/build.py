@@ -15,8 +15,7 @@ from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.engine.base import Backend
 from swin.engine.devices.base import CAPABILITIES
-from swin.engine.optim import freeze_stages
-from swin.engine.optim.schedule import Schedule
+from swin.engine.optim import Schedule, freeze_stages
 from swin.engine.parallel import Layout
 from swin.errors import InputError
 from swin.model import LayerDropout, NpuDropPath, SwinTransformer

@@ -18,11 +18,10 @@ from swin.errors import InputError
 from swin.formats import open_weights
 from swin.model.changes import temporarily_loaded
 from swin.objectives.base import Objective
-from swin.run.evaluation import Evaluation, joined, summarize
+from swin.run.evaluation import Evaluation, inference_backend, joined, score, summarize
 from swin.run.resolve.checkpoint import from_weights, inference_setup
 from swin.run.resolve.plan import TrainArgs
 from swin.run.train import Run, train
-from swin.run.trained import inference_backend, score
 from swin.utils import disk
 from swin.utils.text import as_csv
 

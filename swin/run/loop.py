@@ -15,7 +15,7 @@ from swin.config import Config, flatten
 from swin.data.batch import Batch, Loaded, Problems
 from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
 from swin.engine.base import Backend, Outcome, Update
-from swin.engine.optim.schedule import Schedule
+from swin.engine.optim import Schedule
 from swin.errors import InputError, RunError, StopTraining
 from swin.formats.checkpoint import first_non_finite
 from swin.objectives.parts import Records

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from swin.utils.bars import open_bar
+from swin.utils.console import open_bar
 
 log = logging.getLogger(__name__)
 

@@ -24,9 +24,9 @@ from swin.objectives.base import Embedding, Objective
 from swin.objectives.parts import Loss
 from swin.run import build
 from swin.run.backends import build_backend
+from swin.run.evaluation import embedding_backend, score
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, load_checkpoint
 from swin.run.resolve.setup import Setup, resolve_setup
-from swin.run.trained import embedding_backend, score
 from swin.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from swin import kernels
 from swin.config import Config
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.engine.optim.schedule import Schedule
+from swin.engine.optim import Schedule
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
 from swin.formats import checkpoint

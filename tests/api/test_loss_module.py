@@ -82,7 +82,9 @@ def test_what_cannot_train_the_parameters_refuses_them(project, poptorch, opts, 
 
 def test_sharding_refuses_the_parameters(project):
     main = functools.partial(train, project, ScaledLoss(), ["TRAIN.SHARD_SIZE", 2])
-    assert "with parameters needs every rank's weights" in Job(ranks=2, main=main).wait().err
+    assert (
+        "with parameters needs weights that are not sharded" in Job(ranks=2, main=main).wait().err
+    )
 
 
 def train_with_class_weights(project):

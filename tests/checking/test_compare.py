@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from swin.inference.agreement import Target, compare
+from swin.inference.check import Target, compare
 from tests.support import V2, cli
 
 

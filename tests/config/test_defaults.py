@@ -4,7 +4,7 @@ import pytest
 
 from swin import load_config, train
 from swin.config import load
-from swin.config.files import shipped_names
+from swin.config.layers import shipped_names
 from swin.objectives import objective_class
 from swin.run.resolve.pixels import with_whole_images
 

@@ -2,7 +2,7 @@ import pytest
 
 from swin import load_config
 from swin.config import dump, flatten
-from swin.config.files import shipped_names
+from swin.config.layers import shipped_names
 from swin.errors import InputError
 from tests.support import cli
 

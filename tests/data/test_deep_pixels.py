@@ -11,7 +11,6 @@ from PIL import Image
 import swin as api
 from swin.config import load
 from swin.data.batch import Batch
-from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
 from swin.data.images.floats import FloatImage
 from swin.data.io.stores import Files
@@ -20,7 +19,7 @@ from swin.data.transforms import recolour
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable
 from swin.run.resolve.pixels import check_channels, describe_export_limits, with_pixel_format
 from tests.support import ROOT, TINY, Project, cli, picture, write_classes
 

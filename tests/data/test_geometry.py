@@ -15,7 +15,7 @@ from swin.data.images.decode import LazyImage
 from swin.data.loader import EvaluationLoader, Shard
 from swin.data.sources import builtin
 from swin.data.transforms.augment import Augmenter, Draws
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from tests.data.downloads import class_folders, loader_of
 from tests.support import Project, assert_equal, cli, slow
 from tests.support.images import write_strips

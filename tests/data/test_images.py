@@ -7,10 +7,9 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
-from swin.data.transforms.normalize import Normalize
-from swin.data.transforms.preprocess import Preprocessing, as_tensor
+from swin.data.transforms.preprocess import Normalize, Preprocessing, as_tensor
+from swin.errors import Unreadable
 from tests.support import picture
 
 ORANGE = (200, 120, 40)

@@ -183,7 +183,8 @@ def test_a_labelled_test_split_stays_unseen_unless_an_earlier_run_used_it(tmp_pa
 def test_an_earlier_run_had_no_groups(tmp_path, layout):
     kind = with_column(tmp_path, layout, "patient_id", lambda n: n // 4)
     checkpoint = trained(tmp_path, targets=kind)[2]
-    earlier = upgrade({**checkpoint, "run": {"held_out": True, "swin_version": "0.3.0"}, "step": 1})
+    run = {"held_out": True, "swin_version": "0.3.0", "data": ""}
+    earlier = upgrade({**checkpoint, "run": run, "step": 1})
     assert read(tmp_path, targets=kind, stored=earlier).train.groups is None
 
 

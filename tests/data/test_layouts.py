@@ -439,7 +439,8 @@ def test_a_stored_run_keeps_the_order_of_its_table_and_of_its_classes(tmp_path):
     write(tmp_path, {"labels.csv": table("", "{n}.png,{c}", rows)})
     classes = sorted(map(str, range(12)))
     # What the first release computed for these files.
-    stored = {"classes": classes, "run": {"data": "d336ce25b93b4bb9", "held_out": True}}
+    run = {"data": "d336ce25b93b4bb9", "held_out": True}
+    stored = {"classes": classes, "run": run, "config": {}}
     data = read(tmp_path, stored=stored)
     assert (data.identity["data"], data.train.classes) == (stored["run"]["data"], classes)
     assert list(data.train.rows) == sorted(data.train.rows)

@@ -138,6 +138,22 @@ def test_images_are_unpacked_once_and_again_after_damage_or_a_change(
     assert len(passes) == 3 and list(cache.glob("*/images")) == [path]
 
 
+def test_the_cache_is_private_and_drops_what_has_long_been_unused(tmp_path, cache):
+    for name in ("unused", "recent"):
+        (cache / name).mkdir(parents=True)
+    os.utime(cache / "unused", (0, 0))
+    assert_pets(read(written(tmp_path / "data", {"image": EMBEDDED, "label": LABELS})))
+    (path,) = cache.glob("*/images")
+    assert path.parent.stat().st_mode & 0o077 == 0
+    assert {folder.name for folder in cache.iterdir()} == {"recent", path.parent.name}
+
+
+def test_a_file_that_unpacks_to_many_times_its_size_is_refused(tmp_path):
+    padded = [{**image, "bytes": image["bytes"] + bytes(2**22)} for image in EMBEDDED]
+    root = written(tmp_path, {"image": padded, "label": LABELS}, compression="zstd")
+    assert "50 times its size" in refusal(root)
+
+
 def test_an_interrupted_unpacking_leaves_nothing_to_misread(tmp_path, cache, monkeypatch):
     root = write(tmp_path / "data", {"train.parquet": parquet(ROWS)})
 

@@ -191,7 +191,9 @@ def test_folds_and_groups(tmp_path):
     def numbers(split):
         return {int(split.store.names[row][:-4]) for row in split.rows}
 
-    data = read(tmp_path, "DATA.SPLIT_COLUMN", "fold", "DATA.VAL_VALUE", 3)
+    by_fold = ["DATA.SPLIT_COLUMN", "fold", "DATA.VAL_VALUE", 3]
+    assert "share 12 groups" in refusal(tmp_path, *by_fold)
+    data = read(tmp_path, *by_fold, "DATA.GROUP_COLUMN", "none")
     assert numbers(data.val) == set(range(3, 60, 5)) == set(range(60)) - numbers(data.train)
     assert "'4'" in refusal(tmp_path, "DATA.SPLIT_COLUMN", "fold", "DATA.VAL_VALUE", 9)
     for seed, targets in enumerate(["class", "tags", "none"]):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from swin import InputError, kernels
-from swin.inference.agreement import Target, compare
+from swin.inference.check import Target, compare
 from swin.kernels import triton_attention
 from swin.kernels.formulas import MASKED, attend_in_place
 from swin.model import SwinTransformer

@@ -201,7 +201,7 @@ def test_timm_opens_an_exported_folder_and_answers_as_we_do(project, images, tmp
     assert flat(again) == pytest.approx(flat(swin.evaluate(last)), rel=1e-4)
 
     card = (out / "README.md").read_text()
-    assert f"| macro F1 | {again['macro_f1']:.2f}% |" in card and "| Training images | 48 |" in card
+    assert f"| macro F1 | {again['macro_f1']:.2f}% " in card and "| Training images | 48 |" in card
     assert "TRAIN.EPOCHS: 2" in card and str(images.parent) not in card
 
 

@@ -123,7 +123,8 @@ def test_a_task_needs_no_validation_loss(tiny, images, tmp_path, monkeypatch):
 def test_regression_trains_on_the_image_as_it_is(tiny):
     cfg = swin.load_config(tiny, NUMBERS)
     assert cfg.AUG.CROP_SCALE == [1, 1] and cfg.AUG.AUTO_AUGMENT == "none"
-    assert not any(cfg.AUG[key] for key in ("HFLIP", "REPROB", "MIXUP", "CUTMIX", "COLOR_JITTER"))
+    assert not any(cfg.AUG[key] for key in ("REPROB", "MIXUP", "CUTMIX", "COLOR_JITTER"))
+    assert not swin.load_config("swin_t", NUMBERS).AUG.HFLIP
     assert swin.load_config(tiny, [*NUMBERS, "AUG.MIXUP", 0.2]).AUG.MIXUP == 0.2
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from swin.inference.agreement import Target, compare
+from swin.inference.check import Target, compare
 from swin.kernels import cpu
 from swin.kernels.cpu import library, operations
 from swin.kernels.cpu.branches import Options, Weights, branch

@@ -32,6 +32,7 @@ def test_the_loss_is_a_plain_loops(tiny, resnet, tmp_path):
     rng, (folder, teacher) = np.random.default_rng(0), resnet
     data = [(np.array(picture(COLOURS[name], rng, (32, 32))), name) for name in [*COLOURS] * 4]
     opts = {**PLAIN, TEACHER: folder, "TRAIN.DISTILL.WEIGHT": 0.7, "TRAIN.DISTILL.TEMPERATURE": 3}
+    opts["DATA.COPIES"] = "keep"
     run = swin.train(tiny, opts, data=data, val_data=data, output=tmp_path)
 
     pixels = torch.from_numpy(np.stack([image for image, _ in data])).permute(0, 3, 1, 2) / 255

@@ -73,7 +73,7 @@ def test_the_ipu(task, poptorch):
 
 
 def die_in_the_sixth_update():
-    from swin.engine.optim.schedule import Schedule
+    from swin.engine.optim import Schedule
 
     rate = Schedule.__call__
     Schedule.__call__ = lambda s, n: os.kill(os.getpid(), signal.SIGKILL) if n == 5 else rate(s, n)

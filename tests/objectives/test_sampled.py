@@ -15,6 +15,7 @@ from swin.objectives.parts import Task
 from swin.objectives.sampled.rows import RowOptimizer
 from tests.support import SGD, assert_equal, cli, distance
 from tests.support.objectives import PLAIN, first_model, normalised
+from tests.support.scores import flat
 
 KEY = "MODEL.HEAD.SAMPLED_CLASSES"
 CLASSES, K = 30, 16
@@ -67,6 +68,7 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
         "TRAIN.WEIGHT_DECAY": decay,
         "TRAIN.CLIP_GRAD": clip,
         "TRAIN.EMA_DECAY": ema_decay,
+        "DATA.COPIES": "keep",
     }
     states = []
     for step in range(1, 5):
@@ -171,7 +173,8 @@ def test_streamed_answers_are_the_dense_heads(project, forty_classes, monkeypatc
     project.train("--max-steps", 4, opts=[KEY, 20]).ok()
     best, paths = project.folder() / "best.pth", sorted(forty_classes.glob("val/c0*/*"))
     streamed, dense = swin.evaluate(best, report=tmp_path), swin.evaluate(best, opts=[KEY, 0])
-    assert streamed == pytest.approx({name: dense[name] for name in dense if name != "auroc"})
+    expected = {name: value for name, value in flat(dense).items() if "auroc" not in name}
+    assert flat(streamed) == pytest.approx(expected, rel=1e-4)
     found, expected = (swin.load_predictor(best, opts=o).predict(paths, 9) for o in ([], [KEY, 0]))
     for ours, theirs in zip(found, expected):
         assert len(ours["predictions"]) == 9

@@ -19,7 +19,7 @@ def imbalanced(*counts):
 
 def test_a_balanced_loss_has_scikit_learns_weights(tiny, tmp_path):
     data, labels = imbalanced(8, 3, 1), np.repeat([0, 1, 2], [8, 3, 1])
-    opts = {**PLAIN, "TRAIN.BALANCE": "loss", "MODEL.LABEL_SMOOTHING": 0}
+    opts = {**PLAIN, "TRAIN.BALANCE": "loss", "MODEL.LABEL_SMOOTHING": 0, "DATA.COPIES": "keep"}
     run = swin.train(tiny, opts, data=data, val_data=data, output=tmp_path)
     weights = torch.tensor(compute_class_weight("balanced", classes=np.arange(3), y=labels)).float()
     images = normalised([image for image, _ in data])
@@ -35,7 +35,7 @@ def test_a_balanced_sampler_shows_each_class_equally_often(tiny, tmp_path):
         seen.append(targets)
         return F.cross_entropy(outputs, targets, reduction="none")
 
-    opts = {**PLAIN, "TRAIN.BALANCE": "sampler", "TRAIN.EPOCHS": 3}
+    opts = {**PLAIN, "TRAIN.BALANCE": "sampler", "TRAIN.EPOCHS": 3, "DATA.COPIES": "keep"}
     swin.train(tiny, opts, data=data, val_data=data, output=tmp_path, loss=loss)
     counts = torch.cat(seen).bincount()
     assert (counts / counts.sum()).tolist() == pytest.approx([1 / 3] * 3, abs=0.07)

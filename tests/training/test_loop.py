@@ -17,8 +17,7 @@ from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torchvision import datasets, transforms
 
 import swin
-from swin.engine.optim import parameter_groups
-from swin.engine.optim.schedule import Schedule
+from swin.engine.optim import Schedule, parameter_groups
 from swin.engine.optim.timm_based import BatchedMuon, Float32Muon
 from swin.formats.timm import to_timm
 from swin.run import monitor

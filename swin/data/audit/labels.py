@@ -8,11 +8,10 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from swin.data.errors import Unreadable, opts
 from swin.data.io.stores import EncodedStore
 from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import Split
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unreadable, opts, some_of
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,9 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from swin.data.errors import Unreadable
 from swin.data.io.stores import DatasetStore
 from swin.data.split import Split
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, Unreadable, counted, some_of
 from swin.utils.seeding import keeping_random_state, seed_libraries
 
 _MARKED_IMAGES = 256

@@ -10,12 +10,11 @@ from typing import Iterator
 
 import numpy as np
 
-from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage, WrongBands, opaque
 from swin.data.images.rasters import Unsupported
 from swin.data.split import Split
 from swin.data.transforms.preprocess import Preprocessing
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable
 from swin.utils.text import printable
 
 _NAMES = 4096  # are drawn from a split

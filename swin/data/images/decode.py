@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from swin.data.errors import Unreadable
 from swin.data.images import rasters
 from swin.data.images.floats import FloatImage, scaled, with_channels
 from swin.data.images.rasters import ORIENTATION, Raster, Unsupported
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

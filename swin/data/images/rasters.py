@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
-from swin.data.errors import Unreadable
+from swin.errors import Unreadable
 
 BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for an ordinary TIFF
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)

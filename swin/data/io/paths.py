@@ -14,11 +14,10 @@ import zipfile
 from pathlib import Path
 from typing import IO, Iterator, Sequence
 
-from swin.data.errors import Unreadable, opts
 from swin.data.io import filenames, stores
 from swin.data.io.filenames import ARCHIVE, has_image_name, is_junk, matches, starts_as_image
 from swin.data.io.stores import Container, Member, on_disk
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable, opts
 from swin.utils import text
 
 _ZIP_KINDS = {zipfile.ZIP_STORED: stores.STORED, zipfile.ZIP_DEFLATED: stores.DEFLATED}

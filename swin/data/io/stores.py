@@ -20,9 +20,8 @@ import numpy as np
 from PIL import Image
 
 from swin.data.cells import Column, as_cell
-from swin.data.errors import Unreadable
 from swin.data.images.decode import LazyImage
-from swin.errors import InputError, RunError
+from swin.errors import InputError, RunError, Unreadable
 from swin.utils.seeding import Stream, generator, keeping_random_state, seed_libraries
 
 MAX_FILE_BYTES = 2**30

@@ -13,7 +13,9 @@ import functools
 import hashlib
 import logging
 import os
+import shutil
 import tempfile
+import time
 import weakref
 from array import array
 from pathlib import Path
@@ -21,17 +23,18 @@ from typing import IO, Callable, Iterator, Sequence
 
 import numpy as np
 
-from swin.data.errors import Unreadable
 from swin.data.io.stores import Container, EncodedStore, Names, on_disk, read_file
-from swin.errors import InputError, RunError
+from swin.errors import InputError, RunError, Unreadable
 from swin.utils import disk, host
-from swin.utils.bars import open_bar
-from swin.utils.console import is_main_rank
+from swin.utils.console import is_main_rank, open_bar
 
 log = logging.getLogger(__name__)
 
 MIN_KEPT_BYTES = 2**26  # smaller data unpacks in a moment, so it leaves no file behind
 
+_UNUSED_SECONDS = 30 * 24 * 3600  # after which the next unpacking deletes a cache
+_ALWAYS_ALLOWED_BYTES = 2**25
+_MAX_GROWTH = 50  # of the images over their files; image files hardly compress
 _IMAGES_PER_UPDATE = 256  # of the progress bar
 
 
@@ -137,8 +140,11 @@ class _Cache:
         folder = host.cache_folder() / "parquet" / self._name
         path = folder / "images"
         try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            folder.chmod(0o700)  # The images may be private.
+            os.utime(folder)
             if not self._is_current(path):
-                folder.mkdir(parents=True, exist_ok=True)
+                _prune(folder.parent)
                 with (folder / "lock").open("w") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)  # One rank unpacks, and the others wait.
                     if not self._is_current(path):
@@ -172,6 +178,11 @@ class _Cache:
                 stack.callback(bar.close)
             for done, content in enumerate(self._read(), 1):
                 offsets.append(offsets[-1] + file.write(content))
+                if offsets[-1] > _ALWAYS_ALLOWED_BYTES + _MAX_GROWTH * self._size:
+                    raise InputError(
+                        f"{self._files[0].path} unpacks to over {_MAX_GROWTH} times its size. "
+                        "Store its images as JPEG or PNG, or write it with compression='none'."
+                    )
                 if bar and (done % _IMAGES_PER_UPDATE == 0 or done == self._count):
                     bar.update("unpacking", done, f"{done:,} of {self._count:,} images")
         for source in self._files:
@@ -184,8 +195,17 @@ class _Cache:
     def _no_room(self, folder: object, error: OSError, variable: str) -> RunError:
         return RunError(
             f"The images in {self._files[0].path} cannot be unpacked into {folder}: "
-            f"{error.strerror}. Set {variable} to a folder with {self._size / 1e9:.1f} GB free."
+            f"{error.strerror}. Set {variable} to a folder with room for them, which is at least "
+            f"{self._size / 1e6:,.0f} MB."
         )
+
+
+def _prune(caches: Path) -> None:
+    """Delete the caches that no run has opened for a long time. An open file stays readable."""
+    for folder in caches.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(folder)
 
 
 def _digest(values: Sequence[object]) -> bytes:

@@ -12,7 +12,6 @@ from typing import List, Sequence
 
 import numpy as np
 
-from swin.data.errors import opts
 from swin.data.io.filenames import (
     ANY_SPLIT,
     ARCHIVE,
@@ -34,7 +33,7 @@ from swin.data.spec import TargetKind
 from swin.data.split import class_name
 from swin.data.tables.columns import FOLD, GROUP, LABEL, SPLIT, Columns
 from swin.data.tables.label_columns import mask_column
-from swin.errors import InputError, some_of
+from swin.errors import InputError, opts, some_of
 
 Paths = List[DataPath]
 

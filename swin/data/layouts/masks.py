@@ -7,7 +7,6 @@ import os
 import re
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from swin.data.errors import Unlabelled
 from swin.data.io import filenames
 from swin.data.io.filenames import ANY_SPLIT, TEST, TRAIN, VAL, matches, mentions
 from swin.data.io.paths import DataPath
@@ -17,7 +16,7 @@ from swin.data.sources.folders import image_names, store_in
 from swin.data.split import class_name, distinct_names
 from swin.data.tables.columns import plain
 from swin.data.targets.masks import MAX_CLASSES, numbered_entries
-from swin.errors import InputError, counted, some_of
+from swin.errors import InputError, Unlabelled, counted, some_of
 
 MASK_FOLDER = r"(.*[_ -])?(masks?|segmentations?|ground[_ -]?truth)"
 

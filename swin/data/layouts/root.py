@@ -11,7 +11,6 @@ from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from swin.data.errors import opts
 from swin.data.io import filenames
 from swin.data.io.filenames import (
     ANY_SPLIT,
@@ -31,7 +30,7 @@ from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import class_name
 from swin.data.tables.columns import Columns, NoImages
 from swin.data.tables.files import Table, embedded_store, read_table
-from swin.errors import InputError, some_of
+from swin.errors import InputError, opts, some_of
 
 META = "meta|metadata|annotations?|labels|lists|splits"
 

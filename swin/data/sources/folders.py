@@ -11,7 +11,6 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from swin.data.cells import Column, is_number
-from swin.data.errors import Unlabelled, opts
 from swin.data.io import stores
 from swin.data.io.filenames import (
     ANY_SPLIT,
@@ -29,7 +28,7 @@ from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import class_name
 from swin.data.targets import RawLabels
 from swin.data.targets.raw import ClassNames
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unlabelled, opts, some_of
 
 _SHARD = rf"(?!class|label)(.*[-_.]|shard|part|data|images)\d+|\d{{3,}}|{mentions(ANY_SPLIT)}"
 _DEEPEST = 100

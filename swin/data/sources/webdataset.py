@@ -7,7 +7,6 @@ import posixpath
 from typing import Any, Dict, Sequence
 
 from swin.data.cells import Column, as_cell, is_flag
-from swin.data.errors import label_column_keys, opts
 from swin.data.io.filenames import matches
 from swin.data.io.paths import DataPath
 from swin.data.io.stores import Store
@@ -15,7 +14,7 @@ from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.tables.columns import LABEL, OTHER_LABEL, plain
 from swin.data.targets import RawLabels
 from swin.data.targets.raw import ClassNames
-from swin.errors import InputError, some_of
+from swin.errors import InputError, label_column_keys, opts, some_of
 
 Record = Dict[str, str]  # a sample's fields, as cells
 

@@ -14,14 +14,13 @@ import pyarrow as pa
 
 from swin.data import cells
 from swin.data.cells import Column, is_flag
-from swin.data.errors import opts
 from swin.data.io.filenames import ANY_SPLIT, TEST, TRAIN, VAL, has_image_name, matches, tidy
 from swin.data.io.paths import describe
 from swin.data.io.stores import Names
 from swin.data.spec import DataSpec
 from swin.data.split import LEFT_OUT, TRAINS, VALIDATES
 from swin.data.tables.files import LOOK_AHEAD, Table
-from swin.errors import InputError, some_of
+from swin.errors import InputError, opts, some_of
 
 # These are patterns for titles as `plain` gives them.
 LABEL = "labels?"

@@ -8,13 +8,12 @@ from typing import Sequence
 import numpy as np
 
 from swin.data.cells import Column, flag, is_flag, is_number
-from swin.data.errors import Unlabelled, label_column_keys, opts
 from swin.data.io.filenames import ANY_SPLIT, PART, matches
 from swin.data.io.stores import EncodedStore
 from swin.data.spec import TargetKind
 from swin.data.tables.columns import LABEL, OTHER_LABEL, Columns, plain
 from swin.data.targets.raw import ClassNames, RawLabels
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unlabelled, label_column_keys, opts, some_of
 
 _PRESENCE = "confidence|(is)?(present|positive)|presence|value"
 

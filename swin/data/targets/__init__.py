@@ -12,14 +12,13 @@ from dataclasses import replace
 import numpy as np
 
 from swin.data import cells
-from swin.data.errors import opts
 from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import Split
 from swin.data.targets.classes import class_split
 from swin.data.targets.numbers import number_split
 from swin.data.targets.raw import MAX_INDEX, RawLabels, check_size
 from swin.data.targets.tags import tag_split
-from swin.errors import InputError, some_of
+from swin.errors import InputError, opts, some_of
 
 __all__ = ["RawLabels", "make_split", "with_outputs"]
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from swin.data import cells
 from swin.data.cells import Column
-from swin.data.errors import Unlabelled, opts
 from swin.data.spec import DataSpec
 from swin.data.split import Split, class_name, distinct_names, named_split
 from swin.data.targets.raw import MAX_INDEX, RawLabels, flag_vectors, separator_keys, several_labels
 from swin.data.targets.tags import column_flags
-from swin.errors import InputError, counted
+from swin.errors import InputError, Unlabelled, counted, opts
 
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _NO_LABEL = ("None", "?", "-", "-1")

@@ -7,7 +7,6 @@ from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from swin.data.errors import Unreadable, opts
 from swin.data.io.stores import Store
 from swin.data.masks import (
     COLOUR,
@@ -22,7 +21,7 @@ from swin.data.masks import (
 )
 from swin.data.spec import MaskSpec
 from swin.data.split import Split
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unreadable, opts, some_of
 
 _VOID = 255
 _FEW_IDS = 64  # numbers below this are ids, whatever their gaps

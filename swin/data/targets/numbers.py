@@ -8,11 +8,10 @@ import numpy as np
 
 from swin.data import cells
 from swin.data.cells import Column
-from swin.data.errors import Unlabelled, opts
 from swin.data.spec import DataSpec
 from swin.data.split import Split
 from swin.data.targets.raw import RawLabels, separator_keys
-from swin.errors import some_of
+from swin.errors import Unlabelled, opts, some_of
 
 _THOUSANDS = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PLAIN = ". Write numbers such as 1234.5, without units or thousands separators."

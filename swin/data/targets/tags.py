@@ -11,11 +11,10 @@ import numpy as np
 
 from swin.data import cells
 from swin.data.cells import Column
-from swin.data.errors import Unlabelled, opts
 from swin.data.spec import DataSpec
 from swin.data.split import Split, class_name, distinct_names
 from swin.data.targets.raw import RawLabels, flag_vectors, separator_keys, several_labels
-from swin.errors import InputError
+from swin.errors import InputError, Unlabelled, opts
 
 _MEANINGS = {"missing": math.nan, "absent": 0.0, "present": 1.0}
 

@@ -17,10 +17,37 @@ from torch import Tensor
 from swin.data.images.decode import LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
 from swin.data.transforms import recolour
-from swin.data.transforms.own import Transform, transformed
 from swin.data.transforms.preprocess import FILTERS, Preprocessing, as_tensor, each_band, resize
+from swin.errors import InputError
 from swin.utils import compat
 from swin.utils.seeding import Stream, seed_libraries, uniforms
+
+Transform = Callable[..., Any]
+
+
+def transformed(transform: Transform, image: Any, seed: int) -> LazyImage:
+    """Return what `transform` makes of a PIL image, with its draws following from `seed`."""
+    seed_libraries(seed)
+    if _is_of_albumentations(transform):
+        # Versions without this method draw from the global generators.
+        if hasattr(transform, "set_random_seed"):
+            transform.set_random_seed(seed)
+        result = transform(image=np.array(image))["image"]
+    else:
+        result = transform(image.copy())  # a Dataset may hand out the same object in each epoch
+    is_bytes = isinstance(result, np.ndarray) and result.dtype == np.uint8
+    if not (is_bytes or isinstance(result, Image.Image)):
+        dtype = f" of {result.dtype}" if hasattr(result, "dtype") else ""
+        raise InputError(
+            f"`transform` returned a {type(result).__name__}{dtype}; it must return a PIL image or "
+            "a uint8 array. Leave out ToTensor, ToImage and Normalize, as swin normalizes."
+        )
+    return LazyImage.of(result, False, "The result of `transform`")
+
+
+def _is_of_albumentations(transform: Transform) -> bool:
+    return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
+
 
 USUAL_RATIO = (3 / 4, 4 / 3)
 _TIMM_MAGNITUDE = 10  # of a policy that names none

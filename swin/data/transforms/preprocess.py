@@ -10,15 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from swin.data.errors import Unreadable
 from swin.data.images.decode import MODES, LazyImage
 from swin.data.images.floats import AnyImage, FloatImage
 from swin.data.images.rasters import Unsupported
 from swin.data.io.stores import Store
-from swin.data.transforms.normalize import Normalize
-from swin.errors import InputError
+from swin.errors import InputError, Unreadable
 from swin.model.geometry import Size
 
 FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
@@ -264,3 +262,18 @@ class Preprocessing:
         if pixels.shape[1:] != self.size or self.crop_pct is not None:
             pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
         return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)
+
+
+class Normalize(nn.Module):
+    """Normalizes pixels of 0 to 255, as bytes or floats, by a mean and a standard deviation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).reshape(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).reshape(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images.to(self.mean.dtype) / 255 - self.mean) / self.std

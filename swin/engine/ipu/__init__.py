@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
-from swin.data.transforms.normalize import Normalize
+from swin.data.transforms.preprocess import Normalize
 from swin.engine.base import Backend, Infer, OptimOptions, Outcome, RuntimeOptions, Update
 from swin.engine.devices.base import DTYPES
 from swin.engine.devices.ipu import Ipu

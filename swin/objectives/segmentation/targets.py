@@ -15,7 +15,6 @@ from torch import Tensor
 
 from swin.data.audit.labels import pixel_shares
 from swin.data.batch import Batch, Loaded, Position
-from swin.data.errors import Unreadable
 from swin.data.images.floats import AnyImage
 from swin.data.loader import EvaluationLoader, TrainingLoader
 from swin.data.masks import IGNORED
@@ -23,6 +22,7 @@ from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.preprocess import Preprocessing, resize
+from swin.errors import Unreadable
 from swin.model.geometry import Size
 from swin.objectives.parts import Targets
 from swin.objectives.segmentation.drawing import colours_of, overlaid

@@ -14,7 +14,6 @@ import numpy as np
 from swin.config import Config
 from swin.data import imagenet, layouts
 from swin.data.audit import labels
-from swin.data.errors import Unlabelled
 from swin.data.index import Reader
 from swin.data.io.filenames import TEST, TRAIN, VAL
 from swin.data.layouts.root import DataRoot, Lookup
@@ -24,7 +23,7 @@ from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import TRAINS, VALIDATES, Split
 from swin.data.tables.columns import Columns
 from swin.data.targets import with_outputs
-from swin.errors import InputError, some_of
+from swin.errors import InputError, Unlabelled, some_of
 from swin.formats import Weights
 from swin.run.resolve import data_spec, holdout
 from swin.run.resolve.data_spec import PATH, absolute, data_path

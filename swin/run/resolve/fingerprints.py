@@ -1,4 +1,4 @@
-"""Summarizes the inputs of a run that its config only names, so that a resume notices an edit.
+"""Summarizes the inputs of a run that its config only names, to compare resumes and ranks.
 
 Code is summarized by its results on a fixed input, and files by their sizes or a checksum.
 """
@@ -17,10 +17,13 @@ import torch
 from PIL import Image
 from torch import nn
 
-from swin.data.errors import Unreadable
+from swin.config import Config
+from swin.config.keys import Scope, keys_in
 from swin.data.split import Split
-from swin.data.transforms.own import Transform, transformed
+from swin.data.transforms.augment import Transform, transformed
 from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.parallel.ranks import Ranks
+from swin.errors import InputError, Unreadable
 from swin.formats import Weights
 from swin.model import SwinTransformer
 from swin.model.changes import sample_output, temporarily_loaded
@@ -133,3 +136,31 @@ def fill_with_noise(model: nn.Module) -> None:
             values = noise(name, value.shape) / value.shape[1:].numel() ** 0.5
             is_gain = value.dim() == 1 and name.endswith(("weight", "running_var"))
             value.copy_(1 + values / 4 if is_gain else values)
+
+
+def check_ranks_agree(
+    ranks: Ranks,
+    cfg: Config,
+    weights: Weights | None,
+    arguments: Mapping[str, Any],
+    contents: Mapping[str, Any],
+) -> None:
+    """Compare every rank with rank 0. `contents` are fingerprints, which no message shows."""
+    if ranks.world_size == 1:
+        return
+    # What a path leads to is compared by its content instead.
+    keys = {key: value for key, value in cfg.values.items() if key not in keys_in(Scope.LOCAL)}
+    hidden = {**contents, "the weights": weights and of_weights(weights)}
+    first, *others = ranks.all_gather({**hidden, **arguments, **keys})
+    for rank, other in enumerate(others, 1):
+        differences = [
+            name if name in hidden else f"{name} ({first[name]!r:.60} and {other[name]!r:.60})"
+            for name in first
+            if other[name] != first[name]
+        ]
+        if differences:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {', '.join(differences[:4])}. Give every rank the "
+                "same settings and the whole data, with any random split seeded: swin divides the "
+                "work itself."
+            )

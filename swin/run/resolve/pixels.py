@@ -9,10 +9,9 @@ from swin.config import Config, Layer, Level, stored_values
 from swin.config.keys import DEFAULTS
 from swin.config.layers import USER_MODEL
 from swin.data.audit import pixels
-from swin.data.errors import Unreadable
 from swin.data.split import Split
-from swin.data.transforms.own import Transform, transformed
-from swin.errors import InputError
+from swin.data.transforms.augment import Transform, transformed
+from swin.errors import InputError, Unreadable
 from swin.formats import FORMATS
 
 _FLAT = 0.1  # of 255: images whose values span less look constant to the model

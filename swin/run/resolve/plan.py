@@ -12,8 +12,7 @@ from typing import Any, Sequence
 
 from swin.config import Config, flatten, needs, nest
 from swin.data.split import Split
-from swin.data.transforms.augment import Augmentation
-from swin.data.transforms.own import Transform
+from swin.data.transforms.augment import Augmentation, Transform
 from swin.engine.devices.base import Device
 from swin.engine.parallel import Layout
 from swin.engine.parallel.ranks import Ranks
@@ -28,9 +27,9 @@ from swin.run import build
 from swin.run.folder import ResumePoint
 from swin.run.loop import Callback
 from swin.run.resolve import fingerprints, resume, user_model
-from swin.run.resolve.agreement import check_ranks_agree
 from swin.run.resolve.data import Data, training_data
 from swin.run.resolve.data_spec import data_path
+from swin.run.resolve.fingerprints import check_ranks_agree
 from swin.run.resolve.pixels import (
     check_transform,
     check_validation,

@@ -17,14 +17,11 @@ from swin.model import SwinTransformer, changes
 from swin.model.architecture import BLOCKS
 from swin.model.drop import Drop
 from swin.model.layers import Stage
-from swin.objectives.base import Objective
-from swin.objectives.temperature import TemperatureScaled
+from swin.objectives.base import Objective, TemperatureScaled
 from swin.run.resolve.pretrained import model_settings
 from swin.run.resolve.setup import Setup
 
 log = logging.getLogger(__name__)
-
-SOURCE = USER_MODEL  # as the origin of a config key
 
 
 def unwrapped(module: Any) -> SwinTransformer:
@@ -98,8 +95,8 @@ def with_model_settings(
         )
     settings = settings_of(model)
     _check_keys(cfg, {**shape_of(model), "MODEL.DROP_RATE": settings["MODEL.DROP_RATE"]})
-    cfg = cfg.with_layers(Layer.parse(SOURCE, Level.WEIGHTS, settings), *others)
-    return cfg.with_values({"MODEL.PRETRAINED": loaded_from}, SOURCE)
+    cfg = cfg.with_layers(Layer.parse(USER_MODEL, Level.WEIGHTS, settings), *others)
+    return cfg.with_values({"MODEL.PRETRAINED": loaded_from}, USER_MODEL)
 
 
 def _check_keys(cfg: Config, settings: Mapping[str, Any]) -> None:
