@@ -26,5 +26,4 @@ TRAIN:
 AUG:
   HFLIP: 0.5
   SHIFT: 1
-  HFLIP: 0.5
   REPROB: 0.25

@@ -5,6 +5,8 @@ MODEL:
   TASK: segmentation
   PRETRAINED: microsoft/swin-tiny-patch4-window7-224
   DROP_PATH_RATE: 0.1
+  SEG:
+    LOSS: ce_dice
 DATA:
   IMG_SIZE: 224
   BATCH_SIZE: 2
@@ -23,6 +25,7 @@ TRAIN:
     NAME: linear
 AUG:
   ZOOM: [0.5, 1.25]
+  OBJECT_CROPS: 0.33 # with the Dice loss, this is what finds small objects
   COLOR_JITTER: 0.3
 TEST:
   SLIDING_WINDOW: True

@@ -246,6 +246,7 @@ def export(
     opts: Opts = (),
     overwrite: bool = False,
     int8: bool = False,
+    end_to_end: bool = False,
     model: Any = None,
 ) -> None:
     """Write a model for another library.
@@ -258,6 +259,7 @@ def export(
         opts: Keys to set.
         overwrite: Whether to replace files that swin did not write.
         int8: Whether to quantize the matmuls, which only ONNX can hold.
+        end_to_end: Whether the ONNX graph goes from an image's bytes to what `predict` reports.
         model: Your changed Swin, if the checkpoint was trained with one.
 
     Example:
@@ -274,7 +276,7 @@ def export(
             trained = as_loaded(checkpoint, opts)
         else:
             raise InputError("A model brings its config and its code; leave out `cfg` and `model`.")
-        export(trained, format, Path(out).expanduser(), overwrite, int8)
+        export(trained, format, Path(out).expanduser(), overwrite, int8, end_to_end)
 
 
 def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = None) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import getpass
+import importlib.util
 import multiprocessing
 import os
 import re
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import NoReturn, Sequence
 
 from swin.cli.arguments import parse
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str]) -> int:
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
             from swin.cli import commands  # only now, as --help need not wait for torch
 
+            for name in args.imports:
+                _import(name)
             getattr(commands, "evaluate" if args.command == "eval" else args.command)(args)
             if handler.failure and args.command not in _WRITE_FILES and not handler.all_to_stderr:
                 raise handler.failure
@@ -40,6 +44,23 @@ def main(arguments: Sequence[str]) -> int:
             return int(stop.code or 0)
         except (Exception, KeyboardInterrupt) as error:
             return report(error)
+
+
+def _import(name: str) -> None:
+    """Import a user's file, or a module that Python finds from the current folder."""
+    path = Path(name).expanduser()
+    is_file = name.endswith(".py")
+    module = path.stem if is_file else name
+    sys.path.append(str(path.parent.absolute()) if is_file else os.getcwd())
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None or (is_file and not path.is_file()):
+        raise InputError(f"--import is {name}, which is neither a .py file nor a module here.")
+    if is_file and not (spec.origin and path.resolve() == Path(spec.origin).resolve()):
+        raise InputError(f"--import is {name}, but another module is called {module}. Rename it.")
+    importlib.import_module(module)
 
 
 def run(command: str | None = None) -> NoReturn:

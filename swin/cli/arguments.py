@@ -194,7 +194,10 @@ def _parser() -> _Parser:
         sub.add_argument("--tta", action="store_true", help="average with the mirror image")
     predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
     predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
-    predict.add_argument("--masks", metavar="DIR", help="write each image's mask of class numbers")
+    predict.add_argument("--masks", metavar="DIR", help="write each image's mask")
+    predict.add_argument("--probabilities", metavar="DIR", help="write each pixel's probabilities")
+    predict.add_argument("--boxes", metavar="DIR", help="draw each image's detected objects")
+    predict.add_argument("--coco", metavar="FILE", help="write the objects as COCO's results")
 
     export = command("export", "Export a model to another library.", weights=True, json=False)
     export.add_argument(
@@ -207,6 +210,8 @@ def _parser() -> _Parser:
         help="a file; a folder for hf, and for timm if it has no extension",
     )
     export.add_argument("--int8", action="store_true", help="quantize ONNX linear layers to int8")
+    meaning = "put the resizing and the probabilities into the ONNX graph"
+    export.add_argument("--end-to-end", action="store_true", help=meaning)
     export.key("--data-path", "DATA.DATA_PATH", "DIR", "images to compare int8 and float32 on")
 
     data = command("data", "Show what training would read, without training.")
@@ -228,5 +233,15 @@ def _parser() -> _Parser:
     compare = plain_command("compare", "Show runs side by side: scores, time, and differing keys.")
     compare.add_argument("runs", nargs="+", metavar="DIR", help="run folders, or folders of them")
     keys = plain_command("keys", "List the config keys that match, with defaults and meanings.")
+    for sub in commands.choices.values():
+        meaning = "first run this module or file, which registers your blocks and tasks"
+        sub.add_argument(
+            "--import",
+            action="append",
+            default=[],
+            dest="imports",
+            metavar="MODULE_OR_FILE",
+            help=meaning,
+        )
     keys.add_argument("words", nargs="*", metavar="WORD", help="part of a key, or of its meaning")
     return parser

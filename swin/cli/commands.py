@@ -14,12 +14,14 @@ from typing import Any, Mapping
 from swin import api, config
 from swin.cli import output
 from swin.config.keys import find_keys
+from swin.config.needs import FILE_FLAGS
 from swin.errors import RunError
 from swin.inference import predict_files
 from swin.inference.compare import compare_runs
 from swin.run import dry_run
 from swin.run.resolve.data import names_no_data
 from swin.utils import console
+from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ _SHOWN_BESIDE_A_CSV = 3
 
 def train(args: argparse.Namespace) -> None:
     cfg = config.load(args.cfg, args.opts)
+    imports = [word for name in args.imports for word in ("--import", name)]
     options = {"max_steps": args.max_steps, "pipeline": args.pipeline, "profile": args.profile}
     if args.compile_only:
         with api.isolated():
@@ -44,7 +47,7 @@ def train(args: argparse.Namespace) -> None:
     elif args.folds is not None:
         folds = api.cross_validate(cfg, folds=args.folds, **options)
         flags = [word for fold in folds.runs for word in ("--checkpoint", fold.last)]
-        ensemble = output.command("predict", *flags, "IMAGE_OR_FOLDER")
+        ensemble = output.command("predict", *imports, *flags, "IMAGE_OR_FOLDER")
         log.info(f"The predictions are in {folds.predictions}, beside {folds.report.name}.")
         log.info(f"For the ensemble:\n  {ensemble}")
     else:
@@ -52,8 +55,10 @@ def train(args: argparse.Namespace) -> None:
         weights = run.best if run.best.exists() else run.last
         curves = str(run.folder / "tensorboard")
         commands = [
-            output.command("eval", "--checkpoint", weights, "--report", run.folder / "report"),
-            output.command("predict", "--checkpoint", weights, "IMAGE_OR_FOLDER"),
+            output.command(
+                "eval", *imports, "--checkpoint", weights, "--report", run.folder / "report"
+            ),
+            output.command("predict", *imports, "--checkpoint", weights, "IMAGE_OR_FOLDER"),
             shlex.join([output.program("tensorboard"), "--logdir", curves]),
         ]
         log.info("\n  ".join([f"The results are in {run.folder}. Next:", *commands]))
@@ -83,6 +88,7 @@ def export(args: argparse.Namespace) -> None:
         opts=args.opts,
         overwrite=args.overwrite,
         int8=args.int8,
+        end_to_end=args.end_to_end,
     )
 
 
@@ -94,7 +100,8 @@ def predict(args: argparse.Namespace) -> None:
         if args.json:
             output.write_json(result)
         elif not args.csv or number < _SHOWN_BESIDE_A_CSV:
-            console.write(output.describe_prediction(result))
+            lines = (f"  {line}" for line in predictor.objective.describe_result(result))
+            console.write("\n".join(map(printable, [result["path"], *lines])))
         elif number == _SHOWN_BESIDE_A_CSV:
             console.write("The other images' results go only to the CSV.")
 
@@ -107,7 +114,7 @@ def predict(args: argparse.Namespace) -> None:
             csv=Path(args.csv) if args.csv else None,
             wide=args.wide,
             heatmaps=Path(args.heatmaps) if args.heatmaps else None,
-            masks=Path(args.masks) if args.masks else None,
+            files={flag: Path(path) for flag in FILE_FLAGS if (path := getattr(args, flag))},
             overwrite=args.overwrite,
             tta=args.tta,
             min_confidence=args.min_confidence,

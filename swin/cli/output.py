@@ -73,7 +73,6 @@ def _shortest(path: str) -> str:
     return min(os.path.abspath(path), os.path.relpath(path), key=len)
 
 
-_RUNS_SIDE_BY_SIDE = 4
 _SHOWN = 40  # lines of a list; --json has them all
 
 
@@ -198,7 +197,11 @@ def describe_data(result: Mapping[str, Any]) -> Iterator[str]:
         shares = result.get("pixel_shares", {})
         for row, name in zip(rows, classes):
             row += [f"{of_split.get(name, 0):.1%}" for of_split in shares.values()]
+        objects = result.get("objects", {})
+        for row, name in zip(rows, classes):
+            row += [f"{of_split.get(name, 0):,}" for of_split in objects.values()]
         headings = ["class", *result["counts"], *(f"{split} pixels" for split in shares)]
+        headings += [f"{split} objects" for split in objects]
         yield "\n" + table(headings, rows, text_columns=[0])
         yield from _more(len(classes))
     for key, entries in result.get("legend", {}).items():
@@ -236,7 +239,7 @@ def _more(count: int) -> Iterator[str]:
 
 
 def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
-    """Format the table of `swin compare`: a column for each run, or a row if there are many."""
+    """Format the table of `swin compare`: a row for each run."""
     folders = [os.path.abspath(one["folder"]) for one in runs]
     parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
     names = [printable(os.path.relpath(folder, parent)) for folder in folders]
@@ -246,10 +249,8 @@ def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
     rows.append(["steps", *(_shown(one["steps"]) for one in runs)])
     rows.append(["time", *(_duration(one["seconds"]) for one in runs)])
     rows += [[key, *(_shown(one["keys"][key]) for one in runs)] for key in runs[0]["keys"]]
-    cells: list[Any] = [["", *names], *rows]
-    if len(runs) > _RUNS_SIDE_BY_SIDE:
-        cells = list(zip(*cells))
-    text = table(cells[0], cells[1:], text_columns=[0])
+    headings, *cells = zip(["run", *names], *rows)
+    text = table(headings, cells, text_columns=[0])
     if len({one["validation"] for one in runs}) > 1:
         text += "\nThese runs validate on different images, so their scores are not comparable."
     return text
@@ -263,18 +264,3 @@ def _shown(value: Any) -> str:
 
 def _duration(seconds: float | None) -> str:
     return "-" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))
-
-
-def describe_prediction(result: Mapping[str, Any]) -> str:
-    if "mask" in result:
-        shares = sorted(result["values"].items(), key=lambda pair: -pair[1])
-        lines = [f"  {share:7.2%}  {name}" for name, share in shares if share]
-    elif "values" in result:
-        lines = [f"  {value:10.5g}  {name}" for name, value in result["values"].items()]
-    else:
-        lines = [f"  {p['probability']:7.2%}  {p['label']}" for p in result["predictions"]]
-    if not lines:
-        lines = ["  no answer: its confidence is below --min-confidence"]
-    elif "labels" in result:
-        lines.append(f"  labels: {', '.join(result['labels']) or 'none'}")
-    return "\n".join(map(printable, [result["path"], *lines]))

@@ -53,7 +53,9 @@ def _block_name(value: Any) -> str:
     try:
         return one_of(*BLOCKS)(value)
     except ValueError as expected:
-        raise ValueError(f"{expected}, or a name given to swin.register_block before") from None
+        raise ValueError(
+            f"{expected}, or a block that your code has registered; run that with --import"
+        ) from None
 
 
 FIXED, FREE, SHAPE, COLOURS, FRAMING, DENSE, LOCAL, HOST, ONE_RUN = Scope
@@ -140,6 +142,7 @@ class UperNet:
 
     channels: int = key(64, integer(2, 2**12), "Width of UperNet. The paper's is 512.", FIXED | DENSE)
     aux_channels: int | None = key(None, optional(integer(0, 2**12)), "Width of its auxiliary head; 0: none. Empty: half of `CHANNELS`.", FIXED | DENSE)
+    loss: str = key("ce", one_of("ce", "ce_dice"), "`ce`: the paper's cross-entropy, averaged over all pixels. `ce_dice`: cross-entropy over the labelled pixels, plus a Dice loss.", DENSE | ONE_RUN)
     norm: str = key("weight", one_of("weight", "frozen"), "UperNet's norm: standardized `weight`s, or the `frozen` BatchNorm of a published head.", FIXED | DENSE)
 
 
@@ -174,7 +177,7 @@ class Model:
     """The keys `MODEL.*`."""
 
     type: str = key("swin", _block_name, "The kind of block. `swinv2`, `swin_mlp` and `swin_moe` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED | SHAPE)
-    task: str = key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, `segmentation`, or `simmim` (pre-training without labels).", FIXED)
+    task: str = key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, `segmentation`, `detection`, or `simmim` (pre-training without labels).", FIXED)
     stem: str = key("patch", one_of("patch", "conv"), "`patch`, or `conv`: overlapping convolutions, for training from scratch on little data.", FIXED | SHAPE)
     always_shift: bool = key(False, flag, "Shift even where one window covers the map, and never shrink the window, as dense backbones do. For segmentation the default is True.", FIXED)
     name: str = key("swin_tiny_patch4_window7_224", kinds.folder_name, "Names the folder of this model's runs.", FREE | LOCAL)
@@ -204,6 +207,7 @@ class Masks:
     masks: str = key("", text, "The masks' folder or glob, relative to the data path. Empty: by convention.", FREE)
     classes: list[str] = key([], kinds.names, "Each class with its values in the masks: `[background=0, myelin=127-130, land=#8429F6]`. Empty: from the data set's own files, or the values found.", FREE)
     ignore: list[str] = key([], kinds.names, "Values or colours that count for nothing; `other` is all that no class names.", FREE)
+    run_order: str = key("", kinds.or_empty(one_of("columns", "rows")), "Whether a table's run lengths go down the `columns` or along the `rows`. Empty: columns, for Kaggle's titles.", FREE)
     reduce_zero_label: bool = key(False, flag, "As in ADE20K, ignore 0 and 255, and count the classes from 1.", FREE)
 
 
@@ -216,6 +220,7 @@ class Data:
     train: str = key("", text, "The training split: a folder, archive, table or glob, relative to the data path. Empty: by convention.", FREE | LOCAL)
     val: str = key("", text, "The validation split, in the same forms as `DATA.TRAIN`.", FREE | LOCAL)
     image_dirs: list[str] = key([], kinds.names, "Folders in which a table's names are looked up, with or without their extension.", FREE | LOCAL)
+    annotations: str = key("", text, "A glob that chooses among annotation files, such as `*.json` or `*/instances_*`. Empty: the one format that the data has.", FREE | HOST)
     image_column: str = key("", text, "The column of a table that names the images.", FREE | HOST)
     label_columns: list[str] = key([], kinds.names, "The column with the label; or several, for one-hot, multi-label or regression targets.", FREE | HOST)
     label_separator: str = key("", text, "The separator between several labels in one cell.", FREE | HOST)
@@ -223,7 +228,7 @@ class Data:
     uncertain_label: str = key("", _TAG_MEANING, "What a tag of -1 beside 0 and 1 means: `missing`, `absent` or `present`.", FREE)
     split_column: str = key("", text, "The column that gives each row's split or fold. `none` ignores such a column.", FREE | HOST)
     val_value: str = key("", text, "Rows with this value in `SPLIT_COLUMN` are the validation split.", FREE | HOST)
-    group_column: str = key("", text, "Rows that share a value of this column stay in one split. Empty: the column that names a patient, subject, slide or the like; for masks, each image's folder. `none` turns that off.", FREE | HOST)
+    group_column: str = key("", text, "Rows that share a value of this column stay in one split. Empty: the column that names a patient, subject, slide or the like; for masks and boxes, each image's folder. `none` turns that off.", FREE | HOST)
     copies: str = key("group", one_of("group", "keep"), "`group`: copies of an image stay on one side of a hold-out or fold, and a copy of a training image is not scored. `keep`: as published benchmarks count.", HOST)
     encoding: str = key("", kinds.encoding, "Text encoding of tables and class files. Empty: detected.", FREE | HOST)
     pixel_range: list[float] | None = key(None, optional(kinds.value_range), "`[low, high]`: the stored values that mean 0 and 1. Images then reach the model at their full bit depth. Empty: measured on the training images, if they are deep.", COLOURS)
@@ -232,7 +237,7 @@ class Data:
     batch_size: int = key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE)
     img_size: int | list[int] = key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED | SHAPE)
     zoom: float = key(1.0, number(0.05, 20), "Segmentation in a sliding window: enlarge images by this factor, in training and prediction. Above 1 for thin structures, below it for large ones.", DENSE)
-    resize: str = key("", kinds.or_empty(one_of("crop", "squash", "pad")), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says, but `squash` if a crop that no config asked for would hide most of a typical training image.", FRAMING)
+    resize: str = key("", kinds.or_empty(one_of("crop", "squash", "pad", "keep")), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says, but `squash` if a crop that no config asked for would hide most of a typical training image. `keep` is for end-to-end ONNX files, which set it themselves.", FRAMING)
     interpolation: str = key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation.", FRAMING)
     mean: list[float] = key([0.485, 0.456, 0.406], list_of(_FRACTION), "Normalization mean, for pixels from 0 to 1: one value, or one per channel.", COLOURS)
     std: list[float] = key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Normalization standard deviation: one value, or one per channel.", COLOURS)
@@ -328,7 +333,8 @@ class Aug:
 
     crop_scale: list[float] = key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop. `[1, 1]` turns cropping off, and with it `TEST.CROP`.", HOST)
     crop_ratio: list[float] | None = key(None, optional(interval(number(1e-3, 1e3))), "Range of a random crop's width / height. Empty: 3/4 to 4/3 of that of `IMG_SIZE`, or of the image's own with `DATA.RESIZE` `squash` or `pad`.", HOST)
-    zoom: list[float] = key([0.5, 2.0], interval(number(0.05, 20)), "Segmentation: range of the factor by which an image and its mask are scaled before the crop.", DENSE)
+    zoom: list[float] = key([0.5, 2.0], interval(number(0.05, 20)), "Segmentation and detection: range of the factor by which an image and its labels are scaled before the crop.", DENSE)
+    object_crops: float = key(0.0, _FRACTION, "Segmentation: share of the crops that are drawn on a pixel of a random class other than the first.", DENSE)
     shift: int = key(0, integer(0, 1024), "Move the crop by up to this many pixels, filling with black. For small images.", HOST)
     hflip: float = key(0.0, _FRACTION, "Probability of a horizontal flip. The papers' recipes set 0.5.", HOST)
     vflip: float = key(0.0, _FRACTION, "Probability of a vertical flip.", HOST)
@@ -353,6 +359,8 @@ class Test:
 
     calibrate: bool = key(False, flag, "Fit one temperature on the validation images, and store it. It applies to the probabilities of classes and tags.", HOST)
     sliding_window: bool = key(False, flag, "Segmentation: predict each image in overlapping crops of `IMG_SIZE`, at `DATA.ZOOM` times its own scale.", DENSE)
+    blend: bool = key(True, flag, "Segmentation: blend overlapping windows. False gives each pixel to the nearest window.", DENSE)
+    mask_files: str = key("values", one_of("values", "indices"), "What `predict --masks` writes: the `values` of the training masks, as a GeoTIFF for a GeoTIFF; or a PNG of class `indices`.", DENSE)
     crop: bool = key(True, flag, "Where `DATA.RESIZE` is empty: evaluate on a centre crop. False, or a size of 32 or less, squashes the whole image.", FRAMING)
     crop_pct: float = key(0.875, number(0.1, 1), "Fraction of the shorter side inside the centre crop.", FRAMING)
     crop_squash: bool = key(False, flag, "Resize both sides before the centre crop, as DeiT's image processor does, so that `CROP_PCT` is the fraction of each.", FRAMING)

@@ -180,6 +180,8 @@ class Config(Keys):
             crop_squash=self.test.crop_squash,
             crop_rounding=self.test.crop_rounding,
         )
+        if data.resize == "keep":
+            return replace(preprocessing, whole="keep")
         return self.objective_class.adapt_preprocessing(preprocessing, self.task_settings)
 
     @cached_property
@@ -190,6 +192,7 @@ class Config(Keys):
             crop_ratio=aug.crop_ratio,
             crops_follow_image=self.data.resize in ("squash", "pad"),
             zoom=aug.zoom,
+            object_crops=aug.object_crops,
             shift=aug.shift,
             hflip=aug.hflip,
             vflip=aug.vflip,

@@ -108,7 +108,10 @@ KEY_FEATURES = [
     KeyFeature("MODEL.KERNELS", "auto", ["eager_torch"], on=["triton"], in_inference=True),
     KeyFeature("PRECISION", "float", ["cpu_kernels"], on=[["int16", "float"]], in_inference=True),
     *(KeyFeature(key, off, ["image_augmentation"]) for key, off in IMAGE_AUGMENTATION_OFF.items()),
-    *(KeyFeature(key, DEFAULTS[key], ["dense_output"]) for key in keys_in(Scope.DENSE)),
+    *(
+        KeyFeature(key, DEFAULTS[key], ["zooming" if key == "AUG.ZOOM" else "dense_output"])
+        for key in keys_in(Scope.DENSE)
+    ),
 ]
 
 DEVICE_LACKS = {
@@ -131,12 +134,21 @@ TRAINED_USER_MODEL = USER_MODEL._replace(needs=["eager_torch", "unsharded_model"
 USER_LOSS = Feature("`loss`", "leave out `loss`", ["targets", "all_logits"])
 USER_TRANSFORM = Feature("`transform`", "use the AUG keys instead", ["image_augmentation"])
 TTA = Feature("--tta", "leave out --tta", ["averaging"])
-ENSEMBLE = Feature("An ensemble", "give one checkpoint", ["averaging", "image_outputs"])
+ENSEMBLE = Feature("An ensemble", "give one checkpoint", ["averaging"])
 # `eval` runs an ensemble's models in turn, but `predict` keeps them all on the device.
 PREDICTING_ENSEMBLE = ENSEMBLE._replace(needs=[*ENSEMBLE.needs, "second_model"])
 MIN_CONFIDENCE = Feature("--min-confidence", "leave out --min-confidence", ["confidence"])
 HEATMAPS = Feature("--heatmaps", "leave out --heatmaps", ["linear_head"])
-MASK_FILES = Feature("--masks", "leave out --masks", ["dense_output"])
+# The flags with which `predict` writes a task's own files
+_FILES = {
+    "masks": "dense_output",
+    "probabilities": "dense_output",
+    "boxes": "objects",
+    "coco": "objects",
+}
+FILE_FLAGS = {
+    flag: Feature(f"--{flag}", f"leave out --{flag}", [need]) for flag, need in _FILES.items()
+}
 
 
 def device_feature(device: str) -> Feature:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Tuple
 
 from swin.config import needs
 from swin.config.keys import DEFAULTS, KEYS
+from swin.config.layers import Level
 from swin.errors import counted
 from swin.model.architecture import BLOCKS, SECTIONS, Architecture
 from swin.model.drop import select_blocks
@@ -28,7 +29,8 @@ def conflicts(cfg: Config) -> Iterator[Conflict]:
     if (task := cfg.model.task) not in OBJECTIVES:
         yield (
             "MODEL.TASK",
-            f"MODEL.TASK is {task!r}; it must be one of {', '.join(OBJECTIVES)}.",
+            f"MODEL.TASK is {task!r}; it must be one of {', '.join(OBJECTIVES)}, or a task that "
+            "your code has registered; run that with --import.",
             (),
         )
         return
@@ -127,6 +129,8 @@ def _training(cfg: Config) -> Iterator[Conflict]:
     if contradicts and cfg.is_set_later("TEST.CROP", "DATA.RESIZE"):
         problem = f"has no effect, as DATA.RESIZE is {resize}; set that key instead."
         yield "TEST.CROP", problem, ("DATA.RESIZE",)
+    if resize == "keep" and cfg.level("DATA.RESIZE") > Level.WEIGHTS:
+        yield "DATA.RESIZE", "is keep, which only an ONNX file can be; use crop, squash or pad.", ()
     scheduler = cfg.train.lr_scheduler
     if scheduler.name == "multistep" and not scheduler.multisteps:
         problem = "is empty; the multistep schedule needs epochs, such as [30, 60]."

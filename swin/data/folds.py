@@ -81,7 +81,7 @@ def classes_by_image(split: Split) -> tuple[np.ndarray, np.ndarray]:
     labels = split.labels
     if labels.ndim == 1:
         return np.arange(len(split)), labels.astype(np.int64)
-    if split.masks:
+    if split.has_counts:
         present = labels > 0
     else:
         present = np.hstack([labels == 1, labels == 0]) & _are_tags(labels)

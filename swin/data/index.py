@@ -21,7 +21,6 @@ from swin.data.io.paths import entries
 from swin.data.io.stores import EncodedStore
 from swin.data.layouts import masks
 from swin.data.layouts.root import DataRoot, Source
-from swin.data.masks import Pair
 from swin.data.sources.folders import image_names
 from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import LEFT_OUT, TRAINS, VALIDATES, Split, unlabelled_split
@@ -146,6 +145,9 @@ class Reader:
         spec = replace(spec, **{k: v for k, v in source.columns.items() if not getattr(spec, k)})
         if spec.targets is TargetKind.MASK:
             index, typed = self._with_masks(source, spec, scores_test_rows)
+        elif spec.targets is TargetKind.OBJECTS:
+            index = self._annotated(source, spec, scores_test_rows)
+            typed = masks.objects_of(self.root, index.store, index.source, spec.masks)
         else:
             index = self._index(source, spec, scores_test_rows)
             typed = self._with_labels(index, spec)
@@ -170,7 +172,7 @@ class Reader:
         root = self.root
         if source.tables:
             index = _from_tables(root, source, spec)
-        elif spec.targets is TargetKind.MASK:
+        elif spec.targets.is_spatial:
             name = f"{root.top} ({source.split.partition('(')[0]})" if source.split else root.top
             index = _Index(str(name), masks.images_of(root, source))
         else:
@@ -212,23 +214,22 @@ class Reader:
             relaxed = replace(spec, inherited=spec.inherited | DataSpec.COLUMN_KEYS)
             return [raw, *(self._surveyed(other, relaxed, False)[1] for other in others if other)]
 
-        described = list(masks.legends(self.root, raw.location(0)))
-        return index, mask_split(raw, spec.masks, described, together)
+        return index, mask_split(raw, spec.masks, together)
+
+    def _annotated(self, source: Source, spec: DataSpec, tests: bool) -> _Index:
+        """List images with masks or objects. Data without a training split leaves out any `val`."""
+        index = self._index(source, spec, tests)
+        if not (source.split or source.tables) and (val := self.source(VAL)):
+            taken = set(self._index(val, spec, False).store.names)
+            index = index.only(np.array([name not in taken for name in index.store.names], bool))
+        return index
 
     def _surveyed(self, source: Source, spec: DataSpec, tests: bool) -> tuple[_Index, RawMasks]:
         if (source.split, tests) not in self._surveys:
-            index = self._index(source, spec, tests)
-            if not (source.split or source.tables) and (val := self.source(VAL)):
-                taken = set(self._index(val, spec, False).store.names)
-                index = index.only(np.array([name not in taken for name in index.store.names]))
-            images, options = index.store, (spec.masks.rotates, spec.masks.max_pixels)
-            paired = index.masks or masks.masks_of(self.root, images, index.source)
-
-            def open_pair(row: int) -> Pair:
-                return images.open(row, *options), paired.open(row, *options)
-
-            raw = RawMasks(index.source, images, open_pair, paired.location)
-            self._surveys[source.split, tests] = index, raw.surveyed(len(images.names), spec.masks)
+            index = self._annotated(source, spec, tests)
+            raw = masks.masks_of(self.root, index.store, index.masks, index.source, spec.masks)
+            surveyed = raw.surveyed(len(index.store.names), spec.masks)
+            self._surveys[source.split, tests] = index, surveyed
         return self._surveys[source.split, tests]
 
     def _groups(
@@ -239,7 +240,7 @@ class Reader:
         if column is not None:
             texts = column.replaced(map(cells.whole, column.values)).texts()
             title, what = column.title, f"the column {column.title!r}"
-        elif spec.targets is TargetKind.MASK and not (spec.group_column or index.masks):
+        elif spec.targets.is_spatial and not (spec.group_column or index.masks):
             texts = np.array(masks.folders_as_groups(self.root, index.store))
             title, what = "", "their folders"
             count = len(set(texts) - {""})
@@ -267,6 +268,7 @@ class Reader:
             rows = range(0, len(split.store.names), 1 if is_small else 1000)
             taken.update(os.path.normpath(split.store.location(row)) for row in rows)
             taken.update(map(split.masks.location, rows) if split.masks else ())
+        taken.update(masks.annotation_files(root))
         start = f"{root.top}/"
         tops = {path[len(start) :].partition("/")[0] for path in taken if path.startswith(start)}
         tables = root.top.files(_LIKE_LABELS)
@@ -314,7 +316,7 @@ def _joined(root: DataRoot, index: _Index, source: Source, spec: DataSpec) -> _I
     columns = root.columns(source.lists, spec, index.store)
     names = columns.paths(columns.image)
     rows = root.rows_of(index.store, names)
-    selects = source.split and spec.targets is TargetKind.MASK and columns.split is None
+    selects = source.split and spec.targets.is_spatial and columns.split is None
     if selects and not columns.group_candidates():
         if missing := sorted(set(names) - {names[row] for row in rows[rows >= 0]}):
             raise InputError(

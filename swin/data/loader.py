@@ -107,7 +107,10 @@ class _Reader:
         read = load or (lambda sample, row: self.preprocessing.load(self.split.store, row))
         for sample, row in enumerate(rows.tolist()):
             try:
-                batch.images[sample] = self._retry(functools.partial(read, sample, row))
+                pixels = self._retry(functools.partial(read, sample, row))
+                if self.preprocessing.whole == "keep":  # Then a batch is one image of any size.
+                    batch = batch._replace(images=pixels[None])
+                batch.images[sample] = pixels
             except Unreadable as reason:
                 batch.weights[sample] = 0
                 problems[int(indices[sample])] = str(reason)

@@ -19,26 +19,31 @@ IGNORED = -100  # as in torch's cross-entropy
 UNNAMED = -1
 COLOUR = 2**24
 
+_STRIP = 1024  # rows of a scene that are decoded at once
 _ID_IN_ONE_CHANNEL = 64  # no colour that marks a class is darker than this
 
 Pair = Tuple[LazyImage, LazyImage]  # an image and its mask
 
 
 def stored_values(mask: LazyImage) -> np.ndarray:
-    """Return [height, width] of values, or of indices if the mask has a palette."""
+    """Return [height, width] of values, or of indices if the mask has a palette. NaN becomes -1."""
     bands = mask.stored()
     if bands.dtype == bool:
         bands = bands.astype(np.uint8) * np.uint8(255)
     if bands.dtype.kind == "f":
-        if not (np.isfinite(bands) & (bands == np.rint(bands))).all():
+        bands = np.nan_to_num(bands, nan=-1).clip(-1, COLOUR - 1)
+        if (bands != np.rint(bands)).any():
             raise Unreadable("it holds fractions, where a mask needs whole numbers")
-        bands = bands.astype(np.int64)
-    if len(bands) in (2, 4):  # What is fully transparent shows nothing of its colour.
+        bands = bands.astype(np.int32)
+    if mask.has_alpha:  # What is fully transparent shows nothing of its colour.
         bands = bands[:-1] * (bands[-1] > 0) if bands[-1].any() else bands[:-1]
     if (bands == bands[0]).all():
         return bands[0]
     if len(bands) != 3 or bands.min() < 0 or bands.max() > 255:
-        raise Unreadable(f"it has {len(bands)} bands that differ, and are no 8-bit colours")
+        raise Unreadable(
+            f"it has {len(bands)} bands or pages that differ, and are no 8-bit colours. Save one "
+            "band with each pixel's class"
+        )
     used = bands.any(axis=(1, 2))
     if used.sum() == 1 and bands.max() < _ID_IN_ONE_CHANNEL:
         return bands[used.argmax()]
@@ -68,6 +73,12 @@ class Legend:
         ignored = [_span(text, "IGNORE") for text in self.ignore if text != "other"]
         kept = (name for name, span in self._spans() if span not in ignored)
         return list(dict.fromkeys(kept))
+
+    @property
+    def values(self) -> list[int]:
+        """A value for each class: the lowest of its first range, but 255 if the range has that."""
+        first = dict(reversed(self._spans()))
+        return [255 if 255 in first[name] else first[name].start for name in self.names]
 
     def _spans(self) -> list[tuple[str, range]]:
         entries = (entry.rpartition("=") for entry in self.classes)
@@ -118,12 +129,31 @@ class Masks:
     def relabelled(self, places: np.ndarray) -> Masks:
         return replace(self, places=places[self.places])
 
-    def read(self, row: int) -> tuple[LazyImage, np.ndarray]:
-        """Return the image, and its classes as int16 [height, width]. It may raise Unreadable."""
+    def read(
+        self, row: int, window: tuple[slice, slice] | None = None
+    ) -> tuple[LazyImage, np.ndarray]:
+        """Return the image or a window of it, and its classes as int16 [height, width].
+
+        Where the image has no data, the classes are IGNORED. This may raise Unreadable.
+        """
         image, mask = self.open(row)
-        stored = upright(stored_values(mask)[None], self.turns.get(row, 1))[0]
-        if stored.shape != (image.height, image.width):
+        if window:
+            image = image.window(*window)
+        if window and mask.is_scene:
+            classes = self.classes(row, mask.window(*window))
+        else:
+            classes = self.classes(row, mask)[window or ...]
+        if classes.shape != (image.height, image.width):
             raise InputError(f"{self.location(row)} no longer has the size of its image.")
+        if image.no_data is not None:
+            step = _STRIP if image.is_scene else image.height
+            for rows in (slice(top, top + step) for top in range(0, image.height, step)):
+                classes[rows][image.window(rows, slice(None)).lacks_data()] = IGNORED
+        return image, classes
+
+    def classes(self, row: int, mask: LazyImage) -> np.ndarray:
+        """Return the class of each pixel of a row's mask, or of a window of that mask."""
+        stored = upright(stored_values(mask)[None], self.turns.get(row, 1))[0]
         if stored.dtype == np.uint8:
             values, indices = np.arange(256), stored
         else:
@@ -137,4 +167,4 @@ class Masks:
         if (classes == UNNAMED).any():
             value = written(values[indices[classes == UNNAMED][0]])
             raise InputError(f"{self.location(row)} now has the value {value}, which is no class.")
-        return image, classes
+        return classes

@@ -14,13 +14,19 @@ class TargetKind(str, enum.Enum):
     TAGS = "tags"  # 0, 1 or NaN (unknown) for each tag
     NUMBERS = "numbers"  # a number or NaN for each column
     MASK = "mask"  # a class for each pixel; the labels count each image's pixels by class
+    OBJECTS = "objects"  # a class and a place for each object; the labels count them by class
     NONE = "none"  # labels are not read
     OPTIONAL_CLASS = "class or none"  # a class index where the data has labels
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether the labels are drawn on the image, so that each image has its own."""
+        return self in (TargetKind.MASK, TargetKind.OBJECTS)
 
 
 @dataclass(frozen=True)
 class MaskSpec:
-    """Says how to find and read masks. The first four fields are the DATA.SEG keys."""
+    """Says how to find and read labels that are drawn on images. Most fields are DATA.SEG keys."""
 
     pattern: str = ""
     classes: Sequence[str] = ()
@@ -28,6 +34,7 @@ class MaskSpec:
     reduces_zero: bool = False
     exif_rotate: bool | None = None  # None: DATA.EXIF_ROTATE has its default
     max_pixels: int = 100_000_000
+    run_order: str = ""
     inherited: bool = False  # set for other data, so this data's own conventions come first
 
     @property
@@ -57,6 +64,7 @@ class DataSpec:
     val_value: str = ""
     group_column: str = ""
     encoding: str = ""
+    annotations: str = ""
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels

@@ -8,7 +8,7 @@ import hashlib
 import logging
 import unicodedata
 from dataclasses import dataclass, replace
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -65,12 +65,18 @@ class Split:
     nameless: bool = False  # `classes` are the source's own numbers, ascending, for want of names
     reordered: bool = False  # its images are no longer in the source's order
     masks: Masks | None = None  # by the store's rows
+    objects: Sequence[np.ndarray] = ()  # likewise; see `swin.data.targets.objects`
     # Given a column's title, returns its text for each of the store's rows, or raises InputError.
     column: Callable[[str], np.ndarray] | None = None  # None: the source is not a table
     left_out: Sequence[tuple[str, str]] = ()  # (training image, its copy that this split lost)
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the labels count each image's pixels or objects by class."""
+        return bool(self.masks or self.objects)
 
     @property
     def whole_size(self) -> int:
@@ -104,6 +110,8 @@ class Split:
             digest.update(b"reordered")
         if self.groups is not None:
             digest.update(self.group_numbers().astype("<i4").tobytes())
+        for objects in self.objects:
+            digest.update(objects[:, :4].tobytes())
         digest.update(self.store.names.buffer)
         digest.update(b"".join(self.sampled_files()))
         return digest.hexdigest()[:16]
@@ -168,7 +176,9 @@ class Split:
             labels[np.isnan(self.labels).all(axis=1)] = np.nan
             labels[:, table[used]] = self.labels[:, used]
         masks = self.masks and self.masks.relabelled(table)
-        return replace(self, labels=labels, classes=list(classes), nameless=False, masks=masks)
+        objects = [np.column_stack([o[:, :5], table[o[:, 5].astype(int)]]) for o in self.objects]
+        relabelled: dict[str, Any] = {"masks": masks, "objects": objects}
+        return replace(self, labels=labels, classes=list(classes), nameless=False, **relabelled)
 
     def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
         index_of = {name: index for index, name in enumerate(distinct_names(classes))}

@@ -28,7 +28,7 @@ def loss_norm_and_factor(
     ranks. The factor turns a mean over `samples` into a mean over their weights, and clips it.
     """
     loss, weight, square = sums.unbind()
-    weight = weight.clamp(min=1)
+    weight = torch.where(weight > 0, weight, 1)
     factor = samples / weight
     norm = square.sqrt() * factor / loss_scale
     if max_grad_norm:

@@ -33,6 +33,7 @@ class Weights:
     checkpoint: checkpoint.Checkpoint | None = None
     task: str | None = None  # set only if another library's file names it
     objective: Mapping[str, Any] = field(default_factory=dict)  # what the task fitted: thresholds
+    graph: onnx.Graph | None = None  # which then stands in for `state`
 
     @property
     def own_model(self) -> Mapping[str, Any] | None:
@@ -126,7 +127,8 @@ def _state_dict_in(content: Any, name: str) -> Mapping[str, Tensor]:
 
 
 def _head_rows(state: State) -> int:
-    return len(state.get("head.weight", state.get(upernet.CLASSIFIER, ())))
+    names = ("head.weight", upernet.CLASSIFIER, "head.classifier.weight")
+    return next((len(state[name]) for name in names if name in state), 0)
 
 
 def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:

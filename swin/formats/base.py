@@ -16,6 +16,7 @@ from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, some_of
 from swin.model import SwinTransformer
 from swin.model.architecture import BLOCKS, SHIPPED, Architecture
+from swin.objectives.base import Objective
 from swin.utils.outputs import Outputs
 from swin.utils.text import printable
 from swin.version import __version__
@@ -206,8 +207,9 @@ class Exported:
     classes: list[str]
     preprocessing: Preprocessing
     config: Mapping[str, Any]  # as plain values
-    task: Mapping[str, Any]  # how to interpret the outputs: `problem_type` and `thresholds`
+    task: Mapping[str, Any]  # how to read the outputs: `problem_type`, `thresholds`, `mask_values`
     history: History
+    objective: Objective | None = None  # if the graph is to hold all that `predict` does
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,10 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
     config.setdefault("DATA", {}).setdefault("COPIES", "keep")  # no earlier run looked for them
     config["DATA"].setdefault("ROUND_TO_8_BITS", True)  # nor measured a range or bands
 
+    # Before 0.4.0, a segmenter did not blend its windows, and wrote masks of class indices.
+    if config.get("MODEL", {}).get("TASK") == "segmentation":
+        config["TEST"].update(BLEND=False, MASK_FILES="indices")
+
     # Before 0.4.0, only a key gave groups, a table beside folders divided nothing, and a labelled
     # test split validated where there was no other.
     config["DATA"]["GROUP_COLUMN"] = config["DATA"].get("GROUP_COLUMN") or "none"

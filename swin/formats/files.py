@@ -202,7 +202,7 @@ def read_file(path: Path, is_ours: bool = False) -> Any:
     if start.startswith(b"version https"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if path.suffix.lower() == ".onnx":
-        raise InputError(f"{path} is for ONNX Runtime. Give the checkpoint that it came from.")
+        raise InputError(f"{path} is for `eval` and `predict`. Give the checkpoint it came from.")
     if start.startswith(b"PK"):
         _verify_checksums(path)
     elif start[8:9] == b"{":

@@ -124,7 +124,7 @@ def _read_settings(metadata: Metadata, state: State) -> Settings | None:
     name, config, processor = metadata.name, metadata.config, metadata.preprocessor
     settings: Settings = {}
     if upernet.CLASSIFIER in state:
-        settings = upernet.head_settings(state, config, name)
+        settings = {**upernet.head_settings(state, config, name), **upernet.mask_settings(config)}
         config = config and upernet.backbone_config(config, processor)
     if not config or "architecture" in config:  # A config.json with that key is timm's.
         return settings or None
@@ -330,16 +330,19 @@ def _processor_config(preprocessing: Preprocessing) -> dict[str, Any]:
         preprocessor["swin_resize"] = preprocessing.resize
     if preprocessing.whole:
         preprocessor.update(swin_resize=preprocessing.whole, swin_zoom=preprocessing.zoom)
+        # The pipeline needs a processor that can turn logits into masks.
+        preprocessor["image_processor_type"] = "SegformerImageProcessor"
+        preprocessor["do_resize"] = not preprocessing.slides
     return preprocessor
 
 
 def _preprocessing_caveat(preprocessing: Preprocessing) -> str | None:
     """Return a warning if transformers' image processor gives other pixels than we do."""
     height, width = preprocessing.size
-    if preprocessing.whole not in ("", "squash"):
+    if preprocessing.whole in ("crop", "pad") or preprocessing.zoom != 1:
         return (
-            f"This model's images are {preprocessing.describe()}, and transformers' image "
-            "processor would squash them. Scale or cut them yourself, and pass do_resize=False."
+            f"This model's images are {preprocessing.describe()}, which transformers' image "
+            "processor cannot express. Scale them yourself, and pass do_resize=False."
         )
     if preprocessing.pads:
         return (

@@ -10,22 +10,37 @@ import logging
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin.data.transforms.preprocess import Normalize
 from swin.errors import InputError, RunError
-from swin.formats import official
-from swin.formats.base import Destination, Exported, Format
+from swin.formats import hf, official, upernet
+from swin.formats.base import Destination, Exported, Format, Settings
+from swin.formats.end_to_end import EndToEnd
 from swin.model import SwinTransformer
+from swin.objectives import DEFAULT_TASK
 from swin.utils import compat
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # relative to the largest logit
+_END_TO_END_TOLERANCE = 1e-2  # as a pixel may round to the next byte
 _CHECKED_BATCHES = (1, 3)  # both differ from the traced batch size
+_METADATA = ("classes", "preprocessing", "task", "problem_type", "thresholds", "mask_values")
+_DATA_KEYS = (
+    "mean",
+    "std",
+    "interpolation",
+    "resize",
+    "exif_rotate",
+    "zoom",
+    "bands",
+    "pixel_range",
+)
+_TEST_KEYS = ("crop_pct", "crop_squash", "crop_rounding")
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
@@ -38,7 +53,10 @@ def onnx_graph(source: Exported) -> bytes:
     if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _MAX_FILE_BYTES:
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
     with model.evaluating_plainly():
-        graph = _capture(model, torch.zeros(2, *preprocessing.shape))
+        if source.objective:
+            graph = _capture_end_to_end(EndToEnd(model, source.objective))
+        else:
+            graph = _capture(model, torch.zeros(2, *preprocessing.shape))
     _strip_notes(graph)
     settings = {
         "size": preprocessing.size,
@@ -62,7 +80,10 @@ def onnx_graph(source: Exported) -> bytes:
     for key, value in metadata.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
-    _check(content, model, preprocessing.shape)
+    if source.objective:
+        _check_end_to_end(content, EndToEnd(model, source.objective))
+    else:
+        _check(content, model, preprocessing.shape)
     return content
 
 
@@ -110,6 +131,53 @@ def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
     return onnx.load_from_string(traced.getvalue())
 
 
+def _sample_image(module: EndToEnd, extra: int) -> Tensor:
+    """Return seeded noise whose sides exceed those of the model's input by different amounts."""
+    channels, height, width = module.preprocessing.shape
+    shape = height + extra, width + 3 * extra, channels
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()
+
+
+@torch.no_grad()
+def _capture_end_to_end(module: EndToEnd) -> Any:
+    compat.require(compat.DYNAMO_ONNX, "--end-to-end", "2.9")
+    example = _sample_image(module, 13)
+    shapes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    names: dict[str, Any] = {"input_names": ["image"], "output_names": list(module(example))}
+    with _silenced():
+        program = torch.onnx.export(
+            module, (example,), dynamic_shapes=shapes, verbose=False, **names
+        )
+    assert program is not None
+    graph = program.model_proto
+    for side, name in zip(graph.graph.input[0].type.tensor_type.shape.dim, ("height", "width")):
+        side.dim_param = name
+    return graph
+
+
+@torch.no_grad()
+def _check_end_to_end(content: bytes, module: EndToEnd) -> None:
+    """Raise a RunError unless ONNX Runtime gives the module's result at a size it never saw."""
+    image = _sample_image(module, 30)
+    expected = next(iter(module(image).values()))
+    actual = torch.from_numpy(_session(content).run(None, {"image": image.numpy()})[0])
+    if expected.dim() == 2:  # Rounding may reorder detections, so the best score must do.
+        expected, actual = (rows[:1, -1].sum() for rows in (expected, actual))
+    error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
+    if not error <= _END_TO_END_TOLERANCE:
+        raise RunError(
+            f"ONNX Runtime's result is off by {error:.1e}, so nothing was written. Try other "
+            "releases of torch and onnxruntime."
+        )
+    log.info(f"ONNX Runtime agrees within {error:.1e}.")
+
+
+def _session(content: bytes) -> Any:
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Hide a library's prints, warnings and log lines below errors, within the block."""
@@ -126,9 +194,7 @@ def _silenced() -> Iterator[None]:
 @torch.no_grad()
 def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None:
     """Raise a RunError unless ONNX Runtime computes the model's logits from the graph."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = _session(content)
     generator = torch.Generator().manual_seed(0)
     for samples in _CHECKED_BATCHES:
         images = torch.randn(samples, *shape, generator=generator)
@@ -161,18 +227,57 @@ def quantized(content: bytes) -> bytes:
         return path.read_bytes()
 
 
-def outputs_of(contents: Iterable[bytes], images: Iterable[Tensor]) -> np.ndarray:
-    """Run each ONNX model on each image, and return [models, images, outputs].
+class Graph:
+    """An exported model in ONNX Runtime, with the config keys that its metadata stands for."""
 
-    Images run one at a time, as those in a batch would share their activation scales.
-    """
-    import onnxruntime
+    def __init__(self, content: bytes, name: str) -> None:
+        if not importlib.util.find_spec("onnxruntime"):
+            raise InputError(f"{name} needs another package: pip install onnxruntime")
+        try:
+            self._session = _session(content)
+            stored = self._session.get_modelmeta().custom_metadata_map
+            self.metadata = {key: json.loads(stored[key]) for key in _METADATA if key in stored}
+            self.classes = list(self.metadata["classes"])
+            self.is_end_to_end = self._session.get_inputs()[0].name == "image"
+            self.settings = self._settings(self.metadata["preprocessing"])
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+            raise InputError(f"{name} is not a whole export of swin's ({cause}).") from None
+        self._name = name
 
-    sessions = [
-        onnxruntime.InferenceSession(c, providers=["CPUExecutionProvider"]) for c in contents
-    ]
-    outputs = [[s.run(None, {"images": x[None].numpy()})[0][0] for s in sessions] for x in images]
-    return np.array(outputs).swapaxes(0, 1)
+    def _settings(self, stored: Mapping[str, Any]) -> Settings:
+        keys = {f"DATA.{key.upper()}": stored[key] for key in _DATA_KEYS if key in stored}
+        keys.update({f"TEST.{key.upper()}": stored[key] for key in _TEST_KEYS if stored[key]})
+        keys.update({"DATA.IMG_SIZE": stored["size"], "MODEL.SWIN.IN_CHANS": stored["channels"]})
+        output = self._session.get_outputs()[0]
+        task = self.metadata.get("task") or hf.task_of(self.metadata, {}) or DEFAULT_TASK
+        keys["MODEL.TASK"] = upernet.TASK if len(output.shape) == 4 else task
+        if stored["resize"] == "windows":
+            keys.update({"TEST.SLIDING_WINDOW": True, "DATA.RESIZE": ""})
+        if self.is_end_to_end:
+            keys["DATA.RESIZE"] = "keep"
+        return {
+            **keys,
+            **upernet.mask_settings(self.metadata),
+            "MODEL.NUM_CLASSES": len(self.classes),
+        }
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Return the first output for one image of [channels, height, width], from 0 to 255.
+
+        Images run one at a time, as those in a batch would share int8's activation scales.
+        """
+        if self.is_end_to_end:
+            image = pixels.permute(1, 2, 0).contiguous().numpy()
+            return torch.from_numpy(self._session.run(None, {"image": image})[0])
+        stored = self.metadata["preprocessing"]
+        if list(pixels.shape[1:]) != stored["size"]:
+            raise InputError(
+                f"{self._name} takes {stored['size']} px, and this image gives "
+                f"{list(pixels.shape[1:])}. Export it with --end-to-end, for any size."
+            )
+        images = Normalize(stored["mean"], stored["std"])(pixels)[None].numpy()
+        return torch.from_numpy(self._session.run(None, {"images": images})[0][0])
 
 
 def _write(source: Exported, out: Destination) -> None:
@@ -184,5 +289,5 @@ def _write(source: Exported, out: Destination) -> None:
 # A graph records whatever the model computes. It lacks only "expert_capacity", as an expert's
 # capacity depends on the batch size, which the graph leaves open.
 _OFFERS = {"always_shift", "conv_stem", "custom_model", "dense_head", "experts", "extra_norms"}
-_OFFERS |= {"int8", "spatial_mlp", *official.OPTIONS}
+_OFFERS |= {"int8", "end_to_end", "spatial_mlp", *official.OPTIONS}
 FORMAT = Format(name="onnx", library="ONNX Runtime", offers=frozenset(_OFFERS), write=_write)

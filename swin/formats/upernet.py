@@ -18,6 +18,7 @@ PIPELINE_TAG = "image-segmentation"
 AUTO_CLASS = "AutoModelForSemanticSegmentation"
 CLASSIFIER = "head.decode_head.classifier.weight"
 
+MASK_KEYS = ("DATA.SEG.CLASSES", "DATA.SEG.IGNORE")  # which an export stores as `mask_values`
 _EPS = 1e-5  # of transformers' BatchNorm
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 _FIXED = {"pool_scales": list(POOL_BINS), "auxiliary_num_convs": 1, "auxiliary_concat_input": False}
@@ -91,6 +92,12 @@ def head_settings(state: State, config: Mapping[str, Any], name: str) -> dict[st
         "MODEL.SEG.AUX_CHANNELS": 0 if auxiliary is None else auxiliary.shape[1],
         "MODEL.SEG.NORM": "frozen",
     }
+
+
+def mask_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys that say what the masks' values mean, if one of our exports stored them."""
+    values = metadata.get("mask_values")
+    return dict(zip(MASK_KEYS, values)) if isinstance(values, list) else {}
 
 
 def backbone_config(config: Mapping[str, Any], processor: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,15 +8,18 @@ from typing import Any, Sequence
 from swin.config import stored_values
 from swin.errors import InputError
 from swin.formats import checkpoint
+from swin.objectives import OBJECTIVES, objective_class
 from swin.run.folder import Progress, RunFolder
 
 _NAMES = ("OUTPUT", "TAG", "MODEL.NAME")  # which the folder's path says already
+_NOT_SCORES = ("split", "step", "epoch", "images")
 _ARGUMENTS = ("loss", "transform")  # of `swin.train`
 
 
 def compare_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
-    """Return each run's best scores and time, and its values of the keys that differ."""
+    """Return each run's best scores, time and differing keys, the best run of each metric first."""
     runs = [_read(folder) for path in paths for folder in _runs_in(path)]
+    runs.sort(key=lambda run: run.pop("rank"))
     first = runs[0]["keys"]
     differing = [key for key in first if any(run["keys"][key] != first[key] for run in runs)]
     return [{**run, "keys": {key: run["keys"][key] for key in differing}} for run in runs]
@@ -44,12 +47,18 @@ def _read(folder: RunFolder) -> dict[str, Any]:
     lines = [line for line in folder.read_metrics() if line["split"] == "val"]
     best = next((line for line in lines if line["step"] == progress.best_step), {})
     keys = {name: value for name, value in stored_values(stored).items() if name not in _NAMES}
+    scores = {k: v for k, v in best.items() if k not in _NOT_SCORES and not isinstance(v, dict)}
+    task = keys["MODEL.TASK"]
+    metrics = objective_class(task).metrics if task in OBJECTIVES else {}
+    name = keys["TRAIN.BEST_METRIC"] or next(iter(metrics), "")
+    sign = -1 if name not in metrics or metrics[name].higher_is_better else 1
     return {
+        "rank": (not progress.best_step, task, name, sign * progress.best_score),
         "folder": str(folder.path),
-        "scores": {k: v for k, v in best.items() if k not in ("split", "step", "epoch", "images")},
+        "scores": scores,
         "best_score": progress.best_score if progress.best_step else None,
         "best_step": progress.best_step or None,
-        "steps": progress.step,
+        "steps": max([progress.step, *(line["step"] for line in lines)]),
         "seconds": folder.seconds(),
         "keys": {**keys, **{f"{name}=": stored["run"].get(name) for name in _ARGUMENTS}},
         "validation": stored["run"]["validation"],

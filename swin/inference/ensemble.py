@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from typing import IO, Any, Sequence
+from typing import IO, Any, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from swin.config import Opts, needs
 from swin.data.split import Split
+from swin.engine.base import Backend, Infer
 from swin.errors import InputError, some_of
 from swin.objectives.base import Objective
 from swin.objectives.parts import Flips, Records
 from swin.run.evaluation import Evaluation, inference_backend, score
-from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint
+from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint, load_graph
 from swin.run.resolve.setup import Setup
 
 
@@ -45,8 +46,35 @@ class Ensemble:
             return outputs[0]
         total = self.objective.answers(outputs[0])
         for (objective, columns), output in zip(self._others, outputs[1:]):
-            total = total + objective.answers(output)[..., columns]
+            total = total + objective.answers(output).index_select(objective.class_axis, columns)
         return self.objective.outputs_for(total / len(outputs))
+
+
+def shares_inputs(members: Sequence[LoadedCheckpoint]) -> bool:
+    """Return whether these are an ensemble whose outputs are too large to keep for each image."""
+    return len(members) > 1 and "image_outputs" not in members[0].cfg.objective_class.offers
+
+
+class JointBackend(Backend):
+    """Runs all models of an ensemble on each input, such as a window, and returns their mean."""
+
+    def __init__(self, members: Sequence[LoadedCheckpoint], setups: Sequence[Setup]) -> None:
+        self._backends = [inference_backend(*pair, averages=True) for pair in zip(members, setups)]
+        self._ensemble = Ensemble([backend.objective for backend in self._backends])
+        first = self._backends[0]
+        self.ranks, self.objective = first.ranks, first.objective
+        self.dp_rank, self.dp_size = first.dp_rank, first.dp_size
+        self.eval_batch_size = min(backend.eval_batch_size for backend in self._backends)
+
+    @contextlib.contextmanager
+    def predicting(self) -> Iterator[Infer]:
+        with contextlib.ExitStack() as stack:
+            infers = [stack.enter_context(backend.predicting()) for backend in self._backends]
+            yield lambda images: self._ensemble.mean([infer(images) for infer in infers])
+
+    def close(self) -> None:
+        for backend in self._backends:
+            backend.close()
 
 
 def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[LoadedCheckpoint]:
@@ -54,7 +82,12 @@ def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[L
     names = list(checkpoints) if isinstance(checkpoints, (list, tuple)) else [checkpoints]
     if not names:
         raise InputError("`checkpoint` is an empty list; give at least one.")
-    return [load_checkpoint(name, given, opts, model) for name in names]
+    return [
+        load_graph(str(name), opts)
+        if str(name).lower().endswith(".onnx") and given is None and model is None
+        else load_checkpoint(name, given, opts, model)
+        for name in names
+    ]
 
 
 def check_members(members: Sequence[LoadedCheckpoint]) -> None:
@@ -68,6 +101,11 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
         needs.check(needs.ENSEMBLE, needs.task_feature(tasks[0]))
         if odd := sorted(set(first.class_names()) ^ set(other.class_names())):
             raise InputError(f"{pair}: only one has {some_of(odd)}. Classes are matched by name.")
+        inputs = first.cfg.preprocessing, other.cfg.preprocessing
+        if inputs[0] != inputs[1] and (
+            shares_inputs(members) or "keep" in (i.whole for i in inputs)
+        ):
+            raise InputError(f"{pair}: these need the same preprocessing, as a run's folds have.")
 
 
 def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:
@@ -121,6 +159,9 @@ def evaluate_together(
     split: Split,
 ) -> tuple[Objective, Evaluation]:
     """Evaluate one model, or the mean prediction of several, which use the device in turn."""
+    if shares_inputs(members):
+        backend: Backend = JointBackend(members, setups)
+        return backend.objective, score(setups[0], backend, split, flips=flips[0])
     if len(members) == 1:
         backend = inference_backend(members[0], setups[0], averages=bool(flips[0]))
         return backend.objective, score(setups[0], backend, split, flips=flips[0])

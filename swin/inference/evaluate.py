@@ -88,7 +88,7 @@ def evaluate(
     inputs = [path for member in members for path in member.inputs]
     outputs = Outputs([*inputs, setup.cfg.data.data_path], overwrite)
     can_probe = "probe" in setup.cfg.objective_class.offers
-    lists_suspects = bool(report) and part == "train" and can_probe
+    lists_suspects = bool(report) and part == "train" and can_probe and not loaded.weights.graph
     if report and ranks.is_main:
         for file in list(REPORT_FILES)[: 3 if lists_suspects else 2]:
             outputs.check(report / file, REPORT_FILES[file])

@@ -16,14 +16,15 @@ from swin.config import needs, nest, stored_values
 from swin.config.keys import KEYS, Scope
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.transforms.preprocess import Normalize, Preprocessing
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, Unreadable, some_of
 from swin.formats import FORMATS
 from swin.formats.base import Destination, Exported, Format, History, needs_of
 from swin.formats.files import FILE_ENDINGS, without_secrets
 from swin.formats.hf import PROBLEM_TYPES
-from swin.formats.onnx import onnx_graph, outputs_of, quantized
+from swin.formats.onnx import Graph, onnx_graph, quantized
 from swin.formats.timm import as_timm_model
+from swin.formats.upernet import MASK_KEYS
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.changes import describe_modification, temporarily_loaded
@@ -57,16 +58,31 @@ _SWIN_MLP_OUTPUTS = [-2.5567573, -0.55384443, -1.6943617, -1.2374331]
 _DENSE_HEAD_OUTPUTS = [2.2267168, -27.596518, 14.950434, -1.2767084]
 
 
-def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int8: bool) -> None:
+def export(
+    trained: LoadedCheckpoint,
+    name: str,
+    out: Path,
+    overwrite: bool,
+    int8: bool,
+    end_to_end: bool = False,
+) -> None:
     """Write a model to `out` in the format `name`, unless its outputs would change there."""
     if name not in WRITABLE:
         raise InputError(f"The format is {name!r}; it must be one of {', '.join(WRITABLE)}.")
     format = WRITABLE[name]
     arch, task = trained.cfg.arch, trained.cfg.model.task
-    if not (arch.has_linear_head or arch.head.per_pixel):
+    if not (arch.has_linear_head or arch.head.classifiers):
         raise InputError(
             f"{trained.weights.name} was trained for {task}, and has no classifier to export. "
             "Train from it first, with --cfg finetune --pretrained."
+        )
+    # Any other head's outputs mean nothing without its task's postprocessing.
+    is_whole = end_to_end or not (arch.has_linear_head or arch.head.per_pixel)
+    preprocessing = trained.cfg.preprocessing
+    if is_whole and (preprocessing.full_depth or preprocessing.bands):
+        raise InputError(
+            "An end-to-end graph takes 8-bit pixels, and this model has DATA.PIXEL_RANGE, "
+            "DATA.BANDS or more than four bands."
         )
     destination = Destination(out, format, Outputs(trained.inputs, overwrite))
     destination.check()
@@ -74,6 +90,11 @@ def export(trained: LoadedCheckpoint, name: str, out: Path, overwrite: bool, int
         source = _with_metadata(trained)
         holds_only_weights = "custom_model" not in format.offers
         wanted = _export_needs(arch, task, int8)
+        if is_whole:
+            wanted["end_to_end"] = "--end-to-end" if end_to_end else f"MODEL.TASK {task}"
+            source = replace(
+                source, objective=trained.objective(), task={**source.task, "task": task}
+            )
         change = holds_only_weights and trained.module and describe_modification(trained.module)
         if change:
             wanted["custom_model"] = f"Custom code ({change}; merge any adapter first)"
@@ -100,11 +121,13 @@ def _with_metadata(trained: LoadedCheckpoint) -> Exported:
     """Return a checkpoint's model, with everything that an export stores beside the weights."""
     cfg = trained.cfg
     model = trained.standalone_model()
-    task = {}
+    task: dict[str, Any] = {}
     if cfg.model.task in PROBLEM_TYPES:
         task["problem_type"] = PROBLEM_TYPES[cfg.model.task]
     if "thresholds" in trained.weights.objective:
         task["thresholds"] = trained.objective().state()["thresholds"]
+    if cfg.data.seg.classes:
+        task["mask_values"] = [cfg.values[key] for key in MASK_KEYS]
     history = history_of(trained.weights.checkpoint, trained.objective())
     config = nest(without_paths(cfg.values))
     return Exported(model, model.classes, cfg.preprocessing, config, task, history)
@@ -120,7 +143,7 @@ def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
     if arch.experts.eval_capacity:
         wanted["expert_capacity"] = "MODEL.SWIN_MOE.EVAL_CAPACITY True"
     if int8:
-        wanted["dense_int8" if arch.head.per_pixel else "int8"] = f"--int8 for MODEL.TASK {task}"
+        wanted["int8"] = "--int8"
     return wanted
 
 
@@ -161,14 +184,23 @@ def _source_is_modified(arch: Architecture) -> bool:
 
 def _write_int8(trained: LoadedCheckpoint, source: Exported, out: Destination) -> None:
     """Write a quantized ONNX graph, and report how well it agrees with the float32 graph."""
-    split = _images_to_compare_on(trained)
+    split = _images_to_compare_on(trained) if trained.cfg.arch.has_linear_head else None
     original = onnx_graph(source)
     content = quantized(original)
-    if split is None:
+    if not trained.cfg.arch.has_linear_head:
+        log.info("To see what int8 costs this model, give the file to `swin eval`.")
+    elif split is None:
         log.warning("The int8 model was compared with the original on no image; add --data-path.")
     else:
-        pair = outputs_of([original, content], _model_inputs(split, source.preprocessing))
-        log.info(f"On {pair.shape[1]:,} images of {split.source}, {_agreement(trained, pair)}.")
+        graphs = [Graph(each, str(out.path)) for each in (original, content)]
+        preprocessing = source.preprocessing
+        images = _pixels(
+            split, replace(preprocessing, whole="keep") if source.objective else preprocessing
+        )
+        pairs = [[graph(pixels) for graph in graphs] for pixels in images]
+        log.info(
+            f"On {len(pairs):,} images of {split.source}, {_agreement(trained, pairs, graphs[0])}."
+        )
     with out.outputs.open(out.path, out.kind) as file:
         file.write(content)
 
@@ -191,13 +223,12 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
         return None
 
 
-def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
+def _pixels(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
     """Yield preprocessed images from evenly spaced rows of the split, skipping unreadable ones."""
-    normalize = Normalize(preprocessing.mean, preprocessing.std)
     any_readable = False
     for index in np.linspace(0, len(split) - 1, min(len(split), _COMPARED_IMAGES), dtype=int):
         try:
-            yield normalize(preprocessing.load(split.store, split.row(index))[None])[0]
+            yield preprocessing.load(split.store, split.row(index))
             any_readable = True
         except Unreadable as reason:
             log.info(f"Skipping {split.location(index)!r}: {reason}.")
@@ -205,13 +236,18 @@ def _model_inputs(split: Split, preprocessing: Preprocessing) -> Iterator[torch.
         raise InputError(f"None of the images tried in {split.source} can be read.")
 
 
-def _agreement(trained: LoadedCheckpoint, pair: np.ndarray) -> str:
-    """Describe how closely two models agree. `pair` is their outputs, as [2, images, outputs]."""
+def _agreement(trained: LoadedCheckpoint, pairs: list[list[torch.Tensor]], graph: Graph) -> str:
+    """Describe how closely two graphs agree, given the pair of their outputs for each image."""
     objective = trained.objective()
+    outputs = torch.stack([torch.stack(pair) for pair in pairs], 1)  # [2, images, outputs]
     if objective.targets == TargetKind.NUMBERS:
-        distance = np.abs(pair[0] - pair[1]).mean()
+        distance = (outputs[0] - outputs[1]).abs().mean()
         return f"the int8 model lies {distance:.3g} from the original on average"
-    before, after = ([objective.as_row(row)[0] for row in side] for side in torch.from_numpy(pair))
+    objective.load(
+        {"thresholds": graph.metadata["thresholds"]} if "thresholds" in graph.metadata else {}
+    )
+    outputs = objective.outputs_for(outputs.double()) if graph.is_end_to_end else outputs
+    before, after = ([objective.as_row(row)[0] for row in side] for side in outputs)
     same = np.mean([a == b for a, b in zip(before, after)])
     return f"the int8 model gives the original's answer for {same:.1%}"
 

@@ -7,7 +7,6 @@ is known exactly, without gradients (class activation mapping).
 from __future__ import annotations
 
 import os
-import unicodedata
 import zlib
 from pathlib import Path
 
@@ -23,13 +22,13 @@ from swin.data.transforms.preprocess import (
     as_tensor,
     as_viewable,
 )
-from swin.inference.samples import Sample
 from swin.model import SwinTransformer
+from swin.objectives.parts import Sample
 from swin.utils.outputs import Outputs
+from swin.utils.text import drawable
 
 _ENDING, _KIND = ".heatmap.png", "heat map"
 _SMALLEST_SIDE = 224
-_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 _HOT = torch.tensor([255.0, 60.0, 0.0]).reshape(3, 1, 1)
 
 
@@ -57,7 +56,7 @@ class Heatmaps:
 
     def write(self, sample: Sample, chosen: int, caption: str, is_relative: bool) -> None:
         """Write the image as the model saw it, beside a copy with the heat map in red."""
-        pixels = sample.pixels
+        pixels = sample.views[0]
         heat = class_activation_map(self._model, self._normalize(pixels), chosen, is_relative)
         heat = heat.clamp(min=0) if is_relative else heat
         if heat.max() > heat.min():  # where every region is in favour, their differences still show
@@ -69,20 +68,13 @@ class Heatmaps:
         heat = F.interpolate(heat[None, None], size, mode="bilinear")[0]
         overlay = torch.lerp(shown.mean(0, keepdim=True).expand_as(shown), _HOT, 0.65 * heat)
         picture = as_image(torch.cat([shown, overlay], 2).round().byte())
-        text = f"red: for {_drawable(caption)}"
+        text = f"red: for {drawable(caption, 'the top prediction')}"
         ImageDraw.Draw(picture).text(
             (size[1] + 4, size[0] - 16), text, "white", stroke_width=1, stroke_fill="black"
         )
         path = self._folder / f"{_shortened(sample.name)}{_ENDING}"
         with self._outputs.open(path, _KIND) as file:
             picture.save(file, "PNG")
-
-
-def _drawable(caption: str) -> str:
-    """Reduce a caption to ASCII, as Pillow's built-in font lacks most other characters."""
-    letters = unicodedata.normalize("NFKD", caption.translate(_PLAIN_PUNCTUATION))
-    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    return plain if plain.isascii() else "the top prediction"
 
 
 def _shortened(name: str) -> str:

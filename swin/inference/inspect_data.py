@@ -192,7 +192,7 @@ def survey(split: Split, preprocessing: Preprocessing) -> Survey:
             else:
                 image = preprocessing.open(store, row)
                 size = image.width, image.height
-                pixels = preprocessing.pixels(image)
+                pixels = preprocessing.pixels(image.overview())
         except Unreadable as reason:
             surveyed.unreadable[split.location(index)] = str(reason)
             continue

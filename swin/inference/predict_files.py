@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -17,8 +17,9 @@ from swin.data.spec import TargetKind
 from swin.errors import InputError, RunError, counted, some_of
 from swin.inference.heatmaps import Heatmaps
 from swin.inference.predictor import Predictor
-from swin.inference.samples import Sample, Skipped
+from swin.inference.samples import Skipped
 from swin.objectives.base import Objective
+from swin.objectives.parts import Sample
 from swin.run.resolve.data import image_column, listed_images
 from swin.utils.outputs import Outputs, is_earlier_output
 from swin.utils.text import as_csv
@@ -73,9 +74,12 @@ def predict_files(
     overwrite: bool,
     tta: bool = False,
     min_confidence: float = 0,
-    masks: Path | None = None,
+    files: Mapping[str, Path] = {},
 ) -> None:
-    """Show each image's result. The CSV is written whole even if showing one, or a map, fails."""
+    """Show each image's result. The CSV is written whole even if showing one, or a map, fails.
+
+    `files` has the path of each of `needs.FILE_FLAGS` that was given.
+    """
     if wide and not csv:
         raise InputError("--wide shapes the CSV, and none was asked for. Add --csv FILE.")
     predictor.check_min_confidence(min_confidence)
@@ -89,30 +93,32 @@ def predict_files(
         predictor.check_offers(needs.HEATMAPS)
         _check_apart("--heatmaps", heatmaps, "heat map", images.paths)
         maps = Heatmaps(heatmaps, outputs, predictor.trained.model(), predictor.preprocessing)
-    write_file = None
-    if masks:
-        predictor.check_offers(needs.MASK_FILES)
-        _check_apart("--masks", masks, "predicted mask", images.paths)
-        write_file = predictor.objective.file_writer(masks, outputs)
+    for flag, path in files.items():
+        predictor.check_offers(needs.FILE_FLAGS[flag])
+        _check_apart(f"--{flag}", path, flag, images.paths)
+    folders = [*filter(None, [heatmaps]), *files.values()]
     failure = None
     count = 0
     names = iter(images.ids or ())
     lines: list[str] = []
     # A table's rows must all come back, so there an unreadable image is refused.
     skipped: Skipped = {}
-    results = predictor.outputs(
-        images.paths, top_k, skipped if images.ids is None else None, heatmaps or masks, tta
-    )
+    unreadable = skipped if images.ids is None else None
+    results = predictor.outputs(images.paths, top_k, unreadable, folders, tta, min_confidence)
     objective = predictor.objective
-    with contextlib.closing(results):
+    with contextlib.closing(results), contextlib.ExitStack() as stack:
+        writers = {
+            flag: stack.enter_context(objective.file_writer(flag, path, outputs))
+            for flag, path in files.items()
+        }
         for sample, output in results:
             count += 1
             result = predictor.result(sample, output, top_k, min_confidence)
-            file = write_file(sample.name, output) if write_file else None
-            result = objective.as_json(result, output, file)
+            paths = {flag: write(sample, output) for flag, write in writers.items()}
+            result = objective.as_json(result, output, paths)
             name = next(names, sample.path)
             if csv:
-                rows = _ranked(name, result)
+                rows = objective.csv_rows(name, result)
                 if wide or not rows:
                     (title, answer), *others = objective.as_row(output)
                     answer = "" if predictor.abstains(output, min_confidence) else answer
@@ -131,26 +137,15 @@ def predict_files(
     if not count:
         raise InputError(f"There is no readable image in {some_of(typed)}.")
     if csv:
-        for index, path in skipped.items():
-            lines.insert(index, as_csv([[path, *[""] * (len(header) - 1)]]))
+        for index, name in skipped.items():
+            lines.insert(index, as_csv([[name, *[""] * (len(header) - 1)]]))
         outputs.write_text(csv, _TABLE, as_csv([header]) + "".join(lines))
     if failure:
         raise failure
-    if written := [str(path) for path in (csv, heatmaps, masks) if path]:
+    if written := [str(path) for path in (csv, *folders) if path]:
         log.info(f"Wrote {' and '.join(written)} for {counted(count, 'image')}.")
     if csv and skipped:
         log.info(f"{csv} has only the path of {counted(len(skipped), 'unreadable file')}.")
-
-
-def _ranked(name: str | None, result: dict[str, Any]) -> list[Any]:
-    """Return a header and a row for each ranked prediction, or nothing if the task has none."""
-    if "predictions" not in result:
-        return []
-    rows: list[Any] = [
-        (name, rank, best["label"], f"{best['probability']:.6f}")
-        for rank, best in enumerate(result["predictions"], 1)
-    ]
-    return [("path", "rank", "label", "probability"), *(rows or [(name, "", "", "")])]
 
 
 def _write_heatmap(

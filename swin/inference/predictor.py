@@ -19,10 +19,16 @@ from swin.engine.base import Backend
 from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.inference.ensemble import Ensemble, check_members, training_flips
-from swin.inference.samples import Sample, Skipped, as_list, predict_each, read_samples
+from swin.inference.ensemble import (
+    Ensemble,
+    JointBackend,
+    check_members,
+    shares_inputs,
+    training_flips,
+)
+from swin.inference.samples import Skipped, as_list, predict_each, read_samples
 from swin.objectives.base import Objective
-from swin.objectives.parts import Flips
+from swin.objectives.parts import Flips, Sample
 from swin.run.evaluation import embedding_backend, inference_backend
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup
 from swin.utils.seeding import keeping_random_state
@@ -30,7 +36,7 @@ from swin.utils.seeding import keeping_random_state
 # A call changes and restores settings of the whole process, and uses all of the device anyway.
 _ONE_AT_A_TIME = threading.RLock()
 
-Results = Generator["tuple[Sample, Tensor]", None, None]
+Results = Generator["tuple[Sample, Any]", None, None]
 
 
 class Predictor:
@@ -50,7 +56,12 @@ class Predictor:
         self._averages = bool(others)
 
     def predict(
-        self, images: Sequence[Any], top_k: int = 5, tta: bool = False, min_confidence: float = 0
+        self,
+        images: Sequence[Any],
+        top_k: int = 5,
+        tta: bool = False,
+        min_confidence: float = 0,
+        probabilities: bool = False,
     ) -> list[dict[str, Any]]:
         """Return a result for each image, in order. An unreadable image raises an InputError.
 
@@ -58,17 +69,20 @@ class Predictor:
             images: Paths of files or folders, bytes, open files, PIL images or uint8 arrays.
             top_k: How many classes to list for each image.
             tta: Whether to average with the mirror image, and any vertical flips of training.
-            min_confidence: The probability below which an image's `predictions` are empty.
+            min_confidence: The probability below which an image's `predictions` are empty, or an
+                object is left out.
+            probabilities: Whether a mask comes with them, as [classes, height, width].
 
         Example:
             >>> predictor.predict(["rose.jpg"], top_k=1)[0]["predictions"]
         """
         with _ONE_AT_A_TIME:
             self.check_min_confidence(min_confidence)
-            return [
-                self.result(sample, output, top_k, min_confidence)
-                for sample, output in self.outputs(images, top_k, tta=tta)
-            ]
+            if probabilities:
+                self.check_offers(needs.FILE_FLAGS["probabilities"])
+            results = self.outputs(images, top_k, tta=tta, min_confidence=min_confidence)
+            self.objective.keeps_probabilities = probabilities
+            return [self.result(*each, top_k, min_confidence) for each in results]
 
     def embed(self, images: Sequence[Any]) -> np.ndarray:
         """Return each image's embedding, as float32 [images, width].
@@ -125,8 +139,9 @@ class Predictor:
         images: Sequence[Any],
         top_k: int,
         skipped: Skipped | None = None,
-        leave_out: Path | None = None,
+        leave_out: Sequence[Path] = (),
         tta: bool = False,
+        min_confidence: float = 0,
     ) -> Results:
         """Yield each image with its output, computing a batch at a time to keep memory flat."""
         if top_k < 1:
@@ -137,13 +152,17 @@ class Predictor:
             if not self.objective.averages:  # a very large head gives only its top classes
                 self.close()
         self.objective.top_k = top_k
-        return self._run(self._predicting, self._preprocessings, flips, images, skipped, leave_out)
+        backends = self._predicting
+        preprocessings = self._preprocessings[: len(backends)]
+        return self._run(
+            backends, preprocessings, flips, images, skipped, leave_out, min_confidence
+        )
 
     def features(self, images: Sequence[Any], skipped: Skipped | None = None) -> Results:
         self.check_alone("Embeddings")
         # Embeddings come in batches, so even a dense task's images get the one input size.
         resized = replace(self.preprocessing, whole="")
-        return self._run(self._embedding, [resized], [()], images, skipped, None)
+        return self._run(self._embedding, [resized], [()], images, skipped)
 
     def close(self) -> None:
         """Release the device."""
@@ -160,6 +179,8 @@ class Predictor:
                 "train from it with --cfg finetune or --cfg probe, as --pretrained."
             )
         with keeping_random_state():
+            if shares_inputs(self.members):
+                return [JointBackend(self.members, self._setups)]
             pairs = zip(self.members, self._setups)
             return [inference_backend(member, setup, self._averages) for member, setup in pairs]
 
@@ -179,10 +200,13 @@ class Predictor:
         flips: Sequence[Flips],
         images: Any,
         skipped: Skipped | None,
-        leave_out: Path | None,
+        leave_out: Sequence[Path] = (),
+        min_confidence: float = 0,
     ) -> Results:
         objectives = [backend.objective for backend in backends]
-        samples = read_samples(as_list(images), preprocessings, skipped, leave_out)
+        samples = read_samples(
+            as_list(images), preprocessings, objectives[0].view, skipped, leave_out
+        )
         with self._device.configured(), contextlib.ExitStack() as stack:
             infers = [
                 backend.objective.over_flips(stack.enter_context(backend.predicting()), views)
@@ -190,4 +214,5 @@ class Predictor:
             ]
             size = min(backend.eval_batch_size for backend in backends)
             for sample, outputs in predict_each(objectives, infers, samples, size):
-                yield sample, self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]
+                output = self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]
+                yield sample, objectives[0].confident(output, min_confidence)

@@ -46,10 +46,10 @@ def template(source: str | Path) -> jinja2.Template:
     return _environment.from_string(text)
 
 
-def thumbnail(pixels: Tensor) -> str:
+def thumbnail(pixels: Tensor, side: int = _THUMBNAIL) -> str:
     """Return a small JPEG of the image as a `data:` URL."""
     image = as_viewable(pixels)
-    scale = _THUMBNAIL / max(image.size)
+    scale = side / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
     encoded = io.BytesIO()

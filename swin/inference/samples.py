@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 from pathlib import Path
-from typing import Any, Dict, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Iterator, Sequence
 
 from torch import Tensor
 
@@ -18,8 +18,8 @@ from swin.data.sources.folders import images_under
 from swin.data.transforms.preprocess import Preprocessing
 from swin.engine.base import Infer
 from swin.errors import InputError, RunError, Unreadable
-from swin.model.geometry import Size
 from swin.objectives.base import Objective
+from swin.objectives.parts import Sample
 from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -28,19 +28,6 @@ DIVERGED = "Its training diverged, or PRECISION is too low for it; try an earlie
 _BYTES = (bytes, bytearray, memoryview)
 
 Skipped = Dict[int, str]  # an unreadable image's index among all images -> its path
-
-
-class Sample(NamedTuple):
-    """One preprocessed image, with where it came from."""
-
-    path: str | None  # None for an image in memory
-    name: str  # a relative path that is unique among the command's images
-    views: Sequence[Tensor]  # as each model of an ensemble is to see it
-    size: Size  # the image's own
-
-    @property
-    def pixels(self) -> Tensor:
-        return self.views[0]
 
 
 def as_list(images: Any) -> list[Any]:
@@ -65,8 +52,9 @@ def _content(file: Any) -> bytes:
 def read_samples(
     images: Sequence[Any],
     preprocessings: Sequence[Preprocessing],
+    view: Callable[[Preprocessing, LazyImage], Any],
     skipped: Skipped | None = None,
-    leave_out: Path | None = None,
+    leave_out: Sequence[Path] = (),
 ) -> Iterator[Sample]:
     """Decode and preprocess files, folders, bytes, PIL images or arrays, except under `leave_out`.
 
@@ -79,10 +67,9 @@ def read_samples(
     for index, (image, name) in enumerate(_walk(inputs, leave_out)):
         path = image if isinstance(image, str) else None
         try:
-            source = image if path is None else read_file(path)
-            read = {each: _pixels(source, each, name) for each in dict.fromkeys(preprocessings)}
-            views, sizes = zip(*(read[each] for each in preprocessings))
-            yield Sample(path, name, views, sizes[0])
+            unique = dict.fromkeys(preprocessings)
+            read = {each: view(each, _opened(image, each, name)) for each in unique}
+            yield Sample(path, name, [read[each] for each in preprocessings])
         except Unreadable as reason:
             if skipped is None:
                 raise InputError(f"{path or name} cannot be read: {reason}.") from None
@@ -90,15 +77,17 @@ def read_samples(
             skipped[index] = path or name
 
 
-def _pixels(source: Any, preprocessing: Preprocessing, name: str) -> tuple[Tensor, Size]:
+def _opened(source: Any, preprocessing: Preprocessing, name: str) -> LazyImage:
+    if isinstance(source, str):
+        if scene := LazyImage.of_scene(source):
+            return scene
+        source = read_file(source)
     if isinstance(source, _BYTES):
-        opened = LazyImage.open(bytes(source), preprocessing.exif_rotate, preprocessing.max_pixels)
-    else:
-        opened = LazyImage.of(source, preprocessing.exif_rotate, name)
-    return preprocessing.pixels(opened), (opened.height, opened.width)
+        return LazyImage.open(bytes(source), preprocessing.exif_rotate, preprocessing.max_pixels)
+    return LazyImage.of(source, preprocessing.exif_rotate, name)
 
 
-def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, str]]:
+def _walk(inputs: Sequence[Any], leave_out: Sequence[Path]) -> Iterator[tuple[Any, str]]:
     """Yield each image or image path, with a unique name for it."""
     taken: set[str] = set()
     for index, top in enumerate(inputs):
@@ -114,7 +103,9 @@ def _walk(inputs: Sequence[Any], leave_out: Path | None) -> Iterator[tuple[Any, 
             continue
         for path in images_under(top):
             inside = os.path.relpath(path, top)
-            if not (leave_out and leave_out.resolve() in (Path(top).resolve() / inside).parents):
+            if not any(
+                out.resolve() in (Path(top).resolve() / inside).parents for out in leave_out
+            ):
                 yield path, inside if len(inputs) == 1 else os.path.join(stem, inside)
 
 
@@ -123,14 +114,13 @@ def predict_each(
     infers: Sequence[Infer],
     samples: Iterator[Sample],
     batch_size: int,
-) -> Iterator[tuple[Sample, list[Tensor]]]:
+) -> Iterator[tuple[Sample, list[Any]]]:
     """Run each model in batches, and yield each sample with its output from every model."""
     count = min(objectives[0].images_at_once, batch_size)
     while batch := list(itertools.islice(samples, count)):
-        sizes = [sample.size for sample in batch]
         inputs = zip(*(sample.views for sample in batch))
         by_model = [
-            objective.predict(functools.partial(_checked, infer, batch), images, sizes, batch_size)
+            objective.predict(functools.partial(_checked, infer, batch), images, batch_size)
             for objective, infer, images in zip(objectives, infers, inputs)
         ]
         for sample, *outputs in zip(batch, *by_model):

@@ -38,7 +38,10 @@ class UnitSpec(NamedTuple):
 
 
 # Only a task with a per-pixel head reads the config keys that start with these.
-PER_PIXEL_KEYS = ("MODEL.SEG.", "DATA.ZOOM", "AUG.ZOOM", "TEST.SLIDING_WINDOW")
+PER_PIXEL_KEYS = (
+    *("MODEL.SEG.", "DATA.ZOOM", "AUG.ZOOM", "AUG.OBJECT_CROPS"),
+    *("TEST.SLIDING_WINDOW", "TEST.BLEND", "TEST.MASK_FILES"),
+)
 
 
 # The class of block for each MODEL.TYPE. `swin.register_block` adds to it.

@@ -10,6 +10,7 @@ DEFAULT_TASK = "classification"
 # MODEL.TASK -> its subclass of `base.Objective`. A task is imported only when it is used.
 OBJECTIVES = {
     "classification": "swin.objectives.classification.Classification",
+    "detection": "swin.objectives.detection.Detection",
     "multilabel": "swin.objectives.multilabel.Multilabel",
     "regression": "swin.objectives.regression.Regression",
     "segmentation": "swin.objectives.segmentation.Segmentation",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
@@ -17,7 +20,7 @@ from swin.errors import InputError
 from swin.model.architecture import Architecture
 from swin.model.heads import HeadSpec
 from swin.objectives.parts import Evaluator, Metric, Pictures, Records, ReportSection, Task
-from swin.utils import compat
+from swin.utils import compat, host
 
 __all__ = ["Metric", "Objective", "Pictures", "ReportSection"]
 
@@ -33,6 +36,8 @@ TASK_OFFERS = {
     "image_augmentation": "targets that stay right when only the image is changed",
     "image_outputs": "one output for each image",
     "dense_output": "an output for each pixel",
+    "objects": "a list of objects for each image",
+    "zooming": "targets that are zoomed and cropped with their image",
     "averaging": "predictions that can be averaged",
     "confidence": "a probability for each prediction",
 }
@@ -142,8 +147,7 @@ class Objective(Evaluator, nn.Module):
 
     def _user_loss(self, outputs: Tensor, batch: Batch, side: int) -> Tensor:
         assert self.task.loss is not None
-        losses = self.task.loss(outputs, self.plain_targets(batch, side))
-        losses = checked_losses(losses, len(outputs))
+        losses = sample_losses(self.task.loss, outputs, self.plain_targets(batch, side))
         return losses * self.loss_weights(batch, side) if self.task.balances_loss else losses
 
 
@@ -163,15 +167,58 @@ class Embedding(Objective):
         return {}
 
 
-def checked_losses(losses: Any, samples: int) -> Tensor:
-    """Return what the user's loss gave, or refuse it unless it has a value for each sample."""
-    if not isinstance(losses, Tensor) or losses.shape != (samples,):
+def sample_losses(loss: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Return a user's loss of each sample, even if that loss reduces over the batch."""
+    if _has_reduction(loss):
+        is_module = hasattr(loss, "reduction")
+        with host.setting(loss, "reduction", "none") if is_module else contextlib.nullcontext():
+            losses = batch_loss(
+                loss, outputs, targets, **{} if is_module else {"reduction": "none"}
+            )
+        losses = losses.flatten(1).mean(1) if losses.dim() > 1 else losses
+    else:
+        losses = batch_loss(loss, outputs, targets)
+    if isinstance(losses, Tensor) and losses.dim() == 0:
+        pairs = zip(outputs.split(1), targets.split(1))
+        losses = torch.stack([batch_loss(loss, *pair) for pair in pairs])
+    if not isinstance(losses, Tensor) or losses.shape != (len(outputs),):
         given = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
         raise InputError(
-            f"`loss` returned {given} for {samples} samples; it must return one value "
-            'for each, as with reduction="none".'
+            f"`loss` returned {given} for {len(outputs)} samples; it must return their mean, or "
+            'one value for each, as with reduction="none".'
         )
     return losses
+
+
+def batch_loss(loss: Any, outputs: Tensor, targets: Tensor, **options: str) -> Any:
+    """Call a user's loss with the targets in the form that it takes."""
+    if type(loss).__name__ == "SoftTargetCrossEntropy" and targets.dim() == 1:  # timm's
+        targets = F.one_hot(targets, outputs.shape[1]).to(outputs.dtype)
+    return loss(outputs, targets, **options)
+
+
+def check_loss_is_by_sample(loss: Any, outputs: Tensor, targets: Tensor) -> None:
+    """Refuse a batch's loss that is neither the mean nor the sum of its samples' own losses."""
+    losses = sample_losses(loss, outputs, targets)
+    total = batch_loss(loss, outputs, targets)
+    if total.dim() or _has_reduction(loss):
+        return
+    if not torch.stack([losses.mean(), losses.sum()]).isclose(total, rtol=1e-3).any():
+        raise InputError(
+            "`loss` gives one number for a batch, which is not the mean of its samples' own, as "
+            "happens with class weights. Return a value for each sample, as with "
+            'reduction="none".'
+        )
+
+
+def _has_reduction(loss: Any) -> bool:
+    """Return whether a module or a function can be asked not to reduce, as torch's can."""
+    if isinstance(loss, nn.Module):
+        return isinstance(getattr(loss, "reduction", None), str)
+    try:
+        return "reduction" in inspect.signature(loss).parameters
+    except ValueError:  # a built-in function
+        return False
 
 
 # The deviation of a normal prior on log T. Without one, a few validation images that are all

@@ -182,6 +182,9 @@ class Classification(TemperatureScaled):
     def outputs_for(self, answers: Tensor) -> Tensor:
         return (answers.clamp(min=1e-300).log() * self.temperature).float()
 
+    def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": output.softmax(0)}
+
     def confidence(self, output: Tensor) -> float:
         return self.topk(output, 1)[0][1]
 

@@ -13,7 +13,7 @@ from typing import Mapping
 
 import numpy as np
 
-from swin.objectives.parts import Evaluator, Records
+from swin.objectives.parts import Evaluator, Records, rows_of_runs
 
 _RESAMPLES = 200
 _VALUES_IN_A_RESAMPLE = 200_000  # of the records, which bounds the cost on a large split
@@ -74,12 +74,6 @@ def _variances(evaluator: Evaluator, records: Records) -> dict[str, float]:
                     samples[name].append(float(value))
     scale = drawn / (len(sizes) - 1)
     return {name: float(np.var(values)) * scale for name, values in samples.items()}
-
-
-def rows_of_runs(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Given the lengths of consecutive runs of rows, return the rows of the chosen runs."""
-    shifts = lengths.cumsum()[chosen] - lengths[chosen].cumsum()
-    return np.arange(lengths[chosen].sum()) + shifts.repeat(lengths[chosen])
 
 
 def _wilson(percent: float, size: float) -> list[float]:

@@ -94,6 +94,13 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         named = [dict(zip(other.task.classes, other.thresholds)) for other in (self, *others)]
         self.thresholds = [float(np.mean([n[tag] for n in named])) for tag in self.task.classes]
 
+    def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
+        probabilities = output.sigmoid()
+        return {
+            "probabilities": probabilities,
+            "labels": probabilities >= torch.tensor(self.thresholds),
+        }
+
     def confidence(self, output: Tensor) -> float:
         probabilities = self.answers(output).numpy()
         return float(_confidences(probabilities, probabilities >= self.thresholds))

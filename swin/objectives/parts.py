@@ -9,13 +9,25 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    Tuple,
+)
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from swin.data.batch import Batch, Position
+from swin.data.images.decode import LazyImage
 from swin.data.loader import EvaluationLoader, TrainingLoader
 from swin.data.spec import TargetKind
 from swin.data.split import Split
@@ -23,13 +35,24 @@ from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing
 from swin.engine.base import Infer
+from swin.errors import InputError
 from swin.model.architecture import Architecture
-from swin.model.geometry import Size
 from swin.utils.outputs import Outputs
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks concatenate
 Flips = Sequence[Tuple[int, ...]]  # for each flipped view, the dimensions of a batch to reverse
+
+
+Writer = Callable[["Sample", Any], str]  # writes an image's output, and returns the file's path
+
+
+class Sample(NamedTuple):
+    """One image to predict, with where it came from."""
+
+    path: str | None  # None for an image in memory
+    name: str  # a relative path that is unique among the command's images
+    views: Sequence[Any]  # as each model of an ensemble is to see it
 
 
 class Metric(NamedTuple):
@@ -172,32 +195,69 @@ class Predictor:
     task: Task
     images_at_once = 32  # the most that `predict` decodes before it runs the model
     top_k = 5  # the most classes that `postprocess` will be asked for
+    keeps_probabilities = False  # `postprocess` is to give those of each pixel
+    class_axis = -1  # of a batch of `answers`
     averages = False  # it has `answers` and `outputs_for`, for ensembles and --tta
     has_confidence = False  # it has `confidence`, for --min-confidence
 
-    def predict(
-        self, infer: Infer, images: Sequence[Tensor], sizes: Sequence[Size], batch_size: int
-    ) -> Iterable[Tensor]:
-        """Return an output for each preprocessed image. `sizes` are the original images'."""
-        return infer(torch.stack(list(images)))
+    @staticmethod
+    def view(preprocessing: Preprocessing, photo: LazyImage) -> Any:
+        """Return what `predict` needs of an image, by default its pixels, or raise Unreadable."""
+        return preprocessing.pixels(photo)
 
-    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
+    def predict(self, infer: Infer, views: Sequence[Any], batch_size: int) -> Iterable[Any]:
+        """Return an output for each result of `view`."""
+        return infer(torch.stack(list(views)))
+
+    def confident(self, output: Any, least: float) -> Any:
+        """Return an output without those of its several answers that are below a confidence."""
+        return output
+
+    def postprocess(self, output: Any, top_k: int) -> dict[str, Any]:
         """Turn one image's output into the fields of its result in `Predictor.predict`."""
         return {"values": dict(zip(self.task.classes, output.tolist()))}
 
-    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
+    def as_row(self, output: Any) -> list[tuple[str, Any]]:
         """Turn one image's output into its columns in `predict --wide`, each with its title."""
         return list(self.postprocess(output, 1)["values"].items())
 
-    def as_json(self, result: dict[str, Any], output: Tensor, file: str | None) -> dict[str, Any]:
-        """Return an image's line of `predict --json`. `file` is what `file_writer` wrote for it."""
+    def csv_rows(self, name: str | None, result: Mapping[str, Any]) -> list[Any]:
+        """Return a header and an image's rows for `predict --csv`, or nothing to use `as_row`."""
+        if "predictions" not in result:
+            return []
+        rows: list[Any] = [
+            (name, rank, best["label"], f"{best['probability']:.6f}")
+            for rank, best in enumerate(result["predictions"], 1)
+        ]
+        return [("path", "rank", "label", "probability"), *(rows or [(name, "", "", "")])]
+
+    def as_json(
+        self, result: dict[str, Any], output: Any, files: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Return an image's line of `predict --json`. `files` are its own, by their flags."""
         return result
 
-    def file_writer(self, folder: Path, outputs: Outputs) -> Callable[[str, Tensor], str]:
-        """Return a function that writes a named image's output as a file, and returns its path."""
+    def describe_result(self, result: Mapping[str, Any]) -> list[str]:
+        """Return the lines that `predict` prints for the result of `as_json`."""
+        if "values" in result:
+            return [f"{value:10.5g}  {name}" for name, value in result["values"].items()]
+        lines = [f"{best['probability']:7.2%}  {best['label']}" for best in result["predictions"]]
+        if lines and "labels" in result:
+            lines.append(f"labels: {', '.join(result['labels']) or 'none'}")
+        return lines or ["no answer: its confidence is below --min-confidence"]
+
+    def file_writer(self, flag: str, path: Path, outputs: Outputs) -> ContextManager[Writer]:
+        """Return a context in which a flag such as `masks` writes each image's output to `path`."""
         raise NotImplementedError
 
-    def confidence(self, output: Tensor) -> float:
+    def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
+        """Return an end-to-end ONNX graph's outputs, given the head's for one image.
+
+        `fold_into` has been applied. The sizes are the image's, before and after it was resized.
+        """
+        raise InputError("--end-to-end needs a task that overrides `reported`. Leave it out.")
+
+    def confidence(self, output: Any) -> float:
         """Return the probability that the model gives to its prediction for one image."""
         raise NotImplementedError
 
@@ -241,6 +301,8 @@ class Evaluator(Targets, Predictor):
     metrics: Mapping[str, Metric] = {"loss": LOSS}  # `best.pth` follows the first
     needs_targets = False  # the model's `infer` reads the targets too
     unscored_records: Sequence[str] = ("model_output",)  # large ones that `summarize` never reads
+    # Records with any number of rows for each image, each with the record that counts those rows
+    ragged_records: Mapping[str, str] = {}
 
     def evaluate_batch(
         self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
@@ -291,7 +353,12 @@ class Evaluator(Targets, Predictor):
 
     def select(self, records: Records, rows: np.ndarray) -> Records:
         """Return the records of the images in those rows, which may repeat."""
-        return {name: tensor[torch.from_numpy(rows)] for name, tensor in records.items()}
+        selected = {}
+        for name, tensor in records.items():
+            counts = self.ragged_records.get(name)
+            chosen = rows_of_runs(records[counts].numpy(), rows) if counts else rows
+            selected[name] = tensor[torch.from_numpy(chosen)]
+        return selected
 
     def details(self, records: Records) -> dict[str, Any]:
         """Return what `eval --json` prints beside the metrics, such as scores by class."""
@@ -311,3 +378,9 @@ class Evaluator(Targets, Predictor):
         """Yield each evaluated image's titled columns for a cross-validation's predictions.csv."""
         for index, output in zip(records["index"].tolist(), records["model_output"]):
             yield [("target", self.describe_label(split.labels[index])), *self.as_row(output)]
+
+
+def rows_of_runs(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Given the lengths of consecutive runs of rows, return the rows of the chosen runs."""
+    shifts = lengths.cumsum()[chosen] - lengths[chosen].cumsum()
+    return np.arange(lengths[chosen].sum()) + shifts.repeat(lengths[chosen])

@@ -109,5 +109,8 @@ class Regression(ColumnObjective):
     def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
         return super().postprocess(self.decode(output), top_k)
 
+    def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
+        return {"values": output}
+
     def top_output(self, output: Tensor) -> int:
         return 0

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from dataclasses import replace
-from typing import Sequence
+from typing import Any, Sequence
 
-from torch import Tensor, nn
-from torch.func import functional_call
+import torch
+from torch import nn
 
 from swin.config import Config, needs
 from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
@@ -135,20 +136,22 @@ def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) ->
 
 def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
     """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
-    task = build_task(
-        cfg, split.classes, _frozen_on_cpu(loss) if isinstance(loss, nn.Module) else loss
-    )
+    if isinstance(loss, nn.Module):
+        loss = loss_copy(loss, torch.device("cpu")).requires_grad_(False)
+    task = build_task(cfg, split.classes, loss)
     task = replace(task, label_smoothing=0.0, balances_loss=cfg.train.balance != "none")
     objective = cfg.objective_class(task)
     objective.fit_targets(split.labels)
     return objective
 
 
-def _frozen_on_cpu(loss: nn.Module) -> Loss:
-    """Return a function that calls the loss with constant copies of its tensors, on the CPU."""
-    named: dict[str, Tensor] = {**dict(loss.named_parameters()), **dict(loss.named_buffers())}
-    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
-    return lambda outputs, targets: functional_call(loss, copies, (outputs, targets))
+def loss_copy(loss: nn.Module, device: torch.device) -> nn.Module:
+    """Return a copy of a user's loss, whose tensors go straight to that device."""
+    moved: dict[int, Any] = {id(b): b.to(device, copy=True) for b in loss.buffers()}
+    for parameter in loss.parameters():
+        values = parameter.detach().to(device, copy=True)
+        moved[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
+    return copy.deepcopy(loss, moved)
 
 
 def shard_of(backend: Backend, workers: int) -> Shard:

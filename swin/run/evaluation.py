@@ -7,16 +7,19 @@ import itertools
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from swin.data.batch import Loaded, Problems
 from swin.data.loader import EvaluationLoader, UnreadableImages
 from swin.data.split import Split
-from swin.engine.base import Backend, BorrowingBackend
+from swin.engine.base import Backend, BorrowingBackend, Infer
+from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
+from swin.formats.onnx import Graph
 from swin.model import SwinTransformer
 from swin.model.changes import has_linear_head
 from swin.model.geometry import ceil_div
@@ -173,10 +176,34 @@ def joined(parts: list[Records]) -> Records:
 
 def inference_backend(loaded: LoadedCheckpoint, setup: Setup, averages: bool = False) -> Backend:
     """Build a backend that predicts. With `averages`, it gives every class's output."""
+    if graph := loaded.weights.graph:
+        log.info(f"Running {loaded.weights.name} in ONNX Runtime.")
+        return _GraphBackend(graph, loaded.objective(), setup.ranks)
     log.info(f"Running {loaded.weights.name} on {setup.device.describe()} in {setup.precision}.")
     reads_rows = not averages and (loaded.module is None or has_linear_head(loaded.module))
     objective = loaded.objective(reads_rows and not setup.device.capabilities.compiles_ahead)
     return _backend(loaded, setup, lambda: loaded.model(setup.device.name), objective)
+
+
+class _GraphBackend(Backend):
+    """Runs an ONNX export, and gives the outputs that the objective expects of a model."""
+
+    eval_batch_size = 1
+
+    def __init__(self, graph: Graph, objective: Objective, ranks: Ranks) -> None:
+        self._graph = graph
+        self.objective = objective
+        self.ranks = ranks
+        self.dp_rank, self.dp_size = ranks.rank, ranks.world_size
+
+    def predicting(self) -> ContextManager[Infer]:
+        return contextlib.nullcontext(self._predict)
+
+    def _predict(self, images: Tensor) -> Tensor:
+        outputs = torch.stack(list(map(self._graph, images)))
+        if self._graph.is_end_to_end and self.objective.averages:
+            return self.objective.outputs_for(outputs.double()).float()
+        return outputs
 
 
 def embedding_backend(loaded: LoadedCheckpoint, setup: Setup) -> Backend:

@@ -317,7 +317,7 @@ class Trainer:
         if evaluation is None:
             return
         scores = self.backend.ranks.broadcast(lambda: self._calibrate_and_score(evaluation.records))
-        self._record("val", **scores.values, images=scores.images)
+        self._record("val", **scores.values, **scores.details, images=scores.images)
         if self._records and evaluation.pictures is not None:
             tag, images, captions = evaluation.pictures
             self._records.add_images(progress.step, images, f"val/{tag}", 2 * len(captions))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, Iterable, TextIO
 
@@ -12,6 +13,7 @@ from ftfy import guess_bytes
 
 from swin.errors import InputError
 
+_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -45,6 +47,13 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def drawable(caption: str, otherwise: str) -> str:
+    """Reduce a caption to ASCII, as Pillow's font lacks most else, or return `otherwise`."""
+    letters = unicodedata.normalize("NFKD", caption.translate(_PLAIN_PUNCTUATION))
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    return plain if plain.isascii() else otherwise
 
 
 def spreadsheet_cell(text: str) -> str:

@@ -241,6 +241,7 @@ def test_every_task_trains_saves_and_scores(project, task, tmp_path):
     data = [(image, [float(value > 0) for value in values]) for image, values in data]
     model = with_relu(project.cfg, opts)
     given = {"data": data, "val_data": data[::4], "output": project.output}
+    opts += ["DATA.COPIES", "keep"]
     run = swin.train(project.cfg, opts, model=model, max_steps=4, **given)
     swin.save(model, tmp_path / "saved.pth")
     scores = [

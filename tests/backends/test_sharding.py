@@ -57,7 +57,7 @@ def test_a_run_goes_from_shards_to_a_pipeline_to_one_process_and_back(project):
 
 @pytest.mark.slow
 def test_a_rank_without_validation_images_keeps_in_step(project, images, tmp_path):
-    write_classes(tmp_path / "val", 3)
+    write_classes(tmp_path / "val", 3, seed=5)
     opts = [*SGD, "DATA.VAL", tmp_path / "val"]
     project.train("--max-steps", 4, opts=opts, tag="one").ok()
     start(project, "4 shards", "--max-steps", 4, opts=opts).wait().ok()
@@ -95,7 +95,7 @@ def watch_memory():
 
 @pytest.mark.slow
 def test_only_the_first_rank_ever_holds_the_whole_model(project, tmp_path):
-    write_classes(tmp_path / "val", 4)
+    write_classes(tmp_path / "val", 4, seed=5)
     # Plain SGD has no state, so a rank needs a quarter of the weights, and as much while it loads.
     opts = [*SGD, "TRAIN.OPTIMIZER.MOMENTUM", 0, "MODEL.SWIN.EMBED_DIM", 48]
     opts += ["DATA.VAL", tmp_path / "val"]

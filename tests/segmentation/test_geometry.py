@@ -1,6 +1,7 @@
 """An image and its mask move together, and an image of any size gets each pixel's output once."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from swin.config import load
 from swin.data.masks import IGNORED
 from swin.data.spec import TargetKind
 from swin.data.transforms.preprocess import Preprocessing
-from swin.objectives.segmentation import predictor as tiling
+from swin.objectives.segmentation import windows as tiling
 from swin.run.resolve.data import training_data
 from tests.data.downloads import loader_of
 from tests.segmentation.shapes import OPTS, save, scene
@@ -74,13 +75,26 @@ def test_an_epoch_covers_a_few_large_images(tmp_path):
     assert run.metrics[-1]["step"] == (59 + 10) // 6
 
 
-def joined(pieces, size):
-    whole, times = torch.zeros(3, *size), torch.zeros(size)
-    for rows, columns, outputs in pieces:
-        whole[:, rows, columns] = outputs
-        times[rows, columns] += 1
-    assert (times == 1).all()
-    return whole
+def joined(infer, pixels, size, preprocessing, batch_size, blends=False):
+    """Return the logits of an image of `size`, of which the model sees `pixels`."""
+    view = SimpleNamespace(preprocessing=preprocessing, size=size, rows=lambda at: pixels[:, at])
+    rows, strips = zip(*tiling.logit_strips(infer, view, blends, batch_size))
+    assert [each.start for each in rows] == [0, *(each.stop for each in rows[:-1])]
+    return torch.cat(strips, 1)
+
+
+def test_blending_is_a_mean_over_windows_that_fades_each_towards_its_edges():
+    pixels = torch.rand(2, 40, 28)
+    preprocessing = Preprocessing((16, 16), 2, (0,) * 2, (1,) * 2, whole="windows")
+    total, weights = torch.zeros(2, 40, 28), torch.zeros(40, 28)
+    tent = torch.cat([torch.arange(8), torch.arange(8).flip(0)]) + 0.5
+    for top in (0, 12, 24):
+        for left in (0, 12):
+            at = slice(top, top + 16), slice(left, left + 16)
+            total[(..., *at)] += pixels[(..., *at)].cumsum(2) * tent.outer(tent)
+            weights[at] += tent.outer(tent)
+    found = joined(lambda images: images.cumsum(3), pixels, (40, 28), preprocessing, 3, True)
+    torch.testing.assert_close(found, total / weights)
 
 
 def test_windows_answer_for_each_pixel_once_and_from_their_middles():
@@ -94,7 +108,7 @@ def test_windows_answer_for_each_pixel_once_and_from_their_middles():
             return F.avg_pool2d(images, 3, 1, 1) if min(window) >= 12 else images
 
         preprocessing = Preprocessing(window, 3, (0,) * 3, (1,) * 3, whole="windows")
-        found = joined(tiling.tiles_of(infer, pixels, size, preprocessing, 5), size)
+        found = joined(infer, pixels, size, preprocessing, 5)
         expected = F.avg_pool2d(pixels, 3, 1, 1) if min(window) >= 12 else pixels
         torch.testing.assert_close(found, expected)
 
@@ -110,11 +124,11 @@ def test_zoomed_windows_put_each_answer_back_where_it_belongs(zoom):
         return images
 
     preprocessing = Preprocessing((24, 48), 3, (0,) * 3, (1,) * 3, whole="windows", zoom=zoom)
-    found = joined(tiling.tiles_of(infer, pixels, (100, 150), preprocessing, 5), (100, 150))
+    found = joined(infer, pixels, (100, 150), preprocessing, 5)
     torch.testing.assert_close(found[:, 4:-4, 4:-4], pixels[:, 4:-4, 4:-4], atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("classes, most", [(2, 128), (150, 2), (1000, 1)])
+@pytest.mark.parametrize("classes, most", [(2, 6), (30, 2), (150, 1)])
 def test_many_classes_go_through_in_few_windows(classes, most):
     batches = []
 
@@ -123,8 +137,8 @@ def test_many_classes_go_through_in_few_windows(classes, most):
         return torch.zeros(()).expand(len(images), classes, 224, 224)
 
     preprocessing = Preprocessing((224, 224), 1, (0,), (1,), whole="windows")
-    pixels = torch.zeros(1, 2500, 2500, dtype=torch.uint8)
-    list(tiling.tiles_of(infer, pixels, (2500, 2500), preprocessing, 128))
+    pixels = torch.zeros(1, 300, 1000, dtype=torch.uint8)
+    joined(infer, pixels, (300, 1000), preprocessing, 128)
     assert max(batches) == most
 
 
@@ -135,7 +149,7 @@ def test_strips_are_a_bilinear_resize(monkeypatch):
     for _ in range(30):
         seen, size = [(rng.randint(1, 60), rng.randint(1, 60)) for _ in range(2)]
         pixels = torch.rand(3, *seen)
-        found = joined(tiling.tiles_of(lambda x: x, pixels, size, preprocessing, 1), size)
+        found = joined(lambda x: x, pixels, size, preprocessing, 1)
         expected = F.interpolate(pixels[None], size, mode="bilinear")[0]
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 

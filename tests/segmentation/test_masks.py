@@ -343,7 +343,7 @@ FAULTS = {
     "no mask": (lambda f: (f / "train/masks/1.png").unlink(), r"without a mask: .*images/1\.png"),
     "another size": (
         lambda f: save(np.zeros((5, 7), np.uint8), f / "val/masks/7.png"),
-        r"masks/7\.png is 7 x 5, but its image",
+        r"masks/7\.png is for 7 x 5 px, but its image",
     ),
     "damaged": (
         lambda f: (f / "train/masks/2.png").write_text("x"),

@@ -88,7 +88,9 @@ def test_the_training_loss_is_theirs(theirs):
     ours = swin.load_model(theirs[1])
     images, masks = torch.randn(2, 3, 70, 90), torch.randint(4, (2, 70, 90))
     batch = Batch.blank(2, ())._replace(images=images, targets={"masks": masks.short()})
-    losses = Segmentation(Task(ours.classes))(ours.head, ours.units()[0].run(images, None), batch)
+    losses = Segmentation(Task(ours.classes, settings={"MODEL.SEG.LOSS": "ce"}))(
+        ours.head, ours.units()[0].run(images, None), batch
+    )
     torch.testing.assert_close(losses.mean(), theirs[0](images, labels=masks).loss)
 
 

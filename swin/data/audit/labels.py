@@ -67,7 +67,7 @@ def unlearnable(train: Split, kind: TargetKind) -> str:
     if labels.ndim == 1:
         counts = np.bincount(labels, minlength=len(train.classes))
         is_constant = [not counts[n] and name != str(n) for n, name in enumerate(train.classes)]
-    elif kind is TargetKind.MASK:
+    elif kind.is_spatial:
         is_constant = ~labels.any(0)
     else:
         is_constant = ~(np.fmin.reduce(labels) < np.fmax.reduce(labels))

@@ -42,7 +42,8 @@ def _opened(split: Split, preprocessing: Preprocessing) -> Iterator[tuple[float,
     for fraction, indices in _sample(split):
         for index in indices:
             with contextlib.suppress(Unreadable):
-                yield fraction / len(indices), preprocessing.open(split.store, split.row(index))
+                image = preprocessing.open(split.store, split.row(index))
+                yield fraction / len(indices), image.overview()
 
 
 def is_mostly_cropped(split: Split, preprocessing: Preprocessing) -> bool:
@@ -96,6 +97,8 @@ def _measurements(image: LazyImage, preprocessing: Preprocessing) -> np.ndarray:
     values = image.stored()
     if image.has_doubtful_alpha and preprocessing.channels in (1, 3):
         values = values[:-1]
+    if image.no_data is not None:
+        values = values[values != image.no_data]
     if values.dtype.kind == "f":
         values = values[np.abs(values) < np.float32(_HUGE)]
     measured = values[~np.isin(values, _NO_DATA)]
@@ -134,7 +137,7 @@ def check_readable(split: Split, preprocessing: Preprocessing, key: str, allowed
         for index in indices:
             bands = 0
             try:
-                image = preprocessing.open(split.store, split.row(index))
+                image = preprocessing.open(split.store, split.row(index)).overview()
                 bands = image.bands
                 if not image.is_plain or preprocessing.bands or preprocessing.channels not in MODES:
                     preprocessing.decode(image)

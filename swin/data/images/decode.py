@@ -12,7 +12,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from swin.data.images import rasters
 from swin.data.images.floats import FloatImage, scaled, with_channels
@@ -24,7 +24,8 @@ MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Other formats are rare, and some hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
 _HEIC = re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,24}avi[fs]))", re.DOTALL)
-_DICOM = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # the preamble is optional
+_BARE_DICOM = re.compile(rb"[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # without the usual preamble
+_OVERVIEW_SIDE = 1024
 
 
 @contextlib.contextmanager
@@ -92,6 +93,12 @@ class LazyImage:
             return cls(image, exif_rotate, content)
 
     @classmethod
+    def of_scene(cls, path: str) -> LazyImage | None:
+        """Return a large raster that is read in windows, or None if the file is no such scene."""
+        raster = rasters.open_scene(path)
+        return cls(raster) if raster else None
+
+    @classmethod
     def of(cls, image: Any, exif_rotate: bool, name: str) -> LazyImage:
         """Wrap a PIL image, an array or a tensor that a user holds in memory."""
         if isinstance(image, Image.Image):
@@ -123,6 +130,56 @@ class LazyImage:
             return None
         with _reading():
             return np.array([*(image.getpalette() or ()), *[0] * 768][:768]).reshape(256, 3).T
+
+    @property
+    def is_scene(self) -> bool:
+        """Whether `window` decodes only the pixels that it returns."""
+        return isinstance(self._image, Raster) and self._image.read_window is not None
+
+    @property
+    def is_georeferenced(self) -> bool:
+        """Whether the file says where it lies on a map. A scene counts as one that does."""
+        return self.is_scene or rasters.is_georeferenced(self._content)
+
+    @functools.cached_property
+    def no_data(self) -> float | None:
+        """The value that the file declares for pixels without data, if it declares one."""
+        if isinstance(self._image, Raster) and not self._content:
+            return self._image.no_data
+        with _reading():
+            return rasters.declared_no_data(self._content)
+
+    def lacks_data(self) -> np.ndarray:
+        """Return where every band holds the no-data value, which the file must declare."""
+        assert self.no_data is not None
+        values = self.stored()
+        return (np.isnan(values) if math.isnan(self.no_data) else values == self.no_data).all(0)
+
+    @property
+    def pages(self) -> int:
+        """The number of a TIFF's pages that have its size, as the slices of a volume do."""
+        if isinstance(self._image, Raster) or self._image.format != "TIFF" or not self._content:
+            return 1
+        with _reading(), Image.open(io.BytesIO(self._content)) as file:
+            return sum(page.size == self._image.size for page in ImageSequence.Iterator(file))
+
+    @property
+    def has_alpha(self) -> bool:
+        image = self._image
+        return image.alpha if isinstance(image, Raster) else image.mode.endswith(("A", "a"))
+
+    def window(self, rows: slice, columns: slice) -> LazyImage:
+        """Return those pixels as an image of their own, with the same meaning of its bands."""
+        raster = self._raster()
+        read = raster.read_window
+        values = read(rows, columns) if read else self.stored()[:, rows, columns]
+        part = Raster(values.shape, lambda: values, raster.colours, raster.alpha, 0, self.no_data)
+        return LazyImage(part)
+
+    def overview(self) -> LazyImage:
+        """Return evenly spaced pixels of a scene, or any other image as it is."""
+        spaced = slice(None, None, math.ceil(max(self.height, self.width) / _OVERVIEW_SIDE))
+        return self.window(spaced, spaced) if self.is_scene else self
 
     @property
     def is_plain(self) -> bool:
@@ -192,6 +249,7 @@ class LazyImage:
                 (len(bands), self.height, self.width),
                 lambda: self.stored()[[band - 1 for band in bands]],
                 colours=len(bands) if len(bands) in (1, 3) else 0,
+                no_data=self.no_data,
             )
         )
         selected._refusal = self._refusal
@@ -269,6 +327,8 @@ def _check_has_values(values: np.ndarray) -> None:
 def _identify(content: bytes) -> Image.Image | Raster:
     if content.startswith(rasters.BIG_ENDIAN_BIGTIFF):
         return rasters.read_tiff(content)
+    if content[128:132] == b"DICM":  # Its preamble may look like a TIFF's header.
+        return rasters.read_dicom(content)
     is_heic = _HEIC.match(content)
     if is_heic and "HEIF" not in Image.OPEN:
         rasters.from_extra("pi_heif", "heic", "a HEIC photo").register_heif_opener()
@@ -283,11 +343,8 @@ def _identify(content: bytes) -> Image.Image | Raster:
                 "it is a HEIC photo that pi-heif cannot open. Copy it again from its source, or "
                 "convert it to JPEG with a photo viewer or `heif-convert`"
             ) from None
-        if _DICOM.match(content):
-            raise Unsupported(
-                "it is DICOM, which swin does not read. Save each `pixel_array` as a 16-bit TIFF "
-                "(pip install pydicom tifffile)"
-            ) from None
+        if _BARE_DICOM.match(content):
+            return rasters.read_dicom(content)
         raise
     if image.format == "TIFF" and rasters.pillow_misreads(image):
         return rasters.read_tiff(content)

@@ -1,14 +1,19 @@
-"""Reads the TIFF and PNG pixels that Pillow would round, misread or leave out."""
+"""Reads the pixels that Pillow would round, misread or leave out: TIFF, PNG, DICOM and scenes."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import importlib.util
 import io
 import logging
 import math
 import re
+import warnings
 from dataclasses import dataclass
-from typing import Any, Callable
+from pathlib import Path
+from typing import Any, Callable, Iterator
 
 import numpy as np
 from PIL import Image
@@ -20,7 +25,10 @@ BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow takes it for an ordinary TIFF
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
 ORIENTATION = 0x0112
 
-_EXTRAS = {"tiff": "tifffile imagecodecs", "heic": "pi-heif"}
+_EXTRAS = {"tiff": "tifffile imagecodecs", "heic": "pi-heif", "dicom": "pydicom", "geo": "rasterio"}
+_NO_DATA, _PLACING = 42113, (33922, 34264)  # GeoTIFF's tags: GDAL's, the tie point, the matrix
+_SCENE_PIXELS = 2**22  # a smaller image is decoded whole
+_GDAL_CACHE_MB = 128
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
 _JPEG = 7  # whose decoder gives RGB
 _STACK_MARKS = ('{"shape"', "ImageJ=", "<?xml")  # of tifffile, ImageJ and OME
@@ -45,6 +53,9 @@ class Raster:
     colours: int  # the first bands are grey (1) or RGB (3); 0: bands with no such meaning
     alpha: bool = False  # the band after the colours
     tile_values: int = 0  # in the tiles of a TIFF, which are decoded whole
+    no_data: float | None = None
+    # Only a scene has this. Given rows and columns, which may have a step, it decodes just those.
+    read_window: Callable[[slice, slice], np.ndarray] | None = None
 
     @classmethod
     def of(cls, values: np.ndarray) -> Raster:
@@ -74,14 +85,31 @@ def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     return values[:, ::-1] if orientation in (3, 4, 7, 8) else values
 
 
-def _describe_tiff(content: bytes) -> str:
-    """Describe a TIFF for a message. Pillow reads the tags even where it cannot read the pixels."""
-    if content.startswith(BIG_ENDIAN_BIGTIFF):
-        return "a big-endian BigTIFF"
+def _tiff_tags(content: bytes) -> Any:
+    """Return a TIFF's tags, which Pillow reads even where it cannot read the pixels."""
+    if not content.startswith(TIFF_STARTS) or content.startswith(BIG_ENDIAN_BIGTIFF):
+        return {}
     tags = tiff.ImageFileDirectory_v2(content[: 16 if content.startswith(b"II+") else 8])
     file = io.BytesIO(content)
     file.seek(tags.next or 0)
     tags.load(file)
+    return tags
+
+
+def declared_no_data(content: bytes) -> float | None:
+    """Return the value with which a GeoTIFF marks pixels that have no data, if it has one."""
+    value = _tiff_tags(content).get(_NO_DATA)
+    return None if value is None else float(value)
+
+
+def is_georeferenced(content: bytes) -> bool:
+    return any(tag in _tiff_tags(content) for tag in _PLACING)
+
+
+def _describe_tiff(content: bytes) -> str:
+    if content.startswith(BIG_ENDIAN_BIGTIFF):
+        return "a big-endian BigTIFF"
+    tags = _tiff_tags(content)
     if tiff.IMAGEWIDTH not in tags:
         raise Image.UnidentifiedImageError
     samples, bits = tags.get(tiff.SAMPLESPERPIXEL, 1), tags.get(tiff.BITSPERSAMPLE, (1,))[0]
@@ -187,3 +215,69 @@ def read_tiff(content: bytes) -> Raster:
     if colours == 1 and bands > 1 + alpha:
         colours = 0
     return Raster((bands, height, width), read, colours, alpha, math.prod(page.chunks))
+
+
+def read_dicom(content: bytes) -> Raster:
+    """Read a single frame in its own units, such as Hounsfield's, with higher values brighter."""
+    pydicom = from_extra("pydicom", "dicom", "DICOM")
+    try:
+        header = pydicom.dcmread(io.BytesIO(content), force=True)
+        shape = header.SamplesPerPixel, header.Rows, header.Columns
+    except Exception as error:  # pydicom raises almost anything on a damaged header
+        raise Unreadable(f"it is DICOM without a readable image ({error})") from None
+    if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
+        raise Unsupported(f"it is a DICOM volume of {frames} frames; save each as an image")
+
+    def read() -> np.ndarray:
+        values = header.pixel_array
+        if header.PhotometricInterpretation == "MONOCHROME1":  # whose lowest value is white
+            brightest = -1 if header.PixelRepresentation else 2**header.BitsStored - 1
+            values = values.dtype.type(brightest) - values
+        slope, intercept = header.get("RescaleSlope") or 1, header.get("RescaleIntercept") or 0
+        if (slope, intercept) != (1, 0):
+            values = values * np.float32(slope) + np.float32(intercept)
+        return np.atleast_3d(values).transpose(2, 0, 1)
+
+    return Raster(shape, read, colours=shape[0])
+
+
+@contextlib.contextmanager
+def opened_by_rasterio(path: str, *mode: str, **profile: Any) -> Iterator[Any]:
+    """Open a TIFF with a small cache, where GDAL would take a twentieth of the machine's memory."""
+    rasterio = from_extra("rasterio", "geo", "a GeoTIFF")
+    with warnings.catch_warnings(), rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_MB * 2**20):
+        warnings.simplefilter("ignore")  # of a TIFF that has no place on a map
+        with rasterio.open(Path(path), *mode, driver="GTiff", **profile) as file:
+            yield file
+
+
+def open_scene(path: str) -> Raster | None:
+    """Return a large GeoTIFF or tiled TIFF for reading in windows, or None for any other file."""
+    if not (path.lower().endswith((".tif", ".tiff")) and importlib.util.find_spec("rasterio")):
+        return None
+    try:
+        with opened_by_rasterio(path) as file:
+            shape = file.count, file.height, file.width
+            meanings = [meaning.name for meaning in file.colorinterp]
+            is_scene = (file.crs or file.block_shapes[0][1] < file.width) and not file.subdatasets
+            no_data = file.nodata
+    except OSError:  # The usual reader says what is wrong with it.
+        return None
+    if not is_scene or "palette" in meanings or math.prod(shape[1:]) < _SCENE_PIXELS:
+        return None
+
+    def read_window(rows: slice, columns: slice) -> np.ndarray:
+        spans = range(shape[1])[rows], range(shape[2])[columns]
+        window = tuple((span.start, span.stop) for span in spans)
+        try:
+            with opened_by_rasterio(path) as file:
+                return file.read(window=window, out_shape=(shape[0], *map(len, spans)))
+        except OSError as error:
+            raise Unreadable(str(error)) from None
+
+    colours = 3 if meanings[:3] == ["red", "green", "blue"] else 1
+    alpha = meanings[colours:] == ["alpha"]
+    if colours == 1 and shape[0] > 1 + alpha:
+        colours = 0
+    read = functools.partial(read_window, slice(None), slice(None))
+    return Raster(shape, read, colours, alpha, 0, no_data, read_window)

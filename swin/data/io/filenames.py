@@ -25,7 +25,7 @@ _JUNK_FILE = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 IMAGE_EXTENSION = (
-    r"\.(?:jpe?g|jpe|jfif|png|apng|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|j2k|p[bgpn]m|tga)"
+    r"\.(?:jpe?g|jpe|jfif|png|apng|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|j2k|p[bgpn]m|tga|dcm|dicom)"
 )
 _IMAGE_NAME = re.compile(IMAGE_EXTENSION + "$", re.IGNORECASE)
 _IMAGE_START = re.compile(

@@ -129,11 +129,15 @@ _NAME_THE_ENCODING = (
     "(or cp932, cp949, big5, cp1250, cp1251, cp1252, utf-16-le, utf-32)."
 )
 
+_CONVERTED = ("png", "jpg", "tif", "tiff")
 _BACKUP = re.compile(r"(.*)(~|\.(bak|tmp|part|crdownload))", re.IGNORECASE | re.DOTALL)
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """List a folder in order, without junk. `cat.bak/` is junk only beside `cat/`."""
+    """List a folder in order, without junk. `cat.bak/` is junk only beside `cat/`.
+
+    A DICOM file is left out beside its conversion to PNG, JPEG or TIFF.
+    """
     try:
         with os.scandir(folder) as listing:
             found = {e.name: e for e in listing if not is_junk(e.name, os.path.isdir(e))}
@@ -143,6 +147,7 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
         entry
         for name, entry in sorted(found.items())
         if not ((backup := _BACKUP.fullmatch(name)) and backup.group(1) in found)
+        and not (name.endswith(".dcm") and any(name[:-3] + end in found for end in _CONVERTED))
     ]
 
 

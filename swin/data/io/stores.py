@@ -145,6 +145,9 @@ class Files(EncodedStore):
     def read(self, row: int) -> bytes:
         return read_file(self.location(row))
 
+    def open(self, row: int, exif_rotate: bool, max_pixels: int) -> LazyImage:
+        return LazyImage.of_scene(self.location(row)) or super().open(row, exif_rotate, max_pixels)
+
 
 def on_disk(path: str) -> str:
     """Re-encode a name from a UTF-8 table, which Python may refuse to open under LC_ALL=C."""

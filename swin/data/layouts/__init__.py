@@ -142,7 +142,7 @@ def table_for_all(root: DataRoot) -> Paths:
     """Return the file that is the data path, or the one table that labels all the images."""
     if root.file:
         return [root.file]
-    if root.spec.targets is not TargetKind.MASK:
+    if not root.spec.targets.is_spatial:
         return _only(root, _without_predictions(root, root.top.files(f"labels?{TABLE}")), TRAIN)
     tables = (t for t in root.tables_near() if not matches(mentions(ANY_SPLIT), t.path.stem))
     return _only(root, [table for table in tables if _has_masks(root, table)], TRAIN)
@@ -153,7 +153,7 @@ def detect(root: DataRoot, split: str) -> Source | None:
     paths = locate(root, split) if split else table_for_all(root) or _packed_in(root.top)
     if root.file and not split:
         split = next((s for s in (TRAIN, VAL, TEST) if matches(mentions(s), root.path.stem)), "")
-    if root.spec.targets is not TargetKind.MASK:
+    if not root.spec.targets.is_spatial:
         return _source(root, paths or [root.top], split) if paths or not split else None
     if paths and _has_masks(root, paths[0]):
         _check_shards(root, paths, split)
@@ -362,7 +362,8 @@ def _packed_in(folder: DataPath) -> Paths:
 
 
 def _has_masks(root: DataRoot, path: DataPath) -> bool:
-    columns = root.peek(path) if matches(f".*{TABLE}", path.name) else None
+    is_wanted = root.spec.targets is TargetKind.MASK and matches(f".*{TABLE}", path.name)
+    columns = root.peek(path) if is_wanted else None
     return columns is not None and mask_column(columns) is not None
 
 

@@ -1,30 +1,49 @@
-"""Pairs images with masks by their names, and reads the lists that name the masks' values."""
+"""Finds the labels that are drawn on images: masks by their names, or else annotation files."""
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+import itertools
+import json
 import os
+import posixpath
 import re
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
+from swin.data.images.decode import LazyImage
+from swin.data.images.rasters import Raster
 from swin.data.io import filenames
-from swin.data.io.filenames import ANY_SPLIT, TEST, TRAIN, VAL, matches, mentions
+from swin.data.io.filenames import ANY_SPLIT, matches, mentions
 from swin.data.io.paths import DataPath
 from swin.data.io.stores import EncodedStore, Names
+from swin.data.layouts.annotations import read_annotations, split_of
+from swin.data.layouts.drawing import drawn_masks
 from swin.data.layouts.root import DataRoot, Source
-from swin.data.sources.folders import image_names, store_in
-from swin.data.split import class_name, distinct_names
+from swin.data.masks import Pair, stored_values
+from swin.data.sources.folders import UNREAD_FORMAT, file_names, image_names, store_in
+from swin.data.spec import MaskSpec, TargetKind
+from swin.data.split import Split, class_name, distinct_names
 from swin.data.tables.columns import plain
-from swin.data.targets.masks import MAX_CLASSES, numbered_entries
-from swin.errors import InputError, Unlabelled, counted, some_of
+from swin.data.targets.masks import MAX_CLASSES, RawMasks, numbered_entries, numbering
+from swin.data.targets.objects import Annotation, object_split
+from swin.errors import InputError, Unlabelled, Unreadable, counted, some_of
 
 MASK_FOLDER = r"(.*[_ -])?(masks?|segmentations?|ground[_ -]?truth)"
 
-_MASKS = "masks?|annotations?|ann_dir|labels?|gt|gtFine|ground_?truths?|Segmentation(Class|s)?"
-_IMAGES = "images?|imgs?|img_dir|JPEGImages|leftImg8bit"
-_MASK_ENDING = r"(^|[._-])(masks?|seg|labels?|gt|gtFine_label(Train)?Ids)$"
-_IMAGE_ENDING = r"(^|[._-])(image|img|sat|leftImg8bit)$"
-_NEITHER = r"(.*/)?(SegmentationObject|SegmentationClass\w+|gtCoarse)/.*|.*_gtFine_(color|inst).*"
+# These tell masks from images. Which mask belongs to which image follows from `_paired`.
+_MASKS = (
+    r"masks?|annotations?|ann_dir|labels?(Tr|Ts)?|gt|gtFine|ground_?truths?|\d\w\w_manual"
+    "|Segmentation(Class|s)?"
+)
+_IMAGES = "images?(Tr|Ts)?|imgs?|img_dir|JPEGImages|leftImg8bit|input|data"
+_MASK_WORD = r"(^|[._-])(masks?(_\d)?|seg|segmentation|labels?|gt|gtFine_label(Train)?Ids)$"
+_NEITHER = (
+    r"(.*/)?(SegmentationObject\w*|SegmentationClass\w+|gtCoarse|Visualization)/.*"
+    r"|.*_gtFine_(color|inst).*|.*[_.-](viz|overlay|preview|superpixels)\.\w+"
+)
 _CLASS_LISTS = r"_classes\.csv|class_dict\.csv|labelmap\.txt|objectinfo150\.txt"
 _CITYSCAPES = (
     "road=7,sidewalk=8,building=11,wall=12,fence=13,pole=17,traffic light=19,traffic sign=20,"
@@ -35,45 +54,60 @@ _CITYSCAPES = (
 
 class _File(NamedTuple):
     split: str  # TRAIN, VAL, TEST or empty
-    stem: str  # without what marks it as an image or a mask
-    folders: tuple[str, ...]  # likewise
+    folders: tuple[str, ...]  # without those that name a split, or images or masks
+    roles: tuple[str, ...]  # those that name images or masks
+    words: tuple[str, ...]  # of its name
 
 
-def _file(name: str, ending: str = _IMAGE_ENDING) -> _File:
+def _file(name: str, split: str = "") -> _File:
     *folders, last = name.split("/")
-    named = (s for part in folders for s in (TRAIN, VAL, TEST) if matches(mentions(s), part))
-    stem = re.sub(ending, "", filenames.stem(last), flags=re.IGNORECASE)
-    role = rf"(.*[_ -])?({_MASKS}|{_IMAGES})|{mentions(ANY_SPLIT)}"
-    return _File(next(named, ""), stem, tuple(p for p in folders if not matches(role, p)))
+    roles = tuple(f for f in folders if matches(rf"(.*[_ -])?({_MASKS}|{_IMAGES})", f))
+    others = tuple(f for f in folders if f not in roles and not matches(mentions(ANY_SPLIT), f))
+    stem = re.sub(_MASK_WORD, "", filenames.stem(last), flags=re.IGNORECASE)
+    return _File(split or split_of(name), others, roles, tuple(re.split(r"[._ -]", stem)))
 
 
-def _files(root: DataRoot) -> tuple[dict[str, _File], dict[str, _File]]:
-    """Return the images and the masks by their paths from the root."""
+class _Files(NamedTuple):
+    """The files of a data set, by their paths from its top. It has masks or annotations."""
+
+    images: dict[str, _File]
+    masks: dict[str, _File]
+    annotations: dict[str, Annotation]
+    others: Sequence[str]
+
+
+def _files(root: DataRoot) -> _Files:
     if "masks" in root.cache:
         return root.cache["masks"]
-    names = [] if root.file else sorted(image_names(root.top))
-    names = [name for name in names if not matches(_NEITHER, name)]
+    listed = [] if root.file else sorted(file_names(root.top))
+    is_image = {name: root.top.is_image(name) for name in listed}
+    others = [name for name in listed if not is_image[name]]
+    names = [name for name in listed if is_image[name] and not matches(_NEITHER, name)]
     usual = rf"(.*/)?([^/]*[_ -])?({_MASKS})/.*"
-    masks = [
-        name
-        for name in names
-        if matches(usual, name) or matches(f".*{_MASK_ENDING}", filenames.stem(name))
-    ]
+    masks = [n for n in names if matches(usual, n) or matches(f".*{_MASK_WORD}", filenames.stem(n))]
     not_images = set(masks)
     if any("_labelIds" in name for name in masks):  # Cityscapes may have each mask twice.
         masks = [name for name in masks if "_labelTrainIds" not in name]
-    ending, pattern = _MASK_ENDING, root.spec.masks.pattern
+    pattern = root.spec.masks.pattern
     folders = [path for path in root.top.glob(pattern) if path.is_folder] if pattern else []
     given = [root.relative(folder / name) for folder in folders for name in image_names(folder)]
     if given := given or fnmatch.filter(names, pattern):
         masks = given
-        tail = filenames.stem(pattern.rpartition("*")[2]) if "*" in pattern else ""
-        ending = f"{re.escape(tail)}$" if filenames.has_image_name(pattern) else ending
         not_images.update(given)
     elif pattern and not root.spec.masks.inherited:
         raise InputError(f"DATA.SEG.MASKS is {pattern!r}, which no image in {root.top} fits.")
-    images = {name: _file(name) for name in names if name not in not_images}
-    return root.cache.setdefault("masks", (images, {name: _file(name, ending) for name in masks}))
+    images = [name for name in names if name not in not_images]
+    entries = []
+    if root.spec.annotations or not (masks and images and root.spec.targets is TargetKind.MASK):
+        entries = read_annotations(root, others, names)
+    if entries:
+        annotated = {
+            name: _file(name, split) for name, split, _ in sorted(entries, key=lambda e: e[0])
+        }
+        files = _Files(annotated, {}, {name: each for name, _, each in entries}, others)
+    else:
+        files = _Files({n: _file(n) for n in images}, {n: _file(n) for n in masks}, {}, others)
+    return root.cache.setdefault("masks", files)
 
 
 def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | None:
@@ -82,7 +116,8 @@ def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | No
     if root.given(split):
         return Source(split, lists=paths) if is_list else Source(split, paths)
     depths = ("", "*/", "*/*/") if root.spec.follows_lists else ("",)
-    voc = [path for at in depths for path in root.top.glob(f"{at}ImageSets/Segmentation/*.txt")]
+    task = "Segmentation" if root.spec.targets is TargetKind.MASK else "Main"
+    voc = [path for at in depths for path in root.top.glob(f"{at}ImageSets/{task}/*.txt")]
     lists = [path for path in voc if matches(split, path.path.stem)]
     source = Source(split)
     if not lists and is_list and root.spec.follows_lists:
@@ -96,7 +131,7 @@ def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | No
 
 def images_of(root: DataRoot, source: Source) -> EncodedStore:
     """Return the images in a source's folders. Its lists have yet to select among them."""
-    images = _files(root)[0]
+    images = _files(root).images
     starts = tuple(f"{root.relative(path)}/".replace("./", "", 1) for path in source.images)
     if starts:
         names = [name for name in images if name.startswith(starts)]
@@ -105,40 +140,163 @@ def images_of(root: DataRoot, source: Source) -> EncodedStore:
     return store_in(root.top, Names(names or (images if source.lists else ())))
 
 
-def masks_of(root: DataRoot, images: EncodedStore, source: str) -> EncodedStore:
-    """Return the mask of each image, refusing an image that has none, or not exactly one."""
-    files, mask_files = _files(root)
-    candidates: dict[Any, list[str]] = {}
-    for name, mask in mask_files.items():
-        for key in (mask, mask[:2], ("", mask.stem, None) if not mask.split else ()):
-            candidates.setdefault(key, []).append(name)
-    paired = {}
-    for name in images.names:
-        keys = files[name], files[name][:2], ("", files[name].stem, None)
-        paired[name] = next(filter(None, map(candidates.get, keys)), [])
+def annotation_files(root: DataRoot) -> set[str]:
+    """Return the paths of the annotation files that have been read."""
+    files = root.cache.get("masks")
+    return {each.file for each in files.annotations.values()} if files else set()
+
+
+def objects_of(root: DataRoot, images: EncodedStore, source: str, spec: MaskSpec) -> Split:
+    """Return the images as a split, with the objects that their annotation files give."""
+    annotations = _files(root).annotations
+    if not annotations:
+        raise Unlabelled(
+            f"MODEL.TASK needs annotated objects, and {source} has none",
+            "swin reads COCO's JSON, YOLO's text files with data.yaml, VOC's XML and LabelMe.",
+        )
+
+    def annotated(row: int) -> tuple[LazyImage, Annotation]:
+        return images.open(row, spec.rotates, spec.max_pixels), annotations[images.names[row]]
+
+    return object_split(source, images, len(images.names), annotated, spec, root.diagnostics)
+
+
+def masks_of(
+    root: DataRoot, images: EncodedStore, listed: EncodedStore | None, source: str, spec: MaskSpec
+) -> RawMasks:
+    """Return each image's mask: a file that a table has `listed`, its own files, or its shapes."""
+    options = spec.rotates, spec.max_pixels
+    if not listed and (annotations := _files(root).annotations):
+        return drawn_masks(source, images, annotations, spec)
+    paths = [] if listed else _mask_files(root, images, source)
+    store = listed or store_in(root.top, Names(itertools.chain.from_iterable(paths)))
+    starts = np.cumsum([0, *map(len, paths)]) if paths else range(len(images.names) + 1)
+    # LabelMe numbers the classes anew for each mask, in a file beside it.
+    lists = [posixpath.join(posixpath.dirname(own[0]), "label_names.txt") for own in paths]
+    has_lists = lists and all(map(root.top.has_file, lists))
+    own_names = [root.lines(root.top / name) for name in lists] if has_lists else []
+    names = dict.fromkeys(name for own in own_names for name in own[:1])
+    value_of = numbering([*names, *sorted({n for own in own_names for n in own[1:]})], spec)
+
+    def open_pair(row: int) -> Pair:
+        mask, *more = (store.open(n, *options) for n in range(starts[row], starts[row + 1]))
+        if more or own_names:
+            values = _merged(list(map(stored_values, [mask, *more])))
+            if own_names:
+                if values.max() >= len(own_names[row]):
+                    raise Unreadable(f"it has the value {values.max()}, which {lists[row]} lacks")
+                values = np.array([value_of[name] for name in own_names[row]])[values]
+            mask = LazyImage(Raster.of(values[..., None]))
+        return images.open(row, *options), mask
+
+    raw = RawMasks(source, images, open_pair, lambda row: store.location(starts[row]))
+    named = [f"{name}={value}" for name, value in value_of.items()]
+    raw.legends = [named] if own_names else list(legends(root, raw.location(0)))
+    return raw
+
+
+def _merged(masks: Sequence[np.ndarray]) -> np.ndarray:
+    """Merge several masks of one image, in each of which 0 is the background."""
+    if len({mask.shape for mask in masks}) > 1:
+        raise Unreadable("its several masks differ in size")
+    merged = np.max(masks, axis=0)
+    if any(((mask != merged) & (mask != 0)).any() for mask in masks):
+        raise Unreadable("its several masks give one pixel two classes")
+    return merged
+
+
+def _mask_files(root: DataRoot, images: EncodedStore, source: str) -> list[list[str]]:
+    """Return each image's masks, refusing an image that has none, or masks that conflict."""
+    files = _files(root)
+    if "pairs" not in root.cache:
+        root.cache["pairs"] = pairs = _paired(files)
+        if spare := sorted(files.masks.keys() - set(itertools.chain(*pairs.values()))):
+            root.diagnostics.ignore(some_of(spare, 3), "masks without an image", len(spare))
+    paired = {name: root.cache["pairs"].get(name, []) for name in images.names}
     hint = (
-        "A mask has its image's name, in a folder such as masks/ or with the ending _mask. "
-        "DATA.SEG.MASKS names another folder or glob."
+        "A mask has its image's name, but for words that all masks or all images share, and lies "
+        "in a folder such as masks/ or ends in _mask. DATA.SEG.MASKS names another folder or glob."
     )
-    if not any(paired.values()):
-        raise Unlabelled(f"MODEL.TASK needs images with masks, and {source} has none", hint)
-    if lone := [str(root.top / name) for name, masks in paired.items() if not masks]:
+    if lone := [name for name, masks in paired.items() if not masks]:
+        spare = sorted(files.masks.keys() - set(itertools.chain(*root.cache["pairs"].values())))
+        unpaired = f"{some_of(lone, 3)}; masks without an image: {some_of(spare, 3) or 'none'}"
+        if len(lone) == len(paired):
+            raise Unlabelled(
+                f"MODEL.TASK needs images with masks, and {source} has none for {unpaired}", hint
+            )
         raise InputError(
-            f"{counted(len(lone), 'image')} without a mask: {some_of(lone, 3)}. {hint} An "
+            f"{root.top} has {counted(len(lone), 'image')} without a mask: {unpaired}. {hint} An "
             "image with no object needs a mask of background."
         )
+    if not paired:
+        unread = some_of((name for name in files.others if matches(UNREAD_FORMAT, name)), 3)
+        hint = f"Volumes and other formats, such as {unread}, are not read." if unread else hint
+        raise Unlabelled(f"MODEL.TASK needs images with masks, and {source} has none", hint)
     owners: dict[str, str] = {}
     for name, masks in paired.items():
-        if len(masks) > 1 or owners.setdefault(masks[0], name) != name:
-            conflicting = masks if len(masks) > 1 else [owners[masks[0]], masks[0]]
+        are_parts = len({re.sub(r"_\d(?=\.\w+$)", "", mask) for mask in masks}) == 1
+        if not are_parts or owners.setdefault(masks[0], name) != name:
+            conflicting = [owners[masks[0]], masks[0]] if are_parts else masks
             raise InputError(
                 f"{root.top}: {name} does not pair off with one mask of its own; see "
                 f"{some_of(conflicting, 3)}. Rename them, or choose with DATA.SEG.MASKS."
             )
-    stems = {image.stem for image in files.values()}
-    if spare := [name for name, mask in mask_files.items() if mask.stem not in stems]:
-        root.diagnostics.ignore(some_of(spare, 3), "masks without an image", len(spare))
-    return store_in(root.top, Names(owners))
+    return list(paired.values())
+
+
+def _paired(files: _Files) -> dict[str, list[str]]:
+    """Match images with masks whose names agree, but for words that all of a kind share.
+
+    So `a_0000` pairs with `a`, and `21_training` with `21_manual1`. As few words are dropped as
+    will pair the most images. The folders count too, where they tell equal names apart.
+    """
+    pairs: dict[str, list[str]] = {}
+    for images, masks in itertools.product(_kinds(files.images), _kinds(files.masks)):
+        if masks.split not in ("", images.split):
+            continue
+        best: dict[str, list[str]] = {}
+        for image_words, mask_words in itertools.product(images.shortened, masks.shortened):
+            by_key: dict[Any, list[str]] = {}
+            for name, words in mask_words.items():
+                by_key.setdefault((words, files.masks[name].folders), []).append(name)
+                by_key.setdefault(words or None, []).append(name)
+            found = {
+                name: own
+                for name, words in image_words.items()
+                if (own := by_key.get((words, files.images[name].folders)) or by_key.get(words))
+            }
+            best = max(best, found, key=len)
+            if len(best) == len(image_words):
+                break
+        for name, own in best.items():
+            if masks.split == images.split or name not in pairs:
+                pairs.setdefault(name, []).extend(own)
+    return pairs
+
+
+class _Kind(NamedTuple):
+    """The images or the masks that share a split, and the folders that name their role."""
+
+    split: str
+    shortened: list[dict[str, tuple[str, ...]]]  # their words, without more and more shared ones
+
+
+def _kinds(files: Mapping[str, _File]) -> list[_Kind]:
+    groups: dict[Any, dict[str, tuple[str, ...]]] = {}
+    for name, file in files.items():
+        groups.setdefault((file.split, file.roles), {})[name] = file.words
+    kinds = []
+    for (split, _), group in sorted(groups.items(), reverse=True):  # Those of no split come last.
+        # One name shares all its words with itself, so the other splits' names decide.
+        names: Any = list(group.values() if len(group) > 1 else (f.words for f in files.values()))
+        first, last = (len(os.path.commonprefix([n[::way] for n in names])) for way in (1, -1))
+        cuts = [(start, end) for start in range(first + 1) for end in range(last + 1)]
+        shortened = [
+            {name: words[start : len(words) - end] for name, words in group.items()}
+            for start, end in sorted(cuts, key=sum)
+        ]
+        kinds.append(_Kind(split, shortened))
+    return kinds
 
 
 def folders_as_groups(root: DataRoot, images: EncodedStore) -> list[str]:
@@ -163,8 +321,20 @@ def legends(root: DataRoot, mask: str) -> Iterator[list[str]]:
         yield [*map("=".join, zip(names, values)), *["=0"] * is_ade]
         if values[0].startswith("#"):  # Masks of one channel hold the rows' numbers.
             yield numbered_entries(names, first)
-    if names := root.class_names():
+    for path in [path for folder in folders for path in folder.files(r"dataset\.json")][:1]:
+        yield from _nnunet_legend(path)
+    listed = [path for folder in folders for path in folder.files(r"class_names\.txt")]
+    if names := root.class_names() or (root.lines(listed[0]) if listed else []):
         yield numbered_entries(names, first)
+
+
+def _nnunet_legend(path: DataPath) -> Iterator[list[str]]:
+    """Yield the `labels` of nnU-Net's dataset.json, unless they are regions that may overlap."""
+    errors = ValueError, KeyError, TypeError, AttributeError, RecursionError
+    with path.open() as file, contextlib.suppress(*errors):
+        labels = json.load(file)["labels"].items()
+        pairs = [(a, b) if isinstance(b, int) else (b, int(a)) for a, b in labels]
+        yield [f"{'' if name == 'ignore' else name}={value}" for name, value in pairs]
 
 
 def _class_list(root: DataRoot, path: DataPath) -> tuple[list[str], list[str]]:

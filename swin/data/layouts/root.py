@@ -187,7 +187,7 @@ class DataRoot:
         stems = set(map(filenames.stem, names))
         named = (row for row, name in enumerate(store.names) if filenames.stem(name) in stems)
         row_of = {self.name_of(store, row): row for row in named}
-        index, rows = _ByEnding(row_of), np.full(len(store.names), -1)
+        index, rows = ByEnding(row_of), np.full(len(store.names), -1)
         for place, name in enumerate(names):
             if len(paths := index.find(name)) == 1:
                 rows[row_of[paths[0]]] = place
@@ -199,17 +199,20 @@ class DataRoot:
         if self.top.archive:
             folders.append(DataPath(self.top.archive.file.path.parent, None, self.spec.encoding))
         for path in (path for folder in folders for path in folder.files(r"classes\.txt")):
-            with path.open_utf8() as (file, encoding):
-                lines = file.read().strip().splitlines()
-            self.diagnostics.note_encoding(path, encoding)
-            names = [class_name(line.decode()) for line in lines]
-            if not names or "" in names:
-                raise InputError(f"{path} has an empty line; it needs a name for each class.")
-            return names
+            return self.lines(path)
         return []
 
+    def lines(self, path: DataPath) -> list[str]:
+        """Return the names in a file that has one on each line."""
+        with path.open_utf8() as (file, encoding):
+            names = [class_name(line.decode()) for line in file.read().strip().splitlines()]
+        self.diagnostics.note_encoding(path, encoding)
+        if not names or "" in names:
+            raise InputError(f"{path} has an empty line; it needs a name for each class.")
+        return names
 
-class _ByEnding:
+
+class ByEnding:
     """Finds images by the end of their paths, with or without the extension."""
 
     def __init__(self, paths: Iterable[str]) -> None:
@@ -236,8 +239,8 @@ class _Folders:
         self.top = DataPath(Path(os.path.commonpath([p.path for p in paths])), paths[0].archive)
 
     @functools.cached_property
-    def _index(self) -> _ByEnding:
-        return _ByEnding(
+    def _index(self) -> ByEnding:
+        return ByEnding(
             posixpath.normpath(f"{self.top.name}/{os.path.relpath(p.path, self.top.path)}/{name}")
             for p in self.paths
             for name in image_names(p)

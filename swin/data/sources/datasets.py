@@ -15,11 +15,13 @@ from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
 from swin.data.io.stores import DatasetStore, Files, target_cell
 from swin.data.masks import Pair
-from swin.data.spec import DataSpec, TargetKind
+from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split, unlabelled_split
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.masks import RawMasks, mask_split, numbered_entries
+from swin.data.targets.objects import Annotation, object_split, torchvision_annotation
 from swin.errors import InputError, some_of
+from swin.utils.seeding import keeping_random_state, seed_libraries
 
 # These many items are compared with `dataset.targets` at the start, and the rest as they load.
 CHECKED_ITEMS = 2048
@@ -49,6 +51,8 @@ def read_dataset(dataset: Any, spec: DataSpec | None = None) -> Split:
     store.files = _files(parts, len(dataset))
     if spec.targets is TargetKind.MASK:
         return _with_masks(source, store, spec)
+    if spec.targets is TargetKind.OBJECTS:
+        return _with_objects(source, store, spec)
     if not spec.needs_labels and (
         _checked_target(store, 0) is None or spec.targets is TargetKind.NONE
     ):
@@ -89,9 +93,22 @@ def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
 
     raw = RawMasks(source, store, open_pair, lambda row: f"the mask of {store.location(row)}")
     names = numbered_entries(_names_of(store.dataset), int(spec.masks.reduces_zero))
-    return mask_split(
-        raw.surveyed(len(store.dataset), spec.masks), spec.masks, [names] * bool(names)
-    )
+    raw.legends = [names] if names else []
+    return mask_split(raw.surveyed(len(store.dataset), spec.masks), spec.masks)
+
+
+def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
+    """Read targets in torchvision's form: a dict of `boxes`, as corners in pixels, and `labels`."""
+    names = _names_of(store.dataset)
+
+    def annotation(row: int) -> tuple[LazyImage, Annotation]:
+        with keeping_random_state():
+            seed_libraries(row)
+            image, target = store.item(row)
+        where = store.location(row)
+        return LazyImage.of(image, False, where), torchvision_annotation(target, names, where)
+
+    return object_split(source, store, len(store.dataset), annotation, spec.masks, Diagnostics())
 
 
 def _parts_of(dataset: Any) -> list[_Part]:

@@ -6,7 +6,7 @@ import collections
 import os
 import posixpath
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,8 +32,10 @@ from swin.errors import InputError, Unlabelled, opts, some_of
 
 _SHARD = rf"(?!class|label)(.*[-_.]|shard|part|data|images)\d+|\d{{3,}}|{mentions(ANY_SPLIT)}"
 _DEEPEST = 100
-_UNREAD_FORMAT = r".*\.(dcm|nii(\.gz)?|svs|ndpi|cr[23]|nef|arw|dng|raw|psd|svg|exr|jxl|fits|npy)"
-_CONVERT = "Unpack archives, and convert DICOM and other images to PNG or TIFF."
+UNREAD_FORMAT = (
+    r".*\.(mh[ad]|nrrd|nii(\.gz)?|svs|ndpi|cr[23]|nef|arw|dng|raw|psd|svg|exr|jxl|fits|npy)"
+)
+_CONVERT = "Unpack archives, and convert volumes and other images to PNG or TIFF."
 
 
 def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry[str]]:
@@ -58,12 +60,17 @@ def images_under(folder: str) -> Iterator[str]:
     return (entry.path for entry in files_under(folder) if _is_image(entry.path))
 
 
+def file_names(folder: DataPath) -> Iterable[str]:
+    """Return the paths from `folder` of all its files, at any depth."""
+    if folder.archive:
+        return _member_names(folder)
+    prefix = len(os.path.join(folder.path, ""))
+    return (entry.path[prefix:] for entry in files_under(str(folder)))
+
+
 def image_names(folder: DataPath) -> Iterator[str]:
     """Yield the paths from `folder` of its images, at any depth."""
-    if folder.archive is None:
-        prefix = len(os.path.join(folder.path, ""))
-        return (path[prefix:] for path in images_under(str(folder)))
-    return filter(folder.is_image, _member_names(folder))
+    return filter(folder.is_image, file_names(folder))
 
 
 def _member_names(folder: DataPath) -> list[str]:
@@ -195,7 +202,7 @@ class Listing:
 
     def _check_formats(self) -> None:
         """Count pictures in unread formats as unreadable, class by class."""
-        pictures = [pair for pair in self._others if matches(_UNREAD_FORMAT, pair[1])]
+        pictures = [pair for pair in self._others if matches(UNREAD_FORMAT, pair[1])]
         if not pictures or self.spec.known_classes:
             return
         stems = set(map(stem, self.store.names))  # A RAW file beside its JPEG is no loss.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Collection, NamedTuple, Sequence
 
 import numpy as np
 
+from swin.data.images.decode import LazyImage
 from swin.data.io.stores import Store
 from swin.data.masks import (
     COLOUR,
@@ -22,12 +23,15 @@ from swin.data.masks import (
 from swin.data.spec import MaskSpec
 from swin.data.split import Split
 from swin.errors import InputError, Unreadable, opts, some_of
+from swin.model.geometry import Size
 
 _VOID = 255
 _FEW_IDS = 64  # numbers below this are ids, whatever their gaps
+_FEWEST_INSTANCES = 8  # in one mask, before its values are taken for instance ids
 _LARGEST_ID = 223  # a blurred edge of a white object gives brighter values
 _NEAR = 16  # values that are closer than this in every channel look like one class
 _MAIN_SHARE = 0.005  # of the pixels, above which a value is offered as a class
+_MOST_NAMED = 10**7  # a legend's numbers have up to seven digits
 MAX_CLASSES = 2**12
 
 
@@ -59,9 +63,15 @@ class _Values:
 
 
 def choose_legend(
-    readings: Sequence[_Values], spec: MaskSpec, described: Sequence[Sequence[str]]
+    readings: Sequence[_Values],
+    spec: MaskSpec,
+    described: Sequence[Sequence[str]],
+    no_data: Collection[int] = (),
 ) -> tuple[Legend, bool]:
-    """Return the first legend that names every value, and whether palettes are read by index."""
+    """Return the first legend that names every value, and whether palettes are read by index.
+
+    A value that a mask's file declares as `no_data` is ignored, unless a class names it.
+    """
     ignore = [*spec.ignore, *(["0", str(_VOID)] if spec.reduces_zero else [])]
     is_typed = bool(spec.classes) and not (spec.inherited and described)
     failures = []
@@ -76,6 +86,8 @@ def choose_legend(
             # In a data set's own list, an entry without a name is to be ignored.
             listed = [*ignore, *(entry[1:] for entry in named if entry[0] == "=")]
             legend = Legend([entry for entry in named if entry[0] != "="], listed)
+            marks = [str(v) for v in no_data if legend.classes_of(np.array([v]))[0] == UNNAMED]
+            legend = Legend(legend.classes, listed := [*listed, *marks])
             places = legend.classes_of(seen.values)
             unnamed = seen.values[places == UNNAMED]
             is_void = unnamed.tolist() == [_VOID] and seen.has_void(seen.values[places >= 0])
@@ -86,6 +98,7 @@ def choose_legend(
             failures.append((legend, seen, unnamed))
     if failures:
         raise _refusal_of_unnamed(*min(failures, key=lambda failure: len(failure[2])))
+    ignore += map(str, no_data)
     return _by_values(readings[0], ignore, spec.reduces_zero), readings[0].by_index
 
 
@@ -94,10 +107,18 @@ def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
     return [f"{name}={value}" for value, name in enumerate(names, first)]
 
 
+def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
+    """Give values to classes that come by name: those of DATA.SEG.CLASSES, if it has them all."""
+    legend = Legend([entry for entry in spec.classes if "=" in entry])
+    given = dict(zip(legend.names, legend.values))
+    return given if set(names) <= given.keys() else {name: n for n, name in enumerate(names)}
+
+
 def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
     """Make each value a class, if the values are ids, or greys or colours that lie apart."""
     kept = [text for text in ignore if text != "other"]
     values = seen.values[Legend([], kept).classes_of(seen.values) == UNNAMED]
+    _check_are_classes(seen, values)
     others = values[values != _VOID]
     top = others.max(initial=0)
     is_dense = top < max(_FEW_IDS, 2 * len(others)) and (top <= _LARGEST_ID or top > _VOID)
@@ -113,6 +134,26 @@ def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
     shift = int(reduces_zero)
     names = (written(value - shift * (value < COLOUR)) for value in values.tolist())
     return Legend([f"{name}={written(v)}" for name, v in zip(names, values.tolist())], ignore)
+
+
+def _check_are_classes(seen: _Values, values: np.ndarray) -> None:
+    """Refuse values that number the objects of each image, or that end in a mark for no data."""
+    ids = [own[own > 0] for _, _, own, _ in seen.files]
+    counts = set(map(len, ids))
+    are_consecutive = all(own.max(initial=0) == len(own) for own in ids)
+    if are_consecutive and len(counts) > 2 and max(counts) >= _FEWEST_INSTANCES:
+        raise InputError(
+            f"The masks, such as {seen.file_with(1)}, count from 1 to varying ends, as instance "
+            "ids do, with one for each object. To make the objects one class, pass "
+            f"{opts('DATA.SEG.CLASSES', 'background=0,object=1-65535')}. If the values are "
+            "classes, name them in classes.txt."
+        )
+    if len(values) > 2 and values[-2] < _FEW_IDS and _VOID < values[-1] < COLOUR:
+        raise InputError(
+            f"{seen.file_with(values[-1])} has the value {values[-1]} beside small ids. If it "
+            f"marks pixels with no data, pass {opts('DATA.SEG.IGNORE', values[-1])}. If it is a "
+            "class, name all classes in DATA.SEG.CLASSES."
+        )
 
 
 def _distances(values: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
@@ -153,6 +194,16 @@ def _refusal_of_doubt(seen: _Values, values: np.ndarray) -> InputError:
 
 
 def _refusal_of_unnamed(legend: Legend, seen: _Values, unnamed: np.ndarray) -> InputError:
+    names = legend.names
+    is_one_short = legend.values == list(range(len(names))) and unnamed.tolist() == [len(names)]
+    if is_one_short and names and (0 not in seen.values or "background" not in str(names).lower()):
+        shifted = ["background=0"] * (0 in seen.values) + numbered_entries(names, 1)
+        return InputError(
+            f"{seen.file_with(len(names))} has the value {len(names)}, and the names "
+            f"{some_of(names, 3)} count from 0. If they count from 1, pass "
+            f"{opts('DATA.SEG.CLASSES', ','.join(shifted))}. Otherwise add a name for that "
+            "value, or list it in DATA.SEG.IGNORE."
+        )
     first = written(unnamed[0])
     few = len(unnamed) <= 4
     ignored = [*legend.ignore, *(map(written, unnamed.tolist()) if few else ["other"])]
@@ -182,45 +233,72 @@ class RawMasks:
     histograms: list[_Histogram] = field(default_factory=list)
     sizes: list[tuple[int, int]] = field(default_factory=list)
     turns: dict[int, int] = field(default_factory=dict)
+    no_data: set[int] = field(default_factory=set)  # the values that the masks' files declare
+    legends: Sequence[Sequence[str]] = ()  # the ways in which the data set may name the values
 
     def surveyed(self, rows: int, spec: MaskSpec) -> RawMasks:
         """Read every mask, and refuse one that is unreadable or does not fit its image."""
-        undecided = {}  # row -> an orientation that leaves the image's size as it is
-        is_upright = False  # some mask is plainly drawn on its image as a viewer shows that
+        orientations = Orientations()
         for row in range(rows):
+            location = self.store.location(row)
             try:
                 image, mask = self.open(row)
-                stored = stored_values(mask)
+                if (pages := max(image.pages, mask.pages)) > 1:
+                    raise Unreadable(f"it is a stack of {pages} pages. Save each as an image")
+                if mask.orientation == 1 or (mask.height, mask.width) != (
+                    image.height,
+                    image.width,
+                ):
+                    orientations.add(
+                        row, image, (mask.height, mask.width), self.location(row), location
+                    )
+                self.histograms.append(_histogram(stored_values(mask), mask.palette))
             except Unreadable as reason:
-                names = f"{self.store.location(row)} or its mask {self.location(row)}"
+                names = f"{location} or its mask {self.location(row)}"
                 raise InputError(f"{names} cannot be read: {reason}. Fix or remove it.") from None
-            size = image.height, image.width
-            is_turned_alone = image.orientation in range(2, 9) and mask.orientation == 1
-            changes_size = image.orientation > 4 and size[0] != size[1]
-            if is_turned_alone and changes_size and stored.shape == size[::-1]:
-                self.turns[row] = image.orientation
-            elif stored.shape != size:
-                raise InputError(
-                    f"{self.location(row)} is {stored.shape[1]} x {stored.shape[0]}, but its image "
-                    f"{self.store.location(row)} is {size[1]} x {size[0]}. Give them one size; "
-                    "a mask needs the nearest-neighbour filter."
-                )
-            elif is_turned_alone and changes_size:
-                is_upright = True
-            elif is_turned_alone:
-                undecided[row] = image.orientation
-            self.sizes.append(size)
-            self.histograms.append(_histogram(stored, mask.palette))
-        if self.turns and not is_upright:
-            self.turns.update(undecided)
-        elif undecided and spec.exif_rotate is None and is_upright == bool(self.turns):
+            self.sizes.append((image.height, image.width))
+            if mask.no_data is not None and 0 <= mask.no_data < _MOST_NAMED:
+                self.no_data.add(int(mask.no_data))
+        self.turns = orientations.turns(spec, self.store)
+        return self
+
+
+class Orientations:
+    """Works out whether labels were drawn on the stored pixels, or on the images as shown."""
+
+    def __init__(self) -> None:
+        self._stored: dict[int, int] = {}  # row -> its image's EXIF orientation
+        self._undecided: dict[int, int] = {}  # likewise, where the sizes cannot tell
+        self._any_upright = False
+
+    def add(self, row: int, image: LazyImage, size: Size | None, labels: str, name: str) -> None:
+        """Note how an image's labels lie on it, and refuse a `size` that fits in no way."""
+        shown = image.height, image.width
+        changes_size = size and image.orientation > 4 and shown[0] != shown[1]
+        if changes_size and size == shown[::-1]:
+            self._stored[row] = image.orientation
+        elif size and size != shown:
             raise InputError(
-                f"{self.store.location(min(undecided))} is turned by its EXIF tag, and its mask "
-                f"has none. If the masks were drawn on the images as a viewer shows them, pass "
+                f"{labels} is for {size[1]} x {size[0]} px, but its image {name} has {shown[1]} x "
+                f"{shown[0]}. Give them one size; a mask needs the nearest-neighbour filter."
+            )
+        elif changes_size:
+            self._any_upright = True
+        elif image.orientation in range(2, 9):
+            self._undecided[row] = image.orientation
+
+    def turns(self, spec: MaskSpec, store: Store) -> dict[int, int]:
+        """Return the orientation by which each row's labels must still be turned."""
+        if self._stored and not self._any_upright:
+            return {**self._stored, **self._undecided}
+        if self._undecided and spec.exif_rotate is None and self._any_upright == bool(self._stored):
+            raise InputError(
+                f"{store.location(min(self._undecided))} is turned by its EXIF tag, and its labels "
+                "have none. If they were drawn on the images as a viewer shows them, pass "
                 f"{opts('DATA.EXIF_ROTATE', True)}; if on the stored pixels, "
                 f"{opts('DATA.EXIF_ROTATE', False)}."
             )
-        return self
+        return self._stored
 
 
 def _histogram(stored: np.ndarray, palette: np.ndarray | None) -> _Histogram:
@@ -270,15 +348,14 @@ def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> 
 def mask_split(
     raw: RawMasks,
     spec: MaskSpec,
-    described: Sequence[Sequence[str]] = (),
     together: Callable[[], Sequence[RawMasks]] | None = None,
 ) -> Split:
     """Return a split whose labels are each image's pixels of each class.
 
-    `described` are the ways in which the data set's own files may name the values. Where nothing
-    names them, the classes are the values that occur in all the splits that `together` gives.
+    Where nothing names the values, the classes are those that occur in all the splits that
+    `together` gives.
     """
-    is_named = bool(spec.classes or described)
+    is_named = bool(spec.classes or raw.legends)
     parts = [raw] if is_named or not together else together()
     histograms = [each for part in parts for each in part.histograms]
 
@@ -291,7 +368,7 @@ def mask_split(
         return _Values(files, by_index)
 
     readings = list(map(values_of, _readings(histograms, raw.source, is_named)))
-    legend, by_index = choose_legend(readings, spec, described)
+    legend, by_index = choose_legend(readings, spec, raw.legends, sorted(raw.no_data))
     names = legend.names
     everything = np.unique(np.concatenate([_values(each, by_index) for each in raw.histograms]))
     class_of = legend.classes_of(everything)

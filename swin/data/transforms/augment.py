@@ -72,7 +72,8 @@ class Augmentation:
     rotation: float = 0.0  # the largest angle, in degrees
     quarter_turn: float = 0.0
     transform: Transform | None = None  # the user's, which comes first
-    zoom: Sequence[float] = (1.0, 1.0)  # of an image with a mask
+    zoom: Sequence[float] = (1.0, 1.0)  # of an image with a mask or objects
+    object_crops: float = 0.0  # the share of its crops that are drawn on an object
 
     @property
     def crops(self) -> bool:
@@ -130,7 +131,7 @@ class Augmenter:
         else:
             image = self._fitted(photo, self.preprocessing)
         if self.recipe.rotation:
-            image = self._rotated(image, (2 * draws.angle[sample] - 1) * self.recipe.rotation)
+            image = self.rotated(image, (2 * draws.angle[sample] - 1) * self.recipe.rotation)
         if draws.vflip[sample] < self.recipe.vflip:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if draws.flip[sample] < self.recipe.hflip:
@@ -169,7 +170,7 @@ class Augmenter:
             return preprocessing.padded(self._random_crop(source, preprocessing))
         return preprocessing.fit(preprocessing.decode(source))
 
-    def _rotated(self, image: AnyImage, degrees: float) -> AnyImage:
+    def rotated(self, image: AnyImage, degrees: float) -> AnyImage:
         is_nearest = self.preprocessing.interpolation == "nearest"
         resample = FILTERS["nearest" if is_nearest else "bilinear"]
         return each_band(

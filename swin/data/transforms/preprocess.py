@@ -86,6 +86,7 @@ class Preprocessing:
     pads: bool = False  # keep the whole image's shape, and fill the rest; without `crop_pct`
     # How a model with an output at each pixel scales an uncropped image: a value of DATA.RESIZE,
     # or `windows`. It is empty for other models. Where a fixed size is needed, `fit` squashes.
+    # `keep` is for an ONNX graph that resizes by itself, whatever its task.
     whole: str = ""
     zoom: float = 1.0  # by which an image that is read in windows is enlarged
     bands: tuple[int, ...] = ()  # the bands to read, from 1; empty reads all
@@ -128,6 +129,11 @@ class Preprocessing:
 
     def decode(self, photo: LazyImage, reduction: float = 1) -> AnyImage:
         """Decode an image to the model's channels and scale. It may raise Unreadable."""
+        if photo.is_scene and photo.height * photo.width > self.max_pixels:
+            raise Unreadable(
+                f"it has {photo.width:,} x {photo.height:,} pixels; DATA.MAX_PIXELS allows "
+                f"{self.max_pixels:,}, except under TEST.SLIDING_WINDOW"
+            )
         if self.bands:
             photo = photo.with_bands(self.bands)
         image: AnyImage
@@ -149,14 +155,17 @@ class Preprocessing:
         """Return a stored image's pixels for evaluation. It may raise Unreadable."""
         if store.is_synthetic:
             return torch.from_numpy(store.generate(row, self.shape)).to(self.dtype)
-        return as_tensor(self.fit(self.decode(self.open(store, row))))
+        photo = self.open(store, row)
+        if self.whole == "keep":
+            return self.pixels(photo)
+        return as_tensor(self.fit(self.decode(photo.overview() if self.whole else photo)))
 
     def pixels(self, photo: LazyImage) -> Tensor:
         """Return an image's pixels for evaluation. It may raise Unreadable."""
         image = self.decode(photo)
         if not self.whole:
             image = self.fit(image)
-        elif not self.slides:
+        elif self.whole not in ("windows", "keep"):
             size = self.whole_size(image.height, image.width)
             image = resize(image, size, self.evaluation_filter)
         return as_tensor(image)

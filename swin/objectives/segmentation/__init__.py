@@ -8,16 +8,19 @@ from swin.model.architecture import Architecture
 from swin.objectives.base import IMAGE_AUGMENTATION_OFF
 from swin.objectives.segmentation.evaluator import MaskEvaluator
 from swin.objectives.segmentation.head import UperNet
-from swin.objectives.segmentation.loss import PixelCrossEntropy
+from swin.objectives.segmentation.loss import PixelLoss
 
 
-class Segmentation(MaskEvaluator, PixelCrossEntropy):
-    """Trains UperNet by cross-entropy on pixels, and scores and predicts masks of any size."""
+class Segmentation(MaskEvaluator, PixelLoss):
+    """Trains UperNet by a loss on pixels, and scores and predicts masks of any size."""
 
     head = UperNet
-    config_keys = ("TEST.SLIDING_WINDOW", "DATA.ZOOM")
+    config_keys = (
+        *("TEST.SLIDING_WINDOW", "TEST.BLEND", "TEST.MASK_FILES", "DATA.ZOOM"),
+        *("MODEL.SEG.LOSS", "DATA.SEG.CLASSES", "DATA.SEG.IGNORE"),
+    )
     defaults = {**IMAGE_AUGMENTATION_OFF, "MODEL.ALWAYS_SHIFT": True, "MODEL.LABEL_SMOOTHING": 0.0}
-    offers = frozenset({"dense_output", "balancing"})
+    offers = frozenset({"dense_output", "zooming", "balancing"})
     # Each image takes its own number of passes, and sharded ranks must make every pass together.
     needs = ("unsharded_model",)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -11,16 +12,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin.data.batch import Batch
+from swin.data.images.decode import LazyImage
 from swin.data.masks import IGNORED
 from swin.data.split import Split
-from swin.data.transforms.preprocess import as_tensor, as_viewable
+from swin.data.transforms.preprocess import as_image, as_tensor, as_viewable
 from swin.engine.base import Infer
 from swin.errors import InputError
-from swin.objectives.intervals import rows_of_runs
-from swin.objectives.parts import LOSS, Evaluator, Metric, Pictures, Records, ReportSection
+from swin.objectives.parts import (
+    LOSS,
+    Evaluator,
+    Metric,
+    Pictures,
+    Records,
+    ReportSection,
+)
 from swin.objectives.segmentation.drawing import colours_of, overlaid, shrunk
-from swin.objectives.segmentation.predictor import MaskPredictor, tiles_of
+from swin.objectives.segmentation.predictor import MaskPredictor
 from swin.objectives.segmentation.targets import MaskTargets
+from swin.objectives.segmentation.windows import MaskView
 
 _THUMBNAIL = (128, 128)  # of each image's truth and prediction, which the report shows
 _PICTURE = (512, 512)
@@ -34,10 +43,12 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
     metrics = {
         "miou": Metric("mIoU"),
         "dice": Metric("Dice"),
+        "foreground_dice": Metric("foreground Dice"),
         "pixel_accuracy": Metric("pixel accuracy"),
         "loss": LOSS,
     }
     unscored_records = ("thumbnails",)
+    ragged_records = {"confusions": "confusion_rows", "thumbnails": "thumbnail_bytes"}
 
     def evaluation_cost(self, split: Split) -> int:
         crops = self.epoch_of(split)
@@ -50,31 +61,35 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         if not batch.weights[0]:
             return {}, None
         truth = batch.targets["masks"][0]
-        size = truth.shape[0], truth.shape[1]
-        tiles = tiles_of(infer, batch.images[0], size, self.task.preprocessing, batch_size)
+        view: Any = batch.images
+        if isinstance(view, Tensor):  # a synthetic image
+            view = MaskView(self.task.preprocessing, LazyImage(as_image(view[0])))
         classes = len(self.task.classes)
         matrix = torch.zeros(classes * classes, dtype=torch.int64)
         predicted = torch.empty_like(truth)
         loss = 0.0
-        for rows, columns, logits in tiles:
-            wanted = truth[rows, columns].long()
-            predicted[rows, columns] = best = logits.max(0).indices
+        for rows, logits in self.strips(infer, view, batch_size):
+            wanted = truth[rows].long()
+            predicted[rows] = best = logits.max(0).indices
             matrix += torch.bincount(
                 (wanted * classes + best)[wanted != IGNORED], minlength=len(matrix)
             )
             loss += float(F.cross_entropy(logits[None], wanted[None], reduction="sum"))
         cells = matrix.nonzero()[:, 0]
+        thumbnails = torch.stack([shrunk(mask, _THUMBNAIL) for mask in (truth, predicted)])
+        packed = bytearray(zlib.compress(thumbnails.numpy().tobytes()))
         records = {
             "loss_sum": torch.tensor([loss], dtype=torch.float64),
             "confusions": torch.stack([cells // classes, cells % classes, matrix[cells]], 1),
             "confusion_rows": torch.tensor([len(cells)]),
             "image_scores": torch.tensor([list(_scores(matrix.reshape(classes, -1)).values())]),
             "size": torch.tensor([truth.shape]),
-            "thumbnails": torch.stack([shrunk(x, _THUMBNAIL) for x in (truth, predicted)])[None],
+            "thumbnails": torch.frombuffer(packed, dtype=torch.uint8),
+            "thumbnail_bytes": torch.tensor([len(packed)]),
         }
         if not draws:
             return records, None
-        image = as_viewable(batch.images[0])
+        image = as_viewable(view.overview())
         image.thumbnail(_PICTURE)
         pixels = as_tensor(image)
         views = torch.stack([pixels, overlaid(pixels, truth), overlaid(pixels, predicted)])
@@ -91,16 +106,11 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
             raise InputError("Every pixel of the scored masks is ignored. Check DATA.SEG.IGNORE.")
         # Finding nothing in masks that show only the background must not be a perfect score.
         scores = _scores(matrix, fewest_classes=min(2, len(matrix)))
+        scores["foreground_dice"] = _scores(matrix, fewest_classes=1, first=1)["dice"]
         return {**scores, "loss": float(records["loss_sum"].sum() / matrix.sum())}
 
     def class_sizes(self, records: Records) -> np.ndarray:
         return self._matrix(records).sum(1).numpy()
-
-    def select(self, records: Records, rows: np.ndarray) -> Records:
-        by_image = dict(records)
-        confusions = by_image.pop("confusions")
-        cells = rows_of_runs(records["confusion_rows"].numpy(), rows)
-        return {**super().select(by_image, rows), "confusions": confusions[cells]}
 
     def details(self, records: Records) -> dict[str, Any]:
         """Return the scores of each class that is in a mask or was predicted."""
@@ -113,12 +123,18 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         indices, scores = records["index"].tolist(), records["image_scores"].tolist()
         rows = [(split.location(i), *(f"{s:.2f}" for s in row)) for i, row in zip(indices, scores)]
         white = torch.full((3, *_THUMBNAIL), 255, dtype=torch.uint8)
+
+        def thumbnails(row: int) -> Tensor:
+            packed = self.select(records, np.array([row]))["thumbnails"].numpy().tobytes()
+            masks = torch.frombuffer(bytearray(zlib.decompress(packed)), dtype=torch.int16)
+            return masks.reshape(2, *_THUMBNAIL)
+
         worst = [
             {
                 "index": indices[row],
                 "miou": scores[row][0],
                 "size": records["size"][row].tolist(),
-                "masks": [overlaid(white, mask, 1) for mask in records["thumbnails"][row]],
+                "masks": [overlaid(white, mask, 1) for mask in thumbnails(row)],
             }
             for row in records["image_scores"][:, 0].argsort()[:_WORST].tolist()
             if scores[row][0] < 100
@@ -144,9 +160,9 @@ def _iou(matrix: Tensor) -> Tensor:
     return 100 * hits / (matrix.sum(0) + matrix.sum(1) - hits)
 
 
-def _scores(matrix: Tensor, fewest_classes: int = 0) -> dict[str, float]:
-    """Average over the classes that occur, filled up to `fewest_classes` with scores of 0."""
-    iou = _iou(matrix)
+def _scores(matrix: Tensor, fewest_classes: int = 0, first: int = 0) -> dict[str, float]:
+    """Average over the classes from `first` that occur, filled up to `fewest_classes` with 0."""
+    iou = _iou(matrix)[first:]
     classes = (~iou.isnan()).sum().clamp(min=fewest_classes)
     return {
         "miou": float(iou.nansum() / classes),

@@ -1,63 +1,79 @@
-"""Predicts a mask for an image of any size, one tile at a time, and writes it as a PNG."""
+"""Predicts a mask for an image of any size, and writes it as the training masks were stored."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import math
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import IO, Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from swin.data.images.rasters import opened_by_rasterio
 from swin.data.io.filenames import without_image_extension
-from swin.data.transforms.preprocess import Preprocessing
+from swin.data.masks import COLOUR, Legend
 from swin.engine.base import Infer
-from swin.errors import InputError
-from swin.model.geometry import Size, ceil_div
-from swin.model.heads import resized
-from swin.objectives.parts import Predictor
+from swin.errors import InputError, Unreadable
+from swin.objectives.parts import Predictor, Sample, Writer
 from swin.objectives.segmentation.drawing import colours_of
+from swin.objectives.segmentation.windows import MaskView, logit_strips
 from swin.utils.outputs import Outputs
 
-_OVERLAP = 0.25  # of a window, at least, that its neighbour covers too
-_MOST_VALUES = 2**24  # in the outputs of one strip, or of one batch of windows
-_KIND = "predicted mask"
+_LARGEST_DARK = 63  # Masks of lower values would look black without a palette.
 
 
-class Tile(NamedTuple):
-    """The logits for a rectangle of one image."""
+class Prediction(NamedTuple):
+    """A segmenter's output for one image."""
 
-    rows: slice
-    columns: slice
-    outputs: Tensor  # [classes, height, width]
+    mask: np.ndarray  # [height, width] of class indices; its type's highest value is no data
+    probabilities: np.ndarray | None  # float32 [classes, height, width]; NaN for no data
 
 
 class MaskPredictor(Predictor):
     """Turns an image into a mask of class indices, at the image's original size."""
 
     images_at_once = 1
+    class_axis = 1
     averages = True
+    view = MaskView  # type: ignore[assignment]
+
+    def strips(
+        self, infer: Infer, view: MaskView, batch_size: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        return logit_strips(infer, view, self.task.settings["TEST.BLEND"], batch_size)
 
     def predict(
-        self, infer: Infer, images: Sequence[Tensor], sizes: Sequence[Size], batch_size: int
-    ) -> Iterable[Tensor]:
-        dtype = torch.uint8 if len(self.task.classes) <= 256 else torch.int16
-        preprocessing = self.task.preprocessing
-        for pixels, size in zip(images, sizes):
-            mask = torch.empty(size, dtype=dtype)
-            for rows, columns, logits in tiles_of(infer, pixels, size, preprocessing, batch_size):
-                mask[rows, columns] = logits.max(0).indices
-            yield mask
+        self, infer: Infer, views: Sequence[MaskView], batch_size: int
+    ) -> Iterable[Prediction]:
+        classes = len(self.task.classes)
+        for view in views:
+            mask = np.empty(view.size, np.uint8 if classes < 256 else np.int16)
+            shape = classes, *view.size
+            probabilities = np.empty(shape, np.float32) if self.keeps_probabilities else None
+            for rows, logits in self.strips(infer, view, batch_size):
+                mask[rows] = logits.max(0).indices.numpy()
+                if probabilities is not None:
+                    probabilities[:, rows] = logits.softmax(0).numpy()
+            for rows, lacks_data in view.lacks_data():
+                mask[rows][lacks_data] = np.iinfo(mask.dtype).max
+                if probabilities is not None:
+                    probabilities[:, rows][:, lacks_data] = np.nan
+            yield Prediction(mask, probabilities)
 
-    def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        return {"mask": output.numpy()}
+    def postprocess(self, output: Prediction, top_k: int) -> dict[str, Any]:
+        return {name: array for name, array in output._asdict().items() if array is not None}
 
-    def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        """Return each class's share of the mask's pixels."""
-        counts = torch.bincount(output.flatten(), minlength=len(self.task.classes))
-        return list(zip(self.task.classes, (counts.double() / output.numel()).tolist()))
+    def as_row(self, output: Prediction) -> list[tuple[str, Any]]:
+        """Return each class's share of the pixels that have data."""
+        classes = self.task.classes
+        counts = torch.bincount(torch.from_numpy(output.mask).flatten(), minlength=len(classes))
+        counts = counts[: len(classes)].double()
+        return list(zip(classes, (counts / counts.sum().clamp(min=1)).tolist()))
 
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
@@ -68,76 +84,91 @@ class MaskPredictor(Predictor):
     def unflipped(self, answers: Tensor, dimensions: tuple[int, ...]) -> Tensor:
         return answers.flip(dimensions)
 
-    def as_json(self, result: dict[str, Any], output: Tensor, file: str | None) -> dict[str, Any]:
-        return {"path": result["path"], "mask": file, "values": dict(self.as_row(output))}
+    def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": output.softmax(0), "mask": output.argmax(0)}
 
-    def file_writer(self, folder: Path, outputs: Outputs) -> Callable[[str, Tensor], str]:
-        """Return a function that writes a PNG of class indices, with a palette for viewers."""
-        outputs.check(folder / ".png", _KIND)
-        palette = colours_of(len(self.task.classes)).numpy().tobytes()
-        written: dict[Path, str] = {}
+    def as_json(
+        self, result: dict[str, Any], output: Any, files: Mapping[str, str]
+    ) -> dict[str, Any]:
+        line = {
+            "path": result["path"],
+            "mask": files.get("masks"),
+            "values": dict(self.as_row(output)),
+        }
+        return {**line, **{flag: file for flag, file in files.items() if flag != "masks"}}
 
-        def write(name: str, output: Tensor) -> str:
-            path = folder / f"{without_image_extension(name)}.png"
-            if (first := written.setdefault(path, name)) != name:
-                raise InputError(f"{first} and {name} would both have the mask {path}. Rename one.")
-            mask = output.numpy()
-            image = Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16))
-            if mask.dtype == np.uint8:
-                image.putpalette(palette)
-            with outputs.open(path, _KIND) as file:
-                image.save(file, "PNG")
-            return str(path)
+    def describe_result(self, result: Mapping[str, Any]) -> list[str]:
+        shares = sorted(result["values"].items(), key=lambda pair: -pair[1])
+        return [f"{share:7.2%}  {name}" for name, share in shares if share]
 
-        return write
+    @contextlib.contextmanager
+    def file_writer(self, flag: str, path: Path, outputs: Outputs) -> Iterator[Writer]:
+        """Write a GeoTIFF for a GeoTIFF, and else a PNG of classes or an array of probabilities."""
+        outputs.check(path / ".png", flag)
+        self.keeps_probabilities |= flag == "probabilities"
+        as_stored = self.task.settings["TEST.MASK_FILES"] == "values"
+
+        def write(sample: Sample, output: Prediction) -> str:
+            is_placed = as_stored and sample.views[0].photo.is_georeferenced
+            ending = "tif" if is_placed else "png" if flag == "masks" else "npy"
+            target = path / f"{without_image_extension(sample.name)}.{ending}"
+            bands: Any = output.probabilities
+            no_data, palette = math.nan, None
+            if flag == "masks":
+                bands, no_data, palette = self._stored(output.mask, as_stored)
+            with outputs.open(target, flag) as file:
+                if is_placed:
+                    _write_geotiff(file, bands, no_data, sample)
+                elif flag == "masks":
+                    image = Image.fromarray(
+                        bands[0] if len(bands) == 1 else bands.transpose(1, 2, 0)
+                    )
+                    if palette:
+                        image.putpalette(palette)
+                    image.save(file, "PNG")
+                else:
+                    np.save(file, bands)
+            return str(target)
+
+        yield write
+
+    def _stored(self, mask: np.ndarray, as_stored: bool) -> tuple[Any, float, bytes | None]:
+        """Return a mask's bands in the training masks' values, a no-data value and a palette."""
+        settings, classes = self.task.settings, self.task.classes
+        named = [entry for entry in settings["DATA.SEG.CLASSES"] if "=" in entry]
+        legend = Legend(named if as_stored else [], settings["DATA.SEG.IGNORE"])
+        value_of = dict(zip(legend.names, legend.values))
+        values = [value_of.get(name, index) for index, name in enumerate(classes)]
+        top = 255 if max(values) < 256 or max(values) >= COLOUR else 65535
+        no_data = max(set(range(top - len(values), top + 1)) - set(values))
+        table = np.full(np.iinfo(mask.dtype).max + 1, no_data % 65536)
+        table[: len(values)] = values
+        if max(values) >= COLOUR:
+            rgb = np.where(table < COLOUR, table, table >> np.array([[16], [8], [0]]) & 255)
+            return rgb.astype(np.uint8)[:, mask], no_data, None
+        palette = None
+        if top == 255 and (max(values) <= _LARGEST_DARK or values == list(range(len(values)))):
+            colours = np.full((256, 3), 255, np.uint8)
+            colours[values] = colours_of(len(values)).numpy()
+            palette = colours.tobytes()
+        return table.astype(np.min_scalar_type(table.max()))[mask][None], no_data, palette
 
 
-def tiles_of(
-    infer: Infer, pixels: Tensor, size: Size, preprocessing: Preprocessing, batch_size: int
-) -> Iterator[Tile]:
-    """Yield outputs that cover an image of `size` once. `pixels` is what the model is to see."""
-    if preprocessing.slides:
-        return _in_windows(infer, pixels, preprocessing, batch_size)
-    return _in_strips(infer(pixels[None])[0], size)
-
-
-def _in_windows(
-    infer: Infer, pixels: Tensor, preprocessing: Preprocessing, batch_size: int
-) -> Iterator[Tile]:
-    """Assign each pixel to the window whose centre is nearest, so that no logits accumulate."""
-    window = [max(1, int(side / preprocessing.zoom)) for side in preprocessing.size]
-    windows = itertools.product(*map(_spans, pixels.shape[1:], window))
-    count = 1  # until an output has shown how large it is
-    while batch := list(itertools.islice(windows, count)):
-        crops = torch.stack([pixels[:, down[0], across[0]] for down, across in batch])
-        outputs = resized(infer(preprocessing.zoomed(crops)), crops.shape[2:])
-        count = min(batch_size, max(1, _MOST_VALUES // outputs[0].numel()))
-        for output, (down, across) in zip(outputs, batch):
-            yield Tile(down[1], across[1], output[:, down[2], across[2]])
-
-
-def _spans(side: int, window: int) -> list[tuple[slice, slice, slice]]:
-    """Return three slices for each window along one side of an image.
-
-    They are the window, the pixels that it predicts, and those same pixels within the window.
-    """
-    gaps = ceil_div(max(0, side - window), max(1, int(window * (1 - _OVERLAP))))
-    starts = [(side - window) * n // gaps for n in range(gaps + 1)] if gaps else [0]
-    cuts = [0, *((one + other + window) // 2 for one, other in zip(starts, starts[1:])), side]
-    return [
-        (slice(start, start + window), slice(first, last), slice(first - start, last - start))
-        for start, first, last in zip(starts, cuts, cuts[1:])
-    ]
-
-
-def _in_strips(outputs: Tensor, size: Size) -> Iterator[Tile]:
-    """Resize [classes, height, width] bilinearly, a few rows at a time."""
-    classes, rows, _ = outputs.shape
-    height, width = size
-    step = max(1, _MOST_VALUES // (classes * width))
-    for top in range(0, height, step):
-        bottom = min(height, top + step)
-        at = ((torch.arange(top, bottom).double() + 0.5) * rows / height - 0.5).clamp(0, rows - 1)
-        above, below = outputs[:, at.floor().long()], outputs[:, at.ceil().long()]
-        strip = resized(above.lerp(below, at.frac().float()[:, None])[None], (len(at), width))
-        yield Tile(slice(top, bottom), slice(0, width), strip[0])
+def _write_geotiff(file: IO[bytes], bands: Any, no_data: float, sample: Sample) -> None:
+    """Write [bands, height, width] with the place on the map that the sample's file has."""
+    try:
+        with opened_by_rasterio(str(sample.path)) as source:
+            place = {"crs": source.crs, "transform": source.transform}
+            if source.gcps[0]:
+                place = {"gcps": source.gcps[0], "crs": source.gcps[1]}
+    except Unreadable as reason:
+        raise InputError(
+            f"{sample.path}: {reason}. TEST.MASK_FILES indices writes a PNG."
+        ) from None
+    profile = {"dtype": bands.dtype, "nodata": no_data, "tiled": True, "compress": "deflate"}
+    profile.update(zip(("count", "height", "width"), bands.shape), bigtiff="if_safer", **place)
+    with tempfile.NamedTemporaryFile(suffix=".tif") as written:
+        with opened_by_rasterio(written.name, "w", **profile) as target:
+            target.write(bands)
+        with open(written.name, "rb") as content:
+            shutil.copyfileobj(content, file)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import random
 from dataclasses import replace
 from typing import Any, Generator, Mapping
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from swin.data.audit.labels import pixel_shares
@@ -21,16 +19,19 @@ from swin.data.masks import IGNORED
 from swin.data.spec import TargetKind
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
-from swin.data.transforms.preprocess import Preprocessing, resize
+from swin.data.transforms.placement import Placement
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import Unreadable
-from swin.model.geometry import Size
+from swin.model.geometry import ceil_div
 from swin.objectives.parts import Targets
 from swin.objectives.segmentation.drawing import colours_of, overlaid
+from swin.objectives.segmentation.windows import MaskView
 from swin.utils.seeding import seed_libraries
 
 _CACHED_PIXELS = 2**27  # of decoded images, which each give many crops in an epoch
 # As in the paper's recipe, a crop is drawn again if one class fills this much of it.
 _DOMINANT, _DRAWS = 0.75, 10
+_PIXELS_OF_A_CLASS = 1000  # of each mask, among which a crop on an object chooses
 _DRAWN = 32  # images of a training batch that TensorBoard shows
 
 
@@ -39,66 +40,71 @@ class PairAugmenter(Augmenter):
 
     def __init__(self, recipe: Augmentation, preprocessing: Preprocessing, split: Split) -> None:
         super().__init__(recipe, preprocessing)
-        self._split = split
+        assert split.masks is not None
+        self._split, self._masks = split, split.masks
+        self._object_pixels: dict[int, list[np.ndarray]] = {}
         self._decoded: dict[int, tuple[AnyImage, np.ndarray]] = {}
         self._room = _CACHED_PIXELS if preprocessing.slides else 0
 
     def pair(self, row: int, draws: Draws, sample: int) -> tuple[Tensor, Tensor]:
         """Return a crop of one row of the store, and its classes. It may raise Unreadable."""
-        recipe = self.recipe
-        image, mask = self._decode(row)
-        seed_libraries(draws.seeds[sample][0])
-        is_turned = draws.quarter_turn[sample] < recipe.quarter_turn
-        size = self.preprocessing.size[:: -1 if is_turned else 1]
-        image, mask = self._crop(image, mask, (size[0], size[1]))
-        if recipe.rotation:
-            degrees = (2 * draws.angle[sample] - 1) * recipe.rotation
-            image = self._rotated(image, degrees)
-            numbers = Image.fromarray(mask.astype(np.int32))
-            mask = np.array(numbers.rotate(degrees, fillcolor=IGNORED), np.int16)
-        pixels = self.recoloured(image)
-
-        padded = torch.tensor(self.preprocessing.fill).to(pixels)[:, None, None].repeat(1, *size)
-        classes = torch.full(size, IGNORED, dtype=torch.int16)
-        padded[:, : len(mask), : mask.shape[1]] = pixels
-        classes[: len(mask), : mask.shape[1]] = torch.from_numpy(mask)
-        turns = (1 if draws.direction[sample] < 0.5 else -1) if is_turned else 0
-        chances = {-2: draws.vflip[sample] < recipe.vflip, -1: draws.flip[sample] < recipe.hflip}
-        flips = [axis for axis, is_flipped in chances.items() if is_flipped]
-        return padded.rot90(turns, (-2, -1)).flip(flips), classes.rot90(turns).flip(flips)
+        height, width = self._masks.sizes[row].tolist()
+        is_scene = (
+            row not in self._decoded
+            and self._split.store.names
+            and self._masks.open(row)[0].is_scene
+        )
+        whole = None if is_scene else self._decode(row)
+        placement = Placement.drawn(self, (height, width), draws, sample)
+        point = self._object_pixel(row, whole and whole[1], draws.seeds[sample][1])
+        for _ in range(_DRAWS):
+            placement = placement.moved(point)
+            if point is not None or not whole or _is_varied(placement.cropped(whole[1])):
+                break
+        if not whole:
+            window, placement = placement.window()
+            photo, mask = self._masks.read(row, window)
+            whole = self.preprocessing.decode(photo), mask
+        return placement.image(whole[0], self), placement.mask(whole[1])
 
     def _decode(self, row: int) -> tuple[AnyImage, np.ndarray]:
         if row in self._decoded:
             return self._decoded[row]
-        assert self._split.masks is not None
-        photo, mask = self._split.masks.read(row)
+        photo, mask = self._masks.read(row)
         pair = self.preprocessing.decode(photo), mask
         if self._room > 0 and not self._split.store.may_be_random:
             self._room -= mask.size * math.ceil(self.preprocessing.channels / 4)
             self._decoded[row] = pair
         return pair
 
-    def _crop(self, image: AnyImage, mask: np.ndarray, size: Size) -> tuple[AnyImage, np.ndarray]:
-        """Return at most `size` pixels of the zoomed pair, without zooming all of it."""
-        zoom = random.uniform(*self.recipe.zoom)
-        zoomed = [max(1, round(zoom * side)) for side in self.preprocessing.whole_size(*mask.shape)]
-        steps = np.divide(mask.shape, zoomed)  # stored pixels for each zoomed one
-        extent = np.minimum(size, zoomed)
-        for _ in range(_DRAWS):
-            corner = np.array([random.randint(0, spare) for spare in zoomed - extent])
-            centres = (
-                step * (at + 0.5 + np.arange(n)) for at, n, step in zip(corner, extent, steps)
-            )
-            part = mask[np.ix_(*(axis.astype(int) for axis in centres))]
-            counts = np.bincount(part[part != IGNORED], minlength=1)
-            if counts.max() < _DOMINANT * counts.sum():
-                break
-        (top, left), (bottom, right) = (
-            corner * steps,
-            ((corner + extent) * steps).clip(0, mask.shape),
-        )
-        filter_ = self.preprocessing.evaluation_filter
-        return resize(image, part.shape, filter_, (left, top, right, bottom)), part
+    def _object_pixel(self, row: int, mask: np.ndarray | None, seed: int) -> np.ndarray | None:
+        """For a share of the crops, draw a class other than the first, and one of its pixels."""
+        rng = np.random.default_rng(seed)
+        if rng.random() >= self.recipe.object_crops:
+            return None
+        pixels = self._object_pixels.get(row)
+        if pixels is None:
+            is_kept = mask is None or row in self._decoded
+            whole = self._masks.classes(row, self._masks.open(row)[1]) if mask is None else mask
+            pixels = _some_pixels_by_class(whole)
+            if is_kept:
+                self._object_pixels[row] = pixels
+        return rng.choice(pixels[rng.integers(len(pixels))]) if pixels else None
+
+
+def _is_varied(mask: np.ndarray) -> bool:
+    counts = np.bincount(mask[mask != IGNORED], minlength=1)
+    return counts.max() < _DOMINANT * counts.sum()
+
+
+def _some_pixels_by_class(mask: np.ndarray) -> list[np.ndarray]:
+    """Return (row, column) of evenly spaced pixels, for each class but the first that occurs."""
+    spaced = []
+    for value in range(1, mask.max() + 1):
+        if len(places := np.flatnonzero(mask == value)):
+            kept = places[:: ceil_div(len(places), _PIXELS_OF_A_CLASS)]
+            spaced.append(np.column_stack(np.unravel_index(kept, mask.shape)))
+    return spaced
 
 
 class MaskTrainingLoader(TrainingLoader):
@@ -124,7 +130,7 @@ class MaskTrainingLoader(TrainingLoader):
 
 
 class MaskEvaluationLoader(EvaluationLoader):
-    """Yields one image at a time, as images differ in size. Each mask keeps its stored size."""
+    """Yields one image at a time, as a `MaskView`, with its mask at the stored size."""
 
     def batch_size(self, limit: int) -> int:
         return 1
@@ -137,13 +143,13 @@ class MaskEvaluationLoader(EvaluationLoader):
             batch = Batch.blank(1, ())
             try:
                 image, mask = self.split.masks.read(self.split.row(index))
-                pixels = self.preprocessing.pixels(image)
+                view: Any = MaskView(self.preprocessing, image)
             except Unreadable as reason:
                 yield Loaded(batch, {index: str(reason)})
                 continue
             batch.weights.fill_(1)
             targets = {"masks": torch.from_numpy(mask)[None]}
-            yield Loaded(batch._replace(images=pixels[None], targets=targets), {})
+            yield Loaded(batch._replace(images=view, targets=targets), {})
 
 
 class MaskTargets(Targets):
@@ -174,11 +180,21 @@ class MaskTargets(Targets):
         return split.part(np.repeat(np.arange(len(split)), crops))
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """Give a blank or synthetic image, which has a class but no mask, that class all over."""
-        if "masks" in batch.targets:
-            return batch
-        masks = batch.targets["labels"][:, :1, None].expand(-1, *batch.images.shape[2:])
-        return batch._replace(targets={"masks": masks.short().contiguous()})
+        """Under `ce_dice`, weigh each crop by its labelled share.
+
+        The engine's weighted mean is then one over the labelled pixels of the global batch.
+        """
+        if "masks" not in batch.targets:  # A blank or synthetic image has its class all over.
+            masks = batch.targets["labels"][:, :1, None].expand(-1, *batch.images.shape[2:])
+            return batch._replace(targets={"masks": masks.short().contiguous()})
+        if self.has_dice:
+            labelled = (batch.targets["masks"] != IGNORED).float().mean((1, 2))
+            return batch._replace(weights=batch.weights * labelled)
+        return batch
+
+    @property
+    def has_dice(self) -> bool:
+        return self.task.settings["MODEL.SEG.LOSS"] == "ce_dice" and self.task.loss is None
 
     def is_labelled(self, labels: np.ndarray) -> np.ndarray:
         return labels > 0

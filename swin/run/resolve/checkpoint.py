@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Mapping
 
 from swin.config import Config, Layer, Level, Opts, flatten, merge, needs, stored_values
@@ -19,6 +20,7 @@ from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, counted, some_of
 from swin.formats import FORMATS, Weights, differences, open_weights
 from swin.formats.fitting import head_rows, load_exactly, resize_positions, without_task
+from swin.formats.onnx import Graph
 from swin.model import SwinTransformer
 from swin.model.transformer import Origin
 from swin.objectives import DEFAULT_TASK
@@ -58,7 +60,15 @@ class LoadedCheckpoint:
             return self.cfg.target_kind
         return merge([Layer.parse("", Level.STORED, stored_values(checkpoint))]).target_kind
 
+    def check_has_tensors(self) -> None:
+        if self.weights.graph:
+            raise InputError(
+                f"{self.weights.name} gives only predictions. For embeddings, heat maps or a list "
+                "of wrong labels, give the checkpoint that it came from."
+            )
+
     def model(self, device: str = "cpu") -> SwinTransformer:
+        self.check_has_tensors()
         model = build.build_model(self.cfg, device) if self.module is None else self.module
         load_exactly(model, self.weights.state, self.weights.name)
         model.arch = replace(model.arch, num_classes=self.cfg.model.num_classes)
@@ -78,6 +88,7 @@ class LoadedCheckpoint:
         return model
 
     def with_fresh_head(self, classes: int, device: str = "cpu") -> SwinTransformer:
+        self.check_has_tensors()
         if self.module is not None:
             self.model().reset_classifier(classes)
             return self.module
@@ -116,6 +127,24 @@ def load_checkpoint(
     cfg = None if given is None else load(given, opts)
     module = None if model is None else user_model.unwrapped(model)
     return from_weights(open_weights(os.fspath(checkpoint)), cfg, opts, module)
+
+
+def load_graph(name: str, opts: Opts) -> LoadedCheckpoint:
+    """Open an ONNX export, which runs on the CPU and takes its config from its metadata."""
+    try:
+        graph = Graph(Path(name).expanduser().read_bytes(), name)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from None
+    fitted = {key: graph.metadata[key] for key in ("thresholds",) if key in graph.metadata}
+    weights = Weights(name, {}, "onnx", {}, graph.classes, objective=fitted, graph=graph)
+    cfg = merge([Layer.parse(name, Level.WEIGHTS, graph.settings), opts_layer(opts)])
+    fixed = keys_in(Scope.SHAPE | Scope.COLOURS | Scope.FRAMING)
+    if cfg.model.device not in ("auto", "cpu") or any(map(cfg.is_argument, fixed)):
+        raise InputError(
+            f"{name} runs on the CPU, with its own model and preprocessing. Leave their keys out."
+        )
+    here = {"MODEL.DEVICE": "cpu", "PRECISION": "float", "DATA.NUM_WORKERS": 0}
+    return LoadedCheckpoint(cfg.with_values(here), weights)
 
 
 def from_weights(

@@ -106,8 +106,9 @@ def training_data(
         legend = train.masks.legend
         values["DATA.SEG.CLASSES"] = list(legend.classes)
         values["DATA.SEG.IGNORE"] = list(dict.fromkeys(legend.ignore))
-        values["DATA.EXIF_ROTATE"] = spec.masks.rotates  # whatever the weights say
         notes["pixels"] = labels.describe_shares(train)
+    if train.has_counts:
+        values["DATA.EXIF_ROTATE"] = spec.masks.rotates  # whatever the weights say
     rules = {"follows_lists": spec.follows_lists, "test_validates": spec.test_validates}
     return cfg.with_values(values, "the data"), Data(
         train,
@@ -138,9 +139,11 @@ def _built_in(cfg: Config, path: Path | None, targets: TargetKind, training: boo
         split = builtin.fashion((path and builtin.idx_folder(path)) or builtin.SAMPLE, training)
     if targets is TargetKind.NONE:
         return split.without_labels()
-    if targets is TargetKind.MASK and not split.store.is_synthetic:
-        raise InputError(f"MODEL.TASK {cfg.model.task} needs masks, and Fashion-MNIST has none.")
-    return split if targets in (TargetKind.CLASS, TargetKind.MASK) else split.one_hot()
+    if targets.is_spatial and not split.store.is_synthetic:
+        raise InputError(
+            f"MODEL.TASK {cfg.model.task} needs masks or objects, and Fashion-MNIST has none."
+        )
+    return split if targets is TargetKind.CLASS or targets.is_spatial else split.one_hot()
 
 
 def _read_splits(
@@ -253,7 +256,7 @@ def _check_keys_are_used(cfg: Config, reader: Reader, train: Split) -> None:
 
 def _with_outputs(cfg: Config, train: Split) -> Split:
     """Decide how many outputs numbered classes get."""
-    if train.masks:  # Its legend has decided.
+    if train.has_counts:  # Its legend or its annotations have decided.
         return train
     if cfg.data.dataset == "imagenet22K" and train.numbered:  # Some of its numbers have no image.
         named = [] if train.nameless else train.classes
@@ -289,7 +292,8 @@ def _check_classes(cfg: Config, train: Split) -> None:
     if train.masks and np.count_nonzero(train.labels.any(0)) < 2:
         raise InputError(
             f"The masks of {train.source} have one class ({labels.describe_shares(train)}). A "
-            "background is a class too; check DATA.SEG.IGNORE and DATA.SEG.REDUCE_ZERO_LABEL."
+            "background is a class too. If its value is ignored, or its files declare it as no "
+            "data, name it in DATA.SEG.CLASSES."
         )
     if count < 2 and train.labels.ndim == 1:
         raise InputError(

@@ -52,9 +52,11 @@ def training_spec(cfg: Config, targets: TargetKind, stored: Mapping[str, Any] | 
             raise InputError(f"DATA.{key} is for tags. Set MODEL.TASK multilabel, or leave it out.")
     optional = targets == TargetKind.OPTIONAL_CLASS
     spec = DataSpec(TargetKind.CLASS if optional else TargetKind(targets), optional, **keys)
-    if targets == TargetKind.MASK:
+    if spec.targets.is_spatial:
         spec = replace(spec, masks=_mask_spec(cfg))
-    elif targets != TargetKind.NONE and any(vars(cfg.data.seg).values()):
+    elif spec.annotations and targets != TargetKind.NONE:
+        raise InputError(f"MODEL.TASK {cfg.model.task} reads no DATA.ANNOTATIONS. Leave that out.")
+    if targets not in (TargetKind.NONE, TargetKind.MASK) and any(vars(cfg.data.seg).values()):
         raise InputError(f"DATA.SEG.* is for masks, and MODEL.TASK {cfg.model.task} reads none.")
     if not stored:
         return spec
@@ -80,7 +82,13 @@ def _mask_spec(cfg: Config) -> MaskSpec:
     keys = cfg.data.seg
     rotates = cfg.data.exif_rotate if cfg.level("DATA.EXIF_ROTATE") > Level.WEIGHTS else None
     return MaskSpec(
-        keys.masks, keys.classes, keys.ignore, keys.reduce_zero_label, rotates, cfg.data.max_pixels
+        keys.masks,
+        keys.classes,
+        keys.ignore,
+        keys.reduce_zero_label,
+        rotates,
+        cfg.data.max_pixels,
+        keys.run_order,
     )
 
 

@@ -6,7 +6,6 @@ Code is summarized by its results on a fixed input, and files by their sizes or 
 from __future__ import annotations
 
 import contextlib
-import copy
 import hashlib
 import os
 import zlib
@@ -27,7 +26,8 @@ from swin.errors import InputError, Unreadable
 from swin.formats import Weights
 from swin.model import SwinTransformer
 from swin.model.changes import sample_output, temporarily_loaded
-from swin.objectives.base import Objective, checked_losses
+from swin.objectives.base import Objective, check_loss_is_by_sample, sample_losses
+from swin.run.build import loss_copy
 from swin.utils.seeding import keeping_random_state, seed_libraries
 
 _TOLERANCE = 2e-4  # relative to the largest value, as another machine rounds differently
@@ -51,7 +51,7 @@ def of_loss(objective: Objective, train: Split, device: torch.device) -> list[fl
     """Return the user's loss of fixed outputs and targets. Any learned parameters are fixed too."""
     loss: Any = objective.task.loss
     if isinstance(loss, nn.Module):
-        loss = copy.deepcopy(loss).to(device)
+        loss = loss_copy(loss, device)
         for name, parameter in loss.named_parameters():
             if parameter.requires_grad:
                 parameter.data.copy_(noise(name, parameter.shape).sigmoid())
@@ -62,7 +62,10 @@ def of_loss(objective: Objective, train: Split, device: torch.device) -> list[fl
         labels = (noise("targets", (samples, classes)) > 0).float().numpy()
     targets = objective.plain_targets(objective.batch_of(labels), 0).to(device)
     outputs = noise("outputs", (samples, classes)).to(device, torch.float32).requires_grad_()
-    return _if_repeatable(lambda: checked_losses(loss(outputs.clone(), targets), samples).tolist())
+    results = _if_repeatable(lambda: sample_losses(loss, outputs.clone(), targets).tolist())
+    if results is not None:
+        check_loss_is_by_sample(loss, outputs.clone(), targets)
+    return results
 
 
 def of_transform(transform: Transform, train: Split, reader: Preprocessing) -> list[float] | None:

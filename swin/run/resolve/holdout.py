@@ -184,7 +184,7 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
             )
         return is_held
     dealt = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
-    if split.masks:  # stratified by the classes that a mask has, as tags are
+    if split.has_counts:  # stratified by the classes that an image has, as tags are
         dealt = replace(dealt, labels=(dealt.labels > 0).astype(np.float32))
     numbers = np.full(len(split), -1)
     numbers[unseen] = folds.fold_numbers(dealt, cfg.data.folds, cfg.seed)

@@ -72,7 +72,8 @@ def settings_of(weights: Weights) -> dict[str, Any]:
     """Return the keys of the architecture and the preprocessing that the weights specify."""
     if weights.checkpoint:
         return model_settings(flatten(weights.checkpoint["config"]))
-    return weights.settings
+    # What a published model's masks meant says nothing of the masks that are to train it.
+    return {key: value for key, value in weights.settings.items() if "DATA.SEG." not in key}
 
 
 def model_settings(values: Mapping[str, Any]) -> dict[str, Any]:

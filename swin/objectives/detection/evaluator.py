@@ -1,0 +1,204 @@
+"""Scores detections by COCO's average precision, as pycocotools computes it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin.data.batch import Batch
+from swin.data.split import Split
+from swin.data.targets.objects import CROWD, ORDINARY
+from swin.data.transforms.placement import Placement
+from swin.data.transforms.preprocess import as_tensor, as_viewable
+from swin.engine.base import Infer
+from swin.errors import InputError, Unreadable
+from swin.objectives.detection.drawing import outlined
+from swin.objectives.detection.head import fcos_losses
+from swin.objectives.detection.predictor import CONFIDENT, BoxPredictor
+from swin.objectives.detection.targets import BoxTargets
+from swin.objectives.parts import LOSS, Evaluator, Metric, Pictures, Records, ReportSection
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+HIT, MISS, IGNORED_MATCH = 1, 0, -1  # what a detection is at one threshold
+
+_RECALLS = np.linspace(0, 1, 101)
+_MOST_OF_A_CLASS = 100  # detections that COCO scores in one image
+_CONFIDENCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_PICTURED, _WORST, _PICTURE_SIDE = 4, 8, 480
+
+
+def outcomes(detections: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Match an image's detections, best first, and return [detections, thresholds] of outcomes.
+
+    A detection of a crowd or of a difficult object is ignored, however many of them there are.
+    """
+    result = np.full((len(detections), len(IOU_THRESHOLDS)), MISS)
+    first = np.maximum(detections[:, None, :2], truth[:, :2])
+    shared = (np.minimum(detections[:, None, 2:4], truth[:, 2:4]) - first).clip(min=0).prod(2)
+    ours, theirs = ((rows[:, 2:4] - rows[:, :2]).prod(1) for rows in (detections, truth))
+    unions = ours[:, None] + np.where(truth[:, 4] == CROWD, 0, theirs - shared)
+    overlaps = shared / unions * (detections[:, None, 4] == truth[:, 5])
+    counts = truth[:, 4] == ORDINARY
+    is_free = np.tile(counts, (len(IOU_THRESHOLDS), 1))
+    for row in np.flatnonzero((overlaps >= IOU_THRESHOLDS[0]).any(1)):
+        fits = overlaps[row] >= IOU_THRESHOLDS[:, None]
+        is_hit = (fits & is_free).any(1)
+        is_free[is_hit, (overlaps[row] * is_free).argmax(1)[is_hit]] = False
+        result[row] = np.select([is_hit, (fits & ~counts).any(1)], [HIT, IGNORED_MATCH], MISS)
+    return result
+
+
+def average_precisions(scores: np.ndarray, outcomes: np.ndarray, objects: int) -> np.ndarray:
+    """Return one class's AP in percent at each threshold, from all images' detections of it."""
+    ranked = outcomes[np.argsort(-scores, kind="stable")]
+    result = []
+    for hits, misses in zip((ranked == HIT).cumsum(0).T, (ranked == MISS).cumsum(0).T):
+        precision = np.maximum.accumulate((hits / (hits + misses).clip(min=1))[::-1])[::-1]
+        result.append(np.append(precision, 0)[np.searchsorted(hits / objects, _RECALLS)].mean())
+    return 100 * np.array(result)
+
+
+class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
+    """Matches each image's detections with its objects, in the image's own pixels."""
+
+    metrics = {
+        "map": Metric("mAP"),
+        "map50": Metric("AP50"),
+        "loss": LOSS,
+    }
+    ragged_records = {"detections": "detection_rows", "outcomes": "detection_rows"}
+
+    def evaluate_batch(
+        self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
+    ) -> tuple[Records, Pictures | None]:
+        is_read = batch.weights > 0
+        outputs, batch = infer(batch.images)[is_read], batch.take(is_read)
+        if not is_read.any():
+            return {}, None
+        found, matched, counts, views = [], [], [], []
+        for n, (output, padded) in enumerate(zip(outputs, batch.targets["truth"].numpy())):
+            source, zoomed = map(tuple, batch.targets["sizes"][n].tolist())
+            placement = Placement(source, zoomed, self.task.preprocessing.size)
+            rows = self.detections(output, placement)
+            is_earlier = (rows[:, None, 4] == rows[:, 4]).tril(-1)
+            found.append(rows[is_earlier.sum(1) < _MOST_OF_A_CLASS])
+            truth = padded[padded[:, 5] >= 0]
+            matched.append(outcomes(found[-1].double().numpy(), truth))
+            classes = truth[truth[:, 4] == ORDINARY, 5].astype(int)
+            counts.append(np.bincount(classes, minlength=len(self.task.classes)))
+            if draws and n < _PICTURED:
+                views += _truth_and_prediction(batch.images[n], zoomed, source, truth, rows)
+        records = {
+            "detections": torch.cat(found),
+            "outcomes": torch.from_numpy(np.concatenate(matched)).to(torch.int8),
+            "detection_rows": torch.tensor(list(map(len, found))),
+            "objects": torch.from_numpy(np.stack(counts)).int(),
+        }
+        if self.task.preprocessing.whole != "keep":
+            records["loss"] = fcos_losses(outputs, batch.targets)
+        pictures = (
+            Pictures("detected", torch.stack(views), ("truth", "prediction")) if draws else None
+        )
+        return records, pictures
+
+    def class_sizes(self, records: Records) -> np.ndarray:
+        return records["objects"].sum(0).numpy()
+
+    def _by_class(self, records: Records) -> dict[str, np.ndarray]:
+        """Return the AP at each threshold, for the classes that have an object that counts."""
+        classes, scores = records["detections"][:, 4:].numpy().T
+        matched = records["outcomes"].numpy()
+        return {
+            name: average_precisions(scores[classes == index], matched[classes == index], objects)
+            for index, (name, objects) in enumerate(
+                zip(self.task.classes, self.class_sizes(records))
+            )
+            if objects
+        }
+
+    def summarize(self, records: Records) -> dict[str, float]:
+        if not (by_class := self._by_class(records)):
+            raise InputError("No scored image has an object, so there is no average precision.")
+        precisions = np.mean(list(by_class.values()), axis=0)
+        loss = super().summarize(records) if "loss" in records else {}
+        return {"map": float(precisions.mean()), "map50": float(precisions[0]), **loss}
+
+    def details(self, records: Records) -> dict[str, Any]:
+        return {"ap": {name: float(each.mean()) for name, each in self._by_class(records).items()}}
+
+    def _mistakes(self, records: Records) -> np.ndarray:
+        """Count each image's objects, and its missed and false ones at an IoU of 0.5."""
+        images = torch.repeat_interleave(records["detection_rows"]).numpy()
+        is_confident = records["detections"][:, 5].numpy() >= CONFIDENT
+        objects = records["objects"].sum(1).numpy()
+        hits, false = (
+            np.bincount(
+                images[is_confident & (records["outcomes"][:, 0].numpy() == outcome)],
+                minlength=len(objects),
+            )
+            for outcome in (HIT, MISS)
+        )
+        return np.column_stack([objects, objects - hits, false])
+
+    def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
+        for counts in self._mistakes(records).tolist():
+            yield list(zip(("objects", "missed", "false"), counts))
+
+    def report(self, records: Records, split: Split) -> ReportSection:
+        indices = records["index"].tolist()
+        by_image = records["detections"].split(records["detection_rows"].tolist())
+        scores, matched = records["detections"][:, 5].numpy(), records["outcomes"][:, 0].numpy()
+        sizes = dict(zip(self.task.classes, self.class_sizes(records).tolist()))
+        levels = []
+        for least in _CONFIDENCES:
+            hits, false = ((matched[scores >= least] == outcome).sum() for outcome in (HIT, MISS))
+            levels.append(
+                (least, hits / (hits + false) if hits + false else None, hits / sum(sizes.values()))
+            )
+        mistakes = self._mistakes(records)
+        errors = mistakes[:, 1:].sum(1)
+        worst = [
+            (
+                indices[row],
+                *mistakes[row, 1:],
+                self._pictures_of(split, indices[row], by_image[row]),
+            )
+            for row in np.argsort(-errors, kind="stable")[:_WORST]
+            if errors[row] and split.objects
+        ]
+        rows = self.csv_rows("", {"detections": []})[:1]
+        for index, own in zip(indices, by_image):
+            rows += self.csv_rows(split.location(index), self.postprocess(own, 0))[1:]
+        values = {
+            "by_class": self._by_class(records),
+            "sizes": sizes,
+            "colours": self.class_colours(),
+            "levels": levels,
+            "worst": worst,
+            "confident": CONFIDENT,
+        }
+        return ReportSection(Path(__file__).parent / "report.html", values, rows)
+
+    def _pictures_of(self, split: Split, index: int, detections: Tensor) -> list[Tensor]:
+        preprocessing, row = self.task.preprocessing, split.row(index)
+        try:
+            photo = preprocessing.open(split.store, row)
+            image = as_viewable(as_tensor(preprocessing.decode(photo)))
+        except Unreadable:  # removed since it was evaluated
+            return []
+        image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+        sizes = (image.height, image.width), (photo.height, photo.width)
+        return _truth_and_prediction(as_tensor(image), *sizes, split.objects[row], detections)
+
+
+def _truth_and_prediction(
+    pixels: Tensor, zoomed: Sequence[int], source: Sequence[int], truth: np.ndarray, found: Tensor
+) -> list[Tensor]:
+    """Outline the true and the confident boxes on an image that was resized to `zoomed`."""
+    scale = torch.tensor([*np.divide(zoomed, source)[::-1]] * 2 + [1])
+    true = torch.from_numpy(truth[:, [0, 1, 2, 3, 5]])
+    return [outlined(pixels, rows * scale) for rows in (true, found[found[:, 5] >= CONFIDENT, :5])]

@@ -1,0 +1,175 @@
+"""Loads each image together with its boxes, and augments the two alike."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from swin.data.batch import Batch, Loaded, Position
+from swin.data.images.decode import LazyImage
+from swin.data.loader import EvaluationLoader, TrainingLoader
+from swin.data.spec import TargetKind
+from swin.data.split import Split
+from swin.data.targets.objects import CROWD
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.placement import Placement
+from swin.data.transforms.preprocess import Preprocessing
+from swin.objectives.detection.drawing import colour_of, outlined
+from swin.objectives.detection.head import BACKGROUND, UNSURE, assigned, locations_of
+from swin.objectives.parts import Targets
+
+_LEAST_SEEN = 0.3  # An object of which a crop shows less is neither an object nor background.
+_DRAWN = 32  # images of a training batch that TensorBoard shows
+
+
+def placed(preprocessing: Preprocessing, photo: LazyImage) -> tuple[Tensor, Placement]:
+    """Return the whole image as the model's input, and where it lies in that."""
+    size = photo.height, photo.width
+    if preprocessing.whole == "keep":
+        return preprocessing.pixels(photo), Placement(size, size, size)
+    placement = Placement(size, preprocessing.whole_size(*size), preprocessing.size)
+    plain = Augmenter(Augmentation(), preprocessing)
+    return placement.image(preprocessing.decode(photo), plain), placement
+
+
+def _in_input(objects: np.ndarray, placement: Placement) -> Tensor:
+    """Return rows of a box in the model's input and its class. A crowd's class is UNSURE."""
+    boxes, shares = placement.boxes(objects[:, :4])
+    classes = np.where((objects[:, 4] == CROWD) | (shares < _LEAST_SEEN), UNSURE, objects[:, 5])
+    return torch.from_numpy(np.column_stack([boxes, classes])[shares > 0]).float()
+
+
+def _augmented(
+    split: Split, row: int, augmenter: Augmenter, draws: Draws, sample: int
+) -> tuple[Tensor, Tensor]:
+    """Return a crop of one row of the store, and its objects. It may raise Unreadable."""
+    photo = augmenter.preprocessing.open(split.store, row)
+    placement = Placement.drawn(augmenter, (photo.height, photo.width), draws, sample).moved()
+    pixels = placement.image(augmenter.preprocessing.decode(photo), augmenter)
+    return pixels, _in_input(split.objects[row], placement)
+
+
+def _padded(objects: Sequence[Tensor]) -> Tensor:
+    """Stack the images' objects. A row of padding has the class BACKGROUND."""
+    return nn.utils.rnn.pad_sequence(list(objects), batch_first=True, padding_value=BACKGROUND)
+
+
+class BoxTrainingLoader(TrainingLoader):
+    """Yields training crops whose target `objects` has a row for each box, with its class."""
+
+    def _augment(self, step: int, samples: range, indices: np.ndarray) -> Loaded:
+        if not self.split.objects:  # sample or synthetic images, whose boxes `prepare` makes up
+            return super()._augment(step, samples, indices)
+        draws = Draws(self.seed, step, samples)
+        objects = [torch.zeros(0, 5)] * len(indices)
+
+        def augmented(sample: int, row: int) -> Tensor:
+            pixels, objects[sample] = _augmented(self.split, row, self._augmenter, draws, sample)
+            return pixels
+
+        batch, problems = self._read(indices, augmented)
+        return Loaded(batch._replace(targets={"objects": _padded(objects)}), problems)
+
+
+class BoxEvaluationLoader(EvaluationLoader):
+    """Yields whole images, with the targets `truth`, in their own pixels, and `sizes`."""
+
+    def _load(self, indices: range) -> Loaded:
+        if not self.split.objects:
+            return super()._load(indices)
+        objects = [torch.zeros(0, 5)] * len(indices)
+        sizes = torch.ones(len(indices), 2, 2, dtype=torch.int64)
+
+        def whole(sample: int, row: int) -> Tensor:
+            photo = self.preprocessing.open(self.split.store, row)
+            pixels, placement = placed(self.preprocessing, photo)
+            objects[sample] = _in_input(self.split.objects[row], placement)
+            sizes[sample] = torch.tensor([placement.source, placement.zoomed])
+            return pixels
+
+        batch, problems = self._read(np.array(indices), whole)
+        truth = _padded([torch.from_numpy(self.split.objects[self.split.row(n)]) for n in indices])
+        batch = batch._replace(
+            targets={"objects": _padded(objects), "truth": truth, "sizes": sizes}
+        )
+        assert self.prepare
+        return Loaded(self.prepare(batch, Position(0, None, indices)), problems)
+
+
+class BoxTargets(Targets):
+    """Gives each location of the head its object. A split's labels count objects by class."""
+
+    targets = TargetKind.OBJECTS
+    training_loader = BoxTrainingLoader
+    evaluation_loader = BoxEvaluationLoader
+
+    @classmethod
+    def adapt_preprocessing(
+        cls, preprocessing: Preprocessing, settings: Mapping[str, Any]
+    ) -> Preprocessing:
+        whole = settings["DATA.RESIZE"] or "pad"
+        return replace(preprocessing, crop_pct=None, pads=False, whole=whole)
+
+    @functools.cached_property
+    def _locations(self) -> Tensor:
+        return locations_of(self.task.arch)
+
+    def prepare(self, batch: Batch, position: Position) -> Batch:
+        """Assign the objects to the head's locations, which gives the loss fixed shapes."""
+        targets = dict(batch.targets)
+        if "objects" not in targets:  # A blank or synthetic image is one object of its class.
+            size = torch.tensor(self.task.arch.img_size)
+            labels = targets.pop("labels").reshape(len(batch.images), -1)[:, :1].float()
+            box = torch.cat([0 * size, size.flip(0)]).expand(len(labels), 4)
+            targets["objects"] = torch.cat([box, labels], 1)[:, None]
+            if position.step is None:
+                targets["truth"] = torch.cat([box, 0 * labels, labels], 1)[:, None].double()
+                targets["sizes"] = size.expand(len(labels), 2, 2).clone()
+        each = [
+            assigned(self._locations, own[:, :4], own[:, 4].long())
+            for own in targets.pop("objects")
+        ]
+        targets.update({name: torch.stack([own[name] for own in each]) for name in each[0]})
+        return batch._replace(targets=targets)
+
+    def is_labelled(self, labels: np.ndarray) -> np.ndarray:
+        return labels > 0
+
+    def describe_data(self, splits: Mapping[str, Split]) -> dict[str, Any]:
+        counts = {
+            name: split.labels.sum(0).astype(int).tolist()
+            for name, split in splits.items()
+            if split.objects
+        }
+        return {
+            "objects": {name: dict(zip(self.task.classes, own)) for name, own in counts.items()}
+        }
+
+    def describe_crops(self, augmentation: Augmentation, epoch: Split) -> str:
+        return "training zooms that by {:g} to {:g}x".format(*augmentation.zoom)
+
+    def class_colours(self) -> dict[str, list[int]]:
+        return {name: list(colour_of(index)) for index, name in enumerate(self.task.classes)}
+
+    def preview(
+        self, split: Split, index: int, augmentation: Augmentation, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        if not split.objects:
+            return super().preview(split, index, augmentation, draws)
+        preprocessing, row = self.task.preprocessing, split.row(index)
+        pixels, placement = placed(preprocessing, preprocessing.open(split.store, row))
+        whole = pixels, _in_input(split.objects[row], placement)
+        crop = _augmented(split, row, Augmenter(augmentation, preprocessing), draws, 0)
+        return outlined(*whole), outlined(*crop)
+
+    def drawn(self, batch: Batch) -> Tensor:
+        """Outline the objects that some location learns."""
+        batch = batch.take(slice(_DRAWN)).map(Tensor.cpu)
+        rows = torch.cat([batch.targets["boxes"], batch.targets["classes"][..., None]], 2)
+        learned = (own[own[:, 4] >= 0].unique(dim=0) for own in rows)
+        return torch.stack([outlined(*pair) for pair in zip(batch.images, learned)])

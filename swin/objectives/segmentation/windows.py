@@ -1,0 +1,152 @@
+"""Runs a segmenter over an image of any size, and yields its logits a strip of rows at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Iterable, Iterator, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin.data.images.decode import LazyImage
+from swin.data.transforms.preprocess import Preprocessing
+from swin.engine.base import Infer
+from swin.model.geometry import Size, ceil_div
+from swin.model.heads import resized
+
+_OVERLAP = 0.25  # of a window, at least, that its neighbour covers too
+_MOST_VALUES = 2**22  # in the outputs of one strip, or of one batch of windows
+
+
+class MaskView:
+    """An image as a segmenter sees it. A scene is decoded only a few rows at a time."""
+
+    def __init__(self, preprocessing: Preprocessing, photo: LazyImage) -> None:
+        self.preprocessing = preprocessing
+        self.photo = photo
+        self.size = photo.height, photo.width
+        is_lazy = photo.is_scene and preprocessing.slides
+        self._pixels = None if is_lazy else preprocessing.pixels(photo)
+
+    def rows(self, rows: slice) -> Tensor:
+        """Return those rows of the model's input, as [channels, rows, width]."""
+        if self._pixels is not None:
+            return self._pixels[:, rows]
+        strip = self.photo.window(rows, slice(None))
+        if strip.no_data is not None and math.isnan(strip.no_data) and strip.lacks_data().all():
+            return torch.zeros(self.preprocessing.channels, strip.height, strip.width)
+        return self.preprocessing.pixels(strip)
+
+    def overview(self) -> Tensor:
+        return (
+            self.preprocessing.pixels(self.photo.overview())
+            if self._pixels is None
+            else self._pixels
+        )
+
+    def lacks_data(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield strips of rows, each with where its file declares that it has no data."""
+        step = self.preprocessing.size[0] if self.photo.is_scene else self.size[0]
+        if self.photo.no_data is not None:
+            for rows in (slice(top, top + step) for top in range(0, self.size[0], step)):
+                yield rows, self.photo.window(rows, slice(None)).lacks_data()
+
+
+def logit_strips(
+    infer: Infer, view: MaskView, blends: bool, batch_size: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield rows of the image, each with logits of [classes, rows, width], from top to bottom."""
+    if not view.preprocessing.slides:
+        logits = infer(view.rows(slice(None))[None])[0]
+        return _enlarged([logits], logits.shape[1], view.size)
+    # Where the model sees the image shrunk, its logits are summed at that smaller scale.
+    scale = min(1, view.preprocessing.zoom)
+    height, width = (max(1, round(side * scale)) for side in view.size)
+    return _enlarged(_blended(infer, view, (height, width), blends, batch_size), height, view.size)
+
+
+class _Span(NamedTuple):
+    """Where a window lies along one side, and its share in the logits of each of its pixels."""
+
+    image: slice
+    grid: slice
+    weights: Tensor
+
+
+def _spans(side: int, grid: int, window: int, blends: bool) -> list[_Span]:
+    """Cover a side of the image, which has `grid` logits, with windows of `window` logits."""
+    window = min(window, grid)
+    gaps = ceil_div(grid - window, max(1, int(window * (1 - _OVERLAP))))
+    starts = [(grid - window) * n // gaps for n in range(gaps + 1)] if gaps else [0]
+    cuts = [0, *((one + other + window) // 2 for one, other in zip(starts, starts[1:])), grid]
+    weights = torch.zeros(len(starts), grid)
+    for row, start, first, last in zip(weights, starts, cuts, cuts[1:]):
+        if blends:  # A window knows least of the pixels at its edge.
+            row[start : start + window] = (
+                window / 2 - (torch.arange(window) + 0.5 - window / 2).abs()
+            )
+        else:
+            row[first:last] = 1
+    weights /= weights.sum(0)
+    pixels = round(window * side / grid)
+    corners = (min(round(start * side / grid), side - pixels) for start in starts)
+    return [
+        _Span(
+            slice(corner, corner + pixels),
+            slice(start, start + window),
+            row[start : start + window],
+        )
+        for corner, start, row in zip(corners, starts, weights)
+    ]
+
+
+def _blended(
+    infer: Infer, view: MaskView, grid: Size, blends: bool, batch_size: int
+) -> Iterator[Tensor]:
+    """Sum the windows' weighted logits, and yield each row as soon as no later window covers it."""
+    preprocessing = view.preprocessing
+    window = [max(1, int(side / max(1, preprocessing.zoom))) for side in preprocessing.size]
+    rows, columns = (_spans(*sides, blends) for sides in zip(view.size, grid, window))
+    count = 1  # until an output has shown how large it is
+    carried = None
+    for down, end in zip(rows, [*(span.grid.start for span in rows[1:]), grid[0]]):
+        pixels = view.rows(down.image)
+        strip = None
+        waiting = iter(columns)
+        while batch := list(itertools.islice(waiting, count)):
+            crops = torch.stack([pixels[..., across.image] for across in batch])
+            size = len(down.weights), len(batch[0].weights)
+            outputs = resized(infer(preprocessing.zoomed(crops)), size)
+            count = min(batch_size, max(1, _MOST_VALUES // outputs[0].numel()))
+            if strip is None:
+                strip = outputs.new_zeros(outputs.shape[1], size[0], grid[1])
+            for output, across in zip(outputs, batch):
+                strip[..., across.grid] += output * down.weights[:, None] * across.weights
+        assert strip is not None
+        if carried is not None:
+            strip[:, : carried.shape[1]] += carried
+        carried = strip[:, end - down.grid.start :].clone()
+        yield strip[:, : end - down.grid.start]
+
+
+def _enlarged(strips: Iterable[Tensor], rows: int, size: Size) -> Iterator[tuple[slice, Tensor]]:
+    """Resize consecutive strips of logits, which have `rows` in all, bilinearly to `size`."""
+    height, width = size
+    places = ((torch.arange(height).double() + 0.5) * rows / height - 0.5).clamp(0, rows - 1)
+    top = known = 0  # the rows that have been yielded, and those that have come in
+    last = None
+    for strip in strips:
+        known += strip.shape[1]
+        if rows != height and last is not None:  # Some rows lie between two strips.
+            strip = torch.cat([last, strip], 1)
+        last = strip[:, -1:].clone()
+        ready = int((places <= known - 1).sum())
+        step = max(1, _MOST_VALUES // (len(strip) * width))
+        for start in range(top, ready, step):
+            at = places[start : min(ready, start + step)] - (known - strip.shape[1])
+            above, below = strip[:, at.floor().long()], strip[:, at.ceil().long()]
+            part = resized(above.lerp(below, at.frac().float()[:, None])[None], (len(at), width))
+            yield slice(start, start + len(at)), part[0]
+        top = ready
