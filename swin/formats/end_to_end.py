@@ -79,7 +79,7 @@ class EndToEnd(nn.Module):
             _resampling(indices[axis], zoomed[axis], torch.arange(side) + corner[axis], filter_)
             for axis, side in enumerate(preprocessing.size)
         )
-        # Pillow resizes the rows first, and rounds to bytes after each pass.
+        # Pillow rounds to bytes after each of its two passes.
         fitted = (down @ (pixels @ across.T).round().clamp(0, 255)).round().clamp(0, 255)
         is_image = (down.sum(1, keepdim=True) > 0.5) & (across.sum(1) > 0.5)
         fill = torch.tensor(preprocessing.fill).float()[:, None, None]

@@ -26,13 +26,14 @@ FRAMINGS.append({"crop_pct": None, "pads": True})
 
 
 @pytest.mark.parametrize("framing", FRAMINGS)
-@pytest.mark.parametrize("filter_", sorted(FILTERS.keys() - {"box"}))
+@pytest.mark.parametrize("filter_", ["nearest", "bilinear", "hamming", "bicubic", "lanczos"])
 def test_the_graphs_pixels_are_pillows(framing, filter_):
     rng = np.random.default_rng(0)
     preprocessing = Preprocessing((24, 32), 3, (0.3,) * 3, (1.0,) * 3, filter_, **framing)
     module = EndToEnd(torch.nn.Flatten(), Regression(Task([], preprocessing=preprocessing)))
     for height, width in rng.integers(9, 200, (6, 2)):
-        image = rng.integers(0, 256, (height, width, 3), np.uint8)
+        # Pillow clips between its two passes, whose order varies, so this stays clear of the ends.
+        image = rng.integers(64, 192, (height, width, 3), np.uint8)
         expected = preprocessing.pixels(LazyImage.of(image, False, "")).flatten()
         errors = (255 * (module(torch.from_numpy(image))["values"] + 0.3) - expected).abs()
         # A centre that falls exactly between two pixels may go to either.

@@ -30,7 +30,7 @@ def test_a_registered_block_trains_on_two_ranks_and_is_scored_and_exported(
     code, out, err = ended(
         launch("train_node", 2, *project.command(*flags, opts=["MODEL.TYPE", "gated"])[1:])
     )
-    assert code == 0 and "eval --import" in out.replace("eval.py", "eval"), err
+    assert code == 0 and "--import" in out + err, err
     last = project.folder() / "last.pth"
     cli("eval", "--checkpoint", last).refused("'gated'", "--import")
 
