@@ -15,6 +15,8 @@ from statistics import median
 from typing import Any, Mapping, NamedTuple, Sequence
 
 ANSWER = "answer "
+# swin tells glibc to keep freed memory, which saves page faults. Every peer gets the same.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 class Case(NamedTuple):
@@ -58,7 +60,8 @@ class _Side:
         request = json.dumps({**case._asdict(), "side": side, "rounds": rounds})
         command = [sys.executable, str(Path(__file__).with_name("workloads.py")), request]
         pipes: Any = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        self.process = subprocess.Popen(command, text=True, **pipes)
+        environment = {**os.environ, **_KEEP_FREED_MEMORY}
+        self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
         self._answer()  # It has warmed up.
 
     def turn(self) -> float:

@@ -90,7 +90,7 @@ def train(args: argparse.Namespace) -> None:
     if args.side in OURS:
         return _train_with_the_real_command(args, OURS[args.side])
     model = peer(args.side, args.model).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
     images, labels = images_for(args), torch.randint(1000, (args.batch,))
 
     def step() -> None:
@@ -159,6 +159,59 @@ def segment(args: argparse.Namespace) -> None:
         optimizer.step()
 
     return per_second(step, args.batch, args)
+
+
+def detect(args: argparse.Namespace) -> None:
+    """Time FCOS's updates, with the pyramid, head, batch size and drop rate of `detect`."""
+    if args.side == "swin":
+        return _train_with_the_real_command(args, ["MODEL.PRETRAINED", "", "MODEL.NUM_CLASSES", 3])
+    from torchvision.models.detection import fcos
+    from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+    backbone = _Pyramid()
+    model = fcos.FCOS(
+        backbone,
+        num_classes=3,
+        min_size=224,
+        max_size=224,
+        anchor_generator=AnchorGenerator([(8,), (16,), (32,)], [(1.0,)] * 3),
+        head=fcos.FCOSHead(backbone.out_channels, 1, 3, num_convs=2),
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
+    images = list(images_for(args))
+    target = {"boxes": torch.tensor([[0.0, 0, 224, 224]]), "labels": torch.tensor([1])}
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in args.side):
+            loss = sum(model(images, [target] * args.batch).values())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+
+    return per_second(step, args.batch, args)
+
+
+class _Pyramid(torch.nn.Module):
+    """torchvision's feature pyramid over the last three stages of timm's Swin-T."""
+
+    out_channels = 96
+
+    def __init__(self) -> None:
+        import timm
+        from torchvision.ops import FeaturePyramidNetwork
+
+        super().__init__()
+        name, *_, drop = MODELS["swin_t"]
+        options = {"features_only": True, "out_indices": (1, 2, 3), "drop_path_rate": drop}
+        self.stages = timm.create_model(name, **options)
+        widths = self.stages.feature_info.channels()
+        self.norms = torch.nn.ModuleList(map(torch.nn.LayerNorm, widths))
+        self.pyramid = FeaturePyramidNetwork(widths, self.out_channels)
+
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        maps = (norm(x).permute(0, 3, 1, 2) for norm, x in zip(self.norms, self.stages(images)))
+        return self.pyramid({str(level): x for level, x in enumerate(maps)})
 
 
 def _train_with_the_real_command(args: argparse.Namespace, more: list[Any]) -> None:
@@ -286,7 +339,7 @@ def multiply(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = (train, own_loop, epoch, segment, infer, loader, multiply)
+    tasks = (train, own_loop, epoch, segment, detect, infer, loader, multiply)
     args = argparse.Namespace(**json.loads(sys.argv[1]))
     args.photos = Path(args.photos)
     torch.manual_seed(0)

@@ -22,6 +22,7 @@ EXPORT_NEEDS = {
     "experts": "`MODEL.TYPE swin_moe`",
     "expert_capacity": "`MODEL.SWIN_MOE.EVAL_CAPACITY True`",
     "custom_model": "A registered block, or a changed `model`",
+    "end_to_end": "`--end-to-end`",
     "conv_stem": "`MODEL.STEM conv`",
     "always_shift": "`MODEL.ALWAYS_SHIFT`, where it changes a classifier's windows",
     "extra_norms": "`EXTRA_NORM_PERIOD`",

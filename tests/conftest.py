@@ -32,6 +32,7 @@ MATRICES = (
     "data/test_any_source.py",
     "data/test_geometry.py",
     "data/test_sources.py",
+    "detection/",
     "inference/",
     "model/",
     "objectives/test_everywhere.py",

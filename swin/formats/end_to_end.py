@@ -10,11 +10,9 @@ import math
 from typing import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin.data.transforms.preprocess import Normalize
-from swin.model.heads import resized
+from swin.data.transforms.preprocess import WINDOW_OVERLAP, Normalize
 from swin.objectives.base import Objective
 
 
@@ -71,32 +69,45 @@ class EndToEnd(nn.Module):
         indices = [torch.ones_like(side).cumsum(0) - 1 for side in (pixels[0, :, 0], pixels[0, 0])]
         source = torch.stack([side[-1] + 1 for side in indices])
         if preprocessing.slides:
-            logits = self.model(self.normalize(self._zoomed(pixels))[None])
-            return self.reported(resized(logits, pixels.shape[1:])[0], source, source)
-        zoomed, corner = self._placement(source)
-        filter_ = preprocessing.evaluation_filter
+            zoomed = (source * preprocessing.zoom).round().clamp(min=1)
+            starts = [self._starts(axis, image.shape[axis], zoomed[axis]) for axis in (0, 1)]
+            filter_ = "bilinear"
+        else:
+            zoomed, corner = self._placement(source)
+            starts = list(corner[:, None])
+            filter_ = preprocessing.evaluation_filter
+        # The model's inputs are laid side by side, as one mosaic of the resized image's pixels.
+        height, width = preprocessing.size
+        offsets = torch.arange(height), torch.arange(width)
+        wanted = [(starts[axis][:, None] + offsets[axis]).flatten() for axis in (0, 1)]
         down, across = (
-            _resampling(indices[axis], zoomed[axis], torch.arange(side) + corner[axis], filter_)
-            for axis, side in enumerate(preprocessing.size)
+            _resampling(indices[axis], zoomed[axis], wanted[axis], filter_) for axis in (0, 1)
         )
         # Pillow rounds to bytes after each of its two passes.
-        fitted = (down @ (pixels @ across.T).round().clamp(0, 255)).round().clamp(0, 255)
+        mosaic = (down @ (pixels @ across.T).round().clamp(0, 255)).round().clamp(0, 255)
         is_image = (down.sum(1, keepdim=True) > 0.5) & (across.sum(1) > 0.5)
         fill = torch.tensor(preprocessing.fill).float()[:, None, None]
-        outputs = self.model(self.normalize(torch.where(is_image, fitted, fill))[None])[0]
-        if outputs.dim() == 3:  # A map of logits goes back to the image's own size.
-            down, across = (
-                _enlarging(side, zoomed[axis], indices[axis])
-                for axis, side in enumerate(preprocessing.size)
-            )
-            outputs = down @ outputs @ across.T
-        return self.reported(outputs, source, zoomed)
+        mosaic = self.normalize(torch.where(is_image, mosaic, fill))
+        counts = starts[0].shape[0], starts[1].shape[0]
+        inputs = mosaic.reshape(len(mosaic), counts[0], height, counts[1], width)
+        outputs = self.model(inputs.permute(1, 3, 0, 2, 4).flatten(0, 1))
+        if outputs.dim() < 4:
+            return self.reported(outputs[0], source, zoomed)
+        # Maps of logits go back to the image's own pixels.
+        logits = outputs.unflatten(0, counts).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+        down, across = (
+            _blending(indices[axis], zoomed[axis], starts[axis], offsets[axis]) for axis in (0, 1)
+        )
+        return self.reported(down @ logits @ across.T, source, zoomed)
 
-    def _zoomed(self, pixels: Tensor) -> Tensor:
-        zoom = self.preprocessing.zoom
-        if zoom == 1:
-            return pixels
-        return F.interpolate(pixels[None], scale_factor=zoom, mode="bilinear")[0]
+    def _starts(self, axis: int, pixels: int, zoomed: Tensor) -> Tensor:
+        """Return where the sliding windows begin along one side of the zoomed image."""
+        side = self.preprocessing.size[axis]
+        window = max(1, int(side / self.preprocessing.zoom))
+        stride = max(1, int(window * (1 - WINDOW_OVERLAP)))
+        gaps = (torch.sym_max(pixels, window) - window + stride - 1) // stride
+        steps = torch.arange(gaps + 1)
+        return ((zoomed - side).clamp(min=0) * steps / steps[-1].clamp(min=1)).floor()
 
     def _placement(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """Return the resized image's size, and where the model's input begins in that."""
@@ -120,7 +131,11 @@ class EndToEnd(nn.Module):
         return zoomed, margins.floor() if preprocessing.crop_rounding == "down" else margins.round()
 
 
-def _enlarging(side: int, zoomed: Tensor, pixels: Tensor) -> Tensor:
-    """Return the [pixels, side] weights that interpolate the first `zoomed` of `side` logits."""
+def _blending(pixels: Tensor, zoomed: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
+    """Return the weights that interpolate and blend the windows' logits at each of the `pixels`."""
     places = ((pixels + 0.5) * zoomed / (pixels[-1] + 1) - 0.5).clamp(min=0).minimum(zoomed - 1)
-    return (1 - (places[:, None] - torch.arange(side)).abs()).clamp(min=0)
+    logits = (starts[:, None] + offsets).flatten()
+    taper = torch.minimum(offsets, offsets.flip(0)) + 0.5  # A window knows least of its edge.
+    taper = (0 * starts[:, None] + taper).flatten()
+    shares = taper / ((logits[:, None] == logits) * taper).sum(1)
+    return (1 - (places[:, None] - logits).abs()).clamp(min=0) * shares

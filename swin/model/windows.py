@@ -34,8 +34,7 @@ class Windows(nn.Module):
         self.counts = height // window[0], width // window[1]
 
         tokens = self.split(torch.arange(height * width).reshape(1, height, width, 1))[..., 0]
-        rows = tokens // width
-        columns = tokens - rows * width  # ONNX's exporter has no % for a size that varies
+        rows, columns = tokens // width, tokens % width
         is_padding = (rows >= size[0]) | (columns >= size[1])
         unpadded = (rows * size[1] + columns).masked_fill(is_padding, -1)
         # The cyclic shift wraps the first rows and columns around to the opposite edge.

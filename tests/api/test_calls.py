@@ -167,10 +167,24 @@ def test_the_manuals_folds_are_one_call(images, best, tmp_path, monkeypatch):
     write_classes(tmp_path / "photos/train", 48, seed=7)
     shutil.copytree(images / "val", tmp_path / "photos/val")
     namespace = {"weights": best}
-    exec(*examples("experiments.md"), namespace)
+    exec(examples("experiments.md")[0], namespace)
     folds = namespace["folds"]
     assert [run.metrics[-1]["images"] for run in folds.runs] == [10, 10, 10, 9, 9]
     assert folds.scores["top1"] > 90 and len(namespace["predictor"].members) == 5
+
+
+@pytest.mark.slow
+def test_the_manuals_search_keeps_only_each_trials_best_weights(best, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos/train", 24, seed=7)
+    write_classes(tmp_path / "photos/val", 12, seed=8)
+    namespace = {"weights": best}
+    exec(examples("experiments.md")[1], namespace)
+    assert [path.name for path in tmp_path.glob("output/*/*/*.pth*")] == ["best.pth"] * 4
+    study = namespace["study"]
+    chosen = tmp_path / f"output/finetune/trial{study.best_trial.number}/best.pth"
+    assert swin.evaluate(chosen)["top1"] == study.best_value
+    assert cli("compare", "output").ok().out.count("trial") == 4
 
 
 def test_the_manuals_examples_run_twice(images, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import swin
 from swin.data.images.decode import LazyImage
-from swin.data.transforms.preprocess import FILTERS, Preprocessing
+from swin.data.transforms.preprocess import Preprocessing
 from swin.formats.end_to_end import EndToEnd
 from swin.objectives.parts import Task
 from swin.objectives.regression import Regression
@@ -109,8 +109,9 @@ def test_masks_come_at_the_images_own_size(keys, tmp_path):
     run = swin.train("segment", opts, data=scenes, output=tmp_path)
     swin.export(run.last, "onnx", path := tmp_path / "model.onnx", end_to_end=True)
     images = [scene(30, size)[0] for size in ((20, 30), (32, 32), (67, 131))]
-    for ours, theirs in zip(*(swin.load_predictor(p).predict(images) for p in (run.last, path))):
-        assert (ours["mask"] == theirs["mask"]).mean() > 0.9
+    results = zip(*(swin.load_predictor(p).predict(images) for p in (run.last, path)))
+    padded, *others = [(ours["mask"] == theirs["mask"]).mean() for ours, theirs in results]
+    assert padded > 0.9 and min(others) > 0.98
     assert swin.evaluate(path, scenes)["miou"] == pytest.approx(
         swin.evaluate(run.last)["miou"], abs=3
     )

@@ -39,7 +39,7 @@ _MASKS = (
     "|Segmentation(Class|s)?"
 )
 _IMAGES = "images?(Tr|Ts)?|imgs?|img_dir|JPEGImages|leftImg8bit|input|data"
-_MASK_WORD = r"(^|[._-])(masks?|seg|segmentation|labels?|gt|gtFine_label(Train)?Ids)$|_mask_\d$"
+_MASK_WORD = r"((^|[._-])(masks?|seg|segmentation|labels?|gt|gtFine_label(Train)?Ids)|_mask_\d)$"
 _NEITHER = (
     r"(.*/)?(SegmentationObject\w*|SegmentationClass\w+|gtCoarse|Visualization)/.*"
     r"|.*_gtFine_(color|inst).*|.*[_.-](viz|overlay|preview|superpixels)\.\w+"

@@ -23,6 +23,7 @@ FILTERS = {filter_.name.lower(): filter_ for filter_ in Image.Resampling}
 LARGEST_UNCROPPED = 32  # Microsoft's transform leaves such small images whole
 _DIM = 64  # of 255: the top of 14 bits in a file of 16
 _LONGEST_RESIZE = 2**15  # a sliver of an image would otherwise be enlarged to gigabytes
+WINDOW_OVERLAP = 0.25  # of a sliding window, at least, that its neighbour covers too
 _LONGEST_WHOLE = 4  # times `size`; the paper fits its images into 2,048 x 512
 
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from swin.data.images.decode import LazyImage
-from swin.data.transforms.preprocess import Preprocessing
+from swin.data.transforms.preprocess import WINDOW_OVERLAP, Preprocessing
 from swin.engine.base import Infer
 from swin.model.geometry import Size, ceil_div
 from swin.model.heads import resized
 
-_OVERLAP = 0.25  # of a window, at least, that its neighbour covers too
 _MOST_VALUES = 2**22  # in the outputs of one strip, or of one batch of windows
 
 
@@ -78,7 +77,7 @@ class _Span(NamedTuple):
 def _spans(side: int, grid: int, window: int, blends: bool) -> list[_Span]:
     """Cover a side of the image, which has `grid` logits, with windows of `window` logits."""
     window = min(window, grid)
-    gaps = ceil_div(grid - window, max(1, int(window * (1 - _OVERLAP))))
+    gaps = ceil_div(grid - window, max(1, int(window * (1 - WINDOW_OVERLAP))))
     starts = [(grid - window) * n // gaps for n in range(gaps + 1)] if gaps else [0]
     cuts = [0, *((one + other + window) // 2 for one, other in zip(starts, starts[1:])), grid]
     weights = torch.zeros(len(starts), grid)
