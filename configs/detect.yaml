@@ -24,5 +24,4 @@ TRAIN:
     NAME: linear
 AUG:
   ZOOM: [0.8, 1.4]
-  HFLIP: 0.5 # set 0 if left and right tell your classes apart
   COLOR_JITTER: 0.2

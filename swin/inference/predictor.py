@@ -82,7 +82,8 @@ class Predictor:
                 self.check_offers(needs.FILE_FLAGS["probabilities"])
             results = self.outputs(images, top_k, tta=tta, min_confidence=min_confidence)
             self.objective.keeps_probabilities = probabilities
-            return [self.result(*each, top_k, min_confidence) for each in results]
+            with contextlib.closing(results):
+                return [self.result(*each, top_k, min_confidence) for each in results]
 
     def embed(self, images: Sequence[Any]) -> np.ndarray:
         """Return each image's embedding, as float32 [images, width].

@@ -152,7 +152,7 @@ PIXELS = np.zeros((8, 8, 3), np.uint8)
         ({"data": [(PIXELS, 0.5)] * 30}, "0.5"),
         ({"data": iter([])}, "map-style"),
         ({"data": None}, "data path"),
-        ({"loss": F.cross_entropy}, 'reduction="none"'),
+        ({"loss": lambda outputs, targets: outputs}, 'reduction="none"'),
         ({"max_steps": 0}, "max_steps"),
         ({"callbacks": ["print"]}, "callbacks"),
     ],

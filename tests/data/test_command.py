@@ -16,7 +16,7 @@ def test_it_shows_what_training_would_read(project, tmp_path):
     files["val/cat/copy.png"] = image(0)
     files["train/fox/<b>.png"] = image(1)
     files["train/dog/cut.png"] = image(7)[:60]
-    files["train/dog/scan.dcm"] = bytes(200)
+    files["train/dog/scan.nii"] = bytes(200)
     root = write(tmp_path / "data", files)
     command = ["data", "--cfg", project.cfg, "--data-path", root]
     cli(*command).refused("dog: 1 of 6", "DATA.MAX_UNREADABLE")

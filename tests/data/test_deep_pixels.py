@@ -386,7 +386,7 @@ def test_the_limits_of_exports_are_known_from_the_config():
     ids=["HEIC", "TIFF", "DICOM"],
 )
 def test_a_format_without_its_reader_is_refused_up_front(content, words, tmp_path, monkeypatch):
-    for module in ("pi_heif", "tifffile", "imagecodecs"):
+    for module in ("pi_heif", "tifffile", "imagecodecs", "pydicom"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     with pytest.raises(InputError, match=words):

@@ -64,7 +64,7 @@ def test_validation_predict_transform_and_timm_give_the_same_pixels(best, tmp_pa
 
     loader = EvaluationLoader(class_folders(tmp_path), seen, Shard())
     validated = next(loader.batches(8)).batch.images
-    predicted = torch.stack([sample.pixels for sample, _ in predictor.outputs(paths, 1)])
+    predicted = torch.stack([sample.views[0] for sample, _ in predictor.outputs(paths, 1)])
     assert torch.equal(validated, predicted)
     normalized = Normalize(seen.mean, seen.std)(validated)
     transform = swin.load_model(best, opts=opts).transform

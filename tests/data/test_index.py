@@ -233,10 +233,10 @@ def test_a_wide_table_shows_its_columns_and_offers_none(tmp_path):
     assert "'Width' ('8'); 'ClassId' ('0', '1', '2')" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("name, words", [("{n}.png", "cannot be read"), ("{n}.dcm", "2 of 2")])
+@pytest.mark.parametrize("name, words", [("{n}.png", "cannot be read"), ("{n}.nii", "2 of 2")])
 def test_a_class_without_a_readable_image_is_refused(tmp_path, name, words):
     broken = {
-        f"owl/{name.format(n=n)}": image(n)[1:-60] if "dcm" in name else image(n)[:-60]
+        f"owl/{name.format(n=n)}": image(n)[1:-60] if "nii" in name else image(n)[:-60]
         for n in (100, 101)
     }
     message = refusal(write(tmp_path, {**images("{c}/{n}.png", ROWS), **broken}))

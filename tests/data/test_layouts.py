@@ -275,7 +275,7 @@ def test_classes_with_misleading_names(tmp_path, caplog, names):
 @pytest.mark.parametrize(
     "files, words",
     [
-        ({"train/cat/0.dcm": "", "train/dog/1.dcm": ""}, ".dcm (not a format that is read: 2)"),
+        ({"train/cat/0.nii": "", "train/dog/1.nii": ""}, ".nii (not a format that is read: 2)"),
         (images("extra/{n}.png", C), "extra (neither"),
         ({"a.json": json.dumps({"0.png": "dog"})}, "a.json"),
         ({"labels.xlsx": ""}, "labels.xlsx"),

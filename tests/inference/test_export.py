@@ -298,7 +298,7 @@ def test_weights_without_class_names_are_scored_once_they_are_named(project, tmp
     swin.save(swin.load_model(bare, project.cfg), named, classes=["blue", "green", "red"])
     assert swin.evaluate(named, project.data) == swin.evaluate(last)
     cli(*scoring, named).refused("Leave out --cfg", "--opts")
-    cli(*scoring, bare.rename(tmp_path / "model.onnx")).refused("ONNX Runtime")
+    cli(*scoring, bare.rename(tmp_path / "model.onnx")).refused("Give the checkpoint")
 
 
 @pytest.mark.slow

@@ -115,4 +115,4 @@ def test_the_planner_counts_its_parameters(tiny, registered, name):
 
 
 def test_an_unregistered_name_is_refused(project):
-    project.train(opts=OPTS).refused("MODEL.TYPE", "swin, swinv2", "swin.register_block")
+    project.train(opts=OPTS).refused("MODEL.TYPE", "swin, swinv2", "--import")
