@@ -217,10 +217,13 @@ class Reader:
         return index, mask_split(raw, spec.masks, together)
 
     def _annotated(self, source: Source, spec: DataSpec, tests: bool) -> _Index:
-        """List images with masks or objects. Data without a training split leaves out any `val`."""
+        """List images with masks or objects. With no training split, those of no other train."""
         index = self._index(source, spec, tests)
-        if not (source.split or source.tables) and (val := self.source(VAL)):
-            taken = set(self._index(val, spec, False).store.names)
+        if source.split or source.tables:
+            return index
+        test = self.source(TEST) if spec.follows_lists else None
+        for other in filter(None, [self.source(VAL), test if test and test.lists else None]):
+            taken = set(self._index(other, spec, False).store.names)
             index = index.only(np.array([name not in taken for name in index.store.names], bool))
         return index
 

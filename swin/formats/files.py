@@ -193,7 +193,11 @@ _REFUSED_NAME = re.compile(r"(?:GLOBAL|Unsupported class) (\S+)")
 
 
 def read_file(path: Path, is_ours: bool = False) -> Any:
-    """Load a .pth or .safetensors file. `is_ours` marks a trusted file that this run wrote."""
+    """Load a .safetensors file, or a .pth file with `weights_only=True`.
+
+    Below torch 2.6 even that can run code, so another program's pickle is refused there. `is_ours`
+    says that this run wrote the file.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+from dataclasses import asdict
 from typing import IO, Any, Iterator, Sequence
 
 import numpy as np
@@ -105,7 +106,12 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
         if inputs[0] != inputs[1] and (
             shares_inputs(members) or "keep" in (i.whole for i in inputs)
         ):
-            raise InputError(f"{pair}: these need the same preprocessing, as a run's folds have.")
+            ours, theirs = map(asdict, inputs)
+            name = next(name for name in ours if ours[name] != theirs[name])
+            raise InputError(
+                f"{pair}: these need the same preprocessing, but `{name}` is {ours[name]} and "
+                f"{theirs[name]}. Give them one value of its key, with --opts or in training."
+            )
 
 
 def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:

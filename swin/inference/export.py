@@ -84,6 +84,11 @@ def export(
             "An end-to-end graph takes 8-bit pixels, and this model has DATA.PIXEL_RANGE, "
             "DATA.BANDS or more than four bands."
         )
+    if is_whole and preprocessing.whole == "crop":
+        raise InputError(
+            "--end-to-end needs a model input of one size. Set TEST.SLIDING_WINDOW True, or "
+            "DATA.RESIZE squash or pad."
+        )
     destination = Destination(out, format, Outputs(trained.inputs, overwrite))
     destination.check()
     with temporarily_loaded(trained.module):

@@ -8,7 +8,9 @@ import torch
 from PIL import Image, ImageOps
 
 import swin
-from swin.data.spec import TargetKind
+from swin.data.layouts.annotations import coco_ids
+from swin.data.sources.datasets import read_dataset
+from swin.data.spec import DataSpec, TargetKind
 from tests.data.downloads import read, readings, refusal
 from tests.detection.scenes import FORMATS, NAMES, coco_of, put, scene, voc_of, write
 
@@ -146,3 +148,52 @@ def test_swin_data_counts_and_draws_the_objects(detect, boxes, tmp_path):
     coco = json.loads((boxes / "train/_annotations.coco.json").read_text())
     assert sum(found["objects"]["train"].values()) == len(coco["annotations"])
     assert not found["ignored"] and "data:image/jpeg" in (tmp_path / "data.html").read_text()
+
+
+def test_pascal_voc_with_masks_and_only_trainval_keeps_its_test_images_unseen(tmp_path):
+    lists = write(tmp_path, "voc") / "ImageSets/Main"
+    (lists / "train.txt").rename(lists / "trainval.txt")
+    (lists / "valid.txt").rename(lists / "test.txt")
+    put(tmp_path / "SegmentationClass/1.png", scene(1)[0].convert("P"))
+    data = read(tmp_path, **BOXES)
+    assert sorted([*objects_of(data.train), *objects_of(data.val)]) == list(range(16))
+
+
+def test_yolos_path_keypoints_and_a_class_that_only_validation_has(tmp_path):
+    write(tmp_path / "set", "yolo").joinpath("data.yaml").unlink()
+    settings = "path: set\ntrain: train/images\nval: valid/images\nkpt_shape: [2, 2]\n"
+    put(tmp_path / "data.yaml", f"{settings}names: {[*NAMES, 'boat']}")
+    put(tmp_path / "set/valid/labels/101.txt", "3 .5 .5 .5 .5 .45 .45 .55 .55")
+    data = read(tmp_path, **BOXES)
+    assert objects_of(data.val)[101] == [("boat", [20, 12, 60, 36])] and len(data.train) == 16
+
+
+def test_two_lists_of_yolos_names_are_refused(tmp_path):
+    text = (write(tmp_path, "yolo") / "data.yaml").read_text()
+    assert "Give the folder" in refusal(tmp_path / "data.yaml", **BOXES)
+    put(tmp_path / "old.yaml", text.replace("roof", "tree"))
+    assert "data.yaml and old.yaml" in refusal(tmp_path, **BOXES)
+    assert read(tmp_path, "DATA.ANNOTATIONS", "data.yaml", **BOXES).train.classes == sorted(NAMES)
+
+
+def test_cocos_ids_come_from_the_instances_and_not_the_keypoints(tmp_path):
+    coco = coco_of([1])
+    put(tmp_path / "annotations/instances_val2017.json", coco)
+    put(tmp_path / "annotations/person_keypoints_val2017.json", {**coco, "categories": []})
+    assert coco_ids(tmp_path / "val2017")["1.png"][1]["car"] == 20
+
+
+def test_a_datasets_boxes_stay_on_its_pixels(detect, tmp_path):
+    class Shifting(list):
+        def __getitem__(self, row):
+            return scene(row)[0], {"boxes": [[np.random.rand(), 0, 9, 9]], "labels": ["car"]}
+
+    with pytest.raises(swin.InputError, match="random transform"):
+        swin.train(detect, data=Shifting(range(20)), val_data=Shifting(range(4)), output=tmp_path)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = Image.open(put(tmp_path / "a.jpg", scene(1)[0], exif=exif)).convert("RGB")
+    split = read_dataset(
+        [(photo, {"boxes": [[60, 0, 79, 9]], "labels": ["car"]})], DataSpec(**BOXES)
+    )
+    assert split.store.open(0, True, 10**6).width == photo.width

@@ -188,3 +188,39 @@ def test_bands_stacks_and_volumes_are_refused_by_name(tmp_path):
     assert "stack of 2 pages" in refusal(stack, **MASKS)
     put(tmp_path / "c/imagesTr/1_0000.nii.gz", "")
     assert "Volumes" in refusal(tmp_path / "c", **MASKS)
+
+
+@pytest.mark.parametrize("typed", ["bg=0,roof=1,pool=2,car=3", "background,roof,pool,car"])
+def test_typed_classes_keep_the_names_of_polygons(tmp_path, typed):
+    pytest.importorskip("pycocotools")
+    data = read(write(tmp_path, "coco"), "DATA.SEG.CLASSES", typed, **MASKS)
+    assert data.train.classes[1:] == ["roof", "pool", "car"]
+    assert_masks(data, 24, lambda number: np.array([0, 3, 2, 1])[mask_of(number)])
+
+
+def test_an_image_does_not_take_the_mask_of_another(tmp_path):
+    pairs(tmp_path, "images/train/a_{}.png", "masks/a_{}.png")
+    for number in range(3):
+        put(tmp_path / f"images/val/b_{number}.png", scene(100 + number)[0])
+    assert "images/val/b_0.png" in refusal(tmp_path, **MASKS)
+
+
+@pytest.mark.parametrize("folders", ["{site}_{role}", "{site}_data/{role}"])
+def test_each_site_keeps_its_own_masks(tmp_path, folders):
+    for number in range(12):
+        site, name = "abcd"[number // 3], f"{number % 3}.png"
+        put(tmp_path / folders.format(site=site, role="images") / name, scene(number)[0])
+        mask = Image.fromarray(mask_of(number))
+        put(tmp_path / folders.format(site=site, role="masks") / name, mask)
+    assert_masks(read(tmp_path, **MASKS), 12)
+
+
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_gdals_page_of_validity_is_no_slice_of_a_volume(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    pairs(tmp_path, "images/{}.tif", "masks/{}.png")
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), rasterio.open(
+        tmp_path / "images/1.tif", "r+"
+    ) as file:
+        file.write_mask(True)
+    assert_masks(read(tmp_path, **MASKS), 12)

@@ -38,6 +38,19 @@ def test_the_loss_is_over_the_batchs_labelled_pixels_plus_each_images_dice():
     assert float(losses @ batch.weights / batch.weights.sum()) == pytest.approx(float(expected))
 
 
+@pytest.mark.parametrize(
+    "loss", [torch.nn.CrossEntropyLoss(ignore_index=255), lambda x, y: F.cross_entropy(x, y)]
+)
+def test_an_ordinary_loss_leaves_out_ignored_pixels(loss):
+    logits, masks = torch.randn(2, 3, 6, 6, requires_grad=True), torch.randint(3, (2, 6, 6))
+    masks[0] = -100
+    batch = Batch.blank(2, ())._replace(targets={"masks": masks})
+    task = Segmentation(Task(NAMES, loss=loss, settings={"MODEL.SEG.LOSS": "ce"}))
+    losses = task(lambda features, with_auxiliary: [features], logits, batch)
+    assert losses.tolist() == pytest.approx([0, F.cross_entropy(logits, masks).item()])
+    assert torch.autograd.grad(losses.sum(), logits)[0].isfinite().all()
+
+
 def test_a_third_of_the_crops_find_a_small_object(tmp_path):
     for number in range(2):
         mask = np.zeros((400, 400), np.uint8)

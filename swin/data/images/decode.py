@@ -160,8 +160,12 @@ class LazyImage:
         """The number of a TIFF's pages that have its size, as the slices of a volume do."""
         if isinstance(self._image, Raster) or self._image.format != "TIFF" or not self._content:
             return 1
+        count = 0
         with _reading(), Image.open(io.BytesIO(self._content)) as file:
-            return sum(page.size == self._image.size for page in ImageSequence.Iterator(file))
+            with contextlib.suppress(SyntaxError):  # Pillow's error for GDAL's page of validity
+                for page in ImageSequence.Iterator(file):
+                    count += page.size == self._image.size
+        return count
 
     @property
     def has_alpha(self) -> bool:

@@ -297,6 +297,7 @@ class DatasetStore(Store):
     def __init__(self, dataset: Any, name: str = "", needs_targets: bool = True) -> None:
         self.dataset = dataset
         self.name = name or type(dataset).__name__
+        self.rotates = True  # False overrides DATA.EXIF_ROTATE
         self._needs_targets = needs_targets
         self._targets: tuple[Names, np.ndarray] | None = None
 
@@ -334,7 +335,7 @@ class DatasetStore(Store):
                     f"{values[codes[row]][:80]}. Bring the Dataset's `targets` up to date, or "
                     "delete it. A target must not change between calls."
                 )
-        return LazyImage.of(image, exif_rotate, self.location(row))
+        return LazyImage.of(image, exif_rotate and self.rotates, self.location(row))
 
 
 def target_cell(target: Any) -> str:

@@ -10,7 +10,6 @@ import contextlib
 import fnmatch
 import itertools
 import json
-import os
 import posixpath
 import re
 from pathlib import Path
@@ -45,6 +44,7 @@ Entry = Tuple[str, str, Annotation]
 
 _RUNS_DOWN_COLUMNS = "encodedpixels|rlemask"  # Kaggle's titles; others are used both ways
 _RUNS = f"{_RUNS_DOWN_COLUMNS}|rle|encoding|segmentation|annotation"
+_OTHER_COCO_TASKS = "(captions|person_keypoints|panoptic|stuff)_"
 _CIRCLE_CORNERS = 64
 
 
@@ -102,7 +102,8 @@ class _Files:
         split = _split_of_file(file)
 
         def nearness(path: str) -> tuple[bool, int]:
-            return split_of(path) == split, len(os.path.commonpath([path, file]))
+            shared = set(path.split("/")[:-1]) & set(file.split("/")[:-1])
+            return split_of(path) == split, len(shared)
 
         nearest = [path for path in paths if nearness(path) == max(map(nearness, paths))]
         if len(nearest) != 1:
@@ -131,7 +132,7 @@ def _split_of_file(name: str) -> str:
 
 
 def _json(files: _Files) -> Iterator[Entry]:
-    for name in files.matching(r"(?!(.*/)?(captions|person_keypoints|panoptic|stuff)_).*\.json"):
+    for name in files.matching(rf"(?!(.*/)?{_OTHER_COCO_TASKS}).*\.json"):
         with files.reading(name) as content:
             if b'"imagePath"' in content and b'"shapes"' in content:
                 yield _labelme(files, name, json.loads(content))
@@ -222,6 +223,7 @@ def _voc_as_written(files: _Files) -> Iterator[Entry]:
 
 
 def _yolo(files: _Files) -> Iterator[Entry]:
+    described: dict[str, str] = {}
     for name in files.matching(r".*\.ya?ml"):
         with files.reading(name) as content:
             if not re.search(rb"^names:", content, re.M):
@@ -233,12 +235,21 @@ def _yolo(files: _Files) -> Iterator[Entry]:
             splits: dict[str, str] = {}
             # An image that several splits list, as in coco128, trains.
             for split, key in ((TEST, "test"), (VAL, "val"), (TRAIN, "train")):
-                places = np.ravel(settings.get(key) or []).tolist()
-                splits.update({path: split for at in places for path in _listed(files, name, at)})
+                for place in np.ravel(settings.get(key) or []).tolist():
+                    images = _listed(files, name, posixpath.join(settings.get("path", ""), place))
+                    splits.update(dict.fromkeys(images, split))
+                    if not images:  # Roboflow lists splits that its download lacks.
+                        files.root.diagnostics.ignore(f"`{key}` of {name}", "leads to no images", 1)
         if "train" in settings and not splits:
             raise InputError(f"{files.root.top / name}: `train` leads to no images. Correct it.")
         for image in splits or files.images:
-            yield image, splits.get(image, ""), _yolo_labels(files, image, names)
+            if (other := described.setdefault(image, name)) != name:
+                raise InputError(
+                    f"{files.root.top}: {other} and {name} both name the classes of {image}. "
+                    f"Choose one, as with {opts('DATA.ANNOTATIONS', name)}."
+                )
+            labels = _yolo_labels(files, image, names, has_keypoints="kpt_shape" in settings)
+            yield image, splits.get(image, ""), labels
 
 
 def _listed(files: _Files, yaml_file: str, place: str) -> list[str]:
@@ -258,7 +269,9 @@ def _listed(files: _Files, yaml_file: str, place: str) -> list[str]:
     return []
 
 
-def _yolo_labels(files: _Files, image: str, names: Mapping[str, str]) -> Annotation:
+def _yolo_labels(
+    files: _Files, image: str, names: Mapping[str, str], has_keypoints: bool
+) -> Annotation:
     beside = f"{without_image_extension(image)}.txt"
     mirrored = "/labels/".join(f"/{beside}".rsplit("/images/", 1))[1:]
     name = next(filter(files.root.top.has_file, (mirrored, beside)), None)
@@ -268,7 +281,7 @@ def _yolo_labels(files: _Files, image: str, names: Mapping[str, str]) -> Annotat
     shapes = []
     with files.reading(name) as content:
         for number, line in enumerate(content.decode().splitlines(), 1):
-            if not (words := line.split()):
+            if not (words := line.split()[: 5 if has_keypoints else None]):
                 continue
             where = f"{file}, line {number}"
             if (label := names.get(cells.whole(words[0]))) is None:
@@ -333,7 +346,8 @@ def coco_ids(folder: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
         folder,
     ):
         for path in sorted(place.glob("*.json")):
-            if split and _split_of_file(path.name) not in ("", split):
+            is_other_split = split and _split_of_file(path.name) not in ("", split)
+            if is_other_split or matches(f"{_OTHER_COCO_TASKS}.*", path.name):
                 continue
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
                 coco = json.loads(path.read_bytes())

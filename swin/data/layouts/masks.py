@@ -38,7 +38,7 @@ _MASKS = (
     r"masks?|annotations?|ann_dir|labels?(Tr|Ts)?|gt|gtFine|ground_?truths?|\d\w\w_manual"
     "|Segmentation(Class|s)?"
 )
-_IMAGES = "images?(Tr|Ts)?|imgs?|img_dir|JPEGImages|leftImg8bit|input|data"
+_IMAGES = "images?(Tr|Ts)?|imgs?|img_dir|JPEGImages|leftImg8bit"
 _MASK_WORD = r"((^|[._-])(masks?|seg|segmentation|labels?|gt|gtFine_label(Train)?Ids)|_mask_\d)$"
 _NEITHER = (
     r"(.*/)?(SegmentationObject\w*|SegmentationClass\w+|gtCoarse|Visualization)/.*"
@@ -61,7 +61,7 @@ class _File(NamedTuple):
 
 def _file(name: str, split: str = "") -> _File:
     *folders, last = name.split("/")
-    roles = tuple(f for f in folders if matches(rf"(.*[_ -])?({_MASKS}|{_IMAGES})", f))
+    roles = tuple(f for f in folders if matches(rf"(.*[_ -])?({_MASKS}|{_IMAGES})|input|data", f))
     others = tuple(f for f in folders if f not in roles and not matches(mentions(ANY_SPLIT), f))
     stem = re.sub(_MASK_WORD, "", filenames.stem(last), flags=re.IGNORECASE)
     return _File(split or split_of(name), others, roles, tuple(re.split(r"[._ -]", stem)))
@@ -79,6 +79,8 @@ class _Files(NamedTuple):
 def _files(root: DataRoot) -> _Files:
     if "masks" in root.cache:
         return root.cache["masks"]
+    if root.file and matches(r".*\.ya?ml", root.file.name):
+        raise InputError(f"The data path is {root.path}. Give the folder that holds it.")
     listed = [] if root.file else sorted(file_names(root.top))
     is_image = {name: root.top.is_image(name) for name in listed}
     others = [name for name in listed if not is_image[name]]
@@ -99,7 +101,8 @@ def _files(root: DataRoot) -> _Files:
     images = [name for name in names if name not in not_images]
     entries = []
     if root.spec.annotations or not (masks and images and root.spec.targets is TargetKind.MASK):
-        entries = read_annotations(root, others, names)
+        pictures = [name for name in names if not matches(r"(.*/)?SegmentationClass/.*", name)]
+        entries = read_annotations(root, others, pictures)
     if entries:
         annotated = {
             name: _file(name, split) for name, split, _ in sorted(entries, key=lambda e: e[0])
@@ -158,7 +161,10 @@ def objects_of(root: DataRoot, images: EncodedStore, source: str, spec: MaskSpec
     def annotated(row: int) -> tuple[LazyImage, Annotation]:
         return images.open(row, spec.rotates, spec.max_pixels), annotations[images.names[row]]
 
-    return object_split(source, images, len(images.names), annotated, spec, root.diagnostics)
+    # A rare class may have objects in another split only.
+    classes = {shape.label for each in annotations.values() for shape in each.shapes}
+    rows = len(images.names)
+    return object_split(source, images, rows, annotated, spec, root.diagnostics, classes)
 
 
 def masks_of(
@@ -271,7 +277,27 @@ def _paired(files: _Files) -> dict[str, list[str]]:
         for name, own in best.items():
             if masks.split == images.split or name not in pairs:
                 pairs.setdefault(name, []).extend(own)
-    return pairs
+    return _with_closest_images(files, pairs)
+
+
+def _with_closest_images(files: _Files, pairs: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Leave each mask to the images that share most words with it: `train_1` is not `test_1`'s."""
+
+    def words(file: _File) -> set[str]:
+        return {*file.words, *re.split(r"[._ -]", " ".join(file.roles))} - {""}
+
+    shared = {
+        (image, mask): len(words(files.images[image]) & words(files.masks[mask]))
+        for image, masks in pairs.items()
+        for mask in masks
+    }
+    most: dict[str, int] = {}
+    for (_, mask), count in shared.items():
+        most[mask] = max(most.get(mask, 0), count)
+    return {
+        image: [mask for mask in masks if shared[image, mask] == most[mask]]
+        for image, masks in pairs.items()
+    }
 
 
 class _Kind(NamedTuple):

@@ -82,7 +82,8 @@ class DataRoot:
             if is_alone and not inside.archive and not matches(mentions(ANY_SPLIT), packed[0].stem):
                 folder = inside = packed[0].opened
                 continue
-            if tables or packed or inside.folders(mentions(ANY_SPLIT)):
+            is_described = self.spec.targets.is_spatial and inside.files(r"data(set)?\.ya?ml")
+            if tables or packed or is_described or inside.folders(mentions(ANY_SPLIT)):
                 return inside
             if len(inside.folders()) != 1 or inside.has_images():
                 break

@@ -26,6 +26,7 @@ from swin.utils.seeding import keeping_random_state, seed_libraries
 # These many items are compared with `dataset.targets` at the start, and the rest as they load.
 CHECKED_ITEMS = 2048
 _CHECKED_TORCHVISION_ITEMS = 32
+_READ_AGAIN = 32  # items, to find a random transform of their boxes
 
 
 @dataclass(frozen=True)
@@ -101,13 +102,21 @@ def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
     """Read targets in torchvision's form: a dict of `boxes`, as corners in pixels, and `labels`."""
     names = _names_of(store.dataset)
 
-    def annotation(row: int) -> tuple[LazyImage, Annotation]:
+    store.rotates = False  # The boxes belong to the pixels as the Dataset gives them.
+
+    def annotation(row: int, seed: int = 0) -> tuple[LazyImage, Annotation]:
         with keeping_random_state():
-            seed_libraries(row)
+            seed_libraries(row + seed)
             image, target = store.item(row)
         where = store.location(row)
         return LazyImage.of(image, False, where), torchvision_annotation(target, names, where)
 
+    for row in np.linspace(0, len(store.dataset) - 1, _READ_AGAIN, dtype=int).tolist():
+        if annotation(row)[1] != annotation(row, seed=len(store.dataset))[1]:
+            raise InputError(
+                f"The boxes of {store.location(row)} differ between two reads. Leave out the "
+                "Dataset's random transform, as swin reads boxes once and augments them itself."
+            )
     return object_split(source, store, len(store.dataset), annotation, spec.masks, Diagnostics())
 
 

@@ -108,10 +108,19 @@ def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
 
 
 def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
-    """Give values to classes that come by name: those of DATA.SEG.CLASSES, if it has them all."""
-    legend = Legend([entry for entry in spec.classes if "=" in entry])
+    """Give values to classes that come by name, the first of which is the background.
+
+    A class that DATA.SEG.CLASSES names has its value there, and the others follow those values.
+    """
+    in_order = numbered_entries(spec.classes)
+    legend = Legend([typed if "=" in typed else n for typed, n in zip(spec.classes, in_order)])
     given = dict(zip(legend.names, legend.values))
-    return given if set(names) <= given.keys() else {name: n for n, name in enumerate(names)}
+    if given.keys().isdisjoint(names[1:]):  # The key is empty, or it renames every class.
+        return {name: n for n, name in enumerate(names)}
+    if all(given.get(name) != 0 for name in names):
+        given.setdefault(names[0], 0)
+    others = [name for name in names if name not in given]
+    return {**given, **{name: n for n, name in enumerate(others, max(given.values()) + 1)}}
 
 
 def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:

@@ -6,7 +6,7 @@ the pixels of the image as it is shown; one of the kinds below; and the index of
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -70,8 +70,12 @@ def object_split(
     annotated: Callable[[int], tuple[LazyImage, Annotation]],
     spec: MaskSpec,
     diagnostics: Diagnostics,
+    classes: Iterable[str] = (),
 ) -> Split:
-    """Return a split whose labels count each image's objects by class."""
+    """Return a split whose labels count each image's objects by class.
+
+    It has the `classes`, and any others that its objects have.
+    """
     orientations = Orientations()
     read = []
     for row in range(rows):
@@ -85,9 +89,10 @@ def object_split(
             orientations.add(row, image, annotation.size, annotation.file, store.location(row))
         read.append((annotation, (image.height, image.width)))
     turns = orientations.turns(spec, store)
-    names = sorted({class_name(shape.label) for each, _ in read for shape in each.shapes})
-    if not names:
+    labels = {shape.label for each, _ in read for shape in each.shapes}
+    if not labels:
         raise Unlabelled(f"No image of {source} has an object")
+    names = sorted(set(map(class_name, {*labels, *classes})))
     index_of = {name: index for index, name in enumerate(names)}
     objects = [_rows(*each, turns.get(row, 1), index_of) for row, each in enumerate(read)]
     if flat := sum(len(each.shapes) for each, _ in read) - sum(map(len, objects)):

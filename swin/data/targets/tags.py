@@ -20,7 +20,7 @@ _MEANINGS = {"missing": math.nan, "absent": 0.0, "present": 1.0}
 
 
 def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Return float32 targets of 1, 0 and NaN for unknown."""
+    """Return a split whose labels are [images, tags]: 1 if present, 0 if absent, or else NaN."""
     if len(raw.columns) == 1:
         spread = None if raw.are_names or raw.presence else _as_flag_columns(raw, spec)
         if spread is None:
@@ -70,7 +70,10 @@ def _are_measurements(values: Sequence[str]) -> bool:
 
 
 def column_flags(raw: RawLabels, columns: Sequence[Column]) -> list[np.ndarray]:
-    """Return 1, 0, -1 or NaN for each distinct cell of each column, refusing any other value."""
+    """Return 1, 0, -1 or NaN (blank) for each distinct cell of each column, and refuse any other.
+
+    `_meanings` decides later what -1 and a blank stand for.
+    """
     for column in columns:
         if stray := next((value for value in column.values if not cells.is_flag(value)), None):
             why = "; a tag must be 0, 1 or NaN (empty)."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import logging
 from pathlib import Path
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -16,11 +17,14 @@ from swin.data.layouts.annotations import coco_ids
 from swin.data.transforms.placement import Placement
 from swin.data.transforms.preprocess import Preprocessing, as_image, as_tensor
 from swin.engine.base import Infer
+from swin.errors import some_of
 from swin.objectives.detection.drawing import outlined
 from swin.objectives.detection.targets import placed
 from swin.objectives.parts import Predictor, Sample, Writer
 from swin.utils.outputs import Outputs
 from swin.utils.text import drawable
+
+log = logging.getLogger(__name__)
 
 _LEAST_SCORE = 0.05
 _CANDIDATES = 1000  # the best pairs of a location and a class, among which NMS chooses
@@ -134,6 +138,7 @@ class BoxPredictor(Predictor):
     def _coco_results(self, flag: str, path: Path, outputs: Outputs) -> Iterator[Writer]:
         """Use the ids of a COCO file that lists an image, or else its name and classes from 1."""
         results = []
+        without_id: set[str] = set()
         numbered = {name: number for number, name in enumerate(self.task.classes, 1)}
         ids_in = functools.lru_cache(maxsize=None)(coco_ids)
 
@@ -146,8 +151,12 @@ class BoxPredictor(Predictor):
                     box = [*corners[:2], corners[2] - corners[0], corners[3] - corners[1]]
                     ids = {"image_id": image_id, "category_id": categories[label]}
                     results.append({**ids, "bbox": box, "score": score})
+                else:
+                    without_id.add(label)
             return str(path)
 
         outputs.check(path, flag)
         yield write
         outputs.write_text(path, flag, json.dumps(results))
+        if without_id:
+            log.info(f"{path} leaves out {some_of(sorted(without_id))}, which the COCO file lacks.")

@@ -51,7 +51,14 @@ class PixelLoss(Objective):
 
     def _losses(self, logits: Tensor, masks: Tensor) -> Tensor:
         if self.task.loss is not None:
-            return sample_losses(self.task.loss, logits, masks)
+            is_ignored = masks == IGNORED
+            targets = masks.masked_fill(
+                is_ignored, getattr(self.task.loss, "ignore_index", IGNORED)
+            )
+            # A mean over no pixels is NaN.
+            return sample_losses(self.task.loss, logits, targets).masked_fill(
+                is_ignored.flatten(1).all(1), 0
+            )
         options = {"reduction": "none", "label_smoothing": self.task.label_smoothing}
         weights = self.class_weights if self.task.balances_loss else None
         losses = F.cross_entropy(logits, masks, weights, **options)  # type: ignore[arg-type]

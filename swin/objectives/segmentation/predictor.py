@@ -140,7 +140,9 @@ class MaskPredictor(Predictor):
         value_of = dict(zip(legend.names, legend.values))
         values = [value_of.get(name, index) for index, name in enumerate(classes)]
         top = 255 if max(values) < 256 or max(values) >= COLOUR else 65535
-        no_data = max(set(range(top - len(values), top + 1)) - set(values))
+        # GDAL compares no-data with each band, so it must be no part of any colour.
+        parts = {value >> bits & 255 for value in values if value >= COLOUR for bits in (0, 8, 16)}
+        no_data = max(set(range(top + 1)) - {*values, *parts}, default=top)
         table = np.full(np.iinfo(mask.dtype).max + 1, no_data % 65536)
         table[: len(values)] = values
         if max(values) >= COLOUR:

@@ -178,9 +178,10 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
         is_held = folds.covering_hold_out(split, cfg.data.val_share, cfg.seed, has_trained)
         if cfg.data.val_share and not is_held.any():
             unit = "images" if split.groups is None else "groups (DATA.GROUP_COLUMN, DATA.COPIES)"
+            otherwise = "" if split.groups is None else ", or set DATA.GROUP_COLUMN none"
             raise InputError(
                 f"{split.source} has no validation split, and no class with two {unit} "
-                "from which to hold one out. Add images, or a val/ folder."
+                f"from which to hold one out. Add images, or a val/ folder{otherwise}."
             )
         return is_held
     dealt = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
