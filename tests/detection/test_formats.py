@@ -172,8 +172,8 @@ def test_two_lists_of_yolos_names_are_refused(tmp_path):
     text = (write(tmp_path, "yolo") / "data.yaml").read_text()
     assert "Give the folder" in refusal(tmp_path / "data.yaml", **BOXES)
     put(tmp_path / "old.yaml", text.replace("roof", "tree"))
-    assert "data.yaml and old.yaml" in refusal(tmp_path, **BOXES)
-    assert read(tmp_path, "DATA.ANNOTATIONS", "data.yaml", **BOXES).train.classes == sorted(NAMES)
+    (chosen,) = readings(tmp_path, words=["data.yaml and old.yaml"], **BOXES)
+    assert chosen.train.classes == ["car", "pool", "tree"]
 
 
 def test_cocos_ids_come_from_the_instances_and_not_the_keypoints(tmp_path):

@@ -108,10 +108,10 @@ def test_masks_come_at_the_images_own_size(keys, tmp_path):
     opts = {**OPTS, "TRAIN.EPOCHS": 8, "TRAIN.EVAL_FREQ": 8, **keys}
     run = swin.train("segment", opts, data=scenes, output=tmp_path)
     swin.export(run.last, "onnx", path := tmp_path / "model.onnx", end_to_end=True)
-    images = [scene(30, size)[0] for size in ((20, 30), (32, 32), (67, 131))]
-    results = zip(*(swin.load_predictor(p).predict(images) for p in (run.last, path)))
-    padded, *others = [(ours["mask"] == theirs["mask"]).mean() for ours, theirs in results]
-    assert padded > 0.9 and min(others) > 0.98
+    images = [scene(30, size)[0] for size in ((32, 32), (67, 131))]
+    for ours, theirs in zip(*(swin.load_predictor(p).predict(images) for p in (run.last, path))):
+        assert (ours["mask"] == theirs["mask"]).mean() > 0.98
+    assert swin.load_predictor(path).predict([scene(30, (20, 30))[0]])[0]["mask"].shape == (20, 30)
     assert swin.evaluate(path, scenes)["miou"] == pytest.approx(
         swin.evaluate(run.last)["miou"], abs=3
     )

@@ -64,6 +64,8 @@ def test_a_run_of_the_released_fashion_mnist_resumes_as_it_began(tmp_path):
     last = swin.train(recipe, released, output=tmp_path, max_steps=1).last
     stored = torch.load(last, weights_only=True)
     del stored["config"]["TRAIN"]["PROBE"], stored["config"]["MODEL"]["STEM"]
+    del stored["run"]["first_version"]
+    stored["run"]["swin_version"] = "0.2.0"
     torch.save(stored, last)
     swin.train("fashion_mnist", output=tmp_path, max_steps=2)
     assert_equal(*(torch.load(path, weights_only=True)["model"] for path in (last, whole.last)))

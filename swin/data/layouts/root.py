@@ -51,6 +51,9 @@ class Source:
     columns: Mapping[str, Any] = field(default_factory=dict)  # DataSpec's fields, once known
 
 
+_ANNOTATIONS = r"data(set)?\.ya?ml|.*(annotations|instances|coco).*\.json"
+
+
 class DataRoot:
     """A data path, below any folders and archives that only enclose the data."""
 
@@ -82,7 +85,7 @@ class DataRoot:
             if is_alone and not inside.archive and not matches(mentions(ANY_SPLIT), packed[0].stem):
                 folder = inside = packed[0].opened
                 continue
-            is_described = self.spec.targets.is_spatial and inside.files(r"data(set)?\.ya?ml")
+            is_described = self.spec.targets.is_spatial and inside.files(_ANNOTATIONS)
             if tables or packed or is_described or inside.folders(mentions(ANY_SPLIT)):
                 return inside
             if len(inside.folders()) != 1 or inside.has_images():
