@@ -126,6 +126,8 @@ class Reader:
             map(self.root.relative, source.tables or source.images or [self.root.top]), 3
         )
         parts = [f"{'the rows of' if source.tables else 'the images in'} {paths}"]
+        if split and not (source.tables or source.images or source.lists):
+            parts.append(f"whose folder or annotation file says {split}")
         parts += [f"with the list {self.root.relative(path)!r}" for path in source.lists]
         for key in ("image_column", "label_columns", "split_column"):
             if (titles := source.columns.get(key, "none")) != "none":
