@@ -11,5 +11,5 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     sides = ["timm", "swin", *["timm, bfloat16"] * host.has_native_bfloat16()]
     run(
-        Case("FCOS on Swin-T, batch 4", "detect", sides, 3, "detect", 4), parser.parse_args().rounds
+        Case("FCOS on Swin-T, batch 2", "detect", sides, 4, "detect", 2), parser.parse_args().rounds
     )

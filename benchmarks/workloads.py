@@ -37,6 +37,7 @@ HEADS = {
 }
 WARM_UP = 1
 _LOADER_BATCH = 24
+_DETECT_SIDE = 336
 
 
 def answer(value: float) -> None:
@@ -162,7 +163,7 @@ def segment(args: argparse.Namespace) -> None:
 
 
 def detect(args: argparse.Namespace) -> None:
-    """Time FCOS's updates, with the pyramid, head, batch size and drop rate of `detect`."""
+    """Time FCOS's updates, with the pyramid, head, image size and drop rate of `detect`."""
     if args.side == "swin":
         return _train_with_the_real_command(args, ["MODEL.PRETRAINED", "", "MODEL.NUM_CLASSES", 3])
     from torchvision.models.detection import fcos
@@ -172,14 +173,17 @@ def detect(args: argparse.Namespace) -> None:
     model = fcos.FCOS(
         backbone,
         num_classes=3,
-        min_size=224,
-        max_size=224,
+        min_size=_DETECT_SIDE,
+        max_size=_DETECT_SIDE,
         anchor_generator=AnchorGenerator([(8,), (16,), (32,)], [(1.0,)] * 3),
         head=fcos.FCOSHead(backbone.out_channels, 1, 3, num_convs=2),
     ).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.05, fused=True)
-    images = list(images_for(args))
-    target = {"boxes": torch.tensor([[0.0, 0, 224, 224]]), "labels": torch.tensor([1])}
+    images = list(torch.rand(args.batch, 3, _DETECT_SIDE, _DETECT_SIDE))
+    target = {
+        "boxes": torch.tensor([[0.0, 0, _DETECT_SIDE, _DETECT_SIDE]]),
+        "labels": torch.tensor([1]),
+    }
 
     def step() -> None:
         optimizer.zero_grad()
@@ -204,7 +208,7 @@ class _Pyramid(torch.nn.Module):
         super().__init__()
         name, *_, drop = MODELS["swin_t"]
         options = {"features_only": True, "out_indices": (1, 2, 3), "drop_path_rate": drop}
-        self.stages = timm.create_model(name, **options)
+        self.stages = timm.create_model(name, img_size=_DETECT_SIDE, **options)
         widths = self.stages.feature_info.channels()
         self.norms = torch.nn.ModuleList(map(torch.nn.LayerNorm, widths))
         self.pyramid = FeaturePyramidNetwork(widths, self.out_channels)

@@ -6,15 +6,15 @@ MODEL:
   PRETRAINED: microsoft/swin-tiny-patch4-window7-224
   DROP_PATH_RATE: 0.2
 DATA:
-  IMG_SIZE: 224
+  IMG_SIZE: 336 # the first three stages are then whole windows, which the fused kernels need
   RESIZE: squash
-  BATCH_SIZE: 4
+  BATCH_SIZE: 2
 TRAIN:
   EPOCHS: 1
-  MIN_STEPS: 800
+  MIN_STEPS: 1000
   EVAL_FREQ: 0
   WARMUP_EPOCHS: 0.5
-  BASE_LR: 1e-3
+  BASE_LR: 7e-4
   WARMUP_LR: 1e-5
   LR_REFERENCE_BATCH: 0
   LAYER_DECAY: 0.8

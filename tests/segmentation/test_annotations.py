@@ -224,3 +224,10 @@ def test_gdals_page_of_validity_is_no_slice_of_a_volume(tmp_path):
     ) as file:
         file.write_mask(True)
     assert_masks(read(tmp_path, **MASKS), 12)
+
+
+def test_a_mask_of_another_size_is_refused_before_it_is_decoded(tmp_path):
+    pairs(tmp_path, "images/{}.png", "masks/{}.png")
+    path = put(tmp_path / "masks/3.png", Image.new("L", (4000, 4000)))
+    path.write_bytes(path.read_bytes()[:200])
+    assert "is for 4000 x 4000 px" in refusal(tmp_path, **MASKS)

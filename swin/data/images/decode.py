@@ -24,6 +24,7 @@ MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Other formats are rare, and some hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
 _HEIC = re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,24}avi[fs]))", re.DOTALL)
+_PNG_TAGS = (b"eXIf", b"Xtexif", b"Raw profile type", b"XML:com.adobe.xmp")
 _BARE_DICOM = re.compile(rb"[\x02\x08]\0[\0-\x16]\0", re.DOTALL)  # without the usual preamble
 _OVERVIEW_SIDE = 1024
 
@@ -62,7 +63,9 @@ class LazyImage:
             self.bands, self.height, self.width = image.shape
             self._lossy_in_pillow = False
             return
-        if exif_rotate and image.format != "TIFF":  # Pillow turns a TIFF itself
+        # Pillow decodes a whole PNG to look for its tags.
+        is_untagged = image.format == "PNG" and content and not any(t in content for t in _PNG_TAGS)
+        if exif_rotate and not is_untagged and image.format != "TIFF":  # Pillow turns a TIFF itself
             self.orientation = image.getexif().get(ORIENTATION, 1)
         sideways = self.orientation in (5, 6, 7, 8)
         self.width, self.height = image.size[::-1] if sideways else image.size
