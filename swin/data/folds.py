@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from swin.data.split import Split
@@ -18,16 +20,19 @@ def draw_hold_out(
 
     Groups are drawn at random, but those with lower `penalties` first.
     """
-    groups = split.group_numbers()
-    strata = split.strata[np.unique(groups, return_index=True)[1]]
+    groups: Any = slice(None)  # Each image is a group, which saves arrays of a large set's size.
+    strata = split.strata
+    if split.groups is not None:
+        groups = split.group_numbers()
+        strata = strata[np.unique(groups, return_index=True)[1]]
     order = generator(seed, Stream.HOLD_OUT).permutation(len(strata))
     keys = [strata[order]] if penalties is None else [penalties[order], strata[order]]
     order = order[np.lexsort(keys)]
     counts = np.bincount(strata)
-    held = np.minimum(np.maximum(np.round(counts * share), share > 0), counts - 1)
-    rank_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(counts) - counts, counts)
+    held = np.minimum(np.maximum(np.round(counts * share), share > 0), counts - 1).clip(min=0)
+    runs = np.column_stack([held, counts - held]).astype(int).ravel()  # held and kept, by class
     is_held = np.empty(len(strata), bool)
-    is_held[order] = rank_in_class < np.repeat(held, counts)
+    is_held[order] = np.tile([True, False], len(counts)).repeat(runs)
     return is_held[groups]
 
 
@@ -36,14 +41,16 @@ def covering_hold_out(split: Split, share: float, seed: int, must_train: np.ndar
 
     The group of an image that `must_train` marks is never held out.
     """
+    if split.groups is None and split.labels.ndim == 1:  # Drawing by class covers the classes.
+        return draw_hold_out(split, share, seed, must_train) & ~must_train
     groups = split.group_numbers()
     sizes = np.bincount(groups)
     is_barred = np.bincount(groups, must_train) > 0
     is_large = sizes > 2 * max(share * len(split), np.sort(sizes)[(len(sizes) - 1) // 2])
     is_drawn = draw_hold_out(split, share, seed, 2 * is_barred + is_large)
     is_held = (np.bincount(groups, is_drawn) > 0) & ~is_barred
-    if not share or (split.groups is None and split.labels.ndim == 1):
-        return is_held[groups]  # drawing by class has covered the classes
+    if not share:
+        return is_held[groups]
 
     # Each (member, label) says that a group holds a class.
     images, labels = classes_by_image(split)

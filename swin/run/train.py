@@ -227,7 +227,9 @@ def _claim_folder(
         dump(plan.metadata["config"]), dump(point.checkpoint["config"]) if point else None
     )
     if plan.data.split_table:
-        disk.write_text(folder.path / "split.csv", plan.data.split_table)
+        with disk.replacing(folder.path / "split.csv") as file:
+            for block in plan.data.split_table.blocks():
+                file.write(block.encode("utf-8", "backslashreplace"))
     return resume.progress_with_best(point, folder, plan.metadata) if point else Progress()
 
 

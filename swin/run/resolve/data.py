@@ -45,7 +45,7 @@ class Data:
     notes: dict[str, str] = field(default_factory=dict)  # lines of the run's summary
     ignored: list[dict[str, Any]] = field(default_factory=list)
     example: str = ""  # one training image with its targets, as they were read
-    split_table: str = ""  # the text of the run's split.csv, if swin divided the images
+    split_table: holdout.SplitTable | None = None  # if swin divided the images
 
 
 def names_no_data(cfg: Config) -> bool:

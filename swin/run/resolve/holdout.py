@@ -8,10 +8,11 @@ A checkpoint's `run` records the division in three entries, none of which holds 
 from __future__ import annotations
 
 import base64
+import itertools
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -27,8 +28,27 @@ from swin.utils.text import as_csv, printable
 log = logging.getLogger(__name__)
 
 _MAX_HASHES = 200_000  # in a checkpoint, where they take 2 MB
+_ROWS_AT_ONCE = 10_000  # of split.csv, which is never whole in memory
 _DIVIDING_KEYS = ("DATA.VAL_SHARE", "DATA.FOLDS", "DATA.FOLD")
 _SCORE_ANYWAY = "set DATA.COPIES keep to score them anyway"
+
+
+class SplitTable(NamedTuple):
+    """The side of a hold-out on which each image lies, for the run's split.csv."""
+
+    split: Split
+    is_held: np.ndarray
+
+    def blocks(self) -> Iterator[str]:
+        """Yield the file's text in parts. A Dataset's items are listed by their indices."""
+        split, store = self.split, self.split.store
+        name_of = store.names.__getitem__ if store.names else store.location
+        groups = itertools.repeat("") if split.groups is None else split.groups
+        sides = ("val" if held else "train" for held in self.is_held.data)
+        rows = zip(map(name_of, split.store_rows.data), sides, groups)
+        yield as_csv([("path", "split", "group")])
+        while block := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield as_csv(block)
 
 
 class Division(NamedTuple):
@@ -38,7 +58,7 @@ class Division(NamedTuple):
     val: Split
     identity: dict[str, Any]  # which every checkpoint of the run stores under `run`
     notes: dict[str, str]  # lines of the run's summary, by their titles
-    table: str = ""  # the text of the run's split.csv, if swin divided the images
+    table: SplitTable | None = None  # if swin divided the images
 
 
 def divide(
@@ -162,14 +182,15 @@ def _with_hold_out(
         notes["copies"] = f"{counted(count, 'image')}, each on the same side as its original"
     if absent := folds.absent_classes(split, is_held):
         notes["not validated"] = f"{some_of(absent)}, of which no image could be held out"
-    return Division(train, val, identity, notes, _table(grouped, is_held))
+    return Division(train, val, identity, notes, SplitTable(grouped, is_held))
 
 
 def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.ndarray:
     """Return which images a new hold-out or fold has. It has no group that trained `name`."""
-    groups = split.group_numbers()
-    unseen = np.flatnonzero(~np.isin(groups, groups[has_trained]))
-    if not len(unseen) and (cfg.data.folds or cfg.data.val_share):
+    is_seen = has_trained
+    if split.groups is not None:
+        is_seen = np.isin(split.groups, split.groups[has_trained])
+    if is_seen.all() and (cfg.data.folds or cfg.data.val_share):
         raise InputError(
             f"Every image or group of {split.source} trained {name}, so none can be held out. Add "
             f"unseen images, set DATA.VAL_SHARE 0, or start a new run and {_SCORE_ANYWAY}."
@@ -184,6 +205,7 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
                 f"from which to hold one out. Add images, or a val/ folder{otherwise}."
             )
         return is_held
+    unseen = np.flatnonzero(~is_seen)
     dealt = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
     if split.has_counts:  # stratified by the classes that an image has, as tags are
         dealt = replace(dealt, labels=(dealt.labels > 0).astype(np.float32))
@@ -249,15 +271,6 @@ def _parts(split: Split, is_held: np.ndarray, values: Mapping[str, Any]) -> tupl
     note = f" (fold {values['DATA.FOLD']})" if values["DATA.FOLDS"] else " (held out)"
     val = split.part(np.flatnonzero(is_held), note if is_held.any() else " (none held out)")
     return split.part(np.flatnonzero(~is_held)), val
-
-
-def _table(split: Split, is_held: np.ndarray) -> str:
-    """Return the text of split.csv. A Dataset's items are listed by their indices."""
-    names = split.store.names
-    paths = (names[row] if names else split.store.location(row) for row in split.store_rows.data)
-    groups = [""] * len(split) if split.groups is None else split.groups.tolist()
-    sides = ("val" if held else "train" for held in is_held.data)
-    return as_csv([("path", "split", "group")]) + as_csv(zip(paths, sides, groups))
 
 
 def _run(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any]:
