@@ -175,6 +175,7 @@ def detect(args: argparse.Namespace) -> None:
         num_classes=3,
         min_size=_DETECT_SIDE,
         max_size=_DETECT_SIDE,
+        size_divisible=16,
         anchor_generator=AnchorGenerator([(8,), (16,), (32,)], [(1.0,)] * 3),
         head=fcos.FCOSHead(backbone.out_channels, 1, 3, num_convs=2),
     ).train()

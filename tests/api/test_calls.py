@@ -162,6 +162,7 @@ def test_bad_input_raises(tiny, images, tmp_path, given, words):
         swin.train(tiny, output=tmp_path, **{"data": images, **given})
 
 
+@pytest.mark.slow
 def test_the_manuals_folds_are_one_call(images, best, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos/train", 48, seed=7)
@@ -187,6 +188,7 @@ def test_the_manuals_search_keeps_only_each_trials_best_weights(best, tmp_path, 
     assert cli("compare", "output").ok().out.count("trial") == 4
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run_twice(images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").symlink_to(images)

@@ -80,6 +80,7 @@ def test_what_cannot_train_the_parameters_refuses_them(project, poptorch, opts, 
     assert not list(project.output.rglob("*.pth"))
 
 
+@pytest.mark.slow
 def test_sharding_refuses_the_parameters(project):
     main = functools.partial(train, project, ScaledLoss(), ["TRAIN.SHARD_SIZE", 2])
     assert (

@@ -91,6 +91,7 @@ def test_an_unchanged_model_trains_as_the_stock_one(project, reference):
     cli("eval", "--checkpoint", run.best).refused("model=")
 
 
+@pytest.mark.slow
 def test_a_batch_norm_resumes_to_the_bit_and_needs_its_model(project, tmp_path):
     whole = train(project, with_batch_norm(project.cfg), EMA, tag="whole")
     train(project, with_batch_norm(project.cfg), EMA, max_steps=3)

@@ -41,6 +41,7 @@ def train_again_and_again(project):
     swin.evaluate(run.last, split="train", report=report)
 
 
+@pytest.mark.slow
 def test_callbacks_and_a_report_on_rank_0_alone_and_repeated_calls(project):
     on_two_ranks(train_again_and_again, project).ok()
     steps = [project.checkpoint(tag)["step"] for tag in ("default", "failed", "third", "fourth")]
@@ -66,6 +67,7 @@ def train_with_a_difference(project, best, other):
         swin.evaluate(other if rank() else best)
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_are_refused_on_every_rank(project, best, tmp_path):
     other = torch.load(best, weights_only=True)
     other["model"]["head.bias"] += 1

@@ -118,6 +118,7 @@ def test_eval_with_fewer_images_than_ranks(best, images, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["3 ranks", "2 stages"])
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_and_stops_all(project, layout):
     job = start(project, layout, opts=["TRAIN.EPOCHS", 500])
     wait_until(lambda: project.metrics("train"))
@@ -128,6 +129,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(project, layout):
 
 
 @pytest.mark.parametrize("layout", ["3 ranks", "2 stages"])
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_others(project, layout):
     job = start(project, layout, opts=["TRAIN.EPOCHS", 500])
     wait_until(lambda: project.metrics("train"))
@@ -150,6 +152,7 @@ def test_a_pipeline_that_cannot_work_is_refused(project, ranks, opts, words):
     assert result.code == 2 and words in result.err
 
 
+@pytest.mark.slow
 def test_replicas_that_no_rank_provides_become_accumulation(shared):
     opts = [*SGD, "IPU.NUM_LOCALREPLICA", 4, "DATA.BATCH_SIZE", 3]
     out = Job(*shared.command("--max-steps", 5, opts=opts, tag="replicas"), ranks=2).wait().ok().out

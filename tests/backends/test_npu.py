@@ -74,6 +74,7 @@ def test_the_simulation_notices_what_is_forgotten(project, name, words):
         ("_softmax_backward_data", "layers.0.blocks.0.attn"),
     ],
 )
+@pytest.mark.slow
 def test_check_names_the_unit_of_a_faulty_operator(tiny, fault, unit):
     command = ["check", "--cfg", tiny, "--device", "npu", "--json", "--opts", *FLOAT]
     result = on_npu(*command, SIMULATED_FAULT=fault)

@@ -99,6 +99,7 @@ def assert_same_outcome(project, one, other):
     assert saved and not any(map(first_non_finite, saved))
 
 
+@pytest.mark.slow
 def test_skipping_stopping_and_resuming_on_the_npu_are_as_on_the_cpu(project, monkeypatch):
     bad = {1, 4, 8, 10, 11}  # the first; one before another; the last of a call; a streak
     opts = [*SMALL, "TRAIN.MAX_SKIPPED_STEPS", 2, "TRAIN.SAVE_STEPS", 5]
@@ -118,6 +119,7 @@ def test_skipping_stopping_and_resuming_on_the_npu_are_as_on_the_cpu(project, mo
     "name, can_skip",
     [("adamw", True), ("adamw", False), ("sgd", True), ("lamb", True), ("muon", True)],
 )
+@pytest.mark.slow
 def test_every_optimizer_takes_an_update_back(project, monkeypatch, name, can_skip):
     opts = [*SMALL, "TRAIN.OPTIMIZER.NAME", name, "MODEL.DROP_RATE", 0.1]
     bad = {1, 3, 4, 8}
@@ -135,6 +137,7 @@ def test_every_optimizer_takes_an_update_back(project, monkeypatch, name, can_sk
         assert_equal(project.checkpoint("resumed")[part], project.checkpoint()[part])
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_a_queued_update(project, monkeypatch):
     opts = [*SGD, "PRINT_FREQ", 3, "TRAIN.EMA_DECAY", 0.9]
     spoil({1}, monkeypatch.setattr)

@@ -29,6 +29,7 @@ def optimizer(name):
     ],
     ids=["adamw", "muon", "lamb", "probe"],
 )
+@pytest.mark.slow
 def test_it_is_the_run_of_one_process(project, layout, opts):
     project.train("--max-steps", 5, opts=opts, tag="one").ok()
     out = start(project, layout, "--max-steps", 5, opts=opts).wait().ok().out
@@ -112,6 +113,7 @@ def test_only_the_first_rank_ever_holds_the_whole_model(project, tmp_path):
     project.assert_close_runs("default", "one")
 
 
+@pytest.mark.slow
 def test_the_first_weights_are_those_of_any_layout(project):
     still = [word for key in ("BASE", "WARMUP", "MIN") for word in (f"TRAIN.{key}_LR", 0)]
     project.train("--max-steps", 1, opts=still, tag="one").ok()

@@ -186,6 +186,7 @@ def project_of(folder, make, count=24):
     return Project(folder / "tiny.yaml", folder / "data", folder / "output")
 
 
+@pytest.mark.slow
 def test_a_model_learns_a_class_that_only_band_13_shows(tmp_path):
     def make(label, rng):
         values = rng.normal(2000, 300, (32, 32, 13))

@@ -121,6 +121,7 @@ def test_boxes_follow_their_image_through_any_placement(seed):
     np.testing.assert_allclose(placement.boxes(box)[0][0], seen, atol=1)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_accumulation_changes_nothing(project):
     opts = [*SGD[:2], "TRAIN.EPOCHS", 2]
     project.train(opts=opts, tag="whole").ok()

@@ -65,6 +65,7 @@ def scaled(cfg, scale):
         ("model", scaled),
     ],
 )
+@pytest.mark.slow
 def test_code_of_the_same_name_is_compared_by_its_results(project, train, argument, build):
     train(1, **{argument: build(project.cfg, 1)})
     assert train(2, **{argument: build(project.cfg, 1)}) == 2

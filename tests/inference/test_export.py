@@ -234,6 +234,7 @@ def test_a_non_square_model_is_refused_only_where_the_logits_differ(tmp_path, la
         assert (relative(theirs, ours) < 1e-5) == (not differences(arch, layout)), arch
 
 
+@pytest.mark.slow
 def test_onnx_through_the_command(best, tmp_path):
     cli("export", "--checkpoint", best, "--format", "onnx", "--out", tmp_path / "a.onnx").ok()
     session, images = onnxruntime.InferenceSession(tmp_path / "a.onnx"), torch.randn(5, 3, 32, 32)

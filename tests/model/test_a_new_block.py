@@ -56,6 +56,7 @@ def registered():
     del BLOCKS["gated"], BLOCKS["mixer"]
 
 
+@pytest.mark.slow
 def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, registered, poptorch):
     project.train(opts=OPTS).ok()
     start(project, "2 stages", opts=OPTS, tag="pipeline", prepare=register).wait().ok()

@@ -113,6 +113,7 @@ print(json.dumps({"calls": calls, "skipped": skipped, "file": swin.__file__}))
 """
 
 
+@pytest.mark.slow
 def test_a_statement_that_does_nothing_turns_off_no_kernel(tmp_path):
     for folder in ("swin", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -176,6 +176,7 @@ def test_int16_neither_overflows_nor_hides_what_is_not_finite(instruction_set):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_an_int16_run_is_near_float32_and_repeats_when_resumed_or_recomputed(project, reference):
     opts = [*SGD, "PRECISION", "int16"]
     reference(opts=SGD, tag="float")

@@ -91,6 +91,7 @@ def validation_losses(project, tag="default"):
     return [record["loss"] for record in project.metrics("val", tag)]
 
 
+@pytest.mark.slow
 def test_it_trains_alone_as_a_pipeline_and_on_the_ipu(project, monkeypatch, poptorch, tmp_path):
     project.train(opts=OPTS).refused("MODEL.TASK", "classification")
     monkeypatch.setitem(OBJECTIVES, "colour", f"{__name__}.MeanColour")

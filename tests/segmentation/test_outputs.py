@@ -161,6 +161,7 @@ def test_a_scene_is_read_in_windows_and_its_mask_keeps_its_place(segmenter, tmp_
         np.testing.assert_array_equal(probabilities.read()[:, :, 20:].argmax(0), whole[:, 20:])
 
 
+@pytest.mark.slow
 def test_training_on_scenes_reads_windows_and_resumes_to_the_bit(tmp_path, monkeypatch):
     for number in range(3):
         image, mask = scene(number, (96, 96))

@@ -54,6 +54,7 @@ def spoil_from_the_third():
 
 
 @pytest.mark.parametrize("layout", ["accumulation", "2 stages"])
+@pytest.mark.slow
 def test_a_streak_ends_the_run_and_names_the_unit(project, layout):
     result = start(
         project, layout, opts=["TRAIN.SAVE_STEPS", 1], prepare=spoil_from_the_third

@@ -68,6 +68,7 @@ def test_the_loader_follows_the_step_and_the_magnitude_rises(tiny, images, monke
         assert torch.equal(next(loader.batches(range(step, step + 1))).batch.images, batches[step])
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_the_rate_follows_the_arithmetic(project, tmp_path):
     opts = [*SIZES, "TRAIN.WARMUP_EPOCHS", 0, "TRAIN.MIN_LR", 0]
     project.train(opts=opts, tag="whole").ok()
@@ -92,6 +93,7 @@ def test_it_resumes_exactly_and_the_rate_follows_the_arithmetic(project, tmp_pat
         slow("4 stages with the 21k mapping", [*V2, "TRAIN.USE_CHECKPOINT", True]),
     ],
 )
+@pytest.mark.slow
 def test_every_layout_gives_one_result(project, reference, layout, more):
     opts = [*SGD, *SIZES, *more]
     reference(opts=opts, tag="one")
