@@ -60,4 +60,5 @@ def r2(targets: np.ndarray, predicted: np.ndarray) -> float:
     """Return the share of the targets' variance that the predictions explain."""
     error = np.square(targets - predicted).sum()
     spread = np.square(targets - targets.mean()).sum()
-    return float(1 - error / spread) if spread else float(error == 0)
+    # The mean of equal values may round, and would then leave a spread that is nearly 0.
+    return float(1 - error / spread) if np.ptp(targets) else float(error == 0)

@@ -251,7 +251,8 @@ def test_every_task_trains_saves_and_scores(project, task, tmp_path):
     ]
     assert scores[0]["loss"] == pytest.approx(run.metrics[-1]["loss"])
     if task == "regression":  # whose loss is in the units of the head
-        del scores[0]["loss"], scores[1]["loss"]
+        for each in scores:
+            del each["loss"], each["intervals"]["loss"]
     assert flat(scores[1]) == pytest.approx(flat(scores[0]), rel=1e-4)
 
 

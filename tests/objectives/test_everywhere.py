@@ -21,7 +21,7 @@ TASKS = {
     "distillation": ("images", ["TRAIN.DISTILL.TEMPERATURE", 2]),
 }
 REFUSED_ON_THE_IPU = {
-    "sampled": ["MODEL.HEAD.SAMPLED_CLASSES", "MAPPING_FOR_21K"],
+    "sampled": ["MODEL.HEAD.SAMPLED_CLASSES"],
     "simmim": ["simmim"],
     "distillation": ["TRAIN.DISTILL.TEACHER"],
 }

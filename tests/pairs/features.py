@@ -73,6 +73,7 @@ REFUSED_BY_CONTENT = [
     ("task=masks", "source=webdataset", ["MODEL.TASK", "masks"]),
     ("task=simmim teacher=unlabelled", "validation=fold", ["DATA.FOLDS", "reads none"]),
     ("block=mlp block=moe", "start=timm start=torchvision start=hf", ["not fit", "MODEL.TYPE"]),
+    ("probe=only", "transform=custom", ["TRAIN.PROBE", "`transform`"]),
     ("block=moe", "start=official", ["not fit", "MODEL.TYPE"]),
     ("stem=conv", "start=official start=timm start=torchvision start=hf", ["not fit", "STEM"]),
 ]
@@ -157,8 +158,6 @@ def export_refusals(row, export):
     if export == "checkpoint":
         return []
     wanted = [_EXPORT_NEEDS[value] for value in row.items() if value in _EXPORT_NEEDS]
-    if export == "int8" and row.get("task") == "masks":
-        wanted.append(("dense_int8", "--int8"))
     return [word for need, word in wanted if need not in FORMATS[format_of(export)].offers]
 
 

@@ -161,7 +161,9 @@ def test_it_learns_and_every_command_agrees(row, weights, tmp_path, poptorch):
     cfg = None if task == "masks" else swin.load_config(given["cfg"], keys)
     from_export = answers_of(task, outputs_of(exported, cfg, pixels))
     if task == "masks":
-        assert (from_export == answers).float().mean() > 0.999
+        assert (from_export == answers).float().mean() > (
+            0.98 if row["export"] == "int8" else 0.999
+        )
         return
     tolerance = 0.15 if row["export"] == "int8" else 1e-3
     spread = answers.std(0) if task == "numbers" else 1
