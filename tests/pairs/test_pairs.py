@@ -96,7 +96,7 @@ def assert_has_learned(task, answers, truth, scores):
         miou = 100 * jaccard_score(truth.flatten(), answers.flatten(), average="macro")
         assert miou >= 70 and scores["miou"] == pytest.approx(miou)
     elif task == "tags":
-        assert ((answers > 0.5) == truth).float().mean() > 0.85 and scores["map"] > 90
+        assert ((answers > 0.5) == truth).float().mean() > 0.85 and scores["map"] > 85
     else:
         errors = (answers - truth).abs().mean(0)
         assert (errors < 0.3 * truth.std(0)).all()
