@@ -35,7 +35,7 @@ HEADS = {
         *("MODEL.NUM_CLASSES", 10**6, "MODEL.HEAD.SAMPLED_CLASSES", 8192)
     ],
 }
-WARM_UP = 1
+WARM_UP = 2  # The heap still grows in the second step.
 _LOADER_BATCH = 24
 _DETECT_SIDE = 336
 

@@ -55,7 +55,8 @@ def cpu_features() -> frozenset[str]:
         return frozenset()
     features = line.partition(":")[2].split()
     if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # torch's switch to turn AVX-512 off
-        features = [name for name in features if not name.startswith(("avx512", "amx"))]
+        newer = ("avx512", "amx", "avx_vnni")
+        features = [name for name in features if not name.startswith(newer)]
     return frozenset(features)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import logging
 import math
 import os
 import platform
@@ -12,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_double, c_long, c_void_p
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ import torch
 from torch import Tensor
 
 from swin.utils import host
+
+log = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
@@ -40,22 +44,34 @@ def _instruction_flags() -> list[str]:
     sets = {"avx2", "fma"}
     if avx512 <= host.cpu_features():
         sets |= avx512 | (host.cpu_features() & {"avx512_bf16", "avx512_vnni"})
-    return [*(f"-m{name.replace('_', '')}" for name in sorted(sets)), "-mtune=haswell"]
+    flags = [f"-m{name.replace('_', '')}" for name in sorted(sets)]
+    if "avx_vnni" in host.cpu_features():
+        flags.append("-DCPU_HAS_AVX_VNNI")  # Compilers before GCC 11 would refuse -mavxvnni.
+    return [*flags, "-mtune=haswell"]
 
 
 def _compile(command: list[str]) -> bytes:
     """Build the shared library, and return its bytes followed by their SHA-256."""
     if not shutil.which(command[0]):
         raise _Unavailable(f"there is no C compiler `{command[0]}`; install gcc or set CC")
-    with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch, "kernels.so")
-        sources = sorted(map(str, _FOLDER.glob("*.c")))
-        done = subprocess.run(
-            [*command, "-shared", *sources, "-lm", "-o", str(built)], capture_output=True, text=True
-        )
+    log.info("Compiling the CPU kernels, which takes a few seconds the first time.")
+
+    def run(*arguments: str) -> None:
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
         if done.returncode:
-            errors = (line for line in done.stderr.splitlines() if "error" in line)
+            errors = (line for line in done.stderr.splitlines() if "error" in line.lower())
             raise _Unavailable(f"`{command[0]}` could not build the kernels: {next(errors, '')}")
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(host.cores()) as pool:
+
+        def compile_object(source: Path) -> str:
+            target = f"{scratch}/{source.stem}.o"
+            run("-c", str(source), "-o", target)
+            return target
+
+        largest_first = sorted(_FOLDER.glob("*.c"), key=os.path.getsize, reverse=True)
+        built = Path(scratch, "kernels.so")
+        run("-shared", *pool.map(compile_object, largest_first), "-lm", "-o", str(built))
         content = built.read_bytes()
     return content + hashlib.sha256(content).digest()
 

@@ -8,7 +8,18 @@
 #define KC 256                                 /* in words */
 #define NC 384                                 /* so that a packed block of B fits the L2 cache */
 #define QUANT_MAX 2047                         /* 2 * KC * QUANT_MAX^2 < 2^31 */
-#define PACKED_LDA (KC + LANES)                /* a power of two would cause cache set conflicts */
+#define PACKED_LDA (KC + LANES)                /* with room for the next row's header */
+
+/* A packed row has a header of two words before its first, which only INT16 uses. */
+enum { SCALE_WORD = -1, OWN_PRODUCTS_WORD = -2, HEADER = 2 };
+
+/* Without VNNI, int16 uses Winograd's inner product, which the header of matmul.c explains. */
+#if defined(__AVX512VNNI__) || (defined(CPU_HAS_AVX_VNNI) && LANES == 8 && (__GNUC__ >= 11 || __clang_major__ >= 12))
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+#define USES_WINOGRAD(type) ((type) == INT16 && !HAS_VNNI && LANES == 8)
 
 /* Only INT16 has scales, so the other types must not read them. */
 #define IF_INT16(value) (type == INT16 ? (value) : (__typeof__(value)){0})
@@ -16,6 +27,7 @@
 /* These turn two vectors of floats into one vector of 16-bit values. `concat` puts all of `first`
    before all of `second`, and `interleave` pairs first[i] with second[i] in word i. */
 #ifdef __AVX512BF16__
+#define HAS_BF16 1
 INLINE vec bf16_concat(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
 
 INLINE vec bf16_interleave(vec first, vec second) {
@@ -26,6 +38,7 @@ INLINE vec bf16_interleave(vec first, vec second) {
 
 INLINE vec dot_bf16(vec sum, vec x, vec y) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)y); }
 #else /* Python asks for BF16 only on a CPU that has it. */
+#define HAS_BF16 0
 #define bf16_concat(first, second) (__builtin_trap(), first)
 #define bf16_interleave bf16_concat
 #define dot_bf16(sum, x, y) (__builtin_trap(), sum)
@@ -49,24 +62,29 @@ INLINE vec max_abs(vec absmax, vec x) {
     return (vec)INTRINSIC(max_epi32)((native_ivec)absmax, (native_ivec)((ivec)x & 0x7FFFFFFF));
 }
 
-/* Sets each row's quantization scale to absmax / QUANT_MAX. It is not finite if a value is not. */
-static __attribute__((unused)) void find_scales(Operand x, long count, long K, float *scales) {
-    const vec minimum = splat(1e-30f); /* so that 1 / scale is finite */
-    for (long i = 0; i < count; i += LANES) {
-        vec absmax = minimum;
-        if (x.col_stride == 1) {
-            vec row_max[LANES], transposed[LANES];
-            for (long j = 0, width = K; j < LANES; j++) {
-                vec lane_max = minimum;
-                if (i + j < count) FOR_EACH_VECTOR(lane_max = max_abs(lane_max, READ(x.data + (i + j) * x.row_stride));)
-                row_max[j] = lane_max;
-            }
-            transpose_block((float *)row_max, LANES, (float *)transposed, LANES);
-            UNROLL for (long j = 0; j < LANES; j++) absmax = max_abs(absmax, transposed[j]);
-        }
-        AT(scales + i) = absmax;
+/* Multiplies the 16-bit halves of two words, and adds the two products. */
+INLINE uvec dot_words(vec x, vec y) { return (uvec)INTRINSIC(madd_epi16)((native_ivec)x, (native_ivec)y); }
+
+/* A row's quantization scale is absmax / QUANT_MAX. It is not finite if a value is not. */
+#define LEAST_ABSMAX 1e-30f /* so that 1 / scale is finite */
+
+/* Returns the scales of a row-major operand's first LANES rows, of which `count` exist. */
+INLINE vec row_major_scales(const float *x, long row_stride, long count, long width) {
+    vec row_max[LANES], transposed[LANES], absmax = splat(LEAST_ABSMAX);
+    for (long j = 0; j < LANES; j++, x += row_stride) {
+        vec lane_max = absmax;
+        if (j < count) FOR_EACH_VECTOR(lane_max = max_abs(lane_max, READ(x));)
+        row_max[j] = lane_max;
     }
-    for (long k = 0; x.col_stride != 1 && k < K; k += 8)
+    transpose_block((float *)row_max, LANES, (float *)transposed, LANES);
+    UNROLL for (long j = 0; j < LANES; j++) absmax = max_abs(absmax, transposed[j]);
+    return absmax * (1.0f / QUANT_MAX);
+}
+
+/* Sets the scales of a column-major operand's rows. Those from `count` to `padded` get the least. */
+static __attribute__((unused)) void col_major_scales(Operand x, long count, long padded, long K, float *scales) {
+    for (long i = 0; i < padded; i += LANES) AT(scales + i) = splat(LEAST_ABSMAX);
+    for (long k = 0; k < K; k += 8)
         for (long i = 0; i < count; i += LANES) {
             vec absmax = AT(scales + i);
             UNROLL for (long j = k; j < k + 8; j++) {
@@ -75,7 +93,7 @@ static __attribute__((unused)) void find_scales(Operand x, long count, long K, f
             }
             AT(scales + i) = absmax;
         }
-    for (long i = 0; i < count; i += LANES) AT(scales + i) *= 1.0f / QUANT_MAX;
+    for (long i = 0; i < padded; i += LANES) AT(scales + i) *= 1.0f / QUANT_MAX;
 }
 
 /* Returns LANES consecutive words of one row, of which `k_left` elements remain. */
@@ -88,53 +106,87 @@ INLINE vec load_row_major(const int type, const float *from, long k_left, float 
 
 /* Returns one word for each of LANES consecutive rows, of which `count` exist. */
 INLINE vec load_col_major(const int type, const float *from, long col_stride, long count, long k_left, vec inv_scales) {
-    vec first = load_masked(from, count);
+    vec first = load_masked(from, k_left > 0 ? count : 0);
     if (type == FLOAT) return first;
     vec second = load_masked(from + col_stride, k_left > 1 ? count : 0);
     return type == BF16 ? bf16_interleave(first, second) : int16_interleave(first * inv_scales, second * inv_scales);
 }
 
-/* Packs an operand of either layout into column-major micro-panels, to[panels][kc][width].
-   The rows past `count` are zeros. */
-INLINE void pack_col_major(const int type, const long width, Operand x, long count, long K, long kc,
-                           float *to, float *scales) {
+/* Returns where row i starts in column-major micro-panels, to[panels][HEADER + kc][width]. */
+INLINE long panel_row(long width, long kc, unsigned long i) {
+    return (i - i % width) * (HEADER + kc) + HEADER * width + i % width;
+}
+
+/* Packs a column-major operand into micro-panels, two words at a time. Rows past `count` are zeros. */
+INLINE void pack_col_major(const int type, const long width, Operand x, long count, long K, long kc, float *to) {
     const long k_pack = K_PACK(type), padded = ROUND_UP(count, width);
-    float inv_scales[NC];
-    if (type == INT16) {
-        find_scales(x, count, K, scales);
-        memset(inv_scales, 0, padded * sizeof(float));
-        for (long i = 0; i < count; i += LANES) AT(inv_scales + i) = 1.0f / AT(scales + i);
+    float scales[NC], inv_scales[NC];
+    if (type == INT16) col_major_scales(x, count, padded, K, scales);
+    for (long i = 0; type == INT16 && i < padded; i += LANES) {
+        float *row = to + panel_row(width, kc, i);
+        AT(row + SCALE_WORD * width) = AT(scales + i);
+        AT(row + OWN_PRODUCTS_WORD * width) = splat(0.0f);
+        AT(inv_scales + i) = 1.0f / AT(scales + i);
     }
-    for (long k = 0; x.row_stride == 1 && k < K; k += k_pack)
+    for (long k = 0; k < K; k += 2 * k_pack)
         for (long panel = 0; panel < padded; panel += width)
             UNROLL for (long j = 0; j < width; j += LANES) {
                 const long i = panel + j;
                 const float *from = x.data + k * x.col_stride + i;
-                for (long s = 0; type != INT16 && s < k_pack; s++) __builtin_prefetch(from + (8 + s) * x.col_stride);
-                AT(to + panel * kc + k / k_pack * width + j) =
-                    load_col_major(type, from, x.col_stride, count - i, K - k, IF_INT16(AT(inv_scales + i)));
+                float *row = to + panel * (HEADER + kc) + panel_row(width, kc, j);
+                vec words[2];
+                for (long s = 0; type != INT16 && s < 2 * k_pack; s++) __builtin_prefetch(from + (8 + s) * x.col_stride);
+                UNROLL for (long w = 0; w < 2; w++)
+                    AT(row + (k / k_pack + w) * width) = words[w] =
+                        load_col_major(type, from + w * k_pack * x.col_stride, x.col_stride, count - i,
+                                       K - k - w * k_pack, IF_INT16(AT(inv_scales + i)));
+                if (USES_WINOGRAD(type)) *(uvec *)(row + OWN_PRODUCTS_WORD * width) += dot_words(words[0], words[1]);
             }
-    for (long i = 0; x.row_stride != 1 && i < padded; i += LANES)
+}
+
+/* Packs a row-major B into micro-panels, by transposing it. Rows past `count` are zeros. */
+INLINE void pack_transposed(const int type, const long width, Operand x, long count, long K, long kc, float *to) {
+    const long k_pack = K_PACK(type);
+    for (long i = 0; i < ROUND_UP(count, width); i += LANES) {
+        const float *rows = x.data + i * x.row_stride;
+        float *row = to + panel_row(width, kc, i);
+        const vec scales = IF_INT16(row_major_scales(rows, x.row_stride, count - i, K)), inv_scales = 1.0f / scales;
+        uvec own_products = {0};
         for (long k = 0; k < K; k += k_pack * LANES) {
             vec block[LANES];
             UNROLL for (long j = 0; j < LANES; j++) {
-                const float *from = x.data + (i + j) * x.row_stride + k;
-                for (long s = 0; type != INT16 && s < k_pack; s++) __builtin_prefetch(from + LANES * (x.row_stride + s));
-                block[j] = load_row_major(type, from, i + j < count ? K - k : 0, IF_INT16(inv_scales[i + j]));
+                const float *from = rows + j * x.row_stride + k;
+                for (long s = 0; s < k_pack; s++) __builtin_prefetch(from + LANES * (x.row_stride + s));
+                block[j] = load_row_major(type, from, i + j < count ? K - k : 0, inv_scales[j]);
             }
-            transpose_block((float *)block, LANES, to + (i - i % width) * kc + k / k_pack * width + i % width, width);
+            float *words = row + k / k_pack * width;
+            transpose_block((float *)block, LANES, words, width);
+            UNROLL for (long w = 0; USES_WINOGRAD(type) && w < LANES; w += 2)
+                own_products += dot_words(AT(words + w * width), AT(words + (w + 1) * width));
         }
+        AT(row + SCALE_WORD * width) = scales;
+        AT(row + OWN_PRODUCTS_WORD * width) = (vec)own_products;
+    }
 }
 
 /* Packs a row-major A into to[padded][PACKED_LDA]. The rows past `count` repeat the last one. */
-INLINE void pack_row_major(const int type, Operand x, long count, long padded, long K, float *to, float *scales) {
-    const long k_pack = K_PACK(type), k_full = K - K % (k_pack * LANES);
-    if (type == INT16) find_scales(x, count, K, scales);
+INLINE void pack_row_major(const int type, Operand x, long count, long padded, long K, float *to) {
+    const long k_step = K_PACK(type) * LANES;
+    vec scales = {0};
     for (long i = 0; i < padded; i++, to += PACKED_LDA) {
         const long row = MIN(i, count - 1);
-        const float *from = x.data + row * x.row_stride, inv_scale = IF_INT16(1.0f / scales[row]);
-        for (long k = 0; k < k_full; k += k_pack * LANES)
-            AT(to + k / k_pack) = load_row_major(type, from + k, k_pack * LANES, inv_scale);
-        if (k_full < K) AT(to + k_full / k_pack) = load_row_major(type, from + k_full, K - k_full, inv_scale);
+        const float *from = x.data + row * x.row_stride;
+        if (type == INT16 && i % LANES == 0 && i < count) scales = row_major_scales(from, x.row_stride, count - i, K);
+        const float inv_scale = 1.0f / (to[SCALE_WORD] = scales[row % LANES]);
+        uvec own_products = {0};
+        for (long k = 0; k < K; k += k_step) {
+            const vec words = AT(to + k / K_PACK(type)) = K - k >= k_step
+                ? load_row_major(type, from + k, k_step, inv_scale) : load_row_major(type, from + k, K - k, inv_scale);
+            /* The shift puts each odd word beside its even one, and zeros beside itself. */
+            if (USES_WINOGRAD(type)) own_products += dot_words(words, (vec)INTRINSIC(srli_epi64)((native_ivec)words, 32));
+        }
+#define ADD_PARTNER_WORD(bit) own_products += SHUFFLE(own_products, own_products, PARTNER, bit);
+        EACH_BIT(ADD_PARTNER_WORD)
+        if (USES_WINOGRAD(type)) to[OWN_PRODUCTS_WORD] = ((vec)own_products)[0];
     }
 }
