@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import getpass
 import importlib.util
 import multiprocessing
@@ -34,6 +35,9 @@ def main(arguments: Sequence[str]) -> int:
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
             from swin.cli import commands  # only now, as --help need not wait for torch
 
+            if not gc.isenabled():  # `run` has paused it for those imports, which stay for good
+                gc.freeze()
+                gc.enable()
             for name in args.imports:
                 _import(name)
             getattr(commands, "evaluate" if args.command == "eval" else args.command)(args)
@@ -65,6 +69,7 @@ def _import(name: str) -> None:
 
 def run(command: str | None = None) -> NoReturn:
     """Run the command in `sys.argv` and exit. This is the entry point of the process."""
+    gc.disable()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until training starts there is nothing to save
     try:
         getpass.getuser()
@@ -84,6 +89,7 @@ def run(command: str | None = None) -> NoReturn:
         except OSError:  # Python would try again as it exits, and print a traceback
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     tell_launcher(code)
+    gc.freeze()  # or Python's exit would spend a second on collecting torch's objects
     sys.exit(code)
 
 

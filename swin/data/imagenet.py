@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import re
+from pathlib import Path
 from typing import Any, Sequence
 
 CLASSES_1K = 1000
@@ -17,18 +19,19 @@ _REFILLED_ROWS = (9205, 15027)
 
 
 @functools.lru_cache(maxsize=None)
-def _info(classes: int) -> Any:
-    from timm.data import ImageNetInfo
-
-    # timm's other 22k lists give the wrong rows of Microsoft's head.
-    return ImageNetInfo("imagenet-1k" if classes == CLASSES_1K else "imagenet-21k-goog")
+def _timm_lines(name: str) -> list[str]:
+    """Read one of the lists behind `timm.data.ImageNetInfo`, as importing timm takes seconds."""
+    timm: Any = importlib.util.find_spec("timm")
+    return Path(timm.origin).parent.joinpath("data", "_info", name).read_text("utf-8").splitlines()
 
 
 def synsets(classes: int) -> list[str] | None:
     """Return the synsets of an ImageNet head with this many classes, or None for other sizes."""
     if classes not in (CLASSES_1K, CLASSES_21K):
         return None
-    names = list(_info(classes).label_names())
+    # timm's other 22k lists give the wrong rows of Microsoft's head.
+    subset = "imagenet" if classes == CLASSES_1K else "imagenet21k_goog"
+    names = list(_timm_lines(f"{subset}_synsets.txt"))
     for row, name in zip(_REFILLED_ROWS, names[classes:]):
         names[row] = name
     return names[:classes]
@@ -59,7 +62,5 @@ def readable(classes: Sequence[str]) -> list[str]:
     """Replace each synset in `classes` with its description."""
     if not any(map(is_synset, classes)):
         return list(classes)
-    descriptions = _info(CLASSES_1K).label_descriptions(as_dict=True)
-    if not descriptions.keys() >= set(classes):
-        descriptions = {**_info(CLASSES_21K).label_descriptions(as_dict=True), **descriptions}
+    descriptions = dict(line.split("\t") for line in _timm_lines("imagenet_synset_to_lemma.txt"))
     return [descriptions.get(name, name) for name in classes]

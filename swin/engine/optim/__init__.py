@@ -15,6 +15,13 @@ from swin.model import SwinTransformer
 from swin.model.architecture import unit_of
 from swin.model.resolution import Curriculum
 
+_INPUT_AND_OUTPUT_CONVS = (
+    "patch_embed.convs.0.weight",
+    "proj.weight",
+    "classifier.weight",
+    "regressor.weight",
+)
+
 
 def freeze_stages(model: SwinTransformer, stages: int) -> None:
     """Freeze the stem and the first stages. Freezing them all leaves only the head to learn."""
@@ -25,20 +32,34 @@ def freeze_stages(model: SwinTransformer, stages: int) -> None:
 
 
 def parameter_groups(
-    model: SwinTransformer, weight_decay: float, layer_decay: float
+    model: SwinTransformer,
+    weight_decay: float,
+    layer_decay: float,
+    muon_parts: Sequence[str] = ("blocks",),
 ) -> list[Group]:
-    """Group the trainable parameters by their learning rate's factor and their weight decay."""
+    """Group the trainable parameters by learning rate factor, weight decay and use of Muon."""
     below_top = {unit.name: model.arch.units[-1].layer - unit.layer for unit in model.arch.units}
     not_decayed = model.no_weight_decay()
     names: dict[tuple[float, float, bool], list[str]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decays = parameter.dim() > 1 and name not in not_decayed
-            is_matrix = parameter.dim() == 2 or name.endswith(model.arch.block.stacked)
-            hidden = decays and is_matrix and name.startswith("layers.")
+            hidden = decays and _muon_part(model, name, parameter) in muon_parts
             lr_scale = layer_decay ** below_top.get(model.unit_of(name), 0)
             names.setdefault((lr_scale, weight_decay if decays else 0.0, hidden), []).append(name)
     return [Group(members, *settings) for settings, members in names.items()]
+
+
+def _muon_part(model: SwinTransformer, name: str, weight: Tensor) -> str | None:
+    """Return the part that a hidden weight belongs to, or None for one that Muon does not suit.
+
+    Muon does not suit the layers that read the pixels or that give the outputs.
+    """
+    if name.startswith("layers."):
+        return "blocks" if weight.dim() == 2 or name.endswith(model.arch.block.stacked) else None
+    if weight.dim() != 4 or name.endswith(_INPUT_AND_OUTPUT_CONVS):
+        return None
+    return "head" if name.startswith("head.") else "stem"
 
 
 class Group(NamedTuple):

@@ -38,7 +38,7 @@ class BatchedMuon(Muon):
             by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    shape = self._shape(parameter)
+                    shape = _matrix_shape(self._shape(parameter))
                     by_shape[(*shape[:-2], *sorted(shape[-2:]))].append(parameter)
             for matrices in by_shape.values():
                 self._update(matrices, group)
@@ -60,12 +60,13 @@ class BatchedMuon(Muon):
         else:
             updates = self._orthogonal(updates, group)
         for matrix, shape, update in zip(matrices, shapes, updates):
-            scale = muon.get_lr_scale(shape[-2:], group["adjust_lr_fn"])
+            scale = muon.get_lr_scale(_matrix_shape(shape)[-2:], group["adjust_lr_fn"])
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.add_(update, alpha=-group["lr"] * scale)
 
-    def _orthogonal(self, matrices: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
-        """Orthogonalize matrices of one shape, or stacks of them, such as a layer's experts."""
+    def _orthogonal(self, weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+        """Orthogonalize matrices of one shape, filters, or stacks such as a layer's experts."""
+        matrices = [weight.reshape(_matrix_shape(weight.shape)) for weight in weights]
         stacked = torch.stack([_wide(matrix, matrix) for matrix in matrices])
         results = muon.zeropower_via_newtonschulz(
             stacked.flatten(0, -3),
@@ -75,8 +76,8 @@ class BatchedMuon(Muon):
             dtype=self.dtype,
         )
         return [
-            _wide(result, matrix)
-            for result, matrix in zip(results.reshape(stacked.shape), matrices)
+            _wide(result, matrix).reshape(weight.shape)
+            for result, matrix, weight in zip(results.reshape(stacked.shape), matrices, weights)
         ]
 
     def _direction(self, matrix: Any, momentum: float) -> Tensor:
@@ -90,6 +91,11 @@ class Float32Muon(BatchedMuon):
     """A BatchedMuon that orthogonalizes in float32, for runs without fast bfloat16."""
 
     dtype = torch.float32
+
+
+def _matrix_shape(shape: torch.Size) -> torch.Size:
+    """Return a weight's shape as a matrix, in which each filter of a convolution is one row."""
+    return torch.Size([shape[0], shape[1:].numel()]) if len(shape) == 4 else shape
 
 
 def _wide(values: Tensor, matrix: Tensor) -> Tensor:
