@@ -1,5 +1,6 @@
 """Every fast path against the plain one."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -158,6 +159,19 @@ def test_int16_products_of_any_shape_scale_and_thread_count(instruction_set):
         again = in_int16(a, b)
         torch.set_num_threads(threads)
         assert torch.equal(again, found)
+
+
+@needs_kernels
+def test_int16_sums_are_those_of_integer_arithmetic(instruction_set):
+    torch.manual_seed(0)
+    for depth in (2, 3, 4, 5, 31, 34, 511, 512):
+        a, b = torch.randint(-2047, 2048, (2, 53, depth))
+        a[:, 0], b[:, 0] = 2047, -2047  # which makes every scale 1
+        a[0], b[0] = 2047, 2047  # the largest sum, whose partial sums may wrap around
+        for left, right in itertools.product(
+            (a, a.t().contiguous().t()), (b, b.t().contiguous().t())
+        ):
+            assert torch.equal(in_int16(left.float(), right.float().t()), (a @ b.t()).float())
 
 
 @needs_kernels

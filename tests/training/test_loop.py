@@ -160,7 +160,7 @@ def test_muon_orthogonalises_in_float32_when_the_run_is_float32(project, monkeyp
 
 @pytest.mark.parametrize("ours, tolerance", [(BatchedMuon, 0.05), (Float32Muon, 0.1)])
 def test_muon_on_stacked_matrices_moves_each_as_timms_does(ours, tolerance):
-    shapes, moves = [(8, 24), (24, 8), (8, 8), (8, 24), (16, 4)], []
+    shapes, moves = [(8, 24), (24, 8), (8, 8), (8, 24), (16, 4), (8, 6, 2, 2), (40, 2, 3, 3)], []
     for muon in (ours, timm.optim.Muon):
         torch.manual_seed(0)
         matrices = [torch.zeros(shape, requires_grad=True) for shape in shapes]
