@@ -16,22 +16,21 @@ import numpy as np
 
 from swin.data import cells, layouts
 from swin.data.cells import Column
+from swin.data.io import entries
 from swin.data.io.filenames import TABLE, TEST, TRAIN, VAL, has_image_name, matches
-from swin.data.io.paths import entries
 from swin.data.io.stores import EncodedStore
 from swin.data.layouts import masks
 from swin.data.layouts.root import DataRoot, Source
-from swin.data.sources.folders import image_names
 from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import LEFT_OUT, TRAINS, VALIDATES, Split, unlabelled_split
-from swin.data.tables import label_columns
-from swin.data.tables.columns import Columns
+from swin.data.tables.columns import Columns, label_columns, mask_column, raw_labels
 from swin.data.targets import RawLabels, make_split
 from swin.data.targets.masks import RawMasks, mask_split
 from swin.errors import InputError, Unlabelled, Unreadable, counted, opts, some_of
 
 _PATHS = ("images", "tables", "lists")  # the fields of a Source that hold paths
-_SPLITS = {"train": TRAIN, "val": VAL, "test": TEST, "all": ""}  # by their stored names
+_NAMES = {TRAIN: "train", VAL: "val", TEST: "test", "": "all"}  # in checkpoints and messages
+_SPLITS = {name: split for split, name in _NAMES.items()}
 _LIKE_LABELS = rf"(?!readme|licen|_?class|labelmap).*({TABLE}|\.xlsx?|\.ods|\.json)"
 _MAX_LISTED = 200_000  # images; beyond that, folders are not searched for unread ones
 
@@ -101,13 +100,12 @@ class Reader:
 
     def record(self) -> dict[str, Any]:
         """Return the sources as plain values, with paths that are relative to the data path."""
-        names = {split: name for name, split in _SPLITS.items()}
 
         def plain_values(source: Source) -> dict[str, Any]:
             paths = {key: list(map(self.root.relative, getattr(source, key))) for key in _PATHS}
-            return {**vars(source), **paths, "split": names[source.split]}
+            return {**vars(source), **paths, "split": _NAMES[source.split]}
 
-        return {names[split]: each and plain_values(each) for split, each in self.sources.items()}
+        return {_NAMES[split]: each and plain_values(each) for split, each in self.sources.items()}
 
     def source(self, split: str) -> Source | None:
         if split not in self.sources:
@@ -127,35 +125,25 @@ class Reader:
         )
         parts = [f"{'the rows of' if source.tables else 'the images in'} {paths}"]
         if split and not (source.tables or source.images or source.lists):
-            parts.append(f"whose folder or annotation file says {split}")
+            parts.append(f"whose folder or annotation file says {_NAMES[split]}")
         parts += [f"with the list {self.root.relative(path)!r}" for path in source.lists]
         for key in ("image_column", "label_columns", "split_column"):
             if (titles := source.columns.get(key, "none")) != "none":
                 parts.append(f"{key.replace('_', ' ')} {some_of(np.ravel(titles).tolist())}")
         return ", ".join(parts)
 
-    def read(self, split: str, scores_test_rows: bool = False, **changes: Any) -> Split:
+    def read(self, split: str, **changes: Any) -> Split:
         """Read a split that has a source. `changes` are fields that replace those of the spec."""
         source = self.source(split)
         assert source
-        spec = replace(self.root.spec, **changes)
-        trained = self.sources.get(TRAIN) or self.sources.get("")
-        if split in (VAL, TEST):  # It is grouped as the training split is, if it has that column.
-            group = trained.columns.get("group_column", "") if trained else ""
-            group = spec.group_column if group in ("", "none") else group
-            spec = replace(spec, group_column=group, inherited=spec.inherited | {"group_column"})
-        spec = replace(spec, **{k: v for k, v in source.columns.items() if not getattr(spec, k)})
+        spec = self._spec_for(source, split, replace(self.root.spec, **changes))
         if spec.targets is TargetKind.MASK:
-            index, typed = self._with_masks(source, spec, scores_test_rows)
+            index, typed = self._with_masks(source, spec)
         elif spec.targets is TargetKind.OBJECTS:
-            index = self._annotated(source, spec, scores_test_rows)
+            index = self._annotated(source, spec)
             typed = masks.objects_of(self.root, index.store, index.source, spec.masks)
         else:
-            index = self._index(source, spec, scores_test_rows)
-            typed = self._with_labels(index, spec)
-            if typed.rows is not None:  # An image's rows were merged into its first.
-                index = index.only(np.isin(np.arange(len(index.store.names)), typed.rows))
-                typed = replace(typed, store=index.store, rows=None)
+            index, typed = _with_labels(self._index(source, spec), spec)
         self.has_label_columns |= bool(source.tables or (index.raw and index.raw.keys))
         if not typed.sampled_files():
             raise InputError(f"{typed.source} holds no image that can be read.")
@@ -169,13 +157,22 @@ class Reader:
             typed, groups=groups, column=column, roles=index.roles if is_divided else None
         )
 
-    def _index(self, source: Source, spec: DataSpec, scores_test_rows: bool) -> _Index:
+    def _spec_for(self, source: Source, split: str, spec: DataSpec) -> DataSpec:
+        """Fill the spec's empty fields with the columns that were chosen earlier."""
+        if split in (VAL, TEST):  # It is grouped as the training split is, if it has that column.
+            trained = self.sources.get(TRAIN) or self.sources.get("")
+            group = trained.columns.get("group_column", "none") if trained else "none"
+            group = spec.group_column if group in ("", "none") else group
+            spec = replace(spec, group_column=group, inherited=spec.inherited | {"group_column"})
+        return replace(spec, **{k: v for k, v in source.columns.items() if not getattr(spec, k)})
+
+    def _index(self, source: Source, spec: DataSpec) -> _Index:
         """List a source's images, without those that it leaves to another split or to a test."""
         root = self.root
         if source.tables:
             index = _from_tables(root, source, spec)
         elif spec.targets.is_spatial:
-            name = f"{root.top} ({source.split.partition('(')[0]})" if source.split else root.top
+            name = f"{root.top} ({_NAMES[source.split]})" if source.split else root.top
             index = _Index(str(name), masks.images_of(root, source))
         else:
             listing = root.listing(source.images)
@@ -190,52 +187,48 @@ class Reader:
             return index
         roles = columns.roles(index.cells(columns.split))
         is_test = roles == LEFT_OUT
-        if scores_test_rows or (spec.test_validates and not (roles == VALIDATES).any()):
+        if spec.scores_test_rows or (spec.test_validates and not (roles == VALIDATES).any()):
             values = {cell for n in index.labels for cell in index.cells(n).texts()[is_test]}
             has_labels = not index.labels or not values <= {*cells.NULLS, "-1", "[]"}
             roles = np.where(is_test, VALIDATES if has_labels else LEFT_OUT, TRAINS)
-        if (roles == LEFT_OUT).all() and source.split != TEST:
+        index, is_kept = replace(index, roles=roles), roles != LEFT_OUT
+        if source.split == TEST or is_kept.all():
+            return index
+        if not is_kept.any():
             raise Unlabelled(f"{index.source} has only test rows", "Pass `--split test`.")
-        if (roles == LEFT_OUT).any() and source.split != TEST:
-            self.has_test_rows = True
-            root.diagnostics.ignore(index.source, "rows kept for a test", int(is_test.sum()))
-            return replace(index, roles=roles).only(roles != LEFT_OUT)
-        return replace(index, roles=roles)
+        self.has_test_rows = True
+        root.diagnostics.ignore(index.source, "rows kept for a test", int(is_test.sum()))
+        return index.only(is_kept)
 
-    def _with_labels(self, index: _Index, spec: DataSpec) -> Split:
-        if index.raw is None:
-            return unlabelled_split(index.source, index.store, len(index.store.names))
-        first_rows = _first_rows(index, index.raw, spec) if index.raw.position else None
-        return make_split(replace(index.raw, first_rows=first_rows), spec)
-
-    def _with_masks(self, source: Source, spec: DataSpec, tests: bool) -> tuple[_Index, Split]:
-        index, raw = self._surveyed(source, spec, tests)
+    def _with_masks(self, source: Source, spec: DataSpec) -> tuple[_Index, Split]:
+        index, raw = self._surveyed(source, spec)
 
         def together() -> list[RawMasks]:
-            others = (self.source(s) for s in (TRAIN, VAL) if s != source.split)
-            relaxed = replace(spec, inherited=spec.inherited | DataSpec.COLUMN_KEYS)
-            return [raw, *(self._surveyed(other, relaxed, False)[1] for other in others if other)]
+            others = filter(None, (self.source(s) for s in (TRAIN, VAL) if s != source.split))
+            lenient = replace(spec.leniently(), scores_test_rows=False)
+            return [raw, *(self._surveyed(other, lenient)[1] for other in others)]
 
         return index, mask_split(raw, spec.masks, together)
 
-    def _annotated(self, source: Source, spec: DataSpec, tests: bool) -> _Index:
-        """List images with masks or objects. With no training split, those of no other train."""
-        index = self._index(source, spec, tests)
+    def _annotated(self, source: Source, spec: DataSpec) -> _Index:
+        """List images with masks or objects. Without a training split, all the others train."""
+        index = self._index(source, spec)
         if source.split or source.tables:
             return index
         test = self.source(TEST) if spec.follows_lists else None
         for other in filter(None, [self.source(VAL), test if test and test.lists else None]):
-            taken = set(self._index(other, spec, False).store.names)
+            taken = set(self._index(other, replace(spec, scores_test_rows=False)).store.names)
             index = index.only(np.array([name not in taken for name in index.store.names], bool))
         return index
 
-    def _surveyed(self, source: Source, spec: DataSpec, tests: bool) -> tuple[_Index, RawMasks]:
-        if (source.split, tests) not in self._surveys:
-            index = self._annotated(source, spec, tests)
+    def _surveyed(self, source: Source, spec: DataSpec) -> tuple[_Index, RawMasks]:
+        """Return a source's images with the values that their masks hold, reading those once."""
+        key = source.split, spec.scores_test_rows
+        if key not in self._surveys:
+            index = self._annotated(source, spec)
             raw = masks.masks_of(self.root, index.store, index.masks, index.source, spec.masks)
-            surveyed = raw.surveyed(len(index.store.names), spec.masks)
-            self._surveys[source.split, tests] = index, surveyed
-        return self._surveys[source.split, tests]
+            self._surveys[key] = index, raw.surveyed(len(index.store.names), spec.masks)
+        return self._surveys[key]
 
     def _groups(
         self, index: _Index, spec: DataSpec, is_training: bool
@@ -278,7 +271,7 @@ class Reader:
         tops = {path[len(start) :].partition("/")[0] for path in taken if path.startswith(start)}
         tables = root.top.files(_LIKE_LABELS)
         for path in [*tables[:20], *(root.top.folders() if is_small else root.top.folders(TEST))]:
-            if path.name not in tops and (path in tables or next(image_names(path), None)):
+            if path.name not in tops and (path in tables or next(path.image_names(), None)):
                 root.diagnostics.ignore(path, "neither the training nor the validation split", 0)
         if is_small and any(source.tables or source.lists for source in sources):
             folders = sorted({os.path.dirname(path) for path in taken if has_image_name(path)})
@@ -287,17 +280,30 @@ class Reader:
                 root.diagnostics.ignore(some_of(unread, 3), "in no row that is read", len(unread))
 
 
+def _with_labels(index: _Index, spec: DataSpec) -> tuple[_Index, Split]:
+    """Return the split of classes, tags or numbers. An image's rows may merge into its first."""
+    count = len(index.store.names)
+    if index.raw is None:
+        return index, unlabelled_split(index.source, index.store, count)
+    first_rows = _first_rows(index, index.raw, spec) if index.raw.position else None
+    split = make_split(replace(index.raw, first_rows=first_rows), spec)
+    if split.rows is None:
+        return index, split
+    index = index.only(np.isin(np.arange(count), split.rows))
+    return index, replace(split, store=index.store, rows=None)
+
+
 def _from_tables(root: DataRoot, source: Source, spec: DataSpec) -> _Index:
     columns, lookup = root.open_tables(source, spec)
     for path in source.tables:  # Their text is about to be released.
         root.cache.pop(str(path), None)
     has_labels = spec.targets not in (TargetKind.NONE, TargetKind.MASK)
-    labels = label_columns.label_columns(columns) if has_labels else []
+    labels = label_columns(columns) if has_labels else []
     columns.release(*labels)  # before the names are copied, which lowers the peak memory
     store = lookup.images_in(columns, columns.image)
     index = _Index(columns.source, store, columns=columns)
     if spec.targets is TargetKind.MASK:
-        column = label_columns.mask_column(columns)
+        column = mask_column(columns)
         if column is None:
             raise InputError(f"{columns.source} has no column of masks. Set DATA.LABEL_COLUMNS.")
         mask_store = lookup.images_in(columns, column)
@@ -305,7 +311,7 @@ def _from_tables(root: DataRoot, source: Source, spec: DataSpec) -> _Index:
             raise InputError(f"{columns.source} gives {store.location(0)} as its own mask.")
         index = replace(index, masks=mask_store, labels=[column])
     elif has_labels:
-        raw = label_columns.raw_labels(columns, labels, store, root.class_names)
+        raw = raw_labels(columns, labels, store, root.class_names)
         index = replace(index, raw=raw, labels=labels)
     columns.release(columns.image)
     if source.is_part:

@@ -116,7 +116,7 @@ def _span(text: str, key: str) -> range:
 
 @dataclass(frozen=True)
 class Masks:
-    """The masks of a store's rows, with all that the gate has decided about reading them."""
+    """The masks of a store's rows, with the legend and the rotations by which they are read."""
 
     open: Callable[[int], Pair]
     location: Callable[[int], str]

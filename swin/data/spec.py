@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Sequence
+
+_COLUMN_KEYS = {"image_column", "label_columns", "split_column", "val_value", "group_column"}
 
 
 class TargetKind(str, enum.Enum):
@@ -46,10 +48,6 @@ class MaskSpec:
 class DataSpec:
     """Says how to read a data set. Most fields are DATA keys, and an empty one means detect."""
 
-    COLUMN_KEYS: ClassVar[frozenset[str]] = frozenset(
-        ["image_column", "label_columns", "split_column", "val_value", "group_column"]
-    )
-
     targets: TargetKind = TargetKind.CLASS
     labels_optional: bool = False  # images without labels are read too
     train: str = ""
@@ -68,10 +66,15 @@ class DataSpec:
     known_classes: frozenset[str] = frozenset()  # a checkpoint's, which are classes beyond doubt
     inherited: frozenset[str] = frozenset()  # fields set for other data, which hold where they fit
     expected_columns: Sequence[str] = ()  # a test table without them has no labels
+    scores_test_rows: bool = False  # a table's test rows take the place of its validation rows
     follows_lists: bool = True  # tables that label nothing may still divide and group the images
     test_validates: bool = False  # a labelled test split stands in for a missing validation split
     max_unreadable: float = 0.05
     masks: MaskSpec = MaskSpec()
+
+    def leniently(self) -> DataSpec:
+        """Return the spec for a table that need not have the columns which the keys name."""
+        return replace(self, inherited=self.inherited | _COLUMN_KEYS)
 
     @property
     def needs_labels(self) -> bool:

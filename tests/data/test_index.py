@@ -10,7 +10,7 @@ from PIL import Image
 
 from swin import InputError
 from swin.config import nest
-from swin.data.io.paths import DataPath
+from swin.data.io import DataPath
 from swin.formats.checkpoint import upgrade
 from swin.run.resolve.data import evaluation_data, training_data
 from tests.data.downloads import (

@@ -369,7 +369,7 @@ def test_parquet_holds_few_of_its_images_in_memory(tmp_path, monkeypatch):
             assert held < len(rows) * size / 3
     finally:
         tracemalloc.stop()
-    monkeypatch.setattr("swin.data.tables.files.MAX_GROUP_BYTES", size)
+    monkeypatch.setattr("swin.data.tables.parquet.MAX_GROUP_BYTES", size)
     assert "row_group_size" in refusal(tmp_path)
 
 

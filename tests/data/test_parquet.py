@@ -8,8 +8,7 @@ import pytest
 
 from swin import RunError
 from swin.data import imagenet
-from swin.data.io import unpacked
-from swin.data.tables import files as tables
+from swin.data.tables import parquet as reader
 from swin.run.resolve.data import evaluation_data
 from tests.data.downloads import (
     config,
@@ -113,7 +112,7 @@ def test_missing_shards_are_named(tmp_path, name):
 def cache(tmp_path, monkeypatch):
     """The folder in which even a small file's images are kept."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(unpacked, "MIN_KEPT_BYTES", 0)
+    monkeypatch.setattr(reader, "MIN_KEPT_BYTES", 0)
     return tmp_path / "cache/swin/parquet"
 
 
@@ -123,8 +122,8 @@ def test_images_are_unpacked_once_and_again_after_damage_or_a_change(
 ):
     root = written(tmp_path / "data", {"image": EMBEDDED, "label": LABELS}, compression=compression)
     passes = []
-    unpack = tables._images
-    monkeypatch.setattr(tables, "_images", lambda *given: passes.append(1) or unpack(*given))
+    unpack = reader._images
+    monkeypatch.setattr(reader, "_images", lambda *given: passes.append(1) or unpack(*given))
     for _ in range(2):
         assert_pets(read(root))
     assert len(passes) == 1
@@ -162,7 +161,7 @@ def test_an_interrupted_unpacking_leaves_nothing_to_misread(tmp_path, cache, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tables, "_images", interrupted)
+        patch.setattr(reader, "_images", interrupted)
         read(root)
     assert [path.name for path in cache.glob("*/*")] == ["lock"]
     assert_pets(read(root))
@@ -184,7 +183,7 @@ def test_unpacking_shows_its_progress(tmp_path, cache, monkeypatch):
         def close(self):
             shown.append("closed")
 
-    monkeypatch.setattr(unpacked, "open_bar", lambda steps: Bar())
+    monkeypatch.setattr(reader, "open_bar", lambda steps: Bar())
     read(write(tmp_path / "data", {"train.parquet": parquet(ROWS)}))
     assert shown == ["12 of 12 images", "closed"]
 

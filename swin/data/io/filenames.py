@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+# A split is identified by the pattern of its usual names.
 TRAIN, VAL, TEST = "train(ing)?", "val(id|idation)?", "test(ing)?"
 ANY_SPLIT = f"{TRAIN}|{VAL}|{TEST}"
 PART = r"(.*[_. -])?(k?fold|split|part|batch|shard|chunk)[_. -]?\d+"
@@ -26,6 +27,9 @@ _JUNK_FILE = re.compile(
 )
 IMAGE_EXTENSION = (
     r"\.(?:jpe?g|jpe|jfif|png|apng|gif|bmp|tiff?|webp|avif|hei[cf]|jp2|j2k|p[bgpn]m|tga|dcm|dicom)"
+)
+UNREAD_FORMAT = (
+    r".*\.(mh[ad]|nrrd|nii(\.gz)?|svs|ndpi|cr[23]|nef|arw|dng|raw|psd|svg|exr|jxl|fits|npy)"
 )
 _IMAGE_NAME = re.compile(IMAGE_EXTENSION + "$", re.IGNORECASE)
 _IMAGE_START = re.compile(

@@ -36,21 +36,17 @@ class Names:
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.buffer = bytearray()
         self._ends = array("q", [0])
-        for name in names:
-            self.append(name)
+        self.extend(names)
 
     def append(self, name: str) -> None:
         self.buffer += name.encode("utf-8", "surrogateescape")
         self._ends.append(len(self.buffer))
 
-    def extend(self, names: Sequence[str]) -> None:
-        text = "".join(names)
-        if not text.isascii():
-            for name in names:
-                self.append(name)
-            return
-        self._ends.extend(itertools.accumulate(map(len, names), initial=self._ends.pop()))
-        self.buffer += text.encode()
+    def extend(self, names: Iterable[str]) -> None:
+        encoded = (name.encode("utf-8", "surrogateescape") for name in names)
+        while block := list(itertools.islice(encoded, _BLOCK)):
+            self._ends.extend(itertools.accumulate(map(len, block), initial=self._ends.pop()))
+            self.buffer += b"".join(block)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -90,7 +86,7 @@ class Names:
 class Store:
     """Holds images in numbered rows, and opens them."""
 
-    decodes = False  # reading an image is work enough for a loader worker
+    decodes = False  # its images are decoded as they load, so loader workers pay off
     has_paths = False  # each location is a file on disk
     is_synthetic = False  # its pixels are random, so there is nothing to check or to augment
     may_be_random = False  # opening an image may draw from the global random generators
@@ -120,9 +116,6 @@ class EncodedStore(Store):
 
     decodes = True
 
-    def __init__(self) -> None:
-        self.names = Names()
-
     def only(self, rows: Sequence[int]) -> EncodedStore:
         """Return a store of these rows alone."""
         kept = copy.copy(self)
@@ -135,9 +128,9 @@ class Files(EncodedStore):
 
     has_paths = True
 
-    def __init__(self, root: Path) -> None:
-        super().__init__()
+    def __init__(self, root: Path, names: Names | None = None) -> None:
         self.root = root
+        self.names = names or Names()
 
     def location(self, row: int) -> str:
         return on_disk(os.path.join(self.root, self.names[row]))
@@ -175,33 +168,27 @@ class Container:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        found = path.stat()
-        self.stamp = found.st_size, found.st_mtime_ns
+        status = path.stat()
+        self.stamp = status.st_size, status.st_mtime_ns
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         try:
             with self.path.open("rb") as file:
-                try:
-                    yield file
-                finally:
-                    self.check(file.fileno())
-        except FileNotFoundError:
-            raise self._changed() from None
+                yield file
+        finally:
+            self.check()
 
-    def check(self, descriptor: int | None = None) -> None:
+    def check(self) -> None:
         """Raise RunError if the file has changed since it was indexed."""
         with contextlib.suppress(OSError):
-            found = os.stat(self.path if descriptor is None else descriptor)
-            if (found.st_size, found.st_mtime_ns) == self.stamp:
+            status = self.path.stat()
+            if (status.st_size, status.st_mtime_ns) == self.stamp:
                 return
-        raise self._changed() from None
-
-    def _changed(self) -> RunError:
-        return RunError(
+        raise RunError(
             f"{self.path} was changed or removed while in use, so its images no longer match "
             "their labels. Put it back, or start a new run on the new data."
-        )
+        ) from None
 
 
 MISSING, IN_TAR, STORED, DEFLATED, UNSUPPORTED = range(5)
@@ -218,8 +205,6 @@ class Member(NamedTuple):
     def read(self, archive: Container) -> bytes:
         if self.kind == MISSING:
             raise Unreadable("the archive has no such member")
-        if self.kind == UNSUPPORTED:
-            raise Unreadable("it is encrypted, or compressed in a way that we cannot read")
         _check_length(self.length)
         try:
             with archive.open() as file:
@@ -240,7 +225,7 @@ class ArchiveStore(EncodedStore):
     """Holds images in archives, by offset. A `ZipFile` would keep an object for each member."""
 
     def __init__(self, inside: str = "") -> None:
-        super().__init__()
+        self.names = Names()
         self._inside = inside  # the folder in the archive at which the names start
         self._archives: list[Container] = []
         self._entries = array("q")  # the archive's number, and then the Member

@@ -12,6 +12,7 @@ from typing import List, Sequence
 
 import numpy as np
 
+from swin.data.io import DataPath
 from swin.data.io.filenames import (
     ANY_SPLIT,
     ARCHIVE,
@@ -24,15 +25,14 @@ from swin.data.io.filenames import (
     matches,
     mentions,
 )
-from swin.data.io.paths import DataPath
 from swin.data.io.stores import EncodedStore
 from swin.data.layouts import masks
 from swin.data.layouts.root import META, DataRoot, Source
 from swin.data.sources.folders import Listing
 from swin.data.spec import TargetKind
 from swin.data.split import class_name
-from swin.data.tables.columns import FOLD, GROUP, LABEL, SPLIT, Columns
-from swin.data.tables.label_columns import mask_column
+from swin.data.tables import LABEL
+from swin.data.tables.columns import FOLD, GROUP, SPLIT, Columns, mask_column
 from swin.errors import InputError, opts, some_of
 
 Paths = List[DataPath]
@@ -96,7 +96,7 @@ def _versioned_table(root: DataRoot, split: str) -> Paths:
     """Match the one table with labels that is called like `train_v2.csv`."""
     tables = root.top.files(f"(?!.*(split|test)){mentions(split)}{_LIST}")
     columns = root.peek(tables[0]) if len(tables) == 1 and not root.top.folders(TRAIN) else None
-    return tables if columns and columns.others() else []
+    return tables if columns and columns.filled else []
 
 
 LAYOUTS = (
@@ -165,7 +165,7 @@ def detect(root: DataRoot, split: str) -> Source | None:
 
 
 def _source(root: DataRoot, paths: Paths, split: str) -> Source:
-    """Say whether tables or folders label the images that some paths stand for."""
+    """Return the source that some paths stand for, whose labels come from tables or folders."""
     first = paths[0]
     _check_shards(root, paths, split)
     if not any(path.is_folder or path.is_archive for path in paths):
@@ -192,16 +192,16 @@ def _source(root: DataRoot, paths: Paths, split: str) -> Source:
 
 
 def _folders(root: DataRoot, source: Source) -> Source:
-    """Let folders or shards give the labels, unless they have none and a table does."""
+    """Complete a source of folders or shards. If they give no labels, a table nearby may."""
     spec, paths = root.spec, source.images
     listing = root.listing(paths)
     tables = _tables_of(root, source, listing.store)
-    if spec.targets is TargetKind.NONE or listing.states_labels:
+    if spec.targets is TargetKind.NONE or listing.label_fields:
         return _with_list(root, source, tables)
     classes = set(filter(None, listing.labels.values))
     # One folder, such as images/, is no class, and numbered folders may be batches.
     if len(classes) < 2 or spec.targets is TargetKind.NUMBERS:
-        labelling = [columns.table.path for columns, _ in tables if columns.others()]
+        labelling = [columns.table.path for columns, _ in tables if columns.filled]
         if len(labelling) == 1 or (labelling and spec.needs_labels):
             is_part = len(paths) == 1 and paths[0].path != root.top.path
             return replace(source, tables=_only(root, labelling, source.split), is_part=is_part)
@@ -258,7 +258,7 @@ def _check_agrees(
     """Refuse class folders whose images a table gives other labels."""
     folders, rows = listing.labels.texts()[rows >= 0].tolist(), rows[rows >= 0]
     classes = set(folders)
-    choices = [n for n in columns.others() if n not in columns.titled(f"{GROUP}|{SPLIT}")]
+    choices = [n for n in columns.filled if n not in columns.titled(f"{GROUP}|{SPLIT}")]
     cells = {n: columns[n].texts()[rows].tolist() for n in columns.titled(LABEL) or choices}
     # A column that tells many images of a class apart is an id or a measurement.
     most = len(rows) - (len(rows) > 4 * len(classes) and not columns.titled(LABEL))

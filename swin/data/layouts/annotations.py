@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import itertools
 import json
 import posixpath
 import re
@@ -35,7 +34,7 @@ from swin.data.io.filenames import (
 from swin.data.layouts.root import ByEnding, DataRoot
 from swin.data.spec import TargetKind
 from swin.data.split import class_name
-from swin.data.tables.columns import plain
+from swin.data.tables import plain
 from swin.data.targets.objects import CROWD, DIFFICULT, ORDINARY, Annotation, Shape
 from swin.errors import InputError, opts, some_of
 from swin.model.geometry import Size
@@ -115,11 +114,8 @@ class _Files:
     def reading(self, name: str) -> Iterator[bytes]:
         """Yield a file's text as UTF-8, and name the file in any error about its content."""
         path = self.root.top / name
-        with path.open_utf8() as (file, encoding):
-            content = file.read()
-        self.root.diagnostics.note_encoding(path, encoding)
         try:
-            yield content
+            yield self.root.text(path)
         except InputError:
             raise
         except Exception as error:  # Three parsers raise their own, as does any missing field.
@@ -193,7 +189,7 @@ def _labelme(files: _Files, name: str, content: Any) -> Entry:
 
 def _voc(files: _Files) -> Iterator[Entry]:
     """Read VOC's XML. Its first pixel is 1, unless some corner shows that a tool began at 0."""
-    entries = list(_voc_as_written(files))
+    entries = [entry for name in files.matching(r".*\.xml") if (entry := _voc_file(files, name))]
     firsts = [at for *_, each in entries for shape in each.shapes for at in shape.box[:2]]
     origin = int(all(at >= 1 and at == int(at) for at in firsts))
     for *_, annotation in entries:
@@ -204,22 +200,21 @@ def _voc(files: _Files) -> Iterator[Entry]:
     return iter(entries)
 
 
-def _voc_as_written(files: _Files) -> Iterator[Entry]:
-    for name in files.matching(r".*\.xml"):
-        file = str(files.root.top / name)
-        with files.reading(name) as content:
-            if b"<annotation" not in content or b"<annotations" in content:
-                continue
-            tree: Any = ElementTree.fromstring(content.decode())
-            shapes = []
-            for number, entry in enumerate(tree.findall("object"), 1):
-                corners = {corner.tag: float(corner.text) for corner in entry.find("bndbox")}
-                box = [corners[tag] for tag in ("xmin", "ymin", "xmax", "ymax")]
-                kind = DIFFICULT if entry.findtext("difficult", "").strip() == "1" else ORDINARY
-                label = entry.find("name").text.strip()
-                shapes.append(Shape(label, box, f"{file}, object {number}", kind=kind))
-            size = _size(tree.findtext("size/height"), tree.findtext("size/width"))
-        yield files.image(name[: -len(".xml")], name), "", Annotation(file, shapes, size)
+def _voc_file(files: _Files, name: str) -> Entry | None:
+    """Return a file's boxes as they are written, or None for another kind of XML."""
+    file, shapes = str(files.root.top / name), []
+    with files.reading(name) as content:
+        if b"<annotation" not in content or b"<annotations" in content:
+            return None
+        tree: Any = ElementTree.fromstring(content.decode())
+        for number, entry in enumerate(tree.findall("object"), 1):
+            corners = {corner.tag: float(corner.text) for corner in entry.find("bndbox")}
+            box = [corners[tag] for tag in ("xmin", "ymin", "xmax", "ymax")]
+            kind = DIFFICULT if entry.findtext("difficult", "").strip() == "1" else ORDINARY
+            label = entry.find("name").text.strip()
+            shapes.append(Shape(label, box, f"{file}, object {number}", kind=kind))
+        size = _size(tree.findtext("size/height"), tree.findtext("size/width"))
+    return files.image(name[: -len(".xml")], name), "", Annotation(file, shapes, size)
 
 
 def _yolo(files: _Files) -> Iterator[Entry]:
@@ -259,11 +254,8 @@ def _listed(files: _Files, yaml_file: str, place: str) -> list[str]:
         path = posixpath.normpath(posixpath.join(posixpath.dirname(yaml_file), *parts[start:]))
         if path.endswith(".txt") and not path.startswith("..") and files.root.top.has_file(path):
             with files.reading(path) as content:
-                return [
-                    files.image(line.strip(), path)
-                    for line in content.decode().splitlines()
-                    if line.strip()
-                ]
+                lines = filter(None, map(str.strip, content.decode().splitlines()))
+                return [files.image(line, path) for line in lines]
         if images := [name for name in files.images if name.startswith(f"{path}/")]:
             return images
     return []
@@ -307,7 +299,7 @@ def _run_lengths(files: _Files) -> Iterator[Entry]:
         if runs is None:
             continue
         table = root.table(root.top / name)
-        columns = [list(itertools.chain(*table.blocks(n, 1))) for n in range(len(titles))]
+        columns = [list(table.cells(n, 1)) for n in range(len(titles))]
         if any(map(has_image_name, columns[runs])):  # It lists files of masks.
             continue
         order = root.spec.masks.run_order
@@ -339,19 +331,15 @@ def coco_ids(folder: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
     """
     ids = {}
     split = split_of(f"{folder.name}/")
-    for place in (
-        folder.parent.parent / "annotations",
-        folder.parent / "annotations",
-        folder.parent,
-        folder,
-    ):
-        for path in sorted(place.glob("*.json")):
-            is_other_split = split and _split_of_file(path.name) not in ("", split)
-            if is_other_split or matches(f"{_OTHER_COCO_TASKS}.*", path.name):
-                continue
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                coco = json.loads(path.read_bytes())
-                categories = {class_name(each["name"]): each["id"] for each in coco["categories"]}
-                for image in coco["images"]:
-                    ids[posixpath.basename(tidy(image["file_name"]))] = image["id"], categories
+    places = [above / "annotations" for above in (folder.parent.parent, folder.parent)]
+    places += [folder.parent, folder]
+    for path in (path for place in places for path in sorted(place.glob("*.json"))):
+        is_other_split = split and _split_of_file(path.name) not in ("", split)
+        if is_other_split or matches(f"{_OTHER_COCO_TASKS}.*", path.name):
+            continue
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            coco = json.loads(path.read_bytes())
+            categories = {class_name(each["name"]): each["id"] for each in coco["categories"]}
+            for image in coco["images"]:
+                ids[posixpath.basename(tidy(image["file_name"]))] = image["id"], categories
     return ids

@@ -15,18 +15,16 @@ import numpy as np
 
 from swin.data.images.decode import LazyImage
 from swin.data.images.rasters import Raster
-from swin.data.io import filenames
-from swin.data.io.filenames import ANY_SPLIT, matches, mentions
-from swin.data.io.paths import DataPath
+from swin.data.io import DataPath, filenames
+from swin.data.io.filenames import ANY_SPLIT, UNREAD_FORMAT, matches, mentions
 from swin.data.io.stores import EncodedStore, Names
 from swin.data.layouts.annotations import read_annotations, split_of
 from swin.data.layouts.drawing import drawn_masks
 from swin.data.layouts.root import DataRoot, Source
 from swin.data.masks import Pair, stored_values
-from swin.data.sources.folders import UNREAD_FORMAT, file_names, image_names, store_in
 from swin.data.spec import MaskSpec, TargetKind
 from swin.data.split import Split, class_name, distinct_names
-from swin.data.tables.columns import plain
+from swin.data.tables import plain
 from swin.data.targets.masks import MAX_CLASSES, RawMasks, numbered_entries, numbering
 from swin.data.targets.objects import Annotation, object_split
 from swin.errors import InputError, Unlabelled, Unreadable, counted, some_of
@@ -53,6 +51,8 @@ _CITYSCAPES = (
 
 
 class _File(NamedTuple):
+    """What the path of an image or a mask says about it."""
+
     split: str  # TRAIN, VAL, TEST or empty
     folders: tuple[str, ...]  # without those that name a split, or images or masks
     roles: tuple[str, ...]  # those that name images or masks
@@ -77,11 +77,12 @@ class _Files(NamedTuple):
 
 
 def _files(root: DataRoot) -> _Files:
+    """Sort the files into images and masks. Without both, read the annotation files."""
     if "masks" in root.cache:
         return root.cache["masks"]
     if root.file and matches(r".*\.ya?ml", root.file.name):
         raise InputError(f"The data path is {root.path}. Give the folder that holds it.")
-    listed = [] if root.file else sorted(file_names(root.top))
+    listed = [] if root.file else sorted(root.top.file_names())
     is_image = {name: root.top.is_image(name) for name in listed}
     others = [name for name in listed if not is_image[name]]
     names = [name for name in listed if is_image[name] and not matches(_NEITHER, name)]
@@ -92,7 +93,7 @@ def _files(root: DataRoot) -> _Files:
         masks = [name for name in masks if "_labelTrainIds" not in name]
     pattern = root.spec.masks.pattern
     folders = [path for path in root.top.glob(pattern) if path.is_folder] if pattern else []
-    given = [root.relative(folder / name) for folder in folders for name in image_names(folder)]
+    given = [root.relative(folder / name) for folder in folders for name in folder.image_names()]
     if given := given or fnmatch.filter(names, pattern):
         masks = given
         not_images.update(given)
@@ -104,9 +105,7 @@ def _files(root: DataRoot) -> _Files:
         pictures = [name for name in names if not matches(r"(.*/)?SegmentationClass/.*", name)]
         entries = read_annotations(root, others, pictures)
     if entries:
-        annotated = {
-            name: _file(name, split) for name, split, _ in sorted(entries, key=lambda e: e[0])
-        }
+        annotated = dict(sorted((name, _file(name, split)) for name, split, _ in entries))
         files = _Files(annotated, {}, {name: each for name, _, each in entries}, others)
     else:
         files = _Files({n: _file(n) for n in images}, {n: _file(n) for n in masks}, {}, others)
@@ -122,14 +121,11 @@ def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | No
     task = "Segmentation" if root.spec.targets is TargetKind.MASK else "Main"
     voc = [path for at in depths for path in root.top.glob(f"{at}ImageSets/{task}/*.txt")]
     lists = [path for path in voc if matches(split, path.path.stem)]
-    source = Source(split)
     if not lists and is_list and root.spec.follows_lists:
-        lists = [
-            path for path in paths if root.peek(path, images_of(root, Source(split, lists=paths)))
-        ]
-    if lists:
-        return Source(split, lists=lists)
-    return source if not split or len(images_of(root, source).names) else None
+        images = images_of(root, Source(split, lists=paths))
+        lists = [path for path in paths if root.peek(path, images)]
+    source = Source(split, lists=lists)
+    return source if lists or not split or images_of(root, source).names else None
 
 
 def images_of(root: DataRoot, source: Source) -> EncodedStore:
@@ -140,7 +136,7 @@ def images_of(root: DataRoot, source: Source) -> EncodedStore:
         names = [name for name in images if name.startswith(starts)]
     else:
         names = [name for name, file in images.items() if file.split == source.split]
-    return store_in(root.top, Names(names or (images if source.lists else ())))
+    return root.top.store(Names(names or (images if source.lists else ())))
 
 
 def annotation_files(root: DataRoot) -> set[str]:
@@ -175,7 +171,7 @@ def masks_of(
     if not listed and (annotations := _files(root).annotations):
         return drawn_masks(source, images, annotations, spec)
     paths = [] if listed else _mask_files(root, images, source)
-    store = listed or store_in(root.top, Names(itertools.chain.from_iterable(paths)))
+    store = listed or root.top.store(Names(itertools.chain.from_iterable(paths)))
     starts = np.cumsum([0, *map(len, paths)]) if paths else range(len(images.names) + 1)
     # LabelMe numbers the classes anew for each mask, in a file beside it.
     lists = [posixpath.join(posixpath.dirname(own[0]), "label_names.txt") for own in paths]
@@ -197,7 +193,7 @@ def masks_of(
 
     raw = RawMasks(source, images, open_pair, lambda row: store.location(starts[row]))
     named = [f"{name}={value}" for name, value in value_of.items()]
-    raw.legends = [named] if own_names else list(legends(root, raw.location(0)))
+    raw.legends = [named] if own_names else list(_legends(root, raw.location(0)))
     return raw
 
 
@@ -215,16 +211,15 @@ def _mask_files(root: DataRoot, images: EncodedStore, source: str) -> list[list[
     """Return each image's masks, refusing an image that has none, or masks that conflict."""
     files = _files(root)
     if "pairs" not in root.cache:
-        root.cache["pairs"] = pairs = _paired(files)
-        if spare := sorted(files.masks.keys() - set(itertools.chain(*pairs.values()))):
-            root.diagnostics.ignore(some_of(spare, 3), "masks without an image", len(spare))
+        root.cache["pairs"] = _paired(files)
     paired = {name: root.cache["pairs"].get(name, []) for name in images.names}
+    if spare := sorted(files.masks.keys() - set(itertools.chain(*root.cache["pairs"].values()))):
+        root.diagnostics.ignore(some_of(spare, 3), "masks without an image", len(spare))
     hint = (
         "A mask has its image's name, but for words that all masks or all images share, and lies "
         "in a folder such as masks/ or ends in _mask. DATA.SEG.MASKS names another folder or glob."
     )
     if lone := [name for name, masks in paired.items() if not masks]:
-        spare = sorted(files.masks.keys() - set(itertools.chain(*root.cache["pairs"].values())))
         unpaired = f"{some_of(lone, 3)}; masks without an image: {some_of(spare, 3) or 'none'}"
         if len(lone) == len(paired):
             raise Unlabelled(
@@ -308,6 +303,7 @@ class _Kind(NamedTuple):
 
 
 def _kinds(files: Mapping[str, _File]) -> list[_Kind]:
+    """Group files by split and role, and drop the words that start or end all of a group."""
     groups: dict[Any, dict[str, tuple[str, ...]]] = {}
     for name, file in files.items():
         groups.setdefault((file.split, file.roles), {})[name] = file.words
@@ -330,7 +326,7 @@ def folders_as_groups(root: DataRoot, images: EncodedStore) -> list[str]:
     return ["/".join(_file(root.name_of(images, n)).folders) for n in range(len(images.names))]
 
 
-def legends(root: DataRoot, mask: str) -> Iterator[list[str]]:
+def _legends(root: DataRoot, mask: str) -> Iterator[list[str]]:
     """Yield the entries of DATA.SEG.CLASSES that the files near a mask may mean."""
     if "_gtFine_labelIds" in mask:
         yield [*_CITYSCAPES.split(","), "=other"]
@@ -367,8 +363,7 @@ def _class_list(root: DataRoot, path: DataPath) -> tuple[list[str], list[str]]:
     """Return the names and values in Roboflow's, DeepGlobe's, CVAT's or ADE20K's list."""
     table = root.table(path)
     root.diagnostics.note_encoding(path, table.encoding)
-    count = len(table.arrays[0]) if table.arrays else 0
-    rows = [table.row(number) for number in range(min(count, 2 * MAX_CLASSES))]
+    rows = [table.row(number) for number in range(min(len(table), 2 * MAX_CLASSES))]
     rows = [row for row in rows if any(row) and not row[0].startswith("#")]
     if path.name.lower() == "labelmap.txt":  # of lines such as `roof:255,0,0::`
         fields = [table.separator.join(row).split(":") + [""] for row in rows]

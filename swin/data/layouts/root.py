@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import posixpath
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from swin.data.io import filenames
+from swin.data.io import DataPath, filenames
 from swin.data.io.filenames import (
     ANY_SPLIT,
     ARCHIVE,
@@ -23,18 +23,19 @@ from swin.data.io.filenames import (
     mentions,
     tidy,
 )
-from swin.data.io.paths import DataPath
 from swin.data.io.stores import EncodedStore, Names
-from swin.data.sources.folders import Listing, image_names, store_in
+from swin.data.sources.folders import Listing
 from swin.data.spec import DataSpec, Diagnostics
 from swin.data.split import class_name
-from swin.data.tables.columns import Columns, NoImages
-from swin.data.tables.files import Table, embedded_store, read_table
+from swin.data.tables import NoImages, Table, read_table
+from swin.data.tables.columns import Columns
+from swin.data.tables.parquet import ParquetStore
 from swin.errors import InputError, opts, some_of
 
 META = "meta|metadata|annotations?|labels|lists|splits"
 
 _NOT_LABELS = r"(classes|readme|licen|synset|wnids|words|.*submission).*"
+_ANNOTATIONS = r"data(set)?\.ya?ml|.*(annotations|instances|coco).*\.json"
 _MAX_TABLES = 50
 _SAMPLED_NAMES = 256
 
@@ -51,9 +52,6 @@ class Source:
     columns: Mapping[str, Any] = field(default_factory=dict)  # DataSpec's fields, once known
 
 
-_ANNOTATIONS = r"data(set)?\.ya?ml|.*(annotations|instances|coco).*\.json"
-
-
 class DataRoot:
     """A data path, below any folders and archives that only enclose the data."""
 
@@ -66,7 +64,7 @@ class DataRoot:
         self.diagnostics = Diagnostics()
         self.file: DataPath | None = None  # the data path, if it is one split's file
         self.top = DataPath(path, None, spec.encoding)
-        self.cache: dict[Any, Any] = {}
+        self.cache: dict[Any, Any] = {}  # tables, listings and annotations, each read once
         if self.top.is_archive and not self.top.label_map:
             self.top = self.top.opened
         elif not path.is_dir():
@@ -77,6 +75,7 @@ class DataRoot:
             self.top = self._unwrapped(self.top)
 
     def _unwrapped(self, folder: DataPath) -> DataPath:
+        """Descend through lone folders and archives to the tables or splits, if there are any."""
         inside = folder
         for _ in range(5):
             tables = inside.files(f"(?!readme|lic).*{TABLE}")
@@ -155,9 +154,8 @@ class DataRoot:
 
         With a `store`, an id must be that of one of its images, which spares listing the folders.
         """
-        spec = replace(self.spec, inherited=self.spec.inherited | DataSpec.COLUMN_KEYS)
         try:
-            columns = self.columns([path], spec, store)
+            columns = self.columns([path], self.spec.leniently(), store)
             return columns if columns.length and not columns.table.holds_predictions else None
         except NoImages:
             return None
@@ -171,6 +169,7 @@ class DataRoot:
     def columns(
         self, paths: Sequence[DataPath], spec: DataSpec, store: EncodedStore | None
     ) -> Columns:
+        """Open tables that name the images of `store`, or without one, any in the data."""
         tables = list(map(self.table, paths))
         if store is None:
             return Columns(tables, spec, Lookup(self, paths[0]).knows)
@@ -179,6 +178,7 @@ class DataRoot:
         return Columns(tables, spec, lambda cell: filenames.stem(tidy(cell)) in ids)
 
     def open_tables(self, source: Source, spec: DataSpec) -> tuple[Columns, Lookup]:
+        """Return the columns of a source's tables, and what finds the images that they name."""
         lookup = Lookup(self, source.tables[0], source.images)
         tables = list(map(self.table, source.tables))
         for table in tables:
@@ -202,15 +202,18 @@ class DataRoot:
         folders = [self.top, *self.top.folders(META)]
         if self.top.archive:
             folders.append(DataPath(self.top.archive.file.path.parent, None, self.spec.encoding))
-        for path in (path for folder in folders for path in folder.files(r"classes\.txt")):
-            return self.lines(path)
-        return []
+        paths = [path for folder in folders for path in folder.files(r"classes\.txt")]
+        return self.lines(paths[0]) if paths else []
+
+    def text(self, path: DataPath) -> bytes:
+        """Return a text file's content as UTF-8."""
+        with path.open_utf8() as (file, encoding):
+            self.diagnostics.note_encoding(path, encoding)
+            return file.read()
 
     def lines(self, path: DataPath) -> list[str]:
         """Return the names in a file that has one on each line."""
-        with path.open_utf8() as (file, encoding):
-            names = [class_name(line.decode()) for line in file.read().strip().splitlines()]
-        self.diagnostics.note_encoding(path, encoding)
+        names = [class_name(line.decode()) for line in self.text(path).strip().splitlines()]
         if not names or "" in names:
             raise InputError(f"{path} has an empty line; it needs a name for each class.")
         return names
@@ -247,7 +250,7 @@ class _Folders:
         return ByEnding(
             posixpath.normpath(f"{self.top.name}/{os.path.relpath(p.path, self.top.path)}/{name}")
             for p in self.paths
-            for name in image_names(p)
+            for name in p.image_names()
         )
 
     def find(self, name: str) -> list[str]:
@@ -278,7 +281,7 @@ class Lookup:
         self._given, self._near = given, near
         # The table's names may be paths from one of these, as they are written.
         bases = [table / "..", self.top, *(folder.opened for folder in near)]
-        self._bases = given * (len(given) == 1) if given else bases
+        self._bases = [] if len(given) > 1 else given or bases
 
     @functools.cached_property
     def _searched(self) -> list[_Folders]:
@@ -294,6 +297,7 @@ class Lookup:
         return [_Folders(paths) for paths in ([self._given] if self._given else choices) if paths]
 
     def knows(self, cell: str) -> bool:
+        """Return whether a cell leads to an image."""
         name = tidy(cell)
         is_file = any(base.has_file(name) and base.is_image(name) for base in self._bases)
         return is_file or any(folders.find(name) for folders in self._searched)
@@ -304,7 +308,8 @@ class Lookup:
         if not names:
             raise InputError(f"{columns.source} has no rows.")
         if leaf := next(filter(None, (t.embedded.get(column) for t in columns.tables)), None):
-            return embedded_store(columns.tables, leaf, names)
+            paths, counts = [t.path for t in columns.tables], list(map(len, columns.tables))
+            return ParquetStore(paths, counts, leaf, names)
         sample = [names[row] for row in range(0, len(names), -(-len(names) // _SAMPLED_NAMES))]
         most, base, best = 0, self.top, None
         for folder in self._bases:
@@ -319,11 +324,11 @@ class Lookup:
                 f"must be relative to {self.top}, or to a folder in DATA.IMAGE_DIRS."
             )
         if best is None:
-            return store_in(base, names)
+            return base.store(names)
         last = names[len(names) - 1]
         if not (filenames.has_image_name(last) or best.find(last)):
             raise InputError(f"{self.table} ends in {last!r}, which is no image. Remove it.")
-        return store_in(best.top, Names(self._resolved(name, best) for name in names))
+        return best.top.store(Names(self._resolved(name, best) for name in names))
 
     def _resolved(self, name: str, folders: _Folders) -> str:
         paths = folders.find(name) or [name]

@@ -1,1 +1,1 @@
-"""Finds the splits of a data set: folders, tables, WebDataset, Datasets and built-in sets."""
+"""Reads images and labels from folders, archives, Datasets and the built-in sets."""

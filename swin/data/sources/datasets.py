@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 from PIL import Image
@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from swin.data.cells import Column, is_index, whole
 from swin.data.images.decode import LazyImage
-from swin.data.io.stores import DatasetStore, Files, target_cell
+from swin.data.io.stores import DatasetStore, Files, Names, target_cell
 from swin.data.masks import Pair
 from swin.data.spec import DataSpec, Diagnostics, TargetKind
 from swin.data.split import Split, unlabelled_split
@@ -48,7 +48,8 @@ def read_dataset(dataset: Any, spec: DataSpec | None = None) -> Split:
         )
     store = DatasetStore(dataset, needs_targets=spec.needs_labels)
     source = f"the {store.name}"
-    parts = _parts_of(dataset)
+    rows = np.arange(len(dataset))
+    parts = _parts_of(dataset, rows, rows)
     store.files = _files(parts, len(dataset))
     if spec.targets is TargetKind.MASK:
         return _with_masks(source, store, spec)
@@ -101,7 +102,6 @@ def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
 def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
     """Read targets in torchvision's form: a dict of `boxes`, as corners in pixels, and `labels`."""
     names = _names_of(store.dataset)
-
     store.rotates = False  # The boxes belong to the pixels as the Dataset gives them.
 
     def annotation(row: int, seed: int = 0) -> tuple[LazyImage, Annotation]:
@@ -120,51 +120,46 @@ def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
     return object_split(source, store, len(store.dataset), annotation, spec.masks, Diagnostics())
 
 
-def _parts_of(dataset: Any) -> list[_Part]:
-    rows = np.arange(len(dataset))
-    return [part for part in _parts(_Part(dataset, rows, rows)) if len(part.rows)]
-
-
-def _parts(outer: _Part) -> Iterator[_Part]:
-    dataset = outer.dataset
+def _parts_of(dataset: Any, rows: np.ndarray, inner_rows: np.ndarray) -> list[_Part]:
+    """Return the Datasets that supply some items, inside any subsets and concatenations."""
+    # A wrapper with `classes` of its own is a part itself.
     getter = None if "classes" in getattr(dataset, "__dict__", ()) else type(dataset).__getitem__
     if getter is Subset.__getitem__:
         indices = np.asarray(dataset.indices, np.int64) % max(len(dataset.dataset), 1)
-        yield from _parts(_Part(dataset.dataset, outer.rows, indices[outer.inner_rows]))
-    elif getter is ConcatDataset.__getitem__:
-        for inner, end in zip(dataset.datasets, dataset.cumulative_sizes):
-            within = outer.inner_rows - (end - len(inner))
-            is_inside = (within >= 0) & (within < len(inner))
-            yield from _parts(_Part(inner, outer.rows[is_inside], within[is_inside]))
-    else:
-        yield outer
+        return _parts_of(dataset.dataset, rows, indices[inner_rows])
+    if getter is not ConcatDataset.__getitem__:
+        return [_Part(dataset, rows, inner_rows)] if len(rows) else []
+    parts = []
+    for inner, end in zip(dataset.datasets, dataset.cumulative_sizes):
+        within = inner_rows - (end - len(inner))
+        is_inside = (within >= 0) & (within < len(inner))
+        parts += _parts_of(inner, rows[is_inside], within[is_inside])
+    return parts
 
 
-def _samples(dataset: Any) -> Sequence[tuple[Any, Any]] | None:
-    """Return the (path, class) pairs of a Dataset that is built as torchvision's ImageFolder is."""
-    samples = getattr(dataset, "samples", None)
-    is_folder = hasattr(dataset, "class_to_idx") and isinstance(samples, list)
-    return samples if is_folder and len(samples or ()) == len(dataset) else None
+def _samples(part: _Part) -> list[tuple[Any, ...]] | None:
+    """Return the (path, class) pairs of a part that is built as torchvision's ImageFolder is."""
+    dataset = part.dataset
+    samples = getattr(dataset, "samples", None) if hasattr(dataset, "class_to_idx") else None
+    if isinstance(samples, list) and len(samples) == len(dataset) and isinstance(samples[0], tuple):
+        return [samples[row] for row in part.inner_rows]
+    return None
 
 
 def _files(parts: Sequence[_Part], count: int) -> Files | None:
     """Return the files behind the items, if all the parts list theirs."""
     paths = np.empty(count, object)
     for part in parts:
-        samples = _samples(part.dataset)
-        if not (samples and isinstance(samples[0], tuple)):
+        if not (samples := _samples(part)):
             return None
-        paths[part.rows] = [str(samples[row][0]) for row in part.inner_rows]
-    files = Files(Path.cwd())
-    files.names.extend(paths.tolist())
-    return files
+        paths[part.rows] = [str(sample[0]) for sample in samples]
+    return Files(Path.cwd(), Names(paths))
 
 
 def _listed_cells(part: _Part) -> list[str] | None:
     """Return the targets that a Dataset lists apart from its items, if it lists one for each."""
-    samples = _samples(part.dataset)
-    if samples and isinstance(samples[0], tuple):
-        return [target_cell(samples[row][-1]) for row in part.inner_rows]
+    if samples := _samples(part):
+        return [target_cell(sample[-1]) for sample in samples]
     listed: Any = getattr(part.dataset, "targets", None)
     if not hasattr(listed, "__len__") or len(listed) != len(part.dataset):
         return None
@@ -190,13 +185,10 @@ def _target_cells(store: DatasetStore, part: _Part) -> list[str]:
     if listed and getattr(part.dataset, "target_transform", None) is None:
         is_torchvision = type(part.dataset).__getitem__.__module__.startswith("torchvision.")
         count = _CHECKED_TORCHVISION_ITEMS if is_torchvision else CHECKED_ITEMS
-        if all(cell(index) == listed[index] for index in _spaced(len(listed), count)):
+        checked = range(0, len(listed), max(1, len(listed) // count))
+        if all(cell(index) == listed[index] for index in checked):
             return listed
     return list(map(cell, range(len(part.rows))))
-
-
-def _spaced(total: int, count: int) -> range:
-    return range(0, total, max(1, total // count))
 
 
 def _class_names(part: _Part, cells: Sequence[str]) -> list[str]:
@@ -215,6 +207,7 @@ def _class_names(part: _Part, cells: Sequence[str]) -> list[str]:
 
 
 def _names_of(dataset: Any) -> list[str]:
+    """Return the `classes` of a Dataset, or of the nearest one that it wraps."""
     while getattr(dataset, "classes", None) is None and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)
@@ -241,25 +234,23 @@ def _relabelling(part: _Part, cells: Sequence[str], names: list[str]) -> str:
 
 
 def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
-    wrapper = part.dataset
-    rows = part.inner_rows
+    """Say how a wrapper's targets differ from those of the Dataset inside it, if they do."""
+    wrapper, rows, name = part.dataset, part.inner_rows, type(inner).__name__
     if len(getattr(wrapper, "indices", ())) == len(wrapper):
         rows = np.asarray(wrapper.indices)[rows]
-    elif len(inner) != len(wrapper):  # Its items cannot be compared, so only its own word counts.
+    elif len(inner) != len(wrapper):  # The items cannot be compared, so it needs its own `classes`.
         has_classes = getattr(wrapper, "classes", None) is not None
-        return (
-            "" if has_classes else f"has other items than the {type(inner).__name__} that it wraps"
-        )
-    subset = Subset(inner, rows.tolist())
+        return "" if has_classes else f"has other items than the {name} that it wraps"
+    subset, items = Subset(inner, rows.tolist()), np.arange(len(rows))
     if not (isinstance(first := subset[0], (tuple, list)) and len(first) == 2):
         return ""  # It has no targets to compare.
-    store = DatasetStore(subset, type(inner).__name__)
-    for inner_part in _parts_of(subset):
+    store = DatasetStore(subset, name)
+    for inner_part in _parts_of(subset, items, items):
         inner_cells = _target_cells(store, inner_part)
         _class_names(inner_part, inner_cells)
         outer_cells = [cells[row] for row in inner_part.rows]
         if all(map(is_index, set(inner_cells))) and inner_cells != outer_cells:
-            return f"gives other targets than the {type(inner).__name__} that it wraps"
+            return f"gives other targets than the {name} that it wraps"
     return ""
 
 

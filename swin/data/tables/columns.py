@@ -1,100 +1,38 @@
-"""Finds a table's header, and the columns that give the images, the splits and the groups."""
+"""Decides which columns of a table give the images, the splits, the groups and the labels."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import os
-import re
-import unicodedata
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from swin.data import cells
-from swin.data.cells import Column, is_flag
-from swin.data.io.filenames import ANY_SPLIT, TEST, TRAIN, VAL, has_image_name, matches, tidy
-from swin.data.io.paths import describe
-from swin.data.io.stores import Names
-from swin.data.spec import DataSpec
+from swin.data.cells import Column, flag, is_flag, is_number, whole
+from swin.data.io import describe
+from swin.data.io.filenames import ANY_SPLIT, PART, TEST, TRAIN, VAL, matches, tidy
+from swin.data.io.stores import EncodedStore, Names
+from swin.data.spec import DataSpec, TargetKind
 from swin.data.split import LEFT_OUT, TRAINS, VALIDATES
-from swin.data.tables.files import LOOK_AHEAD, Table
-from swin.errors import InputError, opts, some_of
+from swin.data.tables import IMAGE, LABEL, OTHER_LABEL, Rows, Table, plain
+from swin.data.targets.raw import ClassNames, RawLabels
+from swin.errors import InputError, Unlabelled, label_column_keys, opts, some_of
 
 # These are patterns for titles as `plain` gives them.
-LABEL = "labels?"
-OTHER_LABEL = "class|classname|labelname|category|target|classes|tags?|targets"
 FOLD = "k?fold(id)?"
-_IMAGE = "(image|img|file|photo|picture)?s?(id|idcode|name|path|filename)?"
 SPLIT = "split|set|subset|partition|usage|datasets|phase|stage|traintest"
-_SPLIT_FLAGS = {"is(val|valid|validation)": "train val", "istest": "train test"}
-_SPLIT_FLAGS["is(train|training)"] = "val train"  # what 0 and 1 mean
 GROUP = (
     "(patient|subject|participant|slide|lesion|study|case|scene|video|group)(u?id|no|num|number)?"
     "|(person|specimen|animal|donor|wsi|exam|series|sequence)(u?id|no|num|number)"
 )
-
-
-def plain(title: str) -> str:
-    """Return a title in lower case, without spaces or punctuation."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", title).lower())
-
-
-class NoImages(InputError):
-    """A table names no images, so it may be about something else."""
-
-
-class _Header(NamedTuple):
-    titles: list[str]  # one for each column; empty where it has none
-    start: int  # the index of the first row of data
-    width: int  # of the header itself, which the rows may exceed; 0 without one
-    images: list[int]  # the columns that could name the images
-
-
-def _find_header(table: Table, is_id: Callable[[str], bool]) -> _Header:
-    """Find the first row that names an image, by its extension or else by `is_id`."""
-    if table.embedded:
-        return _Header(table.titles or [], 0, len(table.arrays), list(table.embedded))
-    head = [[] if _is_comment(row) else row for row in table.head]
-    for is_image in (lambda cell: has_image_name(cell) and "://" not in cell, is_id):
-        hits = [{n for n, cell in enumerate(row) if cell and is_image(cell)} for row in head]
-        if any(hits):
-            break
-    else:
-        raise NoImages(
-            f"{table.path}: none of its first {LOOK_AHEAD} lines names an image that is there. "
-            "A row should read like `photos/1.jpg,cat`. If it gives ids, name their folders "
-            "with DATA.IMAGE_DIRS."
-        )
-    first = next(number for number, columns in enumerate(hits) if columns)
-    titles, start = (table.titles, 0) if table.titles else _titles_above(table.head, first)
-    rows = [row for row, columns in zip(head, hits) if columns]
-    titled = list(filter(None, titles))
-    # CelebA has a title for each column of flags, and none for the images.
-    are_flags = all(len(row) > len(titled) and all(map(is_flag, row[1:])) for row in rows)
-    if are_flags and titled and not matches(_IMAGE, plain(titles[0])):
-        titles = ["", *titled] if any(row[len(titled)] for row in rows) else titles
-    # In a list such as `a.jpg 3 7`, the first image may have no tags.
-    width = max(map(len, rows)) if table.separator == " " else len(rows[0])
-    padded = [*titles, *[""] * (width - len(titles))][: len(table.arrays)]
-    counts = [len({row[n] for row, at in zip(head, hits) if n in at}) for n in range(len(padded))]
-    least = max(counts) if is_image is is_id else 1
-    return _Header(padded, start, len(titles), [n for n, c in enumerate(counts) if c >= least])
-
-
-def _titles_above(head: Sequence[list[str]], first: int) -> tuple[list[str], int]:
-    """Return the header, if any, and the start. Rows of missing images may lie between them."""
-    least = min(2, len(head[first]))
-    above = [(n, row) for n, row in enumerate(head[:first]) if sum(map(bool, row)) >= least]
-    for number, row in reversed(above):
-        if any(t and matches(f"{_IMAGE}|{LABEL}|{OTHER_LABEL}", t) for t in map(plain, row)):
-            return row, first if has_image_name(head[first][0]) else number + 1
-    return next((row for _, row in reversed(above) if not _is_comment(row)), []), first
-
-
-def _is_comment(row: Sequence[str]) -> bool:
-    return bool(row) and row[0].startswith("#") and row[0] != "#" and not has_image_name(row[0])
+_PRESENCE = "confidence|(is)?(present|positive)|presence|value"
+_SPLIT_FLAGS = {  # a column's title -> what its 0 and 1 mean
+    "is(val|valid|validation)": ("train", "val"),
+    "istest": ("train", "test"),
+    "is(train|training)": ("val", "train"),
+}
 
 
 class Columns:
@@ -106,18 +44,20 @@ class Columns:
         self.table = tables[0]
         self.spec = spec
         self.source = describe([table.path for table in tables])
-        self._headers = [_find_header(table, is_id) for table in tables]
-        header = self._headers[0]
-        self.has_header = any(header.titles)
-        self.titles = [title or str(number) for number, title in enumerate(header.titles, 1)]
-        for table, other in zip(tables, self._headers):
-            is_alike = sorted(other.titles) == sorted(header.titles)
-            if not is_alike or table.class_names != self.table.class_names:
-                raise InputError(
-                    f"{table.path} has other columns or class names than {self.table.path}."
-                )
+        self._parts = [Rows(table, is_id) for table in tables]
+        self.first = first = self._parts[0]
+        self.has_header = any(first.titles)
+        self.titles = [title or str(number) for number, title in enumerate(first.titles, 1)]
         given = self.named("image_column", spec.image_column)
-        self.image = self._image_column(header.images) if given is None else given
+        self.image = self._image_column(first.image_columns) if given is None else given
+        for part in self._parts:
+            is_alike = sorted(part.titles) == sorted(first.titles)
+            if not is_alike or part.table.class_names != self.table.class_names:
+                raise InputError(
+                    f"{part.table.path} has other columns or class names than {self.table.path}."
+                )
+            part.check(self._place(part, self.image))
+        self.length = sum(map(len, self._parts))
         self._read: dict[int, Column] = {}
 
     def named(self, key: str, title: str) -> int | None:
@@ -140,115 +80,61 @@ class Columns:
         return [n for n, title in enumerate(titles) if title and matches(pattern, title)]
 
     def _image_column(self, candidates: Sequence[int]) -> int:
-        usual = [n for n in self.titled(_IMAGE) if n in candidates]
-        if len(candidates) == 1 or len(usual) == 1 or self._has_file_names(candidates[0]):
-            return (usual if len(usual) == 1 else candidates)[0]
+        usual = [n for n in self.titled(IMAGE) if n in candidates]
+        if len(usual) == 1:
+            return usual[0]
+        if len(candidates) == 1 or self.first.has_file_names(candidates[0]):
+            return candidates[0]
         titles = [self.titles[n] for n in usual or candidates]
         raise InputError(
             f"{self.source}: the images could be in {some_of(titles)}. Name the column with "
             "DATA.IMAGE_COLUMN."
         )
 
-    def first_cells(self, column: int) -> list[str]:
-        """Return a column's cells in the rows that were read ahead, which costs nothing."""
-        rows = self.table.head[self._headers[0].start :]
-        return [row[column] for row in rows if len(row) > column and not _is_comment(row)]
-
-    def _has_file_names(self, column: int) -> bool:
-        return any(map(has_image_name, self.first_cells(column)))
-
     def holds_images(self, column: int) -> bool:
-        return column in self.table.embedded or self._has_file_names(column)
+        """Return whether a column holds images' bytes or file names, as opposed to ids."""
+        return column in self.table.embedded or self.first.has_file_names(column)
 
-    def _place(self, header: _Header, column: int) -> int:
+    def _place(self, part: Rows, column: int) -> int:
         """Return where a column is in a table that may order its columns differently."""
-        titles = self._headers[0].titles
-        return column if header.titles == titles else header.titles.index(titles[column])
-
-    @functools.cached_property
-    def _skipped(self) -> list[list[int]]:
-        """Each table's rows that are blank, comments or headers, counted from its first of data."""
-        return [list(self._other_rows(*pair)) for pair in zip(self.tables, self._headers)]
-
-    @property
-    def length(self) -> int:
-        """The number of images. It raises InputError for a row that is not an image's."""
-        rows = (len(t.arrays[0]) - header.start for t, header in zip(self.tables, self._headers))
-        return sum(rows) - sum(map(len, self._skipped))
-
-    def _other_rows(self, table: Table, header: _Header) -> Iterator[int]:
-        if self.image in self.table.embedded:
-            return
-        above = table.head[: header.start]
-        for number, row in enumerate(above):
-            words = re.split(r'[\s;,|"]+', " ".join(row))
-            if row and not row[0].startswith("#") and any(map(has_image_name, words)):
-                raise self._bad_row(table, number)
-        image, width = self._place(header, self.image), len(self.titles)
-        has_ids = not self._has_file_names(self.image)
-        places = [image, *range(width, len(table.arrays))]
-        columns = (itertools.chain.from_iterable(table.blocks(n, header.start)) for n in places)
-        for index, (name, *surplus) in enumerate(zip(*columns)):
-            is_id = has_ids and name and name[0] != "#" and name != header.titles[image]
-            if (is_id or has_image_name(name)) and not any(surplus):
-                continue
-            row = table.row(header.start + index)
-            is_file = name and (table.path / "..").has_file(tidy(name))
-            if not is_file and (not any(row) or _is_comment(row) or row[:width] == header.titles):
-                yield index
-            elif any(surplus) or not is_file:
-                raise self._bad_row(table, header.start + index)
-
-    def _bad_row(self, table: Table, number: int) -> InputError:
-        text = table.separator.join(table.row(number))[:120]
-        return InputError(
-            f"{table.path}, {table.unit} {number + 1}: found {text!r}; expected an image and its "
-            f"label, in {len(self.titles)} cells separated by {table.separator!r}. Quote a value "
-            "that contains the separator."
-        )
-
-    def _blocks(self, column: int) -> Iterator[tuple[Table, list[str]]]:
-        for table, header, skipped in zip(self.tables, self._headers, map(set, self._skipped)):
-            rows = itertools.count()
-            for block in table.blocks(self._place(header, column), header.start):
-                yield table, [c for c in block if next(rows) not in skipped] if skipped else block
+        titles = self.first.titles
+        return column if part.titles == titles else part.titles.index(titles[column])
 
     def __getitem__(self, column: int) -> Column:
         if column not in self._read:
-            texts = itertools.chain.from_iterable(block for _, block in self._blocks(column))
-            self._read[column] = Column(texts, self.titles[column])
+            parts = (part.cells(self._place(part, column)) for part in self._parts)
+            self._read[column] = Column(itertools.chain.from_iterable(parts), self.titles[column])
         return self._read[column]
 
     def paths(self, column: int) -> Names:
         """Return a column of images. Where tables lie apart, paths start at the first table."""
-        names, first = Names(), self.table.path.path.parent
-        for table, block in self._blocks(column):
-            folder = table.path / ".."
-            if folder.path != first and block and folder.has_file(tidy(block[0])):
-                block = [os.path.relpath(folder.path / tidy(name), first) for name in block]
-            names.extend(list(map(tidy, block)))
+        names, start = Names(), self.table.path.path.parent
+        for part in self._parts:
+            folder, place = part.table.path / "..", self._place(part, column)
+            paths: Iterable[str] = map(tidy, part.cells(place))
+            if folder.path != start and folder.has_file(tidy(next(part.cells(place), ""))):
+                paths = (os.path.relpath(folder.path / path, start) for path in paths)
+            names.extend(paths)
         return names
 
     def release(self, *columns: int) -> None:
         """Free the text of some columns. Their codes stay, except for those of the images."""
         self._read.update({n: self[n] for n in columns if n != self.image})
-        for table, header in zip(self.tables, self._headers):
-            for place in (self._place(header, column) for column in columns):
-                table.arrays[place] = pa.nulls(len(table.arrays[place]))
+        for part, column in itertools.product(self._parts, columns):
+            part.table.arrays[self._place(part, column)] = pa.nulls(len(part.table))
         pa.default_memory_pool().release_unused()
 
     def position(self, index: int) -> str:
         """Say where the image at `index` is, such as `train.csv, line 7`."""
-        for table, header, skipped in zip(self.tables, self._headers, self._skipped):
-            rows = np.delete(np.arange(header.start, len(table.arrays[0])), skipped)
-            if index < len(rows):
+        for part in self._parts:
+            if index < len(part):
                 break
-            index -= len(rows)
-        return f"{table.path}, {table.unit} {rows[index] + 1}"
+            index -= len(part)
+        return part.position(index)
 
     def where_all(self, columns: Sequence[int], test: Callable[[str], bool]) -> list[int]:
         """Return the columns in which every cell passes a test. The first row settles most."""
-        likely = [n for n in columns if all(map(test, self.first_cells(n)[:1]))]
+        likely = [n for n in columns if all(map(test, self.first.head(n)[:1]))]
         return [n for n in likely if all(map(test, self[n].values))]
 
     def has_repeats(self, column: int) -> bool:
@@ -273,9 +159,9 @@ class Columns:
     def roles(self, column: Column) -> np.ndarray:
         """Return TRAINS, VALIDATES or LEFT_OUT (for a test) for each cell of the split column."""
         spec = self.spec
-        values = [cells.whole(value).lower() for value in column.values]
-        wanted = cells.whole(spec.val_value).lower()
-        flags = list(map(cells.flag, values))
+        values = [whole(value).lower() for value in column.values]
+        wanted = whole(spec.val_value).lower()
+        flags = list(map(flag, values))
         meanings = [m for key, m in _SPLIT_FLAGS.items() if matches(key, plain(column.title))]
         held = f"the column {column.title!r} of {self.source} holds {some_of(column.values, 10)}"
         if wanted and wanted in values:
@@ -284,7 +170,7 @@ class Columns:
         elif wanted and "val_value" not in spec.inherited:
             raise InputError(f"DATA.VAL_VALUE is {spec.val_value!r}, but {held}.")
         elif meanings and set(flags) <= {0, 1}:
-            values = [meanings[0].split()[flag == 1] for flag in flags]
+            values = [meanings[0][value == 1] for value in flags]
         elif not all(matches(f"{TRAIN}|{VAL}|dev|.*{TEST}", value) for value in values):
             likely = max(reversed(column.values), key=lambda v: (matches(VAL, v), bool(v)))
             keys = opts("DATA.SPLIT_COLUMN", column.title, "DATA.VAL_VALUE", likely)
@@ -320,28 +206,213 @@ class Columns:
         taken = {self.image, *self.table.embedded, self.split, group, *self.titled(FOLD)}
         return [n for n in range(len(self.titles)) if n not in taken]
 
-    def _is_index(self, column: int) -> bool:
-        """Recognize the title under which pandas saves its index, or none."""
+    def _titled_among(self, columns: Iterable[int]) -> list[int]:
+        """Leave out the columns without a title, and those in which pandas saves its index."""
         pattern = r"(unnamed: \d+|#|__index_level_\d+__)?"
-        return self.has_header and matches(pattern, self._headers[0].titles[column])
+        return [n for n in columns if not matches(pattern, self.first.titles[n])]
 
     @functools.cached_property
     def empty(self) -> list[int]:
         """The titled columns that have no value in any row."""
+        return self._titled_among(self.where_all(self._free, lambda cell: not cell))
+
+    @functools.cached_property
+    def filled(self) -> list[int]:
+        """The columns that could hold labels, as they have values and no other role."""
         blank = self.where_all(self._free, lambda cell: not cell)
-        return [n for n in blank if self.has_header and not self._is_index(n)]
+        filled = [n for n in self._free if n not in blank]
+        return self._titled_among(filled) or filled
 
     def is_beyond_header(self, column: int) -> bool:
         """Return whether a column has values although the header ends before it."""
-        is_beyond = self.has_header and column >= self._headers[0].width
+        is_beyond = self.has_header and column >= self.first.header_width
         return is_beyond and column in self._free and any(self[column].values)
-
-    def others(self) -> list[int]:
-        """Return the columns that could hold labels."""
-        blank = self.where_all(self._free, lambda cell: not cell)
-        filled = [n for n in self._free if n not in blank]
-        return [n for n in filled if not self._is_index(n)] or filled
 
 
 def _is_split(cell: str) -> bool:
     return matches(f"{ANY_SPLIT}|dev", cell)
+
+
+def label_columns(columns: Columns) -> list[int]:
+    """Return the indices of the label columns, or none if the table only names images.
+
+    They are those of DATA.LABEL_COLUMNS; or the one titled `label`; or all that remain, if that
+    is one column or columns of 0 and 1; or the one with a title such as `class` or `target`.
+    """
+    if columns.table.holds_predictions:
+        raise InputError(
+            f"{columns.source} holds swin's own predictions, which are not labels. If you have "
+            "checked them, remove the column `probability`."
+        )
+    expected = columns.spec.expected_columns
+    is_lacking = columns.has_header and not columns.titled("|".join([LABEL, *map(plain, expected)]))
+    if expected and is_lacking:
+        raise Unlabelled(f"{columns.source} has no column {some_of(expected)}")
+    if given := _given_labels(columns):
+        return given
+    if labels := _by_convention(columns):
+        _check_no_more_labels(columns, labels)
+    return labels
+
+
+def _given_labels(columns: Columns) -> list[int]:
+    """Return the columns of DATA.LABEL_COLUMNS, or none if an inherited value does not fit."""
+    given = [columns.named("label_columns", title) for title in columns.spec.label_columns]
+    return [] if None in given else [n for n in given if n is not None]
+
+
+def mask_column(columns: Columns) -> int | None:
+    """Return the column of DATA.LABEL_COLUMNS, or else the first with a title such as `mask`."""
+    titled = columns.titled("(masks?|seg|segmentation|annotation|label|gt)(map|path|file|name)*|2")
+    choices = _given_labels(columns) or [n for n in titled if columns.holds_images(n)]
+    return next((n for n in choices if n != columns.image), None)
+
+
+def _by_convention(columns: Columns) -> list[int]:
+    """Choose the label columns by their titles and values, or refuse if that is ambiguous."""
+    spec, others = columns.spec, columns.filled
+    usual = [n for n in columns.titled(LABEL) if n in others + columns.empty]
+    in_schema = [n for n, title in enumerate(columns.titles) if title in columns.table.class_names]
+    alike = [n for n in dict.fromkeys(columns.titled(OTHER_LABEL) + in_schema) if n in others]
+    if titled := list(dict.fromkeys(usual + alike)):
+        # A checkpoint's classes show whether `label` is the right column.
+        is_settled = len(usual) == 1 and spec.known_classes
+        agree = (np.array_equal(columns[n].codes, columns[titled[0]].codes) for n in titled[1:])
+        if not (is_settled or all(agree)):
+            raise _choice_of_labels(columns, titled)
+        return titled[:1]
+    if columns.table.path.name == "val_annotations.txt" and not columns.has_header:  # Tiny ImageNet
+        return others[:1]
+    are_flags = spec.targets is not TargetKind.NUMBERS and _flags(columns, others, 1) == others
+    has_blank_tags = spec.targets is TargetKind.TAGS and spec.blank_label in ("absent", "present")
+    if others and are_flags and has_blank_tags:
+        others = sorted(others + columns.empty)
+    if len(others) > 1 and not are_flags:
+        raise _choice_of_labels(columns, others)
+    # Without titles, a column's position is its number, so none is left out.
+    return others if columns.has_header or not others else list(range(others[0], others[-1] + 1))
+
+
+def _choice_of_labels(columns: Columns, choices: Sequence[int]) -> InputError:
+    """Return a refusal that shows the columns' values. It offers only columns of 0 and 1."""
+    shown = "; ".join(
+        f"{columns.titles[n]!r} ({some_of([cell[:30] for cell in columns[n].values], 3)})"
+        for n in choices[:20]
+    )
+    flags = [columns.titles[n] for n in _flags(columns, choices)]
+    offer = len(flags) > 1 and columns.spec.targets is TargetKind.TAGS
+    return InputError(
+        f"{columns.source}: {len(choices)} columns could hold the labels: {shown}. Name yours with "
+        "DATA.LABEL_COLUMNS."
+        + (f" For those of 0 and 1, pass {opts(*label_column_keys(flags))}." if offer else "")
+    )
+
+
+def _check_no_more_labels(columns: Columns, labels: Sequence[int]) -> None:
+    """Refuse the chosen label columns if other columns may add to them or deny them."""
+    spec, titles = columns.spec, [columns.titles[n] for n in labels]
+    alone = f"To read only {some_of(titles)}, pass {opts(*label_column_keys(titles))}."
+    if columns.is_beyond_header(labels[-1] + 1):
+        raise InputError(
+            f"{columns.source} has rows with more cells than its header. Give each column a title, "
+            f"and quote a label that contains {columns.table.separator!r}. {alone}"
+        )
+    flags = _flags(columns, columns.filled) if len(labels) == 1 else []
+    if spec.targets is TargetKind.TAGS and len(flags) > 1 and labels[0] in flags:
+        every = label_column_keys([columns.titles[n] for n in flags])
+        raise InputError(
+            f"{columns.source} has other columns of 0 and 1 beside {titles[0]!r}. If each is a "
+            f"tag, pass {opts(*every)}. {alone}"
+        )
+    for n in flags:
+        if n == labels[0] or spec.known_classes or set(map(flag, columns[n].values)) == {1}:
+            continue
+        if spec.targets is TargetKind.TAGS and _presence_column(columns, labels) is None:
+            may_deny = columns.has_repeats(columns.image)
+        else:
+            may_deny = spec.targets is TargetKind.CLASS and n in columns.titled("confidence")
+        if may_deny:
+            keys = label_column_keys([titles[0], columns.titles[n]])
+            raise InputError(
+                f"{columns.source}: a {columns.titles[n]!r} of 0 may deny its row's label. If so, "
+                f"remove those rows, or pass {opts('MODEL.TASK', 'multilabel', *keys)}. {alone}"
+            )
+
+
+def _flags(columns: Columns, choices: Sequence[int], strays: int = 0) -> list[int]:
+    """Return the columns of 0, 1, -1 and blanks, with up to `strays` other values each."""
+
+    def are_flags(values: Sequence[str], allowed: int) -> bool:
+        return sum(not is_flag(cell) for cell in set(values)) <= allowed
+
+    likely = [n for n in choices if are_flags(columns.first.head(n), strays)]
+    values = {n: columns[n].values for n in likely}
+    return [n for n in likely if are_flags(values[n], min(strays, len(values[n]) - 1))]
+
+
+def _presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
+    """Find the column that affirms or denies each row's tag, as Open Images' `Confidence` does.
+
+    It is known by its title, or as the second of two label columns where images have several rows.
+    """
+    titled = columns.titled(_PRESENCE)
+    if len(labels) == 2:
+        is_pair = _flags(columns, labels, strays=1) == [labels[1]]
+        is_long = is_pair and (labels[1] in titled or columns.has_repeats(columns.image))
+        return labels[1] if is_long else None
+    titled = [n for n in titled if n not in labels and n in columns.filled]
+    if _given_labels(columns):
+        titled = _flags(columns, titled)
+    return titled[0] if titled and len(labels) == 1 and not _flags(columns, labels) else None
+
+
+def raw_labels(
+    columns: Columns, labels: list[int], store: EncodedStore, listed_names: ClassNames
+) -> RawLabels:
+    """Return the cells of the label columns, with all that the table says about them."""
+    table, targets = columns.table, columns.spec.targets
+    if not labels:  # The images' folders are the classes, as in Food-101's `apple_pie/1005649`.
+        folders = Column(name.rpartition("/")[0].rpartition("/")[2] for name in store.names)
+        is_in_split = matches(ANY_SPLIT, os.path.basename(store.location(0).rsplit("/", 2)[0]))
+        no_class = rf"|{PART}|{ANY_SPLIT}|images?[_-]?\d*" + ("" if is_in_split else r"|\d+")
+        are_classes = len(folders.values) > 1 and targets is not TargetKind.NUMBERS
+        if not are_classes or any(matches(no_class, name) for name in folders.values):
+            raise Unlabelled(f"{columns.source} names images, but has no labels for them")
+        return RawLabels(
+            columns.source, store, [folders], are_names=True, position=columns.position
+        )
+    presence = _presence_column(columns, labels) if targets is TargetKind.TAGS else None
+    read = [columns[n] for n in labels if n != presence]
+    if len(read) > 1 or targets is TargetKind.NUMBERS:
+        read = [
+            _by_schema(column, table.class_names.get(column.title, []), targets) for column in read
+        ]
+    is_map = "_map" in table.path.name  # Microsoft's lists
+
+    def class_names() -> Sequence[str]:
+        names = listed_names()  # A file of 1, 2 and 3 lists the labels, and does not name them.
+        return names if is_map or not all(map(str.isdecimal, names)) else []
+
+    titles = [column.title for column in read]
+    positional = len(read) > 1 and not (columns.has_header or columns.spec.label_columns)
+    return RawLabels(
+        columns.source,
+        store,
+        read,
+        table.class_names[titles[0]].copy if titles[0] in table.class_names else class_names,
+        keys=() if positional or len(set(titles)) < len(titles) else label_column_keys(titles),
+        positional=positional,
+        named_by_folder=is_map or not columns.has_header,
+        point_may_group=table.separator == ";",
+        presence=None if presence is None else columns[presence],
+        position=columns.position,
+    )
+
+
+def _by_schema(column: Column, names: Sequence[str], targets: TargetKind) -> Column:
+    """Put a ClassLabel's names in the place of its indices, if they are flags or numbers."""
+    is_value = is_number if targets is TargetKind.NUMBERS else is_flag
+    if not (names and all(map(is_value, names))):
+        return column
+    name_of = {"-1": "", **{str(index): name for index, name in enumerate(names)}}
+    return column.replaced(name_of.get(value, value) for value in column.values)

@@ -158,15 +158,17 @@ def _read_splits(
             "the training images with DATA.TRAIN; `.` takes all its folders as classes."
         )
     train, val = _divided(_read(reader, reader.training_split))
-    if finds_val and val is not None and reader.source(VAL):
-        root.diagnostics.ignore(val.source, "there is a validation split", len(val))
-    if finds_val and (val is None or reader.source(VAL)):
+    if not finds_val:
+        val = None
+    elif val is None or reader.source(VAL):
+        if val is not None:
+            root.diagnostics.ignore(val.source, "there is a validation split", len(val))
         val = _validation(reader, train.classes)
-    if finds_val and val is None and reader.fold_refusal:
-        raise reader.fold_refusal
+        if val is None and reader.fold_refusal:
+            raise reader.fold_refusal
     _check_keys_are_used(cfg, reader, train)
     train = holdout.as_stored(train, stored) or _with_outputs(cfg, train).in_standard_order()
-    return train, _matched(train, val) if finds_val and val is not None else None
+    return train, None if val is None else _matched(train, val)
 
 
 def _read(reader: Reader, split: str, classes: Collection[str] = (), **changes: Any) -> Split:
@@ -360,13 +362,11 @@ def _tested(reader: Reader) -> Split:
 
 
 def _evaluated(reader: Reader, checkpoint: Mapping[str, Any] | None, training: bool) -> Split:
+    """Read the validation or the training split, or the part that the checkpoint's run gave it."""
     root = reader.root
     has_hold_out = data_spec.trained_on(checkpoint, root.path) and holdout.held_out(checkpoint)
-    if (
-        not training
-        and reader.source(VAL)
-        and (val := _validation(reader, root.spec.known_classes))
-    ):
+    classes = root.spec.known_classes
+    if not training and reader.source(VAL) and (val := _validation(reader, classes)):
         return val
     train, val = _divided(_only_split(reader))
     if val is not None and not training:
@@ -374,7 +374,7 @@ def _evaluated(reader: Reader, checkpoint: Mapping[str, Any] | None, training: b
         if has_hold_out and not holdout.as_stored(train, checkpoint):
             raise holdout.lost_hold_out(root.path)
         return val
-    if not training and (test := _validation(reader, root.spec.known_classes)):
+    if not training and (test := _validation(reader, classes)):
         return test
     if part := holdout.part_of_hold_out(train, checkpoint, training):
         return part
