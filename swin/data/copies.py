@@ -44,6 +44,7 @@ class Copies(NamedTuple):
     originals: np.ndarray  # the number of the first image of which each is a copy, or its own
 
 
+@keeping_random_state()
 def find_copies(*splits: Split, by_bytes: bool = False) -> Copies:
     """Read every image and match its copies. With `by_bytes`, no image is decoded."""
     starts = np.cumsum([0, *map(len, splits)])
@@ -57,29 +58,27 @@ def find_copies(*splits: Split, by_bytes: bool = False) -> Copies:
 
     hashes = np.zeros(count, np.uint64)
     thumbnails = np.zeros((count * decodes, _THUMBNAIL**2, 3), np.uint8)
-    with keeping_random_state():
-        for number in _with_progress(count, "Looking for copies"):
-            store, row = place(number)
-            with contextlib.suppress(Unreadable):
-                if content := store.read(row):
-                    hashes[number] = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-                if decodes:
-                    thumbnail = _resized(_decode(store, row, 4 * _THUMBNAIL), (_THUMBNAIL,) * 2)
-                    thumbnails[number] = thumbnail.reshape(-1, 3)
-        _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-        originals = np.where(hashes == 0, np.arange(count), first[inverse])
-        pairs = _similar_pairs(thumbnails, first) if decodes else []
-        mismatches = np.zeros(count, np.uint8)
-        for step in _with_progress(len(pairs), "Comparing similar images"):
-            one, other = pair = pairs[step]
-            is_known = _root(originals, one) == _root(originals, other)
-            if is_known or mismatches[pair].max() >= _MAX_MISMATCHES:
-                continue
-            if _is_same_picture(place(one), place(other)):
-                _join(originals, one, other)
-            else:
-                mismatches[pair] += 1
-    return Copies(hashes, _roots(originals))
+    for number in _with_progress(count, "Looking for copies"):
+        store, row = place(number)
+        with contextlib.suppress(Unreadable):
+            if content := store.read(row):
+                hashes[number] = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+            if decodes:
+                thumbnail = _resized(_decode(store, row, 4 * _THUMBNAIL), (_THUMBNAIL,) * 2)
+                thumbnails[number] = thumbnail.reshape(-1, 3)
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    originals = np.where(hashes == 0, np.arange(count), first[inverse])
+    pairs = _similar_pairs(thumbnails, first) if decodes else []
+    mismatches = np.zeros(count, np.uint8)
+    for step in _with_progress(len(pairs), "Comparing similar images"):
+        one, other = pair = pairs[step]
+        if originals[one] == originals[other] or mismatches[pair].max() >= _MAX_MISMATCHES:
+            continue
+        if _is_same_picture(place(one), place(other)):
+            _merge(originals, one, other)
+        else:
+            mismatches[pair] += 1
+    return Copies(hashes, originals)
 
 
 def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
@@ -90,10 +89,17 @@ def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
     if split.groups is None:
         return replace(split, groups=first[inverse])
     names, numbers = np.unique(split.groups, return_inverse=True)
-    parents = np.arange(len(names))
+    merged = np.arange(len(names))
     for index in np.flatnonzero(numbers != numbers[first[inverse]]):
-        _join(parents, numbers[index], numbers[first[inverse[index]]])
-    return replace(split, groups=names[_roots(parents)[numbers]])
+        _merge(merged, numbers[index], numbers[first[inverse[index]]])
+    return replace(split, groups=names[merged[numbers]])
+
+
+def _merge(sets: np.ndarray, one: int, other: int) -> None:
+    """Merge the sets of two members. `sets` has the smallest member of each member's set."""
+    smaller, larger = sorted((sets[one], sets[other]))
+    if smaller != larger:
+        sets[sets == larger] = smaller
 
 
 def _decode(store: Store, row: int, side: int) -> Image.Image:
@@ -145,38 +151,20 @@ def _is_same_picture(*places: tuple[Store, int]) -> bool:
     return bool(error <= _MAX_DETAIL_ERROR * detail)
 
 
-def _root(parents: np.ndarray, member: int) -> int:
-    """Return the smallest member of a set, in a union-find forest."""
-    while parents[member] != member:
-        parents[member] = parents[parents[member]]
-        member = parents[member]
-    return member
-
-
-def _join(parents: np.ndarray, one: int, other: int) -> None:
-    smaller, larger = sorted((_root(parents, one), _root(parents, other)))
-    parents[larger] = smaller
-
-
-def _roots(parents: np.ndarray) -> np.ndarray:
-    while (parents[parents] != parents).any():
-        parents = parents[parents]
-    return parents
-
-
 def _with_progress(count: int, title: str) -> Iterator[int]:
     """Count up to `count`, and show progress once that has taken a while."""
     due = time.monotonic() + _QUIET_SECONDS
-    bar, is_announced = None, False
-    with contextlib.ExitStack() as stack:
-        for number in range(count):
-            if time.monotonic() > due:
+    done = 0
+    while done < count and time.monotonic() < due:
+        yield done
+        done += 1
+    if done == count:
+        return
+    log.info(f"{title}: {count:,} to check. DATA.COPIES keep skips this.")
+    bar = open_bar(count)
+    with contextlib.closing(bar) if bar else contextlib.nullcontext():
+        for number in range(done, count):
+            if bar and time.monotonic() > due:
                 due = time.monotonic() + 0.2
-                if not is_announced:
-                    log.info(f"{title}: {count:,} to check. DATA.COPIES keep skips this.")
-                    is_announced = True
-                    if bar := open_bar(count):
-                        stack.callback(bar.close)
-                if bar:
-                    bar.update(title, number, f"{number:,} of {count:,}")
+                bar.update(title, number, f"{number:,} of {count:,}")
             yield number

@@ -7,8 +7,8 @@ import itertools
 import logging
 import math
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Callable, Generator, Iterable, NamedTuple, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 _SAMPLES_PER_JOB = 32
 _MOST_PER_JOB = 1024  # so that the indices of a worker's jobs fit its pipe
 _LARGEST_CACHE = 2**29  # bytes
+
+_Job = Tuple[int, range, np.ndarray]  # a step, samples of its global batch, and images to load
 
 
 class Shard(NamedTuple):
@@ -92,23 +94,22 @@ class _Reader:
 
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
         """Read a batch with `load(sample, row of the store)`, or else the evaluation transform."""
-        shape = (
-            self.preprocessing.shape if self.shard.reads_images else (0, *self.preprocessing.size)
-        )
-        batch = Batch.blank(len(indices), shape, dtype=self.preprocessing.dtype)
+        preprocessing = self.preprocessing
+        channels = preprocessing.channels if self.shard.reads_images else 0
+        batch = Batch.blank(len(indices), (channels, *preprocessing.size), 0, preprocessing.dtype)
         batch = batch.with_labels(self.split.labels[indices])
-        problems: Problems = {}
         if not self.shard.reads_images:
-            return Loaded(batch, problems)
+            return Loaded(batch, {})
         batch.weights.fill_(1)
         rows = indices if self.split.rows is None else self.split.rows[indices]
         if load is None and self._cache is not None:
             return Loaded(batch._replace(images=self._cache[torch.from_numpy(rows)]), {})
-        read = load or (lambda sample, row: self.preprocessing.load(self.split.store, row))
+        read = load or (lambda sample, row: preprocessing.load(self.split.store, row))
+        problems: Problems = {}
         for sample, row in enumerate(rows.tolist()):
             try:
                 pixels = self._retry(functools.partial(read, sample, row))
-                if self.preprocessing.whole == "keep":  # Then a batch is one image of any size.
+                if preprocessing.whole == "keep":  # Then a batch is one image of any size.
                     batch = batch._replace(images=pixels[None])
                 batch.images[sample] = pixels
             except Unreadable as reason:
@@ -147,11 +148,9 @@ class EvaluationLoader(_Reader):
         return limit
 
     def batches(self, samples: int) -> Generator[Loaded, None, None]:
-        jobs = (
-            self.indices[start : start + samples] for start in range(0, len(self.indices), samples)
-        )
-        with closing(self._in_order(self._load, jobs, samples)) as loaded:
-            yield from loaded
+        indices = self.indices
+        jobs = (indices[start : start + samples] for start in range(0, len(indices), samples))
+        yield from self._in_order(self._load, jobs, samples)
 
     def _load(self, indices: range) -> Loaded:
         batch, problems = self._read(np.array(indices), None)
@@ -173,6 +172,7 @@ class TrainingLoader(_Reader):
     prepare: Prepare | None = None
     sample_weights: np.ndarray | None = None  # how often to draw each image; None: once an epoch
     curriculum: Curriculum | None = None
+    _resized: TrainingLoader | None = field(default=None, init=False)  # for the curriculum
 
     @property
     def steps_per_epoch(self) -> int:
@@ -184,80 +184,61 @@ class TrainingLoader(_Reader):
         count = self.global_batch // self.shard.dp_size
         samples = range(self.shard.dp_rank * count, (self.shard.dp_rank + 1) * count)
         # Small images go in larger jobs, as their cost is in the calls.
-        per_job = _SAMPLES_PER_JOB * max(1, 2**15 // int(np.prod(self.preprocessing.size)))
+        per_job = _SAMPLES_PER_JOB * max(1, 2**15 // math.prod(self.preprocessing.size))
         per_job = min(per_job, _MOST_PER_JOB)
         parts = [samples[start : start + per_job] for start in range(0, count, per_job)]
-        jobs = ((step, part, self._indices(step, part)) for step in steps for part in parts)
+        jobs = self._jobs(steps, parts)
         per_batch = len(parts) * steps_per_batch
         with closing(self._in_order(self._load, jobs, len(parts[0]), per_batch)) as loaded:
             for first in steps[::steps_per_batch]:
                 pieces = list(itertools.islice(loaded, per_batch))
-                keep = self._masks(range(first, first + steps_per_batch), samples)
-                batch = Batch.joined([piece.batch for piece in pieces])._replace(keep=keep)
+                masks = [self._drop_mask(first + n, samples) for n in range(steps_per_batch)]
+                batch = Batch.joined([piece.batch for piece in pieces])
                 problems = {k: v for piece in pieces for k, v in piece.problems.items()}
                 del pieces
-                yield Loaded(batch, problems)
+                yield Loaded(batch._replace(keep=torch.cat(masks)), problems)
 
-    def _masks(self, steps: Sequence[int], samples: range) -> Tensor:
-        masks = [
-            self.drop.draw_mask(
-                self.depth, self.global_batch, generator(self.seed, Stream.DROP, step)
-            )
-            for step in steps
-        ]
-        return torch.from_numpy(
-            np.concatenate([mask[samples.start : samples.stop] for mask in masks])
-        )
+    def _drop_mask(self, step: int, samples: range) -> Tensor:
+        rng = generator(self.seed, Stream.DROP, step)
+        mask = self.drop.draw_mask(self.depth, self.global_batch, rng)
+        return torch.from_numpy(mask[samples.start : samples.stop])
 
-    def _indices(self, step: int, samples: range) -> np.ndarray:
-        epoch, within = divmod(step, self.steps_per_epoch)
-        loaded = self.mixing.with_partners(samples, self.global_batch)
-        order = self._order(epoch)[within * self.global_batch :]
-        return order[loaded.start : loaded.stop].copy()
+    def _jobs(self, steps: range, parts: Sequence[range]) -> Iterator[_Job]:
+        for epoch, its_steps in itertools.groupby(steps, lambda step: step // self.steps_per_epoch):
+            order = self._order(epoch)
+            for step, part in itertools.product(its_steps, parts):
+                start = step % self.steps_per_epoch * self.global_batch
+                loaded = self.mixing.with_partners(part, self.global_batch)
+                yield step, part, order[start + loaded.start : start + loaded.stop].copy()
 
     def _order(self, epoch: int) -> np.ndarray:
-        if epoch not in self._orders:
-            rng = generator(self.seed, Stream.ORDER, epoch)
-            images = len(self.split)
-            order = rng.permutation(images)
-            if self.sample_weights is not None:
-                # Evenly spaced draws, so that each image comes within one of its expected count.
-                reach = self.sample_weights[order].cumsum()
-                marks = (np.arange(images) + rng.random()) * reach[-1] / images
-                order = rng.permutation(order[reach.searchsorted(marks).clip(max=images - 1)])
-            self._orders.clear()
-            self._orders[epoch] = order
-        return self._orders[epoch]
-
-    @functools.cached_property
-    def _orders(self) -> dict[int, np.ndarray]:
-        return {}
+        """Return the indices of the images that an epoch draws, in order."""
+        rng = generator(self.seed, Stream.ORDER, epoch)
+        images = len(self.split)
+        order = rng.permutation(images)
+        if self.sample_weights is None:
+            return order
+        # Evenly spaced draws, so that each image comes within one of its expected count.
+        reach = self.sample_weights[order].cumsum()
+        points = (np.arange(images) + rng.random()) * reach[-1] / images
+        return rng.permutation(order[reach.searchsorted(points).clip(max=images - 1)])
 
     @functools.cached_property
     def _augmenter(self) -> Augmenter:
         return Augmenter(self.augmentation, self.preprocessing)
 
     def _resized_loader(self, curriculum: Curriculum, step: int) -> TrainingLoader:
-        """Return a loader with the one size and the magnitude of augmentation for that step."""
-        size = curriculum.size(step)
-        done = curriculum.work(step) / curriculum.work(curriculum.steps)
-        augmentation = self.augmentation.ramped(done)
-        key = size, augmentation.policy
-        if key not in self._resized_loaders:
-            self._resized_loaders.clear()
-            self._resized_loaders[key] = replace(
-                self,
-                preprocessing=replace(self.preprocessing, size=size),
-                augmentation=augmentation,
-                curriculum=None,
+        """Return a loader with the image size and the magnitude of augmentation for that step."""
+        preprocessing = replace(self.preprocessing, size=curriculum.size(step))
+        recipe = self.augmentation.ramped(curriculum.work(step) / curriculum.work(curriculum.steps))
+        loader = self._resized
+        if not loader or (loader.preprocessing, loader.augmentation) != (preprocessing, recipe):
+            loader = self._resized = replace(
+                self, preprocessing=preprocessing, augmentation=recipe, curriculum=None
             )
-        return self._resized_loaders[key]
+        return loader
 
-    @functools.cached_property
-    def _resized_loaders(self) -> dict[Any, TrainingLoader]:
-        return {}
-
-    def _load(self, job: tuple[int, range, np.ndarray]) -> Loaded:
+    def _load(self, job: _Job) -> Loaded:
         step, samples, indices = job
         if self.curriculum:
             return self._resized_loader(self.curriculum, step)._load(job)
@@ -272,21 +253,16 @@ class TrainingLoader(_Reader):
 
     def _augment(self, step: int, samples: range, indices: np.ndarray) -> Loaded:
         draws = Draws(self.seed, step, self.mixing.with_partners(samples, self.global_batch))
-        augmenter = self._augmenter
         store = self.split.store
 
         def augmented(sample: int, row: int) -> Tensor:
             if store.may_be_random:
                 seed_libraries(draws.seeds[sample][0] + 1)
-            return augmenter.one(self.preprocessing.open(store, row), draws, sample)
+            return self._augmenter.one(self.preprocessing.open(store, row), draws, sample)
 
         if store.is_synthetic:
-            batch, problems = self._read(indices, None)
-        elif self.augmentation.needs_each_image or store.may_be_random:
-            batch, problems = self._read(indices, augmented)
-            batch = batch._replace(images=augmenter.finish(batch.images, draws))
-        else:
-            batch, problems = self._read(indices, None)
-            images = augmenter.flip_all(batch.images, draws)
-            batch = batch._replace(images=augmenter.finish(images, draws))
-        return Loaded(batch, problems)
+            return self._read(indices, None)
+        one_by_one = self.augmentation.needs_each_image or store.may_be_random
+        batch, problems = self._read(indices, augmented if one_by_one else None)
+        images = batch.images if one_by_one else self._augmenter.flip_all(batch.images, draws)
+        return Loaded(batch._replace(images=self._augmenter.finish(images, draws)), problems)

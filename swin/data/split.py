@@ -40,15 +40,6 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return distinct
 
 
-def look_alikes(classes: Sequence[str]) -> list[str]:
-    """Return the names that differ only in letter case, width, spacing or a final full stop."""
-    groups: dict[str, list[str]] = {}
-    for name in classes:
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
-        groups.setdefault(plain, []).append(name)
-    return [name for group in groups.values() if len(group) > 1 for name in group]
-
-
 @dataclass(frozen=True)
 class Split:
     """Some or all of a store's images, with their targets and the names of the outputs."""
@@ -105,7 +96,8 @@ class Split:
 
     def fingerprint(self) -> str:
         """Hash the names, the labels and a sample of the content, but not the data's path."""
-        digest = hashlib.sha256(np.ascontiguousarray(self.labels, self._stored_type).data)
+        dtype = "<i4" if self.labels.ndim == 1 else "<f4"
+        digest = hashlib.sha256(np.ascontiguousarray(self.labels, dtype).data)
         if self.reordered:
             digest.update(b"reordered")
         if self.groups is not None:
@@ -117,15 +109,12 @@ class Split:
         return digest.hexdigest()[:16]
 
     @property
-    def _stored_type(self) -> str:
-        return "<i4" if self.labels.ndim == 1 else "<f4"
-
-    @property
     def strata(self) -> np.ndarray:
         """Each image's class, or 0 for all where the targets are not single classes."""
         return self.labels if self.labels.ndim == 1 else np.zeros(len(self), np.int32)
 
     def part(self, indices: np.ndarray, note: str = "") -> Split:
+        """Return the images at `indices`, with `note` added to the name that messages give them."""
         return replace(
             self,
             source=self.source + note,
@@ -160,7 +149,7 @@ class Split:
         return replace(self, labels=is_set.astype(np.float32), unnamed=0)
 
     def matched_to(self, classes: Sequence[str], whose: str) -> Split:
-        """Relabel the split for `classes`, by name. Numbers without a known name are indices."""
+        """Relabel the split for the `classes` of `whose`, such as "the checkpoint", by name."""
         if not (self.classes and classes) or self.classes == list(classes):
             return self
         if self.labels.ndim == 1:
@@ -181,13 +170,14 @@ class Split:
         return replace(self, labels=labels, classes=list(classes), nameless=False, **relabelled)
 
     def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
+        """Find the `used` labels among `classes`. Numbers without a known name are indices."""
         index_of = {name: index for index, name in enumerate(distinct_names(classes))}
         present = distinct_names(self.classes)
         names = [present[label] for label in used]
         unknown = [name for name in names if name not in index_of]
         if not unknown:
-            twins = {f"{name} #2" for name in names if not self.numbered} & index_of.keys()
-            if twins := twins - set(present):
+            twins = {f"{name} #2" for name in names} & (index_of.keys() - set(present))
+            if twins and not self.numbered:
                 raise InputError(
                     f"{self.source} has the class {min(twins)[:-3]!r}, of which {whose} has two. "
                     f"Call the second {min(twins)!r}, or number the classes."
@@ -212,15 +202,6 @@ class Split:
             return np.arange(len(self))
         _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[inverse]
-
-
-def named_split(source: str, store: Store, names: Sequence[str], codes: np.ndarray) -> Split:
-    """Return a split with sorted classes, as in torchvision. `codes` are indices into `names`."""
-    names = [class_name(name) for name in names]
-    classes = sorted(set(names))
-    index_of = {name: index for index, name in enumerate(classes)}
-    table = np.array([index_of[name] for name in names], np.int32)
-    return Split(source, store, table[codes], classes)
 
 
 def unlabelled_split(source: str, store: Store, images: int) -> Split:

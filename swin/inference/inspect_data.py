@@ -6,10 +6,13 @@ import collections
 import contextlib
 import itertools
 import logging
+import logging.handlers
+import math
 import os
-from dataclasses import dataclass, field, replace
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -33,13 +36,9 @@ from swin.utils.text import printable
 
 log = logging.getLogger(__name__)
 
-
 _PAGE = "data.html"
 _SHOWN_CLASSES, _SHOWN_IMAGES = 100, 4
-_HARMFUL_COPIES = {
-    "across_splits": "in both splits",
-    "under_two_labels": "under two labels",
-}
+_HARMFUL_COPIES = {"across_splits": "in both splits", "under_two_labels": "under two labels"}
 
 
 def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
@@ -60,10 +59,9 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
         preprocessing = replace(cfg.preprocessing, whole="")
         images = len(data.train) + len(data.val)
         log.info(f"Reading {images:,} images, which are {cfg.preprocessing.describe()}.")
-        surveys = {name: survey(split, preprocessing) for name, split in splits.items()}
-        copies = duplicates(list(splits.values()))
-        unreadable = {**surveys["train"].unreadable, **surveys["val"].unreadable}
-        if unreadable:
+        train, val = (_survey(split, preprocessing) for split in splits.values())
+        copies = _duplicates(list(splits.values()))
+        if unreadable := {**train.unreadable, **val.unreadable}:
             example = printable(": ".join(next(iter(unreadable.items()))))
             log.warning(f"{counted(len(unreadable), 'image')} unreadable, such as {example}.")
         for kind, harm in _HARMFUL_COPIES.items():
@@ -72,19 +70,18 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
                 log.warning(f"{counted(len(copies[kind]), 'image')} {harm}, such as {example}.")
 
     objective = build.build_objective(cfg, data.train.classes)
-    mean, std = surveys["train"].mean_and_std()
     result = {
-        "splits": {name: _about(split, surveys[name]) for name, split in splits.items()},
+        "splits": {"train": train.about, "val": val.about},
         "classes": data.train.classes or data.val.classes,
         "counts": {name: _counts(split, objective) for name, split in splits.items()},
         "example": data.example,
         "ignored": data.ignored,
-        "warnings": warnings,
+        "warnings": [record.getMessage() for record in warnings],
         "encoding": data.notes.get("encoding"),
         "unreadable": unreadable,
         "duplicates": copies,
-        "mean": mean,
-        "std": std,
+        "mean": train.mean.round(4).tolist(),
+        "std": train.std.round(4).tolist(),
         **objective.describe_data(splits),
     }
     if report:
@@ -95,29 +92,14 @@ def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> d
 
 
 @contextlib.contextmanager
-def _collected_warnings() -> Iterator[list[str]]:
-    messages: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage())
-
-    handler = Collector(logging.WARNING)
+def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler = logging.handlers.BufferingHandler(sys.maxsize)
+    handler.setLevel(logging.WARNING)
     logging.getLogger("swin").addHandler(handler)
     try:
-        yield messages
+        yield handler.buffer
     finally:
         logging.getLogger("swin").removeHandler(handler)
-
-
-def _about(split: Split, surveyed: Survey) -> dict[str, Any]:
-    sizes = sorted(surveyed.sizes.elements(), key=lambda size: size[0] * size[1])
-    indices = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
-    return {
-        "images": len(split),
-        "source": split.source,
-        "sizes": {name: list(sizes[index]) for name, index in indices.items()},
-    }
 
 
 def _counts(split: Split, objective: Objective) -> dict[str, int]:
@@ -144,17 +126,15 @@ def _examples(split: Split, objective: Objective) -> Iterator[tuple[str, list[in
 
 def _page(cfg: Config, data: Data, objective: Objective, result: dict[str, Any]) -> str:
     split = data.train
-
-    def thumbnails(index: int) -> Iterator[tuple[str, str, str]]:
-        with contextlib.suppress(Unreadable):
-            draws = Draws(cfg.seed, index, range(1))
-            before, after = objective.preview(split, index, cfg.augmentation, draws)
-            yield split.location(index), thumbnail(before), thumbnail(after)
-
-    examples = [
-        (name, [thumbnail for index in indices for thumbnail in thumbnails(index)])
-        for name, indices in _examples(split, objective)
-    ]
+    examples = []
+    for name, indices in _examples(split, objective):
+        pictures = []
+        for index in indices:
+            with contextlib.suppress(Unreadable):
+                draws = Draws(cfg.seed, index, range(1))
+                before, after = objective.preview(split, index, cfg.augmentation, draws)
+                pictures.append((split.location(index), thumbnail(before), thumbnail(after)))
+        examples.append((name, pictures))
     figures = {
         "training images": f"{len(data.train):,}",
         "validation images": f"{len(data.val):,}",
@@ -165,44 +145,44 @@ def _page(cfg: Config, data: Data, objective: Objective, result: dict[str, Any])
     return render("data.html", "Data", split.source, figures, **values)
 
 
-@dataclass
-class Survey:
+class _Survey(NamedTuple):
     """What reading every image of a split has shown."""
 
-    moments: np.ndarray  # [2, channels]: the sums of each image's mean and mean square, from 0 to 1
-    unreadable: dict[str, str] = field(default_factory=dict)  # image -> why
-    sizes: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
-
-    def mean_and_std(self) -> tuple[list[float], list[float]]:
-        mean, square = self.moments / max(1, sum(self.sizes.values()))
-        std = np.sqrt(np.maximum(square - mean**2, 0))
-        return mean.round(4).tolist(), std.round(4).tolist()
+    about: dict[str, Any]  # its entry under `splits` in the JSON
+    unreadable: dict[str, str]  # image -> why
+    mean: np.ndarray  # by channel, from 0 to 1, of the pixels that evaluation gives the model
+    std: np.ndarray
 
 
-def survey(split: Split, preprocessing: Preprocessing) -> Survey:
-    """Read every image. The moments are of the pixels that evaluation would give the model."""
-    surveyed = Survey(np.zeros((2, preprocessing.channels)))
-    store = split.store
+def _survey(split: Split, preprocessing: Preprocessing) -> _Survey:
+    moments = np.zeros((2, preprocessing.channels))  # the sums of each image's mean and mean square
+    counts: collections.Counter[tuple[int, int]] = collections.Counter()
+    unreadable = {}
     for index in range(len(split)):
-        row = split.row(index)
         try:
-            if store.is_synthetic:
-                size = preprocessing.size[::-1]
-                pixels = preprocessing.load(store, row)
+            if split.store.is_synthetic:
+                height, width = preprocessing.size
+                pixels = preprocessing.load(split.store, split.row(index))
             else:
-                image = preprocessing.open(store, row)
-                size = image.width, image.height
+                image = preprocessing.open(split.store, split.row(index))
+                height, width = image.height, image.width
                 pixels = preprocessing.pixels(image.overview())
         except Unreadable as reason:
-            surveyed.unreadable[split.location(index)] = str(reason)
+            unreadable[split.location(index)] = str(reason)
             continue
         values = pixels.numpy().reshape(len(pixels), -1).astype(np.float64) / 255
-        surveyed.moments += values.mean(axis=1), np.square(values).mean(axis=1)
-        surveyed.sizes[size[0], size[1]] += 1
-    return surveyed
+        moments += values.mean(axis=1), np.square(values).mean(axis=1)
+        counts[width, height] += 1
+
+    sizes = sorted(counts.elements(), key=math.prod)
+    places = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    shown = {name: list(sizes[place]) for name, place in places.items()}
+    about = {"images": len(split), "source": split.source, "sizes": shown}
+    mean, square = moments / max(1, len(sizes))
+    return _Survey(about, unreadable, mean, np.sqrt(np.maximum(square - mean**2, 0)))
 
 
-def duplicates(splits: Sequence[Split]) -> dict[str, list[list[str]]]:
+def _duplicates(splits: Sequence[Split]) -> dict[str, list[list[str]]]:
     """Return the sets of images that are copies of each other, grouped by the harm that they do."""
     originals = find_copies(*splits).originals
     is_repeated = np.bincount(originals)[originals] > 1

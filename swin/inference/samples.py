@@ -1,4 +1,4 @@
-"""Run a model on a user's images one batch at a time, so that memory use stays constant."""
+"""Runs a model on a user's images one batch at a time, so that memory use stays constant."""
 
 from __future__ import annotations
 
@@ -89,6 +89,7 @@ def _opened(source: Any, preprocessing: Preprocessing, name: str) -> LazyImage:
 
 def _walk(inputs: Sequence[Any], leave_out: Sequence[Path]) -> Iterator[tuple[Any, str]]:
     """Yield each image or image path, with a unique name for it."""
+    outputs = {folder.resolve() for folder in leave_out}
     taken: set[str] = set()
     for index, top in enumerate(inputs):
         if not isinstance(top, str):
@@ -101,11 +102,10 @@ def _walk(inputs: Sequence[Any], leave_out: Sequence[Path]) -> Iterator[tuple[An
         if not os.path.isdir(top):
             yield top, stem
             continue
+        folder = Path(top).resolve()
         for path in images_under(top):
             inside = os.path.relpath(path, top)
-            if not any(
-                out.resolve() in (Path(top).resolve() / inside).parents for out in leave_out
-            ):
+            if outputs.isdisjoint((folder / inside).parents):
                 yield path, inside if len(inputs) == 1 else os.path.join(stem, inside)
 
 

@@ -15,8 +15,7 @@ from swin.data.images.decode import LazyImage
 from swin.data.images.floats import FloatImage
 from swin.data.io.stores import Files
 from swin.data.split import Split
-from swin.data.transforms import recolour
-from swin.data.transforms.augment import Augmentation, Augmenter, Draws
+from swin.data.transforms.augment import Augmentation, Augmenter, Draws, for_bands
 from swin.data.transforms.mixing import Mixing
 from swin.data.transforms.preprocess import Preprocessing, as_tensor, as_viewable
 from swin.errors import InputError, Unreadable
@@ -148,7 +147,7 @@ def test_every_operation_of_timm_does_to_floats_what_it_does_to_bytes():
     bands = FloatImage(band.convert("F") for band in image.split())
     for name in NAME_TO_OP:
         results = []
-        for adapt, given in ((lambda policy: policy, image), (recolour.for_bands, bands)):
+        for adapt, given in ((lambda policy: policy, image), (for_bands, bands)):
             seed_libraries(0)
             policy = adapt(RandAugment([AugmentOp(name, prob=1, magnitude=7)], 1))
             results.append(as_tensor(policy(given)).float())

@@ -123,7 +123,7 @@ def example_row(split: Split, kind: TargetKind) -> str:
 def pixel_shares(split: Split) -> dict[str, float]:
     """Return each class's share of the pixels of a split with masks. The rest are ignored."""
     assert split.masks is not None
-    pixels = split.masks.sizes[slice(None) if split.rows is None else split.rows].prod(1).sum()
+    pixels = split.masks.sizes[split.store_rows].prod(1).sum()
     return dict(zip(split.classes, (split.labels.sum(0, dtype=float) / max(1, pixels)).tolist()))
 
 

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import os
 from dataclasses import replace
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -98,35 +98,27 @@ def training_marks(split: Split) -> list[list[str]]:
     They recognize training data that is too large to list, or that is later given as a Dataset.
     """
     files = _files(split)
-    marks = (
-        [mark for index in _spaced(files, _MARKED_IMAGES) for mark in _mark(files, index)]
-        if files
-        else []
-    )
-    indices = _spaced(split, _MARKED_DECODED if files else _MARKED_IMAGES)
-    return marks + [["", pixels] for _, pixels in _pixel_hashes(split, indices)]
+    by_file = _file_hashes(files, _spaced(files, _MARKED_IMAGES)) if files else {}
+    by_pixels = _pixel_hashes(split, _MARKED_DECODED if files else _MARKED_IMAGES)
+    return [*by_file.values(), *by_pixels.values()]
 
 
 def check_unmarked(split: Split, run: Mapping[str, Any], model: str, remedy: str) -> None:
-    """Refuse a split that has an image of the sample that a checkpoint's `run` has marked."""
-    for index in _marked(split, run.get("training_marks", [])):
+    """Refuse a split that has an image among the `training_marks` of a checkpoint's `run`."""
+    marks = run.get("training_marks", [])
+    names = {name for name, _ in marks}
+    files = _files(split)
+    if files and any(names):
+        suspects = (index for index in range(len(split)) if _name_hash(files, index) in names)
+        hashes = _file_hashes(files, suspects)
+    else:  # One side has no files, so only pixels can be compared.
+        hashes = _pixel_hashes(split, _COMPARED_DECODED) if "" in names else {}
+    if trained := [index for index, mark in hashes.items() if mark in marks]:
         raise InputError(
             f"{split.source} holds images that trained {model}, such as "
-            f"{(_files(split) or split).location(index)}, and the checkpoint does not list them "
+            f"{(files or split).location(trained[0])}, and the checkpoint does not list them "
             f"all, so they cannot be left out. {remedy}"
         )
-
-
-def _marked(split: Split, marks: Sequence[Sequence[str]]) -> Iterator[int]:
-    """Read the files whose names match. Where either side has no files, compare some pixels."""
-    names = {name for name, _ in marks if name}
-    files = _files(split)
-    if names and files:
-        suspects = (index for index in range(len(split)) if _name(files, index) in names)
-        return (index for index in suspects if any(mark in marks for mark in _mark(files, index)))
-    marked = {pixels for name, pixels in marks if not name}
-    hashes = _pixel_hashes(split, _spaced(split, _COMPARED_DECODED) if marked else ())
-    return (index for index, pixels in hashes if pixels in marked)
 
 
 def _files(split: Split) -> Split | None:
@@ -139,25 +131,29 @@ def _spaced(split: Split, count: int) -> range:
     return range(0, len(split), max(1, len(split) // count))
 
 
-def _pixel_hashes(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str]]:
-    for index in indices if split.store.decodes else ():
-        try:
-            with keeping_random_state():
-                seed_libraries(split.row(index))
-                image = split.store.open(split.row(index), False, _MAX_DECODED_PIXELS)
-            pixels = image.decode(3).tobytes() if image.is_plain else image.stored().tobytes()
-        except Unreadable:
-            continue
-        yield index, _digest(pixels)
+def _file_hashes(split: Split, indices: Iterable[int]) -> dict[int, list[str]]:
+    """Return hashes of the name and of the content for each of these files that can be read."""
+    hashes = {}
+    for index in indices:
+        with contextlib.suppress(Unreadable):
+            if content := split.store.read(split.row(index)):
+                hashes[index] = [_name_hash(split, index), _digest(content)]
+    return hashes
 
 
-def _mark(split: Split, index: int) -> Iterator[list[str]]:
-    with contextlib.suppress(Unreadable):
-        if content := split.store.read(split.row(index)):
-            yield [_name(split, index), _digest(content)]
+def _pixel_hashes(split: Split, count: int) -> dict[int, list[str]]:
+    """Return an empty name and a hash of the pixels for about `count` evenly spaced images."""
+    hashes = {}
+    for index in _spaced(split, count) if split.store.decodes else ():
+        with contextlib.suppress(Unreadable), keeping_random_state():
+            seed_libraries(split.row(index))
+            image = split.store.open(split.row(index), False, _MAX_DECODED_PIXELS)
+            pixels = image.decode(3) if image.is_plain else image.stored()
+            hashes[index] = ["", _digest(pixels.tobytes())]
+    return hashes
 
 
-def _name(split: Split, index: int) -> str:
+def _name_hash(split: Split, index: int) -> str:
     return _digest(split.location(index).rpartition("/")[2].encode("utf-8", "backslashreplace"))
 
 

@@ -47,30 +47,40 @@ def _reading() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-class WrongBands(Unsupported):
-    """An image's bands cannot be converted to the model's channels."""
-
-
 class LazyImage:
-    """An image whose size is known before any pixel is decoded."""
+    """An image whose size and bands are known before any pixel is decoded.
+
+    It wraps a PIL image, with its file's `content` if it has one, or else a Raster.
+    """
 
     def __init__(
         self, image: Image.Image | Raster, exif_rotate: bool = False, content: bytes = b""
     ) -> None:
-        self._image, self._content, self.orientation = image, content, 1
-        self._refusal = ""  # for an array that not every model takes
+        self._image, self._content = image, content
+        self._refusal = ""  # why a model without DATA.PIXEL_RANGE cannot take this array
+        self.orientation = 1  # of EXIF, if the image must still be turned
+        self.is_plain = False  # Pillow's 8-bit decode loses nothing of it
+        self.is_scene = False  # `window` decodes only the pixels that it returns
         if isinstance(image, Raster):
             self.bands, self.height, self.width = image.shape
-            self._lossy_in_pillow = False
+            self.is_scene = image.read_window is not None
+            self.has_alpha = self.has_doubtful_alpha = image.alpha
+            self.has_bands_beyond_rgb = self.bands != 3 and self.bands > image.colours + image.alpha
             return
         # Pillow decodes a whole PNG to look for its tags.
         is_untagged = image.format == "PNG" and content and not any(t in content for t in _PNG_TAGS)
-        if exif_rotate and not is_untagged and image.format != "TIFF":  # Pillow turns a TIFF itself
+        is_tiff = image.format == "TIFF"
+        if exif_rotate and not is_untagged and not is_tiff:  # Pillow turns a TIFF itself.
             self.orientation = image.getexif().get(ORIENTATION, 1)
         sideways = self.orientation in (5, 6, 7, 8)
         self.width, self.height = image.size[::-1] if sideways else image.size
-        self._lossy_in_pillow = bool(content) and rasters.pillow_is_lossy(image, content)
         self.bands = rasters.band_count(image)
+        self._lossy_in_pillow = bool(content) and rasters.pillow_is_lossy(image, content)
+        self.is_plain = not (self._lossy_in_pillow or _is_deep(image))
+        self.has_alpha = image.mode.endswith(("A", "a"))
+        # Such alpha may be data, as GDAL and tifffile mark any fourth band as alpha.
+        self.has_doubtful_alpha = image.mode == "RGBA" and (self._lossy_in_pillow or is_tiff)
+        self.has_bands_beyond_rgb = self._lossy_in_pillow and rasters.hides_bands(image)
 
     @classmethod
     def open(cls, content: bytes, exif_rotate: bool, max_pixels: int) -> LazyImage:
@@ -78,26 +88,26 @@ class LazyImage:
         if not content:
             raise Unreadable("it is empty")
         with _reading():
-            image = _identify(content)
-            bands, height, width = (
-                image.shape if isinstance(image, Raster) else (1, image.height, image.width)
-            )
-            if isinstance(image, Raster) and image.tile_values > 4 * max_pixels:
+            source = _identify(content)
+            if isinstance(source, Raster) and source.tile_values > 4 * max_pixels:
                 raise Unreadable(
-                    f"its tiles have {image.tile_values:,} values; DATA.MAX_PIXELS allows "
+                    f"its tiles have {source.tile_values:,} values; DATA.MAX_PIXELS allows "
                     f"{max_pixels:,} pixels"
                 )
+            bands, height, width = (
+                source.shape if isinstance(source, Raster) else (1, source.height, source.width)
+            )
             if width * height * max(1, bands / 4) > max_pixels:
                 many = f" in {bands:,} bands, of which four count as one" if bands > 4 else ""
                 raise Unreadable(
                     f"it has {width:,} x {height:,} pixels{many}; "
                     f"DATA.MAX_PIXELS allows {max_pixels:,}"
                 )
-            return cls(image, exif_rotate, content)
+            return cls(source, exif_rotate, content)
 
     @classmethod
     def of_scene(cls, path: str) -> LazyImage | None:
-        """Return a large raster that is read in windows, or None if the file is no such scene."""
+        """Open a scene, which is a large TIFF that is read in windows. Other files give None."""
         raster = rasters.open_scene(path)
         return cls(raster) if raster else None
 
@@ -109,7 +119,9 @@ class LazyImage:
                 image.load()  # or a reduced decode would shrink the user's object
             return cls(image, exif_rotate)
         if isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim in (2, 3):
-            image = _channels_last(image.cpu().numpy())
+            # A tensor has its channels first, unless only its last side can be channels.
+            is_first = image.ndim == 3 and (image.shape[0] in MODES or image.shape[2] not in MODES)
+            image = (image.permute(1, 2, 0) if is_first else image).cpu().numpy()
         is_array = isinstance(image, np.ndarray) and image.size > 0 and image.ndim in (2, 3)
         if is_array and image.dtype == np.uint8 and np.atleast_3d(image).shape[2] in MODES:
             return cls(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
@@ -133,11 +145,6 @@ class LazyImage:
             return None
         with _reading():
             return np.array([*(image.getpalette() or ()), *[0] * 768][:768]).reshape(256, 3).T
-
-    @property
-    def is_scene(self) -> bool:
-        """Whether `window` decodes only the pixels that it returns."""
-        return isinstance(self._image, Raster) and self._image.read_window is not None
 
     @property
     def is_georeferenced(self) -> bool:
@@ -170,13 +177,8 @@ class LazyImage:
                     count += page.size == self._image.size
         return count
 
-    @property
-    def has_alpha(self) -> bool:
-        image = self._image
-        return image.alpha if isinstance(image, Raster) else image.mode.endswith(("A", "a"))
-
     def window(self, rows: slice, columns: slice) -> LazyImage:
-        """Return those pixels as an image of their own, with the same meaning of its bands."""
+        """Return those pixels as an image of their own, whose bands mean the same."""
         raster = self._raster()
         read = raster.read_window
         values = read(rows, columns) if read else self.stored()[:, rows, columns]
@@ -187,28 +189,6 @@ class LazyImage:
         """Return evenly spaced pixels of a scene, or any other image as it is."""
         spaced = slice(None, None, math.ceil(max(self.height, self.width) / _OVERVIEW_SIDE))
         return self.window(spaced, spaced) if self.is_scene else self
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether Pillow's 8-bit decode loses nothing of this image."""
-        image = self._image
-        return not (isinstance(image, Raster) or self._lossy_in_pillow or _is_deep(image))
-
-    @property
-    def has_doubtful_alpha(self) -> bool:
-        """Whether its alpha may be data, as GDAL and tifffile mark any fourth band as alpha."""
-        image = self._image
-        if isinstance(image, Raster):
-            return image.alpha
-        return image.mode == "RGBA" and (self._lossy_in_pillow or image.format == "TIFF")
-
-    @property
-    def has_bands_beyond_rgb(self) -> bool:
-        """Whether the image has more bands than grey or RGB with alpha account for."""
-        image = self._image
-        if isinstance(image, Raster):
-            return self.bands != 3 and self.bands > image.colours + image.alpha
-        return self._lossy_in_pillow and rasters.hides_bands(image)
 
     def decode(self, channels: int, reduction: float = 1) -> Image.Image:
         """Decode to 8 bits. A JPEG may shrink by a power of two, of at most `reduction`."""
@@ -233,9 +213,8 @@ class LazyImage:
     ) -> FloatImage:
         """Decode at full depth. `pixel_range` does not apply to unsigned bytes."""
         if self.is_plain and channels in MODES:
-            return FloatImage(
-                band.convert("F") for band in self.decode(channels, reduction).split()
-            )
+            bands = self.decode(channels, reduction).split()
+            return FloatImage(band.convert("F") for band in bands)
         return FloatImage.of(self._channels(channels, pixel_range))
 
     def stored(self) -> np.ndarray:
@@ -251,14 +230,11 @@ class LazyImage:
             return LazyImage(self.decode(3)).with_bands(bands)  # such as a palette's indices
         if max(bands) > self.bands:
             raise Unsupported(f"it has {self.bands} band(s), but DATA.BANDS is {list(bands)}")
-        selected = LazyImage(
-            Raster(
-                (len(bands), self.height, self.width),
-                lambda: self.stored()[[band - 1 for band in bands]],
-                colours=len(bands) if len(bands) in (1, 3) else 0,
-                no_data=self.no_data,
-            )
-        )
+        indices = [band - 1 for band in bands]
+        shape = len(bands), self.height, self.width
+        colours = len(bands) if len(bands) in (1, 3) else 0
+        raster = Raster(shape, lambda: self.stored()[indices], colours, no_data=self.no_data)
+        selected = LazyImage(raster)
         selected._refusal = self._refusal
         return selected
 
@@ -283,14 +259,17 @@ class LazyImage:
         if bands != channels and not converts:
             if self._refusal:
                 raise InputError(f"{self._refusal} The model has {channels} channels.")
-            raise WrongBands(f"it has {self.bands} band(s), but the model's IN_CHANS is {channels}")
+            raise Unsupported(
+                f"it has {self.bands} band(s), but the model's IN_CHANS is {channels}. Make the "
+                "two agree, or choose bands with DATA.BANDS"
+            )
         with _reading():
             stored = raster.read()
         if pixel_range is None and self._refusal and stored.dtype != np.uint8:
             raise InputError(self._refusal)
         _check_has_values(stored)
         if pixel_range is None or stored.dtype == np.uint8:
-            pixel_range = default_range(stored, stored.itemsize >= 4)
+            pixel_range = _default_range(stored, stored.itemsize >= 4)
         values = scaled(stored, *pixel_range)
         if bands == channels:
             return values
@@ -298,19 +277,12 @@ class LazyImage:
         return with_channels(values[:colours], alpha, channels)
 
 
-def _channels_last(pixels: np.ndarray) -> np.ndarray:
-    """Reorder a tensor's [channels, height, width], unless only its last side can be channels."""
-    if pixels.ndim == 2 or (pixels.shape[0] not in MODES and pixels.shape[2] in MODES):
-        return pixels
-    return pixels.transpose(1, 2, 0)
-
-
 def opaque(values: np.ndarray) -> int:
     """Return the alpha value that means fully opaque for this array's type."""
     return np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
 
 
-def default_range(values: np.ndarray, is_wide: bool = False) -> tuple[int, int]:
+def _default_range(values: np.ndarray, is_wide: bool) -> tuple[int, int]:
     """Return the stored values that mean 0 and 1 where DATA.PIXEL_RANGE is not set.
 
     `is_wide` says that the file stores 32 bits or more.
@@ -336,8 +308,7 @@ def _identify(content: bytes) -> Image.Image | Raster:
         return rasters.read_tiff(content)
     if content[128:132] == b"DICM":  # Its preamble may look like a TIFF's header.
         return rasters.read_dicom(content)
-    is_heic = _HEIC.match(content)
-    if is_heic and "HEIF" not in Image.OPEN:
+    if _HEIC.match(content) and "HEIF" not in Image.OPEN:
         rasters.from_extra("pi_heif", "heic", "a HEIC photo").register_heif_opener()
     Image.init()
     try:
@@ -345,11 +316,6 @@ def _identify(content: bytes) -> Image.Image | Raster:
     except (OSError, ValueError):
         if content.startswith(rasters.TIFF_STARTS):
             return rasters.read_tiff(content)
-        if is_heic:
-            raise Unsupported(
-                "it is a HEIC photo that pi-heif cannot open. Copy it again from its source, or "
-                "convert it to JPEG with a photo viewer or `heif-convert`"
-            ) from None
         if _BARE_DICOM.match(content):
             return rasters.read_dicom(content)
         raise
@@ -367,7 +333,7 @@ def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
     if not _is_deep(image):
         return image
     values = np.asarray(image)
-    _, top = default_range(values, is_wide)
+    _, top = _default_range(values, is_wide)
     rounded = np.rint(values * np.float32(255 / top)).astype(np.uint8)
     if "transparency" in image.info:
         rounded[values == image.info["transparency"]] = 255

@@ -106,16 +106,6 @@ def is_georeferenced(content: bytes) -> bool:
     return any(tag in _tiff_tags(content) for tag in _PLACING)
 
 
-def _describe_tiff(content: bytes) -> str:
-    if content.startswith(BIG_ENDIAN_BIGTIFF):
-        return "a big-endian BigTIFF"
-    tags = _tiff_tags(content)
-    if tiff.IMAGEWIDTH not in tags:
-        raise Image.UnidentifiedImageError
-    samples, bits = tags.get(tiff.SAMPLESPERPIXEL, 1), tags.get(tiff.BITSPERSAMPLE, (1,))[0]
-    return f"a TIFF of {samples} bands of {bits} bits" if samples > 1 else "a scientific TIFF"
-
-
 def pillow_misreads(image: Any) -> bool:
     """Return whether Pillow would give wrong pixels for a TIFF that it has opened."""
     tags = image.tag_v2
@@ -155,7 +145,7 @@ def hides_bands(image: Any) -> bool:
 
 
 def band_count(image: Any) -> int:
-    if image.format == "TIFF" and hides_bands(image):
+    if hides_bands(image):
         return image.tag_v2[tiff.SAMPLESPERPIXEL]
     return Image.getmodebands(image.mode)
 
@@ -180,7 +170,10 @@ def read_png(content: bytes, orientation: int) -> Raster:
 
 
 def read_tiff(content: bytes) -> Raster:
-    what = _describe_tiff(content)
+    """Read the header of a TIFF with tifffile. The pages of a stack become its bands."""
+    if not (content.startswith(BIG_ENDIAN_BIGTIFF) or tiff.IMAGEWIDTH in _tiff_tags(content)):
+        raise Image.UnidentifiedImageError  # It is damaged, so installing tifffile would not help.
+    what = "a TIFF that Pillow cannot read in full"
     from_extra("imagecodecs", "tiff", what)
     series = from_extra("tifffile", "tiff", what).TiffFile(io.BytesIO(content)).series[0]
     page = series.keyframe

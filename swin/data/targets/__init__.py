@@ -1,57 +1,88 @@
-"""The one gate through which every source's raw labels become typed targets.
+"""Turns every source's raw labels into targets: a class, tags or numbers for each image.
 
-A source yields `RawLabels`, and `make_split` reads every row of them as a class, tags or numbers.
-Where two readings are possible, it refuses, and gives the config keys for each.
+Where the labels could be read in two ways, it refuses them, and gives the config keys for each.
 """
 
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import replace
+from typing import Sequence
 
 import numpy as np
 
 from swin.data import cells
+from swin.data.cells import Column
 from swin.data.spec import DataSpec, TargetKind
-from swin.data.split import Split
-from swin.data.targets.classes import class_split
-from swin.data.targets.numbers import number_split
-from swin.data.targets.raw import MAX_INDEX, RawLabels, check_size
+from swin.data.split import Split, class_name, distinct_names
+from swin.data.targets.raw import (
+    RawLabels,
+    check_size,
+    flag_vectors,
+    separator_keys,
+    several_labels,
+)
 from swin.data.targets.tags import tag_split
-from swin.errors import InputError, opts, some_of
-
-__all__ = ["RawLabels", "make_split", "with_outputs"]
+from swin.errors import InputError, Unlabelled, counted, opts, some_of
 
 log = logging.getLogger(__name__)
 
+_MAX_INDEX = 2**20  # numbers that reach beyond it are names, such as product codes
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
+_THOUSANDS = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_NO_LABEL = ("None", "?", "-", "-1")
+_AS_NAMES = "If these are the names of classes, list them in classes.txt, one to a line."
+_PLAIN_NUMBERS = "Write numbers such as 1234.5, without units or thousands separators."
+
 
 def make_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Type the labels as `spec.targets` asks. `rows` is set where an image's rows were merged."""
+    """Read the labels as `spec.targets` asks. `rows` is set where an image's rows were merged."""
     if not raw.are_names:
         _check_flat(raw)
-    if spec.targets is TargetKind.TAGS:
-        split = tag_split(raw, spec)
-    elif spec.targets is TargetKind.NUMBERS:
-        split = number_split(raw, spec)
-    else:
-        split = class_split(raw, spec)
+    readers = {TargetKind.TAGS: tag_split, TargetKind.NUMBERS: _number_split}
+    split = readers.get(spec.targets, _class_split)(raw, spec)
     if raw.first_rows is not None and split.rows is None:
-        _check_repeats(raw, split, raw.first_rows)
+        _check_repeats_agree(raw, split, raw.first_rows)
     return split
 
 
+def _check_flat(raw: RawLabels) -> None:
+    for column in raw.columns:
+        if nested := next(filter(cells.is_nested, column.values), None):
+            raise raw.refusal(column, nested, ". It must be a name, a number or a flat list.")
+        if cut := next((v for v in column.values if v.startswith("[") and "]" not in v), None):
+            raise raw.refusal(column, cut, ", the start of a list. Put each list in quotes.")
+
+
+def _check_repeats_agree(raw: RawLabels, split: Split, first_rows: np.ndarray) -> None:
+    """Refuse an image that is listed twice with different targets."""
+    for row in np.flatnonzero(first_rows != np.arange(len(split))).tolist():
+        first, again = split.labels[first_rows[row]], split.labels[row]
+        if first.tobytes() == again.tobytes():
+            continue
+        listed = f"{raw.where(row)}: {raw.store.location(row)} is listed"
+        if split.labels.ndim > 1:
+            raise InputError(f"{listed} again, with other labels. Give each image one row.")
+        raise InputError(
+            f"{listed} as {split.classes[first]!r} and as {split.classes[again]!r}. An image has "
+            f"one class; keep one row. {raw.offer_tags()}"
+        )
+
+
 def with_outputs(train: Split, wanted: int | None) -> Split:
-    """Give a training split's numbered classes or tags their outputs.
+    """Decide which of the head's outputs a training split's numbered classes or tags get.
 
     The number n is output n if the numbers have names or include 0. Otherwise the numbers that
     occur are the outputs, in ascending order. `wanted`, the MODEL.NUM_CLASSES that a user has set,
     may choose the other way.
     """
     if not train.nameless:
-        return _with_named_outputs(train, wanted)
+        has_numbers = train.numbered and train.labels.ndim == 1
+        return _with_named_outputs(train, wanted) if has_numbers else train
     used = len(train.classes)
     count = int(train.classes[-1]) + 1
-    by_index = train.classes[0] == "0" and 1 < used != wanted and count <= MAX_INDEX
+    by_index = train.classes[0] == "0" and 1 < used != wanted and count <= _MAX_INDEX
     if count == used:
         return train
     if not (by_index or wanted == count):
@@ -67,45 +98,194 @@ def with_outputs(train: Split, wanted: int | None) -> Split:
 
 
 def _with_named_outputs(train: Split, wanted: int | None) -> Split:
-    if not (train.numbered and train.labels.ndim == 1):
-        return train
+    """Refuse numbers that may count from 1. If `wanted` asks, drop the unused and unnamed ones."""
     counts = np.bincount(train.labels, minlength=len(train.classes))
-    unused = np.flatnonzero(counts == 0).tolist()
     if not (counts[0] or wanted or train.classes[0].lower() in ("0", "none", "background")):
         raise InputError(
             f"{train.source} has no label 0, so its numbers may count the names "
             f"{some_of(train.classes, 3)} from 1. If so, begin the names with `none`. If 0 is "
             f"{train.classes[0]!r}, pass {opts('MODEL.NUM_CLASSES', len(counts))}."
         )
-    if (
-        wanted == len(counts) - len(unused)
-        and unused
-        and all(train.classes[n] == str(n) for n in unused)
-    ):
-        kept = [train.classes[n] for n in np.flatnonzero(counts)]
+    kept = [name for n, name in enumerate(train.classes) if counts[n] or name != str(n)]
+    if wanted == len(kept) == np.count_nonzero(counts) < len(counts):
         return replace(train.matched_to(kept, "the head"), numbered=False)
     return train
 
 
-def _check_flat(raw: RawLabels) -> None:
-    for column in raw.columns:
-        if nested := next(filter(cells.is_nested, column.values), None):
-            raise raw.refusal(column, nested, ". It must be a name, a number or a flat list.")
-        if cut := next((v for v in column.values if v.startswith("[") and "]" not in v), None):
-            raise raw.refusal(column, cut, ", the start of a list. Put each list in quotes.")
+def _class_split(raw: RawLabels, spec: DataSpec) -> Split:
+    """Read one class for each image: a name, a number or a one-hot row."""
+    if len(raw.columns) > 1:
+        return _one_hot(raw)
+    column = raw.columns[0]
+    if raw.are_names:
+        return _named(raw, column)
+    column = column.replaced(map(cells.whole, column.values))
+    if all(value in cells.NULLS or cells.number(value) == -1 for value in column.values):
+        title = repr(column.title or "label")
+        raise Unlabelled(f"{raw.source} has no labels: {title} is empty or -1 throughout")
+    if all(map(cells.is_index, column.values)):
+        return _numbered(raw, column)
+    names = set(map(class_name, column.values))
+    try:
+        if not names <= spec.known_classes:
+            return _interpreted(raw, column, spec)
+    except InputError:
+        if not names <= set(raw.class_names()):
+            raise
+    return _named(raw, column)
 
 
-def _check_repeats(raw: RawLabels, split: Split, first_rows: np.ndarray) -> None:
-    repeats = np.flatnonzero(first_rows != np.arange(len(split))).tolist()
-    for row in repeats:
-        first = first_rows[row]
-        if split.labels[first].tobytes() == split.labels[row].tobytes():
-            continue
-        listed = f"{raw.where(row)}: {raw.store.location(row)} is listed"
-        if split.labels.ndim > 1:
-            raise InputError(f"{listed} again, with other labels. Give each image one row.")
-        one, other = (split.classes[split.labels[index]] for index in (first, row))
-        raise InputError(
-            f"{listed} as {one!r} and as {other!r}. An image has one class; keep one row. If each "
-            f"row gives one of several tags, pass {opts('MODEL.TASK', 'multilabel', *raw.keys)}."
+def _interpreted(raw: RawLabels, column: Column, spec: DataSpec) -> Split:
+    """Read cells that are not known to be names, and so may be vectors, lists or missing."""
+    vectors = flag_vectors(raw, spec.label_separator)
+    if vectors and all(cells.is_flag(item) for vector in vectors for item in vector or ()):
+        return _one_hot(raw.as_columns(vectors))
+    column = _single_labels(raw, column, spec)
+    _check_none_is_missing(raw, column)
+    raw.check_spelled_once(list(map(class_name, column.values)), spec.known_classes)
+    are_numbers = all(map(cells.is_index, column.values))
+    return _numbered(raw, column) if are_numbers else _named(raw, column)
+
+
+def _single_labels(raw: RawLabels, column: Column, spec: DataSpec) -> Column:
+    """Unwrap lists of one label, and refuse a cell that is several labels or a measurement."""
+    lists = {value: cells.list_items(value) for value in column.values}
+    for value, items in lists.items():
+        if items and len(items) > 1:
+            offer = raw.offer_numbers() if any(map(cells.is_fraction, items)) else raw.offer_tags()
+            raise raw.refusal(column, value, f", which is not one class. {offer} {_AS_NAMES}")
+    plain = [value for value, items in lists.items() if items is None]
+    if cells.NULLS.issuperset(plain):  # or else `[other]` is a name among names
+        column = column.replaced(
+            value if items is None else cells.whole("".join(items))
+            for value, items in lists.items()
         )
+
+    offers = []
+    fractions = list(filter(cells.is_fraction, column.values))
+    if fractions and all(map(cells.is_number, column.values)):
+        offers.append(raw.offer_numbers())
+    if several := several_labels(plain, spec.label_separator):
+        offers.append(raw.offer_tags(*separator_keys(several[0])))
+    if offers:
+        why = f", which is not one class. {' '.join(offers)} {_AS_NAMES}"
+        raise raw.refusal(column, several[1] if several else fractions[0], why)
+    return column
+
+
+def _check_none_is_missing(raw: RawLabels, column: Column) -> None:
+    names = [value for value in column.values if not cells.is_index(value)]
+    missing = [name for name in names if name in cells.NULLS or _SPREADSHEET_ERROR.fullmatch(name)]
+    # One other value among numbers, such as `?` or -1, marks rows without a label.
+    is_sign = set(column.values) == {"-1", "1"} and not raw.class_names()
+    if len(names) == 1 and not is_sign and len(column.values) > 1 + (names[0] not in _NO_LABEL):
+        missing = names
+    if missing:
+        count = int((column.codes == column.values.index(missing[0])).sum())
+        why = f", so it has no class. Give it one, or remove it ({counted(count, 'row')} in all)."
+        raise raw.refusal(column, missing[0], f"{why} {_AS_NAMES}" if missing[0] else why)
+
+
+def _one_hot(raw: RawLabels) -> Split:
+    is_set = np.stack([(raw.flags(column) == 1)[column.codes] for column in raw.columns], axis=1)
+    counts = is_set.sum(axis=1)
+    if not counts.any():
+        raise Unlabelled(f"{raw.source} has no labels: no row has a 1")
+    if (counts != 1).any():
+        row = int((counts != 1).argmax())
+        raise InputError(
+            f"{raw.where(row)}: {raw.store.location(row)} has a 1 in {counts[row]} columns; "
+            f"one-hot classes need exactly one. {raw.offer_tags()}"
+        )
+    names = raw.column_names()
+    if raw.positional:
+        return _numbered(raw, Column(map(str, is_set.argmax(axis=1))))
+    return _named(raw, Column(names[index] for index in is_set.argmax(axis=1)))
+
+
+def _named(raw: RawLabels, column: Column) -> Split:
+    """Read cells as the names of classes, which are sorted as in torchvision."""
+    names = np.array(list(map(class_name, column.values)), object)
+    classes, indices = np.unique(names, return_inverse=True)
+    return Split(raw.source, raw.store, indices.astype(np.int32)[column.codes], classes.tolist())
+
+
+def _numbered(raw: RawLabels, column: Column) -> Split:
+    """Read numbers as indices into the class names. Without names, each number is a class."""
+    numbers = np.array([int(value) for value in column.values])
+    names = raw.class_names()
+    if names and numbers.max() >= len(names):
+        why = f"; with {len(names):,} class names, it must be from 0 to {len(names) - 1:,}."
+        why += " For numbers that start at 1, begin the names with one such as `none`."
+        raise raw.refusal(column, column.values[numbers.argmax()], why)
+    if not names and raw.named_by_folder and numbers.max() < _MAX_INDEX:
+        names = _folder_names(raw, numbers[column.codes])
+    if names:
+        labels = numbers.astype(np.int32)[column.codes]
+        return Split(raw.source, raw.store, labels, distinct_names(names), numbered=True)
+    used, indices = np.unique(numbers, return_inverse=True)
+    labels = indices.astype(np.int32)[column.codes]
+    return Split(raw.source, raw.store, labels, list(map(str, used)), numbered=True, nameless=True)
+
+
+def _folder_names(raw: RawLabels, labels: np.ndarray) -> Sequence[str]:
+    """Name each number after its images' folder, if each has a folder of its own."""
+    folders: dict[int, str] = {}
+    for name, label in zip(raw.store.names, labels.data):
+        folder = name.rpartition("/")[0].rpartition("/")[2]
+        if not folder or folder.isdecimal() or folders.setdefault(label, folder) != folder:
+            return []
+    if not len(set(map(class_name, folders.values()))) == len(folders) > 1:
+        return []
+    return [folders.get(number, str(number)) for number in range(max(folders) + 1)]
+
+
+def _number_split(raw: RawLabels, spec: DataSpec) -> Split:
+    """Read regression targets from a column each, or from a vector. A missing one is NaN."""
+    if len(raw.columns) == 1:
+        vectors = [_vector(value, spec.label_separator) for value in raw.columns[0].values]
+        if any(vector is not None and len(vector) != 1 for vector in vectors):
+            raw = raw.as_columns(vectors)
+        else:  # Lists of one number keep their column's title.
+            raw = raw.with_values([vector[0] if vector else "" for vector in vectors])
+    values = [_numbers(raw, column) for column in raw.columns]
+    if np.isnan(np.concatenate(values)).all():
+        titles = some_of(dict.fromkeys(column.title or "label" for column in raw.columns))
+        raise Unlabelled(f"{raw.source} has no labels: there is no number in {titles}")
+    return raw.column_split(values)
+
+
+def _vector(cell: str, separator: str) -> list[str] | None:
+    """Return the items in a cell of regression targets, or None if it is blank."""
+    items = cells.list_items(cell, separator)
+    if items is not None or cell in cells.NULLS:
+        return items
+    return [item.strip() for item in cell.split(separator.strip() or None)] if separator else [cell]
+
+
+def _numbers(raw: RawLabels, column: Column) -> np.ndarray:
+    """Return the number of each distinct cell as float32, refusing any that could be misread."""
+    values = column.values
+    for value in values:
+        if not cells.is_number(value):
+            why = f", which is not a number. {_PLAIN_NUMBERS}{_offer_separator(value)}"
+            raise raw.refusal(column, value, why)
+    commas, points = ([value for value in values if mark in value] for mark in ",.")
+    doubtful = commas or (points if raw.point_may_group else [])
+    if (commas and points) or (doubtful and all(map(_THOUSANDS.fullmatch, doubtful))):
+        why = f", whose mark could separate decimals or thousands. {_PLAIN_NUMBERS}"
+        raise raw.refusal(column, doubtful[0], why)
+    numbers = np.array(list(map(cells.number, values)))
+    if (too_large := np.abs(numbers) > np.finfo(np.float32).max).any():
+        raise raw.refusal(column, values[too_large.argmax()], ", which is too large.")
+    return numbers.astype(np.float32)
+
+
+def _offer_separator(cell: str) -> str:
+    """Return a sentence with the key that would read the cell as several numbers, if one would."""
+    has_points = all("." in item for item in cell.split(","))  # or else a comma is in a number
+    for mark in ";| " + "," * has_points:
+        items = cells.split_items(cell, mark)
+        if len(items) > 1 and all(map(cells.is_number, items)):
+            return f" If it is several numbers, pass {opts(*separator_keys(mark))}."
+    return ""

@@ -1,9 +1,9 @@
-"""The gate for masks, which reads every one of them and decides what each value means."""
+"""Reads every mask of a data set, and decides which class each of their values means."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Callable, Collection, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -35,71 +35,78 @@ _MOST_NAMED = 10**7  # a legend's numbers have up to seven digits
 MAX_CLASSES = 2**12
 
 
-class _Values:
-    """The values of all masks, with their palettes read in one way."""
+class _Histogram(NamedTuple):
+    """The distinct values of one mask."""
 
-    def __init__(
-        self,
-        files: Sequence[tuple[Callable[[int], str], int, np.ndarray, np.ndarray]],
-        by_index: bool,
-    ) -> None:
-        """Each file has a way to name it, its row, its distinct values and their pixels."""
-        self.files = files
+    file: str
+    stored: np.ndarray  # the values, or the indices if it has a palette
+    pixels: np.ndarray  # how many pixels have each
+    colours: np.ndarray | None  # the values that its palette gives those indices
+
+    def values(self, by_index: bool) -> np.ndarray:
+        return self.stored if by_index or self.colours is None else self.colours
+
+
+class _Values:
+    """The distinct values of all masks, with their palettes read by index or by colour."""
+
+    def __init__(self, masks: Sequence[_Histogram], by_index: bool) -> None:
+        self.masks = masks
         self.by_index = by_index
-        self.values, inverse = np.unique(np.concatenate([f[2] for f in files]), return_inverse=True)
-        self.pixels = np.bincount(inverse, np.concatenate([f[3] for f in files]))
+        self.by_mask = [mask.values(by_index) for mask in masks]
+        self.values, inverse = np.unique(np.concatenate(self.by_mask), return_inverse=True)
+        self.pixels = np.bincount(inverse, np.concatenate([mask.pixels for mask in masks]))
 
     def file_with(self, value: int) -> str:
-        return next(name(row) for name, row, values, _ in self.files if value in values)
+        return next(mask.file for mask in self.masks if value in mask.values(self.by_index))
 
-    def has_void(self, classes: np.ndarray) -> bool:
+    def has_void(self, ids: np.ndarray) -> bool:
         """Return whether 255 beside these ids is the usual mark of pixels to ignore.
 
         It is an object in masks of 0 and 255, also where other files of the set have 0 and 1.
         """
-        if len(classes) < 2 or classes.tolist() != [0, 1]:
-            return len(classes) >= 2
-        return any(1 in values and _VOID in values for _, _, values, _ in self.files)
+        if ids.tolist() == [0, 1]:
+            return any(1 in values and _VOID in values for values in self.by_mask)
+        return len(ids) >= 2
 
 
-def choose_legend(
-    readings: Sequence[_Values],
-    spec: MaskSpec,
-    described: Sequence[Sequence[str]],
-    no_data: Collection[int] = (),
-) -> tuple[Legend, bool]:
-    """Return the first legend that names every value, and whether palettes are read by index.
+def _choose_legend(
+    readings: Sequence[_Values], spec: MaskSpec, raw: RawMasks
+) -> tuple[Legend, _Values]:
+    """Return the first legend that names every value of some reading, and that reading.
 
-    A value that a mask's file declares as `no_data` is ignored, unless a class names it.
+    A value that a mask's file declares as no-data is ignored, unless a class names it.
     """
     ignore = [*spec.ignore, *(["0", str(_VOID)] if spec.reduces_zero else [])]
-    is_typed = bool(spec.classes) and not (spec.inherited and described)
+    no_data = np.array(sorted(raw.no_data), int)
+    is_typed = bool(spec.classes) and not (spec.inherited and raw.legends)
     failures = []
-    for entries in [spec.classes] if is_typed else described:
-        numbered = numbered_entries(entries, int(spec.reduces_zero))
-        named = [entry if "=" in entry else other for entry, other in zip(entries, numbered)]
-        if len(named) > MAX_CLASSES:
-            raise InputError(
-                f"The masks' list of classes is too long; {MAX_CLASSES:,} is the most."
-            )
+    for listed in [spec.classes] if is_typed else raw.legends:
+        if len(listed) > MAX_CLASSES:
+            raise InputError(f"Masks may have {MAX_CLASSES:,} classes; {len(listed):,} are named.")
+        entries = _with_values(listed, int(spec.reduces_zero))
+        # In a data set's own list, an entry without a name is to be ignored.
+        classes = [entry for entry in entries if entry[0] != "="]
+        ignored = [*ignore, *(entry[1:] for entry in entries if entry[0] == "=")]
+        ignored += map(str, no_data[Legend(classes, ignored).classes_of(no_data) == UNNAMED])
+        legend = Legend(classes, ignored)
         for seen in readings:
-            # In a data set's own list, an entry without a name is to be ignored.
-            listed = [*ignore, *(entry[1:] for entry in named if entry[0] == "=")]
-            legend = Legend([entry for entry in named if entry[0] != "="], listed)
-            marks = [str(v) for v in no_data if legend.classes_of(np.array([v]))[0] == UNNAMED]
-            legend = Legend(legend.classes, listed := [*listed, *marks])
             places = legend.classes_of(seen.values)
             unnamed = seen.values[places == UNNAMED]
             is_void = unnamed.tolist() == [_VOID] and seen.has_void(seen.values[places >= 0])
             if is_void and not is_typed:
-                return Legend(legend.classes, [*listed, str(_VOID)]), seen.by_index
+                return Legend(classes, [*ignored, str(_VOID)]), seen
             if not len(unnamed):
-                return legend, seen.by_index
+                return legend, seen
             failures.append((legend, seen, unnamed))
     if failures:
         raise _refusal_of_unnamed(*min(failures, key=lambda failure: len(failure[2])))
-    ignore += map(str, no_data)
-    return _by_values(readings[0], ignore, spec.reduces_zero), readings[0].by_index
+    return _by_values(readings[0], [*ignore, *map(str, no_data)], spec.reduces_zero), readings[0]
+
+
+def _with_values(entries: Sequence[str], first: int = 0) -> list[str]:
+    """Give each entry of a legend that is a bare name its position as its value."""
+    return [entry if "=" in entry else f"{entry}={n}" for n, entry in enumerate(entries, first)]
 
 
 def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
@@ -112,8 +119,7 @@ def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
 
     A class that DATA.SEG.CLASSES names has its value there, and the others follow those values.
     """
-    in_order = numbered_entries(spec.classes)
-    legend = Legend([typed if "=" in typed else n for typed, n in zip(spec.classes, in_order)])
+    legend = Legend(_with_values(spec.classes))
     given = dict(zip(legend.names, legend.values))
     if given.keys().isdisjoint(names[1:]):  # The key is empty, or it renames every class.
         return {name: n for n, name in enumerate(names)}
@@ -132,9 +138,8 @@ def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
     top = others.max(initial=0)
     is_dense = top < max(_FEW_IDS, 2 * len(others)) and (top <= _LARGEST_ID or top > _VOID)
     are_ids = top < COLOUR and (is_dense or reduces_zero)
-    are_apart = len(values) <= 256 and (_distances(values) >= _NEAR).sum() == len(values) * (
-        len(values) - 1
-    )
+    # Values that lie apart are each near only to themselves.
+    are_apart = len(values) <= 256 and (_distances(values, values) < _NEAR).sum() == len(values)
     if are_ids and not are_apart and _VOID in values:
         are_ids = seen.has_void(others)
         values, ignore = (others, [*ignore, str(_VOID)]) if are_ids else (values, ignore)
@@ -147,10 +152,9 @@ def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
 
 def _check_are_classes(seen: _Values, values: np.ndarray) -> None:
     """Refuse values that number the objects of each image, or that end in a mark for no data."""
-    ids = [own[own > 0] for _, _, own, _ in seen.files]
-    counts = set(map(len, ids))
-    are_consecutive = all(own.max(initial=0) == len(own) for own in ids)
-    if are_consecutive and len(counts) > 2 and max(counts) >= _FEWEST_INSTANCES:
+    counts = [np.count_nonzero(ids > 0) for ids in seen.by_mask]
+    are_consecutive = counts == [ids.max(initial=0) for ids in seen.by_mask]
+    if are_consecutive and len(set(counts)) > 2 and max(counts) >= _FEWEST_INSTANCES:
         raise InputError(
             f"The masks, such as {seen.file_with(1)}, count from 1 to varying ends, as instance "
             "ids do, with one for each object. To make the objects one class, pass "
@@ -165,15 +169,17 @@ def _check_are_classes(seen: _Values, values: np.ndarray) -> None:
         )
 
 
-def _distances(values: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
+def _distances(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the largest difference in any channel between each value and each of `others`."""
+    one, other = (
+        np.where(column < COLOUR, column, column >> [16, 8, 0] & 255)
+        for column in (values[:, None], others[:, None])
+    )
+    return np.abs(one[:, None] - other).max(2)
 
-    def channels(listed: np.ndarray) -> np.ndarray:
-        return np.where(
-            listed[:, None] < COLOUR, listed[:, None], listed[:, None] >> [16, 8, 0] & 255
-        )
 
-    return np.abs(channels(values)[:, None] - channels(values if others is None else others)).max(2)
+def _example_classes(values: Iterable[str]) -> str:
+    return ",".join(f"class{number}={value}" for number, value in enumerate(values))
 
 
 def _refusal_of_doubt(seen: _Values, values: np.ndarray) -> InputError:
@@ -184,21 +190,21 @@ def _refusal_of_doubt(seen: _Values, values: np.ndarray) -> InputError:
         is_apart = (_distances(values[[place]], main) >= _NEAR).all()
         if is_apart and (pixels[place] >= _MAIN_SHARE * pixels.sum() or len(main) < 2):
             main = np.sort(np.append(main, values[place]))
-    entries = [f"class{number}={written(value)}" for number, value in enumerate(main.tolist())]
-    keys = ["DATA.SEG.CLASSES", ",".join(entries), "DATA.SEG.IGNORE", "other"]
-    if values.max() < COLOUR:
+    if values.tolist() == [0, 1, _VOID]:
+        keys = ["background=0,object=1,object=255"]
+    elif values.max() < COLOUR:
         nearest = _distances(values, main).argmin(1)
         groups = (values[nearest == number] for number in range(len(main)))
-        spans = ("-".join(map(str, sorted({listed.min(), listed.max()}))) for listed in groups)
-        keys = [keys[0], ",".join(f"class{number}={span}" for number, span in enumerate(spans))]
-    if values.tolist() == [0, 1, _VOID]:
-        keys = [keys[0], "background=0,object=1,object=255"]
+        spans = ("-".join(map(str, sorted({greys.min(), greys.max()}))) for greys in groups)
+        keys = [_example_classes(spans)]
+    else:
+        keys = [_example_classes(map(written, main.tolist())), "DATA.SEG.IGNORE", "other"]
     odd = int([*values[~np.isin(values, main)], values[-1]][0])
     return InputError(
         f"The masks have the values {some_of(map(written, values.tolist()), 8)}, and not each "
         f"looks like a class: see {written(odd)} in {seen.file_with(odd)}. Resizing and JPEG "
-        f"cause this. Name the classes, such as with {opts(*keys)}. DATA.SEG.IGNORE takes values "
-        "that count for nothing."
+        f"cause this. Name the classes, such as with {opts('DATA.SEG.CLASSES', *keys)}. "
+        "DATA.SEG.IGNORE takes values that count for nothing."
     )
 
 
@@ -213,22 +219,15 @@ def _refusal_of_unnamed(legend: Legend, seen: _Values, unnamed: np.ndarray) -> I
             f"{opts('DATA.SEG.CLASSES', ','.join(shifted))}. Otherwise add a name for that "
             "value, or list it in DATA.SEG.IGNORE."
         )
-    first = written(unnamed[0])
-    few = len(unnamed) <= 4
-    ignored = [*legend.ignore, *(map(written, unnamed.tolist()) if few else ["other"])]
-    more = f" So it is with {some_of(map(written, unnamed[1:].tolist()))}." * (len(unnamed) > 1)
-    entries = ",".join([*legend.classes, f"{legend.names[-1] if legend.names else 'NAME'}={first}"])
+    first, *others = map(written, unnamed.tolist())
+    ignored = [*legend.ignore, *([first, *others] if len(others) < 4 else ["other"])]
+    more = f" So it is with {some_of(others)}." if others else ""
+    entries = ",".join([*legend.classes, f"{names[-1] if names else 'NAME'}={first}"])
     return InputError(
         f"{seen.file_with(unnamed[0])} has the value {first}, which no class names.{more} Give it "
         f"to a class, old or new, as in {opts('DATA.SEG.CLASSES', entries)}; or, if it counts for "
         f"nothing, pass {opts('DATA.SEG.IGNORE', ','.join(ignored))}."
     )
-
-
-class _Histogram(NamedTuple):
-    stored: np.ndarray  # one mask's distinct values, or its palette's indices
-    pixels: np.ndarray
-    colours: np.ndarray | None  # the values that its palette gives those indices
 
 
 @dataclass
@@ -249,22 +248,19 @@ class RawMasks:
         """Read every mask, and refuse one that is unreadable or does not fit its image."""
         orientations = Orientations()
         for row in range(rows):
-            location = self.store.location(row)
+            name, mask_name = self.store.location(row), self.location(row)
             try:
                 image, mask = self.open(row)
                 if (pages := max(image.pages, mask.pages)) > 1:
                     raise Unreadable(f"it is a stack of {pages} pages. Save each as an image")
-                if mask.orientation == 1 or (mask.height, mask.width) != (
-                    image.height,
-                    image.width,
-                ):
-                    orientations.add(
-                        row, image, (mask.height, mask.width), self.location(row), location
-                    )
-                self.histograms.append(_histogram(stored_values(mask), mask.palette))
+                size = mask.height, mask.width
+                if mask.orientation == 1 or size != (image.height, image.width):
+                    orientations.add(row, image, size, mask_name, name)
+                self.histograms.append(_histogram(mask, mask_name))
             except Unreadable as reason:
-                names = f"{location} or its mask {self.location(row)}"
-                raise InputError(f"{names} cannot be read: {reason}. Fix or remove it.") from None
+                raise InputError(
+                    f"{name} or its mask {mask_name} cannot be read: {reason}. Fix or remove it."
+                ) from None
             self.sizes.append((image.height, image.width))
             if mask.no_data is not None and 0 <= mask.no_data < _MOST_NAMED:
                 self.no_data.add(int(mask.no_data))
@@ -310,43 +306,37 @@ class Orientations:
         return self._stored
 
 
-def _histogram(stored: np.ndarray, palette: np.ndarray | None) -> _Histogram:
-    if stored.dtype == np.uint8:
+def _histogram(mask: LazyImage, file: str) -> _Histogram:
+    stored = stored_values(mask)
+    if stored.dtype == np.uint8:  # In parts, as `bincount` makes an int64 copy.
         pixels = sum(np.bincount(part.ravel(), minlength=256) for part in np.array_split(stored, 8))
         values = np.flatnonzero(pixels)
         pixels = np.asarray(pixels)[values]
     else:
         values, pixels = np.unique(stored, return_counts=True)
-    colours = None if palette is None else colour_values(palette)[values]
-    return _Histogram(values.astype(np.int64), pixels, colours)
-
-
-def _values(histogram: _Histogram, by_index: bool) -> np.ndarray:
-    return histogram.stored if by_index or histogram.colours is None else histogram.colours
+    colours = None if mask.palette is None else colour_values(mask.palette)[values]
+    return _Histogram(file, values.astype(np.int64), pixels, colours)
 
 
 def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> list[bool]:
     """List whether palettes may be read by index (True) or by colour, the likelier way first."""
-    pairs = [
-        pair
-        for stored, _, colours in histograms
-        if colours is not None
-        for pair in zip(stored.tolist(), colours.tolist())
-    ]
+    pairs: list[tuple[int, int]] = []
+    for mask in histograms:
+        if mask.colours is not None:
+            pairs += zip(mask.stored.tolist(), mask.colours.tolist())
     indices, colours = ({pair[side] for pair in pairs} for side in (0, 1))
     if len(set(pairs)) > len(indices):  # The palettes differ, by an optimizer's doing or at random.
         if sum(colour != 0 for _, colour in pairs) > len(colours - {0}):  # Some colour recurs.
             return [False]
         if is_named:
             return [False, True]
-        keys = (
-            ",".join(f"class{n}={written(v)}" for n, v in enumerate(sorted(each)[:20]))
-            for each in (indices, colours)
+        by_index, by_colour = (
+            opts("DATA.SEG.CLASSES", _example_classes(map(written, sorted(values)[:20])))
+            for values in (indices, colours)
         )
         raise InputError(
             f"The masks of {source} have palettes that share no colour. If their indices are the "
-            f"classes, pass {opts('DATA.SEG.CLASSES', next(keys))}; if their colours are, "
-            f"{opts('DATA.SEG.CLASSES', next(keys))}."
+            f"classes, pass {by_index}; if their colours are, {by_colour}."
         )
     # An optimizer also turns some grey or RGB masks into palettes of their few colours.
     plain = {v for each in histograms if each.colours is None for v in each.stored.tolist()}
@@ -355,9 +345,7 @@ def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> 
 
 
 def mask_split(
-    raw: RawMasks,
-    spec: MaskSpec,
-    together: Callable[[], Sequence[RawMasks]] | None = None,
+    raw: RawMasks, spec: MaskSpec, together: Callable[[], Sequence[RawMasks]] | None = None
 ) -> Split:
     """Return a split whose labels are each image's pixels of each class.
 
@@ -367,29 +355,19 @@ def mask_split(
     is_named = bool(spec.classes or raw.legends)
     parts = [raw] if is_named or not together else together()
     histograms = [each for part in parts for each in part.histograms]
-
-    def values_of(by_index: bool) -> _Values:
-        files = [
-            (part.location, row, _values(each, by_index), each.pixels)
-            for part in parts
-            for row, each in enumerate(part.histograms)
-        ]
-        return _Values(files, by_index)
-
-    readings = list(map(values_of, _readings(histograms, raw.source, is_named)))
-    legend, by_index = choose_legend(readings, spec, raw.legends, sorted(raw.no_data))
+    ways = _readings(histograms, raw.source, is_named)
+    legend, seen = _choose_legend([_Values(histograms, way) for way in ways], spec, raw)
     names = legend.names
-    everything = np.unique(np.concatenate([_values(each, by_index) for each in raw.histograms]))
-    class_of = legend.classes_of(everything)
+    class_of = legend.classes_of(seen.values)
     labels = np.zeros((len(raw.histograms), len(names)), np.float32)
-    for row, each in enumerate(raw.histograms):
-        places = class_of[everything.searchsorted(_values(each, by_index))]
-        counts = places != IGNORED
-        labels[row] = np.bincount(places[counts], each.pixels[counts], len(names))
+    for row, mask in enumerate(raw.histograms):
+        places = class_of[seen.values.searchsorted(mask.values(seen.by_index))]
+        is_counted = places != IGNORED
+        labels[row] = np.bincount(places[is_counted], mask.pixels[is_counted], len(names))
     if not labels.any():
         raise InputError(f"Every pixel of {raw.source} is ignored. Check DATA.SEG.IGNORE.")
-    sizes = np.array(raw.sizes)
-    masks = Masks(raw.open, raw.location, sizes, raw.turns, legend, by_index, np.arange(len(names)))
+    sizes, order = np.array(raw.sizes), np.arange(len(names))
+    masks = Masks(raw.open, raw.location, sizes, raw.turns, legend, seen.by_index, order)
     split = Split(raw.source, raw.store, labels, names, unnamed=0, masks=masks)
     are_numbers = all(map(str.isdecimal, names))
     return replace(split, numbered=are_numbers, nameless=are_numbers)

@@ -1,4 +1,4 @@
-"""The gate for objects, which checks each one's box against its image.
+"""Reads annotated objects as detection targets, and checks each box against its image.
 
 A split keeps an array for each image, with a row for each object: the corners x0, y0, x1 and y1, in
 the pixels of the image as it is shown; one of the kinds below; and the index of its class.
@@ -79,14 +79,13 @@ def object_split(
     orientations = Orientations()
     read = []
     for row in range(rows):
+        name = store.location(row)
         try:
             image, annotation = annotated(row)
         except Unreadable as reason:
-            raise InputError(
-                f"{store.location(row)} cannot be read: {reason}. Fix or remove it."
-            ) from None
+            raise InputError(f"{name} cannot be read: {reason}. Fix or remove it.") from None
         if not annotation.is_relative:
-            orientations.add(row, image, annotation.size, annotation.file, store.location(row))
+            orientations.add(row, image, annotation.size, annotation.file, name)
         read.append((annotation, (image.height, image.width)))
     turns = orientations.turns(spec, store)
     labels = {shape.label for each, _ in read for shape in each.shapes}
@@ -113,9 +112,8 @@ def _rows(
         if len(shape.box) != 4:
             raise InputError(f"{shape.where} has no box.")
         box = np.array(shape.box, float) * (limits if annotation.is_relative else 1)
-        if not (
-            np.all(box >= -slack) and np.all(box <= limits + slack) and np.all(box[:2] <= box[2:])
-        ):
+        is_inside = np.all((-slack <= box) & (box <= limits + slack))
+        if not (is_inside and np.all(box[:2] <= box[2:])):
             raise InputError(
                 f"{shape.where}: the box from ({box[0]:g}, {box[1]:g}) to ({box[2]:g}, {box[3]:g}) "
                 f"is reversed, or outside its image of {width} x {height} px. Correct it."

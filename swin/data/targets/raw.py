@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Callable, Collection, Sequence
 
@@ -11,12 +12,11 @@ import numpy as np
 from swin.data import cells
 from swin.data.cells import Column
 from swin.data.io.stores import Store
-from swin.data.split import Split, distinct_names, look_alikes
-from swin.errors import InputError, counted, some_of
+from swin.data.split import Split, distinct_names
+from swin.errors import InputError, counted, opts, some_of
 
 ClassNames = Callable[[], Sequence[str]]  # called only where they matter, as it may read a file
 
-MAX_INDEX = 2**20  # numbers that reach beyond it are names, such as product codes
 MAX_TARGETS = 2**30  # images x labels, at four bytes each
 
 _BETWEEN_NUMBERS = re.compile(r"\s*[,;|]\s*|\s+")
@@ -51,6 +51,13 @@ class RawLabels:
         image = self.store.location(row)
         return InputError(f"{self.where(row)}: the {title} of {image} is {shown}{why}")
 
+    def offer_tags(self, *keys: str) -> str:
+        """Return a sentence for a refusal, with the keys that read these columns as tags."""
+        return f"For several labels, pass {opts('MODEL.TASK', 'multilabel', *self.keys, *keys)}."
+
+    def offer_numbers(self) -> str:
+        return f"To predict numbers, pass {opts('MODEL.TASK', 'regression', *self.keys)}."
+
     def only(self, rows: np.ndarray, store: Store) -> RawLabels:
         """Return the labels of some rows, whose images are all that `store` holds."""
         position = self.position
@@ -64,7 +71,11 @@ class RawLabels:
 
     def check_spelled_once(self, names: Sequence[str], known: Collection[str]) -> None:
         """Refuse names such as `CAT` beside `cat`, unless a checkpoint or classes.txt has them."""
-        twins = look_alikes(sorted(set(names)))
+        spellings: dict[str, list[str]] = {}
+        for name in sorted(set(names)):
+            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
+            spellings.setdefault(plain, []).append(name)
+        twins = [name for alike in spellings.values() if len(alike) > 1 for name in alike]
         if twins and not set(twins) <= {*known, *self.class_names()}:
             raise InputError(
                 f"{self.source} has the labels {some_of(twins)}, which differ only in letter case "
@@ -72,8 +83,20 @@ class RawLabels:
                 "classes.txt, one to a line."
             )
 
-    def with_column(self, column: Column) -> RawLabels:
-        return replace(self, columns=[column])
+    def flags(self, column: Column) -> np.ndarray:
+        """Return 1, 0, -1 or NaN (blank) for each distinct cell, and refuse any other value."""
+        if stray := next((value for value in column.values if not cells.is_flag(value)), None):
+            why = "; a tag must be 0, 1 or NaN (empty)."
+            if column is self.presence:
+                why += f" To count every row's tag as present, pass {opts(*self.keys)}."
+            elif cells.is_number(stray):
+                why += f" {self.offer_numbers()}"
+            raise self.refusal(column, stray, why)
+        return np.array(list(map(cells.flag, column.values)), np.float32)
+
+    def with_values(self, values: Sequence[str]) -> RawLabels:
+        """Return the labels with these texts in the place of the one column's distinct cells."""
+        return replace(self, columns=[self.columns[0].replaced(values)])
 
     def as_columns(self, vectors: Sequence[Sequence[str] | None]) -> RawLabels:
         """Spread the one column over a column for each position. None is a missing vector."""
@@ -99,19 +122,15 @@ class RawLabels:
         return distinct_names(names)
 
     def column_split(self, values: Sequence[np.ndarray]) -> Split:
-        """Return a split with an output for each column. `values` stand for its distinct cells."""
-        labels = self.new_labels(len(self.columns[0]), len(self.columns))
+        """Return a split with an output for each column, given each distinct cell's target."""
+        check_size(self.source, len(self.columns[0]), len(self.columns))
+        labels = np.zeros((len(self.columns[0]), len(self.columns)), np.float32)
         for index, column in enumerate(self.columns):
             labels[:, index] = values[index][column.codes]
         if names := self.column_names():
             return Split(self.source, self.store, labels, names)
         numbers = list(map(str, range(len(values))))
         return Split(self.source, self.store, labels, numbers, numbered=True, nameless=True)
-
-    def new_labels(self, images: int, outputs: int) -> np.ndarray:
-        """Return float32 zeros of [images, outputs], unless that is over MAX_TARGETS values."""
-        check_size(self.source, images, outputs)
-        return np.zeros((images, outputs), np.float32)
 
 
 def check_size(source: str, images: int, outputs: int) -> None:

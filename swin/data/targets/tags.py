@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from dataclasses import replace
@@ -10,13 +11,22 @@ from typing import Sequence
 import numpy as np
 
 from swin.data import cells
-from swin.data.cells import Column
 from swin.data.spec import DataSpec
 from swin.data.split import Split, class_name, distinct_names
-from swin.data.targets.raw import RawLabels, flag_vectors, separator_keys, several_labels
+from swin.data.targets.raw import (
+    RawLabels,
+    check_size,
+    flag_vectors,
+    separator_keys,
+    several_labels,
+)
 from swin.errors import InputError, Unlabelled, opts
 
 _MEANINGS = {"missing": math.nan, "absent": 0.0, "present": 1.0}
+_BLANK_READINGS = (
+    f"If a blank or a null means absent, pass {opts('DATA.BLANK_LABEL', 'absent')}. If it means "
+    f"unknown, pass {opts('DATA.BLANK_LABEL', 'missing')}."
+)
 
 
 def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
@@ -26,73 +36,49 @@ def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
         if spread is None:
             return _listed(raw, spec)
         raw = spread
-    flags = column_flags(raw, raw.columns)
-    found = np.concatenate(flags)
-    if np.isnan(found).all() or (found == -1).all():
+    flags = list(map(raw.flags, raw.columns))
+    occurring = np.concatenate(flags)
+    if np.isnan(occurring).all() or (occurring == -1).all():
         raise Unlabelled(f"{raw.source} has no labels: its tags are empty or -1 throughout")
-    blank, uncertain = _meanings(raw, spec, found)
+    blank, uncertain = _meanings(raw, spec, occurring)
     for column, values in zip(raw.columns, flags):
         is_one_or_blank = np.isnan(values).any() and set(values[~np.isnan(values)]) == {1}
         if is_one_or_blank and math.isnan(blank) and not (spec.blank_label or spec.known_classes):
             what = f"the tag {column.title!r} is 1 or blank, and never 0"
-            raise InputError(f"{raw.source} has no negatives: {what}. {_blank_readings('a blank')}")
-    return raw.column_split([_meant(values, blank, uncertain) for values in flags])
+            raise InputError(f"{raw.source} has no negatives: {what}. {_BLANK_READINGS}")
+    return raw.column_split([_targets(values, blank, uncertain) for values in flags])
 
 
 def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
     """Return the one column as flags, spreading any vectors. Return None if it lists tags."""
-    column = raw.columns[0]
+    values = raw.columns[0].values
     separator = spec.label_separator
-    bits = [None if value in cells.NULLS else value for value in column.values]
-    if not (separator or raw.lists_are_vectors) and _are_bits(bits):
-        return raw.as_columns(bits)
+    given = [value for value in values if value not in cells.NULLS]
+    # Vectors such as `0110` count even if a spreadsheet has dropped their leading zeros.
+    are_bits = re.fullmatch("[01]+", "".join(given)) and max(map(len, given)) > 1
+    if are_bits and not (separator or raw.lists_are_vectors):
+        return raw.as_columns([None if value in cells.NULLS else value for value in values])
 
-    lists = [cells.list_items(value) for value in column.values]
-    single = [v if i is None or len(i) != 1 else i[0] for v, i in zip(column.values, lists)]
+    lists = map(cells.list_items, values)
+    single = [items[0] if items and len(items) == 1 else cell for cell, items in zip(values, lists)]
     is_divided = separator and any(separator in value for value in single)  # `1,0` is then not 1.0
-    if not is_divided and (all(map(cells.is_flag, single)) or _are_measurements(single)):
+    has_fraction = any("." in value and cells.is_fraction(value) for value in single)
+    if not is_divided and all(map(cells.is_number if has_fraction else cells.is_flag, single)):
         are_indices = all(cells.is_index(cells.whole(v)) for v in single if v not in cells.NULLS)
         lists_indices = are_indices and (separator or len(raw.class_names()) > 1)
-        return None if lists_indices else raw.with_column(column.replaced(single))
+        return None if lists_indices else raw.with_values(single)
     vectors = flag_vectors(raw, separator)
     return raw.as_columns(vectors) if vectors else None
 
 
-def _are_bits(values: Sequence[str | None]) -> bool:
-    """Recognize vectors such as `0110`, even if a spreadsheet has dropped their leading zeros."""
-    given = list(filter(None, values))
-    return all(re.fullmatch("[01]+", v) for v in given) and any(len(v) > 1 for v in given)
-
-
-def _are_measurements(values: Sequence[str]) -> bool:
-    has_fraction = any("." in value and cells.is_fraction(value) for value in values)
-    return has_fraction and all(map(cells.is_number, values))
-
-
-def column_flags(raw: RawLabels, columns: Sequence[Column]) -> list[np.ndarray]:
-    """Return 1, 0, -1 or NaN (blank) for each distinct cell of each column, and refuse any other.
-
-    `_meanings` decides later what -1 and a blank stand for.
-    """
-    for column in columns:
-        if stray := next((value for value in column.values if not cells.is_flag(value)), None):
-            why = "; a tag must be 0, 1 or NaN (empty)."
-            if column is raw.presence:
-                why += f" To count every row's tag as present, pass {opts(*raw.keys)}."
-            elif cells.is_number(stray):
-                why += f" To predict numbers, pass {opts('MODEL.TASK', 'regression', *raw.keys)}."
-            raise raw.refusal(column, stray, why)
-    return [np.array(list(map(cells.flag, column.values)), np.float32) for column in columns]
-
-
-def _meanings(raw: RawLabels, spec: DataSpec, found: np.ndarray) -> tuple[float, float]:
+def _meanings(raw: RawLabels, spec: DataSpec, flags: np.ndarray) -> tuple[float, float]:
     """Return the targets for a blank and for -1, given all the flags that occur.
 
     Beside 0 and 1, a blank is missing. Beside 1 alone, -1 is absent. All else needs a key.
     """
-    has_zero = (found == 0).any()
-    has_minus = (found == -1).any()
-    has_blank = np.isnan(found).any()
+    has_zero = (flags == 0).any()
+    has_minus = (flags == -1).any()
+    has_blank = np.isnan(flags).any()
     blank = spec.blank_label or ("missing" if has_zero else "")
     uncertain = spec.uncertain_label or ("" if has_zero or has_blank else "absent")
     if has_minus and not uncertain:
@@ -108,97 +94,86 @@ def _meanings(raw: RawLabels, spec: DataSpec, found: np.ndarray) -> tuple[float,
         )
     if has_blank and not blank and not (has_minus and uncertain == "absent"):
         what = "no row denies a tag" if raw.presence else "its tags are 1 or blank, and never 0"
-        raise InputError(f"{raw.source} has no negatives: {what}. {_blank_readings('a blank')}")
+        raise InputError(f"{raw.source} has no negatives: {what}. {_BLANK_READINGS}")
     return _MEANINGS[blank or "missing"], _MEANINGS[uncertain or "absent"]
 
 
-def _blank_readings(what: str) -> str:
-    return (
-        f"If {what} means absent, pass {opts('DATA.BLANK_LABEL', 'absent')}. If it means unknown, "
-        f"pass {opts('DATA.BLANK_LABEL', 'missing')}."
-    )
-
-
-def _meant(flags: np.ndarray, blank: float, uncertain: float) -> np.ndarray:
+def _targets(flags: np.ndarray, blank: float, uncertain: float) -> np.ndarray:
     return np.select([np.isnan(flags), flags == -1], [blank, uncertain], flags).astype(np.float32)
 
 
 def _listed(raw: RawLabels, spec: DataSpec) -> Split:
     """Read cells that list tags by name or number. An image may have a row for each tag."""
-    column = raw.columns[0]
-    has_several_rows = raw.first_rows is not None and bool(
-        (column.codes != column.codes[raw.first_rows]).any()
-    )
-    lists = _tags_in_cells(raw, spec, has_several_rows or raw.presence is not None)
-    split, index_of = _vocabulary(raw, {tag for tags in lists for tag in tags or ()})
+    codes = raw.columns[0].codes
+    has_several_rows = raw.first_rows is not None and bool((codes != codes[raw.first_rows]).any())
+    tags_of = _tags_in_cells(raw, spec, has_several_rows or raw.presence is not None)
+    split, index_of = _vocabulary(raw, set().union(*tags_of.values()))
     raw.check_spelled_once([] if raw.are_names else list(index_of), spec.known_classes)
+    values = raw.columns[0].values
+    outputs = [[index_of[tag] for tag in tags_of.get(value, ())] for value in values]
+    lengths = np.array(list(map(len, outputs)))
 
-    rows = images = np.arange(len(column))
-    is_single = all(len(tags or ()) < 2 for tags in lists)
-    if raw.first_rows is not None and (raw.presence or (has_several_rows and is_single)):
+    rows = images = np.arange(len(codes))
+    if raw.first_rows is not None and (raw.presence or (has_several_rows and lengths.max() < 2)):
         rows, images = np.unique(raw.first_rows, return_inverse=True)
         split = replace(split, rows=rows)
-    labels = raw.new_labels(len(rows), len(split.classes))
+    check_size(raw.source, len(rows), len(split.classes))
+    labels = np.zeros((len(rows), len(split.classes)), np.float32)
 
     # Each pair of a row and one of its tags is an entry.
-    lengths = np.array([len(tags or ()) for tags in lists])
-    flat = np.array([index_of[tag] for tags in lists for tag in tags or ()], np.int64)
-    counts = lengths[column.codes]
-    entry_rows = np.repeat(np.arange(len(column)), counts)
-    shifts = lengths.cumsum()[column.codes] - counts.cumsum()
-    entries = images[entry_rows], flat[np.arange(len(entry_rows)) + shifts[entry_rows]]
-    if raw.presence:
-        unlisted = _fill_verified(raw, spec, raw.presence, labels, entries, entry_rows)
-        return replace(split, labels=labels, unnamed=unlisted)
+    entry_rows = np.repeat(np.arange(len(codes)), lengths[codes])
+    entry_outputs = itertools.chain.from_iterable(map(outputs.__getitem__, codes.data))
+    entries = images[entry_rows], np.fromiter(entry_outputs, np.int64)
     labels[entries] = 1
-    is_blank = np.array([tags is None for tags in lists])[column.codes]
-    labels[np.setdiff1d(images[is_blank], images[~is_blank])] = _MEANINGS[
-        spec.blank_label or "absent"
-    ]
-    return replace(split, labels=labels, unnamed=0)
+    if not raw.presence:
+        is_blank = np.array([value not in tags_of for value in values])[codes]
+        blank = _MEANINGS[spec.blank_label or "absent"]
+        labels[np.setdiff1d(images[is_blank], images[~is_blank])] = blank
+        return replace(split, labels=labels, unnamed=0)
+
+    # Each row affirms or denies its tag, and a tag that no row lists counts as a blank.
+    flags = raw.flags(raw.presence)
+    blank, uncertain = _meanings(raw, spec, flags if labels.all() else np.append(flags, math.nan))
+    targets = _targets(flags, blank, uncertain)[raw.presence.codes[entry_rows]]
+    labels[:] = blank
+    labels[entries] = targets
+    if (disagrees := ~np.isclose(labels[entries], targets, equal_nan=True)).any():
+        row = int(entry_rows[disagrees.argmax()])
+        raise InputError(
+            f"{raw.where(row)}: another row gives this tag of {raw.store.location(row)} another "
+            f"{raw.presence.title!r}. Keep one of them."
+        )
+    return replace(split, labels=labels, unnamed=blank)
 
 
-def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> list[list[str] | None]:
-    """Return the tags in each distinct cell, or None for a blank."""
+def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> dict[str, list[str]]:
+    """Return the tags in each distinct cell that is not blank."""
     column = raw.columns[0]
+    separator = spec.label_separator
     if raw.are_names:
-        return [[class_name(value)] for value in column.values]
+        return {value: [class_name(value)] for value in column.values}
     names = {*spec.known_classes, *raw.class_names()}
-    blanks = {value for value in column.values if value in cells.NULLS and value not in names}
-    lists = {value: cells.list_items(value, spec.label_separator) for value in column.values}
-    plain = [value for value, items in lists.items() if items is None and value not in blanks]
-    if not spec.label_separator:
-        unquoted = [v for v, items in lists.items() if items and v == f"[{items[0]}]"]
+    nulls = cells.NULLS - names
+    lists = {v: cells.list_items(v, separator) for v in column.values if v not in nulls}
+    plain = [value for value, items in lists.items() if items is None]
+    if not separator:
+        unquoted = [value for value, items in lists.items() if items and value == f"[{items[0]}]"]
         unknown = [value for value in plain + unquoted if class_name(value) not in names]
         _check_single_tags(raw, unknown, one_a_row)
-    for value in plain:
-        separator = spec.label_separator
-        lists[value] = cells.split_items(value, separator) if separator else [value]
-    found = {v: _tag_names(items) for v, items in lists.items() if items is not None}
-    if found:
-        # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown.
-        _check_nulls(raw, spec, found, blanks - {""} if plain else blanks, cells.NULLS - names)
-    return list(map(found.get, column.values))
 
-
-def _tag_names(items: Sequence[str]) -> list[str]:
-    return [cells.whole(class_name(item)) for item in items if item]
-
-
-def _check_nulls(
-    raw: RawLabels,
-    spec: DataSpec,
-    lists: dict[str, list[str]],
-    doubtful_cells: set[str],
-    nulls: frozenset[str],
-) -> None:
-    column = raw.columns[0]
-    if doubtful_cells and not spec.blank_label:
-        raise raw.refusal(column, min(doubtful_cells), f". {_blank_readings('that')}")
-    for value, tags in lists.items():
-        if not nulls.isdisjoint(tags):
+    # An empty cell among names has no tags. `NA`, or a null among lists, may be unknown.
+    doubtful = nulls.intersection(column.values) - ({""} if plain else set())
+    if lists and doubtful and not spec.blank_label:
+        raise raw.refusal(column, min(doubtful), f". {_BLANK_READINGS}")
+    tags_of = {}
+    for value, items in lists.items():
+        if items is None:
+            items = cells.split_items(value, separator) if separator else [value]
+        tags_of[value] = [cells.whole(class_name(item)) for item in items if item]
+        if not nulls.isdisjoint(tags_of[value]):
             why = ", which lists a null. Remove it, or if it is a tag, name it in classes.txt."
             raise raw.refusal(column, value, why)
+    return tags_of
 
 
 def _check_single_tags(raw: RawLabels, values: Sequence[str], spaces_are_names: bool) -> None:
@@ -232,30 +207,3 @@ def _vocabulary(raw: RawLabels, tags: set[str]) -> tuple[Split, dict[str, int]]:
     if names:
         return split, {tag: int(tag) for tag in tags}
     return replace(split, nameless=numbered), {tag: index for index, tag in enumerate(classes)}
-
-
-def _fill_verified(
-    raw: RawLabels,
-    spec: DataSpec,
-    presence: Column,
-    labels: np.ndarray,
-    entries: tuple[np.ndarray, np.ndarray],
-    entry_rows: np.ndarray,
-) -> float:
-    """Fill `labels` from rows that affirm or deny a tag. Return the target of an unlisted tag."""
-    flags = column_flags(raw, [presence])[0]
-    labels[:] = math.nan
-    labels[entries] = 0
-    has_unlisted = bool(np.isnan(labels).any())
-    blank, uncertain = _meanings(raw, spec, np.append(flags, [math.nan] * has_unlisted))
-    values = _meant(flags, blank, uncertain)[presence.codes[entry_rows]]
-    labels[:] = blank
-    labels[entries] = values
-    agrees = np.isclose(labels[entries], values, equal_nan=True)
-    if not agrees.all():
-        row = int(entry_rows[agrees.argmin()])
-        raise InputError(
-            f"{raw.where(row)}: another row gives this tag of {raw.store.location(row)} another "
-            f"{presence.title!r}. Keep one of them."
-        )
-    return blank

@@ -15,8 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from swin.data.images.decode import LazyImage
-from swin.data.images.floats import AnyImage, FloatImage
-from swin.data.transforms import recolour
+from swin.data.images.floats import COLOUR_OPERATIONS, AnyImage, FloatImage
 from swin.data.transforms.preprocess import FILTERS, Preprocessing, as_tensor, each_band, resize
 from swin.errors import InputError
 from swin.utils import compat
@@ -24,11 +23,14 @@ from swin.utils.seeding import Stream, seed_libraries, uniforms
 
 Transform = Callable[..., Any]
 
+_USUAL_RATIO = (3 / 4, 4 / 3)
+_TIMM_MAGNITUDE = 10  # of a policy that names none
+
 
 def transformed(transform: Transform, image: Any, seed: int) -> LazyImage:
     """Return what `transform` makes of a PIL image, with its draws following from `seed`."""
     seed_libraries(seed)
-    if _is_of_albumentations(transform):
+    if any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
         # Versions without this method draw from the global generators.
         if hasattr(transform, "set_random_seed"):
             transform.set_random_seed(seed)
@@ -43,14 +45,6 @@ def transformed(transform: Transform, image: Any, seed: int) -> LazyImage:
             "a uint8 array. Leave out ToTensor, ToImage and Normalize, as swin normalizes."
         )
     return LazyImage.of(result, False, "The result of `transform`")
-
-
-def _is_of_albumentations(transform: Transform) -> bool:
-    return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
-
-
-USUAL_RATIO = (3 / 4, 4 / 3)
-_TIMM_MAGNITUDE = 10  # of a policy that names none
 
 
 @dataclass(frozen=True)
@@ -123,13 +117,17 @@ class Augmenter:
         if self.recipe.transform is not None:
             photo = transformed(self.recipe.transform, self.preprocessing.decode(photo), seed + 2)
         seed_libraries(seed)
-        if draws.quarter_turn[sample] < self.recipe.quarter_turn:
-            sideways = replace(self.preprocessing, size=self.preprocessing.size[::-1])
-            is_left = draws.direction[sample] < 0.5
-            turn = Image.Transpose.ROTATE_90 if is_left else Image.Transpose.ROTATE_270
-            image = self._fitted(photo, sideways).transpose(turn)
+        fitting = self.preprocessing
+        is_turned = draws.quarter_turn[sample] < self.recipe.quarter_turn
+        if is_turned:
+            fitting = replace(fitting, size=fitting.size[::-1])
+        if self.recipe.crops:
+            image = fitting.padded(self._random_crop(photo, fitting))
         else:
-            image = self._fitted(photo, self.preprocessing)
+            image = fitting.fit(fitting.decode(photo))
+        if is_turned:
+            left, right = Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270
+            image = image.transpose(left if draws.direction[sample] < 0.5 else right)
         if self.recipe.rotation:
             image = self.rotated(image, (2 * draws.angle[sample] - 1) * self.recipe.rotation)
         if draws.vflip[sample] < self.recipe.vflip:
@@ -165,11 +163,6 @@ class Augmenter:
             self._eraser(_Erasable(images[sample].numpy(), self.preprocessing))
         return images
 
-    def _fitted(self, source: LazyImage, preprocessing: Preprocessing) -> AnyImage:
-        if self.recipe.crops:
-            return preprocessing.padded(self._random_crop(source, preprocessing))
-        return preprocessing.fit(preprocessing.decode(source))
-
     def rotated(self, image: AnyImage, degrees: float) -> AnyImage:
         is_nearest = self.preprocessing.interpolation == "nearest"
         resample = FILTERS["nearest" if is_nearest else "bilinear"]
@@ -185,7 +178,7 @@ class Augmenter:
         size = preprocessing.size
         interpolation = preprocessing.interpolation
         like = (source.height, source.width) if self.recipe.crops_follow_image else size
-        ratio = self.recipe.crop_ratio or [bound * like[1] / like[0] for bound in USUAL_RATIO]
+        ratio = self.recipe.crop_ratio or [bound * like[1] / like[0] for bound in _USUAL_RATIO]
         top, left, height, width = RandomResizedCropAndInterpolation.get_params(
             torch.empty(0, source.height, source.width), self.recipe.crop_scale, ratio
         )
@@ -208,22 +201,21 @@ class Augmenter:
         from torchvision.transforms import ColorJitter
 
         full_depth = self.preprocessing.full_depth
-        mean = self.preprocessing.mean
         if self.recipe.policy == "none" and full_depth:
-            return functools.partial(recolour.jitter, self.recipe.colour_jitter)
+            return functools.partial(_jitter_bands, self.recipe.colour_jitter)
         if self.recipe.policy == "none":
             return ColorJitter(*[self.recipe.colour_jitter] * 3)
-        fill = tuple(round(255 * value) for value in (mean if full_depth else (mean * 3)[:3]))
+        fill = self.preprocessing.fill
         options: dict[str, Any] = {
             "translate_const": int(min(self.preprocessing.size) * 0.45),
-            "img_mean": fill,
+            "img_mean": fill if full_depth else (fill * 3)[:3],
         }
         if self.preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
             options["interpolation"] = FILTERS[self.preprocessing.interpolation]
         is_random = self.recipe.policy.startswith("rand")
         build = rand_augment_transform if is_random else auto_augment_transform
         policy = build(self.recipe.policy, options)
-        return recolour.for_bands(policy) if full_depth else policy
+        return for_bands(policy) if full_depth else policy
 
     @functools.cached_property
     def _eraser(self) -> Callable[[_Erasable], object]:
@@ -231,6 +223,29 @@ class Augmenter:
 
         mode, count = self.recipe.erase_mode, self.recipe.erase_count
         return RandomErasing(1.0, mode=mode, min_count=count, max_count=count, device="cpu")
+
+
+def for_bands(policy: Any) -> Callable[[FloatImage], FloatImage]:
+    """Make timm's RandAugment or AutoAugment take a FloatImage. It still makes the draws.
+
+    Only its colour operations are replaced, as its geometric ones work as they are.
+    """
+    for op in policy.ops if hasattr(policy, "ops") else sum(policy.policy, []):
+        for attribute, value in list(vars(op).items()):  # timm does not say which is the function
+            if (name := getattr(value, "__name__", "")) in COLOUR_OPERATIONS:
+                setattr(op, attribute, functools.partial(_recolour_bands, name))
+    return policy
+
+
+def _jitter_bands(strength: float, image: FloatImage) -> FloatImage:
+    """Jitter colours as torchvision's ColorJitter does, for any number of bands."""
+    for name in random.sample(["brightness", "contrast", "color"], 3):
+        image = _recolour_bands(name, image, random.uniform(1 - strength, 1 + strength))
+    return image
+
+
+def _recolour_bands(name: str, image: FloatImage, *level: float, **_: Any) -> FloatImage:
+    return FloatImage.of(COLOUR_OPERATIONS[name](image.values(), *level))
 
 
 @dataclass

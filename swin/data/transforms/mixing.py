@@ -66,9 +66,8 @@ class Mixing:
         alpha = np.where(cuts, self.cutmix or 1.0, self.mixup or 1.0)
         lam, sides = rng.beta(alpha, alpha), np.array(size)
         if self.cutmix_sides:
-            extent = (
-                rng.uniform(self.cutmix_sides[0], self.cutmix_sides[1], (count, 2)) * sides
-            ).astype(int)
+            least, most = self.cutmix_sides
+            extent = (rng.uniform(least, most, (count, 2)) * sides).astype(int)
             start = rng.integers(sides - extent + 1)
             stop = start + extent
         else:

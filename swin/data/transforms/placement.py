@@ -1,4 +1,4 @@
-"""One geometry for an image and the labels that are drawn on it: zoom, crop, turn, pad and flip."""
+"""Zooms, crops, turns, pads and flips an image together with its mask or its boxes."""
 
 from __future__ import annotations
 
@@ -64,9 +64,8 @@ class Placement:
         if around is not None:
             pixel = (around / self.steps).astype(int)
             first, last = (pixel - self.extent + 1).clip(0, last), pixel.clip(0, last)
-        return replace(
-            self, corner=(random.randint(first[0], last[0]), random.randint(first[1], last[1]))
-        )
+        top, left = map(random.randint, first, last)
+        return replace(self, corner=(top, left))
 
     def window(self) -> tuple[tuple[slice, slice], Placement]:
         """Return the rows and columns of the image in the crop, and their placement alone."""
@@ -79,9 +78,8 @@ class Placement:
     def cropped(self, mask: np.ndarray) -> np.ndarray:
         """Return the crop of a mask by the nearest pixel, without zooming all of it."""
         axes = zip(self.corner, self.extent, self.steps)
-        return mask[
-            np.ix_(*((step * (at + 0.5 + np.arange(n))).astype(int) for at, n, step in axes))
-        ]
+        rows, columns = ((step * (at + 0.5 + np.arange(n))).astype(int) for at, n, step in axes)
+        return mask[np.ix_(rows, columns)]
 
     def image(self, image: AnyImage, augmenter: Augmenter) -> Tensor:
         """Return the model's input, recoloured before it is padded with the mean colour."""
@@ -91,9 +89,9 @@ class Placement:
         height, width = self.extent.tolist()
         filter_ = preprocessing.evaluation_filter
         image = resize(image, (height, width), filter_, (left, top, right, bottom))
-        pixels = augmenter.recoloured(
-            augmenter.rotated(image, self.degrees) if self.degrees else image
-        )
+        if self.degrees:
+            image = augmenter.rotated(image, self.degrees)
+        pixels = augmenter.recoloured(image)
         return self._on_canvas(pixels, torch.tensor(preprocessing.fill).to(pixels)[:, None, None])
 
     def mask(self, mask: np.ndarray) -> Tensor:

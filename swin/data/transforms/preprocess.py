@@ -224,10 +224,6 @@ class Preprocessing:
         scale = scales[self.whole]
         return max(1, round(height * scale)), max(1, round(width * scale))
 
-    def seen_fraction(self, height: int, width: int) -> float:
-        """Return how much of such an image's area evaluation sees."""
-        return min(1.0, math.prod(self.size) / math.prod(self.resized_size(height, width)))
-
     def padded(self, image: AnyImage) -> AnyImage:
         """Centre an image that is smaller than `size` on the mean colour, as timm does."""
         height, width = self.size
@@ -268,7 +264,7 @@ class Preprocessing:
         return f"squashed whole to {size}"
 
     def load_all(self, pixels: np.ndarray) -> Tensor:
-        """Fit grey images at once. The channels of the result share their memory."""
+        """Fit a whole set of grey images. The channels of the result share their memory."""
         if pixels.shape[1:] != self.size or self.crop_pct is not None:
             pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
         return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)

@@ -108,7 +108,7 @@ def _with_validation(
         return Division(train, val, {"validation": val.fingerprint()}, {})
     hashes, originals = find_copies(train, val)
     count = len(train)
-    seen = _decoded(_run(earlier), "seen_hashes")
+    seen = _decoded(earlier, "seen_hashes")
     is_copy = (originals[count:] < count) | np.isin(hashes[count:], seen)
     left_out = [
         (train.location(original), val.location(index))
@@ -150,10 +150,9 @@ def _with_hold_out(
     if split.store.decodes and not (keeps_copies and len(split) > MAX_DECODED_IMAGES):
         copies = find_copies(split, by_bytes=keeps_copies)
     grouped = split if keeps_copies else with_copies_grouped(split, copies.originals)
-    run = _run(earlier)
-    seen = _decoded(run, "seen_hashes")
+    seen = _decoded(earlier, "seen_hashes")
     has_trained = np.isin(copies.hashes, seen)
-    is_held = _repeated(cfg, split, grouped, copies.hashes, earlier) if resumes else None
+    is_held = _resumed(cfg, split, grouped, copies.hashes, earlier) if earlier and resumes else None
     notes = {}
     if is_held is None:
         if parts := _stored_parts(split, earlier):
@@ -163,7 +162,7 @@ def _with_hold_out(
             notes["seen before"] = f"{has_trained.sum():,} images trained {name}; none is held out"
     train, val = _parts(grouped, is_held, cfg.values)
     identity = {
-        "validation": _parts(split, is_held, cfg.values)[1].fingerprint(),
+        "validation": split.part(np.flatnonzero(is_held)).fingerprint(),
         "held_rows": base64.b64encode(np.packbits(is_held).tobytes()).decode(),
         "held_hashes": _encoded_hashes(copies.hashes[is_held & (len(split) <= _MAX_HASHES)]),
         "seen_hashes": _encoded_hashes(copies.hashes[~is_held], seen),
@@ -206,11 +205,11 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
             )
         return is_held
     unseen = np.flatnonzero(~is_seen)
-    dealt = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
+    eligible = split.part(unseen, f" (without what trained {name})" if has_trained.any() else "")
     if split.has_counts:  # stratified by the classes that an image has, as tags are
-        dealt = replace(dealt, labels=(dealt.labels > 0).astype(np.float32))
+        eligible = replace(eligible, labels=(eligible.labels > 0).astype(np.float32))
     numbers = np.full(len(split), -1)
-    numbers[unseen] = folds.fold_numbers(dealt, cfg.data.folds, cfg.seed)
+    numbers[unseen] = folds.fold_numbers(eligible, cfg.data.folds, cfg.seed)
     for fold in range(cfg.data.folds):  # all of them, so that the first run is the one to refuse
         if absent := folds.absent_classes(split, numbers != fold):
             raise InputError(
@@ -221,40 +220,41 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
     return numbers == cfg.data.fold
 
 
-def _repeated(
-    cfg: Config, split: Split, grouped: Split, hashes: np.ndarray, stored: Mapping[str, Any] | None
+def _resumed(
+    cfg: Config, split: Split, grouped: Split, hashes: np.ndarray, stored: Mapping[str, Any]
 ) -> np.ndarray | None:
     """Return which images a resumed run goes on holding out, or None if it needs a new hold-out.
 
     An image that was added trains, unless it belongs to a held-out group.
     """
-    run = _run(stored)
-    if stored and "held_rows" in run:
+    if "held_rows" in _run(stored):
         before = stored_values(stored)
         if any(before[key] != cfg.values[key] for key in _DIVIDING_KEYS):
             return None
-    if (is_held := _stored_rows(split, run, cfg.values)) is not None:
+    if (is_held := _stored_rows(split, stored, cfg.values)) is not None:
         return is_held
     groups = grouped.group_numbers()
-    held, seen = (groups[np.isin(hashes, _decoded(run, k))] for k in ("held_hashes", "seen_hashes"))
+    held = groups[np.isin(hashes, _decoded(stored, "held_hashes"))]
+    seen = groups[np.isin(hashes, _decoded(stored, "seen_hashes"))]
     is_held = np.isin(groups, np.setdiff1d(held, seen))
     return is_held if is_held.any() and not folds.absent_classes(split, ~is_held) else None
 
 
 def _stored_rows(
-    split: Split, run: Mapping[str, Any], values: Mapping[str, Any]
+    split: Split, checkpoint: Mapping[str, Any], values: Mapping[str, Any]
 ) -> np.ndarray | None:
     """Return which images a run held out of this very split, or None if that is not known."""
+    run = _run(checkpoint)
     if not run.get("held_out") or split.fingerprint() != run["data"]:
         return None
     if "held_rows" in run:
-        return np.unpackbits(_decoded(run, "held_rows", "u1"), count=len(split)).astype(bool)
-    # A run without a record made the plain draw, which its fingerprint must confirm.
-    is_held = folds.draw_hold_out(split, values["DATA.VAL_SHARE"], values["SEED"])
-    if values["DATA.FOLDS"]:
-        numbers = folds.fold_numbers(split, values["DATA.FOLDS"], values["SEED"])
-        is_held = numbers == values["DATA.FOLD"]
-    is_confirmed = _parts(split, is_held, values)[1].fingerprint() == run.get("validation")
+        return np.unpackbits(_decoded(checkpoint, "held_rows", "u1"), count=len(split)) > 0
+    # A run without that entry made the plain draw, which its fingerprint must confirm.
+    if count := values["DATA.FOLDS"]:
+        is_held = folds.fold_numbers(split, count, values["SEED"]) == values["DATA.FOLD"]
+    else:
+        is_held = folds.draw_hold_out(split, values["DATA.VAL_SHARE"], values["SEED"])
+    is_confirmed = split.part(np.flatnonzero(is_held)).fingerprint() == run.get("validation")
     return is_held if is_confirmed else None
 
 
@@ -263,7 +263,7 @@ def _stored_parts(split: Split, checkpoint: Mapping[str, Any] | None) -> tuple[S
     if not (checkpoint and held_out(checkpoint) and (same := as_stored(split, checkpoint))):
         return None
     values = stored_values(checkpoint)
-    is_held = _stored_rows(same, checkpoint["run"], values)
+    is_held = _stored_rows(same, checkpoint, values)
     return None if is_held is None else _parts(same, is_held, values)
 
 
@@ -284,8 +284,8 @@ def _encoded_hashes(*parts: np.ndarray) -> str:
     return base64.b64encode(kept[kept != 0].astype("<u8").tobytes()).decode()
 
 
-def _decoded(run: Mapping[str, Any], key: str, dtype: str = "<u8") -> np.ndarray:
-    return np.frombuffer(base64.b64decode(run.get(key, "")), dtype)
+def _decoded(checkpoint: Mapping[str, Any] | None, key: str, dtype: str = "<u8") -> np.ndarray:
+    return np.frombuffer(base64.b64decode(_run(checkpoint).get(key, "")), dtype)
 
 
 def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
@@ -322,10 +322,10 @@ def part_of_hold_out(
     The data may have moved or grown, but must still have half of the held-out images.
     """
     parts = _stored_parts(whole, checkpoint)
-    held = _decoded(_run(checkpoint), "held_hashes")
+    held = _decoded(checkpoint, "held_hashes")
     if checkpoint and not parts and len(held):
         hashes = find_copies(whole, by_bytes=True).hashes
-        has_trained = np.isin(hashes, _decoded(checkpoint["run"], "seen_hashes"))
+        has_trained = np.isin(hashes, _decoded(checkpoint, "seen_hashes"))
         is_held = np.isin(hashes, held) & ~has_trained
         if has_trained.any() and is_held.any() and np.isin(held, hashes).mean() >= 0.5:
             val = _parts(whole, is_held, stored_values(checkpoint))[1]
@@ -365,7 +365,7 @@ def unseen_part(
             overlap.check_groups_apart(train, split)
         count = len(train or ())
         hashes, originals = find_copies(train, split) if train else find_copies(split)
-        seen = originals[np.isin(hashes, _decoded(run, "seen_hashes"))]
+        seen = originals[np.isin(hashes, _decoded(checkpoint, "seen_hashes"))]
         is_copy = ((originals < count) | np.isin(originals, seen))[count:]
         split, note = _without(split, is_copy)
         split = with_copies_grouped(split, originals[count:][~is_copy])

@@ -1,19 +1,34 @@
-"""Decides how images reach the configured model, and checks that the data's can."""
+"""Chooses the resizing, bands and pixel range from a sample of the images, and checks the fit."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Mapping
+import math
+import re
+from collections import defaultdict
+from typing import Any, Iterator, Mapping
+
+import numpy as np
 
 from swin.config import Config, Layer, Level, stored_values
 from swin.config.keys import DEFAULTS
 from swin.config.layers import USER_MODEL
-from swin.data.audit import pixels
+from swin.data.images.decode import MODES, LazyImage, opaque
+from swin.data.images.rasters import Unsupported
 from swin.data.split import Split
 from swin.data.transforms.augment import Transform, transformed
+from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, Unreadable
 from swin.formats import FORMATS
+from swin.utils.text import printable
 
+_NAMES = 4096  # are drawn from a split
+_EXTENSIONS = 8  # the commonest among those names
+_IMAGES = 64  # are opened for each extension
+_EXTENSION = re.compile(r"\.[a-z]\w{1,4}$")
+# Rasters mark missing pixels by one of these, or by a float of a magnitude above _HUGE.
+_NO_DATA = (-99999, -32768, -32767, -9999, 65535, -(2**31), 2**31 - 1, 2**32 - 1)
+_HUGE = 1e29
 _FLAT = 0.1  # of 255: images whose values span less look constant to the model
 
 
@@ -46,18 +61,14 @@ def with_pixel_format(cfg: Config, train: Split, stored: Mapping[str, Any] | Non
         return cfg
     crop_keys = ("TEST.CROP", "TEST.CROP_PCT")
     asks_for_crop = cfg.data.resize or any(cfg.level(key) >= Level.SHIPPED for key in crop_keys)
-    if not asks_for_crop and pixels.is_mostly_cropped(train, cfg.preprocessing):
+    if not asks_for_crop and _is_mostly_cropped(train, cfg.preprocessing):
         cfg = cfg.with_values({"DATA.RESIZE": "squash"}, "the data")
     return _with_range(_with_bands(cfg, train), train)
 
 
-def _channels_key(cfg: Config) -> str:
-    return f"{cfg.shape_section}.IN_CHANS"
-
-
 def _with_stored_format(cfg: Config, stored: Mapping[str, Any]) -> Config:
     """Restore what a run measured when it began, for each key that no config file or flag sets."""
-    keys = ["DATA.BANDS", "DATA.PIXEL_RANGE", _channels_key(cfg)]
+    keys = ["DATA.BANDS", "DATA.PIXEL_RANGE", f"{cfg.shape_section}.IN_CHANS"]
     if cfg.level("TEST.CROP") < Level.USER:  # or DATA.RESIZE would overrule the user
         keys.append("DATA.RESIZE")
     unset = [key for key in keys if cfg.level(key) < Level.SHIPPED]
@@ -66,11 +77,11 @@ def _with_stored_format(cfg: Config, stored: Mapping[str, Any]) -> Config:
 
 def _with_bands(cfg: Config, train: Split) -> Config:
     """Give the model a channel for each band of DATA.BANDS, or else of the training images."""
-    key = _channels_key(cfg)
+    key = f"{cfg.shape_section}.IN_CHANS"
     channels = cfg.backbone.in_chans
     bands = len(cfg.data.bands)
     if not bands and not cfg.data.round_to_8_bits:
-        bands = pixels.common_bands(train, cfg.preprocessing)
+        bands = _common_bands(train, cfg.preprocessing)
     if bands in (0, channels) or (bands, channels) == (1, 3):
         return cfg
     if cfg.level(key) >= Level.SHIPPED or cfg.origin(key) == USER_MODEL:
@@ -95,17 +106,17 @@ def _with_range(cfg: Config, train: Split) -> Config:
     given = cfg.data.pixel_range
     if cfg.data.round_to_8_bits or (given and cfg.level(key) > Level.WEIGHTS):
         return cfg
-    measured = pixels.deep_range(train, cfg.preprocessing)
+    measured = _deep_range(train, cfg.preprocessing)
     if measured and given:
-        low, high = pixels.with_margin(*given)
+        low, high = _with_margin(*given)
         if measured[0] < low or measured[1] > high:
             raise InputError(
                 f"{cfg.origin(key)} was trained with {key} {given}, which would clip the images in "
                 f"{train.source}. Set {key} to that range to keep it, or to "
-                f"{pixels.with_margin(*measured)} to cover these images."
+                f"{_with_margin(*measured)} to cover these images."
             )
     elif measured:
-        return cfg.with_values({key: pixels.with_margin(*measured)}, "the data")
+        return cfg.with_values({key: _with_margin(*measured)}, "the data")
     elif not given and cfg.data.bands and cfg.backbone.in_chans in (2, 4):
         # Colour augmentation takes such bands only as floats.
         return cfg.with_values({key: [0, 255]}, "the data")
@@ -147,28 +158,147 @@ def check_channels(cfg: Config, split: Split | None = None, training: bool = Fal
     if split is None or split.store.is_synthetic:
         return
     preprocessing = cfg.preprocessing
-    key = _channels_key(cfg)
     channels = preprocessing.channels
     in_bytes = not preprocessing.full_depth
     if training and in_bytes and channels in (2, 4) and cfg.augmentation.recolours:
         raise InputError(
-            f"{key} is {channels}, but colour augmentation needs 1 or 3 channels. "
-            "Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0; or, if every channel is a band, "
-            "DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
+            f"{cfg.shape_section}.IN_CHANS is {channels}, but colour augmentation needs 1 or 3 "
+            "channels. Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0; or, if every channel is a "
+            "band, DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
         )
-    pixels.check_readable(split, preprocessing, key, cfg.data.max_unreadable)
+    check_validation(cfg, split)
     given = preprocessing.pixel_range
-    if given and (measured := pixels.deep_range(split, preprocessing)):
+    if given and (measured := _deep_range(split, preprocessing)):
         least, most = measured
         span = min(most, given[1]) - max(least, given[0])
         if least < most and 255 * span / (given[1] - given[0]) < _FLAT:
             raise InputError(
                 f"The values in {split.source} run from {least:g} to {most:g}, so DATA.PIXEL_RANGE "
-                f"{list(given)} leaves them constant. Set it to {pixels.with_margin(least, most)}."
+                f"{list(given)} leaves them constant. Set it to {_with_margin(least, most)}."
             )
 
 
 def check_validation(cfg: Config, split: Split) -> None:
-    """Check formats and bands now, as they would stop the run after its first epoch."""
-    if not split.store.is_synthetic:
-        pixels.check_readable(split, cfg.preprocessing, _channels_key(cfg), cfg.data.max_unreadable)
+    """Refuse a split of which more than DATA.MAX_UNREADABLE needs another setting or a package."""
+    if split.store.is_synthetic:
+        return
+    preprocessing = cfg.preprocessing
+    for fraction, indices in _sample(split):
+        failures = {}
+        for index in indices:
+            try:
+                image = preprocessing.open(split.store, split.row(index)).overview()
+                if not image.is_plain or preprocessing.bands or preprocessing.channels not in MODES:
+                    preprocessing.decode(image)
+            except Unsupported as reason:
+                failures[index] = str(reason)
+            except Unreadable:
+                continue  # the loader names and counts damaged files
+        failing = len(failures) / len(indices)
+        count = fraction * failing * len(split)
+        # A few failures in a sample say little about their number, which the loader will count.
+        if failing >= 0.25 and count > cfg.data.max_unreadable * split.whole_size:
+            index, why = next(iter(failures.items()))
+            example = printable(f"{split.location(index)}: {why}")
+            raise InputError(
+                f"About {max(1, round(count)):,} of the {len(split):,} images in "
+                f"{printable(split.source)} cannot be read, such as {example}."
+            )
+
+
+def _sample(split: Split) -> list[tuple[float, list[int]]]:
+    """Return, for each common extension, its fraction of the split and some of its images."""
+    drawn = np.random.default_rng(0).choice(len(split), min(len(split), _NAMES), replace=False)
+    groups: dict[str, list[int]] = {}
+    for index in drawn.tolist():
+        extension = _EXTENSION.search(split.location(index).lower())
+        groups.setdefault(extension[0] if extension else "", []).append(index)
+    commonest = sorted(groups.values(), key=len, reverse=True)[:_EXTENSIONS]
+    return [(len(group) / len(drawn), group[:_IMAGES]) for group in commonest]
+
+
+def _opened(split: Split, preprocessing: Preprocessing) -> Iterator[tuple[float, LazyImage]]:
+    """Yield each sampled image that opens, after the fraction of the split that it stands for."""
+    for fraction, indices in _sample(split):
+        for index in indices:
+            with contextlib.suppress(Unreadable):
+                image = preprocessing.open(split.store, split.row(index))
+                yield fraction / len(indices), image.overview()
+
+
+def _is_mostly_cropped(split: Split, preprocessing: Preprocessing) -> bool:
+    """Return whether the centre crop hides more than half of most of the split's images."""
+    seen = math.prod(preprocessing.size)
+    hidden = (
+        fraction
+        for fraction, image in _opened(split, preprocessing)
+        if math.prod(preprocessing.resized_size(image.height, image.width)) > 2 * seen
+    )
+    return preprocessing.resize == "crop" and sum(hidden) > 0.5
+
+
+def _common_bands(split: Split, preprocessing: Preprocessing) -> int:
+    """Return the number of bands that most images have, or 0 if they are grey or RGB pictures."""
+    fractions: dict[int, float] = defaultdict(float)
+    for fraction, image in _opened(split, preprocessing):
+        has_more = image.has_bands_beyond_rgb
+        if image.has_doubtful_alpha and not has_more:
+            with contextlib.suppress(Unreadable):
+                alpha = image.stored()[-1]
+                # Real transparency is partial only along edges.
+                has_more = bool(np.mean((alpha > 0) & (alpha < opaque(alpha))) > 0.5)
+        fractions[image.bands if has_more else 0] += fraction
+    return max(fractions, key=fractions.__getitem__, default=0)
+
+
+def _deep_range(split: Split, preprocessing: Preprocessing) -> tuple[float, float] | None:
+    """Return the least and the greatest value in the sampled deep images, apart from no-data marks.
+
+    Return None if there are none, or if they are a minority that `preprocessing` can round.
+    """
+    extremes: list[float] = []
+    deep_fraction = 0.0
+    needs_range = False
+    for fraction, image in _opened(split, preprocessing):
+        if image.is_plain:
+            continue
+        with contextlib.suppress(Unreadable):
+            values = _measurements(image, preprocessing)
+            if values.dtype == np.uint8 or not values.size:
+                continue
+            extremes += [float(values.min()), float(values.max())]
+            deep_fraction += fraction
+            try:
+                preprocessing.decode(image)
+            except Unreadable:
+                needs_range = True
+    return (min(extremes), max(extremes)) if needs_range or deep_fraction >= 0.5 else None
+
+
+def _measurements(image: LazyImage, preprocessing: Preprocessing) -> np.ndarray:
+    """Return the stored values that reach the model, without NaN, no-data marks and alpha."""
+    if preprocessing.bands:
+        image = image.with_bands(preprocessing.bands)
+    values = image.stored()
+    if image.has_doubtful_alpha and preprocessing.channels in (1, 3):
+        values = values[:-1]
+    if image.no_data is not None:
+        values = values[values != image.no_data]
+    if values.dtype.kind == "f":
+        values = values[np.abs(values) < np.float32(_HUGE)]
+    measured = values[~np.isin(values, _NO_DATA)]
+    # Beside one other value, a mark is more likely the white of a binary image.
+    is_binary = measured.size and measured.min() == measured.max() and values.min() >= 0
+    return values if is_binary else measured
+
+
+def _with_margin(least: float, most: float) -> list[float]:
+    """Widen a range by a tenth and round it outwards, as a sample has not seen every value."""
+    margin = (most - least) / 10 or 1
+    step = 10.0 ** math.floor(math.log10(margin))
+    low, high = math.floor((least - margin) / step) * step, math.ceil((most + margin) / step) * step
+    if least >= 0:
+        low = max(low, 0)
+    if most >= 1 and most == int(most):  # a sensor of n bits gives at most 2**n - 1
+        high = min(high, 2 ** int(most).bit_length() - 1)
+    return [float(f"{low:.10g}"), float(f"{high:.10g}")]
