@@ -126,6 +126,13 @@ def test_chexpert_needs_the_meanings_of_a_blank_and_of_minus_one(tmp_path):
     assert_read(data, ["Edema", "Mass"], [[1, nan], [1, 0], [nan, 1], [0, 1]])
 
 
+def test_minus_one_beside_zero_and_one_needs_its_meaning(tmp_path):
+    listed(tmp_path, "Path,Edema,Mass", ["1,0", "-1,0", "0,1", "0,-1"])
+    missing, absent = readings(tmp_path, targets="tags")
+    assert_read(missing, ["Edema", "Mass"], [[1, 0], [nan, 0], [0, 1], [0, nan]])
+    assert_read(absent, ["Edema", "Mass"], [[1, 0], [0, 0], [0, 1], [0, 0]])
+
+
 def test_the_keys_for_tags_are_refused_for_other_tasks(tmp_path):
     listed(tmp_path, "file,label", "abab")
     assert "MODEL.TASK multilabel" in refusal(tmp_path, "DATA.BLANK_LABEL", "absent")

@@ -83,7 +83,7 @@ def _meanings(raw: RawLabels, spec: DataSpec, flags: np.ndarray) -> tuple[float,
     uncertain = spec.uncertain_label or ("" if has_zero or has_blank else "absent")
     if has_minus and not uncertain:
         beside = "1 and 0" if has_zero else "1 and blanks"
-        blanks = has_blank and not spec.blank_label
+        blanks = bool(has_blank and not spec.blank_label)
         as_uncertain = ["DATA.UNCERTAIN_LABEL", "missing", *["DATA.BLANK_LABEL", "absent"] * blanks]
         as_absent = ["DATA.UNCERTAIN_LABEL", "absent", *["DATA.BLANK_LABEL", "missing"] * blanks]
         raise InputError(
