@@ -20,7 +20,7 @@ class Scope(enum.Flag):
     """What a key affects. A resume may change a key with neither FIXED nor FREE only on request."""
 
     FIXED = enum.auto()  # a resume cannot change it, as the training state depends on it
-    FREE = enum.auto()  # a resume may change it: it affects rounding at most, or data is compared
+    FREE = enum.auto()  # a resume may change it: it affects only rounding, or names the data
     SHAPE = enum.auto()  # the backbone's architecture, which pretrained weights can supply
     COLOURS = enum.auto()  # the pixel values that the model expects
     FRAMING = enum.auto()  # how an image is resized and cropped for the model
@@ -207,7 +207,7 @@ class Masks:
     masks: str = key("", text, "The masks' folder or glob, relative to the data path. Empty: by convention.", FREE)
     classes: list[str] = key([], kinds.names, "Each class with its values in the masks: `[background=0, myelin=127-130, land=#8429F6]`. Empty: from the data set's own files, or the values found.", FREE)
     ignore: list[str] = key([], kinds.names, "Values or colours that count for nothing; `other` is all that no class names.", FREE)
-    run_order: str = key("", kinds.or_empty(one_of("columns", "rows")), "Whether a table's run lengths go down the `columns` or along the `rows`. Empty: columns, for Kaggle's titles.", FREE)
+    run_order: str = key("", optional(one_of("columns", "rows"), ""), "Whether a table's run lengths go down the `columns` or along the `rows`. Empty: columns, for Kaggle's titles.", FREE)
     reduce_zero_label: bool = key(False, flag, "As in ADE20K, ignore 0 and 255, and count the classes from 1.", FREE)
 
 
@@ -237,7 +237,7 @@ class Data:
     batch_size: int = key(128, _COUNT, "Images per device and forward pass: the micro-batch.", FREE)
     img_size: int | list[int] = key(224, kinds.size, "Input size: one number, or `[height, width]`.", FIXED | SHAPE)
     zoom: float = key(1.0, number(0.05, 20), "Segmentation in a sliding window: enlarge images by this factor, in training and prediction. Above 1 for thin structures, below it for large ones.", DENSE)
-    resize: str = key("", kinds.or_empty(one_of("crop", "squash", "pad", "keep")), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says, but `squash` if a crop that no config asked for would hide most of a typical training image. `keep` is for end-to-end ONNX files, which set it themselves.", FRAMING)
+    resize: str = key("", optional(one_of("crop", "squash", "pad", "keep"), ""), "How an image is fitted to `IMG_SIZE`, in training, evaluation, `predict` and exports: `crop`, `squash` or `pad`. Empty: as `TEST.CROP` says, but `squash` if a crop that no config asked for would hide most of a typical training image. `keep` is for end-to-end ONNX files, which set it themselves.", FRAMING)
     interpolation: str = key("bicubic", one_of("bicubic", "bilinear", "nearest", "lanczos", "hamming", "random"), "Resize filter. `random` picks bilinear or bicubic in training and uses bilinear in evaluation.", FRAMING)
     mean: list[float] = key([0.485, 0.456, 0.406], list_of(_FRACTION), "Normalization mean, for pixels from 0 to 1: one value, or one per channel.", COLOURS)
     std: list[float] = key([0.229, 0.224, 0.225], list_of(number(0, 1, above=True)), "Normalization standard deviation: one value, or one per channel.", COLOURS)

@@ -1,4 +1,4 @@
-"""These parsers convert and check the values of config keys.
+"""The parsers that convert and check the values of config keys.
 
 A `Kind` takes a value as the user wrote it and returns it parsed. For a bad value it raises
 ValueError, whose text completes the sentence "it must be ...".
@@ -106,14 +106,9 @@ def one_of(*choices: str, **aliases: str) -> Kind:
     return parse
 
 
-def optional(kind: Kind) -> Kind:
-    """Return a parser that gives None for an empty value, `none` or `null`."""
-    return lambda value: None if _word(value) in _NOTHING else kind(value)
-
-
-def or_empty(kind: Kind) -> Kind:
-    """Return a parser that also takes empty text."""
-    return lambda value: "" if _word(value) in _NOTHING else kind(value)
+def optional(kind: Kind, empty: Any = None) -> Kind:
+    """Return a parser that gives `empty` for empty text, `none` or `null`."""
+    return lambda value: empty if _word(value) in _NOTHING else kind(value)
 
 
 def _items(value: Any) -> list[Any]:
@@ -189,9 +184,8 @@ def size(value: Any) -> int | list[int]:
 
 def block_selection(value: Any) -> str:
     """Parse a slice or a list of block indices to the text that `select_blocks` takes."""
-    return (
-        ",".join(map(str, value)) if isinstance(value, (list, tuple)) else text(value).strip("[]")
-    )
+    is_list = isinstance(value, (list, tuple))
+    return ",".join(map(str, value)) if is_list else text(value).strip("[]")
 
 
 def blocks_by_stage(value: Any) -> list[list[int]]:

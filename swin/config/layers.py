@@ -23,8 +23,16 @@ COMMAND_LINE = "the arguments"  # the name of the layer of flags and --opts, or 
 USER_MODEL = "the model"  # the name of the layer with the settings of a user's `model`
 
 _ACCUMULATION = ("TRAIN.ACCUMULATION_STEPS", "IPU.GRADIENT_ACCUMULATION_STEPS")
-_MAX_FILES = 100
 _SECTIONS = {key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2, 3)} - KEYS.keys()
+
+_MAX_FILES = 100
+MAX_BYTES = 256 * 1024
+MAX_NODES = 10_000  # after aliases are expanded
+MAX_NESTING = 20
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 class Level(enum.IntEnum):
@@ -44,7 +52,7 @@ class Layer(NamedTuple):
     level: Level
     values: Mapping[str, Any]  # KEY.PATH -> value
     problems: Sequence[str] = ()  # which `merge` reports together with those of the other layers
-    refused: frozenset[str] = frozenset()  # the keys whose values could not be parsed
+    unparsed: frozenset[str] = frozenset()  # the keys whose values could not be parsed
 
     @classmethod
     def parse(
@@ -192,15 +200,6 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
-MAX_BYTES = 256 * 1024
-MAX_NODES = 10_000  # after aliases are expanded
-MAX_NESTING = 20
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the configs inside the package; a checkout has them beside it.
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
@@ -261,6 +260,7 @@ def read(path: Path, problems: list[str]) -> dict[str, Any]:
 
 
 def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
+    """Yield the depth of every node lazily, as aliases can make a small file endless."""
     yield depth
     if not isinstance(node, yaml.ScalarNode):
         for child in node.value:

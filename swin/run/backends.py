@@ -46,21 +46,15 @@ def build_backend(
     if device.emulates(precision):
         log.info(f"This CPU emulates PRECISION {precision}; [float, float] would be faster.")
     preprocessing = cfg.preprocessing
-
-    def chunk_at(size: Size) -> int:
-        is_chunked = device.runs_on_host and not layout.pipelined
-        return _chunk(cfg, model, precision, size) if is_chunked else 0
-
-    full = model.arch.img_size
-    smaller = set(cfg.training_sizes if training else ()) - {full}
+    smaller = set(cfg.training_sizes if training else ()) - {model.arch.img_size}
     runtime = RuntimeOptions(
         precision=precision,
         mean=preprocessing.mean,
         std=preprocessing.std,
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
-        chunk=chunk_at(full),
-        smaller_sizes={size: chunk_at(size) for size in smaller},
+        chunk=_chunk_size(setup, model, model.arch.img_size),
+        smaller_sizes={size: _chunk_size(setup, model, size) for size in smaller},
         stages=layout.stages if layout.pipelined or device.capabilities.compiles_ahead else (),
         compile=cfg.train.compile,
         pin_memory=cfg.data.pin_memory,
@@ -89,27 +83,26 @@ def _optim_options(cfg: Config, model: SwinTransformer, objective: Objective) ->
     )
 
 
-def _chunk(cfg: Config, model: SwinTransformer, precision: Precision, size: Size) -> int:
-    """Return how many samples of a micro-batch the CPU takes at once: whole routing groups."""
-    experts = model.arch.experts
-    group = experts.group_size if experts else 1
-    if experts and experts.eval_capacity:
-        group = cfg.data.batch_size
-    return group * ceil_div(_smallest_chunk(cfg, model, precision, size), group)
-
-
-def _smallest_chunk(cfg: Config, model: SwinTransformer, precision: Precision, size: Size) -> int:
-    batch = cfg.data.batch_size
-    if cfg.train.chunk_size:
-        return min(batch, cfg.train.chunk_size)
-    if any(hasattr(module, "running_mean") for module in model.modules()):
-        return batch  # a BatchNorm's result depends on the samples that it sees together
-    arch = at_size(model.arch, size)
-    budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(u.parameters for u in arch.units))
-    if precision != FLOAT:  # most of them are stored in 16 bits
-        budget += budget // 2
-    largest = max(1, budget // sum(unit.activations for unit in arch.units))
-    return ceil_div(batch, ceil_div(batch, largest))
+def _chunk_size(setup: Setup, model: SwinTransformer, size: Size) -> int:
+    """Return how many images of that size the CPU takes in one pass, or 0 for the micro-batch."""
+    if not setup.device.runs_on_host or setup.layout.pipelined:
+        return 0
+    batch = setup.cfg.data.batch_size
+    if setup.cfg.train.chunk_size:
+        chunk = min(batch, setup.cfg.train.chunk_size)
+    elif any(hasattr(module, "running_mean") for module in model.modules()):
+        chunk = batch  # a BatchNorm's result depends on the samples that it sees together
+    else:
+        units = at_size(model.arch, size).units
+        budget = max(_SMALLEST_CHUNK, _CHUNK_PER_PARAMETER * sum(unit.parameters for unit in units))
+        if setup.precision != FLOAT:  # most activations are then stored in 16 bits
+            budget += budget // 2
+        largest = max(1, budget // sum(unit.activations for unit in units))
+        chunk = ceil_div(batch, ceil_div(batch, largest))
+    if experts := model.arch.experts:  # whose routing groups cannot span two passes
+        group = batch if experts.eval_capacity else experts.group_size
+        chunk = group * ceil_div(chunk, group)
+    return chunk
 
 
 def ipu_settings(cfg: Config, precision: Precision, objective: Objective) -> IpuSettings:

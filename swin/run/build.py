@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from swin.config import Config, needs
-from swin.data.loader import EvaluationLoader, Shard, TrainingLoader
+from swin.data.loader import Shard, TrainingLoader
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation
 from swin.engine.base import Backend
@@ -29,6 +29,15 @@ from swin.objectives.base import Objective
 from swin.objectives.parts import Loss, Task
 from swin.objectives.sampled import ChunkedSoftmax, SampledSoftmax
 from swin.run.resolve.setup import Setup
+
+_MOST_CLASSES_AT_ONCE = 50_000
+_LEARNING_LOSS = needs.Feature(
+    "A `loss` with parameters", "freeze them", ["eager_torch", "unsharded_model", "updates"]
+)
+
+
+def numbered_classes(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
 
 
 def build_model(cfg: Config, device: str | None = None) -> SwinTransformer:
@@ -80,22 +89,15 @@ def adapt_model(model: SwinTransformer, cfg: Config, device: str) -> SwinTransfo
 
 def _drop_class(cfg: Config, device: str) -> type[Drop]:
     can = CAPABILITIES[device]
-    drop_type = cfg.model.drop.type
-    static = can.static_shapes or (
-        drop_type == "auto" and (cfg.train.compile or can.prefers_masking)
-    )
-    return NpuDropPath if static or drop_type == "npu_drop_path" else LayerDropout
+    is_masked = cfg.model.drop.type == "npu_drop_path"
+    if cfg.model.drop.type == "auto":
+        is_masked = cfg.train.compile or can.prefers_masking
+    return NpuDropPath if is_masked or can.static_shapes else LayerDropout
 
 
-_MOST_CLASSES_AT_ONCE = 50_000
-_LEARNING_LOSS = needs.Feature(
-    "A `loss` with parameters", "freeze them", ["eager_torch", "unsharded_model", "updates"]
-)
-
-
-def build_task(cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None) -> Task:
+def _task(cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None) -> Task:
     return Task(
-        classes=classes or [str(number) for number in range(cfg.model.num_classes)],
+        classes=classes or numbered_classes(cfg.model.num_classes),
         mixing=cfg.mixing,
         label_smoothing=cfg.model.label_smoothing,
         loss=loss,
@@ -114,7 +116,7 @@ def build_objective(
     if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
         device = needs.device_feature(cfg.model.device.replace("auto", "cpu"))
         needs.check(_LEARNING_LOSS, device, *needs.features_of(cfg))
-    task = build_task(cfg, classes, loss)
+    task = _task(cfg, classes, loss)
     sampled = task.arch.sampled_classes
     objective = SampledSoftmax(task) if sampled else cfg.objective_class(task)
     if cfg.train.best_metric not in ("", *objective.metrics):
@@ -131,14 +133,14 @@ def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) ->
     is_large = cfg.model.head.sampled_classes or len(classes) > _MOST_CLASSES_AT_ONCE
     if can_chunk and is_large and cfg.model.task == DEFAULT_TASK:
         objective = ChunkedSoftmax
-    return objective(build_task(cfg, classes))
+    return objective(_task(cfg, classes))
 
 
 def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
     """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
     if isinstance(loss, nn.Module):
         loss = loss_copy(loss, torch.device("cpu")).requires_grad_(False)
-    task = build_task(cfg, split.classes, loss)
+    task = _task(cfg, split.classes, loss)
     task = replace(task, label_smoothing=0.0, balances_loss=cfg.train.balance != "none")
     objective = cfg.objective_class(task)
     objective.fit_targets(split.labels)
@@ -160,12 +162,6 @@ def shard_of(backend: Backend, workers: int) -> Shard:
     return Shard(
         backend.dp_rank, backend.dp_size, reads, workers if reads else 0, backend.ranks.cpus
     )
-
-
-def evaluation_loader(
-    cfg: Config, split: Split, shard: Shard, objective: Objective
-) -> EvaluationLoader:
-    return objective.evaluation_loader(split, cfg.preprocessing, shard, objective.prepare)
 
 
 def training_loader(

@@ -31,6 +31,8 @@ from swin.run.resolve.plan import TrainArgs, resolve_run
 from swin.run.resolve.pretrained import settings_of, with_pretrained_shape, with_weights_settings
 from swin.run.resolve.setup import resolve_setup
 
+log = logging.getLogger(__name__)
+
 UPDATES = 3
 _LARGEST_MICRO_BATCH = 4
 
@@ -63,9 +65,6 @@ def with_made_up_targets(cfg: Config, split: Split) -> Split:
     if cfg.objective_class.targets in (TargetKind.TAGS, TargetKind.NUMBERS):
         labels = (labels[:, None] == np.arange(cfg.model.num_classes)).astype(np.float32)
     return replace(split, labels=labels)
-
-
-log = logging.getLogger(__name__)
 
 
 def dry_run(cfg: Config, pipeline: bool) -> None:

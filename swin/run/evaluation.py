@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
@@ -26,8 +27,8 @@ from swin.model.geometry import ceil_div
 from swin.objectives.base import Embedding, Objective
 from swin.objectives.intervals import intervals
 from swin.objectives.parts import Flips, Metric, Pictures, Records
-from swin.run import build
 from swin.run.backends import build_backend
+from swin.run.build import shard_of
 from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.setup import Setup
 
@@ -108,6 +109,12 @@ def _without_outputs(records: Records) -> Records:
     return {name: tensor for name, tensor in records.items() if name != "model_output"}
 
 
+def evaluation_loader(setup: Setup, backend: Backend, split: Split) -> EvaluationLoader:
+    objective = backend.objective
+    shard = shard_of(backend, setup.workers)
+    return objective.evaluation_loader(split, setup.cfg.preprocessing, shard, objective.prepare)
+
+
 def evaluate(
     backend: Backend,
     loader: EvaluationLoader,
@@ -182,7 +189,7 @@ def inference_backend(loaded: LoadedCheckpoint, setup: Setup, averages: bool = F
     log.info(f"Running {loaded.weights.name} on {setup.device.describe()} in {setup.precision}.")
     reads_rows = not averages and (loaded.module is None or has_linear_head(loaded.module))
     objective = loaded.objective(reads_rows and not setup.device.capabilities.compiles_ahead)
-    return _backend(loaded, setup, lambda: loaded.model(setup.device.name), objective)
+    return _backend(loaded, setup, loaded.model, objective)
 
 
 class _GraphBackend(Backend):
@@ -208,19 +215,19 @@ class _GraphBackend(Backend):
 
 def embedding_backend(loaded: LoadedCheckpoint, setup: Setup) -> Backend:
     """Build a backend that gives each image's pooled features."""
-    return _backend(
-        loaded, setup, lambda: loaded.with_fresh_head(1, setup.device.name), Embedding()
-    )
+    return _backend(loaded, setup, partial(loaded.with_fresh_head, 1), Embedding())
 
 
 def _backend(
     loaded: LoadedCheckpoint,
     setup: Setup,
-    load: Callable[[], SwinTransformer],
+    load_for: Callable[[str], SwinTransformer],
     objective: Objective,
 ) -> Backend:
+    """Build a backend that runs `load_for(device)`, and leaves a user's model as it was."""
+
     def build() -> Backend:
-        model = load()
+        model = load_for(setup.device.name)
         if model is loaded.module and setup.cfg.is_argument("MODEL.KERNELS"):
             model.use_kernels(setup.cfg.model.kernels)
         return build_backend(setup, model, objective, training=False)
@@ -231,8 +238,7 @@ def _backend(
 def score(setup: Setup, backend: Backend, split: Split, **options: Any) -> Evaluation:
     """Evaluate the split with those options of `evaluate`, and then close the backend."""
     with contextlib.closing(backend):
-        shard = build.shard_of(backend, setup.workers)
-        loader = build.evaluation_loader(setup.cfg, split, shard, backend.objective)
+        loader = evaluation_loader(setup, backend, split)
         unreadable = UnreadableImages(split, setup.cfg.data.max_unreadable)
         evaluation = evaluate(backend, loader, unreadable, **options)
     assert evaluation is not None

@@ -1,4 +1,4 @@
-"""Lock a run's folder, and save, rotate and find the checkpoints in it."""
+"""Locks a run's folder, and saves, rotates and finds the checkpoints in it."""
 
 from __future__ import annotations
 
@@ -63,16 +63,6 @@ class Progress:
             return loss < self.best_loss
         return score > self.best_score if higher_is_better else score < self.best_score
 
-    def awaits_evaluation(self, period: int, last_step: int) -> bool:
-        """Return whether an evaluation is due: every `period` steps, and after the last step."""
-        is_over = self.evaluated_step < last_step <= self.step
-        return is_over or self.evaluated_step // period < self.step // period
-
-    def evaluations_without_gain(self, period: int) -> int:
-        if not self.best_step:
-            return 0
-        return self.evaluated_step // period - self.best_step // period
-
 
 class ResumePoint(NamedTuple):
     """The checkpoint from which a run resumes."""
@@ -83,11 +73,10 @@ class ResumePoint(NamedTuple):
 
 
 class RunFolder:
-    """The folder of one run. `keep` is the number of earlier checkpoints kept beside `last.pth`."""
+    """The folder of one run, with the paths of its files."""
 
-    def __init__(self, path: Path, keep: int = 2) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.keep = keep
         self.last = path / "last.pth"
         self.best = path / "best.pth"
         self.best_state = checkpoint.state_beside(self.best)
@@ -99,7 +88,7 @@ class RunFolder:
         self._counted_until = time.monotonic()
         self._earlier = path / "checkpoints"
         self._lock = path / ".lock"
-        self._descriptor: int | None = None
+        self._descriptor = -1  # of the lock file, while the folder is locked
         self._best_progress: dict[str, Any] | None = None  # as last written to `best_state`
 
     @contextlib.contextmanager
@@ -111,12 +100,12 @@ class RunFolder:
         made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
         disk.make_folder(self.path)
         try:
-            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
+            lock = self._lock.open("ab")
         except OSError as error:
             raise disk.write_failure(self.path, error) from None
-        try:
-            self._acquire_lock(descriptor)
-            self._descriptor = descriptor
+        with lock:
+            self._acquire_lock(lock.fileno())
+            self._descriptor = lock.fileno()
             try:
                 yield
             finally:
@@ -126,13 +115,9 @@ class RunFolder:
                         self._lock.unlink()
                         for folder in made:
                             folder.rmdir()
-        finally:
-            os.close(descriptor)
 
     def check_owned(self) -> None:
         """Raise RunError if the folder was removed or replaced since it was locked."""
-        if self._descriptor is None:
-            return
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(self._descriptor), self._lock.stat()):
                 return
@@ -202,12 +187,12 @@ class RunFolder:
         if not self.checkpoints():
             self._clock.unlink(missing_ok=True)
 
-    def check_space(self, checkpoint_bytes: int) -> None:
+    def check_space(self, checkpoint_bytes: int, keep: int) -> None:
         """Raise RunError unless the disk has room for all of the run's checkpoints.
 
         Those are the `keep` earlier ones, the last, the best, its state and one being written.
         """
-        needed = checkpoint_bytes * max(1, self.keep + 4 - len(self.checkpoints()))
+        needed = checkpoint_bytes * max(1, keep + 4 - len(self.checkpoints()))
         free = shutil.disk_usage(self.path).free
         if free < needed:
             raise RunError(
@@ -216,18 +201,18 @@ class RunFolder:
                 "TRAIN.KEEP_CHECKPOINTS."
             )
 
-    def save_last(self, content: Checkpoint) -> None:
-        """Write `last.pth` and rotate the earlier ones. A complete checkpoint exists throughout."""
+    def save_last(self, content: Checkpoint, keep: int) -> None:
+        """Write `last.pth`, and keep that many earlier ones. A complete one exists throughout."""
         self.check_owned()
         earlier = self.earlier()
-        if self.keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
+        if keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
             serial = int(earlier[0].stem.split("-")[1]) + 1 if earlier else 1
             disk.duplicate(self.last, self._earlier / f"before-{serial:08d}.pth")
         if content["progress"] == self._best_progress:
             disk.duplicate(self.best_state, self.last)
         else:
             checkpoint.write(content, self.last)
-        for old in self.earlier()[self.keep :]:
+        for old in self.earlier()[keep:]:
             old.unlink()
         now = time.monotonic()
         disk.write_text(self._clock, f"{(self.seconds() or 0) + now - self._counted_until:.2f}\n")
@@ -241,7 +226,7 @@ class RunFolder:
             return None
 
     def save_best(self, content: Checkpoint) -> None:
-        """Write `best.pth` without training state, to keep it small, and its `.state` file with."""
+        """Write `best.pth.state`, and `best.pth`, which is small as it lacks the training state."""
         self.check_owned()
         checkpoint.write(content, self.best_state)
         checkpoint.write({**content, "backend": {}}, self.best)

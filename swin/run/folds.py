@@ -27,8 +27,6 @@ from swin.utils.text import as_csv
 
 log = logging.getLogger(__name__)
 
-_OF_THIS_MACHINE = ("MODEL.DEVICE", "DATA.NUM_WORKERS")
-
 
 @dataclass(frozen=True)
 class Folds:
@@ -79,7 +77,8 @@ def _score_fold(cfg: Config, args: TrainArgs, run: Run, split: Split) -> _HeldOu
     ranks = Ranks.from_environment()
     device = open_device(cfg.model.device, ranks)
     with device.configured(cfg.train.deterministic), ranks.joined(device.collectives):
-        opts = {key: cfg.values[key] for key in _OF_THIS_MACHINE if cfg.origin(key)}
+        machine_keys = ("MODEL.DEVICE", "DATA.NUM_WORKERS")
+        opts = {key: cfg.values[key] for key in machine_keys if cfg.origin(key)}
         weights = ranks.broadcast(lambda: open_weights(str(run.last)))
         loaded = from_weights(weights, None, opts, args.model)
         setup = inference_setup(loaded, device, ranks, split)

@@ -5,31 +5,30 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import signal
+import threading
 import time
-from dataclasses import asdict, dataclass
-from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Callable, Iterator
 
 import torch
 
-from swin.config import Config, flatten
 from swin.data.batch import Batch, Loaded, Problems
-from swin.data.loader import EvaluationLoader, TrainingLoader, UnreadableImages
+from swin.data.loader import UnreadableImages
 from swin.engine.base import Backend, Outcome, Update
-from swin.engine.optim import Schedule
 from swin.errors import InputError, RunError, StopTraining
 from swin.formats.checkpoint import first_non_finite
+from swin.model.geometry import ceil_div
 from swin.objectives.parts import Records
-from swin.run.evaluation import Scores, evaluate, summarize
+from swin.run import build
+from swin.run.evaluation import Scores, evaluate, evaluation_loader, summarize
 from swin.run.folder import Progress, RunFolder
 from swin.run.monitor import Monitor, profiling
 from swin.run.records import Recorder
-from swin.run.signals import Signals
-from swin.run.trackers import Tracking
+from swin.run.resolve.plan import Callback, RunPlan
 from swin.utils.seeding import Stream, derived_seed
 
 log = logging.getLogger(__name__)
-
-Callback = Callable[[Dict[str, Any]], object]
 
 _FEW_IMAGES = 4  # so many of a small batch may be unreadable by chance
 _ADVICE = (
@@ -38,69 +37,109 @@ _ADVICE = (
 )
 
 
-@dataclass
+class _WaitInterrupted(BaseException):
+    """A stop interrupted a wait for data. No `except Exception` may catch this."""
+
+
+class Signals:
+    """The pending requests from signals: SIGUSR1 asks to save; SIGINT, SIGTERM, SIGHUP to stop."""
+
+    def __init__(self) -> None:
+        self.stop = 0  # the number of the signal that asked to stop, or 0
+        self.save = False
+        self._is_waiting = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Install the signal handlers for the block, if this is the main thread."""
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def next_unless_stopped(self, batches: Iterator[Loaded]) -> Loaded | None:
+        """Return the next batch, or None at the end or on a stop, even if the loader is stuck."""
+        try:
+            try:
+                self._is_waiting = True
+                return None if self.stop else next(batches, None)
+            finally:
+                self._is_waiting = False
+        except _WaitInterrupted:
+            return None
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if number == signal.SIGUSR1:
+            self.save = True
+            return
+        if number == signal.SIGINT and self.stop:
+            raise KeyboardInterrupt
+        self.stop = self.stop or number
+        if self._is_waiting:
+            self._is_waiting = False
+            raise _WaitInterrupted
+
+
 class Trainer:
     """Feeds batches to a backend, and logs, evaluates and saves as they fall due."""
 
-    backend: Backend
-    training: TrainingLoader
-    validation: EvaluationLoader
-    schedule: Schedule
-    folder: RunFolder
-    cfg: Config  # of which it reads only when to log, save and give up
-    progress: Progress
-    metadata: Mapping[str, Any]  # what every checkpoint of this run says about it
-    eval_epochs: int = 1
-    max_steps: int | None = None
-    profile: bool = False
-    callbacks: Sequence[Callback] = ()  # called on the main rank
-
-    def run(self) -> int:
-        """Train to the end, and return the number of any signal that stopped it early, or 0."""
-        cfg = self.cfg
-        progress = self.progress
-        ranks = self.backend.ranks
-        end = min(self.schedule.steps, self.max_steps or self.schedule.steps)
-        per_call = self.backend.updates_per_call
-        calls = max(0, -(-(end - progress.step) // per_call))
-        self._unreadable = UnreadableImages(self.training.split, cfg.data.max_unreadable)
-        self._unreadable_val = UnreadableImages(self.validation.split, cfg.data.max_unreadable)
+    def __init__(
+        self, plan: RunPlan, backend: Backend, folder: RunFolder, progress: Progress
+    ) -> None:
+        self.plan = plan
+        self.cfg = cfg = plan.setup.cfg
+        self.backend = backend
+        self.folder = folder
+        self.progress = progress
+        shard = build.shard_of(backend, plan.setup.workers)
+        batch = plan.setup.layout.global_batch
+        self._training = build.training_loader(
+            cfg, plan.epoch, shard, batch, plan.objective, plan.augmentation
+        )
+        self._validation = evaluation_loader(plan.setup, backend, plan.data.val)
+        self._unreadable = UnreadableImages(plan.epoch, cfg.data.max_unreadable)
+        self._unreadable_val = UnreadableImages(plan.data.val, cfg.data.max_unreadable)
+        is_main = backend.ranks.is_main
+        self._monitor = Monitor(
+            plan.last_step, cfg.train.epochs, batch, shard.workers, is_main, plan.schedule.work
+        )
+        self._records: Recorder | None = None  # only the main rank has one
         self._signals = Signals()
-        self._stop = 0
+        self._stop = 0  # the signal by which all ranks have agreed to stop
         self._scores: dict[int, Scores] = {}  # of the last evaluation, by its step
         self._callback_stops = False
         self._callback_error: Exception | None = None
         self._queued: Batch | None = None  # that of the last update, until its outcome is known
         self._saved, self._saved_at = asdict(progress), time.monotonic()
-        epochs = self.schedule.steps // self.training.steps_per_epoch
 
+    def run(self) -> int:
+        """Train to the end, and return the number of any signal that stopped it early, or 0."""
+        plan = self.plan
+        progress = self.progress
+        ranks = self.backend.ranks
+        per_call = self.backend.updates_per_call
+        calls = max(0, ceil_div(plan.last_step - progress.step, per_call))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signals.listening())
-            self._records = None
-            if ranks.is_main:
-                scores = self.backend.objective.metrics
-                stored = flatten(self.metadata["config"])
-                tracking = Tracking(cfg.trackers, cfg.model.name, cfg.tag, stored)
-                records = Recorder(self.folder, progress, tracking, scores)
-                self._records = stack.enter_context(records)
-            self._monitor = Monitor(
-                end,
-                epochs,
-                self.training.global_batch,
-                self.training.shard.workers,
-                ranks.is_main,
-                self.schedule.work,
-            )
             stack.callback(self._monitor.close)
-            trace = self.folder.path / "trace.json" if self.profile and ranks.is_main else None
+            if ranks.is_main:
+                self._records = stack.enter_context(Recorder(plan, self.folder, progress))
+            trace = self.folder.path / "trace.json" if plan.args.profile and ranks.is_main else None
             profiled = stack.enter_context(profiling(trace, calls))
 
             self._evaluate_if_due()  # a stop may have come between an epoch and its evaluation
             steps = range(progress.step, progress.step + calls * per_call)
-            batches = self.training.batches(steps, per_call)
+            batches = self._training.batches(steps, per_call)
             stack.callback(batches.close)
             # Without workers, loading seeds the global generators, which dropout draws from.
-            ahead = self.backend.prefetch(batches, in_background=self.training.shard.workers > 0)
+            ahead = self.backend.prefetch(batches, in_background=self._training.shard.workers > 0)
             self._loop(stack.enter_context(contextlib.closing(ahead)), profiled)
             self._save_last(even_in_a_streak=True)
             if self._records:
@@ -108,16 +147,14 @@ class Trainer:
             # This also keeps every rank listening for signals while the main one saves.
             (has_failed,) = ranks.max([self._callback_error is not None])
         if has_failed:
-            raise self._callback_error or RunError(
-                "A callback failed on rank 0. The run has saved."
-            )
+            raise self._callback_error or RunError("A callback failed on rank 0; the run is saved.")
         return self._stop
 
     def _loop(self, batches: Iterator[Loaded], profiled: Callable[[], None]) -> None:
         progress = self.progress
         sample = None
-        periods = self.cfg.train.save_steps, self.cfg.save_freq * self.training.steps_per_epoch
-        while not self._should_end():
+        periods = self.cfg.train.save_steps, self.cfg.save_freq * self.plan.steps_per_epoch
+        while not (self._stop or self.plan.is_out_of_patience(progress)):
             start = time.perf_counter()
             loaded = self._signals.next_unless_stopped(batches)
             waited = time.perf_counter() - start
@@ -133,7 +170,7 @@ class Trainer:
             del loaded
             profiled()
             self._evaluate_if_due()
-            if any(_crosses(before, progress.step, period) for period in periods):
+            if any(period and before // period < progress.step // period for period in periods):
                 self._save_last()
         self._collect()
         if sample is not None and not self._stop:
@@ -142,9 +179,9 @@ class Trainer:
     def _check_result(self, sample: Batch) -> None:
         """Fail a run that made no update, or whose finite weights give non-finite outputs."""
         progress = self.progress
-        if progress.skipped == progress.step >= self.schedule.steps:
+        if progress.skipped == progress.step >= self.plan.schedule.steps:
             raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
-        is_evaluated = len(self.validation.split) and progress.evaluated_step == progress.step
+        is_evaluated = len(self.plan.data.val) and progress.evaluated_step == progress.step
         if not is_evaluated and not self.backend.is_finite_on(sample):
             raise self._diverged("the model's outputs are")
 
@@ -153,22 +190,14 @@ class Trainer:
             f"Training diverged by update {self.progress.step}: {what} not finite. {_ADVICE}"
         )
 
-    def _should_end(self) -> bool:
-        stale = self.progress.evaluations_without_gain(self._evaluation_period)
-        return bool(self._stop) or 0 < self.cfg.train.patience <= stale
-
-    @property
-    def _evaluation_period(self) -> int:
-        return self.eval_epochs * self.training.steps_per_epoch
-
     def _epoch_of(self, step: int) -> int:
         """Return the epoch, counted from 1, of the update that brought the count to `step`."""
-        return (min(step, self.schedule.steps) - 1) // self.training.steps_per_epoch + 1
+        return (min(step, self.plan.schedule.steps) - 1) // self.plan.steps_per_epoch + 1
 
     def _step(self, batch: Batch, waited: float) -> None:
         progress = self.progress
         start = time.perf_counter()
-        lr = self.schedule(progress.step)
+        lr = self.plan.schedule(progress.step)
         updates = self._update(batch, lr)
         working = time.perf_counter() - start
         count = len(updates) or 1
@@ -183,28 +212,24 @@ class Trainer:
             progress.step += 1
             if progress.step % self.cfg.print_freq == 0:
                 speed = speed or self._monitor.take_speed()
-                values: dict[str, Any] = {
-                    "loss": update.loss,
-                    "lr": lr,
-                    "grad_norm": update.grad_norm,
-                }
+                line: dict[str, Any] = {"lr": lr, "grad_norm": update.grad_norm}
                 if shares := self.backend.expert_shares():
-                    values["expert_shares"] = shares
-                self._monitor.report(self._record("train", **values, **speed))
+                    line["expert_shares"] = shares
+                self._monitor.report(self._record("train", loss=update.loss, **line, **speed))
             self._check_update(update, batch)
 
     def _update(self, batch: Batch, lr: float) -> list[Update]:
         """Make an update. Return no result if it stays queued, as nothing needs one yet."""
         progress = self.progress
         backend = self.backend
-        seed = derived_seed(self.training.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
+        seed = derived_seed(self.cfg.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
         torch.manual_seed(seed)
         if backend.queue(batch, lr):
             self._queued = None
-            periods = self.cfg.print_freq, self.training.steps_per_epoch
+            periods = self.cfg.print_freq, self.plan.steps_per_epoch
             is_due = any((progress.step + 1) % period == 0 for period in periods)
             return [backend.collect()] if is_due or progress.skipped_in_a_row else []
-        if self._queued is not None:  # it is not finite, so this one begins again
+        if self._queued is not None:  # The queued update was not finite, so this one restarts.
             self._collect()
             torch.manual_seed(seed)
         return backend.step(batch, lr)
@@ -221,7 +246,7 @@ class Trainer:
         if self._records:
             self.folder.check_owned()
             line = self._records.add(record)
-            for callback in self.callbacks:
+            for callback in self.plan.args.callbacks:
                 self._call(callback, dict(line))
         return record
 
@@ -273,21 +298,15 @@ class Trainer:
         ranks = self.backend.ranks
         minutes = self.cfg.train.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
-        stop, callback_stops, save, any_problem = ranks.max(
-            [
-                self._signals.stop,
-                self._callback_stops,
-                self._signals.save or overdue,
-                bool(problems),
-            ]
-        )
+        flags = [self._signals.stop, self._callback_stops, self._signals.save or overdue]
+        stop, callback_stops, save, any_problem = ranks.max([*flags, bool(problems)])
         self._stop = int(stop)
         self._callback_stops = bool(callback_stops)
         if any_problem and not (stop or callback_stops):
             parts = ranks.all_gather(problems)
             reasons = {index: why for part in parts for index, why in part.items()}
             self._unreadable.note(reasons)
-            images = self.training.global_batch * self.backend.updates_per_call
+            images = self._training.global_batch * self.backend.updates_per_call
             if len(reasons) > max(_FEW_IMAGES, images // 2):
                 raise RunError(
                     f"{len(reasons):,} images of update {self.progress.step + 1} cannot be read, "
@@ -304,16 +323,16 @@ class Trainer:
     def _evaluate_if_due(self) -> None:
         """Evaluate if it is due, and save a model that is the best so far."""
         progress = self.progress
-        if not self.progress.awaits_evaluation(self._evaluation_period, self.schedule.steps):
+        if not self.plan.awaits_evaluation(progress):
             return
         self._collect()
-        if not len(self.validation.split):  # with nothing to choose by, the newest is the best
+        if not len(self.plan.data.val):  # with nothing to choose by, the newest is the best
             progress.evaluated_step = progress.step
             if content := self._checkpoint():
                 self.folder.save_best(content)
             return
         fetch = self._fetch_for_evaluation
-        evaluation = evaluate(self.backend, self.validation, self._unreadable_val, fetch)
+        evaluation = evaluate(self.backend, self._validation, self._unreadable_val, fetch)
         if evaluation is None:
             return
         scores = self.backend.ranks.broadcast(lambda: self._calibrate_and_score(evaluation.records))
@@ -327,7 +346,7 @@ class Trainer:
             raise self._diverged("the validation loss is" if loss else "a validation score is")
         if name not in scores.values:
             raise InputError(
-                f"TRAIN.BEST_METRIC is {name}, which {self.validation.split.source} cannot give; "
+                f"TRAIN.BEST_METRIC is {name}, which {self.plan.data.val.source} cannot give; "
                 f"use one of {', '.join(scores.values)}."
             )
         progress.evaluated_step = progress.step
@@ -346,7 +365,7 @@ class Trainer:
         objective = self.backend.objective
         objective.calibrate(records)
         objective.cross_fit(records)
-        return summarize(objective, records, len(self.validation.split))
+        return summarize(objective, records, len(self.plan.data.val))
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
         """Save `last.pth`, but not amid skipped updates, which would push out the good ones."""
@@ -356,7 +375,7 @@ class Trainer:
         self._signals.save = False
         if asdict(self.progress) != self._saved:
             if content := self._checkpoint():
-                self.folder.save_last(content)
+                self.folder.save_last(content, self.cfg.train.keep_checkpoints)
                 log.debug(f"Saved {self.folder.last} at step {self.progress.step}.")
             self._saved, self._saved_at = asdict(self.progress), time.monotonic()
 
@@ -370,7 +389,7 @@ class Trainer:
         self._records.sync()
         scores = self._scores.get(self.progress.step, Scores(0, 0, {}, {}))
         return {
-            **self.metadata,
+            **self.plan.metadata,
             "step": self.progress.step,
             "model": state.pop("model"),
             "progress": self.progress.stored(),
@@ -380,7 +399,3 @@ class Trainer:
             "absent": scores.absent,
             "backend": state,
         }
-
-
-def _crosses(before: int, after: int, period: int) -> bool:
-    return period > 0 and after // period > before // period

@@ -1,4 +1,4 @@
-"""Shows a run as it trains: a progress bar or plain lines, and a profiler trace on request."""
+"""Shows a run to its user: an opening summary, its progress, a profile and a closing message."""
 
 from __future__ import annotations
 
@@ -7,11 +7,26 @@ import datetime
 import logging
 import time
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from signal import Signals
 from typing import Any, Callable, Iterator, Mapping
 
+import numpy as np
 import torch
 
+from swin import kernels
+from swin.data.spec import TargetKind
+from swin.data.split import Split
+from swin.errors import InputError, counted, some_of
+from swin.formats import checkpoint
+from swin.model import SwinTransformer
+from swin.objectives import DEFAULT_TASK
+from swin.run.folder import Progress, RunFolder
+from swin.run.resolve import user_model
+from swin.run.resolve.pixels import describe_export_limits
+from swin.run.resolve.plan import RunPlan
+from swin.run.resolve.setup import Setup
 from swin.utils.console import open_bar
 
 log = logging.getLogger(__name__)
@@ -20,20 +35,19 @@ _REFRESH_SECONDS = 0.2
 # The run warns once if it waits for data more than this fraction of the time.
 _STARVED_FRACTION = 0.25
 _STARVED_AFTER_SECONDS = 20
+_WARM_UP_CALLS = 2
+_TRACED_CALLS = 3
+_IMBALANCED = 5  # images of the commonest class for each one of the rarest
 
 
-class Stopwatch:
+@dataclass
+class _Stopwatch:
     """The throughput of training steps, and the fraction of their time spent waiting for data."""
 
-    def __init__(self) -> None:
-        self.images = 0
-        self.seconds = 0.0
-        self.waiting = 0.0
-
-    def add(self, images: int, waiting: float, working: float) -> None:
-        self.images += images
-        self.waiting += waiting
-        self.seconds += waiting + working
+    images: int = 0
+    work: float = 0.0
+    seconds: float = 0.0
+    waiting: float = 0.0
 
     @property
     def images_per_s(self) -> float:
@@ -56,15 +70,14 @@ class Monitor:
         shows: bool,
         work: Callable[[int], float] = float,
     ) -> None:
-        """`work(n)` gives the FLOPs of the first n updates, from which the time left follows."""
+        """`work(n)` gives the cost of the first n updates, from which the time left follows."""
         self._work = work
-        self._work_timed = 0.0
         self._steps = steps
         self._epochs = epochs
         self._global_batch = global_batch
         self._workers = workers
-        self._overall = Stopwatch()
-        self._recent = Stopwatch()
+        self._overall = _Stopwatch()
+        self._recent = _Stopwatch()
         self._calls = 0
         self._has_warned = False
         self._drawn_at = 0.0
@@ -83,21 +96,19 @@ class Monitor:
         """Record finished updates and redraw. `loss` is None if the device has not yet given it."""
         if loss is not None:
             self._loss = f"loss {loss:.3f}  "
-        self._recent.add(updates * self._global_batch, waiting, working)
         if self._calls == 1:  # the first call also started workers and compiled
-            self._overall = Stopwatch()
-            self._work_timed = 0.0
+            self._overall = _Stopwatch()
         self._calls += 1
-        self._work_timed += self._work(step) - self._work(step - updates)
-        self._overall.add(updates * self._global_batch, waiting, working)
-        if self._bar and (
-            time.monotonic() - self._drawn_at > _REFRESH_SECONDS or step >= self._steps
-        ):
+        for watch in (self._recent, self._overall):
+            watch.images += updates * self._global_batch
+            watch.work += self._work(step) - self._work(step - updates)
+            watch.seconds += waiting + working
+            watch.waiting += waiting
+        is_due = time.monotonic() - self._drawn_at > _REFRESH_SECONDS or step >= self._steps
+        if self._bar and is_due:
             self._drawn_at = time.monotonic()
-            status = (
-                f"{self._loss}{self._overall.images_per_s:,.1f} images/s  {self._time_left(step)}"
-            )
-            self._bar.update(f"epoch {epoch}/{self._epochs}", step, status)
+            speed = f"{self._overall.images_per_s:,.1f} images/s  {self._time_left(step)}"
+            self._bar.update(f"epoch {epoch}/{self._epochs}", step, self._loss + speed)
         starved = self._overall.data_wait > _STARVED_FRACTION and self._calls > 1
         if starved and self._overall.seconds > _STARVED_AFTER_SECONDS and not self._has_warned:
             self._has_warned = True
@@ -110,7 +121,7 @@ class Monitor:
     def take_speed(self) -> dict[str, float]:
         """Return the throughput and the data wait since the previous call."""
         recent = self._recent
-        self._recent = Stopwatch()
+        self._recent = _Stopwatch()
         return {"images_per_s": recent.images_per_s, "data_wait": recent.data_wait}
 
     def report(self, record: Mapping[str, Any]) -> None:
@@ -133,12 +144,8 @@ class Monitor:
 
     def _time_left(self, step: int) -> str:
         left = max(0, self._work(self._steps) - self._work(step))
-        seconds = round(self._overall.seconds * left / self._work_timed)
+        seconds = round(self._overall.seconds * left / self._overall.work)
         return f"{datetime.timedelta(seconds=seconds)} left"
-
-
-_WARM_UP_CALLS = 2
-_TRACED_CALLS = 3
 
 
 @contextlib.contextmanager
@@ -163,3 +170,140 @@ def profiling(trace: Path | None, calls: int) -> Iterator[Callable[[], None]]:
             schedule=schedule, on_trace_ready=write, record_shapes=True
         ) as run:
             yield run.step
+
+
+def opening_summary(plan: RunPlan, model: SwinTransformer, more: Mapping[str, str]) -> str:
+    """Return the table that a run logs as it starts. `more` has further lines, by their titles."""
+    setup = plan.setup
+    data = plan.data
+    cfg = setup.cfg
+    schedule = plan.schedule
+    classes = data.train.classes
+    height, width = model.arch.img_size
+    kind = cfg.model.type if model.arch.custom_block else f"Swin V{model.arch.version}"
+    facts = {
+        "model": f"{cfg.model.name} ({kind}, {height} x {width} px)",
+        "parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
+        "device": _describe_devices(setup),
+        "precision": str(setup.precision),
+        "kernels": kernels.describe(model.kernels, setup.device.torch_device),
+        "data": f"{data.train.source}: {len(data.train):,} training and {len(data.val):,} "
+        "validation images",
+        "images": cfg.preprocessing.describe(),
+        "classes": f"{len(classes):,}: {some_of(classes, 4)}",
+        "global batch": setup.layout.describe_batch(),
+        "learning rate": f"{schedule.peak:.3g} at its peak ({cfg.train.optimizer.name}, "
+        f"{schedule.name}, {counted(cfg.train.epochs, 'epoch')}, "
+        f"{counted(schedule.steps, 'update')})",
+    }
+    if plan.args.model is not None:
+        facts["model"] += f", {user_model.described(plan.metadata['run']['model'])}"
+        facts["weights"] = f"the model's, from {plan.args.model.origin.weights or 'no file'}"
+    if frozen := sum(p.numel() for p in model.parameters() if not p.requires_grad):
+        facts["parameters"] += f", of which {frozen:,} frozen"
+    if not len(data.val):
+        facts["data"] += ", so best.pth is the newest, and nothing is calibrated"
+    if not cfg.fixed_precision:
+        facts["precision"] += ", chosen for the device"
+    if schedule.warmup_steps >= schedule.steps:
+        facts["learning rate"] += ", all within the warm-up"
+    if cfg.train.probe == "only":
+        del facts["global batch"], facts["learning rate"]
+    elif crops := plan.objective.describe_crops(plan.augmentation, plan.epoch):
+        facts["images"] += f"; {crops}"
+    if schedule.curriculum:
+        sizes = ", ".join("{} x {}".format(*size) for size in schedule.curriculum.sizes)
+        share = schedule.work(schedule.steps) / schedule.steps
+        facts["sizes"] = f"{sizes} px in turn, with {share:.0%} of the full size's FLOPs"
+    if "transform" in plan.metadata["run"]:
+        facts["transform"] = plan.metadata["run"]["transform"]
+    if cfg.model.task != DEFAULT_TASK:
+        facts["task"] = cfg.model.task
+    if not classes:
+        del facts["classes"]
+    if model.arch.sampled_classes:
+        facts["classes"] += f"; {model.arch.sampled_classes:,} in each update"
+    if plan.objective.targets == TargetKind.CLASS and cfg.train.balance == "none" and classes:
+        facts.update(_imbalance(data.train))
+    if cfg.train.distill.teacher:
+        facts["teacher"] = f"{cfg.train.distill.teacher}, with weight {cfg.train.distill.weight:g}"
+        if cfg.train.distill.weight == 1:
+            facts["teacher"] += ", so no label, class weight or `loss` enters the training loss"
+    if plan.args.loss is not None:
+        facts["loss"] = f"{plan.metadata['run']['loss']}, without MODEL.LABEL_SMOOTHING"
+    if limits := describe_export_limits(cfg):
+        facts["exports"] = limits
+    if data.example:
+        facts["example"] = data.example
+    facts.update(data.notes, **more)
+    return "\n".join(f"{title:<14} {line}" for title, line in facts.items())
+
+
+def _describe_devices(setup: Setup) -> str:
+    layout = setup.layout
+    parts = [setup.device.describe()]
+    if setup.ranks.world_size > 1:
+        parts.append(f"{setup.ranks.world_size} ranks")
+    if layout.is_sharded:
+        parts.append(f"sharded over {layout.shard_size}")
+    elif setup.cfg.train.shard_size:
+        parts.append("not sharded, as that takes two ranks")
+    if layout.pipelined or setup.device.capabilities.compiles_ahead:
+        parts.append(f"blocks per stage {layout.layers}")
+    return ", ".join(parts)
+
+
+def _imbalance(train: Split) -> dict[str, str]:
+    """Return the summary's line on the sizes of the classes, if they are far apart."""
+    counts = np.bincount(train.labels)
+    most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
+    line = (
+        f"{train.classes[most]!r} has {counts[most]:,} images, and {train.classes[fewest]!r} "
+        f"{counts[fewest]:,}; TRAIN.BALANCE loss would weigh the classes alike"
+    )
+    return {"imbalance": line} if counts[most] >= _IMBALANCED * counts[fewest] else {}
+
+
+def closing_message(
+    plan: RunPlan, folder: RunFolder, progress: Progress, signal: int = 0, trained: bool = True
+) -> str:
+    """Return why the run ended, and its best score. `trained` is False if it was already over."""
+    train = plan.setup.cfg.train
+    at = f"step {progress.step:,} of {plan.schedule.steps:,}"
+    if signal:
+        saved = f" and saved {folder.last}" if progress.step else ""
+        return f"Stopped by {Signals(signal).name} at {at}{saved}. The same command resumes."
+    state = "Stopped" if trained else "The run is already"
+    is_early = progress.step < plan.schedule.steps
+    if is_early and plan.is_out_of_patience(progress):
+        patience = counted(train.patience, "evaluation")
+        lines = [f"{state} at {at}, after {patience} without a gain (TRAIN.PATIENCE)."]
+    elif is_early:
+        lines = [f"{state} at {at}. Without that limit, the same command resumes."]
+    elif trained:
+        lines = ["Finished." if train.probe == "only" else f"Finished at {at}."]
+    else:
+        lines = [
+            f"This run is already finished, at {at}; nothing was changed. To train longer, add "
+            f"--resume {folder.last} and raise TRAIN.EPOCHS. To restart, pass another --tag."
+        ]
+    if progress.skipped:
+        lines.append(f"{progress.skipped:,} updates were skipped as not finite.")
+    if progress.best_step and plan.setup.ranks.is_main:
+        lines.append(_describe_best(plan, folder, progress))
+    return "\n".join(lines)
+
+
+def _describe_best(plan: RunPlan, folder: RunFolder, progress: Progress) -> str:
+    best = {}
+    with contextlib.suppress(InputError):  # the score is still known if best.pth is lost
+        best = checkpoint.read(folder.best, is_ours=True)
+    name = plan.setup.cfg.train.best_metric or next(iter(plan.objective.metrics))
+    metric = plan.objective.metrics[name]
+    score = metric.show(progress.best_score)
+    line = f"The best {metric.title} was {score}, at step {progress.best_step:,}."
+    if interval := best.get("intervals", {}).get(name):
+        line += " Its 95% interval is {} to {}.".format(*map(metric.show, interval))
+    if absent := best.get("absent"):
+        line += f" No validation image has {some_of(absent)}."
+    return line

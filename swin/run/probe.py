@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Callable, NamedTuple
 
@@ -21,17 +21,17 @@ from swin.engine.base import Backend, BorrowingBackend
 from swin.errors import InputError, RunError
 from swin.model import SwinTransformer
 from swin.objectives.base import Embedding, Objective
-from swin.objectives.parts import Loss
 from swin.run import build
 from swin.run.backends import build_backend
 from swin.run.evaluation import embedding_backend, score
 from swin.run.resolve.checkpoint import LoadedCheckpoint, inference_setup, load_checkpoint
+from swin.run.resolve.plan import RunPlan
 from swin.run.resolve.setup import Setup, resolve_setup
 from swin.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
-# For a head that is only a start, more would cost much and gain little.
+# A probe that only initializes the head gains too little from more, for what it costs.
 _MOST_IMAGES = 5000
 _MOST_CLASSES = 1000
 _FOLDS = 5
@@ -55,7 +55,7 @@ class Suspects(NamedTuple):
 
     indices: np.ndarray
     losses: np.ndarray
-    answers: list[object]  # of that head
+    answers: list[object]  # that head's predictions
     note: str  # says which model extracted the features
 
 
@@ -185,28 +185,27 @@ def _fit_heads(
     return free.detach() * step_sizes
 
 
-def fit_head(
-    setup: Setup, model: SwinTransformer, split: Split, loss: Loss | None, is_users: bool = False
-) -> None:
-    """Set the model's head to a linear probe's. `is_users` marks a user's model."""
+def fit_head(plan: RunPlan, model: SwinTransformer) -> None:
+    """Set the model's head to a linear probe of the run's training images."""
+    setup = plan.setup
     cfg = setup.cfg
+    split = plan.data.train
     is_a_start = cfg.train.probe == "first"
     if is_a_start and len(split.classes) > _MOST_CLASSES:
         log.info(f"The head is not fitted first, as it has more than {_MOST_CLASSES:,} classes.")
         return
-    objective = build.probe_objective(cfg, split, loss)
+    objective = build.probe_objective(cfg, split, plan.args.loss)
     if is_a_start and len(split) > _MOST_IMAGES:
         order = generator(cfg.seed, Stream.FOLDS, 1).permutation(len(split))
         split = split.part(np.sort(order[:_MOST_IMAGES]))
     log.info(f"Fitting the head to the features of {len(split):,} training images.")
-    unsplit = replace(
-        resolve_setup(cfg, setup.device, setup.ranks, training=False), workers=setup.workers
-    )
-    make = partial(build_backend, unsplit, objective=Embedding(), training=False)
-    backend = (
-        BorrowingBackend(model, lambda: make(model)) if is_users else make(copy.deepcopy(model))
-    )
-    indices, features = _features(unsplit, backend, split)
+    extracting = resolve_setup(cfg, setup.device, setup.ranks, training=False)
+    make = partial(build_backend, extracting, objective=Embedding(), training=False)
+    if plan.args.model is None:
+        backend = make(copy.deepcopy(model))
+    else:  # A copy's hooks and patches would still call the original's layers.
+        backend = BorrowingBackend(model, lambda: make(model))
+    indices, features = _features(setup, backend, split)
 
     def fit() -> dict[str, Tensor]:
         readable = split.part(indices)
@@ -248,18 +247,12 @@ def _feature_extractor(trained: LoadedCheckpoint) -> tuple[LoadedCheckpoint, str
     config = checkpoint["config"] if checkpoint else None
     if not config or config["TRAIN"].get("PROBE") == "only":
         return trained, f"The features are those of {name}."
-    why = "It was trained from scratch"
     if pretrained := config["MODEL"]["PRETRAINED"]:
-        try:
-            extractor = load_checkpoint(pretrained, opts={"MODEL.DEVICE": trained.cfg.model.device})
-            if extractor.cfg.backbone.in_chans == trained.cfg.backbone.in_chans:
-                return (
-                    extractor,
-                    f"The features are those of {pretrained}, which the run started from.",
-                )
-            why = f"{pretrained} takes other channels"
-        except InputError:
-            why = f"{pretrained}, which the run started from, cannot be opened"
+        with contextlib.suppress(InputError):
+            start = load_checkpoint(pretrained, opts={"MODEL.DEVICE": trained.cfg.model.device})
+            if start.cfg.backbone.in_chans == trained.cfg.backbone.in_chans:
+                return start, f"The features are those of {pretrained}, which the run started from."
+    why = f"{pretrained} cannot be used here" if pretrained else "It was trained from scratch"
     note = f"{why}, so the features are those of {name}, which may have learned some wrong labels."
     log.info(note)
     return trained, note

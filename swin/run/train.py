@@ -20,17 +20,18 @@ from swin.formats import Weights, checkpoint, open_weights
 from swin.formats.fitting import head_rows
 from swin.model import SwinTransformer
 from swin.model.changes import temporarily_loaded
-from swin.run import build, summary
+from swin.run import build
 from swin.run.backends import build_backend
 from swin.run.folder import Progress, ResumePoint, RunFolder
 from swin.run.loop import Trainer
+from swin.run.monitor import closing_message, opening_summary
 from swin.run.probe import fit_head
 from swin.run.records import LogFile
 from swin.run.resolve import resume
 from swin.run.resolve.checkpoint import from_weights
 from swin.run.resolve.data import Data
-from swin.run.resolve.layout import advising_on_memory, build_layout
-from swin.run.resolve.plan import RunPlan, TrainArgs, check_one_batch, check_same_plan, resolve_run
+from swin.run.resolve.layout import build_layout, sharding_advice
+from swin.run.resolve.plan import RunPlan, TrainArgs, check_plan, resolve_run
 from swin.run.resolve.pretrained import load_pretrained, open_pretrained
 from swin.run.resolve.setup import choose_precision
 from swin.utils import disk, host
@@ -62,7 +63,9 @@ def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
         with temporarily_loaded(args.model):
             signal, progress, data = _train(cfg, device, ranks, args, folder, log_file)
         if args.model is not None and not signal:
-            _load_result(args.model, folder, ranks)
+            # The user's model is left as `load_model` would give the last checkpoint.
+            weights = ranks.broadcast(lambda: open_weights(str(folder.last)))
+            from_weights(weights, None, (), args.model).standalone_model()
         metrics = ranks.broadcast(folder.read_metrics)
     host.release_freed_memory()
     if signal:
@@ -97,26 +100,20 @@ def _train(
     plan, pretrained = ranks.each(
         functools.partial(resolve_run, cfg, device, ranks, args, point, pretrained)
     )
-    check_same_plan(plan, pretrained)
+    check_plan(plan, pretrained)
     setup = plan.setup
-    cfg = setup.cfg
-    folder.keep = cfg.train.keep_checkpoints  # which a resumed run may have stored
-    train_split = plan.data.train
-    check_one_batch(plan.epoch, setup.layout)
-    schedule = build.build_schedule(cfg, setup.layout, plan.steps_per_epoch)
-    period = plan.steps_per_epoch * plan.epochs_per_evaluation
-    ending = summary.Ending(cfg, folder, plan.objective, schedule.steps, period)
     if point and not point.damaged:
         progress = Progress.of(point.checkpoint)
-        if ending.leaves_nothing_to_do(progress, args.max_steps):
+        is_over = progress.step >= plan.last_step or plan.is_out_of_patience(progress)
+        if is_over and not plan.awaits_evaluation(progress):
             if not ranks.broadcast(lambda: folder.read_best() is not None):
                 progress.take_best(Progress())
-            log.info(ending.final_message(progress, trained=False))
+            log.info(closing_message(plan, folder, progress, trained=False))
             return 0, progress, plan.data
 
-    torch.manual_seed(cfg.seed)
-    model = _model(plan)
-    facts = summary.opening(plan, model, schedule)
+    torch.manual_seed(setup.cfg.seed)
+    model = build.model_for(setup) if args.model is None else _prepared(args.model, plan)
+    facts = {}
     if pretrained:
         facts["pretrained"] = ranks.each(functools.partial(_start_from, pretrained, plan, model))
     if point:
@@ -125,39 +122,24 @@ def _train(
     progress = ranks.broadcast(lambda: _claim_folder(plan, point, folder, model))
     if log_file:
         log_file.open(folder.log)
-    log.info(summary.aligned({**facts, "run folder": str(folder.path)}))
+    log.info(opening_summary(plan, model, {**facts, "run folder": str(folder.path)}))
 
-    if plan.fits_probe and not point:
-        fit_head(setup, model, train_split, args.loss, is_users=args.model is not None)
-        if cfg.train.probe == "only":
-            progress.step = schedule.steps  # the fit stands for them all
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(advising_on_memory(cfg, setup.layout, ranks.world_size))
-        backend = stack.enter_context(
-            contextlib.closing(build_backend(setup, model, plan.objective))
-        )
-        if point:
-            backend.load(resume.state_to_load(point, plan.metadata))
-        point = pretrained = None  # each may hold gigabytes
-        host.release_freed_memory()
-        shard = build.shard_of(backend, setup.workers)
-        signal = Trainer(
-            backend,
-            build.training_loader(
-                cfg, plan.epoch, shard, setup.layout.global_batch, plan.objective, plan.augmentation
-            ),
-            build.evaluation_loader(cfg, plan.data.val, shard, plan.objective),
-            schedule,
-            folder,
-            cfg,
-            progress,
-            plan.metadata,
-            eval_epochs=plan.epochs_per_evaluation,
-            max_steps=args.max_steps,
-            profile=args.profile,
-            callbacks=args.callbacks,
-        ).run()
-    log.info(ending.final_message(progress, signal))
+    if plan.fits_probe:
+        fit_head(plan, model)
+        if setup.cfg.train.probe == "only":
+            progress.step = plan.schedule.steps  # The fit takes the place of every update.
+    try:
+        with contextlib.closing(build_backend(setup, model, plan.objective)) as backend:
+            if point:
+                backend.load(resume.state_to_load(point, plan.metadata))
+            point = pretrained = None  # each may hold gigabytes
+            host.release_freed_memory()
+            signal = Trainer(plan, backend, folder, progress).run()
+    except Exception as error:  # The command line shows this advice if memory has run out.
+        advice = sharding_advice(setup.cfg, setup.layout, ranks.world_size)
+        error.memory_advice = advice  # type: ignore[attr-defined]
+        raise
+    log.info(closing_message(plan, folder, progress, signal))
     return signal, progress, plan.data
 
 
@@ -170,7 +152,7 @@ def _open_files(
     """
     is_sharded = cfg.train.shard_size not in (0, 1)
 
-    def outlined(point: ResumePoint) -> ResumePoint:
+    def on_meta_device(point: ResumePoint) -> ResumePoint:
         return point._replace(checkpoint=checkpoint.outlined(point.checkpoint))
 
     def pretrained() -> Weights | None:
@@ -178,7 +160,7 @@ def _open_files(
         return open_pretrained(cfg) if is_needed else None
 
     find = functools.partial(resume.find_checkpoint, cfg, folder)
-    point = ranks.broadcast(find, outlined if is_sharded else None)
+    point = ranks.broadcast(find, on_meta_device if is_sharded else None)
     return point, ranks.broadcast(pretrained, Weights.outlined)
 
 
@@ -192,33 +174,26 @@ def _start_from(pretrained: Weights, plan: RunPlan, model: SwinTransformer) -> s
     return line
 
 
-def _model(plan: RunPlan) -> SwinTransformer:
+def _prepared(model: SwinTransformer, plan: RunPlan) -> SwinTransformer:
+    """Give a user's model rank 0's weights and the run's settings."""
     setup = plan.setup
-    model = plan.args.model
-    if model is None:
-        return build.model_for(setup)
     # Each rank has built the model itself, perhaps from another seed.
     model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))
+    # A row of the head counts as trained if it has its class's name, or the task fitted anything.
     names = zip(getattr(model, "classes", ()), plan.data.train.classes)
-    is_trained = bool(model.origin.objective)  # though bare weights do not name their outputs
+    is_trained = bool(model.origin.objective)
     kept = {n: n for n, (old, new) in enumerate(names) if is_trained or old == new != str(n)}
     plan.objective.adopt_rows(model.head, kept, model.origin.objective)
     return build.adapt_model(model, setup.cfg, setup.device.name)
 
 
-def _load_result(model: SwinTransformer, folder: RunFolder, ranks: Ranks) -> None:
-    """Leave the user's model as `load_model` gives the run's last checkpoint."""
-    weights = ranks.broadcast(lambda: open_weights(str(folder.last)))
-    from_weights(weights, None, (), model).standalone_model()
-
-
 def _claim_folder(
     plan: RunPlan, point: ResumePoint | None, folder: RunFolder, model: SwinTransformer
 ) -> Progress:
-    """Ready the run folder for this run, and return where the run stands."""
+    """Prepare the run folder, and return the progress from which the run continues."""
     cfg = plan.setup.cfg
     folder.tidy(point.damaged if point else ())
-    folder.check_space(_checkpoint_bytes(cfg, model))
+    folder.check_space(_checkpoint_bytes(cfg, model), cfg.train.keep_checkpoints)
     if point and cfg.model.resume:
         folder.take_over(point)
     elif point and not folder.last.exists():

@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 
 import swin
 from swin.errors import Stopped
-from swin.run import trackers
+from swin.run import records
 
 MLFLOW = ["TRACKERS", "[mlflow]"]
 
@@ -98,7 +98,7 @@ def test_going_back_begins_another_run_in_the_named_experiment(project, client, 
 @pytest.mark.slow
 def test_a_server_that_never_answers_does_not_hold_up_training(project, client, monkeypatch):
     answers = threading.Event()
-    monkeypatch.setattr(trackers, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(records, "_PATIENCE_SECONDS", 0.1)
     monkeypatch.setattr(type(client), "get_experiment_by_name", lambda *_: answers.wait() / 0)
     before = set(threading.enumerate())
     try:

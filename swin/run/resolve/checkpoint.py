@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Mapping
 
-from swin.config import Config, Layer, Level, Opts, flatten, merge, needs, stored_values
+from swin.config import Config, Layer, Level, Opts, flatten, load, merge, needs, stored_values
 from swin.config.keys import DEFAULTS, Scope, keys_in
 from swin.config.layers import opts_layer
-from swin.config.merge import load
 from swin.data import imagenet
 from swin.data.spec import TargetKind
 from swin.data.split import Split
@@ -34,7 +33,7 @@ from swin.run.resolve.pretrained import (
     with_pretrained_windows,
     with_weights_settings,
 )
-from swin.run.resolve.setup import Setup, allows, resolve_setup
+from swin.run.resolve.setup import Setup, can_run, resolve_setup
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ class LoadedCheckpoint:
         model = build.build_model(fresh.cfg, device)
         head = {f"head.{name}": value for name, value in model.head.state_dict().items()}
         load_exactly(model, {**without_task(self.weights.state), **head}, self.weights.name)
-        return fresh.described(model, [str(number) for number in range(classes)], {}).eval()
+        return fresh.described(model, build.numbered_classes(classes), {}).eval()
 
     def described(
         self, model: SwinTransformer, classes: list[str], objective: Mapping[str, Any]
@@ -114,7 +113,7 @@ class LoadedCheckpoint:
     def class_names(self) -> list[str]:
         """Return the stored names; else ImageNet's, for a head of its size; else numbers."""
         rows = self.weights.head_rows
-        return self.weights.classes or imagenet.synsets(rows) or [str(n) for n in range(rows)]
+        return self.weights.classes or imagenet.synsets(rows) or build.numbered_classes(rows)
 
 
 def load_checkpoint(
@@ -152,66 +151,70 @@ def from_weights(
 ) -> LoadedCheckpoint:
     """Return the weights with their config, for an unmodified Swin or for the user's `module`."""
     if module is None and weights.own_model:
-        raise user_model.needs_model(weights.name, weights.own_model)
-    loaded = _with_config(weights, given, opts)
-    if module is not None:
-        user_model.check_fits(module, weights, loaded.cfg)
-    return replace(loaded, module=module)
-
-
-def _with_config(weights: Weights, cfg: Config | None, opts: Opts) -> LoadedCheckpoint:
-    name = weights.name
+        raise InputError(
+            f"{weights.name} holds {user_model.described(weights.own_model)}, so it needs "
+            "`model=`. In Python, make the same model and pass it to swin.evaluate, "
+            "load_predictor, load_model, export or train."
+        )
+    if weights.checkpoint and given is not None:
+        raise InputError(
+            f"{weights.name} is a swin checkpoint, which holds its config. Leave out --cfg "
+            "(`cfg`), and change single keys with --opts."
+        )
     if weights.checkpoint:
-        if cfg is not None:
-            raise InputError(
-                f"{name} is a swin checkpoint, which holds its config. Leave out --cfg (`cfg`), "
-                "and change single keys with --opts."
-            )
-        return _with_stored_config(weights, opts)
+        cfg = _stored_config(weights.name, weights.checkpoint, opts)
+    else:
+        cfg = _published_config(weights, given, opts)
+    cfg, weights = _resized(cfg, weights)
+    if module is not None:
+        user_model.check_fits(module, weights, cfg)
+    return LoadedCheckpoint(cfg, weights, module)
 
-    if cfg is None:
-        cfg = merge([opts_layer(opts)])
-        if "DATA.IMG_SIZE" not in weights.settings and not cfg.origin("DATA.IMG_SIZE"):
-            raise InputError(
-                f"{name} holds bare weights ({weights.layout} layout) that do not say their image "
-                "size. Pass their config, such as --cfg swin_t, or set DATA.IMG_SIZE in --opts."
-            )
+
+def _stored_config(name: str, checkpoint: Mapping[str, Any], opts: Opts = ()) -> Config:
+    """Return the config in one of our checkpoints, without the keys that only its run needed."""
+    values = flatten(checkpoint["config"])
+    for key in keys_in(Scope.ONE_RUN):
+        values.pop(key, None)
+    if values.get("MODEL.KERNELS") == "triton":  # which only a GPU can run
+        del values["MODEL.KERNELS"]
+    return merge([Layer.parse(name, Level.STORED, values), opts_layer(opts)])
+
+
+def _published_config(weights: Weights, given: Config | None, opts: Opts) -> Config:
+    """Return the config for another library's weights: `given`, with what their files specify."""
+    name = weights.name
+    cfg = given or merge([opts_layer(opts)])
+    if not (given or "DATA.IMG_SIZE" in weights.settings or cfg.origin("DATA.IMG_SIZE")):
+        raise InputError(
+            f"{name} holds bare weights ({weights.layout} layout) that do not say their image "
+            "size. Pass their config, such as --cfg swin_t, or set DATA.IMG_SIZE in --opts."
+        )
     if weights.task:
         cfg = cfg.with_layers(Layer(name, Level.WEIGHTS, {"MODEL.TASK": weights.task}))
     cfg = with_weights_settings(cfg, weights.settings, name, _head_layer(weights))
     for difference in differences(cfg.arch, weights.layout):
         library = FORMATS[weights.layout].library
         log.warning(f"Our logits for {name} differ from those of {library}: {difference}.")
-    return _at_its_size(cfg, weights)
+    return cfg
 
 
-def _with_stored_config(weights: Weights, opts: Opts = ()) -> LoadedCheckpoint:
-    assert weights.checkpoint is not None
-    values = flatten(weights.checkpoint["config"])
-    for key in keys_in(Scope.ONE_RUN):
-        values.pop(key, None)
-    if values.get("MODEL.KERNELS") == "triton":  # which only a GPU can run
-        del values["MODEL.KERNELS"]
-    stored = Layer.parse(weights.name, Level.STORED, values)
-    return _at_its_size(merge([stored, opts_layer(opts)]), weights)
-
-
-def _at_its_size(cfg: Config, weights: Weights) -> LoadedCheckpoint:
+def _resized(cfg: Config, weights: Weights) -> tuple[Config, Weights]:
     """Fit the weights to the config's image and window sizes, as fine-tuning does."""
     source = architecture_of(settings_of(weights), weights.name)
     if source is None:  # then a table of another size means a wrong config
-        return LoadedCheckpoint(cfg, weights)
+        return cfg, weights
     cfg = with_pretrained_windows(cfg, source, weights.name)
     state = dict(weights.state)
     if resized := resize_positions(state, cfg.arch, source):
         log.info(f"Resized {counted(len(resized), 'position table')} of {weights.name}.")
-    return LoadedCheckpoint(cfg, replace(weights, state=state))
+    return cfg, replace(weights, state=state)
 
 
 def random_model(cfg: Config) -> SwinTransformer:
     """Return a model with random weights, numbered classes and the config's preprocessing."""
     model = build.build_model(cfg)
-    model.classes = [str(number) for number in range(cfg.model.num_classes)]
+    model.classes = build.numbered_classes(cfg.model.num_classes)
     model.transform = cfg.preprocessing.transform
     return model
 
@@ -226,13 +229,14 @@ def pretrained_model(cfg: Config) -> SwinTransformer:
     cfg = with_weights_settings(cfg, settings_of(weights), weights.name, _head_layer(weights))
     loaded = LoadedCheckpoint(cfg, weights)
     model = build.build_model(cfg)
-    classes = [str(number) for number in range(cfg.model.num_classes)]
+    classes = build.numbered_classes(cfg.model.num_classes)
     keeps_head = len(classes) == weights.head_rows
     # Rows are matched by name, and a head's own names may repeat or be absent.
     load_pretrained(model, classes, replace(weights, classes=classes if keeps_head else []))
     if not (keeps_head and model.arch.has_linear_head):
         return loaded.described(model, classes, {})
-    objective = (_with_stored_config(weights) if weights.checkpoint else loaded).objective()
+    trained = _stored_config(weights.name, weights.checkpoint) if weights.checkpoint else cfg
+    objective = LoadedCheckpoint(trained, weights).objective()
     objective.fold_into(model.head)
     return loaded.described(model, loaded.class_names(), objective.state())
 
@@ -248,20 +252,20 @@ def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, S
     is_imagenet = any(map(imagenet.is_synset, split.classes))
     usual = imagenet.synsets(weights.head_rows) if is_imagenet else None
     if weights.classes is None and usual is None:
-        if len(split.classes) != weights.head_rows and not split.numbered:
+        count = len(split.classes)
+        if count != weights.head_rows and not split.numbered:
             raise InputError(
                 f"{weights.name} has {weights.head_rows:,} classes and no names for them, so the "
-                f"data needs as many; {split.source} has {len(split.classes):,}."
+                f"data needs as many; {split.source} has {count:,}."
             )
-        if len(split.classes) == weights.head_rows:
-            is_ordered = split.numbered or split.classes == loaded.class_names()
-            if not is_ordered and len(split.classes) > 1:
-                raise InputError(
-                    f"{weights.name} names no classes, so {some_of(split.classes, 3)} cannot be "
-                    "matched to its outputs. List the names in the order that it was trained with, "
-                    f"and evaluate the new file: swin.save(swin.load_model({weights.name!r}, cfg), "
-                    "'named.pth', classes=[...])"
-                )
+        if not (split.numbered or count < 2 or split.classes == loaded.class_names()):
+            raise InputError(
+                f"{weights.name} names no classes, so {some_of(split.classes, 3)} cannot be "
+                "matched to its outputs. List the names in the order that it was trained with, "
+                f"and evaluate the new file: swin.save(swin.load_model({weights.name!r}, cfg), "
+                "'named.pth', classes=[...])"
+            )
+        if count == weights.head_rows:
             return loaded, split
     has_21k_head = usual and len(usual) == imagenet.CLASSES_21K and weights.classes in (None, usual)
     thousand = imagenet.synsets(imagenet.CLASSES_1K) if has_21k_head else None
@@ -285,7 +289,7 @@ def inference_setup(
         precision = FLOAT
         if checkpoint and checkpoint["config"]["MODEL"]["DEVICE"] == device.name:
             stored = Precision(*checkpoint["config"]["PRECISION"])
-            precision = stored if allows(cfg, stored) and not device.lacks(stored) else FLOAT
+            precision = stored if can_run(cfg, device, stored) else FLOAT
         cfg = cfg.with_values({"PRECISION": list(precision)}, loaded.weights.name)
     if cfg.train.shard_size:
         log.info("TRAIN.SHARD_SIZE is for training; here each rank runs the whole model.")

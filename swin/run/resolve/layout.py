@@ -1,8 +1,7 @@
-"""Lays a config out on a kind of device and its ranks, with every check that needs no hardware."""
+"""Divides the model and the batch among devices, with every check that needs no hardware."""
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from typing import Iterator, Sequence
 
@@ -145,11 +144,10 @@ def _device_problems(cfg: Config, device: str, training: bool) -> Iterator[str]:
     if precision and precision not in can.precisions:
         offered = " or ".join(map(str, can.precisions))
         yield f"PRECISION is {precision}, which the {device} cannot do; use {offered}."
-    if not training:
-        return
-    if cfg.train.img_sizes:
+    if training and cfg.train.img_sizes:
         yield from _size_problems(cfg)
-    if cfg.train.clip_grad and (optimizer := cfg.train.optimizer.name) in can.cannot_clip:
+    optimizer = cfg.train.optimizer.name
+    if training and cfg.train.clip_grad and optimizer in can.cannot_clip:
         yield (
             f"TRAIN.CLIP_GRAD is {cfg.train.clip_grad}, but the {device} cannot clip the gradients "
             f"of {optimizer}; use 0, or TRAIN.OPTIMIZER.NAME adamw."
@@ -197,18 +195,8 @@ def _pipeline_problems(stages: int, ranks: int) -> Iterator[str]:
         )
 
 
-@contextlib.contextmanager
-def advising_on_memory(cfg: Config, layout: Layout, ranks: int) -> Iterator[None]:
-    """Give any error a `memory_advice`, for the command line's out-of-memory message."""
-    try:
-        yield
-    except Exception as error:
-        error.memory_advice = _sharding_advice(cfg, layout, ranks)  # type: ignore[attr-defined]
-        raise
-
-
-def _sharding_advice(cfg: Config, layout: Layout, ranks: int) -> str:
-    """Return a sentence on `--shard` if that would save much of this run's memory."""
+def sharding_advice(cfg: Config, layout: Layout, ranks: int) -> str:
+    """Return a sentence for an out-of-memory message, if `--shard` would save much memory."""
     sharded = cfg.with_values({"TRAIN.SHARD_SIZE": "all"})
     features = [*needs.features_of(sharded), needs.device_feature(layout.device)]
     if layout.pipelined or any(needs.unmet(features)) or (ranks == 1 and layout.device == "cpu"):

@@ -7,14 +7,15 @@ import importlib.util
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Dict, Sequence
 
 from swin.config import Config, flatten, needs, nest
 from swin.data.split import Split
 from swin.data.transforms.augment import Augmentation, Transform
 from swin.engine.devices.base import Device
-from swin.engine.parallel import Layout
+from swin.engine.optim import Schedule
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
 from swin.formats import Weights, open_weights
@@ -24,18 +25,10 @@ from swin.model.geometry import ceil_div
 from swin.objectives.base import Objective
 from swin.objectives.parts import Loss
 from swin.run import build
-from swin.run.folder import ResumePoint
-from swin.run.loop import Callback
-from swin.run.resolve import fingerprints, resume, user_model
+from swin.run.folder import Progress, ResumePoint
+from swin.run.resolve import fingerprints, pixels, resume, user_model
 from swin.run.resolve.data import Data, training_data
 from swin.run.resolve.data_spec import data_path
-from swin.run.resolve.fingerprints import check_ranks_agree
-from swin.run.resolve.pixels import (
-    check_transform,
-    check_validation,
-    with_pixel_format,
-    with_whole_images,
-)
 from swin.run.resolve.pretrained import (
     model_settings,
     open_pretrained,
@@ -47,6 +40,8 @@ from swin.run.resolve.teacher import OpenedTeacher, open_teacher, with_teacher
 from swin.version import __version__
 
 log = logging.getLogger(__name__)
+
+Callback = Callable[[Dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -92,11 +87,32 @@ class RunPlan:
     def steps_per_epoch(self) -> int:
         return len(self.epoch) // self.setup.layout.global_batch
 
+    @cached_property
+    def schedule(self) -> Schedule:
+        return build.build_schedule(self.setup.cfg, self.setup.layout, self.steps_per_epoch)
+
     @property
-    def epochs_per_evaluation(self) -> int:
+    def last_step(self) -> int:
+        """The update after which this call returns."""
+        return min(self.schedule.steps, self.args.max_steps or self.schedule.steps)
+
+    @cached_property
+    def steps_per_evaluation(self) -> int:
         # An image costs a third as much to evaluate as to learn, so 0 adds at most a sixth.
         cheap = ceil_div(2 * self.objective.evaluation_cost(self.data.val), len(self.epoch))
-        return self.setup.cfg.train.eval_freq or cheap or 1
+        return self.steps_per_epoch * (self.setup.cfg.train.eval_freq or cheap or 1)
+
+    def awaits_evaluation(self, progress: Progress) -> bool:
+        """Return whether an evaluation is due: one in each period, and one after the last step."""
+        period = self.steps_per_evaluation
+        is_over = progress.evaluated_step < self.schedule.steps <= progress.step
+        return is_over or progress.evaluated_step // period < progress.step // period
+
+    def is_out_of_patience(self, progress: Progress) -> bool:
+        """Return whether TRAIN.PATIENCE evaluations have passed without a new best."""
+        period = self.steps_per_evaluation
+        without_gain = progress.evaluated_step // period - progress.best_step // period
+        return bool(progress.best_step) and 0 < self.setup.cfg.train.patience <= without_gain
 
 
 def resolve_run(
@@ -111,30 +127,29 @@ def resolve_run(
 
     `point` is the checkpoint to resume, and `opened` is MODEL.PRETRAINED if the caller opened it.
     """
-    if ranks.is_main:
-        _check_trackers(cfg)
+    absent = [name for name in cfg.trackers if not importlib.util.find_spec(name)]
+    if absent and ranks.is_main:
+        raise InputError(f"TRACKERS needs more packages: pip install {' '.join(absent)}")
     needs.check(*needs.features_of(cfg), *(f for f in args.features if f != needs.PIPELINE))
     if args.data is None:
         data_path(cfg)  # a mistyped path is refused before any weights are downloaded
     stored = point.checkpoint if point else None
+    # These URLs may have credentials, which the merged config no longer has.
     weights_name = cfg.model.pretrained if args.model is None else args.model.origin.weights
     teacher_name = cfg.train.distill.teacher
     cfg, pretrained = _merged(cfg, device, args, point, opened)
     cfg = _without_secrets(cfg)
 
     cfg, data = training_data(cfg, args.data, args.val_data, cfg.target_kind, stored, pretrained)
-    cfg = with_pixel_format(cfg, data.train, stored)
-    if cfg.data.folds and not data.train.classes:
+    cfg = pixels.with_pixel_format(cfg, data.train, stored)
+    has_labels, has_val_labels = bool(data.train.classes), bool(data.val.classes)
+    if cfg.data.folds and not has_labels:
         raise InputError(
             f"--folds (DATA.FOLDS) scores labels, and MODEL.TASK {cfg.model.task} reads none from "
             f"{data.train.source}. Leave it out."
         )
-    has_val_labels = bool(data.val.classes)
-    fits_probe = cfg.train.probe != "none" and bool(data.train.classes)
     teacher = open_teacher(teacher_name) if teacher_name else None
-    if teacher and cfg.train.distill.weight == 1 and not point:
-        _say_what_needs_labels(cfg, args.loss, bool(data.train.classes))
-    if teacher and not data.train.classes:
+    if teacher and not has_labels:
         data = _with_teachers_classes(data, teacher)
         cfg = cfg.with_values({"MODEL.NUM_CLASSES": len(teacher.classes)}, teacher.name)
 
@@ -142,7 +157,7 @@ def resolve_run(
     objective = build.build_objective(cfg, classes, args.loss)
     epoch = objective.epoch_of(data.train)
     setup = resolve_setup(cfg, device, ranks, split=epoch, features=args.features)
-    check_validation(cfg, data.val)
+    pixels.check_validation(cfg, data.val)
     run = {
         **data.identity,
         "images": [len(data.train), len(data.val)],
@@ -150,21 +165,11 @@ def resolve_run(
         "global_batch": setup.layout.global_batch,
         "swin_version": __version__,
         "first_version": stored["run"]["first_version"] if stored else __version__,
+        **_check_users_code(args, setup, data.train, objective),
     }
-    augmentation = cfg.augmentation
-    if args.transform is not None:
-        check_transform(cfg, data.train, args.transform)
-        augmentation = replace(augmentation, transform=args.transform)
-        run["transform"] = getattr(args.transform, "__name__", type(args.transform).__name__)
-    if args.loss is not None:
-        run["loss"] = getattr(args.loss, "__name__", type(args.loss).__name__)
-    if args.model is not None:
-        user_model.check_trains(args.model, setup, objective)
-        run["model"] = user_model.record_of(args.model)
     if teacher:
         objective = with_teacher(cfg, objective, teacher, has_val_labels)
         run["teacher"] = teacher.fingerprint()
-    run["fingerprints"] = _code_fingerprints(args, setup, data.train, objective)
     if ranks.is_main:  # The other ranks write no checkpoint, so they need not read the files.
         run["fingerprints"].update(
             training_files=fingerprints.of_files(data.train),
@@ -176,6 +181,8 @@ def resolve_run(
     if point:
         resume.check_same_run(setup, metadata, point)
         objective.load(point.checkpoint.get("objective", {}))
+    fits_probe = has_labels and cfg.train.probe != "none" and not point
+    augmentation = replace(cfg.augmentation, transform=args.transform)
     plan = RunPlan(args, setup, data, objective, metadata, fits_probe, augmentation, epoch)
     return plan, pretrained
 
@@ -185,7 +192,7 @@ def _merged(
 ) -> tuple[Config, Weights | None]:
     """Merge the layers of the stored run and of the weights. Also return any weights to load."""
     stored = point.checkpoint if point else None
-    cfg = with_whole_images(cfg, stored)
+    cfg = pixels.with_whole_images(cfg, stored)
     layers = list(resume.stored_layers(cfg, device, point)) if point else []
     if args.model is not None:
         cfg = _without_secrets(cfg)  # to compare with the name that the model has recorded
@@ -205,19 +212,27 @@ def _without_secrets(cfg: Config) -> Config:
     return cfg.with_values({key: url for key, url in public.items() if url != cfg.values[key]})
 
 
-def _code_fingerprints(
+def _check_users_code(
     args: TrainArgs, setup: Setup, train: Split, objective: Objective
 ) -> dict[str, Any]:
-    """Return a fingerprint of each piece of the user's code that the run calls."""
+    """Try the user's transform, model and loss, and return what a checkpoint records of them."""
     cfg = setup.cfg
-    results = {}
-    if args.loss is not None and cfg.arch.has_linear_head:
-        results["loss"] = fingerprints.of_loss(objective, train, setup.device.torch_device)
-    if args.transform is not None and not train.store.is_synthetic:
-        results["transform"] = fingerprints.of_transform(args.transform, train, cfg.preprocessing)
+    results: dict[str, Any] = {}
+    record: dict[str, Any] = {"fingerprints": results}
+    if (transform := args.transform) is not None:
+        pixels.check_transform(cfg, train, transform)
+        record["transform"] = getattr(transform, "__name__", type(transform).__name__)
+        if not train.store.is_synthetic:
+            results["transform"] = fingerprints.of_transform(transform, train, cfg.preprocessing)
     if args.model is not None:
+        user_model.check_trains(args.model, setup, objective)
+        record["model"] = user_model.record_of(args.model)
         results["model"] = fingerprints.of_model(args.model)
-    return results
+    if args.loss is not None:
+        record["loss"] = getattr(args.loss, "__name__", type(args.loss).__name__)
+        if cfg.arch.has_linear_head:
+            results["loss"] = fingerprints.of_loss(objective, train, setup.device.torch_device)
+    return record
 
 
 def _pretrained_checksum(name: str, opened: Weights | None, point: ResumePoint | None) -> Any:
@@ -237,8 +252,10 @@ def _pretrained_checksum(name: str, opened: Weights | None, point: ResumePoint |
     return stored
 
 
-def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
-    """Refuse the run unless every rank has resolved the same one."""
+def check_plan(plan: RunPlan, pretrained: Weights | None) -> None:
+    """Refuse the run unless every rank has resolved the same one, and its data fills a batch."""
+    setup = plan.setup
+    layout = setup.layout
     run = plan.metadata["run"]
     arguments = {
         "max_steps": plan.args.max_steps,
@@ -246,7 +263,7 @@ def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
         "loss": run.get("loss"),
         "transform": run.get("transform"),
         "the global batch": run["global_batch"],
-        "the precision": str(plan.setup.precision),
+        "the precision": str(setup.precision),
     }
     contents = {
         "the training data": (run["data"], plan.metadata["classes"]),
@@ -254,24 +271,15 @@ def check_same_plan(plan: RunPlan, pretrained: Weights | None) -> None:
         "the teacher": run.get("teacher"),
         "`model`": run.get("model"),
     }
-    if plan.setup.layout.is_sharded:  # then only rank 0 has read them
+    if layout.is_sharded:  # then only rank 0 has read them
         pretrained = None
-    check_ranks_agree(plan.setup.ranks, plan.setup.cfg, pretrained, arguments, contents)
-
-
-def check_one_batch(train: Split, layout: Layout) -> None:
-    """Refuse a training split that cannot fill one global batch."""
-    if len(train) < layout.global_batch:
-        size = max(1, min(layout.micro_batch, len(train) // layout.dp_size))
+    fingerprints.check_ranks_agree(setup.ranks, setup.cfg, pretrained, arguments, contents)
+    if not plan.steps_per_epoch:
+        size = max(1, min(layout.micro_batch, len(plan.epoch) // layout.dp_size))
         raise InputError(
-            f"{train.source} has {len(train):,} training images, fewer than one global batch of "
-            f"{layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
+            f"{plan.epoch.source} has {len(plan.epoch):,} training images, fewer than one global "
+            f"batch of {layout.describe_batch()}. Try --batch-size {size} --accumulation-steps 1."
         )
-
-
-def _check_trackers(cfg: Config) -> None:
-    if absent := [name for name in cfg.trackers if not importlib.util.find_spec(name)]:
-        raise InputError(f"TRACKERS needs more packages: pip install {' '.join(absent)}")
 
 
 def _config_to_store(setup: Setup) -> dict[str, Any]:
@@ -287,20 +295,6 @@ def _config_to_store(setup: Setup) -> dict[str, Any]:
     if ignores_replicas and not setup.device.capabilities.compiles_ahead:
         values["IPU.NUM_LOCALREPLICA"] = 1
     return nest(values)
-
-
-def _say_what_needs_labels(cfg: Config, loss: Loss | None, has_labels: bool) -> None:
-    """Name the settings that do nothing in a run that learns from its teacher alone."""
-    if cfg.train.probe != "none" and not has_labels:
-        log.info("The head is not fitted first (TRAIN.PROBE), as the images have no labels.")
-    balance = cfg.train.balance
-    unused = {
-        "`loss`": loss is not None,
-        f"TRAIN.BALANCE {balance}": balance == "loss" or (balance == "sampler" and not has_labels),
-    }
-    for name, is_unused in unused.items():
-        if is_unused:
-            log.info(f"{name} has no effect on the updates, as TRAIN.DISTILL.WEIGHT is 1.")
 
 
 def _with_teachers_classes(data: Data, teacher: OpenedTeacher) -> Data:

@@ -16,8 +16,6 @@ from swin.model.blocks import Block
 
 log = logging.getLogger(__name__)
 
-_SHAPE = keys_in(Scope.SHAPE)
-_COLOURS = keys_in(Scope.COLOURS)
 _DENSE = keys_in(Scope.DENSE)
 
 
@@ -105,21 +103,19 @@ def with_weights_settings(
 
     They fill the keys that the config leaves unset. A config that sizes its model keeps its shape.
     """
-    theirs = BLOCKS.get(settings["MODEL.TYPE"], Block).section
-    other_type = cfg.origin("MODEL.TYPE") and cfg.shape_section != theirs
+    section = BLOCKS.get(settings["MODEL.TYPE"], Block).section
+    other_type = cfg.origin("MODEL.TYPE") and cfg.shape_section != section
     takes_shape = not (other_type or _sizes_its_model(cfg))
-    left_out = [] if "dense_output" in cfg.objective_class.offers else _DENSE
-    left_out = left_out if takes_shape else [*left_out, *_SHAPE]
-    taken = {key: value for key, value in settings.items() if key not in left_out}
-
-    resize = taken.get("DATA.RESIZE")
+    left_out = [] if takes_shape else keys_in(Scope.SHAPE)
+    if "dense_output" not in cfg.objective_class.offers:
+        left_out += _DENSE
+    channels = f"{section}.IN_CHANS"
+    if (cfg.origin(channels) or not takes_shape) and cfg.backbone.in_chans != settings[channels]:
+        left_out += keys_in(Scope.COLOURS)
+    resize = settings.get("DATA.RESIZE")
     if resize and cfg.origin("TEST.CROP") and (resize == "crop") != cfg.test.crop:
-        del taken["DATA.RESIZE"]
-    channels = f"{theirs}.IN_CHANS"
-    sets_channels = cfg.origin(channels) or not takes_shape
-    if sets_channels and cfg.backbone.in_chans != settings[channels]:
-        taken = {key: value for key, value in taken.items() if key not in _COLOURS}
-    window = f"{theirs}.WINDOW_SIZE"
+        left_out.append("DATA.RESIZE")
+    window = f"{section}.WINDOW_SIZE"
     if takes_shape and window not in settings and not cfg.origin(window):
         kind = settings["MODEL.TYPE"]
         raise InputError(
@@ -127,14 +123,14 @@ def with_weights_settings(
             "window. Give its config, or add "
             f"--opts MODEL.TYPE {kind} {window} 8 DATA.IMG_SIZE 256 with its own values."
         )
+    taken = {key: value for key, value in settings.items() if key not in left_out}
     cfg = cfg.with_layers(Layer.parse(name, Level.WEIGHTS, taken), *others)
-    return (
-        with_pretrained_windows(cfg, architecture_of(settings, name), name) if takes_shape else cfg
-    )
+    source = architecture_of(settings, name) if takes_shape else None
+    return with_pretrained_windows(cfg, source, name)
 
 
 def with_pretrained_windows(cfg: Config, source: Architecture | None, name: str) -> Config:
-    """Tell a position-bias MLP the windows of the weights `name`, if the config changes them."""
+    """Set PRETRAINED_WINDOW_SIZES to the windows of `source`, if the config has other windows."""
     key = f"{cfg.shape_section}.PRETRAINED_WINDOW_SIZES"
     if not source or key not in KEYS or cfg.origin(key) not in (None, name):
         return cfg

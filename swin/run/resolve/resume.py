@@ -17,7 +17,7 @@ from swin.model import SwinTransformer
 from swin.run.folder import Progress, ResumePoint, RunFolder
 from swin.run.resolve import user_model
 from swin.run.resolve.fingerprints import differ
-from swin.run.resolve.setup import Setup, allows
+from swin.run.resolve.setup import Setup, can_run
 from swin.version import __version__
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
     stored = _public_values(point.checkpoint)
     values = {}
     if run["first_version"] != __version__:
-        kept = [key for key in KEYS if _is_of_the_recipe(cfg, key)]
+        kept = [key for key in KEYS if _is_our_choice(cfg, key)]
         values = {key: stored[key] for key in kept if stored[key] != cfg.values[key]}
     if changed := [f"{key} {value}" for key, value in values.items() if cfg.origin(key)]:
         log.info(
@@ -63,12 +63,10 @@ def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[L
     if not cfg.fixed_precision and run["device"] == device.name:
         # The default precision depends on the chip, which a run may outlast.
         precision = Precision(*stored["PRECISION"])
-        if device.lacks(precision) or device.emulates(precision) or not allows(cfg, precision):
-            log.info(
-                f"The run's PRECISION {precision} does not suit here, so it takes the default."
-            )
-        else:
+        if can_run(cfg, device, precision) and not device.emulates(precision):
             yield Layer(str(point.path), Level.RESOLVED, {"PRECISION": list(precision)})
+        else:
+            log.info(f"The run's PRECISION {precision} does not suit here; it takes the default.")
 
 
 def _public_values(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +75,7 @@ def _public_values(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **{key: without_secrets(values[key]) for key in URL_KEYS}}
 
 
-def _is_of_the_recipe(cfg: Config, key: str) -> bool:
+def _is_our_choice(cfg: Config, key: str) -> bool:
     """Return whether a key's value is our choice for the run, not the user's or the machine's."""
     scope = KEYS[key].scope
     if Scope.FREE not in scope:
@@ -108,34 +106,29 @@ def progress_with_best(
     """Return the stored progress with the best score on disk, which a kill may have left ahead."""
     progress = Progress.of(point.checkpoint)
     best = folder.read_best()
-    if best and _scores_compare(best, metadata):
-        progress.take_best(Progress.of(best))
-        return progress
     if best:
+        before, now = (stored_values(side)["TRAIN.BEST_METRIC"] for side in (best, metadata))
+        if before == now and not _validates_on_other_images(best["run"], metadata["run"]):
+            progress.take_best(Progress.of(best))
+            return progress
         kept = folder.set_best_aside()
-        log.info(
-            f"Other images or another metric do not compare, so the best so far goes to {kept}."
-        )
+        log.info(f"The validation images or the metric changed, so the old best goes to {kept}.")
     elif progress.best_step:
         log.warning(f"{folder.best} is lost, so the next evaluation starts a new best.")
     progress.take_best(Progress())
     return progress
 
 
-def _scores_compare(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
-    before, now = (stored_values(side)["TRAIN.BEST_METRIC"] for side in (stored, metadata))
-    return before == now and not validates_on_other_images(stored, metadata)
-
-
 def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
     """Refuse to resume a run that differs from this one, unless `--resume` allows it."""
     stored = point.checkpoint
     path = point.path
-    refused = fixed = list(_fixed_changes(stored, metadata, setup.layout))
-    other = list(_other_changes(stored, metadata))
-    if not setup.cfg.model.resume:
-        refused = fixed + other
-    if refused:
+    changed = _changed_keys(stored, metadata)
+    fixed = [change for key, change in changed.items() if Scope.FIXED in KEYS[key].scope]
+    allowed = [change for change in changed.values() if change not in fixed]
+    fixed += _fixed_changes(stored, metadata, setup.layout)
+    allowed += _allowed_changes(stored["run"], metadata["run"])
+    if refused := fixed if setup.cfg.model.resume else fixed + allowed:
         remedy = f"resume under the new ones with --resume {path}"
         if fixed:
             remedy = f"start from its weights under another --tag with --pretrained {path}"
@@ -144,46 +137,50 @@ def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint
             f"{path} belongs to a run that differs from this one:{listed}\n"
             f"You can restore the earlier settings, {remedy}, or restart under another --tag."
         )
-    for change in other:
+    for change in allowed:
         log.warning(f"Resuming although {change}.")
 
 
 def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the backend's stored state. An optimizer's does not carry to or from the IPU."""
     state = {**point.checkpoint["backend"], "model": point.checkpoint["model"]}
-    if _crosses_ipu(point.checkpoint, metadata):
+    if _crosses_ipu(point.checkpoint["run"], metadata["run"]):
         del state["optimizer"]
     return state
+
+
+def _changed_keys(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Describe the change in each key that affects the run's result."""
+    before, now = _public_values(stored), _public_values(metadata)
+    return {
+        name: f"{name} was {before[name]!r} and is now {now[name]!r}"
+        for name, key in KEYS.items()
+        if Scope.FREE not in key.scope and before[name] != now[name]
+    }
 
 
 def _fixed_changes(
     stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
 ) -> Iterator[str]:
-    if change := user_model.change_between(
-        stored["run"].get("model"), metadata["run"].get("model")
-    ):
+    """Describe the changes outside the config with which no run can resume."""
+    models = stored["run"].get("model"), metadata["run"].get("model")
+    if change := user_model.change_between(*models):
         yield change
-    yield from _changed_keys(stored, metadata, are_fixed=True)
     if stored["classes"] != metadata["classes"]:
         odd = sorted(set(stored["classes"]) ^ set(metadata["classes"]))
         yield f"the dataset's classes differ in {some_of(odd) if odd else 'their order'}"
     before = stored["run"]["global_batch"]
-    per_pass = layout.micro_batch * layout.dp_size
     if before != layout.global_batch:
-        if before % layout.dp_size:
+        per_replica, left_over = divmod(before, layout.dp_size)
+        size = max(size for size in range(1, layout.micro_batch + 1) if per_replica % size == 0)
+        remedy = f"--batch-size {size} --accumulation-steps {per_replica // size} would restore it"
+        if left_over:
             remedy = f"{layout.dp_size} replicas cannot share it evenly"
-        elif before % per_pass:
-            sizes = range(layout.micro_batch, 0, -1)
-            size = next(size for size in sizes if before // layout.dp_size % size == 0)
-            steps = before // layout.dp_size // size
-            remedy = f"--batch-size {size} --accumulation-steps {steps} would restore it"
-        else:
-            remedy = f"--accumulation-steps {before // per_pass} would restore it"
         yield f"the global batch was {before} and is now {layout.global_batch}; {remedy}"
 
 
-def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator[str]:
-    yield from _changed_keys(stored, metadata, are_fixed=False)
-    before, now = stored["run"], metadata["run"]
+def _allowed_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Describe the changes between two runs' records with which only `--resume` continues."""
     is_same_split = all(before[part] == now[part] for part in ("data", "validation"))
     if before["data"] != now["data"]:
         yield "the training data has other images or labels"
@@ -200,35 +197,22 @@ def _other_changes(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> It
         yield "it began from other pretrained weights than those that are given now"
     if before.get("teacher") != now.get("teacher"):
         yield "TRAIN.DISTILL.TEACHER gives another teacher than it had, or none"
-    if validates_on_other_images(stored, metadata):
+    if _validates_on_other_images(before, now):
         yield (
             "other images are held out now: some may have trained it, which inflates its score"
             if now["held_out"]
             else "the validation data has other images or labels"
         )
-    if _crosses_ipu(stored, metadata):
+    if _crosses_ipu(before, now):
         yield (
             f"it ran on the {before['device']}, and between the IPU and other devices only the "
             "weights carry over: the optimizer restarts"
         )
 
 
-def validates_on_other_images(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
-    before, now = stored["run"], metadata["run"]
+def _validates_on_other_images(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return before["validation"] != now["validation"] or differ(before, now, "validation_files")
 
 
-def _changed_keys(
-    stored: Mapping[str, Any], metadata: Mapping[str, Any], are_fixed: bool
-) -> Iterator[str]:
-    """Describe the changed keys that no resume may change, or else those that --resume may."""
-    before, now = _public_values(stored), _public_values(metadata)
-    for name, key in KEYS.items():
-        is_asked = Scope.FREE not in key.scope and (Scope.FIXED in key.scope) == are_fixed
-        if is_asked and before[name] != now[name]:
-            yield f"{name} was {before[name]!r} and is now {now[name]!r}"
-
-
-def _crosses_ipu(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
-    before, now = (CAPABILITIES[side["run"]["device"]] for side in (stored, metadata))
-    return before.compiles_ahead != now.compiles_ahead
+def _crosses_ipu(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return len({CAPABILITIES[run["device"]].compiles_ahead for run in (before, now)}) > 1

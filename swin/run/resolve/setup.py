@@ -17,6 +17,12 @@ from swin.model.geometry import ceil_div
 from swin.run.resolve.layout import build_layout
 from swin.run.resolve.pixels import check_channels
 
+log = logging.getLogger(__name__)
+
+_CORES_PER_CPU_WORKER = 4
+_MOST_WORKERS = 32
+_MOST_PROCESSES_PER_CORE = 3
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -33,13 +39,6 @@ class Setup:
     def holds_weights(self) -> bool:
         """Whether this rank builds and loads the whole model."""
         return self.ranks.is_main or not self.layout.is_sharded
-
-
-log = logging.getLogger(__name__)
-
-_CORES_PER_CPU_WORKER = 4
-_MOST_WORKERS = 32
-_CROWDED = 3  # processes for each core
 
 
 def resolve_setup(
@@ -70,10 +69,10 @@ def resolve_setup(
     return Setup(cfg, device, ranks, layout, precision, _worker_count(cfg, device, split, ranks))
 
 
-def allows(cfg: Config, precision: Precision) -> bool:
-    """Return whether the config's kernels and compilation can run in that precision."""
+def can_run(cfg: Config, device: Device, precision: Precision) -> bool:
+    """Return whether the device, and the config's choice of kernels, can run in that precision."""
     has_kernels = not any("cpu_kernels" in feature.lacks for feature in needs.features_of(cfg))
-    return precision != INT16 or has_kernels
+    return not device.lacks(precision) and (precision != INT16 or has_kernels)
 
 
 def choose_precision(cfg: Config, device: Device) -> Precision:
@@ -81,7 +80,7 @@ def choose_precision(cfg: Config, device: Device) -> Precision:
     precision = cfg.fixed_precision
     if not precision:
         precision = device.default_precision(cfg.backbone.embed_dim)
-        precision = precision if allows(cfg, precision) else FLOAT
+        precision = precision if can_run(cfg, device, precision) else FLOAT
     if reason := device.lacks(precision):
         offered = [str(p) for p in device.capabilities.precisions if not device.lacks(p)]
         raise InputError(f"PRECISION is {precision}, but {reason}; use {' or '.join(offered)}.")
@@ -106,7 +105,7 @@ def _worker_count(cfg: Config, device: Device, split: Split, ranks: Ranks) -> in
         )
         workers = 0
     processes = ranks.local_world_size * (1 + workers)
-    if processes > _CROWDED * len(ranks.cpus):
+    if processes > _MOST_PROCESSES_PER_CORE * len(ranks.cpus):
         log.warning(
             f"{processes} processes ({counted(ranks.local_world_size, 'rank')}, each with "
             f"{counted(workers, 'loader worker')}) share {counted(len(ranks.cpus), 'core')}. Ask "

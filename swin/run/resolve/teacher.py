@@ -17,6 +17,7 @@ from swin.formats.files import read_file
 from swin.objectives import DEFAULT_TASK
 from swin.objectives.base import Objective
 from swin.objectives.distillation import Distillation, Teacher
+from swin.run.build import numbered_classes
 from swin.run.resolve.checkpoint import load_checkpoint
 
 
@@ -75,9 +76,8 @@ def _from_timm(name: str, located: files.Located) -> OpenedTeacher:
         raise InputError(
             f"timm cannot build the teacher {name} ({cause}). Try a newer timm."
         ) from None
-    classes = class_names(config, count) or imagenet.synsets(count)
-    numbered = [str(number) for number in range(count)]
-    return OpenedTeacher(name, model, classes or numbered, shape, recipe["mean"], recipe["std"])
+    classes = class_names(config, count) or imagenet.synsets(count) or numbered_classes(count)
+    return OpenedTeacher(name, model, classes, shape, recipe["mean"], recipe["std"])
 
 
 def with_teacher(

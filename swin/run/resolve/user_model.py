@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from typing import Any, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from swin.config import Config, Layer, Level, needs
+from swin.config.keys import KEYS
 from swin.config.layers import USER_MODEL
-from swin.config.merge import shape_values
 from swin.errors import InputError, some_of
 from swin.formats import Weights
 from swin.model import SwinTransformer, changes
 from swin.model.architecture import BLOCKS
 from swin.model.drop import Drop
 from swin.model.layers import Stage
-from swin.objectives.base import Objective, TemperatureScaled
+from swin.objectives.base import Objective
+from swin.run.build import numbered_classes
 from swin.run.resolve.pretrained import model_settings
 from swin.run.resolve.setup import Setup
-
-log = logging.getLogger(__name__)
 
 
 def unwrapped(module: Any) -> SwinTransformer:
@@ -40,21 +38,24 @@ def unwrapped(module: Any) -> SwinTransformer:
     raise InputError(f"The model is a {type(module).__name__}, not a Swin of ours. {remedy}.")
 
 
-def shape_of(model: SwinTransformer) -> dict[str, Any]:
+def _shape_of(model: SwinTransformer) -> dict[str, Any]:
     """Return the config keys that describe the model's architecture, but for its head."""
     arch = model.arch
     names = [name for name, spec in BLOCKS.items() if spec == arch.block]
     built_as = model.origin.settings.get("MODEL.TYPE")  # its class may be registered anew since
     if not (names or built_as):
         raise InputError("The model's kind of block has no name; pass it to swin.register_block.")
-    height, width = arch.img_size
     shape = {
-        "MODEL.TYPE": built_as or names[0],
         "MODEL.STEM": arch.stem,
         "MODEL.ALWAYS_SHIFT": arch.always_shift,
-        "DATA.IMG_SIZE": height if height == width else [height, width],
+        "DATA.IMG_SIZE": arch.img_size,
     }
-    return {**shape, **shape_values(arch)}
+    for name, value in {**vars(arch), **vars(arch.experts)}.items():
+        key = f"{arch.block.section}.{name.upper()}"
+        if key in KEYS and value != ():
+            shape[key] = value
+    parsed = {key: KEYS[key].kind(value) for key, value in shape.items()}
+    return {"MODEL.TYPE": built_as or names[0], **parsed}
 
 
 def settings_of(model: SwinTransformer) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def settings_of(model: SwinTransformer) -> dict[str, Any]:
     drop = model.drop
     settings = {
         **model_settings(model.origin.settings),
-        **shape_of(model),
+        **_shape_of(model),
         "MODEL.DROP_RATE": model.origin.settings.get("MODEL.DROP_RATE", 0.0),
         "MODEL.DROP_PATH_RATE": drop.rate,
         "MODEL.DROP.SCALE": drop.curve,
@@ -84,17 +85,17 @@ def with_model_settings(
     """
     wanted = cfg.model.pretrained
     loaded_from = model.origin.weights
-    is_insisted = not loaded_from or cfg.is_argument("MODEL.PRETRAINED")
+    is_explicit = not loaded_from or cfg.is_argument("MODEL.PRETRAINED")
     if stored:
         loaded_from = stored["config"]["MODEL"]["PRETRAINED"]
-    elif wanted and wanted != loaded_from and is_insisted:
+    elif wanted and wanted != loaded_from and is_explicit:
         raise InputError(
             f"MODEL.PRETRAINED is {wanted}, but a run starts from the weights that its `model` "
             f"has, which came from {loaded_from or 'no file'}. Get the model from "
             'swin.load_model before you change it, or make MODEL.PRETRAINED "".'
         )
     settings = settings_of(model)
-    _check_keys(cfg, {**shape_of(model), "MODEL.DROP_RATE": settings["MODEL.DROP_RATE"]})
+    _check_keys(cfg, {**_shape_of(model), "MODEL.DROP_RATE": settings["MODEL.DROP_RATE"]})
     cfg = cfg.with_layers(Layer.parse(USER_MODEL, Level.WEIGHTS, settings), *others)
     return cfg.with_values({"MODEL.PRETRAINED": loaded_from}, USER_MODEL)
 
@@ -102,7 +103,7 @@ def with_model_settings(
 def _check_keys(cfg: Config, settings: Mapping[str, Any]) -> None:
     for key, built in settings.items():
         wanted = cfg.values[key]
-        if cfg.origin(key) and wanted != built and wanted != [built, built]:
+        if cfg.origin(key) and wanted != built:
             raise InputError(
                 f"{cfg.origin(key)}: {key} is {wanted!r}, but `model` was built with "
                 f"{built!r}. Make them agree; swin.load_model takes `opts`."
@@ -111,7 +112,7 @@ def _check_keys(cfg: Config, settings: Mapping[str, Any]) -> None:
 
 def check_fits(model: SwinTransformer, weights: Weights, cfg: Config) -> None:
     """Refuse to put the weights into a model of another kind than theirs."""
-    _check_keys(cfg, shape_of(model))
+    _check_keys(cfg, _shape_of(model))
     if weights.own_model:
         now = changes.replaced_modules(model)
         if difference := changes.first_difference(weights.own_model["modules"], now):
@@ -119,14 +120,6 @@ def check_fits(model: SwinTransformer, weights: Weights, cfg: Config) -> None:
                 f"`model` is not changed as the model of {weights.name} was: {difference}. "
                 "Make the same changes."
             )
-
-
-def needs_model(name: str, record: Mapping[str, Any]) -> InputError:
-    """Return the refusal to open the checkpoint of a user's model without that model."""
-    return InputError(
-        f"{name} holds {described(record)}, so it needs `model=`. In Python, make the same "
-        "model and pass it to swin.evaluate, load_predictor, load_model, export or train."
-    )
 
 
 def described(record: Mapping[str, Any]) -> str:
@@ -180,36 +173,25 @@ def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> 
     check_runs(model, setup)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("Every parameter of `model` is frozen, so there is nothing to train.")
+    classes = objective.task.classes
     if model.arch.has_linear_head:
-        _check_classes(model, objective.task.classes)
-        _check_head(model, setup.cfg, objective)
-    elif model.arch.head.classifiers and model.arch.num_classes != len(objective.task.classes):
+        outputs = changes.sample_output(model).shape[-1]
+        if outputs != len(classes):
+            raise InputError(
+                f"`model` has {outputs:,} outputs, but the data needs {len(classes):,}. Call "
+                f"model.reset_classifier({len(classes)}) before you change or wrap it."
+            )
+        needs.check(*needs.features_of(setup.cfg), *_head_features(model, setup.cfg, objective))
+    elif model.arch.head.classifiers and model.arch.num_classes != len(classes):
         raise InputError(
             f"`model` has {model.arch.num_classes:,} classes, but the data has "
-            f"{len(objective.task.classes):,}. Build it with that MODEL.NUM_CLASSES."
+            f"{len(classes):,}. Build it with that MODEL.NUM_CLASSES."
         )
     if model.arch.has_linear_head or model.arch.head.classifiers:
-        _check_frozen_head(model, objective.task.classes)
+        _check_frozen_head(model, classes)
     _check_drop_rates(model)
-    problem = next(_pipeline_problems(model), None) if setup.layout.pipelined else None
-    if problem:
-        raise InputError(
-            f"A pipeline cannot take this `model`, as {problem}. Leave `pipeline` out."
-        )
-
-
-def _check_classes(model: SwinTransformer, classes: Sequence[str]) -> None:
-    outputs = changes.sample_output(model).shape[-1]
-    if outputs != len(classes):
-        raise InputError(
-            f"`model` has {outputs:,} outputs, but the data needs {len(classes):,}. Call "
-            f"model.reset_classifier({len(classes)}) before you change or wrap it."
-        )
-    named = list(getattr(model, "classes", ()))
-    if len(named) == outputs and named not in (list(classes), [str(n) for n in range(outputs)]):
-        log.info(
-            f"The head of `model` was for {some_of(named)}, and now learns {some_of(classes)}."
-        )
+    if setup.layout.pipelined and (problem := next(_pipeline_problems(model), None)):
+        raise InputError(f"A pipeline cannot take `model`, as {problem}. Leave `pipeline` out.")
 
 
 def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
@@ -219,7 +201,7 @@ def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
         return
     named = list(getattr(model, "classes", ()))
     # A new head's classes are numbered, as the data's may be too, and its biases are zero.
-    is_new = named == [str(number) for number in range(len(named))] and any(
+    is_new = named == numbered_classes(len(named)) and any(
         name.endswith("bias") and not parameter.any() for name, parameter in parameters.items()
     )
     if is_new or named != list(classes):
@@ -230,24 +212,21 @@ def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
         )
 
 
-def _check_head(model: SwinTransformer, cfg: Config, objective: Objective) -> None:
-    """Refuse the features that write into a linear head, if the model's head is anything else."""
-    features = needs.features_of(cfg)
+def _head_features(
+    model: SwinTransformer, cfg: Config, objective: Objective
+) -> Iterator[needs.Feature]:
+    """Yield what the model's head lacks, and what the objective needs of that head."""
     if not changes.has_linear_head(model):
         remedy = "keep its `head` an nn.Linear, and add your layers to `norm`"
-        features.append(needs.Feature("the head of `model`", remedy, lacks=["linear_head"]))
+        yield needs.Feature("the head of `model`", remedy, lacks=["linear_head"])
     elif not model.head.weight.requires_grad:
-        remedy = "unfreeze the head"
-        features.append(
-            needs.Feature("the frozen head of `model`", remedy, lacks=["trainable_head"])
-        )
-    # An export holds a temperature or the targets' units in the head's weights.
-    if isinstance(objective, TemperatureScaled):
-        if cfg.test.calibrate:
-            features.append(needs.Feature("TEST.CALIBRATE", "set it False", ["linear_head"]))
-    elif type(objective).fold_into is not Objective.fold_into:
-        features.append(needs.task_feature(cfg.model.task)._replace(needs=["linear_head"]))
-    needs.check(*features)
+        yield needs.Feature("the frozen head of `model`", "unfreeze it", lacks=["trainable_head"])
+    # Some objectives fold what they fit into the head. For probabilities, that is a temperature.
+    if type(objective).fold_into is not Objective.fold_into:
+        if not objective.has_confidence:
+            yield needs.task_feature(cfg.model.task)._replace(needs=["linear_head"])
+        elif cfg.test.calibrate:
+            yield needs.Feature("TEST.CALIBRATE", "set it False", ["linear_head"])
 
 
 def _check_drop_rates(model: SwinTransformer) -> None:
@@ -256,7 +235,7 @@ def _check_drop_rates(model: SwinTransformer) -> None:
             if isinstance(drop, Drop) and drop.rate not in (0, rate):
                 raise InputError(
                     f"A block of `model` has a drop rate of {drop.rate:g} instead of {rate:g}, "
-                    "but a run draws its masks by the config. Set MODEL.DROP_PATH_RATE and "
+                    "but a run takes the rates from the config. Set MODEL.DROP_PATH_RATE and "
                     "MODEL.DROP.* there."
                 )
 
