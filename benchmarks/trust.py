@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from finetune import WEIGHTS
 
 import swin
-from swin.objectives.analysis import Outcomes
 from swin.objectives.base import fit_temperature
+from swin.objectives.metrics import Outcomes
 
 HALVINGS = 200
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Sequence, Union
 
@@ -85,14 +86,15 @@ def train(
     Example:
         >>> swin.train("finetune", {"TRAIN.EPOCHS": 5}, data="photos").best_score
     """
+    from swin.run.resolve.plan import TrainArgs
     from swin.run.train import train
 
     loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    args = _train_args(
+    args = TrainArgs(
         dataset, val_data, loss, callbacks, max_steps, pipeline, profile, model, transform
     )
     with isolated():
-        return train(loaded, args)[0]
+        return train(loaded, _checked(args))[0]
 
 
 def cross_validate(
@@ -104,32 +106,26 @@ def cross_validate(
     output: PathLike | None = None,
     tag: str | None = None,
     pretrained: PathLike | None = None,
-    max_steps: int | None = None,
-    model: Any = None,
-    transform: Transform | None = None,
-    loss: Loss | None = None,
-    callbacks: Sequence[Callback] = (),
-    pipeline: bool = False,
-    profile: bool = False,
+    **options: Any,
 ) -> Folds:
     """Train or resume a run for each fold of the training images, and score them out of fold.
 
     Args:
-        folds: The number of folds. The other arguments are those of `train`, and each fold trains
-            a copy of `model`.
+        folds: The number of folds. The other named arguments are those of `train`.
+        options: `max_steps`, `model`, `transform`, `loss`, `callbacks`, `pipeline` and `profile`,
+            as for `train`. Each fold trains a copy of `model`.
 
     Example:
         >>> swin.cross_validate("probe", data="photos", folds=3).mean
     """
     from swin.inference.report import report_texts
     from swin.run.folds import cross_validate
+    from swin.run.resolve.plan import TrainArgs
 
     if not isinstance(folds, int) or folds < 2:
         raise InputError(f"The number of folds is {folds!r}; it must be a whole number from 2.")
     loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    args = _train_args(
-        dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform
-    )
+    args = _checked(TrainArgs(dataset, val_data=None, **options))
     with isolated():
         return cross_validate(loaded, args, folds, report_texts)
 
@@ -442,34 +438,22 @@ def _training_config(
     return _load(cfg, _with_keys(opts, keys)), dataset
 
 
-def _train_args(
-    dataset: Any,
-    val_data: Any,
-    loss: Any,
-    callbacks: Any,
-    max_steps: Any,
-    pipeline: bool,
-    profile: bool,
-    model: Any,
-    transform: Any,
-) -> TrainArgs:
-    """Collect the arguments of `train` that are no config keys, and refuse one of a wrong kind."""
-    from swin.run.resolve.plan import TrainArgs
+def _checked(args: TrainArgs) -> TrainArgs:
+    """Refuse an argument of `train` that is of a wrong kind, and unwrap the user's model."""
     from swin.run.resolve.user_model import unwrapped
 
-    if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
-        raise InputError(f"max_steps is {max_steps!r}; it must be a whole number of at least 1.")
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    steps, loss, transform = args.max_steps, args.loss, args.transform
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise InputError(f"max_steps is {steps!r}; it must be a whole number of at least 1.")
+    callbacks: Any = [args.callbacks] if callable(args.callbacks) else list(args.callbacks)
     if not all(map(callable, callbacks if loss is None else [*callbacks, loss])):
         raise InputError(
             f"`loss` and `callbacks` must be functions; found {loss!r}, {callbacks!r}."
         )
     if not (transform is None or callable(transform)):
         raise InputError(f"`transform` must be a function of one image; found {transform!r}.")
-    model = None if model is None else unwrapped(model)
-    return TrainArgs(
-        dataset, val_data, loss, callbacks, max_steps, pipeline, profile, model, transform
-    )
+    model = None if args.model is None else unwrapped(args.model)
+    return replace(args, callbacks=callbacks, model=model)
 
 
 def _check_paths(**arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Define the commands and their flags. Flags that stand for config keys become `args.opts`."""
+"""Defines the commands and their flags. Flags that stand for config keys become `args.opts`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from swin.errors import InputError
 from swin.version import __version__
 
 _WEIGHTS = "a checkpoint or another library's weights: a file, folder, URL or hub name"
+_READ_WEIGHTS = ("eval", "predict", "embed", "export")
 _ENSEMBLES = ("eval", "predict")
+_WITHOUT_CONFIG = ("compare", "keys")
 # These flags of Microsoft's trainer have a replacement here.
 _REPLACED = {
     "--eval": "use `swin eval --checkpoint FILE --data-path DIR`",
@@ -40,9 +42,17 @@ class _Parser(argparse.ArgumentParser):
         shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
         return [flag for action in shown for flag in action.option_strings]
 
+    def option(self, flag: str, metavar: str, meaning: str, **options: Any) -> None:
+        """Add a flag that takes a value, or a positional argument."""
+        self.add_argument(flag, metavar=metavar, help=meaning, **options)
+
+    def toggle(self, flag: str, meaning: str) -> None:
+        """Add a flag that is true if it is given."""
+        self.add_argument(flag, action="store_true", help=meaning)
+
     def key(self, flag: str, key: str, metavar: str, meaning: str) -> None:
         """Add a flag whose value sets a config key."""
-        self.add_argument(flag, dest=key, metavar=metavar, help=f"{meaning} ({key})")
+        self.option(flag, metavar, f"{meaning} ({key})", dest=key)
 
     def switch(self, flag: str, key: str, value: bool | str, meaning: str) -> None:
         """Add a flag that takes no value and sets a config key to `value`."""
@@ -76,7 +86,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"unrecognized arguments: {' '.join(unknown)}. {_hint(unknown[0], args.flags())}"
             f"See `swin {args.command} --help`."
         )
-    if hasattr(args, "checkpoint") and args.command not in _ENSEMBLES:
+    if args.command in _READ_WEIGHTS and args.command not in _ENSEMBLES:
         if len(args.checkpoint) > 1:
             raise InputError(
                 f"`swin {args.command}` takes one --checkpoint; found {len(args.checkpoint)}. "
@@ -104,38 +114,31 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"swin {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, meaning: str, weights: bool = False, json: bool = True) -> _Parser:
+    def command(name: str, meaning: str) -> _Parser:
+        """Add a command, with the flags that several commands share."""
         sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
-        if weights:
-            sub.add_argument(
-                "--checkpoint",
-                required=True,
-                action="extend",
-                nargs="+" if name == "eval" else 1,  # elsewhere, images may follow it
-                metavar="WEIGHTS",
-                help=_WEIGHTS + ("; several are an ensemble" if name in _ENSEMBLES else ""),
+        sub.set_defaults(json=False, opts=[], flags=sub.flags)
+        if name in _READ_WEIGHTS:
+            meaning = _WEIGHTS + ("; several are an ensemble" if name in _ENSEMBLES else "")
+            count = "+" if name == "eval" else 1  # Elsewhere, images may follow the weights.
+            sub.option(
+                "--checkpoint", "WEIGHTS", meaning, required=True, action="extend", nargs=count
             )
-            sub.add_argument("--cfg", help="a config, for weights that come without one")
-            meaning = "replace an existing file, even if swin did not write it"
-            sub.add_argument("--overwrite", action="store_true", help=meaning)
-        else:
+            sub.option("--cfg", "CFG", "a config, for weights that come without one")
+            sub.toggle("--overwrite", "replace an existing file, even if swin did not write it")
+        elif name not in _WITHOUT_CONFIG:
             meaning = "a YAML file, or a shipped config's name (default: quickstart)"
-            sub.add_argument("--cfg", default="quickstart", help=meaning)
-        sub.add_argument(
-            "--opts",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="KEY VALUE",
-            help="set config keys",
-        )
-        if json:
+            sub.option("--cfg", "CFG", meaning, default="quickstart")
+        if name not in _WITHOUT_CONFIG:
+            sub.option("--opts", "KEY VALUE", "set config keys", nargs="+", action="extend")
+        if name not in (*_WITHOUT_CONFIG, "export"):
             sub.key("--device", "MODEL.DEVICE", "NAME", "cpu, cuda, npu or ipu")
-        if json and name not in ("train", "embed"):
-            sub.add_argument(
-                "--json", action="store_true", help="print only JSON on standard output"
-            )
-        sub.set_defaults(json=False, flags=sub.flags)
+        if name not in ("train", "embed", "export"):
+            sub.toggle("--json", "print only JSON on standard output")
+        meaning = "first run this module or file, which registers your blocks and tasks"
+        sub.option(
+            "--import", "MODULE_OR_FILE", meaning, action="append", default=[], dest="imports"
+        )
         return sub
 
     def batch_flags(sub: _Parser, accumulation: bool = False) -> None:
@@ -147,7 +150,7 @@ def _parser() -> _Parser:
             sub.switch("--shard", "TRAIN.SHARD_SIZE", "all", meaning)
 
     train = command("train", "Train a model, or resume a run.")
-    evaluate = command("eval", "Score a model on labelled images.", weights=True)
+    evaluate = command("eval", "Score a model on labelled images.")
     for sub in (train, evaluate):
         sub.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
         batch_flags(sub, accumulation=sub is train)
@@ -160,88 +163,62 @@ def _parser() -> _Parser:
     train.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", f"start from {_WEIGHTS}")
     train.key("--resume", "MODEL.RESUME", "FILE", "resume from this checkpoint, not the newest")
     train.key("--epochs", "TRAIN.EPOCHS", "N", "epochs to train")
-    train.add_argument("--lr", metavar="RATE", help="the peak learning rate, whatever the batch")
+    train.option("--lr", "RATE", "the peak learning rate, whatever the batch")
     train.key("--img-size", "DATA.IMG_SIZE", "SIZE", "the input size, as 224 or HEIGHTxWIDTH")
     train.key("--optim", "TRAIN.OPTIMIZER.NAME", "NAME", "adamw, sgd, lamb or muon")
-    train.add_argument(
-        "--folds", type=int, metavar="K", help="cross-validate: K runs, one per fold"
-    )
-    train.add_argument("--pipeline", action="store_true", help="split the model over the ranks")
-    train.add_argument("--max-steps", type=_count, metavar="N", help="save and stop after update N")
-    train.add_argument("--profile", action="store_true", help="profile a few steps")
-    train.add_argument("--compile-only", action="store_true", help="compile for the IPU, and stop")
+    train.option("--folds", "K", "cross-validate: K runs, one per fold", type=int)
+    train.toggle("--pipeline", "split the model over the ranks")
+    train.option("--max-steps", "N", "save and stop after update N", type=_count)
+    train.toggle("--profile", "profile a few steps")
+    train.toggle("--compile-only", "compile for the IPU, and stop")
     for flag in _REPLACED:
         train.add_argument(flag, nargs="?", action=_Replaced, help=argparse.SUPPRESS)
-    evaluate.add_argument("--report", metavar="DIR", help="write report.html and predictions.csv")
-    evaluate.add_argument(
-        "--by", metavar="COLUMN", help="also score each value of a table's column"
-    )
+    evaluate.option("--report", "DIR", "write report.html and predictions.csv")
+    evaluate.option("--by", "COLUMN", "also score each value of a table's column")
     meaning = "the split to score; with train, the report lists labels that look wrong"
     evaluate.add_argument("--split", choices=("val", "test", "train"), default="val", help=meaning)
 
-    predict = command("predict", "Print a model's predictions for images.", weights=True)
-    embed = command("embed", "Write each image's embedding.", weights=True)
+    predict = command("predict", "Print a model's predictions for images.")
+    embed = command("embed", "Write each image's embedding.")
     for sub in (predict, embed):
         meaning = "image files, folders of them, or one table that lists them"
-        sub.add_argument("images", nargs="+", metavar="PATH", help=meaning)
+        sub.option("images", "PATH", meaning, nargs="+")
         batch_flags(sub)
-    embed.add_argument("--out", required=True, metavar="FILE.npz", help="the file to write")
-    predict.add_argument("--wide", action="store_true", help="make --csv one row per image")
-    predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes per image")
+    embed.option("--out", "FILE.npz", "the file to write", required=True)
+    predict.toggle("--wide", "make --csv one row per image")
+    predict.option("--top-k", "K", "classes per image", type=_count, default=5)
     meaning = "give no answer for an image whose confidence is below this"
-    predict.add_argument("--min-confidence", type=float, default=0, metavar="P", help=meaning)
+    predict.option("--min-confidence", "P", meaning, type=float, default=0)
     for sub in (evaluate, predict):
-        sub.add_argument("--tta", action="store_true", help="average with the mirror image")
-    predict.add_argument("--csv", metavar="FILE", help="also write the predictions here")
-    predict.add_argument("--heatmaps", metavar="DIR", help="write a heat map for each image")
-    predict.add_argument("--masks", metavar="DIR", help="write each image's mask")
-    predict.add_argument("--probabilities", metavar="DIR", help="write each pixel's probabilities")
-    predict.add_argument("--boxes", metavar="DIR", help="draw each image's detected objects")
-    predict.add_argument("--coco", metavar="FILE", help="write the objects as COCO's results")
+        sub.toggle("--tta", "average with the mirror image")
+    predict.option("--csv", "FILE", "also write the predictions here")
+    predict.option("--heatmaps", "DIR", "write a heat map for each image")
+    predict.option("--masks", "DIR", "write each image's mask")
+    predict.option("--probabilities", "DIR", "write each pixel's probabilities")
+    predict.option("--boxes", "DIR", "draw each image's detected objects")
+    predict.option("--coco", "FILE", "write the objects as COCO's results")
 
-    export = command("export", "Export a model to another library.", weights=True, json=False)
-    export.add_argument(
-        "--format", required=True, choices=("official", "timm", "torchvision", "hf", "onnx")
-    )
-    export.add_argument(
-        "--out",
-        required=True,
-        metavar="PATH",
-        help="a file; a folder for hf, and for timm if it has no extension",
-    )
-    export.add_argument("--int8", action="store_true", help="quantize ONNX linear layers to int8")
-    meaning = "put the resizing and the probabilities into the ONNX graph"
-    export.add_argument("--end-to-end", action="store_true", help=meaning)
+    export = command("export", "Export a model to another library.")
+    formats = ("official", "timm", "torchvision", "hf", "onnx")
+    export.add_argument("--format", required=True, choices=formats)
+    meaning = "a file; a folder for hf, and for timm if it has no extension"
+    export.option("--out", "PATH", meaning, required=True)
+    export.toggle("--int8", "quantize ONNX linear layers to int8")
+    export.toggle("--end-to-end", "put the resizing and the probabilities into the ONNX graph")
     export.key("--data-path", "DATA.DATA_PATH", "DIR", "images to compare int8 and float32 on")
 
     data = command("data", "Show what training would read, without training.")
     data.key("--data-path", "DATA.DATA_PATH", "DIR", "the labelled images")
-    data.add_argument("--report", metavar="DIR", help="write a page with images of each class")
-    data.add_argument("--overwrite", action="store_true", help="also replace files of your own")
+    data.option("--report", "DIR", "write a page with images of each class")
+    data.toggle("--overwrite", "also replace files of your own")
 
     plan = command("plan", "Check a config, and show each device's blocks and memory.")
     plan.key("--pretrained", "MODEL.PRETRAINED", "WEIGHTS", "plan the model of these weights")
     batch_flags(plan, accumulation=True)
     command("check", "Compare the configured device and precision with float32 on the CPU.")
 
-    def plain_command(name: str, meaning: str) -> _Parser:
-        sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
-        sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
-        sub.set_defaults(opts=[], flags=sub.flags)
-        return sub
-
-    compare = plain_command("compare", "Show runs side by side: scores, time, and differing keys.")
-    compare.add_argument("runs", nargs="+", metavar="DIR", help="run folders, or folders of them")
-    keys = plain_command("keys", "List the config keys that match, with defaults and meanings.")
-    for sub in commands.choices.values():
-        meaning = "first run this module or file, which registers your blocks and tasks"
-        sub.add_argument(
-            "--import",
-            action="append",
-            default=[],
-            dest="imports",
-            metavar="MODULE_OR_FILE",
-            help=meaning,
-        )
-    keys.add_argument("words", nargs="*", metavar="WORD", help="part of a key, or of its meaning")
+    compare = command("compare", "Show runs side by side: scores, time, and differing keys.")
+    compare.option("runs", "DIR", "run folders, or folders of them", nargs="+")
+    keys = command("keys", "List the config keys that match, with defaults and meanings.")
+    keys.option("words", "WORD", "part of a key, or of its meaning", nargs="*")
     return parser

@@ -18,6 +18,13 @@ from swin.errors import counted
 from swin.utils.console import is_main_rank, write
 from swin.utils.text import printable
 
+_SHOWN = 40  # lines of a list; --json has them all
+_CLASS_COLUMNS = {  # a field of `swin data --json` -> the formats of its headings and its cells
+    "counts": ("{}", "{:,}"),
+    "pixel_shares": ("{} pixels", "{:.1%}"),
+    "objects": ("{} objects", "{:,}"),
+}
+
 
 def write_json(value: Any) -> None:
     """Print the value as one line of JSON, on the main rank only."""
@@ -34,19 +41,17 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def table(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: Sequence[int]
-) -> str:
-    """Format a table as plain text. All columns but `text_columns` are aligned to the right."""
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text: Sequence[int] = ()) -> str:
+    """Format a table as plain text. The `text` columns are aligned left, and all others right."""
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading in enumerate(headings):
-        drawn.add_column(heading, justify="left" if column in text_columns else "right")
+        drawn.add_column(heading, justify="left" if column in text else "right")
     for row in rows:
         drawn.add_row(*row)
     # A narrower screen would cut the cells short.
     screen = RichConsole(width=100_000, color_system=None, markup=False)
-    text = "".join(segment.text for segment in screen.render(drawn))
-    return "\n".join(line.rstrip() for line in text.splitlines())
+    lines = "".join(segment.text for segment in screen.render(drawn)).splitlines()
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def command(name: str, *arguments: object) -> str:
@@ -73,9 +78,6 @@ def _shortest(path: str) -> str:
     return min(os.path.abspath(path), os.path.relpath(path), key=len)
 
 
-_SHOWN = 40  # lines of a list; --json has them all
-
-
 def describe_plan(plan: Mapping[str, Any]) -> str:
     """Format the tables of `swin plan`: each device's work and memory, and each stage's shape."""
     stages = plan["stages"]
@@ -89,20 +91,11 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         ]
         for stage in stages
     ]
-    headings = [
-        "device",
-        "units",
-        "parameters",
-        "GFLOP",
-        "weights",
-        "optimizer",
-        "activations",
-        "MB",
-    ]
+    headings = ["device", "units", "parameters", "GFLOP", *stages[0]["memory"], "MB"]
     lines = [
         f"{plan['model']}: {plan['parameters']:,} parameters, device {plan['device']}, "
         f"blocks per device {plan['layers_per_ipu']}\n",
-        table(headings, rows, text_columns=[1]),
+        table(headings, rows, text=[1]),
         "\nGFLOP are one image's forward pass. Memory is an estimate in MB: weights count their",
         "gradients, activations are those in flight, and code and temporaries are left out.",
     ]
@@ -121,16 +114,13 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         ]
         for index, shape in enumerate(plan["resolutions"])
     ]
-    return "\n".join(
-        [
-            *lines,
-            "",
-            table(["resolution", "map", "padded to", "window", "width"], sizes, []),
-            f"\nglobal batch   {plan['batch']}",
-            f"learning rate  {plan['learning_rate']:.3g} at its peak",
-            *_describe_compute(plan["arithmetic"]),
-        ]
-    )
+    lines += [
+        "",
+        table(["resolution", "map", "padded to", "window", "width"], sizes),
+        f"\nglobal batch   {plan['batch']}",
+        f"learning rate  {plan['learning_rate']:.3g} at its peak",
+    ]
+    return "\n".join(lines + _describe_compute(plan["arithmetic"]))
 
 
 def _describe_compute(flops: Mapping[str, Any]) -> list[str]:
@@ -144,14 +134,14 @@ def _describe_compute(flops: Mapping[str, Any]) -> list[str]:
     ]
     return [
         f"{total}, as in {flops['full_size_epochs']:,.1f} epochs at the full size\n",
-        table(["size", "epochs", "GFLOP"], rows, []),
+        table(["size", "epochs", "GFLOP"], rows),
     ]
 
 
 def _describe_sharding(sharding: Mapping[str, Any], shard_size: int) -> list[str]:
     rows = [[str(row["cards"]), f"{row['bytes'] / 1e6:,.0f}"] for row in sharding["ranks"]]
     lines = [f"That is each of {shard_size} ranks that share the model."] if shard_size > 1 else []
-    lines += ["", table(["cards, with --shard", "MB on each"], rows, [])]
+    lines += ["", table(["cards, with --shard", "MB on each"], rows)]
     if not sharding["limit"]:
         return [*lines, "Set IPU.MEMORY_LIMIT_MB to a card's memory to see how many it takes."]
     limit = f"{sharding['limit'] / 1e6:,.0f} MB"
@@ -162,13 +152,12 @@ def _describe_sharding(sharding: Mapping[str, Any], shard_size: int) -> list[str
 
 
 def _span(units: Sequence[str]) -> str:
-    first, last = (
-        name.replace("layers.", "").replace("blocks.", "") for name in (units[0], units[-1])
-    )
-    return first if len(units) == 1 else f"{first} .. {last}"
+    span = units[0] if len(units) == 1 else f"{units[0]} .. {units[-1]}"
+    return span.replace("layers.", "").replace("blocks.", "")
 
 
 def describe_check(result: Mapping[str, Any]) -> str:
+    """Format the table of `swin check`, with the versions for a bug report."""
     rows = []
     for unit in result["units"]:
         errors = [unit[key] for key in ("forward", "backward", "tolerance")]
@@ -177,7 +166,7 @@ def describe_check(result: Mapping[str, Any]) -> str:
     return (
         f"{result['device']} in [{', '.join(result['precision'])}] ({result['kernels']}) "
         "against the plain path in float32 on the CPU. Errors are relative.\n\n"
-        + table(["unit", "forward", "backward", "tolerance", ""], rows, text_columns=[0, 4])
+        + table(["unit", "forward", "backward", "tolerance", ""], rows, text=[0, 4])
         + "\n\n"
         + ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     )
@@ -190,19 +179,7 @@ def describe_data(result: Mapping[str, Any]) -> Iterator[str]:
         sizes = (f"{which} {width} x {height}" for which, (width, height) in split["sizes"].items())
         yield f"  {', '.join(sizes)}"
     if classes := result["classes"]:
-        rows = [
-            [printable(name), *(f"{counts.get(name, 0):,}" for counts in result["counts"].values())]
-            for name in classes[:_SHOWN]
-        ]
-        shares = result.get("pixel_shares", {})
-        for row, name in zip(rows, classes):
-            row += [f"{of_split.get(name, 0):.1%}" for of_split in shares.values()]
-        objects = result.get("objects", {})
-        for row, name in zip(rows, classes):
-            row += [f"{of_split.get(name, 0):,}" for of_split in objects.values()]
-        headings = ["class", *result["counts"], *(f"{split} pixels" for split in shares)]
-        headings += [f"{split} objects" for split in objects]
-        yield "\n" + table(headings, rows, text_columns=[0])
+        yield "\n" + _class_table(result)
         yield from _more(len(classes))
     for key, entries in result.get("legend", {}).items():
         yield printable(f"DATA.SEG.{key} is [{', '.join(entries)}].")
@@ -233,6 +210,16 @@ def describe_data(result: Mapping[str, Any]) -> Iterator[str]:
         yield "Nothing is ignored, unreadable or repeated."
 
 
+def _class_table(result: Mapping[str, Any]) -> str:
+    """Format each class's images in each split, and any shares of pixels or numbers of objects."""
+    names = result["classes"][:_SHOWN]
+    columns = {"class": [printable(name) for name in names]}
+    for field, (heading, form) in _CLASS_COLUMNS.items():
+        for split, values in result.get(field, {}).items():
+            columns[heading.format(split)] = [form.format(values.get(name, 0)) for name in names]
+    return table(list(columns), list(zip(*columns.values())), text=[0])
+
+
 def _more(count: int) -> Iterator[str]:
     if count > _SHOWN:
         yield f"  and {count - _SHOWN:,} more, which --json lists"
@@ -240,18 +227,18 @@ def _more(count: int) -> Iterator[str]:
 
 def describe_runs(runs: Sequence[Mapping[str, Any]]) -> str:
     """Format the table of `swin compare`: a row for each run."""
-    folders = [os.path.abspath(one["folder"]) for one in runs]
+    folders = [os.path.abspath(run["folder"]) for run in runs]
     parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
-    names = [printable(os.path.relpath(folder, parent)) for folder in folders]
-    scores = dict.fromkeys(name for one in runs for name in one["scores"])
-    rows = [[name, *(_shown(one["scores"].get(name)) for one in runs)] for name in scores]
-    rows.append(["best step", *(_shown(one["best_step"]) for one in runs)])
-    rows.append(["steps", *(_shown(one["steps"]) for one in runs)])
-    rows.append(["time", *(_duration(one["seconds"]) for one in runs)])
-    rows += [[key, *(_shown(one["keys"][key]) for one in runs)] for key in runs[0]["keys"]]
-    headings, *cells = zip(["run", *names], *rows)
-    text = table(headings, cells, text_columns=[0])
-    if len({one["validation"] for one in runs}) > 1:
+    scores = dict.fromkeys(name for run in runs for name in run["scores"])
+    rows = []
+    for folder, run in zip(folders, runs):
+        seconds = run["seconds"]
+        time = None if seconds is None else datetime.timedelta(seconds=round(seconds))
+        cells = [os.path.relpath(folder, parent), *map(run["scores"].get, scores)]
+        cells += [run["best_step"], run["steps"], time, *run["keys"].values()]
+        rows.append([_shown(cell) for cell in cells])
+    text = table(["run", *scores, "best step", "steps", "time", *runs[0]["keys"]], rows, text=[0])
+    if len({run["validation"] for run in runs}) > 1:
         text += "\nThese runs validate on different images, so their scores are not comparable."
     return text
 
@@ -260,7 +247,3 @@ def _shown(value: Any) -> str:
     if value in (None, ""):
         return "-"
     return f"{value:.5g}" if isinstance(value, float) else printable(str(value))
-
-
-def _duration(seconds: float | None) -> str:
-    return "-" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))

@@ -22,14 +22,8 @@ from swin.run.resolve.checkpoint import LoadedCheckpoint, load_checkpoint, load_
 from swin.run.resolve.setup import Setup
 
 
-def flips_of(horizontal: bool, vertical: bool) -> Flips:
-    """Return every combination of those flips, as the dimensions of a batch to reverse."""
-    views = {(3,): horizontal, (2,): vertical, (2, 3): horizontal and vertical}
-    return [dimensions for dimensions, is_used in views.items() if is_used]
-
-
 class Ensemble:
-    """Combines several models' outputs into ones that the first model's objective can read."""
+    """Averages several models' outputs, in the form that the first model's objective reads."""
 
     def __init__(self, objectives: Sequence[Objective]) -> None:
         self.objective, *others = objectives
@@ -43,8 +37,6 @@ class Ensemble:
 
     def mean(self, outputs: Sequence[Tensor]) -> Tensor:
         """Given each model's outputs for the same images, return those of their mean answer."""
-        if not self._others:
-            return outputs[0]
         total = self.objective.answers(outputs[0])
         for (objective, columns), output in zip(self._others, outputs[1:]):
             total = total + objective.answers(output).index_select(objective.class_axis, columns)
@@ -103,9 +95,8 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
         if odd := sorted(set(first.class_names()) ^ set(other.class_names())):
             raise InputError(f"{pair}: only one has {some_of(odd)}. Classes are matched by name.")
         inputs = first.cfg.preprocessing, other.cfg.preprocessing
-        if inputs[0] != inputs[1] and (
-            shares_inputs(members) or "keep" in (i.whole for i in inputs)
-        ):
+        must_agree = shares_inputs(members) or "keep" in (each.whole for each in inputs)
+        if must_agree and inputs[0] != inputs[1]:
             ours, theirs = map(asdict, inputs)
             name = next(name for name in ours if ours[name] != theirs[name])
             raise InputError(
@@ -115,11 +106,11 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
 
 
 def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:
-    """Return, for each model, mirroring and any vertical flips of its training, if `tta`."""
+    """Return each model's flips for `tta`: the mirror image, and any vertical ones of training."""
     if not tta:
         return [() for _ in members]
     needs.check(needs.TTA, needs.task_feature(members[0].cfg.model.task))
-    return [flips_of(True, member.cfg.aug.vflip > 0) for member in members]
+    return [[(3,), (2,), (2, 3)] if member.cfg.aug.vflip > 0 else [(3,)] for member in members]
 
 
 def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> None:
@@ -165,11 +156,11 @@ def evaluate_together(
     split: Split,
 ) -> tuple[Objective, Evaluation]:
     """Evaluate one model, or the mean prediction of several, which use the device in turn."""
-    if shares_inputs(members):
-        backend: Backend = JointBackend(members, setups)
-        return backend.objective, score(setups[0], backend, split, flips=flips[0])
     if len(members) == 1:
         backend = inference_backend(members[0], setups[0], averages=bool(flips[0]))
+        return backend.objective, score(setups[0], backend, split, flips=flips[0])
+    if shares_inputs(members):
+        backend = JointBackend(members, setups)
         return backend.objective, score(setups[0], backend, split, flips=flips[0])
 
     def averaged(records: Records) -> Records:

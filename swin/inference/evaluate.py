@@ -15,12 +15,7 @@ from swin.data.split import Split
 from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError, RunError
-from swin.inference.ensemble import (
-    check_held_out_by_all,
-    check_members,
-    evaluate_together,
-    training_flips,
-)
+from swin.inference import ensemble
 from swin.inference.report import REPORT_FILES, report_texts
 from swin.inference.samples import DIVERGED
 from swin.objectives.base import Objective
@@ -64,21 +59,20 @@ def evaluate(
         loaded, split = matched(loaded, split)
         members = [loaded, *others]
         check_scorable(split, kind)
-    check_members(members)
-    flips = training_flips(members, tta)
+    ensemble.check_members(members)
+    flips = ensemble.training_flips(members, tta)
     setups = [inference_setup(member, device, ranks, split) for member in members]
     setup = setups[0]
     fingerprints = {split.fingerprint()}
     if part != "train":
-        check_held_out_by_all(members, split)
+        ensemble.check_held_out_by_all(members, split)
         train = None
         if part == "test" and trained_on(checkpoint, data_path(loaded.cfg)):
             with contextlib.suppress(InputError):  # the training images may be gone
                 train = evaluation_data(loaded.cfg, checkpoint, None, kind, "train")
         for member in members:
-            split = unseen_part(
-                member.cfg, split, member.weights.checkpoint, member.weights.name, train
-            )
+            weights = member.weights
+            split = unseen_part(member.cfg, split, weights.checkpoint, weights.name, train)
     fingerprints.add(split.fingerprint())
     runs = [(member.weights.checkpoint or {}).get("run", {}) for member in members]
     has_validated = any(run.get("validation") in fingerprints for run in runs)
@@ -100,7 +94,7 @@ def evaluate(
             for member, its_setup in zip(members, setups):
                 check_ranks_agree(ranks, its_setup.cfg, member.weights, arguments, contents)
         lists_suspects = ranks.broadcast(lambda: lists_suspects)  # rank 0 alone may have `report`
-        objective, evaluation = evaluate_together(members, setups, flips, split)
+        objective, evaluation = ensemble.evaluate_together(members, setups, flips, split)
         if has_validated and ranks.is_main:
             objective.cross_fit(evaluation.records)
         scores = ranks.broadcast(lambda: summarize(objective, evaluation.records, len(split)))

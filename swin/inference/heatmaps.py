@@ -12,18 +12,16 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
-from swin.data.transforms.preprocess import (
-    Normalize,
-    Preprocessing,
-    as_image,
-    as_tensor,
-    as_viewable,
-)
+from swin.config import needs
+from swin.data.spec import TargetKind
+from swin.data.transforms.preprocess import Normalize, as_image, as_tensor, as_viewable
+from swin.inference.predictor import Predictor
 from swin.model import SwinTransformer
-from swin.objectives.parts import Sample
+from swin.objectives.drawing import write_on
+from swin.objectives.parts import Sample, Writer
 from swin.utils.outputs import Outputs
 from swin.utils.text import drawable
 
@@ -42,39 +40,42 @@ def class_activation_map(
     return logits[..., chosen] - (logits.mean(-1) if is_relative else 0)
 
 
-class Heatmaps:
-    """Writes a PNG for each predicted image into one folder."""
+def heatmap_writer(predictor: Predictor, folder: Path, outputs: Outputs) -> Writer:
+    """Return a function that writes an image's heat map into the folder, as a PNG."""
+    predictor.check_alone("Heat maps")
+    predictor.check_offers(needs.HEATMAPS)
+    model = predictor.trained.model()
+    normalize = Normalize(predictor.preprocessing.mean, predictor.preprocessing.std)
+    outputs.check(folder / f"any{_ENDING}", _KIND)
 
-    def __init__(
-        self, folder: Path, outputs: Outputs, model: SwinTransformer, preprocessing: Preprocessing
-    ) -> None:
-        outputs.check(folder / f"any{_ENDING}", _KIND)
-        self._folder = folder
-        self._outputs = outputs
-        self._model = model
-        self._normalize = Normalize(preprocessing.mean, preprocessing.std)
+    def write(sample: Sample, output: Tensor) -> str:
+        objective, pixels = predictor.objective, sample.views[0]
+        chosen = objective.top_output(output)
+        is_relative = objective.targets == TargetKind.CLASS
+        heat = class_activation_map(model, normalize(pixels), chosen, is_relative)
+        ranked = objective.postprocess(output, 1).get("predictions")
+        label = ranked[0]["label"] if ranked else objective.task.classes[chosen]
+        path = folder / f"{_shortened(sample.name)}{_ENDING}"
+        with outputs.open(path, _KIND) as file:
+            _picture(pixels, heat.clamp(min=0) if is_relative else heat, label).save(file, "PNG")
+        return str(path)
 
-    def write(self, sample: Sample, chosen: int, caption: str, is_relative: bool) -> None:
-        """Write the image as the model saw it, beside a copy with the heat map in red."""
-        pixels = sample.views[0]
-        heat = class_activation_map(self._model, self._normalize(pixels), chosen, is_relative)
-        heat = heat.clamp(min=0) if is_relative else heat
-        if heat.max() > heat.min():  # where every region is in favour, their differences still show
-            heat = heat - heat.min()
-        heat = heat / heat.max().clamp(min=1e-12)
-        zoom = max(1, _SMALLEST_SIDE // min(pixels.shape[1:]))
-        size = zoom * pixels.shape[1], zoom * pixels.shape[2]
-        shown = as_tensor(as_viewable(pixels).resize(size[::-1], Image.Resampling.NEAREST)).float()
-        heat = F.interpolate(heat[None, None], size, mode="bilinear")[0]
-        overlay = torch.lerp(shown.mean(0, keepdim=True).expand_as(shown), _HOT, 0.65 * heat)
-        picture = as_image(torch.cat([shown, overlay], 2).round().byte())
-        text = f"red: for {drawable(caption, 'the top prediction')}"
-        ImageDraw.Draw(picture).text(
-            (size[1] + 4, size[0] - 16), text, "white", stroke_width=1, stroke_fill="black"
-        )
-        path = self._folder / f"{_shortened(sample.name)}{_ENDING}"
-        with self._outputs.open(path, _KIND) as file:
-            picture.save(file, "PNG")
+    return write
+
+
+def _picture(pixels: Tensor, heat: Tensor, label: str) -> Image.Image:
+    """Return the image as the model saw it, beside a copy with the heat map in red."""
+    if heat.max() > heat.min():  # Where every region is in favour, their differences still show.
+        heat = heat - heat.min()
+    heat = heat / heat.max().clamp(min=1e-12)
+    zoom = max(1, _SMALLEST_SIDE // min(pixels.shape[1:]))
+    height, width = zoom * pixels.shape[1], zoom * pixels.shape[2]
+    shown = as_tensor(as_viewable(pixels).resize((width, height), Image.Resampling.NEAREST)).float()
+    heat = F.interpolate(heat[None, None], (height, width), mode="bilinear")[0]
+    overlay = torch.lerp(shown.mean(0, keepdim=True).expand_as(shown), _HOT, 0.65 * heat)
+    picture = as_image(torch.cat([shown, overlay], 2).round().byte())
+    write_on(picture, (width + 4, height - 16), f"red: for {drawable(label, 'the top prediction')}")
+    return picture
 
 
 def _shortened(name: str) -> str:

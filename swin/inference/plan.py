@@ -25,11 +25,8 @@ def build_plan(cfg: Config) -> dict[str, Any]:
     arch = cfg.arch
     wanted = cfg.train.shard_size
     sharding = _sharding(cfg, device) if wanted or cfg.ipu.memory_limit_mb else None
-    ranks = (
-        max(1, wanted)
-        if wanted != "all"
-        else (sharding or {}).get("fewest_cards") or RANKS_PER_NODE
-    )
+    fewest = sharding["fewest_cards"] if sharding else None
+    ranks = (fewest or RANKS_PER_NODE) if wanted == "all" else max(1, wanted)
     layout = build_layout(cfg, device, ranks)
     if layout.is_sharded:  # then every rank runs the whole model, whatever the split
         layout = replace(layout, layers=[arch.depth], stages=[range(len(arch.units))])

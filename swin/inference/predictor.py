@@ -19,13 +19,7 @@ from swin.engine.base import Backend
 from swin.engine.devices import open_device
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import InputError
-from swin.inference.ensemble import (
-    Ensemble,
-    JointBackend,
-    check_members,
-    shares_inputs,
-    training_flips,
-)
+from swin.inference import ensemble
 from swin.inference.samples import Skipped, as_list, predict_each, read_samples
 from swin.objectives.base import Objective
 from swin.objectives.parts import Flips, Sample
@@ -44,11 +38,11 @@ class Predictor:
 
     def __init__(self, trained: LoadedCheckpoint, *others: LoadedCheckpoint) -> None:
         self.members = [trained, *others]
-        check_members(self.members)
+        ensemble.check_members(self.members)
         self.trained = trained
+        self.inputs = [path for member in self.members for path in member.inputs]
         self.classes = trained.class_names()
-        self._preprocessings = [member.cfg.preprocessing for member in self.members]
-        self.preprocessing = self._preprocessings[0]
+        self.preprocessing = trained.cfg.preprocessing
         self._device = open_device(trained.cfg.model.device, Ranks())
         if others:
             needs.check(needs.PREDICTING_ENSEMBLE, needs.device_feature(self._device.name))
@@ -77,13 +71,12 @@ class Predictor:
             >>> predictor.predict(["rose.jpg"], top_k=1)[0]["predictions"]
         """
         with _ONE_AT_A_TIME:
-            self.check_min_confidence(min_confidence)
             if probabilities:
                 self.check_offers(needs.FILE_FLAGS["probabilities"])
             results = self.outputs(images, top_k, tta=tta, min_confidence=min_confidence)
             self.objective.keeps_probabilities = probabilities
             with contextlib.closing(results):
-                return [self.result(*each, top_k, min_confidence) for each in results]
+                return [self.result(sample, output) for sample, output in results]
 
     def embed(self, images: Sequence[Any]) -> np.ndarray:
         """Return each image's embedding, as float32 [images, width].
@@ -98,6 +91,7 @@ class Predictor:
             return self.stacked([features for _, features in self.features(images)])
 
     def stacked(self, features: Sequence[Tensor]) -> np.ndarray:
+        """Join embeddings into one array, which has its width even if there are none."""
         width = self.trained.cfg.arch.stages[-1].dim
         return np.array([row.numpy() for row in features], np.float32).reshape(-1, width)
 
@@ -105,35 +99,21 @@ class Predictor:
     def objective(self) -> Objective:
         return self._ensemble.objective
 
-    @property
-    def inputs(self) -> list[str]:
-        return [path for member in self.members for path in member.inputs]
-
-    def check_min_confidence(self, least: Any) -> None:
-        if not (isinstance(least, Real) and 0 <= float(least) <= 1):
-            raise InputError(f"--min-confidence is {least!r}; it must be a number from 0 to 1.")
-        if least:
-            self.check_offers(needs.MIN_CONFIDENCE)
-
     def check_offers(self, feature: needs.Feature) -> None:
         """Refuse a feature that the model's task cannot serve."""
         needs.check(feature, needs.task_feature(self.trained.cfg.model.task))
 
     def check_alone(self, what: str) -> None:
+        """Refuse an ensemble, for outputs that only a single model has."""
         if len(self.members) > 1:
             raise InputError(f"{what} belong to one model, not an ensemble. Give one checkpoint.")
 
-    def abstains(self, output: Tensor, min_confidence: float) -> bool:
-        return bool(min_confidence) and self.objective.confidence(output) < min_confidence
-
-    def result(
-        self, sample: Sample, output: Tensor, top_k: int, min_confidence: float
-    ) -> dict[str, Any]:
-        """Return one image's line of `predict --json`."""
-        answer = self.objective.postprocess(output, top_k)
-        if self.abstains(output, min_confidence):
-            answer = {name: [] for name in answer}
-        return {"path": sample.path, **answer}
+    def result(self, sample: Sample, output: Any) -> dict[str, Any]:
+        """Return the result of `predict` for one pair from `outputs`."""
+        fields = self.objective.postprocess(output, self.objective.top_k)
+        if self.objective.abstains(output):
+            fields = {name: [] for name in fields}
+        return {"path": sample.path, **fields}
 
     def outputs(
         self,
@@ -147,19 +127,24 @@ class Predictor:
         """Yield each image with its output, computing a batch at a time to keep memory flat."""
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; it must be at least 1.")
-        flips = training_flips(self.members, tta)
+        if not (isinstance(min_confidence, Real) and 0 <= min_confidence <= 1):
+            raise InputError(
+                f"--min-confidence is {min_confidence!r}; it must be a number from 0 to 1."
+            )
+        if min_confidence:
+            self.check_offers(needs.MIN_CONFIDENCE)
+        flips = ensemble.training_flips(self.members, tta)
         if tta and not self._averages:
             self._averages = True
-            if not self.objective.averages:  # a very large head gives only its top classes
+            if not self.objective.averages:  # A very large head gives only its top classes.
                 self.close()
-        self.objective.top_k = top_k
+        self.objective.top_k, self.objective.min_confidence = top_k, min_confidence
         backends = self._predicting
-        preprocessings = self._preprocessings[: len(backends)]
-        return self._run(
-            backends, preprocessings, flips, images, skipped, leave_out, min_confidence
-        )
+        preprocessings = [member.cfg.preprocessing for member in self.members[: len(backends)]]
+        return self._run(backends, preprocessings, flips, images, skipped, leave_out)
 
     def features(self, images: Sequence[Any], skipped: Skipped | None = None) -> Results:
+        """Yield each image with its embedding."""
         self.check_alone("Embeddings")
         # Embeddings come in batches, so even a dense task's images get the one input size.
         resized = replace(self.preprocessing, whole="")
@@ -180,14 +165,14 @@ class Predictor:
                 "train from it with --cfg finetune or --cfg probe, as --pretrained."
             )
         with keeping_random_state():
-            if shares_inputs(self.members):
-                return [JointBackend(self.members, self._setups)]
+            if ensemble.shares_inputs(self.members):
+                return [ensemble.JointBackend(self.members, self._setups)]
             pairs = zip(self.members, self._setups)
             return [inference_backend(member, setup, self._averages) for member, setup in pairs]
 
     @cached_property
-    def _ensemble(self) -> Ensemble:
-        return Ensemble([backend.objective for backend in self._predicting])
+    def _ensemble(self) -> ensemble.Ensemble:
+        return ensemble.Ensemble([backend.objective for backend in self._predicting])
 
     @cached_property
     def _embedding(self) -> list[Backend]:
@@ -202,12 +187,10 @@ class Predictor:
         images: Any,
         skipped: Skipped | None,
         leave_out: Sequence[Path] = (),
-        min_confidence: float = 0,
     ) -> Results:
         objectives = [backend.objective for backend in backends]
-        samples = read_samples(
-            as_list(images), preprocessings, objectives[0].view, skipped, leave_out
-        )
+        view = objectives[0].view
+        samples = read_samples(as_list(images), preprocessings, view, skipped, leave_out)
         with self._device.configured(), contextlib.ExitStack() as stack:
             infers = [
                 backend.objective.over_flips(stack.enter_context(backend.predicting()), views)
@@ -215,5 +198,4 @@ class Predictor:
             ]
             size = min(backend.eval_batch_size for backend in backends)
             for sample, outputs in predict_each(objectives, infers, samples, size):
-                output = self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]
-                yield sample, objectives[0].confident(output, min_confidence)
+                yield sample, self._ensemble.mean(outputs) if len(outputs) > 1 else outputs[0]

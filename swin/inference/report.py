@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Mapping
 
 import jinja2
 from PIL import Image
@@ -19,8 +19,12 @@ from swin.run.evaluation import Evaluation, Scores
 from swin.run.probe import Suspects
 from swin.utils.text import as_csv, printable
 
+REPORT_FILES = {  # with what `Outputs` calls each
+    "report.html": "report",
+    "predictions.csv": "report's table",
+    "suspects.csv": "list of suspects",
+}
 _THUMBNAIL = 160
-
 
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("swin.inference"),
@@ -40,12 +44,6 @@ def render(name: str, title: str, subject: str, figures: dict[str, str], /, **va
     return page.render(values, title=title, subject=subject, figures=figures)
 
 
-def template(source: str | Path) -> jinja2.Template:
-    """Compile Jinja source, or its file, for a page to include."""
-    text = source.read_text("utf-8") if isinstance(source, Path) else source
-    return _environment.from_string(text)
-
-
 def thumbnail(pixels: Tensor, side: int = _THUMBNAIL) -> str:
     """Return a small JPEG of the image as a `data:` URL."""
     image = as_viewable(pixels)
@@ -55,13 +53,6 @@ def thumbnail(pixels: Tensor, side: int = _THUMBNAIL) -> str:
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=88)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-
-
-REPORT_FILES = {  # with what `Outputs` calls each
-    "report.html": "report",
-    "predictions.csv": "report's table",
-    "suspects.csv": "list of suspects",
-}
 
 
 def report_texts(
@@ -89,6 +80,8 @@ def report_texts(
     if scores.skipped:
         figures["unreadable, skipped"] = f"{scores.skipped:,}"
     section = objective.report(evaluation.records, split)
+    source = section.template
+    template = source.read_text("utf-8") if isinstance(source, Path) else source
     disputed = [
         (index, answer)
         for index, answer in (zip(suspects.indices, suspects.answers) if suspects else ())
@@ -99,7 +92,7 @@ def report_texts(
         "Evaluation report",
         f"{model} on {split.source}",
         figures,
-        section=template(section.template),
+        section=_environment.from_string(template),
         split=split,
         suspects=suspects,
         disputed=disputed,
@@ -114,12 +107,8 @@ def report_texts(
     )
     texts = {"report.html": page, "predictions.csv": as_csv(section.rows)}
     if suspects:
-        texts["suspects.csv"] = as_csv(_suspected(split, objective, suspects))
+        rows: list[Any] = [("path", "label", "suggestion", "held_out_loss")]
+        for index, loss, answer in zip(*suspects[:3]):
+            rows.append((split.location(index), labelled(index), answer, round(float(loss), 4)))
+        texts["suspects.csv"] = as_csv(rows)
     return texts
-
-
-def _suspected(split: Split, objective: Objective, suspects: Suspects) -> Iterator[Iterable[Any]]:
-    yield "path", "label", "suggestion", "held_out_loss"
-    for index, loss, answer in zip(*suspects[:3]):
-        label = objective.describe_label(split.labels[index])
-        yield split.location(index), label, answer, round(float(loss), 4)

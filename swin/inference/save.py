@@ -33,6 +33,7 @@ _FORGOTTEN = ["MODEL.HEAD.SAMPLED_CLASSES", *keys_in(Scope.ONE_RUN)]
 
 
 def save(module: Any, path: Path, classes: Sequence[str] | None) -> None:
+    """Write the model as a checkpoint. It replaces only a file that this function wrote."""
     if path.is_file() and not _was_saved(path):
         raise InputError(f"{path} exists, and swin.save did not write it. Give another path.")
     content = _checkpoint_of(user_model.unwrapped(module), classes)
@@ -71,11 +72,8 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
         run: dict[str, Any] = {"swin_version": __version__}
         if changes.describe_modification(model):
             run["model"] = user_model.record_of(model)
-        settings = {
-            "MODEL.TASK": DEFAULT_TASK,
-            **model.origin.settings,
-            **user_model.settings_of(model),
-        }
+        settings: dict[str, Any] = {"MODEL.TASK": DEFAULT_TASK, **model.origin.settings}
+        settings.update(user_model.settings_of(model))
         settings["MODEL.NUM_CLASSES"] = model.arch.num_classes
     kept = {key: value for key, value in settings.items() if key not in _FORGOTTEN}
     cfg = merge([Layer.parse(USER_MODEL, Level.STORED, kept)])

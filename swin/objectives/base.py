@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 from pathlib import Path
@@ -19,7 +18,15 @@ from swin.engine.optim import OptimizerRecipe
 from swin.errors import InputError
 from swin.model.architecture import Architecture
 from swin.model.heads import HeadSpec
-from swin.objectives.parts import Evaluator, Metric, Pictures, Records, ReportSection, Task
+from swin.objectives.parts import (
+    Evaluator,
+    Metric,
+    Pictures,
+    Records,
+    ReportSection,
+    Settings,
+    Task,
+)
 from swin.utils import compat, host
 
 __all__ = ["Metric", "Objective", "Pictures", "ReportSection"]
@@ -84,9 +91,7 @@ class Objective(Evaluator, nn.Module):
         return {*cls.offers, *(name for name, is_offered in implied.items() if is_offered)}
 
     @classmethod
-    def check_settings(
-        cls, settings: Mapping[str, Any], arch: Architecture
-    ) -> Iterator[tuple[str, str]]:
+    def check_settings(cls, settings: Settings, arch: Architecture) -> Iterator[tuple[str, str]]:
         """Yield each of `config_keys` whose value cannot work, and the rest of the message."""
         yield from ()
 
@@ -111,8 +116,7 @@ class Objective(Evaluator, nn.Module):
         with compat.without_autocast(outputs.device.type):
             if self.task.loss is None:
                 return self.loss(outputs, batch)
-            first = self._user_loss(outputs, batch, 0)
-            partner = self._user_loss(outputs, batch, 1)
+            first, partner = (self._user_loss(outputs, batch, side) for side in (0, 1))
             return batch.lam * first + (1 - batch.lam) * partner
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -146,7 +150,6 @@ class Objective(Evaluator, nn.Module):
         """
 
     def _user_loss(self, outputs: Tensor, batch: Batch, side: int) -> Tensor:
-        assert self.task.loss is not None
         losses = sample_losses(self.task.loss, outputs, self.plain_targets(batch, side))
         return losses * self.loss_weights(batch, side) if self.task.balances_loss else losses
 
@@ -169,15 +172,16 @@ class Embedding(Objective):
 
 def sample_losses(loss: Any, outputs: Tensor, targets: Tensor) -> Tensor:
     """Return a user's loss of each sample, even if that loss reduces over the batch."""
-    if _has_reduction(loss):
-        is_module = hasattr(loss, "reduction")
-        with host.setting(loss, "reduction", "none") if is_module else contextlib.nullcontext():
-            losses = batch_loss(
-                loss, outputs, targets, **{} if is_module else {"reduction": "none"}
-            )
-        losses = losses.flatten(1).mean(1) if losses.dim() > 1 else losses
-    else:
+    has_reduction = _has_reduction(loss)
+    if not has_reduction:
         losses = batch_loss(loss, outputs, targets)
+    elif hasattr(loss, "reduction"):
+        with host.setting(loss, "reduction", "none"):
+            losses = batch_loss(loss, outputs, targets)
+    else:
+        losses = batch_loss(loss, outputs, targets, reduction="none")
+    if has_reduction and losses.dim() > 1:
+        losses = losses.flatten(1).mean(1)
     if isinstance(losses, Tensor) and losses.dim() == 0:
         pairs = zip(outputs.split(1), targets.split(1))
         losses = torch.stack([batch_loss(loss, *pair) for pair in pairs])

@@ -14,8 +14,7 @@ from torch import Tensor
 from swin.data import imagenet
 from swin.data.batch import Batch
 from swin.data.split import Split
-from swin.objectives import analysis, metrics
-from swin.objectives.analysis import Outcomes
+from swin.objectives import metrics
 from swin.objectives.base import TEMPLATES, TemperatureScaled, fit_temperature
 from swin.objectives.parts import LOSS, Metric, Records, ReportSection, Task
 
@@ -63,9 +62,8 @@ class Classification(TemperatureScaled):
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         log_probabilities = outputs.log_softmax(-1)
         mean = log_probabilities.mean(-1) if self.task.label_smoothing else None
-        return self._cross_entropy(
-            log_probabilities.gather(1, batch.targets["labels"]), mean, batch
-        )
+        chosen = log_probabilities.gather(1, batch.targets["labels"])
+        return self._cross_entropy(chosen, mean, batch)
 
     def _cross_entropy(self, chosen: Tensor, mean: Tensor | None, batch: Batch) -> Tensor:
         """Return the loss, given both labels' log-probabilities and the mean of all classes'."""
@@ -121,9 +119,8 @@ class Classification(TemperatureScaled):
         present = np.unique(labels)
         if "probabilities" in records and len(present) > 1:  # each class against the rest
             columns = records["probabilities"].numpy().T
-            scores["auroc"] = 100 * float(
-                np.mean([metrics.auroc(labels == n, columns[n]) for n in present])
-            )
+            areas = [metrics.auroc(labels == n, columns[n]) for n in present]
+            scores["auroc"] = 100 * float(np.mean(areas))
         return scores
 
     def class_sizes(self, records: Records) -> np.ndarray:
@@ -136,7 +133,7 @@ class Classification(TemperatureScaled):
 
     def report(self, records: Records, split: Split) -> ReportSection:
         fields = [records[name].numpy() for name in ("index", "label", "predicted", "confidence")]
-        outcomes = Outcomes(*fields)
+        outcomes = metrics.Outcomes(*fields)
         classes = self.task.classes
         # An ImageNet class is described by a list of synonyms, of which the first will do.
         names = [a if a == b else a.split(",")[0] for a, b in zip(self._names, classes)]
@@ -149,12 +146,12 @@ class Classification(TemperatureScaled):
             "classes": outcomes.per_class(),
             "names": names,
             "temperature": self.temperature,
-            "coverage": analysis.coverage(outcomes.correct, outcomes.confidence),
+            "coverage": metrics.coverage(outcomes.correct, outcomes.confidence),
             "rankings": [],
         }
         if len(classes) == 2 and "probabilities" in records:
             columns = enumerate(records["probabilities"].numpy().T)
-            values["rankings"] = analysis.rankings(
+            values["rankings"] = metrics.rankings(
                 (names[label], outcomes.labels == label, scores) for label, scores in columns
             )
         return ReportSection(TEMPLATES / "classification.html", values, rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from swin.data.batch import Batch
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.objectives import analysis, metrics
+from swin.objectives import metrics
 from swin.objectives.base import TemperatureScaled, fit_temperature
 from swin.objectives.columns import ColumnObjective
 from swin.objectives.parts import LOSS, Metric, Records, ReportSection, Task
@@ -96,10 +96,8 @@ class Multilabel(TemperatureScaled, ColumnObjective):
 
     def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
         probabilities = output.sigmoid()
-        return {
-            "probabilities": probabilities,
-            "labels": probabilities >= torch.tensor(self.thresholds),
-        }
+        is_chosen = probabilities >= torch.tensor(self.thresholds)
+        return {"probabilities": probabilities, "labels": is_chosen}
 
     def confidence(self, output: Tensor) -> float:
         probabilities = self.answers(output).numpy()
@@ -119,8 +117,8 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         section = super().report(records, split)
         confidences = _confidences(records["outputs"].numpy(), records["chosen"].numpy())
         plots = {
-            "coverage": analysis.coverage(~self.is_wrong(records), confidences),
-            "rankings": analysis.rankings(
+            "coverage": metrics.coverage(~self.is_wrong(records), confidences),
+            "rankings": metrics.rankings(
                 (self.task.classes[column], tags == 1, scores)
                 for column, tags, scores in self.known_pairs(records)
             ),

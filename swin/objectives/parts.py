@@ -42,8 +42,7 @@ from swin.utils.outputs import Outputs
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> a value for each sample
 Records = Dict[str, Tensor]  # each has a row for each image, so batches and ranks concatenate
 Flips = Sequence[Tuple[int, ...]]  # for each flipped view, the dimensions of a batch to reverse
-
-
+Settings = Mapping[str, Any]  # the values of an objective's `config_keys`
 Writer = Callable[["Sample", Any], str]  # writes an image's output, and returns the file's path
 
 
@@ -102,7 +101,7 @@ class Task:
     balances_loss: bool = False
     preprocessing: Preprocessing = Preprocessing((224, 224), 3, (0.0,) * 3, (1.0,) * 3)
     arch: Architecture = Architecture()
-    settings: Mapping[str, Any] = field(default_factory=dict)  # of the objective's `config_keys`
+    settings: Settings = field(default_factory=dict)
     calibrates: bool = False  # with a temperature, if the task gives probabilities
 
 
@@ -115,9 +114,7 @@ class Targets:
     evaluation_loader = EvaluationLoader
 
     @classmethod
-    def adapt_preprocessing(
-        cls, preprocessing: Preprocessing, settings: Mapping[str, Any]
-    ) -> Preprocessing:
+    def adapt_preprocessing(cls, preprocessing: Preprocessing, settings: Settings) -> Preprocessing:
         """Return the task's preprocessing, given a classifier's and the task's `config_keys`."""
         return preprocessing
 
@@ -150,8 +147,8 @@ class Targets:
         return self.prepare(batch, Position(0, None, range(len(labels))))
 
     def is_labelled(self, labels: np.ndarray) -> np.ndarray:
-        """Given labels with a column for each output, return where an image has that output."""
-        return labels == 1 if self.targets == TargetKind.TAGS else ~np.isnan(labels)
+        """Given labels with a column for each output, return which images have each one."""
+        return ~np.isnan(labels) if self.targets == TargetKind.NUMBERS else labels > 0
 
     def describe_label(self, label: Any) -> str:
         """Return one image's entry in a split's labels as text."""
@@ -194,11 +191,14 @@ class Predictor:
 
     task: Task
     images_at_once = 32  # the most that `predict` decodes before it runs the model
-    top_k = 5  # the most classes that `postprocess` will be asked for
-    keeps_probabilities = False  # `postprocess` is to give those of each pixel
     class_axis = -1  # of a batch of `answers`
     averages = False  # it has `answers` and `outputs_for`, for ensembles and --tta
     has_confidence = False  # it has `confidence`, for --min-confidence
+
+    # The options of the current call to `predict`
+    top_k = 5  # the most classes that `postprocess` will be asked for
+    min_confidence = 0.0
+    keeps_probabilities = False  # `postprocess` is to give those of each pixel
 
     @staticmethod
     def view(preprocessing: Preprocessing, photo: LazyImage) -> Any:
@@ -208,10 +208,6 @@ class Predictor:
     def predict(self, infer: Infer, views: Sequence[Any], batch_size: int) -> Iterable[Any]:
         """Return an output for each result of `view`."""
         return infer(torch.stack(list(views)))
-
-    def confident(self, output: Any, least: float) -> Any:
-        """Return an output without those of its several answers that are below a confidence."""
-        return output
 
     def postprocess(self, output: Any, top_k: int) -> dict[str, Any]:
         """Turn one image's output into the fields of its result in `Predictor.predict`."""
@@ -234,7 +230,7 @@ class Predictor:
     def as_json(
         self, result: dict[str, Any], output: Any, files: Mapping[str, str]
     ) -> dict[str, Any]:
-        """Return an image's line of `predict --json`. `files` are its own, by their flags."""
+        """Return an image's line of `predict --json`. `files` are those written for it, by flag."""
         return result
 
     def describe_result(self, result: Mapping[str, Any]) -> list[str]:
@@ -260,6 +256,10 @@ class Predictor:
     def confidence(self, output: Any) -> float:
         """Return the probability that the model gives to its prediction for one image."""
         raise NotImplementedError
+
+    def abstains(self, output: Any) -> bool:
+        """Return whether an image gets no prediction, as it is below `min_confidence`."""
+        return self.min_confidence > 0 and self.confidence(output) < self.min_confidence
 
     def top_output(self, output: Tensor) -> int:
         """Return the index of the head's output that a heat map is to explain."""

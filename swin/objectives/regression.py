@@ -68,9 +68,8 @@ class Regression(ColumnObjective):
             std = state["std"][source] if "std" in state else 1.0
             ratio = float(std / self.std[row])
             head.weight[row] *= ratio
-            head.bias[row] = (
-                head.bias[row].double() * ratio + (mean - self.mean[row]) / self.std[row]
-            )
+            shift = (mean - self.mean[row]) / self.std[row]
+            head.bias[row] = head.bias[row].double() * ratio + shift
 
     def encode(self, targets: Tensor) -> Tensor:
         return ((targets - self.mean) / self.std).float()
@@ -90,11 +89,8 @@ class Regression(ColumnObjective):
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
         targets = self.decode(self.plain_targets(batch, 0))
-        return {
-            "loss": self.loss(outputs, batch),
-            "targets": targets,
-            "outputs": self.decode(outputs),
-        }
+        losses = self.loss(outputs, batch)
+        return {"loss": losses, "targets": targets, "outputs": self.decode(outputs)}
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
         return {

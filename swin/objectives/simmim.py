@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from swin.data.transforms.preprocess import Normalize
 from swin.model import Head, HeadInput
 from swin.model.geometry import Cost, Geometry, ceil_div
 from swin.objectives.base import TEMPLATES, Objective
-from swin.objectives.parts import Pictures, Records, ReportSection, Task
+from swin.objectives.parts import Pictures, Records, ReportSection, Settings, Task
 from swin.utils import compat
 from swin.utils.seeding import Stream, uniforms
 
@@ -72,9 +72,7 @@ class SimMIM(Objective):
     }
 
     @classmethod
-    def check_settings(
-        cls, settings: Mapping[str, Any], arch: Geometry
-    ) -> Iterator[tuple[str, str]]:
+    def check_settings(cls, settings: Settings, arch: Geometry) -> Iterator[tuple[str, str]]:
         if (cell := settings["DATA.MASK_PATCH_SIZE"]) % arch.patch_size:
             problem = f"is {cell}; it must be a multiple of a patch, {arch.patch_size}."
             yield "DATA.MASK_PATCH_SIZE", problem
@@ -160,6 +158,7 @@ def local_moments(images: Tensor, side: int) -> tuple[Tensor, Tensor]:
 
 
 def _enlarged(mask: Tensor, factor: int, size: Any) -> Tensor:
+    """Repeat each cell of [samples, down, across] along both sides, and crop that to `size`."""
     samples, down, across = mask.shape
     tiled = mask[:, :, None, :, None].expand(-1, -1, factor, -1, factor)
     return tiled.reshape(samples, down * factor, across * factor)[:, : size[0], : size[1]]

@@ -14,7 +14,7 @@ from torchvision import transforms
 
 import swin
 from swin.inference.heatmaps import class_activation_map
-from swin.objectives.analysis import Outcomes
+from swin.objectives.metrics import Outcomes
 from tests.support import COLOURS, cli, write_classes
 
 ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '[red]\x1b[2J"&']

@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn import metrics as reference
 
 import swin
-from swin.objectives import analysis as curves
+from swin.objectives import metrics as curves
 from tests.support import Job, cli, slow
 from tests.support.objectives import NUMBERS, TAGS, write_table
 from tests.support.scores import flat

@@ -38,8 +38,8 @@ def test_kernels_on_any_shape(instruction_set):
 def test_kernels_under_bfloat16(instruction_set):
     target = Target(autocast=lambda: torch.autocast("cpu", torch.bfloat16))
     arch = Architecture(1, (32, 32), embed_dim=32, depths=(2,), num_heads=(2,), window_size=4)
-    found = errors(arch, "native", target)
-    assert 1e-4 < found.forward < 0.02 and found.backward < 0.05
+    forward, backward = errors(arch, "native", target)
+    assert 1e-4 < forward < 0.02 and backward < 0.05
 
 
 @pytest.mark.parametrize("path", ["gather", "fused"])

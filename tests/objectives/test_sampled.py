@@ -12,7 +12,6 @@ from swin.engine.parallel.ranks import Ranks
 from swin.model.architecture import Architecture
 from swin.objectives import sampled
 from swin.objectives.parts import Task
-from swin.objectives.sampled.rows import RowOptimizer
 from tests.support import SGD, assert_equal, cli, distance
 from tests.support.objectives import PLAIN, first_model, normalised
 from tests.support.scores import flat
@@ -123,10 +122,11 @@ def test_fewer_match_a_plain_loop_with_an_optimizer_for_each_row(tiny, tmp_path,
 
 
 def test_a_rarely_drawn_row_takes_no_growing_steps():
-    head = torch.nn.Linear(1, 2)
-    copies = torch.nn.ParameterDict({"weight": torch.zeros(1, 1), "bias": torch.zeros(1)})
+    objective = sampled.SampledSoftmax(Task(["a", "b"], arch=Architecture(sampled_classes=1)))
+    copies = objective.rows
+    head = torch.nn.Linear(copies["weight"].shape[1], 2)
     groups = [Group(["head.weight", "head.bias"], 1, 0, False)]
-    optimizer = RowOptimizer(OptimizerRecipe("adamw", groups, (0.9, 0.95)), head, copies, False)
+    optimizer = objective.update_hook(head, OptimizerRecipe("adamw", groups, (0.9, 0.95)), False)
     optimizer.param_groups[0]["lr"] = 1
     biases = [head.bias[0].item()]
     for step in range(600):
@@ -134,7 +134,7 @@ def test_a_rarely_drawn_row_takes_no_growing_steps():
         for rows in copies.values():  # row 0 is a label once, and then an easy negative
             rows.grad = torch.full_like(rows, 1 if step < 100 else 1e-6)
         optimizer.step()
-        optimizer.write_back(1)
+        optimizer.after_update(1)
         biases.append(head.bias[0].item())
     moves = -np.diff(biases[::100])
     assert moves[0] == pytest.approx(0.05**-0.5, rel=0.01) and (np.diff(moves) < 0).all()

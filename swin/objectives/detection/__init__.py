@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from swin.model.architecture import Architecture
 from swin.objectives.base import IMAGE_AUGMENTATION_OFF, Objective
 from swin.objectives.detection.evaluator import BoxEvaluator
 from swin.objectives.detection.head import Fcos, fcos_losses
+from swin.objectives.parts import Settings
 
 
 class Detection(BoxEvaluator, Objective):
@@ -27,9 +28,7 @@ class Detection(BoxEvaluator, Objective):
         return super().all_offers() - {"targets"}
 
     @classmethod
-    def check_settings(
-        cls, settings: Mapping[str, Any], arch: Architecture
-    ) -> Iterator[tuple[str, str]]:
+    def check_settings(cls, settings: Settings, arch: Architecture) -> Iterator[tuple[str, str]]:
         if settings["DATA.RESIZE"] == "crop":
             yield "DATA.RESIZE", "is crop, which would hide objects; use pad or squash."
         if settings["AUG.ROTATE"]:

@@ -16,10 +16,10 @@ from swin.data.transforms.placement import Placement
 from swin.data.transforms.preprocess import as_tensor, as_viewable
 from swin.engine.base import Infer
 from swin.errors import InputError, Unreadable
-from swin.objectives.detection.drawing import outlined
 from swin.objectives.detection.head import fcos_losses
 from swin.objectives.detection.predictor import CONFIDENT, BoxPredictor
 from swin.objectives.detection.targets import BoxTargets
+from swin.objectives.drawing import outlined
 from swin.objectives.parts import LOSS, Evaluator, Metric, Pictures, Records, ReportSection
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -39,8 +39,8 @@ def outcomes(detections: np.ndarray, truth: np.ndarray) -> np.ndarray:
     result = np.full((len(detections), len(IOU_THRESHOLDS)), MISS)
     first = np.maximum(detections[:, None, :2], truth[:, :2])
     shared = (np.minimum(detections[:, None, 2:4], truth[:, 2:4]) - first).clip(min=0).prod(2)
-    ours, theirs = ((rows[:, 2:4] - rows[:, :2]).prod(1) for rows in (detections, truth))
-    unions = ours[:, None] + np.where(truth[:, 4] == CROWD, 0, theirs - shared)
+    areas, true_areas = ((rows[:, 2:4] - rows[:, :2]).prod(1) for rows in (detections, truth))
+    unions = areas[:, None] + np.where(truth[:, 4] == CROWD, 0, true_areas - shared)
     overlaps = shared / unions * (detections[:, None, 4] == truth[:, 5])
     counts = truth[:, 4] == ORDINARY
     is_free = np.tile(counts, (len(IOU_THRESHOLDS), 1))
@@ -65,11 +65,7 @@ def average_precisions(scores: np.ndarray, outcomes: np.ndarray, objects: int) -
 class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
     """Matches each image's detections with its objects, in the image's own pixels."""
 
-    metrics = {
-        "map": Metric("mAP"),
-        "map50": Metric("AP50"),
-        "loss": LOSS,
-    }
+    metrics = {"map": Metric("mAP"), "map50": Metric("AP50"), "loss": LOSS}
     ragged_records = {"detections": "detection_rows", "outcomes": "detection_rows"}
 
     def evaluate_batch(
@@ -79,31 +75,30 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         outputs, batch = infer(batch.images)[is_read], batch.take(is_read)
         if not is_read.any():
             return {}, None
-        found, matched, counts, views = [], [], [], []
+        detected, matched, counts, views = [], [], [], []
         for n, (output, padded) in enumerate(zip(outputs, batch.targets["truth"].numpy())):
             source, zoomed = map(tuple, batch.targets["sizes"][n].tolist())
             placement = Placement(source, zoomed, self.task.preprocessing.size)
             rows = self.detections(output, placement)
             is_earlier = (rows[:, None, 4] == rows[:, 4]).tril(-1)
-            found.append(rows[is_earlier.sum(1) < _MOST_OF_A_CLASS])
+            detected.append(rows[is_earlier.sum(1) < _MOST_OF_A_CLASS])
             truth = padded[padded[:, 5] >= 0]
-            matched.append(outcomes(found[-1].double().numpy(), truth))
+            matched.append(outcomes(detected[-1].double().numpy(), truth))
             classes = truth[truth[:, 4] == ORDINARY, 5].astype(int)
             counts.append(np.bincount(classes, minlength=len(self.task.classes)))
             if draws and n < _PICTURED:
                 views += _truth_and_prediction(batch.images[n], zoomed, source, truth, rows)
         records = {
-            "detections": torch.cat(found),
+            "detections": torch.cat(detected),
             "outcomes": torch.from_numpy(np.concatenate(matched)).to(torch.int8),
-            "detection_rows": torch.tensor(list(map(len, found))),
+            "detection_rows": torch.tensor(list(map(len, detected))),
             "objects": torch.from_numpy(np.stack(counts)).int(),
         }
         if self.task.preprocessing.whole != "keep":
             records["loss"] = fcos_losses(outputs, batch.targets)
-        pictures = (
-            Pictures("detected", torch.stack(views), ("truth", "prediction")) if draws else None
-        )
-        return records, pictures
+        if not draws:
+            return records, None
+        return records, Pictures("detected", torch.stack(views), ("truth", "prediction"))
 
     def class_sizes(self, records: Records) -> np.ndarray:
         return records["objects"].sum(0).numpy()
@@ -112,13 +107,13 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         """Return the AP at each threshold, for the classes that have an object that counts."""
         classes, scores = records["detections"][:, 4:].numpy().T
         matched = records["outcomes"].numpy()
-        return {
-            name: average_precisions(scores[classes == index], matched[classes == index], objects)
-            for index, (name, objects) in enumerate(
-                zip(self.task.classes, self.class_sizes(records))
-            )
-            if objects
-        }
+        by_class = {}
+        for index, objects in enumerate(self.class_sizes(records)):
+            if objects:
+                rows = classes == index
+                name = self.task.classes[index]
+                by_class[name] = average_precisions(scores[rows], matched[rows], objects)
+        return by_class
 
     def summarize(self, records: Records) -> dict[str, float]:
         if not (by_class := self._by_class(records)):
@@ -135,13 +130,9 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         images = torch.repeat_interleave(records["detection_rows"]).numpy()
         is_confident = records["detections"][:, 5].numpy() >= CONFIDENT
         objects = records["objects"].sum(1).numpy()
-        hits, false = (
-            np.bincount(
-                images[is_confident & (records["outcomes"][:, 0].numpy() == outcome)],
-                minlength=len(objects),
-            )
-            for outcome in (HIT, MISS)
-        )
+        matched = records["outcomes"][:, 0].numpy()
+        hits = np.bincount(images[is_confident & (matched == HIT)], minlength=len(objects))
+        false = np.bincount(images[is_confident & (matched == MISS)], minlength=len(objects))
         return np.column_stack([objects, objects - hits, false])
 
     def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
@@ -156,23 +147,18 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         levels = []
         for least in _CONFIDENCES:
             hits, false = ((matched[scores >= least] == outcome).sum() for outcome in (HIT, MISS))
-            levels.append(
-                (least, hits / (hits + false) if hits + false else None, hits / sum(sizes.values()))
-            )
+            precision = hits / (hits + false) if hits + false else None
+            levels.append((least, precision, hits / sum(sizes.values())))
         mistakes = self._mistakes(records)
         errors = mistakes[:, 1:].sum(1)
-        worst = [
-            (
-                indices[row],
-                *mistakes[row, 1:],
-                self._pictures_of(split, indices[row], by_image[row]),
-            )
-            for row in np.argsort(-errors, kind="stable")[:_WORST]
-            if errors[row] and split.objects
-        ]
+        worst = []
+        for row in np.argsort(-errors, kind="stable")[:_WORST]:
+            if errors[row] and split.objects:
+                pictures = self._pictures_of(split, indices[row], by_image[row])
+                worst.append((indices[row], *mistakes[row, 1:], pictures))
         rows = self.csv_rows("", {"detections": []})[:1]
-        for index, own in zip(indices, by_image):
-            rows += self.csv_rows(split.location(index), self.postprocess(own, 0))[1:]
+        for index, detections in zip(indices, by_image):
+            rows += self.csv_rows(split.location(index), self.postprocess(detections, 0))[1:]
         values = {
             "by_class": self._by_class(records),
             "sizes": sizes,
@@ -196,9 +182,9 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
 
 
 def _truth_and_prediction(
-    pixels: Tensor, zoomed: Sequence[int], source: Sequence[int], truth: np.ndarray, found: Tensor
+    pixels: Tensor, zoomed: Sequence[int], source: Sequence[int], truth: np.ndarray, rows: Tensor
 ) -> list[Tensor]:
-    """Outline the true and the confident boxes on an image that was resized to `zoomed`."""
+    """Outline the true boxes, and the confident `rows`, on an image resized to `zoomed`."""
     scale = torch.tensor([*np.divide(zoomed, source)[::-1]] * 2 + [1])
-    true = torch.from_numpy(truth[:, [0, 1, 2, 3, 5]])
-    return [outlined(pixels, rows * scale) for rows in (true, found[found[:, 5] >= CONFIDENT, :5])]
+    pair = torch.from_numpy(truth[:, [0, 1, 2, 3, 5]]), rows[rows[:, 5] >= CONFIDENT, :5]
+    return [outlined(pixels, objects * scale) for objects in pair]

@@ -37,6 +37,7 @@ def locations(sizes: Sequence[Sequence[int]], strides: Sequence[int]) -> Tensor:
 
 
 def locations_of(arch: Geometry) -> Tensor:
+    """Return the locations at which a model of that shape predicts."""
     levels = _levels(arch)
     return locations([arch.stages[n].size for n in levels], [arch.stride(n) for n in levels])
 
@@ -88,14 +89,12 @@ class Fcos(Head):
             parts = self.regressor(self.box_tower(x)), self.classifier(self.class_tower(x))
             outputs.insert(0, torch.cat(parts, 1).flatten(2).transpose(1, 2))
         raw = torch.cat(outputs, 1).float()
-        points = locations([x.shape[1:3] for x in normed], self.strides).to(
-            raw.device, non_blocking=True
-        )
+        points = locations([x.shape[1:3] for x in normed], self.strides)
+        points = points.to(raw.device, non_blocking=True)
         distances = 2 * points[:, 2:] * raw[..., :4].clamp(max=8).exp()
         centres = points[:, :2]
-        return torch.cat(
-            [centres - distances[..., :2], centres + distances[..., 2:], raw[..., 4:]], 2
-        )
+        corners = centres - distances[..., :2], centres + distances[..., 2:]
+        return torch.cat([*corners, raw[..., 4:]], 2)
 
     @classmethod
     def output_shape(cls, arch: Geometry) -> tuple[int, ...]:
@@ -107,9 +106,8 @@ class Fcos(Head):
         width = min(arch.embed_dim, 128)
         convolutions = 1 + 2 * _TOWER
         flops = 18 * count * width * (convolutions * width + outputs)
-        return Cost(
-            super().cost(arch).parameters, flops, count * (3 * convolutions * width + outputs)
-        )
+        activations = count * (3 * convolutions * width + outputs)
+        return Cost(super().cost(arch).parameters, flops, activations)
 
 
 def assigned(points: Tensor, boxes: Tensor, classes: Tensor) -> dict[str, Tensor]:
@@ -121,9 +119,8 @@ def assigned(points: Tensor, boxes: Tensor, classes: Tensor) -> dict[str, Tensor
     boxes = torch.cat([boxes, torch.tensor([[-2.0, -2, -1, -1]])])
     classes = torch.cat([classes, torch.tensor([BACKGROUND])])
     centres, strides = points[:, None, :2], points[:, None, 2]
-    sides = torch.cat(
-        [centres - boxes[:, :2], boxes[:, 2:] - centres], 2
-    )  # [locations, objects, 4]
+    # [locations, objects, 4]: the distances to each box's sides
+    sides = torch.cat([centres - boxes[:, :2], boxes[:, 2:] - centres], 2)
     offsets = (centres - (boxes[:, :2] + boxes[:, 2:]) / 2).abs().amax(2)
     is_inside, farthest = sides.amin(2) > 0, sides.amax(2)
     suits = (farthest <= _REACH * strides) | (strides == strides.max())

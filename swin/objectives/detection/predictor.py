@@ -18,8 +18,8 @@ from swin.data.transforms.placement import Placement
 from swin.data.transforms.preprocess import Preprocessing, as_image, as_tensor
 from swin.engine.base import Infer
 from swin.errors import some_of
-from swin.objectives.detection.drawing import outlined
 from swin.objectives.detection.targets import placed
+from swin.objectives.drawing import outlined
 from swin.objectives.parts import Predictor, Sample, Writer
 from swin.utils.outputs import Outputs
 from swin.utils.text import drawable
@@ -46,17 +46,18 @@ class BoxPredictor(Predictor):
 
     images_at_once = 8
     has_confidence = True
-    _shown_score = CONFIDENT
 
     @staticmethod
     def view(preprocessing: Preprocessing, photo: LazyImage) -> BoxView:
         return BoxView(*placed(preprocessing, photo), photo)
 
     def predict(self, infer: Infer, views: Sequence[BoxView], batch_size: int) -> Iterable[Tensor]:
-        outputs = infer(torch.stack([view.pixels for view in views]))
-        return [self.detections(output, view.placement) for output, view in zip(outputs, views)]
+        for output, view in zip(infer(torch.stack([view.pixels for view in views])), views):
+            rows = self.detections(output, view.placement)
+            yield rows[rows[:, 5] >= self.min_confidence]
 
     def detections(self, outputs: Tensor, placement: Placement) -> Tensor:
+        """Turn the head's outputs for one image into its rows of detections."""
         if self.task.preprocessing.whole == "keep":  # An ONNX graph has done all this.
             return outputs
         sizes = torch.tensor([placement.source, placement.zoomed]).float()
@@ -80,13 +81,13 @@ class BoxPredictor(Predictor):
         is_kept = rows[:, 5] > _LEAST_SCORE
         return {"detections": rows[is_kept & (is_kept.long().cumsum(0) <= _MOST_DETECTIONS)]}
 
-    def confident(self, output: Tensor, least: float) -> Tensor:
-        self._shown_score = least or CONFIDENT
-        return output[output[:, 5] >= least]
+    def abstains(self, output: Tensor) -> bool:
+        """Return False, as `predict` has applied `min_confidence` to each box."""
+        return False
 
-    def confidence(self, output: Tensor) -> float:
-        """Return 1, as `confident` has judged each box, and an empty list is an answer too."""
-        return 1.0
+    @property
+    def _shown_score(self) -> float:
+        return self.min_confidence or CONFIDENT
 
     def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
         detections = [
@@ -97,10 +98,8 @@ class BoxPredictor(Predictor):
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
         """Return each class's number of confident detections."""
-        found = output[output[:, 5] >= self._shown_score, 4].long()
-        return list(
-            zip(self.task.classes, found.bincount(minlength=len(self.task.classes)).tolist())
-        )
+        labels = output[output[:, 5] >= self._shown_score, 4].tolist()
+        return [(name, labels.count(index)) for index, name in enumerate(self.task.classes)]
 
     def csv_rows(self, name: str | None, result: Mapping[str, Any]) -> list[Any]:
         rows: list[Any] = [

@@ -19,12 +19,11 @@ from swin.data.targets.objects import CROWD
 from swin.data.transforms.augment import Augmentation, Augmenter, Draws
 from swin.data.transforms.placement import Placement
 from swin.data.transforms.preprocess import Preprocessing
-from swin.objectives.detection.drawing import colour_of, outlined
 from swin.objectives.detection.head import BACKGROUND, UNSURE, assigned, locations_of
-from swin.objectives.parts import Targets
+from swin.objectives.drawing import DRAWN, box_colour, outlined
+from swin.objectives.parts import Settings, Targets
 
 _LEAST_SEEN = 0.3  # An object of which a crop shows less is neither an object nor background.
-_DRAWN = 32  # images of a training batch that TensorBoard shows
 
 
 def placed(preprocessing: Preprocessing, photo: LazyImage) -> tuple[Tensor, Placement]:
@@ -94,9 +93,8 @@ class BoxEvaluationLoader(EvaluationLoader):
 
         batch, problems = self._read(np.array(indices), whole)
         truth = _padded([torch.from_numpy(self.split.objects[self.split.row(n)]) for n in indices])
-        batch = batch._replace(
-            targets={"objects": _padded(objects), "truth": truth, "sizes": sizes}
-        )
+        targets = {"objects": _padded(objects), "truth": truth, "sizes": sizes}
+        batch = batch._replace(targets=targets)
         assert self.prepare
         return Loaded(self.prepare(batch, Position(0, None, indices)), problems)
 
@@ -109,9 +107,7 @@ class BoxTargets(Targets):
     evaluation_loader = BoxEvaluationLoader
 
     @classmethod
-    def adapt_preprocessing(
-        cls, preprocessing: Preprocessing, settings: Mapping[str, Any]
-    ) -> Preprocessing:
+    def adapt_preprocessing(cls, preprocessing: Preprocessing, settings: Settings) -> Preprocessing:
         whole = settings["DATA.RESIZE"] or "pad"
         return replace(preprocessing, crop_pct=None, pads=False, whole=whole)
 
@@ -130,31 +126,25 @@ class BoxTargets(Targets):
             if position.step is None:
                 targets["truth"] = torch.cat([box, 0 * labels, labels], 1)[:, None].double()
                 targets["sizes"] = size.expand(len(labels), 2, 2).clone()
-        each = [
-            assigned(self._locations, own[:, :4], own[:, 4].long())
-            for own in targets.pop("objects")
-        ]
-        targets.update({name: torch.stack([own[name] for own in each]) for name in each[0]})
+        objects = targets.pop("objects")
+        by_image = [assigned(self._locations, rows[:, :4], rows[:, 4].long()) for rows in objects]
+        for name in by_image[0]:
+            targets[name] = torch.stack([image[name] for image in by_image])
         return batch._replace(targets=targets)
-
-    def is_labelled(self, labels: np.ndarray) -> np.ndarray:
-        return labels > 0
 
     def describe_data(self, splits: Mapping[str, Split]) -> dict[str, Any]:
         counts = {
-            name: split.labels.sum(0).astype(int).tolist()
+            name: dict(zip(self.task.classes, split.labels.sum(0).astype(int).tolist()))
             for name, split in splits.items()
             if split.objects
         }
-        return {
-            "objects": {name: dict(zip(self.task.classes, own)) for name, own in counts.items()}
-        }
+        return {"objects": counts}
 
     def describe_crops(self, augmentation: Augmentation, epoch: Split) -> str:
         return "training zooms that by {:g} to {:g}x".format(*augmentation.zoom)
 
     def class_colours(self) -> dict[str, list[int]]:
-        return {name: list(colour_of(index)) for index, name in enumerate(self.task.classes)}
+        return {name: list(box_colour(index)) for index, name in enumerate(self.task.classes)}
 
     def preview(
         self, split: Split, index: int, augmentation: Augmentation, draws: Draws
@@ -169,7 +159,7 @@ class BoxTargets(Targets):
 
     def drawn(self, batch: Batch) -> Tensor:
         """Outline the objects that some location learns."""
-        batch = batch.take(slice(_DRAWN)).map(Tensor.cpu)
+        batch = batch.take(slice(DRAWN)).map(Tensor.cpu)
         rows = torch.cat([batch.targets["boxes"], batch.targets["classes"][..., None]], 2)
-        learned = (own[own[:, 4] >= 0].unique(dim=0) for own in rows)
+        learned = (image[image[:, 4] >= 0].unique(dim=0) for image in rows)
         return torch.stack([outlined(*pair) for pair in zip(batch.images, learned)])

@@ -18,18 +18,11 @@ from swin.data.split import Split
 from swin.data.transforms.preprocess import as_image, as_tensor, as_viewable
 from swin.engine.base import Infer
 from swin.errors import InputError
-from swin.objectives.parts import (
-    LOSS,
-    Evaluator,
-    Metric,
-    Pictures,
-    Records,
-    ReportSection,
-)
-from swin.objectives.segmentation.drawing import colours_of, overlaid, shrunk
+from swin.objectives.drawing import mask_colours, overlaid, shrunk
+from swin.objectives.parts import LOSS, Evaluator, Metric, Pictures, Records, ReportSection
 from swin.objectives.segmentation.predictor import MaskPredictor
 from swin.objectives.segmentation.targets import MaskTargets
-from swin.objectives.segmentation.windows import MaskView
+from swin.objectives.segmentation.windows import MaskView, logit_strips
 
 _THUMBNAIL = (128, 128)  # of each image's truth and prediction, which the report shows
 _PICTURE = (512, 512)
@@ -68,12 +61,11 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         matrix = torch.zeros(classes * classes, dtype=torch.int64)
         predicted = torch.empty_like(truth)
         loss = 0.0
-        for rows, logits in self.strips(infer, view, batch_size):
+        for rows, logits in logit_strips(infer, view, self.task.settings["TEST.BLEND"], batch_size):
             wanted = truth[rows].long()
             predicted[rows] = best = logits.max(0).indices
-            matrix += torch.bincount(
-                (wanted * classes + best)[wanted != IGNORED], minlength=len(matrix)
-            )
+            pairs = (wanted * classes + best)[wanted != IGNORED]
+            matrix += torch.bincount(pairs, minlength=len(matrix))
             loss += float(F.cross_entropy(logits[None], wanted[None], reduction="sum"))
         cells = matrix.nonzero()[:, 0]
         thumbnails = torch.stack([shrunk(mask, _THUMBNAIL) for mask in (truth, predicted)])
@@ -142,7 +134,7 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         values = {
             **self.details(records),
             "names": self.task.classes,
-            "colours": colours_of(len(self.task.classes)).tolist(),
+            "colours": mask_colours(len(self.task.classes)).tolist(),
             "matrix": self._matrix(records).tolist(),
             "worst": worst,
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from typing import Sequence
 
 import torch
@@ -63,23 +64,11 @@ class DecodeHead(nn.Module):
         pooled = (unit(_pooled(last, bins)) for unit, bins in zip(self.psp_modules, POOL_BINS))
         x = self.bottleneck(torch.cat([last, *(resized(p, last.shape[2:]) for p in pooled)], 1))
         levels = [x]
-        for own, lateral, smooth in reversed([*zip(finer, self.lateral_convs, self.fpn_convs)]):
-            x = lateral(own) + resized(x, own.shape[2:])
+        for fine, lateral, smooth in reversed([*zip(finer, self.lateral_convs, self.fpn_convs)]):
+            x = lateral(fine) + resized(x, fine.shape[2:])
             levels.insert(0, smooth(x))
         joined = torch.cat([resized(level, x.shape[2:]) for level in levels], 1)
         return self.classifier(self.fpn_bottleneck(joined))
-
-
-class AuxiliaryHead(nn.Module):
-    """Classifies one middle stage's map, for a second loss in training."""
-
-    def __init__(self, inputs: int, width: int, arch: Geometry) -> None:
-        super().__init__()
-        self.convs = nn.Sequential(ConvUnit(inputs, width, 3, arch))
-        self.classifier = _classifier(width, arch)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.convs(x))
 
 
 class UperNet(Head):
@@ -99,7 +88,7 @@ class UperNet(Head):
         width = arch.auxiliary_channels
         width = ceil_div(arch.head_channels, 2) if width is None else width
         inputs = arch.stages[self.stage].dim
-        self.auxiliary_head = AuxiliaryHead(inputs, width, arch) if width else None
+        self.auxiliary_head = _auxiliary_head(inputs, width, arch) if width else None
 
     def forward(
         self, maps: Sequence[Tensor], with_auxiliary: bool = False
@@ -127,6 +116,12 @@ class UperNet(Head):
         logits = 4 * arch.num_classes * math.prod(arch.img_size)  # of both heads, and their softmax
         activations = (len(stages) + 5) * first.tokens * width + logits
         return Cost(super().cost(arch).parameters, 2 * inputs * width, activations)
+
+
+def _auxiliary_head(inputs: int, width: int, arch: Geometry) -> nn.Module:
+    """Return the classifier of one middle stage's map, for a second loss in training."""
+    convs = nn.Sequential(ConvUnit(inputs, width, 3, arch))
+    return nn.Sequential(OrderedDict(convs=convs, classifier=_classifier(width, arch)))
 
 
 def _classifier(inputs: int, arch: Geometry) -> nn.Module:

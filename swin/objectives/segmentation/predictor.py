@@ -19,8 +19,8 @@ from swin.data.io.filenames import without_image_extension
 from swin.data.masks import COLOUR, Legend
 from swin.engine.base import Infer
 from swin.errors import InputError, Unreadable
+from swin.objectives.drawing import mask_colours
 from swin.objectives.parts import Predictor, Sample, Writer
-from swin.objectives.segmentation.drawing import colours_of
 from swin.objectives.segmentation.windows import MaskView, logit_strips
 from swin.utils.outputs import Outputs
 
@@ -42,20 +42,15 @@ class MaskPredictor(Predictor):
     averages = True
     view = MaskView  # type: ignore[assignment]
 
-    def strips(
-        self, infer: Infer, view: MaskView, batch_size: int
-    ) -> Iterator[tuple[slice, Tensor]]:
-        return logit_strips(infer, view, self.task.settings["TEST.BLEND"], batch_size)
-
     def predict(
         self, infer: Infer, views: Sequence[MaskView], batch_size: int
     ) -> Iterable[Prediction]:
-        classes = len(self.task.classes)
+        classes, blends = len(self.task.classes), self.task.settings["TEST.BLEND"]
         for view in views:
             mask = np.empty(view.size, np.uint8 if classes < 256 else np.int16)
             shape = classes, *view.size
             probabilities = np.empty(shape, np.float32) if self.keeps_probabilities else None
-            for rows, logits in self.strips(infer, view, batch_size):
+            for rows, logits in logit_strips(infer, view, blends, batch_size):
                 mask[rows] = logits.max(0).indices.numpy()
                 if probabilities is not None:
                     probabilities[:, rows] = logits.softmax(0).numpy()
@@ -90,12 +85,9 @@ class MaskPredictor(Predictor):
     def as_json(
         self, result: dict[str, Any], output: Any, files: Mapping[str, str]
     ) -> dict[str, Any]:
-        line = {
-            "path": result["path"],
-            "mask": files.get("masks"),
-            "values": dict(self.as_row(output)),
-        }
-        return {**line, **{flag: file for flag, file in files.items() if flag != "masks"}}
+        others = {flag: file for flag, file in files.items() if flag != "masks"}
+        shares = dict(self.as_row(output))
+        return {"path": result["path"], "mask": files.get("masks"), "values": shares, **others}
 
     def describe_result(self, result: Mapping[str, Any]) -> list[str]:
         shares = sorted(result["values"].items(), key=lambda pair: -pair[1])
@@ -120,9 +112,8 @@ class MaskPredictor(Predictor):
                 if is_placed:
                     _write_geotiff(file, bands, no_data, sample)
                 elif flag == "masks":
-                    image = Image.fromarray(
-                        bands[0] if len(bands) == 1 else bands.transpose(1, 2, 0)
-                    )
+                    pixels = bands[0] if len(bands) == 1 else bands.transpose(1, 2, 0)
+                    image = Image.fromarray(pixels)
                     if palette:
                         image.putpalette(palette)
                     image.save(file, "PNG")
@@ -151,7 +142,7 @@ class MaskPredictor(Predictor):
         palette = None
         if top == 255 and (max(values) <= _LARGEST_DARK or values == list(range(len(values)))):
             colours = np.full((256, 3), 255, np.uint8)
-            colours[values] = colours_of(len(values)).numpy()
+            colours[values] = mask_colours(len(values)).numpy()
             palette = colours.tobytes()
         return table.astype(np.min_scalar_type(table.max()))[mask][None], no_data, palette
 
@@ -164,9 +155,8 @@ def _write_geotiff(file: IO[bytes], bands: Any, no_data: float, sample: Sample) 
             if source.gcps[0]:
                 place = {"gcps": source.gcps[0], "crs": source.gcps[1]}
     except Unreadable as reason:
-        raise InputError(
-            f"{sample.path}: {reason}. TEST.MASK_FILES indices writes a PNG."
-        ) from None
+        remedy = "TEST.MASK_FILES indices writes a PNG."
+        raise InputError(f"{sample.path}: {reason}. {remedy}") from None
     profile = {"dtype": bands.dtype, "nodata": no_data, "tiled": True, "compress": "deflate"}
     profile.update(zip(("count", "height", "width"), bands.shape), bigtiff="if_safer", **place)
     with tempfile.NamedTemporaryFile(suffix=".tif") as written:

@@ -23,8 +23,8 @@ from swin.data.transforms.placement import Placement
 from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import Unreadable
 from swin.model.geometry import ceil_div
-from swin.objectives.parts import Targets
-from swin.objectives.segmentation.drawing import colours_of, overlaid
+from swin.objectives.drawing import DRAWN, mask_colours, overlaid
+from swin.objectives.parts import Settings, Targets
 from swin.objectives.segmentation.windows import MaskView
 from swin.utils.seeding import seed_libraries
 
@@ -32,7 +32,6 @@ _CACHED_PIXELS = 2**27  # of decoded images, which each give many crops in an ep
 # As in the paper's recipe, a crop is drawn again if one class fills this much of it.
 _DOMINANT, _DRAWS = 0.75, 10
 _PIXELS_OF_A_CLASS = 1000  # of each mask, among which a crop on an object chooses
-_DRAWN = 32  # images of a training batch that TensorBoard shows
 
 
 class PairAugmenter(Augmenter):
@@ -49,12 +48,9 @@ class PairAugmenter(Augmenter):
     def pair(self, row: int, draws: Draws, sample: int) -> tuple[Tensor, Tensor]:
         """Return a crop of one row of the store, and its classes. It may raise Unreadable."""
         height, width = self._masks.sizes[row].tolist()
-        is_scene = (
-            row not in self._decoded
-            and self._split.store.names
-            and self._masks.open(row)[0].is_scene
-        )
-        whole = None if is_scene else self._decode(row)
+        is_on_disk = row not in self._decoded and self._split.store.names
+        # A scene is never decoded whole: only the crop's window is read.
+        whole = None if is_on_disk and self._masks.open(row)[0].is_scene else self._decode(row)
         placement = Placement.drawn(self, (height, width), draws, sample)
         point = self._object_pixel(row, whole and whole[1], draws.seeds[sample][1])
         for _ in range(_DRAWS):
@@ -160,9 +156,7 @@ class MaskTargets(Targets):
     evaluation_loader = MaskEvaluationLoader
 
     @classmethod
-    def adapt_preprocessing(
-        cls, preprocessing: Preprocessing, settings: Mapping[str, Any]
-    ) -> Preprocessing:
+    def adapt_preprocessing(cls, preprocessing: Preprocessing, settings: Settings) -> Preprocessing:
         whole = "windows" if settings["TEST.SLIDING_WINDOW"] else preprocessing.resize
         zoom = settings["DATA.ZOOM"]
         return replace(preprocessing, crop_pct=None, pads=False, whole=whole, zoom=zoom)
@@ -196,9 +190,6 @@ class MaskTargets(Targets):
     def has_dice(self) -> bool:
         return self.task.settings["MODEL.SEG.LOSS"] == "ce_dice" and self.task.loss is None
 
-    def is_labelled(self, labels: np.ndarray) -> np.ndarray:
-        return labels > 0
-
     def describe_data(self, splits: Mapping[str, Split]) -> dict[str, Any]:
         masks = splits["train"].masks
         if masks is None:
@@ -214,7 +205,7 @@ class MaskTargets(Targets):
         return f"an epoch takes {len(epoch):,} crops, at {least:g} to {most:g}x that"
 
     def class_colours(self) -> dict[str, list[int]]:
-        return dict(zip(self.task.classes, colours_of(len(self.task.classes)).tolist()))
+        return dict(zip(self.task.classes, mask_colours(len(self.task.classes)).tolist()))
 
     def preview(
         self, split: Split, index: int, augmentation: Augmentation, draws: Draws
@@ -227,7 +218,7 @@ class MaskTargets(Targets):
         return overlaid(pixels, torch.from_numpy(split.masks.read(row)[1])), overlaid(*augmented)
 
     def drawn(self, batch: Batch) -> Tensor:
-        pairs = zip(batch.images[:_DRAWN].cpu(), batch.targets["masks"][:_DRAWN].cpu())
+        pairs = zip(batch.images[:DRAWN].cpu(), batch.targets["masks"][:DRAWN].cpu())
         return torch.stack([overlaid(pixels, mask) for pixels, mask in pairs])
 
 

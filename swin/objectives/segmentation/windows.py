@@ -39,11 +39,10 @@ class MaskView:
         return self.preprocessing.pixels(strip)
 
     def overview(self) -> Tensor:
-        return (
-            self.preprocessing.pixels(self.photo.overview())
-            if self._pixels is None
-            else self._pixels
-        )
+        """Return the whole image for a picture. A scene is read at a reduced size."""
+        if self._pixels is not None:
+            return self._pixels
+        return self.preprocessing.pixels(self.photo.overview())
 
     def lacks_data(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield strips of rows, each with where its file declares that it has no data."""
@@ -80,25 +79,22 @@ def _spans(side: int, grid: int, window: int, blends: bool) -> list[_Span]:
     gaps = ceil_div(grid - window, max(1, int(window * (1 - WINDOW_OVERLAP))))
     starts = [(grid - window) * n // gaps for n in range(gaps + 1)] if gaps else [0]
     cuts = [0, *((one + other + window) // 2 for one, other in zip(starts, starts[1:])), grid]
+    # A window knows least of the pixels at its edge.
+    tent = window / 2 - (torch.arange(window) + 0.5 - window / 2).abs()
     weights = torch.zeros(len(starts), grid)
     for row, start, first, last in zip(weights, starts, cuts, cuts[1:]):
-        if blends:  # A window knows least of the pixels at its edge.
-            row[start : start + window] = (
-                window / 2 - (torch.arange(window) + 0.5 - window / 2).abs()
-            )
+        if blends:
+            row[start : start + window] = tent
         else:
             row[first:last] = 1
     weights /= weights.sum(0)
     pixels = round(window * side / grid)
-    corners = (min(round(start * side / grid), side - pixels) for start in starts)
-    return [
-        _Span(
-            slice(corner, corner + pixels),
-            slice(start, start + window),
-            row[start : start + window],
-        )
-        for corner, start, row in zip(corners, starts, weights)
-    ]
+    spans = []
+    for start, row in zip(starts, weights):
+        corner = min(round(start * side / grid), side - pixels)
+        covered = slice(start, start + window)
+        spans.append(_Span(slice(corner, corner + pixels), covered, row[covered]))
+    return spans
 
 
 def _blended(
