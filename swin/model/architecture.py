@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from swin.errors import InputError
-from swin.model.blocks import Block, counted_costs
-from swin.model.blocks.mlp import BlockMlp
+from swin.model.blocks import Block, BlockMlp, counted_costs
 from swin.model.blocks.moe import BlockMoe, Experts
 from swin.model.blocks.v2 import BlockV2
 from swin.model.geometry import Cost, Geometry
 from swin.model.heads import HeadInput, HeadSpec
 
-# A unit is the smallest piece that a pipeline can place: the stem, a half of a block, a patch
-# merging, the final norm, or the head.
-
 
 class UnitSpec(NamedTuple):
-    """The position, output shape and cost for one image of a unit, such as half a block."""
+    """The position, output shape and cost for one image of a piece that a pipeline can place.
+
+    Such a unit is the stem, half a block, a patch merging, the final norm or the head.
+    """
 
     name: str
     stage: int

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swin.model.geometry import Geometry
 from swin.model.replaceable import Layer, Linear, ProvisionalLinear, replaceable
-from swin.model.windows import Windows, relative_position_index
+from swin.model.windows import Windows, log_spaced_offsets, relative_position_index
 
 
 class WindowAttention(Layer):
@@ -21,13 +21,14 @@ class WindowAttention(Layer):
     """
 
     relative_position_index: Tensor
+    relative_coords_table: Tensor  # only with `_add_bias_mlp`
     qkv: nn.Linear
-    scale: float
 
     def __init__(self, arch: Geometry, stage: int, shifted: bool, dropout: float) -> None:
         super().__init__()
         geometry = arch.stages[stage]
         self.heads = geometry.heads
+        self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
         self.windows = Windows(geometry.size, geometry.window, shifted, arch.always_shift)
         index = relative_position_index(geometry.window)
         self.register_buffer("relative_position_index", index, persistent=False)
@@ -38,6 +39,14 @@ class WindowAttention(Layer):
 
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
         raise NotImplementedError
+
+    def _add_bias_mlp(self, arch: Geometry, stage: int) -> None:
+        """Add Swin V2's network from a relative position (row, column) to each head's bias."""
+        self.cpb_mlp = nn.Sequential(
+            ProvisionalLinear(2, 512), nn.ReLU(), ProvisionalLinear(512, self.heads, bias=False)
+        )
+        offsets = log_spaced_offsets(self.windows.window, arch.pretrained_window(stage))
+        self.register_buffer("relative_coords_table", offsets, persistent=False)
 
     def project(self, x: Tensor, padded: bool) -> Tensor:
         """Project tokens [..., channels] to their queries, keys and values, [..., 3 * channels]."""
@@ -82,7 +91,6 @@ class DotProductAttention(WindowAttention):
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
         geometry = arch.stages[stage]
         offsets = (2 * geometry.window[0] - 1) * (2 * geometry.window[1] - 1)
-        self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
         self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn(offsets, self.heads))
         self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
 
@@ -91,11 +99,6 @@ class DotProductAttention(WindowAttention):
 
     def bias_table(self) -> Tensor:
         return self.relative_position_bias_table
-
-
-def position_bias_mlp(heads: int) -> nn.Sequential:
-    """Return Swin V2's network from a relative position (row, column) to each head's bias."""
-    return nn.Sequential(ProvisionalLinear(2, 512), nn.ReLU(), ProvisionalLinear(512, heads, False))
 
 
 def record_attention(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[Tensor | None]:

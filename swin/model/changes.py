@@ -1,4 +1,4 @@
-"""Describes how a user's model differs from an unmodified one, and lends it to a run."""
+"""Describes how a user's model differs from a standard one, and undoes a run's changes to it."""
 
 from __future__ import annotations
 
@@ -111,11 +111,11 @@ def _replaced(model: nn.Module, twin: nn.Module) -> dict[str, str]:
     return replaced
 
 
-# A deep copy would not do, as a patched method or a hook may refer to the original's modules.
-
-
 class Snapshot:
-    """A record of a model's attributes, hooks and tensors, which holds no copy of any tensor."""
+    """A record of a model's attributes, hooks and tensors, which holds no copy of any tensor.
+
+    A deep copy would not do, as a patched method or a hook may refer to the original's modules.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         tables: list[dict[Any, Any]] = []

@@ -25,8 +25,6 @@ from swin.utils import compat
 
 Step = Callable[[Tensor, Optional[Tensor]], Tensor]
 
-_NOT_DECAYED = ("absolute_pos_embed", "mask_token")
-
 
 class Origin(NamedTuple):
     """The config and weights that a model came from, so that it can be saved without its run."""
@@ -109,15 +107,14 @@ class SwinTransformer(nn.Module):
         if arch.head.needs_mask_token:
             self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, first.dim))
 
-        module: Any
         for module in self.modules():
             if isinstance(module, ProvisionalLinear):
                 module.initialize(arch.init_std)
-            elif module is self.head and not has_task_head:
-                nn.init.normal_(module.weight, std=arch.init_std)
-                nn.init.zeros_(module.bias)
             elif isinstance(module, Block):
                 module.drops_whole = self.drop.whole_blocks
+        if not has_task_head:
+            nn.init.normal_(self.head.weight, std=arch.init_std)
+            nn.init.zeros_(self.head.bias)
         self.set_grad_checkpointing(checkpointing)
         self.use_kernels(kernels)
 
@@ -152,7 +149,7 @@ class SwinTransformer(nn.Module):
 
     def no_weight_decay(self) -> set[str]:
         """Return the names of the position parameters and tokens, which get no weight decay."""
-        words = (*_NOT_DECAYED, *self.arch.block.not_decayed)
+        words = ("absolute_pos_embed", "mask_token", *self.arch.block.not_decayed)
         return {name for name, _ in self.named_parameters() if any(word in name for word in words)}
 
     def reset_classifier(self, num_classes: int) -> None:
@@ -260,7 +257,7 @@ class SwinTransformer(nn.Module):
         return f"{holder}.attn" if is_uncut else unit
 
     def check_sections(self, stages: Sequence[range]) -> None:
-        """Refuse a change that running the model in those pipeline stages, or in one, bypasses."""
+        """Refuse a hook, patch or edit that these pipeline stages bypass. Empty means one stage."""
         for units in stages or [range(len(self.arch.units))]:
             if reason := self.skipped_by(units):
                 raise InputError(

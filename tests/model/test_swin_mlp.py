@@ -9,7 +9,7 @@ import torch
 import swin
 from swin.model import SwinTransformer
 from swin.model.architecture import BLOCKS
-from swin.model.blocks.mlp import SpatialMlp
+from swin.model.blocks import SpatialMlp
 from tests.support import SGD, cli, randomised
 from tests.support.configs import tiny_as
 from tests.support.layouts import start

@@ -16,12 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin.errors import InputError
-from swin.model.attention import DotProductAttention, position_bias_mlp
+from swin.model.attention import DotProductAttention
 from swin.model.blocks import Block
 from swin.model.drop import Drop
 from swin.model.geometry import Cost, Geometry, StageShape, ceil_div
 from swin.model.replaceable import Linear, ProvisionalLinear, checkpoint
-from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 from swin.utils.seeding import hashed_keys, hashed_uniforms
 
@@ -62,15 +61,10 @@ class Experts:
 class ContinuousBiasAttention(DotProductAttention):
     """V1's attention, with V2's network for the position bias but without its sigmoid."""
 
-    relative_coords_table: Tensor
-
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
-        geometry = arch.stages[stage]
-        self.scale = arch.qk_scale or (geometry.dim // self.heads) ** -0.5
-        self.cpb_mlp = position_bias_mlp(self.heads)
-        self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=arch.qkv_bias)
-        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
-        self.register_buffer("relative_coords_table", offsets, persistent=False)
+        dim = arch.stages[stage].dim
+        self._add_bias_mlp(arch, stage)
+        self.qkv = Linear(dim, 3 * dim, bias=arch.qkv_bias)
 
     def bias_table(self) -> Tensor:
         with compat.without_autocast(self.relative_coords_table.device.type):

@@ -7,30 +7,25 @@ import math
 import torch
 from torch import Tensor, nn
 
-from swin.model.attention import WindowAttention, position_bias_mlp
+from swin.model.attention import WindowAttention
 from swin.model.blocks import Block
 from swin.model.drop import Branch, Drop
 from swin.model.geometry import Cost, Geometry, StageShape
 from swin.model.replaceable import LayerNorm, Linear, replaceable
-from swin.model.windows import log_spaced_offsets
 from swin.utils import compat
 
 
 class CosineAttention(WindowAttention):
     """Swin V2's attention: cosines of queries and keys, plus a position bias from a small MLP."""
 
-    relative_coords_table: Tensor
-
     def _add_parameters(self, arch: Geometry, stage: int) -> None:
-        geometry = arch.stages[stage]
+        dim = arch.stages[stage].dim
         self.scale = 1.0
         self.logit_scale = nn.Parameter(torch.full((self.heads, 1, 1), math.log(10)))
-        self.q_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
-        self.v_bias = nn.Parameter(torch.zeros(geometry.dim)) if arch.qkv_bias else None
-        self.cpb_mlp = position_bias_mlp(self.heads)
-        self.qkv = Linear(geometry.dim, 3 * geometry.dim, bias=False)
-        offsets = log_spaced_offsets(geometry.window, arch.pretrained_window(stage))
-        self.register_buffer("relative_coords_table", offsets, persistent=False)
+        self.q_bias = nn.Parameter(torch.zeros(dim)) if arch.qkv_bias else None
+        self.v_bias = nn.Parameter(torch.zeros(dim)) if arch.qkv_bias else None
+        self._add_bias_mlp(arch, stage)
+        self.qkv = Linear(dim, 3 * dim, bias=False)
 
     def project(self, x: Tensor, padded: bool) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
