@@ -11,8 +11,8 @@ from torch import Tensor
 from swin.data import imagenet
 from swin.engine.parallel.ranks import outline
 from swin.errors import DamagedFile, InputError, some_of
-from swin.formats import checkpoint, files, hf, mmlab, official, onnx, timm, torchvision, upernet
-from swin.formats.base import Metadata, Settings, State, look_up, needs_of
+from swin.formats import checkpoint, files, hf, mmlab, official, onnx, timm, torchvision
+from swin.formats.base import Settings, State, look_up, needs_of, without_none
 from swin.model.architecture import Architecture
 
 # Weights are read by the first format that matches them. Microsoft's matches any state dict.
@@ -91,24 +91,29 @@ def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
 
 def _from_library(name: str, content: Any, located: files.Located) -> Weights:
     """Convert the content of another library's file, and infer the config keys of its model."""
-    stored = _state_dict_in(content, name)
-    state = official.unwrapped(stored)
+    state = official.unwrapped(_state_dict_in(content, name))
     format = next(format for format in FORMATS.values() if format.matches(state))
     state = official.without_tutel_constants(format.read(state))
     state = {key: value.float().contiguous() for key, value in state.items()}
     settings = official.settings_from_shapes(state, name)
-
-    # One library's metadata may come with another's parameter names, so every format is asked.
-    training_file = {} if stored is content else content
-    metadata = Metadata(name, located.config, located.preprocessor, training_file)
-    readings = (reader.read_settings(metadata, state) for reader in FORMATS.values())
-    settings.update(next((keys for keys in readings if keys is not None), {}))
+    settings.update(without_none(_stored_settings(name, content, located, state)))
 
     entries = located.config or content
     classes = class_names(entries, _head_rows(state))
     task = "simmim" if "head.proj.weight" in state else hf.task_of(entries, state)
     objective = {"thresholds": entries["thresholds"]} if task and "thresholds" in entries else {}
     return Weights(name, state, format.name, settings, classes, task=task, objective=objective)
+
+
+def _stored_settings(name: str, content: Any, located: files.Located, state: State) -> Settings:
+    """Read the config that came with the weights, whichever library named their parameters."""
+    if "architecture" in located.config:
+        return timm.read_settings(located.config, state)
+    if located.config or hf.UPERNET_CLASSIFIER in state:
+        return hf.read_settings(located.config, located.preprocessor, state, name)
+    if isinstance(content.get("config"), Mapping):
+        return official.read_settings(content["config"], state)
+    return timm.read_settings(timm.config_of_checkpoint(content), state)
 
 
 def _state_dict_in(content: Any, name: str) -> Mapping[str, Tensor]:
@@ -127,7 +132,7 @@ def _state_dict_in(content: Any, name: str) -> Mapping[str, Tensor]:
 
 
 def _head_rows(state: State) -> int:
-    names = ("head.weight", upernet.CLASSIFIER, "head.classifier.weight")
+    names = ("head.weight", hf.UPERNET_CLASSIFIER, "head.classifier.weight")
     return next((len(state[name]) for name in names if name in state), 0)
 
 

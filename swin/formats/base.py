@@ -1,45 +1,43 @@
-"""What the formats share: the `Format` record, renaming of tensors, and writing of files."""
+"""What the formats share: the `Format` record, how libraries differ, and renaming of tensors."""
 
 from __future__ import annotations
 
-import json
-import logging
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
-import torch
 from torch import Tensor
 
 from swin.data.transforms.preprocess import Preprocessing
-from swin.errors import InputError, some_of
 from swin.model import SwinTransformer
 from swin.model.architecture import BLOCKS, SHIPPED, Architecture
 from swin.objectives.base import Objective
-from swin.utils.outputs import Outputs
-from swin.utils.text import printable
-from swin.version import __version__
-
-log = logging.getLogger(__name__)
 
 State = Dict[str, Tensor]
 Settings = Dict[str, Any]  # config values by dotted key, such as DATA.IMG_SIZE
 # Each pair is a part of our parameter name, and the same part in another library's name.
 Renames = Sequence[Tuple[str, str]]
 
-DOWNSAMPLE = r"layers\.(\d+)\.downsample\."
-WEIGHTS_FILE = "model.safetensors"
-_CLASSES_ON_A_CARD = 50
+
+class Exported(NamedTuple):
+    """A model to export, with the metadata that is written beside its weights."""
+
+    model: SwinTransformer
+    preprocessing: Preprocessing
+    config: Mapping[str, Any]  # as plain values
+    task: Mapping[str, Any]  # how to read the outputs: `problem_type`, `thresholds`, `mask_values`
+    objective: Objective | None = None  # if the graph is to hold all that `predict` does
 
 
-class Metadata(NamedTuple):
-    """What was stored with a state dict. Each part is empty if the weights came without it."""
+class Folder(NamedTuple):
+    """The content of a folder for the Hugging Face hub, and the library's part of its card."""
 
-    name: str  # of the weights, as the user typed it
-    config: Mapping[str, Any]  # the folder's config.json
-    preprocessor: Mapping[str, Any]  # the folder's preprocessor_config.json
-    training_file: Mapping[str, Any]  # the dict that holds the state dict as one of its entries
+    state: State
+    json_files: Mapping[str, Any]  # by file name
+    usage: str  # Python code that loads the folder
+    pipeline_tag: str = "image-classification"
+    caveat: str | None = None  # how the library's preprocessing differs from ours
 
 
 @dataclass(frozen=True)
@@ -56,11 +54,8 @@ class Format:
     differences: Callable[[Architecture], Iterable[str]] = lambda arch: ()
     matches: Callable[[State], bool] = lambda state: False
     read: Callable[[State], State] = dict
-    # Returns None unless this library wrote the metadata.
-    read_settings: Callable[[Metadata, State], Settings | None] = lambda metadata, state: None
-    write: Callable[[Exported, Destination], None] | None = None
-    # Returns the files that an export creates in this folder, or none if the path names a file.
-    folder_files: Callable[[Path], Sequence[str]] = lambda path: ()
+    # Returns what an export to this path holds: a folder, a dict to save, or a file's bytes.
+    write: Callable[[Exported, Path], Folder | dict[str, Any] | bytes] | None = None
 
 
 def needs_of(arch: Architecture) -> dict[str, str]:
@@ -110,6 +105,13 @@ def merges_odd_map(arch: Architecture, index: int) -> bool:
     return index < len(arch.depths) - 1 and any(side % 2 for side in arch.stages[index].size)
 
 
+def fixed_table_difference(arch: Architecture, index: int) -> str | None:
+    """Return how a library with square windows and V1 tables of one size differs in a stage."""
+    if arch.version == 1 and arch.stages[index].window != (arch.window_size,) * 2:
+        return "it cannot shrink its position table with the window"
+    return square_window_difference(arch, index)
+
+
 def square_window_difference(arch: Architecture, index: int) -> str | None:
     """Return how a library whose windows and shifts are always square differs in one stage."""
     stage = arch.stages[index]
@@ -124,6 +126,16 @@ def unit_window_difference(arch: Architecture, index: int) -> str | None:
     if arch.version == 2 and 1 in arch.stages[index].window:
         return "its position bias is NaN, as the window shrinks to one token"
     return None
+
+
+def shape_arguments(arch: Architecture) -> dict[str, Any]:
+    """Return the sizes that timm's and transformers' constructors take under our names."""
+    names = ("patch_size", "embed_dim", "depths", "num_heads", "window_size", "mlp_ratio")
+    arguments = {name: getattr(arch, name) for name in (*names, "qkv_bias")}
+    if arch.version == 2:
+        stages = range(len(arch.depths))
+        arguments["pretrained_window_sizes"] = [arch.pretrained_window(stage) for stage in stages]
+    return arguments
 
 
 def version_of(state: Mapping[str, Tensor]) -> int:
@@ -145,6 +157,10 @@ def section_of(state: State) -> str:
     return BLOCKS[type_of(state)].section
 
 
+def count_stages(state: State) -> int:
+    return len({name.split(".")[1] for name in state if name.startswith("layers.")})
+
+
 def substituted(state: State, pattern: str, new: str | Callable[[re.Match[str]], str]) -> State:
     """Return the state dict with `re.sub(pattern, new, name)` applied to every name."""
     return {re.sub(pattern, new, name): value for name, value in state.items()}
@@ -161,16 +177,10 @@ def renamed(state: State, renames: Renames, back: bool = False) -> State:
     return state
 
 
-def renumbered(state: State, pattern: str, prefix: str, times: float, plus: float) -> State:
-    """Rename the tensors whose names begin with `pattern`, which captures a stage's number n.
-
-    The matched text becomes `prefix.format(times * n + plus)`.
-    """
-
-    def new_prefix(match: re.Match[str]) -> str:
-        return prefix.format(int(times * int(match.group(1)) + plus))
-
-    return substituted(state, f"^{pattern}", new_prefix)
+def with_merges_moved(state: State, stages: int) -> State:
+    """Add `stages` to the stage number in each patch merging's name."""
+    pattern = r"^layers\.(\d+)(?=\.downsample\.)"
+    return substituted(state, pattern, lambda match: f"layers.{int(match[1]) + stages}")
 
 
 def prefixes(state: State, ending: str) -> list[str]:
@@ -187,135 +197,3 @@ def look_up(config: Any, key: str) -> Any:
 
 def without_none(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
-
-
-@dataclass(frozen=True)
-class History:
-    """How a model was trained, for its model card. `data` and `scores` map titles to values."""
-
-    name: str = "Swin Transformer"
-    data: Mapping[str, Any] = field(default_factory=dict)
-    scores: Mapping[str, str] = field(default_factory=dict)
-    recipe: Mapping[str, Any] = field(default_factory=dict)  # the config keys that were set
-
-
-@dataclass(frozen=True)
-class Exported:
-    """A model to export, with the metadata that is written beside its weights."""
-
-    model: SwinTransformer
-    classes: list[str]
-    preprocessing: Preprocessing
-    config: Mapping[str, Any]  # as plain values
-    task: Mapping[str, Any]  # how to read the outputs: `problem_type`, `thresholds`, `mask_values`
-    history: History
-    objective: Objective | None = None  # if the graph is to hold all that `predict` does
-
-
-@dataclass(frozen=True)
-class Destination:
-    """The file or folder that an export goes to, with the guard against overwriting."""
-
-    path: Path
-    format: Format
-    outputs: Outputs
-
-    @property
-    def kind(self) -> str:
-        return f"{self.format.name} export"
-
-    def check(self) -> None:
-        """Raise an InputError if the export may not write one of its files."""
-        names = self.format.folder_files(self.path)
-        inputs = [Path(name).resolve() for name in self.outputs.inputs]
-        if names and self.path.resolve() in inputs:
-            raise InputError(f"{self.path} is an input of this command. Give another path.")
-        for path in [self.path / name for name in names] or [self.path]:
-            self.outputs.check(path, self.kind)
-
-
-def write_folder(
-    state: State,
-    source: Exported,
-    out: Destination,
-    *,
-    json_files: Mapping[str, Any],
-    pipeline_tag: str,
-    usage: str,
-    caveat: str | None = None,
-) -> None:
-    """Write a folder for the Hugging Face hub: the weights, JSON files by name, and a model card.
-
-    `caveat` says how the library's preprocessing differs from ours. `usage` is code for the card.
-    """
-    library = out.format.library
-    if source.preprocessing.pixel_range or source.preprocessing.bands:
-        raise InputError(
-            f"The preprocessing of {library} cannot apply DATA.PIXEL_RANGE or DATA.BANDS. "
-            "Use --format onnx, whose metadata describes this model's input."
-        )
-    write_state_dict(state, out.path / WEIGHTS_FILE, out)
-    for name, content in json_files.items():
-        out.outputs.write_text(out.path / name, out.kind, json.dumps(content, indent=2))
-    if caveat:
-        log.warning(caveat)
-    header = f"---\nlibrary_name: {library}\npipeline_tag: {pipeline_tag}\ntags: [swin]\n---\n\n"
-    card = header + _model_card(source, usage, caveat)
-    try:
-        out.outputs.write_text(out.path / "README.md", out.kind, card)
-    except InputError as error:  # such as a card that the user has edited
-        log.info(f"No model card was written. {error}")
-
-
-def write_state_dict(state: State, path: Path, out: Destination) -> None:
-    """Write a state dict as safetensors if `path` ends that way, and otherwise as a pickle."""
-    with out.outputs.open(path, out.kind) as file:
-        if path.suffix == ".safetensors":
-            from safetensors.torch import save
-
-            file.write(save({k: v.contiguous() for k, v in state.items()}, {"format": "pt"}))
-        else:
-            torch.save(state, file)
-
-
-def _model_card(source: Exported, usage: str, caveat: str | None) -> str:
-    """Return the Markdown that describes an exported model's input, data, scores and recipe."""
-    history, preprocessing = source.history, source.preprocessing
-    inputs = {
-        "Fitting": preprocessing.describe(),
-        "Filter": preprocessing.evaluation_filter,
-        "Mean": list(preprocessing.mean),
-        "Standard deviation": list(preprocessing.std),
-    }
-    recipe = "\n".join(f"{key}: {json.dumps(value)}" for key, value in history.recipe.items())
-    parts = [
-        f"# {_escaped(history.name)}",
-        f"Exported by swin {__version__}. Its {len(source.classes):,} outputs are "
-        f"{_escaped(some_of(source.classes, _CLASSES_ON_A_CARD))}.",
-        f"```python\n{usage}\n```",
-        "## Input",
-        _table(inputs),
-        caveat,
-        "## Data",
-        _table(history.data) or "The weights do not record their data.",
-        "## Scores",
-        _table(history.scores) or "No evaluation of these very weights is recorded.",
-    ]
-    if history.scores:
-        parts.append(
-            "They are on the run's validation images, which may have chosen these weights. "
-            "Any brackets hold 95% confidence intervals."
-        )
-    if recipe:
-        parts += ["## Recipe", "The keys that differ from swin's defaults:", f"```\n{recipe}\n```"]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def _table(rows: Mapping[str, Any]) -> str:
-    lines = [f"| {title} | {_escaped(str(value))} |" for title, value in rows.items()]
-    return "\n".join(["| | |", "|---|---|", *lines]) if lines else ""
-
-
-def _escaped(text: str) -> str:
-    """Escape text, so that Markdown shows it as it is, on one line."""
-    return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=/)", r"\\\g<0>", printable(text))

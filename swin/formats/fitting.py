@@ -55,60 +55,56 @@ def load_adapted(
     Returns a phrase for the run's summary about each change. `source` is the architecture that
     the weights were trained with, or None if their image size is unknown.
     """
-    wanted = model.state_dict()
     state = dict(weights.state)
     resized = resize_positions(state, model.arch, source)
-    lines = []
-    if resized:
-        lines.append(f"resized {counted(len(resized), 'position table')}")
+    lines = [f"resized {counted(len(resized), 'position table')}"] if resized else []
     channels = model.arch.in_chans
     for key in _FIRST_LAYERS:
         if key in state and state[key].shape[1] != channels:
             lines.append(f"adapted the stem from {state[key].shape[1]} channels to {channels}")
             state[key] = _adapt_stem(state[key], channels)
             resized.append(key)
-
-    task_keys = [key for key in wanted if key.startswith(_TASK_PREFIXES)]
-    stored_head = {key: state.pop(key) for key in list(state) if key.startswith(_TASK_PREFIXES)}
-    state.update({key: wanted[key] for key in task_keys})
-    classifiers = ("",) if model.arch.has_linear_head else model.arch.head.classifiers
-    by_class = [key for key in task_keys if key[len("head.") :].startswith(classifiers)]
-    body = [key for key in task_keys if key not in by_class]
-    fits = all(key in stored_head and stored_head[key].shape == wanted[key].shape for key in body)
-    state.update({key: stored_head[key] for key in body if fits})
-    has_rows = all(
-        key in stored_head and stored_head[key].shape[1:] == wanted[key].shape[1:]
-        for key in by_class
-    )
-    rows = head_rows(weights, classes) if by_class and fits and has_rows else {}
-    for key in by_class if rows else ():
-        wanted[key][list(rows)] = stored_head[key][list(rows.values())]
-    head = f"kept {len(rows):,} of the head's {len(classes):,} rows by class name"
-    if not rows:
-        head = f"reset the head for {len(classes):,} class{'es' * (len(classes) != 1)}"
-    elif len(rows) < len(classes):
-        head += ", reset the others"
-    if body:
-        title = f"{'kept' if fits else 'reset'} {model.head.title}"
-        head = (
-            f"{title}; {head.replace('the head', 'its classifier')}" if by_class and fits else title
-        )
-    added = _added_by_block(model, state)
-    if added:
-        state.update({key: wanted[key] for key in added})
+    backbone = without_task(state)
+    if added := _added_by_block(model, backbone):
         lines.append(f"left {some_of(added, 1)} as the block made them")
-    load_exactly(model, state, weights.name)
-    unchanged = len(wanted) - len(resized) - len(task_keys) - len(added)
-    return [f"kept {unchanged} tensors", *lines, head]
+    head, head_line = _adapt_head(model, classes, weights)
+    load_exactly(model, {**backbone, **added, **head}, weights.name)
+    return [f"kept {len(backbone) - len(resized)} tensors", *lines, head_line]
 
 
-def _added_by_block(model: SwinTransformer, state: State) -> list[str]:
-    """Return the names of a registered block's extra tensors, which pretrained weights lack."""
+def _adapt_head(
+    model: SwinTransformer, classes: Sequence[str], weights: Weights
+) -> tuple[State, str]:
+    """Return the head's tensors, from the weights where they fit, and a phrase that says which."""
+    stored = weights.state
+    head = {k: v for k, v in model.state_dict().items() if k.startswith(_TASK_PREFIXES)}
+    classifiers = ("",) if model.arch.has_linear_head else model.arch.head.classifiers
+    by_class = [key for key in head if key[len("head.") :].startswith(classifiers)]
+    body = [key for key in head if key not in by_class]
+    if not all(key in stored and stored[key].shape == head[key].shape for key in body):
+        return head, f"reset {model.head.title}"
+    head.update({key: stored[key] for key in body})
+    if body and not by_class:
+        return head, f"kept {model.head.title}"
+
+    start, noun = (f"kept {model.head.title}; ", "its classifier") if body else ("", "the head")
+    fits = all(key in stored and stored[key].shape[1:] == head[key].shape[1:] for key in by_class)
+    rows = head_rows(weights, classes) if by_class and fits else {}
+    if not rows:
+        return head, f"{start}reset {noun} for {len(classes):,} class{'es' * (len(classes) != 1)}"
+    for key in by_class:
+        head[key][list(rows)] = stored[key][list(rows.values())]
+    end = ", reset the others" if len(rows) < len(classes) else ""
+    return head, f"{start}kept {len(rows):,} of {noun}'s {len(classes):,} rows by class name{end}"
+
+
+def _added_by_block(model: SwinTransformer, state: State) -> State:
+    """Return a registered block's extra tensors, which pretrained weights lack."""
     if model.arch.block in SHIPPED:
-        return []
+        return {}
     blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
-    lacking = [key for key in model.state_dict() if key not in state]
-    return [key for key in lacking if tuple(key.split(".")[:4]) in blocks]
+    lacking = {key: value for key, value in model.state_dict().items() if key not in state}
+    return {key: value for key, value in lacking.items() if tuple(key.split(".")[:4]) in blocks}
 
 
 def without_task(state: Mapping[str, Tensor]) -> State:
@@ -137,18 +133,10 @@ def resize_positions(state: State, arch: Architecture, source: Architecture | No
     """Resize the state's position tables to fit `arch`, in place, and return their names."""
     resized = []
     for key, value in state.items():
-        if key.endswith("relative_position_bias_table"):
-            stage = int(key.split(".")[1])
-            if stage >= len(arch.depths):
-                continue
-            target = _offsets(arch.stages[stage].window)
-            knows = source and stage < len(source.depths)
-            known = _offsets(source.stages[stage].window) if source and knows else None
-        elif key == "absolute_pos_embed":
-            target = arch.stages[0].size
-            known = source.stages[0].size if source else None
-        else:
+        target = _position_grid(arch, key)
+        if target is None:
             continue
+        known = _position_grid(source, key) if source else None
         entries = value.shape[-2]
         size = known if known and math.prod(known) == entries else (math.isqrt(entries),) * 2
         if size != target and math.prod(size) == entries:
@@ -160,8 +148,15 @@ def resize_positions(state: State, arch: Architecture, source: Architecture | No
     return resized
 
 
-def _offsets(window: Size) -> Size:
-    return 2 * window[0] - 1, 2 * window[1] - 1
+def _position_grid(arch: Architecture, key: str) -> Size | None:
+    """Return the height and width of the position table called `key`, or None if it is not one."""
+    if key == "absolute_pos_embed":
+        return arch.stages[0].size
+    stage = int(key.split(".")[1]) if key.endswith("relative_position_bias_table") else None
+    if stage is None or stage >= len(arch.depths):
+        return None
+    height, width = arch.stages[stage].window
+    return 2 * height - 1, 2 * width - 1
 
 
 def _adapt_stem(weight: Tensor, channels: int) -> Tensor:

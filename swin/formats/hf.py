@@ -1,26 +1,25 @@
-"""The format of Hugging Face's transformers: a model folder, with its image processor."""
+"""The format of Hugging Face's transformers: a folder with a classifier, backbone or UperNet."""
 
 from __future__ import annotations
 
-import logging
-import math
 import re
-from typing import Any, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Iterator, Mapping
 
 import torch
-from PIL import Image
 
-from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError
-from swin.formats import base, upernet
-from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
+from swin.formats import base, image_processor
+from swin.formats.base import Exported, Folder, Format, Renames, Settings, State
+from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.model.geometry import shift_for
-
-log = logging.getLogger(__name__)
+from swin.objectives.segmentation.head import AUXILIARY_STAGE, POOL_BINS, ConvUnit
 
 # This maps our tasks to transformers' `problem_type`, which our exports in every format record.
 PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
+MASK_KEYS = ("DATA.SEG.CLASSES", "DATA.SEG.IGNORE")  # which an export stores as `mask_values`
+UPERNET_CLASSIFIER = "head.decode_head.classifier.weight"
 
 _PARTS = ("query", "key", "value")
 _RENAMES: Renames = [
@@ -42,19 +41,24 @@ _HF_IN_MEMORY: Renames = [
     ("attention.o_proj.", "attention.output.dense."),
     ("attention.relative_position_bias.", "attention.self."),
 ]
-_HF_KEYS = {"window_size": "WINDOW_SIZE", "mlp_ratio": "MLP_RATIO"}
+_STAGE_NORM = "hidden_states_norms.stage"  # followed by the stage's number, from 1
+_BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
+_EPS = 1e-5  # of transformers' BatchNorm
+_FAMILIES = {"swin": "Swin", "swinv2": "Swinv2", "upernet": "UperNet"}  # by `model_type`
+_USAGE = 'from transformers import {0}\n\nmodel = {0}.from_pretrained("THIS_FOLDER")'
 
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}
-# Image processors resize to `size`, then crop to `crop_size`. They differ in whether a single
-# number as `size` means a square or the shorter side.
-_TO_A_SQUARE = ("", "ViT", "DeiT", "Beit", "Siglip", "Segformer")
-_TO_A_SHORTER_SIDE = ("Bit", "CLIP", "MobileNetV1", "MobileNetV2")
-_CONVNEXT_SQUASHES_FROM = 384
+# The options in config.json of which we support one value only
+_FIXED_IN_SWIN = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}
+_FIXED_IN_UPERNET = {
+    "pool_scales": list(POOL_BINS),
+    "auxiliary_num_convs": 1,
+    "auxiliary_concat_input": False,
+}
 
 
 def _read(state: State) -> State:
-    if upernet.matches(state):
-        return upernet.from_hf(state, _from_hf)
+    if "decode_head.classifier.weight" in state:
+        return _from_upernet(state)
     return _with_final_norm(_from_hf(state))
 
 
@@ -63,13 +67,14 @@ def _with_final_norm(state: State) -> State:
 
     A `SwinBackbone` has a norm for each stage that it outputs, and a `Swinv2Backbone` has none.
     """
-    last = len({name.split(".")[1] for name in state if name.startswith("layers.")})
-    kept = {k: v for k, v in state.items() if not k.startswith("hidden_states_norms.")}
+    stages = base.count_stages(state)
+    kept = {name: value for name, value in state.items() if not name.startswith(_STAGE_NORM)}
+    template = state.get(f"layers.{stages - 1}.blocks.0.norm1.bias")
     for part, new in (("weight", torch.ones_like), ("bias", torch.zeros_like)):
-        if f"hidden_states_norms.stage{last}.{part}" in state:
-            kept[f"norm.{part}"] = state[f"hidden_states_norms.stage{last}.{part}"]
-        elif "head.weight" not in state and f"layers.{last - 1}.blocks.0.norm1.bias" in state:
-            kept.setdefault(f"norm.{part}", new(state[f"layers.{last - 1}.blocks.0.norm1.bias"]))
+        if f"{_STAGE_NORM}{stages}.{part}" in state:
+            kept[f"norm.{part}"] = state[f"{_STAGE_NORM}{stages}.{part}"]
+        elif "head.weight" not in state and template is not None:
+            kept.setdefault(f"norm.{part}", new(template))
     return kept
 
 
@@ -108,10 +113,55 @@ def to_hf(state: State) -> State:
     }
 
 
+def _from_upernet(theirs: State) -> State:
+    """Convert transformers' UperNet to our names, folding each BatchNorm into a gain and a bias."""
+    backbone = {}
+    head = {}
+    for name, value in theirs.items():
+        if norm := re.match(rf"backbone\.{_STAGE_NORM}(\d+)\.(\w+)", name):
+            head[f"head.norms.{int(norm[1]) - 1}.{norm[2]}"] = value
+        elif name.startswith("backbone."):
+            backbone[name[len("backbone.") :]] = value
+        elif not name.endswith("num_batches_tracked"):
+            head["head." + re.sub(r"(psp_modules\.\d+)\.1\.", r"\1.", name)] = value
+    for unit in base.prefixes(head, "conv.weight"):
+        names = [f"{unit}batch_norm.{part}" for part in _BATCH_NORM]
+        if all(name in head for name in names):
+            scale, shift, mean, variance = (head.pop(name).double() for name in names)
+            head[f"{unit}weight"] = head.pop(f"{unit}conv.weight")
+            head[f"{unit}gain"] = gain = scale / (variance + _EPS).sqrt()
+            head[f"{unit}bias"] = shift - mean * gain
+    state = _from_hf(backbone)
+    # The last stage's norm takes the place of the classifier's final one, which is unused.
+    last_norm = rf"^head\.norms\.{base.count_stages(state) - 1}\."
+    return {**state, **base.substituted(head, last_norm, "norm.")}
+
+
+@torch.no_grad()
+def _to_upernet(model: SwinTransformer) -> State:
+    """Convert our UperNet to transformers' names, with a BatchNorm for each gain and bias."""
+    backbone = {k: v for k, v in model.state_dict().items() if not k.startswith("head.")}
+    state = {
+        **base.substituted(to_hf(backbone), r"^swin\.", "backbone."),
+        **model.head.state_dict(),
+    }
+    for name, unit in model.head.named_modules():
+        if isinstance(unit, ConvUnit):
+            _, gain, bias = (state.pop(f"{name}.{part}") for part in ("weight", "gain", "bias"))
+            name = re.sub(r"psp_modules\.\d+", r"\g<0>.1", name)
+            values = gain, bias, torch.zeros_like(gain), torch.full_like(gain, 1 - _EPS)
+            state.update({f"{name}.batch_norm.{part}": v for part, v in zip(_BATCH_NORM, values)})
+            state[f"{name}.batch_norm.num_batches_tracked"] = torch.tensor(0)
+            state[f"{name}.conv.weight"] = unit.filters().detach()
+    norms = [*(f"norms.{n}." for n in range(len(model.layers) - 1)), "backbone.layernorm."]
+    renames = [(ours, f"backbone.{_STAGE_NORM}{n + 1}.") for n, ours in enumerate(norms)]
+    return base.renamed(state, renames)
+
+
 def task_of(metadata: Mapping[str, Any], state: State) -> str | None:
     """Return the MODEL.TASK that transformers would assume, or None for plain classification."""
-    if upernet.CLASSIFIER in state:
-        return upernet.TASK
+    if UPERNET_CLASSIFIER in state:
+        return "segmentation"
     problem_type = metadata.get("problem_type")
     if problem_type is None and len(state.get("head.weight", ())) == 1 and "model_type" in metadata:
         problem_type = "regression"
@@ -119,244 +169,133 @@ def task_of(metadata: Mapping[str, Any], state: State) -> str | None:
     return tasks.get(str(problem_type))
 
 
-def _read_settings(metadata: Metadata, state: State) -> Settings | None:
-    """Read transformers' config.json and preprocessor_config.json."""
-    name, config, processor = metadata.name, metadata.config, metadata.preprocessor
+def mask_settings(metadata: Mapping[str, Any]) -> Settings:
+    """Return the keys that say what the masks' values mean, if one of our exports stored them."""
+    values = metadata.get("mask_values")
+    return dict(zip(MASK_KEYS, values)) if isinstance(values, list) else {}
+
+
+def read_settings(
+    config: Mapping[str, Any], processor: Mapping[str, Any], state: State, name: str
+) -> Settings:
+    """Read config.json and preprocessor_config.json. A key that they leave open is None."""
     settings: Settings = {}
-    if upernet.CLASSIFIER in state:
-        settings = {**upernet.head_settings(state, config, name), **upernet.mask_settings(config)}
-        config = config and upernet.backbone_config(config, processor)
-    if not config or "architecture" in config:  # A config.json with that key is timm's.
-        return settings or None
-    for key, ours in (("hidden_act", "gelu"), ("layer_norm_eps", 1e-5)):
-        if config.get(key, ours) != ours:
-            raise InputError(
-                f"{name} cannot be loaded: its config.json has {key} {config[key]!r}, and our "
-                f"Swin supports only {ours!r}. Use other weights."
-            )
-    section = base.section_of(state)
-    settings.update({f"{section}.{ours}": config.get(theirs) for theirs, ours in _HF_KEYS.items()})
+    if UPERNET_CLASSIFIER in state:
+        _check_supported(config, _FIXED_IN_UPERNET, name)
+        auxiliary = state.get("head.auxiliary_head.classifier.weight")
+        settings = {
+            "MODEL.ALWAYS_SHIFT": True,
+            "MODEL.SEG.CHANNELS": state[UPERNET_CLASSIFIER].shape[1],
+            "MODEL.SEG.AUX_CHANNELS": 0 if auxiliary is None else auxiliary.shape[1],
+            "MODEL.SEG.NORM": "frozen",
+            **mask_settings(config),
+        }
+        config = config and _backbone_config(config, processor)
+        if not config:
+            return settings
+    _check_supported(config, _FIXED_IN_SWIN, name)
+    for key in ("window_size", "mlp_ratio"):
+        settings[f"{base.section_of(state)}.{key.upper()}"] = config.get(key)
     if base.version_of(state) == 2:
-        settings[f"{section}.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
+        settings["MODEL.SWINV2.PRETRAINED_WINDOW_SIZES"] = config.get("pretrained_window_sizes")
     settings["DATA.IMG_SIZE"] = config.get("image_size")
     if processor:
-        settings.update(_processor_settings(processor, config.get("image_size"), name))
-    return base.without_none(settings)
-
-
-def _processor_settings(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[str, Any]:
-    """Return the config keys that reproduce an image processor's pixels."""
-    try:
-        settings = {**_normalization(processor), **_resizing(processor, image_size, name)}
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        flaw = f"lacks {error}" if isinstance(error, KeyError) else f"is not valid ({error})"
-        raise InputError(
-            f"The preprocessor_config.json of {name} {flaw}. Save the processor again with "
-            "save_pretrained, or delete the file to use ImageNet's preprocessing."
-        ) from None
-    return {**settings, "DATA.INTERPOLATION": _PILLOW_FILTERS.get(processor.get("resample", -1))}
-
-
-def _normalization(processor: Mapping[str, Any]) -> dict[str, Any]:
-    """Return DATA.MEAN and DATA.STD, rescaled from the processor's pixel range to [0, 1]."""
-    normalizes = processor.get("do_normalize", True)
-    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
-    white = round(255 * factor, 6)
-    settings = {}
-    for key, theirs, neutral in (("DATA.MEAN", "image_mean", 0), ("DATA.STD", "image_std", 1)):
-        values = processor.get(theirs) if normalizes else neutral
-        if values is not None:
-            values = values if isinstance(values, list) else [values]
-            settings[key] = [value / white for value in values]
+        settings.update(image_processor.read_settings(processor, config.get("image_size"), name))
     return settings
 
 
-def _resizing(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[str, Any]:
-    """Return the keys for an image processor's resize and crop, and warn if ours will differ."""
-
-    def warn(difference: str) -> None:
-        log.warning(f"Our pixels for {name} may differ from its image processor's: {difference}.")
-
-    if processor.get("swin_resize") == "windows":  # only our exports have it
-        return {"TEST.SLIDING_WINDOW": True, "DATA.ZOOM": processor["swin_zoom"]}
-    if processor.get("swin_resize"):
-        return {"DATA.RESIZE": processor["swin_resize"]}
-    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""
-    family = re.sub("(ImageProcessor|FeatureExtractor).*", "", kind)
-    if family not in (*_TO_A_SQUARE, *_TO_A_SHORTER_SIDE, "ConvNext"):
-        warn(f"{kind} is taken to resize to `size` and crop to `crop_size`")
-    crops = processor.get("do_center_crop") or family == "ConvNext"
-    if not processor.get("do_resize", True):
-        warn("it does not resize, and we resize each whole image to the model's size")
-        return {"TEST.CROP": False}
-    if not crops and "size" not in processor:
-        return {"TEST.CROP": False}
-
-    resized, squashes = _sides(processor["size"], family in _TO_A_SQUARE)
-    final = resized
-    if family == "ConvNext":
-        squashes = resized[0] >= _CONVNEXT_SQUASHES_FROM
-        if not squashes:
-            side = int(resized[0] / (processor.get("crop_pct") or 0.875))
-            resized = side, side
-    elif crops:
-        final, _ = _sides(processor["crop_size"], True)
-    elif not squashes:
-        warn("it keeps each image's shape, and we resize each whole image to the model's size")
-        return {"TEST.CROP": False}
-    if image_size and final != (expected := _sides(image_size, True)[0]):
-        warn("it gives {} x {} pixels, and the model takes {} x {}".format(*final, *expected))
-    if squashes and resized == final:
-        return {"TEST.CROP": False}
-
-    if final[0] > resized[0]:
-        warn("it pads the image for its crop, and we enlarge it")
-    # Adding 0.5 stops the later division by CROP_PCT from rounding down a pixel.
-    fraction = min(1.0, max(final) / (max(resized) + 0.5))
-    if squashes and tuple(int(side / fraction) for side in final) != resized:
-        warn("it crops other fractions of the height and the width")
-    return {
-        "TEST.CROP": True,
-        "TEST.CROP_PCT": fraction if squashes else min(1.0, min(final) / (resized[0] + 0.5)),
-        "TEST.CROP_SQUASH": squashes,
-        "TEST.CROP_ROUNDING": processor.get("swin_crop_rounding", "down"),  # from our exports
-    }
+def _check_supported(config: Mapping[str, Any], fixed: Mapping[str, Any], name: str) -> None:
+    for key, ours in fixed.items():
+        if config.get(key, ours) != ours:
+            raise InputError(
+                f"{name} cannot be loaded: its config.json has {key} {config[key]!r}, and swin "
+                f"supports only {ours!r}. Use other weights."
+            )
 
 
-def _sides(size: Any, number_is_square: bool) -> tuple[tuple[int, int], bool]:
-    """Return a processor's size as (height, width), and whether images get exactly that shape.
+def _backbone_config(config: Mapping[str, Any], processor: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the backbone's part of UperNet's config.json, with the image processor's size.
 
-    If they do not, the size applies to the shorter side, and the aspect ratio is kept.
+    The size that the backbone's config states is only that of its pre-training.
     """
-    if isinstance(size, list):
-        height, width = size
-        return (int(height), int(width)), True
-    if not isinstance(size, Mapping):
-        return (int(size), int(size)), number_is_square
-    if size.get("shortest_edge"):
-        return _sides(size["shortest_edge"], False)
-    return (int(size["height"]), int(size["width"])), True
+    backbone = dict(config.get("backbone_config") or {})
+    size = processor.get("size")
+    if isinstance(size, Mapping) and {"height", "width"} <= size.keys():
+        size = [size["height"], size["width"]]
+    return {**backbone, "image_size": size} if isinstance(size, (int, list)) else backbone
 
 
-def _differences(arch: Architecture) -> Iterable[str]:
-    if arch.head.per_pixel:
-        return upernet.differences(arch)
-    return base.size_differences(arch, _stage_difference)
+def _differences(arch: Architecture) -> Iterator[str]:
+    if not arch.head.per_pixel:
+        yield from base.size_differences(arch, _stage_difference)
+        return
+    if not arch.always_shift:
+        yield "its backbone always shifts windows, and this model has MODEL.ALWAYS_SHIFT False"
+    if arch.version == 2:
+        yield "it has no option like a Swin V2 under UperNet"
+    if len(arch.depths) < 3:
+        yield "its UperNet needs at least three stages"
 
 
 def _stage_difference(arch: Architecture, index: int) -> str | None:
     stage = arch.stages[index]
-    if arch.version == 1 and stage.window != (arch.window_size,) * 2:
-        return "it cannot shrink its position table with the window"
     height, width = (side // arch.stride(index) for side in arch.img_size)
     window = min(height, arch.window_size), min(width, arch.window_size)
     has_other_window = window != stage.window or shift_for((height, width), window) != stage.shift
     if arch.version == 2 and has_other_window:
         return "it rounds the feature map's size down, and so chooses another window or shift"
-    return base.square_window_difference(arch, index)
+    return base.fixed_table_difference(arch, index)
 
 
-def _write(source: Exported, out: Destination) -> None:
+def _write(source: Exported, path: Path) -> Folder:
     model = source.model
-    config = _config(source)
     if model.arch.head.per_pixel:
-        state, config = upernet.to_hf(model, to_hf), upernet.hf_config(model, config)
-        tag, auto_class = upernet.PIPELINE_TAG, upernet.AUTO_CLASS
+        state, config = _to_upernet(model), _upernet_config(model)
+        task, tag = "SemanticSegmentation", "image-segmentation"
     else:
-        state = to_hf(model.state_dict())
-        tag, auto_class = "image-classification", "AutoModelForImageClassification"
-    base.write_folder(
-        state,
-        source,
-        out,
-        json_files={
-            "config.json": {**config, **source.task},
-            "preprocessor_config.json": _processor_config(source.preprocessing),
+        state, config = to_hf(model.state_dict()), _swin_config(model)
+        task, tag = "ImageClassification", "image-classification"
+    files = {
+        "config.json": {
+            "architectures": [f"{_FAMILIES[config['model_type']]}For{task}"],
+            **config,
+            "id2label": dict(enumerate(model.classes)),
+            "label2id": {name: index for index, name in enumerate(model.classes)},
+            **source.task,
         },
-        caveat=_preprocessing_caveat(source.preprocessing),
-        pipeline_tag=tag,
-        usage=f"from transformers import {auto_class}\n\n"
-        f'model = {auto_class}.from_pretrained("THIS_FOLDER")',
-    )
+        "preprocessor_config.json": image_processor.config_of(source.preprocessing),
+    }
+    usage = _USAGE.format(f"AutoModelFor{task}")
+    return Folder(state, files, usage, tag, image_processor.caveat_of(source.preprocessing))
 
 
-def _config(source: Exported) -> dict[str, Any]:
-    """Return the content of the config.json that describes this model as a classifier."""
-    arch = source.model.arch
+def _swin_config(model: SwinTransformer) -> dict[str, Any]:
+    """Return the entries of config.json that describe the backbone."""
+    arch = model.arch
     height, width = arch.img_size
-    family = "Swinv2" if arch.version == 2 else "Swin"
-    config = {
-        "architectures": [f"{family}ForImageClassification"],
-        "model_type": family.lower(),
+    return {
+        "model_type": "swinv2" if arch.version == 2 else "swin",
         "image_size": height if height == width else [height, width],
-        "patch_size": arch.patch_size,
         "num_channels": arch.in_chans,
-        "embed_dim": arch.embed_dim,
-        "depths": arch.depths,
-        "num_heads": arch.num_heads,
-        "window_size": arch.window_size,
-        "mlp_ratio": arch.mlp_ratio,
-        "qkv_bias": arch.qkv_bias,
-        "drop_path_rate": source.model.drop.rate,
-        "id2label": dict(enumerate(source.classes)),
-        "label2id": {name: index for index, name in enumerate(source.classes)},
+        **base.shape_arguments(arch),
+        "drop_path_rate": model.drop.rate,
     }
-    if arch.version == 2:
-        stages = range(len(arch.depths))
-        config["pretrained_window_sizes"] = [arch.pretrained_window(stage) for stage in stages]
-    return config
 
 
-def _processor_config(preprocessing: Preprocessing) -> dict[str, Any]:
-    """Return the content of preprocessor_config.json. Only we read its `swin_*` entries."""
-    height, width = preprocessing.size
-    size = {"height": height, "width": width}
-    preprocessor = {
-        "image_processor_type": "BitImageProcessor",  # ViTImageProcessor cannot crop
-        "size": size,
-        "do_center_crop": preprocessing.crop_pct is not None,
-        "crop_size": size,
-        "do_convert_rgb": preprocessing.channels == 3,
-        "resample": int(Image.Resampling[preprocessing.evaluation_filter.upper()]),
-        "image_mean": preprocessing.mean,
-        "image_std": preprocessing.std,
+def _upernet_config(model: SwinTransformer) -> dict[str, Any]:
+    """Return the entries of config.json that describe a UperNet and its backbone."""
+    stages = model.arch.stages
+    out_features = [f"stage{number + 1}" for number in range(len(stages))]
+    config = {
+        "model_type": "upernet",
+        "backbone_config": {**_swin_config(model), "out_features": out_features},
+        "hidden_size": model.arch.head_channels,
+        "use_auxiliary_head": model.head.auxiliary_head is not None,
     }
-    if preprocessing.crop_pct:
-        resized = {name: math.floor(side / preprocessing.crop_pct) for name, side in size.items()}
-        shorter = {"shortest_edge": min(resized.values())}
-        preprocessor["size"] = resized if preprocessing.crop_squash else shorter
-        preprocessor["swin_crop_rounding"] = preprocessing.crop_rounding
-    if preprocessing.pads:
-        preprocessor["swin_resize"] = preprocessing.resize
-    if preprocessing.whole:
-        preprocessor.update(swin_resize=preprocessing.whole, swin_zoom=preprocessing.zoom)
-        # The pipeline needs a processor that can turn logits into masks.
-        preprocessor["image_processor_type"] = "SegformerImageProcessor"
-        preprocessor["do_resize"] = not preprocessing.slides
-    return preprocessor
-
-
-def _preprocessing_caveat(preprocessing: Preprocessing) -> str | None:
-    """Return a warning if transformers' image processor gives other pixels than we do."""
-    height, width = preprocessing.size
-    if preprocessing.whole in ("crop", "pad") or preprocessing.zoom != 1:
-        return (
-            f"This model's images are {preprocessing.describe()}, which transformers' image "
-            "processor cannot express. Scale them yourself, and pass do_resize=False."
-        )
-    if preprocessing.pads:
-        return (
-            "transformers' image processors cannot express DATA.RESIZE pad, and would squash an "
-            f"image. First pad it to the shape of {height} x {width} with the colour "
-            f"{preprocessing.fill}, or use the timm format, which pads."
-        )
-    if preprocessing.resize == "crop" and height != width and not preprocessing.crop_squash:
-        return (
-            f"transformers' image processors cannot resize an image to cover {height} x {width}, "
-            "so they crop or pad it otherwise. With TEST.CROP_SQUASH True or DATA.RESIZE squash, "
-            "they can give our pixels."
-        )
-    return None
+    if model.head.auxiliary_head is not None:
+        config["auxiliary_in_channels"] = stages[min(AUXILIARY_STAGE, len(stages) - 1)].dim
+        config["auxiliary_channels"] = model.head.auxiliary_head.classifier.in_channels
+    return {**config, **_FIXED_IN_UPERNET}
 
 
 FORMAT = Format(
@@ -366,7 +305,5 @@ FORMAT = Format(
     differences=_differences,
     matches=lambda state: any("embeddings.patch_embeddings." in name for name in state),
     read=_read,
-    read_settings=_read_settings,
     write=_write,
-    folder_files=lambda path: (base.WEIGHTS_FILE, "config.json", "preprocessor_config.json"),
 )

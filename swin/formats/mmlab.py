@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from swin.formats import base, official
+from swin.formats import base, official, timm
 from swin.formats.base import Format, Renames, State
-from swin.model.architecture import Architecture
 
 _RENAMES: Renames = [
     ("patch_embed.proj.", "patch_embed.projection."),
@@ -24,18 +23,15 @@ def _from_mmlab(stored: State) -> State:
     """Convert a classifier of mmpretrain, or take the backbone out of a detector or segmenter."""
     prefix = "backbone." if any(name.startswith("backbone.") for name in stored) else ""
     state = {k[len(prefix) :]: v for k, v in stored.items() if k.startswith(prefix)}
-    head = base.renamed(stored, [("head.", "head.fc.")], back=True)
-    state.update({name: head[name] for name in ("head.weight", "head.bias") if name in head})
+    head = ("head.weight", "head.bias", "head.fc.weight", "head.fc.bias")
+    state.update({name: stored[name] for name in head if name in stored})
     # OpenMMLab merges patches with `nn.Unfold`. Microsoft's fork of it says `layers`, and does not.
     is_unfolded = any(name.startswith("stages.") for name in state)
     state = base.substituted(base.renamed(state, _RENAMES, back=True), r"^stages\.", "layers.")
-    # In mmpretrain's V2, patch merging begins a stage instead of ending the one before.
-    if not any(name.startswith("layers.0.downsample.") for name in state):
-        state = base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
+    state = timm.from_timm(state)  # mmpretrain's head, and its V2's merges, are named as in timm.
 
     # Each stage that feeds a neck has a norm. The last stage's norm becomes our final norm.
-    stages = {name.split(".")[1] for name in state if name.startswith("layers.")}
-    state = base.substituted(state, rf"^norm{len(stages) - 1}\.", "norm.")
+    state = base.substituted(state, rf"^norm{base.count_stages(state) - 1}\.", "norm.")
     state = {name: value for name, value in state.items() if not re.match(r"norm\d", name)}
     if positions := [v for k, v in state.items() if k == "absolute_pos_embed" and v.dim() == 4]:
         state["absolute_pos_embed"] = positions[0].flatten(2).transpose(1, 2)
@@ -49,17 +45,11 @@ def _from_mmlab(stored: State) -> State:
     return state
 
 
-def _stage_difference(arch: Architecture, index: int) -> str | None:
-    if arch.version == 1 and arch.stages[index].window != (arch.window_size,) * 2:
-        return "it cannot shrink its position table with the window"
-    return base.square_window_difference(arch, index)
-
-
 FORMAT = Format(
     name="mmlab",
     library="mmpretrain",
     offers=official.OPTIONS | {"extra_norms"},
-    differences=lambda arch: base.size_differences(arch, _stage_difference),
+    differences=lambda arch: base.size_differences(arch, base.fixed_table_difference),
     matches=_matches,
     read=_from_mmlab,
 )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from swin.errors import InputError
 from swin.formats import base
-from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
+from swin.formats.base import Exported, Format, Renames, Settings, State
 from swin.formats.files import read_file
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
@@ -128,17 +128,14 @@ def _expert_settings(state: State, depths: list[int]) -> Settings:
     return settings
 
 
-def _read_settings(metadata: Metadata, state: State) -> Settings | None:
+def read_settings(config: Mapping[str, Any], state: State) -> Settings:
     """Read the config that a training checkpoint of Microsoft's or Graphcore's holds."""
-    config = metadata.training_file.get("config")
-    if not isinstance(config, Mapping):
-        return None
     model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES", *_ROUTING)
     data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
     keys = [f"{base.section_of(state)}.{key}" for key in model]
     keys += [f"DATA.{key}" for key in (*data, "BANDS")]
     keys += ["TEST.CROP", "TEST.CROP_PCT", "TEST.CROP_SQUASH", "TEST.CROP_ROUNDING"]
-    return base.without_none({key: base.look_up(config, key) for key in keys})
+    return {key: base.look_up(config, key) for key in keys}
 
 
 def read_joined(path: Path) -> Any:
@@ -255,14 +252,12 @@ def derived_buffers(model: SwinTransformer) -> State:
     return buffers
 
 
-def _write(source: Exported, out: Destination) -> None:
-    state = {**source.model.state_dict(), **derived_buffers(source.model)}
-    if out.path.suffix == ".safetensors":
-        base.write_state_dict(state, out.path, out)
-        return
-    content = {"model": state, "config": source.config, "classes": source.classes, **source.task}
-    with out.outputs.open(out.path, out.kind) as file:
-        torch.save(content, file)
+def _write(source: Exported, path: Path) -> dict[str, Any]:
+    model = source.model
+    state = {**model.state_dict(), **derived_buffers(model)}
+    if path.suffix == ".safetensors":
+        return state
+    return {"model": state, "config": source.config, "classes": model.classes, **source.task}
 
 
 # The options of Microsoft's SwinTransformer and SwinTransformerV2
@@ -274,6 +269,5 @@ FORMAT = Format(
     offers=OPTIONS | {"spatial_mlp"},
     differences=_differences,
     matches=lambda state: True,
-    read_settings=_read_settings,
     write=_write,
 )

@@ -7,21 +7,22 @@ import importlib.util
 import io
 import json
 import logging
+import math
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from swin.data.transforms.preprocess import Normalize
+from swin.data.transforms.preprocess import WINDOW_OVERLAP, Normalize, Preprocessing
 from swin.errors import InputError, RunError
-from swin.formats import hf, official, upernet
-from swin.formats.base import Destination, Exported, Format, Settings
-from swin.formats.end_to_end import EndToEnd
+from swin.formats import hf, official
+from swin.formats.base import Exported, Format, Settings
 from swin.model import SwinTransformer
 from swin.objectives import DEFAULT_TASK
+from swin.objectives.base import Objective
 from swin.utils import compat
 
 log = logging.getLogger(__name__)
@@ -30,20 +31,14 @@ _TOLERANCE = 1e-4  # relative to the largest logit
 _END_TO_END_TOLERANCE = 1e-2  # as a pixel may round to the next byte
 _CHECKED_BATCHES = (1, 3)  # both differ from the traced batch size
 _METADATA = ("classes", "preprocessing", "task", "problem_type", "thresholds", "mask_values")
-_DATA_KEYS = (
-    "mean",
-    "std",
-    "interpolation",
-    "resize",
-    "exif_rotate",
-    "zoom",
-    "bands",
-    "pixel_range",
-)
+# The entries of the metadata's `preprocessing`, by the config section that they are read into
+_DATA_KEYS = ("mean", "std", "interpolation", "resize", "exif_rotate")
+_OPTIONAL_DATA_KEYS = ("zoom", "bands", "pixel_range")
 _TEST_KEYS = ("crop_pct", "crop_squash", "crop_rounding")
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
+@torch.no_grad()
 def onnx_graph(source: Exported) -> bytes:
     """Return the serialized ONNX model, with its classes and preprocessing as metadata."""
     model, preprocessing = source.model, source.preprocessing
@@ -52,39 +47,38 @@ def onnx_graph(source: Exported) -> bytes:
         raise InputError(f"The ONNX export needs more packages: pip install {' '.join(absent)}")
     if (size := sum(4 * parameter.numel() for parameter in model.parameters())) > _MAX_FILE_BYTES:
         raise InputError(f"The weights take {size / 1e9:.1f} GB; one ONNX file holds 2 GB.")
+    end_to_end = EndToEnd(model, source.objective) if source.objective else None
     with model.evaluating_plainly():
-        if source.objective:
-            graph = _capture_end_to_end(EndToEnd(model, source.objective))
+        if end_to_end:
+            compat.require(compat.DYNAMO_ONNX, "--end-to-end", "2.9")
+            example = _sample_image(preprocessing, 13)
+            names = ["image", *end_to_end(example)]
+            graph = _capture(end_to_end, example, names, {0: "height", 1: "width"})
         else:
-            graph = _capture(model, torch.zeros(2, *preprocessing.shape))
+            module = model if model.arch.head.per_pixel else _WithEmbeddings(model)
+            names = ["images", "logits"] if module is model else ["images", "logits", "embeddings"]
+            graph = _capture(module, torch.zeros(2, *preprocessing.shape), names, {0: "batch"})
     _strip_notes(graph)
-    settings = {
-        "size": preprocessing.size,
-        "channels": preprocessing.channels,
-        "mean": preprocessing.mean,
-        "std": preprocessing.std,
-        "interpolation": preprocessing.evaluation_filter,
-        "resize": preprocessing.whole or preprocessing.resize,
-        "crop_pct": preprocessing.crop_pct,
-        "crop_squash": preprocessing.crop_squash,
-        "crop_rounding": preprocessing.crop_rounding,
-        "exif_rotate": preprocessing.exif_rotate,
-    }
-    if preprocessing.slides:
-        settings["zoom"] = preprocessing.zoom
-    if preprocessing.bands:
-        settings["bands"] = preprocessing.bands
-    if preprocessing.pixel_range:
-        settings["pixel_range"] = preprocessing.pixel_range
-    metadata = {"classes": source.classes, "preprocessing": settings, **source.task}
+    metadata = {"classes": model.classes, "preprocessing": _described(preprocessing), **source.task}
     for key, value in metadata.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
-    if source.objective:
-        _check_end_to_end(content, EndToEnd(model, source.objective))
+    if end_to_end:
+        _check_end_to_end(_session(content), end_to_end)
     else:
-        _check(content, model, preprocessing.shape)
+        _check_logits(_session(content), model, preprocessing)
     return content
+
+
+def _described(preprocessing: Preprocessing) -> dict[str, Any]:
+    """Return the `preprocessing` entry of a graph's metadata."""
+    names = ["size", "channels", *_DATA_KEYS, *_TEST_KEYS]
+    names += ["zoom"] if preprocessing.slides else []
+    names += [name for name in ("bands", "pixel_range") if getattr(preprocessing, name)]
+    described = {name: getattr(preprocessing, name) for name in names}
+    described["interpolation"] = preprocessing.evaluation_filter
+    described["resize"] = preprocessing.whole or preprocessing.resize
+    return described
 
 
 def _strip_notes(message: Any) -> None:
@@ -105,77 +99,70 @@ class _WithEmbeddings(nn.Module):
         self.model = model
         self.training = model.training
 
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs: list[torch.Tensor] = []
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        inputs: list[Tensor] = []
         with self.model.head.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
             return self.model(images), inputs[0]
 
 
-def _capture(swin: SwinTransformer, example: torch.Tensor) -> Any:
+def _capture(module: nn.Module, example: Tensor, names: list[str], axes: dict[int, str]) -> Any:
+    """Trace a module. `names` are its input's and its outputs', and `axes` may have any size."""
     import onnx
 
-    model: nn.Module = swin if swin.arch.head.per_pixel else _WithEmbeddings(swin)
-    outputs = ["logits"] if model is swin else ["logits", "embeddings"]
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
+    options: dict[str, Any] = {"input_names": names[:1], "output_names": names[1:]}
     with _silenced():
         if compat.DYNAMO_ONNX:
-            shapes = ({0: torch.export.Dim("batch")},)
-            program = torch.onnx.export(
-                model, (example,), dynamic_shapes=shapes, verbose=False, **names
-            )
-            assert program is not None
+            options.update(dynamic_shapes=(axes,), verbose=False)
+            program: Any = torch.onnx.export(module, (example,), **options)
             return program.model_proto
         traced: Any = io.BytesIO()
-        axes = {name: {0: "batch"} for name in ("images", *outputs)}
-        torch.onnx.export(model, (example,), traced, dynamic_axes=axes, opset_version=17, **names)
+        options.update(dynamic_axes=dict.fromkeys(names, axes), opset_version=17)
+        torch.onnx.export(module, (example,), traced, **options)
     return onnx.load_from_string(traced.getvalue())
 
 
-def _sample_image(module: EndToEnd, extra: int) -> Tensor:
+def _sample_image(preprocessing: Preprocessing, extra: int) -> Tensor:
     """Return seeded noise whose sides exceed those of the model's input by different amounts."""
-    channels, height, width = module.preprocessing.shape
+    channels, height, width = preprocessing.shape
     shape = height + extra, width + 3 * extra, channels
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()
 
 
-@torch.no_grad()
-def _capture_end_to_end(module: EndToEnd) -> Any:
-    compat.require(compat.DYNAMO_ONNX, "--end-to-end", "2.9")
-    example = _sample_image(module, 13)
-    shapes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
-    names: dict[str, Any] = {"input_names": ["image"], "output_names": list(module(example))}
-    with _silenced():
-        program = torch.onnx.export(
-            module, (example,), dynamic_shapes=shapes, verbose=False, **names
-        )
-    assert program is not None
-    graph = program.model_proto
-    for side, name in zip(graph.graph.input[0].type.tensor_type.shape.dim, ("height", "width")):
-        side.dim_param = name
-    return graph
+def _check_logits(session: Any, model: SwinTransformer, preprocessing: Preprocessing) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for samples in _CHECKED_BATCHES:
+        images = torch.randn(samples, *preprocessing.shape, generator=generator)
+        _check_close(_run(session, images), model(images), _TOLERANCE, f"at batch {samples}")
 
 
-@torch.no_grad()
-def _check_end_to_end(content: bytes, module: EndToEnd) -> None:
-    """Raise a RunError unless ONNX Runtime gives the module's result at a size it never saw."""
-    image = _sample_image(module, 30)
-    expected = next(iter(module(image).values()))
-    actual = torch.from_numpy(_session(content).run(None, {"image": image.numpy()})[0])
-    if expected.dim() == 2:  # Rounding may reorder detections, so the best score must do.
-        expected, actual = (rows[:1, -1].sum() for rows in (expected, actual))
+def _check_end_to_end(session: Any, module: EndToEnd) -> None:
+    image = _sample_image(module.preprocessing, 30)
+    actual, expected = _run(session, image), next(iter(module(image).values()))
+    if expected.dim() == 2:  # Rounding may reorder detections, so only the best score is compared.
+        actual, expected = (rows[:1, -1].sum() for rows in (actual, expected))
+    _check_close(actual, expected, _END_TO_END_TOLERANCE, "on an image of another size")
+
+
+def _check_close(actual: Tensor, expected: Tensor, tolerance: float, where: str) -> None:
+    """Raise a RunError unless ONNX Runtime's output is torch's, relative to the largest value."""
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
-    if not error <= _END_TO_END_TOLERANCE:
+    if actual.shape != expected.shape or not error <= tolerance:
         raise RunError(
-            f"ONNX Runtime's result is off by {error:.1e}, so nothing was written. Try other "
-            "releases of torch and onnxruntime."
+            f"ONNX Runtime's result is off by {error:.1e} {where}, so nothing was written. Try "
+            "other releases of torch and onnxruntime."
         )
-    log.info(f"ONNX Runtime agrees within {error:.1e}.")
+    log.info(f"ONNX Runtime agrees within {error:.1e} {where}.")
 
 
 def _session(content: bytes) -> Any:
     import onnxruntime
 
     return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+
+def _run(session: Any, x: Tensor) -> Tensor:
+    """Return the first output of a graph that has one input."""
+    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
 @contextlib.contextmanager
@@ -189,24 +176,6 @@ def _silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-@torch.no_grad()
-def _check(content: bytes, model: SwinTransformer, shape: Sequence[int]) -> None:
-    """Raise a RunError unless ONNX Runtime computes the model's logits from the graph."""
-    session = _session(content)
-    generator = torch.Generator().manual_seed(0)
-    for samples in _CHECKED_BATCHES:
-        images = torch.randn(samples, *shape, generator=generator)
-        expected = model(images)
-        actual = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-        error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
-        if actual.shape != expected.shape or not error <= _TOLERANCE:
-            raise RunError(
-                f"ONNX Runtime's logits are off by {error:.1e} at batch {samples}, so nothing was "
-                "written. Try other releases of torch and onnxruntime."
-            )
-        log.info(f"ONNX Runtime agrees within {error:.1e} at batch {samples}.")
 
 
 def quantized(content: bytes) -> bytes:
@@ -246,21 +215,18 @@ class Graph:
         self._name = name
 
     def _settings(self, stored: Mapping[str, Any]) -> Settings:
-        keys = {f"DATA.{key.upper()}": stored[key] for key in _DATA_KEYS if key in stored}
+        present = [key for key in (*_DATA_KEYS, *_OPTIONAL_DATA_KEYS) if key in stored]
+        keys = {f"DATA.{key.upper()}": stored[key] for key in present}
         keys.update({f"TEST.{key.upper()}": stored[key] for key in _TEST_KEYS if stored[key]})
         keys.update({"DATA.IMG_SIZE": stored["size"], "MODEL.SWIN.IN_CHANS": stored["channels"]})
         output = self._session.get_outputs()[0]
         task = self.metadata.get("task") or hf.task_of(self.metadata, {}) or DEFAULT_TASK
-        keys["MODEL.TASK"] = upernet.TASK if len(output.shape) == 4 else task
+        keys["MODEL.TASK"] = "segmentation" if len(output.shape) == 4 else task
         if stored["resize"] == "windows":
             keys.update({"TEST.SLIDING_WINDOW": True, "DATA.RESIZE": ""})
         if self.is_end_to_end:
             keys["DATA.RESIZE"] = "keep"
-        return {
-            **keys,
-            **upernet.mask_settings(self.metadata),
-            "MODEL.NUM_CLASSES": len(self.classes),
-        }
+        return {**keys, **hf.mask_settings(self.metadata), "MODEL.NUM_CLASSES": len(self.classes)}
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Return the first output for one image of [channels, height, width], from 0 to 255.
@@ -268,26 +234,149 @@ class Graph:
         Images run one at a time, as those in a batch would share int8's activation scales.
         """
         if self.is_end_to_end:
-            image = pixels.permute(1, 2, 0).contiguous().numpy()
-            return torch.from_numpy(self._session.run(None, {"image": image})[0])
+            return _run(self._session, pixels.permute(1, 2, 0).contiguous())
         stored = self.metadata["preprocessing"]
         if list(pixels.shape[1:]) != stored["size"]:
             raise InputError(
                 f"{self._name} takes {stored['size']} px, and this image gives "
                 f"{list(pixels.shape[1:])}. Export it with --end-to-end, for any size."
             )
-        images = Normalize(stored["mean"], stored["std"])(pixels)[None].numpy()
-        return torch.from_numpy(self._session.run(None, {"images": images})[0][0])
+        return _run(self._session, Normalize(stored["mean"], stored["std"])(pixels)[None])[0]
 
 
-def _write(source: Exported, out: Destination) -> None:
-    content = onnx_graph(source)
-    with out.outputs.open(out.path, out.kind) as file:
-        file.write(content)
+def _sinc(x: Tensor) -> Tensor:
+    x = math.pi * x.clamp(min=1e-6)
+    return x.sin() / x
+
+
+def _bicubic(x: Tensor) -> Tensor:
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+
+
+# Each of Pillow's filters, with the distance at which it ends
+_FILTERS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
+    "bilinear": (lambda x: 1 - x, 1),
+    "hamming": (lambda x: _sinc(x) * (0.54 + 0.46 * (math.pi * x).cos()), 1),
+    "bicubic": (_bicubic, 2),
+    "lanczos": (lambda x: _sinc(x) * _sinc(x / 3), 3),
+}
+
+
+def _resampling(pixels: Tensor, resized: Tensor, wanted: Tensor, filter_: str) -> Tensor:
+    """Return the [wanted, pixels] weights that resize one side of an image to `resized`.
+
+    `pixels` and `wanted` are indices, before and after. One beyond the image gets no weight.
+    """
+    step = (pixels[-1] + 1) / resized
+    centres = (wanted[:, None] + 0.5) * step
+    if filter_ == "nearest":
+        weights = (pixels == centres.floor()).float()
+    else:
+        kernel, support = _FILTERS[filter_]
+        distances = (pixels + 0.5 - centres).abs() / step.clamp(min=1)
+        weights = kernel(distances) * (distances < support)
+    is_inside = ((wanted >= 0) & (wanted < resized))[:, None]
+    return weights * is_inside / weights.sum(1, keepdim=True).clamp(min=1e-6)
+
+
+class EndToEnd(nn.Module):
+    """Takes one uint8 image of [height, width, channels], and returns what `predict` reports.
+
+    Resizing is two matmuls with weights that the graph computes. ONNX's own Resize would not do, as
+    some runtimes ignore its antialiasing, and it lacks some of Pillow's filters.
+    """
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+        self.reported = objective.reported
+        self.preprocessing = preprocessing = objective.task.preprocessing
+        self.normalize = Normalize(preprocessing.mean, preprocessing.std)
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        preprocessing = self.preprocessing
+        pixels = image.permute(2, 0, 1).float()
+        # Counting gives the sides as tensors, whose arithmetic stays in the graph.
+        indices = [torch.ones_like(side).cumsum(0) - 1 for side in (pixels[0, :, 0], pixels[0, 0])]
+        source = torch.stack([side[-1] + 1 for side in indices])
+        if preprocessing.slides:
+            zoomed = (source * preprocessing.zoom).round().clamp(min=1)
+            starts = [self._starts(axis, image.shape[axis], zoomed[axis]) for axis in (0, 1)]
+            filter_ = "bilinear"
+        else:
+            zoomed, corner = self._placement(source)
+            starts = list(corner[:, None])
+            filter_ = preprocessing.evaluation_filter
+        # The model's inputs are laid side by side, as one mosaic of the resized image's pixels.
+        height, width = preprocessing.size
+        offsets = torch.arange(height), torch.arange(width)
+        wanted = [(starts[axis][:, None] + offsets[axis]).flatten() for axis in (0, 1)]
+        down, across = (
+            _resampling(indices[axis], zoomed[axis], wanted[axis], filter_) for axis in (0, 1)
+        )
+        # Pillow rounds to bytes after each of its two passes.
+        mosaic = (down @ (pixels @ across.T).round().clamp(0, 255)).round().clamp(0, 255)
+        is_image = (down.sum(1, keepdim=True) > 0.5) & (across.sum(1) > 0.5)
+        fill = torch.tensor(preprocessing.fill).float()[:, None, None]
+        mosaic = self.normalize(torch.where(is_image, mosaic, fill))
+        counts = starts[0].shape[0], starts[1].shape[0]
+        inputs = mosaic.reshape(len(mosaic), counts[0], height, counts[1], width)
+        outputs = self.model(inputs.permute(1, 3, 0, 2, 4).flatten(0, 1))
+        if outputs.dim() < 4:
+            return self.reported(outputs[0], source, zoomed)
+        # Maps of logits go back to the image's own pixels.
+        logits = outputs.unflatten(0, counts).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+        down, across = (
+            _blending(indices[axis], zoomed[axis], starts[axis], offsets[axis]) for axis in (0, 1)
+        )
+        return self.reported(down @ logits @ across.T, source, zoomed)
+
+    def _starts(self, axis: int, pixels: int, zoomed: Tensor) -> Tensor:
+        """Return where the sliding windows begin along one side of the zoomed image."""
+        side = self.preprocessing.size[axis]
+        window = max(1, int(side / self.preprocessing.zoom))
+        stride = max(1, int(window * (1 - WINDOW_OVERLAP)))
+        gaps = (torch.sym_max(pixels, window) - window + stride - 1) // stride
+        steps = torch.arange(gaps + 1)
+        return ((zoomed - side).clamp(min=0) * steps / steps[-1].clamp(min=1)).floor()
+
+    def _placement(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the resized image's size, and where the model's input begins in that."""
+        preprocessing = self.preprocessing
+        size = torch.tensor(preprocessing.size).float()
+        how = preprocessing.whole or preprocessing.resize
+        if how == "squash":
+            return size, 0 * size
+        if how == "pad":
+            zoomed = torch.minimum(size, (source * size.flip(0) / source.flip(0)).round()).clamp(
+                min=1
+            )
+            return zoomed, 0 * size if preprocessing.whole else -((size - zoomed) / 2).floor()
+        assert preprocessing.crop_pct is not None
+        zoomed = torch.tensor(
+            [math.floor(side / preprocessing.crop_pct) for side in preprocessing.size]
+        ).float()
+        if not preprocessing.crop_squash:
+            zoomed = torch.maximum(zoomed, (source * zoomed.flip(0) / source.flip(0)).floor())
+        margins = (zoomed - size) / 2
+        return zoomed, margins.floor() if preprocessing.crop_rounding == "down" else margins.round()
+
+
+def _blending(pixels: Tensor, zoomed: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
+    """Return the weights that interpolate and blend the windows' logits at each of the `pixels`."""
+    places = ((pixels + 0.5) * zoomed / (pixels[-1] + 1) - 0.5).clamp(min=0).minimum(zoomed - 1)
+    logits = (starts[:, None] + offsets).flatten()
+    taper = torch.minimum(offsets, offsets.flip(0)) + 0.5  # Logits near an edge count least.
+    taper = (0 * starts[:, None] + taper).flatten()
+    shares = taper / ((logits[:, None] == logits) * taper).sum(1)
+    return (1 - (places[:, None] - logits).abs()).clamp(min=0) * shares
 
 
 # A graph records whatever the model computes. It lacks only "expert_capacity", as an expert's
 # capacity depends on the batch size, which the graph leaves open.
 _OFFERS = {"always_shift", "conv_stem", "custom_model", "dense_head", "experts", "extra_norms"}
 _OFFERS |= {"int8", "end_to_end", "spatial_mlp", *official.OPTIONS}
-FORMAT = Format(name="onnx", library="ONNX Runtime", offers=frozenset(_OFFERS), write=_write)
+FORMAT = Format(
+    "onnx", "ONNX Runtime", frozenset(_OFFERS), write=lambda source, _: onnx_graph(source)
+)

@@ -8,11 +8,8 @@ import re
 from pathlib import Path
 from typing import Any, Mapping
 
-from torch import nn
-
 from swin.formats import base
-from swin.formats.base import Destination, Exported, Format, Metadata, Renames, Settings, State
-from swin.model import SwinTransformer
+from swin.formats.base import Exported, Folder, Format, Renames, Settings, State
 from swin.model.architecture import Architecture
 from swin.utils import compat
 
@@ -22,7 +19,6 @@ _RENAMES: Renames = [("head.", "head.fc.")]
 _SIZES_IN_A_NAME = re.compile(r"window(?:(\d+)to)?(\d+)_(?:(\d+)to)?(\d+)")
 # Any model name of the right version will do, as `model_args` replaces all of its sizes.
 _ARCHITECTURES = {1: "swin_tiny_patch4_window7_224", 2: "swinv2_tiny_window8_256"}
-_SHAPE = "patch_size in_chans embed_dim depths num_heads window_size mlp_ratio qkv_bias img_size"
 _USAGE = 'import timm\n\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()'
 
 
@@ -32,37 +28,30 @@ def _merges_before_blocks(state: State) -> bool:
     return bool(merges) and not any(name.startswith("layers.0.") for name in merges)
 
 
-def _from_timm(state: State) -> State:
+def from_timm(state: State) -> State:
+    """Return a state dict of any release of timm under our parameter names."""
     if _merges_before_blocks(state):
-        state = base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, -1)
+        state = base.with_merges_moved(state, -1)
     return base.renamed(state, _RENAMES, back=True)
 
 
 def to_timm(state: State) -> State:
     """Return our state dict under timm's parameter names."""
-    return base.renamed(
-        base.renumbered(state, base.DOWNSAMPLE, "layers.{}.downsample.", 1, 1), _RENAMES
-    )
+    return base.renamed(base.with_merges_moved(state, 1), _RENAMES)
 
 
-def _read_settings(metadata: Metadata, state: State) -> Settings | None:
-    """Read timm's config.json, or the arguments that its training script puts in a checkpoint."""
-    if "architecture" in metadata.config:
-        return _settings_of(metadata.config, state)
-    content = metadata.training_file
-    if isinstance(content.get("config"), Mapping):  # Microsoft's script wrote this checkpoint.
-        return None
+def config_of_checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that timm's training script put in a checkpoint, as a config.json."""
     arguments = content.get("args")
     flags = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
-    config = {
+    return {
         "architecture": content.get("arch", ""),
         "model_args": {**(flags.get("model_kwargs") or {}), "img_size": flags.get("img_size")},
         "pretrained_cfg": flags,
     }
-    return _settings_of(config, state)
 
 
-def _settings_of(config: Mapping[str, Any], state: State) -> Settings:
+def read_settings(config: Mapping[str, Any], state: State) -> Settings:
     """Return our config keys for timm's model name, `model_args` and `pretrained_cfg`."""
     section = base.section_of(state)
     settings: Settings = {}
@@ -107,55 +96,23 @@ def _stage_difference(arch: Architecture, index: int) -> str | None:
     return base.unit_window_difference(arch, index)
 
 
-def _model_args(arch: Architecture) -> dict[str, Any]:
-    arguments = {name: getattr(arch, name) for name in _SHAPE.split()}
-    if arch.version == 2:
-        stages = range(len(arch.depths))
-        arguments["pretrained_window_sizes"] = [arch.pretrained_window(stage) for stage in stages]
-    return arguments
-
-
-def as_timm_model(model: SwinTransformer) -> nn.Module:
-    """Build timm's implementation of a Swin V1 or V2, and load our model's weights into it."""
-    import timm
-
-    arch = model.arch
-    name = _ARCHITECTURES[arch.version]
-    theirs = timm.create_model(name, num_classes=arch.num_classes, **_model_args(arch))
-    theirs.load_state_dict(to_timm(dict(model.state_dict())))
-    return theirs
-
-
-def _folder_files(path: Path) -> tuple[str, ...]:
-    """Return a folder's files if `path` is a folder, or a new name without an extension."""
+def _write(source: Exported, path: Path) -> Folder | State:
+    """Return a folder if `path` is one or is a new name without an extension, else a state dict."""
+    state = to_timm(source.model.state_dict())
     is_folder = path.is_dir() or not (path.suffix or path.exists())
-    return (base.WEIGHTS_FILE, "config.json") if is_folder else ()
-
-
-def _write(source: Exported, out: Destination) -> None:
-    state = to_timm(dict(source.model.state_dict()))
-    if not _folder_files(out.path):
-        base.write_state_dict(state, out.path, out)
-        return
-    base.write_folder(
-        state,
-        source,
-        out,
-        json_files={"config.json": _config(source)},
-        pipeline_tag="image-classification",
-        usage=_USAGE,
-    )
+    return Folder(state, {"config.json": _config(source)}, _USAGE) if is_folder else state
 
 
 def _config(source: Exported) -> dict[str, Any]:
     """Return the content of the config.json from which timm builds the model and its transform."""
-    preprocessing = source.preprocessing
+    arch, classes, preprocessing = source.model.arch, source.model.classes, source.preprocessing
+    image = {"in_chans": arch.in_chans, "img_size": arch.img_size}
     crop = "squash" if preprocessing.crop_squash else "center"
     return {
-        "architecture": _ARCHITECTURES[source.model.arch.version],
-        "num_classes": len(source.classes),
-        "label_names": list(source.classes),
-        "model_args": _model_args(source.model.arch),
+        "architecture": _ARCHITECTURES[arch.version],
+        "num_classes": len(classes),
+        "label_names": list(classes),
+        "model_args": {**base.shape_arguments(arch), **image},
         "pretrained_cfg": {
             "input_size": preprocessing.shape,
             "fixed_input_size": True,
@@ -164,7 +121,7 @@ def _config(source: Exported) -> dict[str, Any]:
             "crop_pct": preprocessing.crop_pct or 1.0,
             "mean": preprocessing.mean,
             "std": preprocessing.std,
-            "num_classes": len(source.classes),
+            "num_classes": len(classes),
             "classifier": "head.fc",
         },
         "swin_exif_rotate": preprocessing.exif_rotate,
@@ -178,8 +135,6 @@ FORMAT = Format(
     offers=frozenset({"any_channels", "no_qkv_bias", "pretrained_windows"}),
     differences=lambda arch: base.size_differences(arch, _stage_difference),
     matches=lambda state: _merges_before_blocks(state) or "head.fc.weight" in state,
-    read=_from_timm,
-    read_settings=_read_settings,
+    read=from_timm,
     write=_write,
-    folder_files=_folder_files,
 )

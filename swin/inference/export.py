@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
 from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -16,15 +17,12 @@ from swin.config import needs, nest, stored_values
 from swin.config.keys import KEYS, Scope
 from swin.data.spec import TargetKind
 from swin.data.split import Split
-from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, Unreadable, some_of
 from swin.formats import FORMATS
-from swin.formats.base import Destination, Exported, Format, History, needs_of
+from swin.formats.base import Exported, Folder, Format, needs_of
 from swin.formats.files import FILE_ENDINGS, without_secrets
-from swin.formats.hf import PROBLEM_TYPES
+from swin.formats.hf import MASK_KEYS, PROBLEM_TYPES
 from swin.formats.onnx import Graph, onnx_graph, quantized
-from swin.formats.timm import as_timm_model
-from swin.formats.upernet import MASK_KEYS
 from swin.model import SwinTransformer
 from swin.model.architecture import SHIPPED, Architecture
 from swin.model.changes import describe_modification, temporarily_loaded
@@ -33,15 +31,21 @@ from swin.run.resolve.checkpoint import LoadedCheckpoint
 from swin.run.resolve.data import evaluation_data
 from swin.run.resolve.data_spec import data_path, trained_on
 from swin.run.resolve.fingerprints import fill_with_noise, noise
-from swin.utils import compat
 from swin.utils.outputs import Outputs
 from swin.utils.seeding import keeping_random_state
+from swin.utils.text import printable
+from swin.version import __version__
 
 log = logging.getLogger(__name__)
 
-
 WRITABLE = {name: format for name, format in sorted(FORMATS.items()) if format.write}
 _COMPARED_IMAGES = 500
+_CLASSES_ON_A_CARD = 50
+
+_ALSO_RECIPE = ("MODEL.NUM_CLASSES", "DATA.BATCH_SIZE", "PRECISION", "TRAIN.DISTILL.TEACHER")
+_WEIGHTS = ("MODEL.PRETRAINED", "TRAIN.DISTILL.TEACHER")
+_PLACES = (*_WEIGHTS, "MODEL.RESUME", "DATA.DATA_PATH", "OUTPUT", "TAG", "IPU.EXECUTABLE_CACHE")
+_WITHIN_THE_DATA = ("DATA.TRAIN", "DATA.VAL", "DATA.IMAGE_DIRS", "DATA.SEG.MASKS")
 
 # The sizes of the model on which our source code is tested before an export
 _TINY = Architecture(
@@ -53,9 +57,13 @@ _TINY = Architecture(
     window_size=4,
     head_channels=8,
 )
-# timm has neither of these kinds, so these are the outputs of our unmodified code.
-_SWIN_MLP_OUTPUTS = [-2.5567573, -0.55384443, -1.6943617, -1.2374331]
-_DENSE_HEAD_OUTPUTS = [2.2267168, -27.596518, 14.950434, -1.2767084]
+# Its outputs under our unmodified code, by the kind of model. The first two are also timm's.
+_TINY_OUTPUTS = {
+    "swin": [-3.5832429, -0.68048261, -1.3191079, -0.35717765],
+    "swinv2": [-1.6656305, -0.1651524, -1.6256594, -0.70336448],
+    "swin_mlp": [-2.5567573, -0.55384443, -1.6943617, -1.2374331],
+    "upernet": [2.2267168, -27.596518, 14.950434, -1.2767084],
+}
 
 
 def export(
@@ -70,76 +78,40 @@ def export(
     if name not in WRITABLE:
         raise InputError(f"The format is {name!r}; it must be one of {', '.join(WRITABLE)}.")
     format = WRITABLE[name]
-    arch, task = trained.cfg.arch, trained.cfg.model.task
+    assert format.write
+    wanted = _export_needs(trained, int8, end_to_end)
+    outputs, kind = Outputs(trained.inputs, overwrite), f"{name} export"
+    if name == "onnx":  # Tracing takes long, so a bad path is refused first.
+        outputs.check(out, kind)
+    with temporarily_loaded(trained.module):
+        source = _with_metadata(trained, "end_to_end" in wanted)
+        _check_format(trained, format, wanted)
+        content = _quantized(trained, source) if int8 else format.write(source, out)
+        if isinstance(content, Folder):
+            _check_folder(trained, format, out)
+        write_files(content, out, outputs, kind)
+    if isinstance(content, Folder):
+        if content.caveat:
+            log.warning(content.caveat)
+        card = _model_card(trained, format.library, content)
+        try:
+            outputs.write_text(out / "README.md", kind, card)
+        except InputError as error:  # such as a card that the user has edited
+            log.info(f"No model card was written. {error}")
+    log.info(f"Wrote {out} in the {name} format.")
+
+
+def _export_needs(trained: LoadedCheckpoint, int8: bool, end_to_end: bool) -> dict[str, str]:
+    """Return the features that a format must offer for this export, each with its wording.
+
+    A model that no format can hold is refused.
+    """
+    arch, task, preprocessing = trained.cfg.arch, trained.cfg.model.task, trained.cfg.preprocessing
     if not (arch.has_linear_head or arch.head.classifiers):
         raise InputError(
             f"{trained.weights.name} was trained for {task}, and has no classifier to export. "
             "Train from it first, with --cfg finetune --pretrained."
         )
-    # Any other head's outputs mean nothing without its task's postprocessing.
-    is_whole = end_to_end or not (arch.has_linear_head or arch.head.per_pixel)
-    preprocessing = trained.cfg.preprocessing
-    if is_whole and (preprocessing.full_depth or preprocessing.bands):
-        raise InputError(
-            "An end-to-end graph takes 8-bit pixels, and this model has DATA.PIXEL_RANGE, "
-            "DATA.BANDS or more than four bands."
-        )
-    if is_whole and preprocessing.whole == "crop":
-        raise InputError(
-            "--end-to-end needs a model input of one size. Set TEST.SLIDING_WINDOW True, or "
-            "DATA.RESIZE squash or pad."
-        )
-    destination = Destination(out, format, Outputs(trained.inputs, overwrite))
-    destination.check()
-    with temporarily_loaded(trained.module):
-        source = _with_metadata(trained)
-        holds_only_weights = "custom_model" not in format.offers
-        wanted = _export_needs(arch, task, int8)
-        if is_whole:
-            wanted["end_to_end"] = "--end-to-end" if end_to_end else f"MODEL.TASK {task}"
-            source = replace(
-                source, objective=trained.objective(), task={**source.task, "task": task}
-            )
-        change = holds_only_weights and trained.module and describe_modification(trained.module)
-        if change:
-            wanted["custom_model"] = f"Custom code ({change}; merge any adapter first)"
-        _check_offers(format, wanted)
-        if differences := list(format.differences(arch)):
-            raise InputError(
-                f"{format.library} would compute other outputs from these weights: "
-                f"{'; '.join(differences)}. Use --format onnx."
-            )
-        if holds_only_weights and _source_is_modified(arch):
-            raise InputError(
-                f"The {name} format holds only weights, and swin's model code is edited or patched "
-                "so that it no longer computes a standard Swin. Use --format onnx, or undo that."
-            )
-        if int8:
-            _write_int8(trained, source, destination)
-        else:
-            assert format.write
-            format.write(source, destination)
-    log.info(f"Wrote {out} in the {name} format.")
-
-
-def _with_metadata(trained: LoadedCheckpoint) -> Exported:
-    """Return a checkpoint's model, with everything that an export stores beside the weights."""
-    cfg = trained.cfg
-    model = trained.standalone_model()
-    task: dict[str, Any] = {}
-    if cfg.model.task in PROBLEM_TYPES:
-        task["problem_type"] = PROBLEM_TYPES[cfg.model.task]
-    if "thresholds" in trained.weights.objective:
-        task["thresholds"] = trained.objective().state()["thresholds"]
-    if cfg.data.seg.classes:
-        task["mask_values"] = [cfg.values[key] for key in MASK_KEYS]
-    history = history_of(trained.weights.checkpoint, trained.objective())
-    config = nest(without_paths(cfg.values))
-    return Exported(model, model.classes, cfg.preprocessing, config, task, history)
-
-
-def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
-    """Return the features that a format must offer for this export, each with its wording."""
     wanted = needs_of(arch)
     if arch.head.per_pixel:
         wanted["dense_head"] = f"MODEL.TASK {task}"
@@ -149,46 +121,112 @@ def _export_needs(arch: Architecture, task: str, int8: bool) -> dict[str, str]:
         wanted["expert_capacity"] = "MODEL.SWIN_MOE.EVAL_CAPACITY True"
     if int8:
         wanted["int8"] = "--int8"
+    # Any other head's outputs mean nothing without its task's postprocessing.
+    if end_to_end or not (arch.has_linear_head or arch.head.per_pixel):
+        wanted["end_to_end"] = "--end-to-end" if end_to_end else f"MODEL.TASK {task}"
+        if preprocessing.full_depth or preprocessing.bands:
+            raise InputError(
+                "An end-to-end graph takes 8-bit pixels, and this model has DATA.PIXEL_RANGE, "
+                "DATA.BANDS or more than four bands."
+            )
+        if preprocessing.whole == "crop":
+            raise InputError(
+                "--end-to-end needs a model input of one size. Set TEST.SLIDING_WINDOW True, or "
+                "DATA.RESIZE squash or pad."
+            )
     return wanted
 
 
-def _check_offers(format: Format, wanted: Mapping[str, str]) -> None:
-    """Refuse a format that lacks something in `wanted`, and name the formats that have it all."""
+def _with_metadata(trained: LoadedCheckpoint, end_to_end: bool) -> Exported:
+    """Return a checkpoint's model, with everything that an export stores beside the weights."""
+    cfg = trained.cfg
+    task: dict[str, Any] = {}
+    if cfg.model.task in PROBLEM_TYPES:
+        task["problem_type"] = PROBLEM_TYPES[cfg.model.task]
+    if "thresholds" in trained.weights.objective:
+        task["thresholds"] = trained.objective().state()["thresholds"]
+    if cfg.data.seg.classes:
+        task["mask_values"] = [cfg.values[key] for key in MASK_KEYS]
+    if end_to_end:
+        task["task"] = cfg.model.task
+    config = nest(without_paths(cfg.values))
+    objective = trained.objective() if end_to_end else None
+    return Exported(trained.standalone_model(), cfg.preprocessing, config, task, objective)
+
+
+def _check_format(trained: LoadedCheckpoint, format: Format, wanted: dict[str, str]) -> None:
+    """Refuse a format that lacks something in `wanted`, or whose library computes other outputs."""
+    holds_only_weights = "custom_model" not in format.offers
+    if change := holds_only_weights and trained.module and describe_modification(trained.module):
+        wanted = {**wanted, "custom_model": f"Custom code ({change}; merge any adapter first)"}
     able = [name for name, other in WRITABLE.items() if wanted.keys() <= other.offers]
     remedy = f"use --format {' or '.join(able)}" if able else "keep the checkpoint"
     lacks = wanted.keys() - format.offers
     features = [needs.Feature(name, "do without it", [need]) for need, name in wanted.items()]
     needs.check(needs.Feature(f"--format {format.name}", remedy, lacks=lacks), *features)
+    if differences := list(format.differences(trained.cfg.arch)):
+        raise InputError(
+            f"{format.library} would compute other outputs from these weights: "
+            f"{'; '.join(differences)}. Use --format onnx."
+        )
+    if holds_only_weights and _source_is_modified(trained.cfg.arch):
+        raise InputError(
+            f"The {format.name} format holds only weights, and swin's model code is edited or "
+            "patched, and no longer computes a standard Swin. Use --format onnx, or undo that."
+        )
 
 
 def _source_is_modified(arch: Architecture) -> bool:
-    """Return whether an edit or a patch of our code changes what this kind of model computes.
-
-    A tiny model with seeded weights is compared with timm's, or with stored outputs.
-    """
+    """Return whether an edit or a patch of our code changes what this kind of model computes."""
+    is_dense = arch.head.per_pixel
     tiny = replace(_TINY, version=arch.version, custom_block=arch.custom_block, head=arch.head)
-    stored = None
-    if arch.head.per_pixel:
-        tiny, stored = replace(tiny, always_shift=True), _DENSE_HEAD_OUTPUTS
-    elif SHIPPED.get(arch.block) == "swin_mlp":
-        stored = _SWIN_MLP_OUTPUTS
-    elif not compat.timm_takes_odd_maps():
-        tiny = replace(tiny, img_size=(64, 64))  # At this size no feature map needs padding.
-    images = noise("images", (1, *tiny.input_shape))
     # Float64 is unaffected by autocast, and by settings that lower the precision of matmuls.
     with keeping_random_state(), torch.no_grad():
-        model = SwinTransformer(tiny).double()
+        model = SwinTransformer(replace(tiny, always_shift=is_dense), kernels="plain").double()
         fill_with_noise(model)
-        with model.evaluating_plainly():
-            outputs = model(images).reshape(tiny.num_classes, -1)
-        expected = torch.tensor(stored) if stored else as_timm_model(model).double().eval()(images)
+        outputs = model.eval()(noise("images", (1, *tiny.input_shape))).reshape(
+            tiny.num_classes, -1
+        )
     # A per-pixel output is summed with random weights, so that moving a pixel changes the sum.
-    sums = outputs @ noise("pixels", outputs.shape[1:]) if arch.head.per_pixel else outputs[:, 0]
+    sums = outputs @ noise("pixels", outputs.shape[1:]) if is_dense else outputs[:, 0]
+    expected = torch.tensor(_TINY_OUTPUTS["upernet" if is_dense else SHIPPED[arch.block]])
     return not (sums - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
-def _write_int8(trained: LoadedCheckpoint, source: Exported, out: Destination) -> None:
-    """Write a quantized ONNX graph, and report how well it agrees with the float32 graph."""
+def _check_folder(trained: LoadedCheckpoint, format: Format, out: Path) -> None:
+    """Refuse a folder that is an input, or whose library could not preprocess images as we do."""
+    if out.resolve() in [Path(name).resolve() for name in trained.inputs]:
+        raise InputError(f"{out} is an input of this command. Give another path.")
+    if trained.cfg.preprocessing.pixel_range or trained.cfg.preprocessing.bands:
+        raise InputError(
+            f"The preprocessing of {format.library} cannot apply DATA.PIXEL_RANGE or DATA.BANDS. "
+            "Use --format onnx, whose metadata describes this model's input."
+        )
+
+
+def write_files(content: Any, out: Path, outputs: Outputs, kind: str) -> None:
+    """Save the result of `Format.write`, unless any of its files may not be written."""
+    files = {out: content}
+    if isinstance(content, Folder):
+        files = {out / "model.safetensors": content.state}
+        for name, entries in content.json_files.items():
+            files[out / name] = json.dumps(entries, indent=2).encode()
+    for path in files:
+        outputs.check(path, kind)
+    for path, value in files.items():
+        with outputs.open(path, kind) as file:
+            if isinstance(value, bytes):
+                file.write(value)
+            elif path.suffix == ".safetensors":
+                from safetensors.torch import save
+
+                file.write(save({k: v.contiguous() for k, v in value.items()}, {"format": "pt"}))
+            else:
+                torch.save(value, file)
+
+
+def _quantized(trained: LoadedCheckpoint, source: Exported) -> bytes:
+    """Return an int8 ONNX graph, and report how well it agrees with the float32 graph."""
     split = _images_to_compare_on(trained) if trained.cfg.arch.has_linear_head else None
     original = onnx_graph(source)
     content = quantized(original)
@@ -197,17 +235,11 @@ def _write_int8(trained: LoadedCheckpoint, source: Exported, out: Destination) -
     elif split is None:
         log.warning("The int8 model was compared with the original on no image; add --data-path.")
     else:
-        graphs = [Graph(each, str(out.path)) for each in (original, content)]
-        preprocessing = source.preprocessing
-        images = _pixels(
-            split, replace(preprocessing, whole="keep") if source.objective else preprocessing
-        )
-        pairs = [[graph(pixels) for graph in graphs] for pixels in images]
-        log.info(
-            f"On {len(pairs):,} images of {split.source}, {_agreement(trained, pairs, graphs[0])}."
-        )
-    with out.outputs.open(out.path, out.kind) as file:
-        file.write(content)
+        graphs = [Graph(each, "The new graph") for each in (original, content)]
+        outputs = _outputs_on(split, graphs, source)
+        agreement = _agreement(trained, outputs, source)
+        log.info(f"On {outputs.shape[1]:,} images of {split.source}, {agreement}.")
+    return content
 
 
 def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
@@ -228,39 +260,35 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
         return None
 
 
-def _pixels(split: Split, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
-    """Yield preprocessed images from evenly spaced rows of the split, skipping unreadable ones."""
-    any_readable = False
+def _outputs_on(split: Split, graphs: list[Graph], source: Exported) -> torch.Tensor:
+    """Return [graphs, images, outputs] for evenly spaced images, skipping unreadable ones."""
+    preprocessing = source.preprocessing
+    if source.objective:
+        preprocessing = replace(preprocessing, whole="keep")
+    outputs = []
     for index in np.linspace(0, len(split) - 1, min(len(split), _COMPARED_IMAGES), dtype=int):
         try:
-            yield preprocessing.load(split.store, split.row(index))
-            any_readable = True
+            pixels = preprocessing.load(split.store, split.row(index))
+            outputs.append(torch.stack([graph(pixels) for graph in graphs]))
         except Unreadable as reason:
             log.info(f"Skipping {split.location(index)!r}: {reason}.")
-    if not any_readable:
+    if not outputs:
         raise InputError(f"None of the images tried in {split.source} can be read.")
+    return torch.stack(outputs, 1)
 
 
-def _agreement(trained: LoadedCheckpoint, pairs: list[list[torch.Tensor]], graph: Graph) -> str:
-    """Describe how closely two graphs agree, given the pair of their outputs for each image."""
+def _agreement(trained: LoadedCheckpoint, outputs: torch.Tensor, source: Exported) -> str:
+    """Describe how closely the int8 graph's outputs agree with the float32 graph's."""
     objective = trained.objective()
-    outputs = torch.stack([torch.stack(pair) for pair in pairs], 1)  # [2, images, outputs]
     if objective.targets == TargetKind.NUMBERS:
         distance = (outputs[0] - outputs[1]).abs().mean()
         return f"the int8 model lies {distance:.3g} from the original on average"
-    objective.load(
-        {"thresholds": graph.metadata["thresholds"]} if "thresholds" in graph.metadata else {}
-    )
-    outputs = objective.outputs_for(outputs.double()) if graph.is_end_to_end else outputs
+    # The graph's head already holds the temperature.
+    objective.load({key: source.task[key] for key in ("thresholds",) if key in source.task})
+    outputs = objective.outputs_for(outputs.double()) if source.objective else outputs
     before, after = ([objective.as_row(row)[0] for row in side] for side in outputs)
     same = np.mean([a == b for a, b in zip(before, after)])
     return f"the int8 model gives the original's answer for {same:.1%}"
-
-
-_ALSO_RECIPE = ("MODEL.NUM_CLASSES", "DATA.BATCH_SIZE", "PRECISION", "TRAIN.DISTILL.TEACHER")
-_WEIGHTS = ("MODEL.PRETRAINED", "TRAIN.DISTILL.TEACHER")
-_PLACES = (*_WEIGHTS, "MODEL.RESUME", "DATA.DATA_PATH", "OUTPUT", "TAG", "IPU.EXECUTABLE_CACHE")
-_WITHIN_THE_DATA = ("DATA.TRAIN", "DATA.VAL", "DATA.IMAGE_DIRS", "DATA.SEG.MASKS")
 
 
 def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -273,34 +301,69 @@ def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **{key: KEYS[key].default for key in private}}
 
 
-def history_of(checkpoint: Mapping[str, Any] | None, objective: Objective) -> History:
-    """Return the history. Of a path it keeps only the last name, as a card may be published."""
-    if not checkpoint:
-        return History()
-    config = stored_values(checkpoint)
-    run = checkpoint.get("run", {})
-    data = {}
-    if "data" in run:
-        path = config["DATA.DATA_PATH"] or config["DATA.DATASET"].replace("imagenet", "a Dataset")
-        data = {"Source": PurePath(path).name, "Fingerprint": run["data"]}
-        data.update(zip(("Training images", "Validation images"), run.get("images", ())))
-    recipe = {
-        name: _public_name(config[name]) if name in _WEIGHTS else config[name]
-        for name, key in KEYS.items()
-        if (Scope.FREE not in key.scope or name in _ALSO_RECIPE) and config[name] != key.default
+def _model_card(trained: LoadedCheckpoint, library: str, folder: Folder) -> str:
+    """Return the Markdown that describes an exported model's input, data, scores and recipe."""
+    checkpoint, preprocessing = trained.weights.checkpoint, trained.cfg.preprocessing
+    config = stored_values(checkpoint) if checkpoint else {}
+    classes = trained.class_names()
+    inputs = {
+        "Fitting": preprocessing.describe(),
+        "Filter": preprocessing.evaluation_filter,
+        "Mean": list(preprocessing.mean),
+        "Standard deviation": list(preprocessing.std),
     }
-    recipe.update(
-        {name: run[name] for name in ("global_batch", "loss", "transform") if name in run}
-    )
+    run = (checkpoint or {}).get("run", {})
+    parts = [
+        f"---\nlibrary_name: {library}\npipeline_tag: {folder.pipeline_tag}\ntags: [swin]\n---",
+        f"# {_escaped(config.get('MODEL.NAME', 'Swin Transformer'))}",
+        f"Exported by swin {__version__}. Its {len(classes):,} outputs are "
+        f"{_escaped(some_of(classes, _CLASSES_ON_A_CARD))}.",
+        f"```python\n{folder.usage}\n```",
+        "## Input",
+        _table(inputs),
+        folder.caveat,
+        "## Data",
+        _data_section(config, run) if "data" in run else "The weights do not record their data.",
+        "## Scores",
+        _scores_section(checkpoint or {}, trained.objective()),
+        _recipe_section(config, run) if checkpoint else None,
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _data_section(config: Mapping[str, Any], run: Mapping[str, Any]) -> str:
+    """Describe the data. Of its path only the last name is shown, as a card may be published."""
+    path = config["DATA.DATA_PATH"] or config["DATA.DATASET"].replace("imagenet", "a Dataset")
+    counts = dict(zip(("Training images", "Validation images"), run.get("images", ())))
+    return _table({"Source": PurePath(path).name, "Fingerprint": run["data"], **counts})
+
+
+def _scores_section(checkpoint: Mapping[str, Any], objective: Objective) -> str:
     scores = checkpoint.get("scores", {})
-    shown = {
+    rows = {
         metric.title: metric.show(scores[name], checkpoint.get("intervals", {}).get(name))
         for name, metric in objective.metrics.items()
         if name in scores
     }
     if absent := checkpoint.get("absent"):
-        shown["Classes without a validation image"] = some_of(absent)
-    return History(config["MODEL.NAME"], data, shown, recipe)
+        rows["Classes without a validation image"] = some_of(absent)
+    if not rows:
+        return "No evaluation of these very weights is recorded."
+    return (
+        f"{_table(rows)}\n\nThey are on the run's validation images, which may have chosen these "
+        "weights. Any brackets hold 95% confidence intervals."
+    )
+
+
+def _recipe_section(config: Mapping[str, Any], run: Mapping[str, Any]) -> str:
+    recipe = {
+        name: _public_name(config[name]) if name in _WEIGHTS else config[name]
+        for name, key in KEYS.items()
+        if (Scope.FREE not in key.scope or name in _ALSO_RECIPE) and config[name] != key.default
+    }
+    recipe.update({key: run[key] for key in ("global_batch", "loss", "transform") if key in run})
+    lines = "\n".join(f"{key}: {json.dumps(value)}" for key, value in recipe.items())
+    return lines and f"## Recipe\n\nThe keys that differ from swin's defaults:\n\n```\n{lines}\n```"
 
 
 def _public_name(weights: str) -> str:
@@ -308,3 +371,13 @@ def _public_name(weights: str) -> str:
     is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.@-]+", weights) and not os.path.exists(weights)
     is_file = weights.endswith(FILE_ENDINGS)
     return weights if is_hub_name and not is_file else PurePath(without_secrets(weights)).name
+
+
+def _table(rows: Mapping[str, Any]) -> str:
+    lines = [f"| {title} | {_escaped(str(value))} |" for title, value in rows.items()]
+    return "\n".join(["| | |", "|---|---|", *lines])
+
+
+def _escaped(text: str) -> str:
+    """Escape text, so that Markdown shows it as it is, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=/)", r"\\\g<0>", printable(text))

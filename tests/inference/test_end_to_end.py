@@ -11,7 +11,7 @@ from PIL import Image
 import swin
 from swin.data.images.decode import LazyImage
 from swin.data.transforms.preprocess import Preprocessing
-from swin.formats.end_to_end import EndToEnd
+from swin.formats.onnx import EndToEnd
 from swin.objectives.parts import Task
 from swin.objectives.regression import Regression
 from tests.segmentation.shapes import OPTS, scene, write_scenes

@@ -16,7 +16,8 @@ from swin.data.transforms.preprocess import Preprocessing
 from swin.errors import InputError, RunError
 from swin.formats import FORMATS, differences
 from swin.formats import onnx as export_onnx
-from swin.formats.base import Destination, Exported, History
+from swin.formats.base import Exported
+from swin.inference.export import write_files
 from swin.model import SwinTransformer
 from swin.model.architecture import Architecture
 from swin.utils.outputs import Outputs
@@ -32,9 +33,9 @@ def exported(arch, layout, out):
     preprocessing = Preprocessing(
         arch.img_size, arch.in_chans, (0.5,) * arch.in_chans, (0.2,) * arch.in_chans
     )
-    classes = [f"class {n}" for n in range(arch.num_classes)]
-    source = Exported(model, classes, preprocessing, {}, {}, History())
-    FORMATS[layout].write(source, Destination(out, FORMATS[layout], Outputs()))
+    model.classes = [f"class {n}" for n in range(arch.num_classes)]
+    content = FORMATS[layout].write(Exported(model, preprocessing, {}, {}), out)
+    write_files(content, out, Outputs(), "export")
     return model
 
 
@@ -272,12 +273,12 @@ def test_onnx_of_a_padded_model_with_random_weights(tmp_path, version):
 def test_a_graph_that_is_right_only_at_batch_1_is_not_written(tmp_path, monkeypatch):
     capture, forward = export_onnx._capture, SwinTransformer.forward
 
-    def faulty(model, example):
+    def faulty(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(
                 SwinTransformer, "forward", lambda self, images: forward(self, images).flip(0)
             )
-            return capture(model, example)
+            return capture(*arguments)
 
     monkeypatch.setattr(export_onnx, "_capture", faulty)
     with pytest.raises(RunError, match="at batch 3"):
