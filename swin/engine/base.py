@@ -215,10 +215,5 @@ class BorrowingBackend(Backend):
             self._prepared = Snapshot(self._model)  # with what its modules have cached
         return outputs
 
-    def prefetch(
-        self, items: Iterable[Loaded], in_background: bool = False
-    ) -> Generator[Loaded, None, None]:
-        return self._backend.prefetch(items, in_background)
-
     def close(self) -> None:
         self._backend.close()

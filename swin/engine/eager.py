@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Generator, Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Generator, Hashable, Iterable, Iterator, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from swin.data.batch import Batch, Loaded
-from swin.data.transforms.preprocess import Normalize
 from swin.engine.base import (
     Backend,
     Infer,
@@ -21,13 +21,12 @@ from swin.engine.base import (
     Update,
     UpdateHook,
 )
+from swin.engine.devices.accelerators import prefetched
 from swin.engine.devices.base import FLOAT, MIXED_HALF, Device
 from swin.engine.optim import EMA, NamedOptimizer
 from swin.engine.parallel.pipeline import Pipeline
 from swin.engine.parallel.ranks import Ranks
-from swin.engine.parallel.sharded import Sharded
-from swin.engine.parallel.strategy import DataParallel, Strategy
-from swin.engine.queued import UpdateQueue, loss_norm_and_factor, prefetched
+from swin.engine.parallel.strategy import Sharded, Strategy
 from swin.engine.stage import Buffers, LossState, StageModule, compiling
 from swin.kernels.cpu.state import constant_weights
 from swin.model import NpuDropPath, SwinTransformer
@@ -56,17 +55,18 @@ class EagerBackend(Backend):
         self.device = device
         self.ranks = ranks
         self.runtime = runtime
-        self.strategy = strategy = self._choose_strategy()
-        self.dp_rank, self.dp_size = strategy.dp_rank, strategy.dp_size
-        self.reads_images = strategy.reads_images
         self.eval_batch_size = runtime.micro_batch
+        self._stage = stage = StageModule(model, objective, runtime, device, ranks.rank)
+        kind = Sharded if runtime.shard_size else Pipeline if len(runtime.stages) > 1 else Strategy
+        self.strategy = strategy = kind(stage, ranks, runtime, device.torch_device)
+        self.dp_rank, self.dp_size = strategy.dp_rank, strategy.dp_size
+        self.reads_images = stage.has_stem
         self._masks_on_device = any(isinstance(module, NpuDropPath) for module in model.modules())
-        self._keeps_gradients = strategy.chunk < runtime.micro_batch and not strategy.shards
         self._cleanup = contextlib.ExitStack()
-        if strategy.shards and device.runs_on_host:
+        if runtime.shard_size and device.runs_on_host:
             self._cleanup.enter_context(host.returning_freed_memory())
         if runtime.compile:
-            names = {model.arch.units[index].name for index in strategy.units}
+            names = set(model.arch.unit_names) - stage.units_elsewhere
             self._cleanup.enter_context(compiling(model, names, 1 + len(runtime.smaller_sizes)))
 
         self._loss = LossState(objective.task.loss)
@@ -76,121 +76,78 @@ class EagerBackend(Backend):
             # Each rank has built the loss itself, perhaps from another seed.
             self._loss.load(ranks.broadcast(self._loss.state))
 
-        strategy.place(model)
-        normalize = Normalize(runtime.mean, runtime.std)
-        autocast = functools.partial(device.autocast, runtime.precision)
-        self._stage = StageModule(model, objective, normalize, strategy.units, autocast)
-        self._buffers = Buffers(model, strategy.units_elsewhere(model))
-        self._parameters = strategy.hold(self._stage, device.torch_device)
+        self._buffers = Buffers(model, stage.units_elsewhere)
+        self._parameters = strategy.place()
         self._smaller = {size: SmallerWindows(model, size) for size in runtime.smaller_sizes}
+        self._derived: dict[Hashable, Any] = {}  # the kernels' cache of packed weights
         self._hook = UpdateHook()
         if optim:
-            head = model.head if self._stage.has_head else None
+            head = model.head if stage.has_head else None
             self._hook = objective.update_hook(head, optim.optimizer, bool(optim.ema_decay))
         self._ema = EMA(self._parameters, optim.ema_decay if optim else 0)
-        self._queue: UpdateQueue | None = None
         self._trains = optim is not None
-        self._derived: dict[Hashable, Any] = {}  # the kernels' cache of packed weights
         if optim:
             self._prepare_updates(optim)
 
-    def _choose_strategy(self) -> Strategy:
-        runtime = self.runtime
-        arch = self.model.arch
-        units = range(len(arch.units))
-        chunk = runtime.chunk or runtime.micro_batch
-        if runtime.shard_size:
-            return Sharded(self.ranks, units, chunk, runtime.shard_size, self.device.torch_device)
-        if len(runtime.stages) <= 1:
-            return DataParallel(self.ranks, units, chunk)
-        return Pipeline(
-            self.ranks,
-            arch,
-            runtime.stages,
-            runtime.micro_batch,
-            runtime.accumulation,
-            self.device.torch_device,
-            self.objective.needs_images,
-        )
-
     def _prepare_updates(self, optim: OptimOptions) -> None:
-        device = self.device
-        precision = self.runtime.precision
-        arch = self.model.arch
-        scaled = precision == MIXED_HALF
-        self._optim = optim
-        self._scaler = device.scaler(optim.loss_scale or _FIRST_SCALE) if scaled else None
+        device, strategy, precision = self.device, self.strategy, self.runtime.precision
+        self._max_grad_norm = optim.max_grad_norm
+        self._is_scaled = scaled = precision == MIXED_HALF
+        first_scale = optim.loss_scale or _FIRST_SCALE
+        # In other precisions a disabled scaler stands in, which scales by 1.
+        self._scaler = device.scaler(first_scale) if scaled else compat.grad_scaler("cpu", None)
         trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._optimizer = NamedOptimizer(
             optim.optimizer,
             {**trained, **(self._loss.parameters if self._stage.has_head else {})},
             device.adamw_options(scaled),
             fast_bfloat16=precision != FLOAT and device.has_fast_bfloat16(),
-            shards=self.strategy.shards,
+            shards=strategy.shards,
         )
         optimizers = self._optimizer.torch, self._hook.optimizer
         self._optimizers = [o for o in optimizers if o and o.param_groups[0]["params"]]
         needs_host = scaled or self.objective.needs_host or bool(self._buffers)  # in every update
-        if device.streams and compat.QUEUED_UPDATES and not needs_host:
-            self._queue = UpdateQueue(
-                self._optimizer, self._ema, device, self.ranks.world_size, optim.max_grad_norm
-            )
-        self._trained = self.strategy.trained(self._stage)
+        self._can_queue = bool(device.streams) and compat.QUEUED_UPDATES and not needs_host
+        self._queued: Tensor | None = None  # the loss and gradient norm of an unchecked update
+        self._undo: Callable[[], None] | None = None  # takes that update back
+
+        self._trained = strategy.trained()
+        self._keeps_gradients = strategy.chunk < self.runtime.micro_batch and not strategy.shards
         if self._keeps_gradients:
             # Gradients allocated during backward would fragment the memory that activations free.
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
         self.model.train()
-        blank = self.objective.blank(
-            self.strategy.chunk, arch.input_shape, 2 * arch.depth, self.runtime.pixels
-        )
-        # A method of this backend would make a cycle, which keeps the model alive after a run.
-        scale = self._scaler.scale if self._scaler else _unscaled
-        restore_buffers = self._buffers.snapshot()
-        self.strategy.connect(self._stage, scale, self._move(blank))
-        restore_buffers()
+        arch = self.model.arch
+        pixels = self.runtime.pixels
+        blank = self.objective.blank(strategy.chunk, arch.input_shape, 2 * arch.depth, pixels)
+        buffers = self._buffers.copies()
+        strategy.connect(self._scaler.scale, self._move(blank))
+        self._buffers.load(buffers)
         self._stage.zero_grad(set_to_none=not self._keeps_gradients)
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
         if self.queue(batch, lr):
             return [self.collect()]
         batch = self._hook.before_update(batch, lr, self.ranks)
-        restore_buffers = self._buffers.snapshot()
+        buffers = self._buffers.copies()
         grads, sums = self._backward(batch)
-        self.strategy.share_buffers(self._buffers.tensors())
+        self.strategy.share_buffers(self._buffers.tensors().values())
         loss, weight, norm = torch.stack(sums).cpu().tolist()
-        totals = self.ranks.sum([loss, weight, norm**2])
-        values, factor = loss_norm_and_factor(
-            torch.tensor(totals, dtype=torch.float64, device="cpu"),
-            len(batch.weights) * self.dp_size,
-            self._optim.max_grad_norm,
-            self._scaler.get_scale() if self._scaler else 1.0,
+        totals = torch.tensor(
+            self.ranks.sum([loss, weight, norm**2]), dtype=torch.float64, device="cpu"
         )
-        loss, grad_norm = values.tolist()
+        values, factor = self._averaged(totals, batch)
+        loss, norm = values.tolist()
 
         self._optimizer.set_learning_rate(lr)
-        outcome = self._apply(grads, float(factor), loss, grad_norm)
+        outcome = self._apply(grads, float(factor), loss, norm)
         if outcome is Outcome.APPLIED:
             self._hook.after_update(self._ema.update())
         else:
-            restore_buffers()
+            self._buffers.load(buffers)
         self._zero_grad()
-        return [Update(loss, grad_norm, outcome)]
-
-    def queue(self, batch: Batch, lr: float) -> bool:
-        if self._queue is None:
-            return False
-        read_earlier = self._queue.read_later()
-        grads, (loss, weight, norm) = self._backward(batch)
-        if is_free := read_earlier():
-            sums = torch.stack([loss, weight, norm**2])
-            self._queue.start(grads, sums, len(batch.weights) * self.dp_size, lr)
-        self._zero_grad()
-        return is_free
-
-    def collect(self) -> Update:
-        assert self._queue is not None
-        return self._queue.collect()
+        return [Update(loss, norm, outcome)]
 
     def _backward(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """Run forward and backward, and return the gradients and three scalars.
@@ -204,10 +161,101 @@ class EagerBackend(Backend):
         if self.model.arch.experts:
             self.model.take_expert_counts()
         with self._fitted_to(batch):
-            loss_sum = self._accumulate(batch)
+            loss_sum = self.strategy.accumulate(batch)
         grads = [p.grad for p in self._trained if p.grad is not None]
         weight = batch.weights.sum() if self.reads_images else torch.zeros_like(loss_sum)
         return grads, [loss_sum, weight, self.strategy.grad_norm(grads)]
+
+    def _averaged(self, totals: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return an update's [mean loss, gradient norm], and the factor for its gradients.
+
+        `totals` holds the loss, the samples' weights and the squared gradient norm, summed over all
+        ranks. The factor turns a mean over samples into a mean over their weights, and clips it.
+        """
+        loss, weight, square = totals.unbind()
+        weight = torch.where(weight > 0, weight, 1)
+        factor = len(batch.weights) * self.dp_size / weight
+        norm = square.sqrt() * factor / self._scaler.get_scale()
+        if self._max_grad_norm:
+            factor = factor * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        return torch.stack([loss / weight, norm]), factor
+
+    def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
+        """Multiply the gradients by `factor` and step the optimizers, if all is finite."""
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if not finite:
+            if not self._is_scaled:
+                return Outcome.NOT_FINITE
+            # The overflow may be on another stage, where this rank's scaler cannot see it.
+            for grad in (grads[0], grads[-1]):  # one for each optimizer
+                grad.fill_(math.inf)
+        elif factor != 1 and grads:
+            torch._foreach_mul_(grads, factor)
+        scale = self._scaler.get_scale()
+        for optimizer in self._optimizers:
+            self._scaler.step(optimizer)
+        self._scaler.update()
+        if finite and self._scaler.get_scale() >= scale:
+            return Outcome.APPLIED
+        return Outcome.OVERFLOWED if math.isfinite(loss) and scale > 1 else Outcome.NOT_FINITE
+
+    def _zero_grad(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+
+    def queue(self, batch: Batch, lr: float) -> bool:
+        """Let a GPU or NPU make an update before the host knows whether it is finite.
+
+        The host checks once the next forward and backward passes are queued, so the device never
+        idles. At most one update is unchecked, and `collect` undoes it if it is not finite.
+        """
+        if not self._can_queue:
+            return False
+        copied = None if self._queued is None else self._copy_to_host(self._queued)
+        grads, (loss, weight, norm) = self._backward(batch)
+        if copied is not None:
+            copied.synchronize()  # which does not wait for the passes that were queued after it
+            if not all(map(math.isfinite, self._pinned.tolist())):
+                self._zero_grad()
+                return False
+            self._ema.update()
+            self._undo = None  # which frees its snapshot
+
+        totals = torch.stack([loss, weight, norm**2])
+        if self.ranks.world_size > 1:
+            dist.all_reduce(totals)
+        self._queued, factor = self._averaged(totals, batch)
+        self.device.multiply_all(grads, factor)
+        self._optimizer.set_learning_rate(lr)
+        if self.device.fused_adamw_can_skip and self._optimizer.is_fused:
+            self._optimizer.step_unless(~self._queued.isfinite().all())
+        else:
+            self._undo = self._optimizer.snapshot()
+            self._optimizer.torch.step()
+        self._zero_grad()
+        return True
+
+    @functools.cached_property
+    def _pinned(self) -> Tensor:
+        return torch.empty(2).pin_memory()
+
+    def _copy_to_host(self, values: Tensor) -> Any:
+        """Start copying the values to `_pinned`, and return the event that follows the copy."""
+        self._pinned.copy_(values, non_blocking=True)
+        copied = self.device.streams.Event()
+        copied.record()
+        return copied
+
+    def collect(self) -> Update:
+        assert self._queued is not None
+        loss, norm = self._queued.cpu().tolist()
+        finite = math.isfinite(loss) and math.isfinite(norm)
+        if finite:
+            self._ema.update()
+        elif self._undo:
+            self._undo()
+        self._queued = self._undo = None
+        return Update(loss, norm, Outcome.APPLIED if finite else Outcome.NOT_FINITE)
 
     @contextlib.contextmanager
     def _fitted_to(self, batch: Batch) -> Iterator[None]:
@@ -219,36 +267,6 @@ class EagerBackend(Backend):
                 stack.enter_context(self._smaller[size].in_use())
                 stack.enter_context(host.setting(self.strategy, "chunk", chunk))
             yield
-
-    def _zero_grad(self) -> None:
-        for optimizer in self._optimizers:
-            optimizer.zero_grad(set_to_none=not self._keeps_gradients)
-
-    def _accumulate(self, batch: Batch) -> Tensor:
-        return self.strategy.accumulate(batch)
-
-    def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
-        """Multiply the gradients by `factor` and step the optimizers, if all is finite."""
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite and factor != 1 and grads:
-            torch._foreach_mul_(grads, factor)
-        if not self._scaler:
-            if not finite:
-                return Outcome.NOT_FINITE
-            for optimizer in self._optimizers:
-                optimizer.step()
-            return Outcome.APPLIED
-
-        if not finite:  # perhaps on another stage, where this rank's scaler cannot see it
-            for grad in (grads[0], grads[-1]):  # one for each optimizer
-                grad.fill_(math.inf)
-        scale = self._scaler.get_scale()
-        for optimizer in self._optimizers:
-            self._scaler.step(optimizer)
-        self._scaler.update()
-        if finite and self._scaler.get_scale() >= scale:
-            return Outcome.APPLIED
-        return Outcome.OVERFLOWED if math.isfinite(loss) and scale > 1 else Outcome.NOT_FINITE
 
     def _move(self, batch: Batch) -> Batch:
         """Move a batch to the device. The drop mask stays on the host for `LayerDropout`."""
@@ -290,7 +308,7 @@ class EagerBackend(Backend):
         else:
             batch = batch._replace(images=self._to_device(batch.images))
         parts = batch.split(self.strategy.chunk)
-        self._make_blank_passes(self.strategy.passes_to_match(len(parts)))
+        self._match_passes(len(parts))
         # Packed weights are not sharded, so a rank that cached them would hold the whole model.
         with contextlib.nullcontext() if self.strategy.shards else constant_weights(self._derived):
             outputs = [self._infer(part) for part in parts]
@@ -301,10 +319,10 @@ class EagerBackend(Backend):
         return self.strategy.forward_eval(part.images, run)
 
     def predict_nothing(self) -> None:
-        self._make_blank_passes(self.strategy.passes_to_match(0))
+        self._match_passes(0)
 
-    def _make_blank_passes(self, count: int) -> None:
-        for _ in range(count):
+    def _match_passes(self, passes: int) -> None:
+        for _ in range(self.strategy.passes_to_match(passes)):
             blank = self.objective.blank(1, self.model.arch.input_shape, 0, self.runtime.pixels)
             self._infer(self._move(blank))
 
@@ -328,7 +346,7 @@ class EagerBackend(Backend):
     @torch.no_grad()
     def first_non_finite_unit(self, batch: Batch) -> str | None:
         non_finite: set[str] = set()
-        units = self.model.units()[self.strategy.units.start : self.strategy.units.stop]
+        units = self.model.units()[self._stage.units.start : self._stage.units.stop]
 
         def watch(x: Tensor, part: Batch) -> Tensor:
             x = self._stage.enter(x, part)
@@ -354,7 +372,7 @@ class EagerBackend(Backend):
         state = {
             **self._ema.state(weights),
             "optimizer": self._optimizer.state(),
-            "scaler": self._scaler.state_dict() if self._scaler else {},
+            "scaler": self._scaler.state_dict(),
             "loss": self._loss.state() if self._stage.has_head else {},
         }
         self._buffers.add_to(state["model"])
@@ -373,16 +391,12 @@ class EagerBackend(Backend):
         if "optimizer" in state:
             self._optimizer.load({**state["optimizer"], **dict.fromkeys(new_to_loss, {})})
         self._hook.load(state)
-        if self._scaler and state.get("scaler"):
+        if state.get("scaler"):
             # The NPU's scaler has a key more than torch's.
             self._scaler.load_state_dict({**self._scaler.state_dict(), **state["scaler"]})
 
     def close(self) -> None:
         self._cleanup.close()
-
-
-def _unscaled(loss: Tensor) -> Tensor:
-    return loss
 
 
 def _padded(values: Tensor, size: int) -> Tensor:

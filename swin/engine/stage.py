@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Mapping
+import functools
+from typing import TYPE_CHECKING, Any, Collection, ContextManager, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
 from swin.data.transforms.preprocess import Normalize
+from swin.engine.base import RuntimeOptions
+from swin.engine.devices.base import Device
 from swin.kernels.attention import has_kernel
 from swin.model import NpuDropPath, SwinTransformer
 from swin.model.attention import WindowAttention
@@ -32,17 +35,22 @@ class StageModule(nn.Module):
         self,
         model: SwinTransformer,
         objective: Objective,
-        normalize: Normalize,
-        units: range,
-        autocast: Callable[[], ContextManager[Any]],
+        runtime: RuntimeOptions,
+        device: Device,
+        rank: int,
     ) -> None:
         super().__init__()
         self.model = model
-        self.normalize = normalize
-        self.autocast = autocast
+        self.normalize = Normalize(runtime.mean, runtime.std)
+        self.autocast = functools.partial(device.autocast, runtime.precision)
+        names = model.arch.unit_names
+        stages = runtime.stages or [range(len(names))]
+        self.units = units = stages[rank % len(stages)]
+        self.units_elsewhere = {name for index, name in enumerate(names) if index not in units}
         self.has_stem = units.start == 0
-        self.has_head = units.stop == len(model.arch.units)
+        self.has_head = units.stop == len(names)
         self.body = model.section(units[:-1] if self.has_head else units)
+        self.needs_images = objective.needs_images
         self._model_input = objective.model_input
         if self.has_head:  # Only the last stage moves the objective's tensors to the device.
             self.objective = objective
@@ -95,24 +103,23 @@ class Buffers:
     def __bool__(self) -> bool:
         return bool(self._names)
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         """Return the buffers, looked up afresh because a module may have assigned new tensors."""
         state = self._model.state_dict() if self._names else {}
-        return [state[name] for name in self._names]
+        return {name: state[name] for name in self._names}
 
-    def snapshot(self) -> Callable[[], None]:
-        """Return a function that gives the buffers their present values again."""
-        copies = {name: tensor.clone() for name, tensor in zip(self._names, self.tensors())}
-        return lambda: self.load(copies)
+    def copies(self) -> dict[str, Tensor]:
+        """Return the buffers' present values, which `load` can restore."""
+        return {name: tensor.clone() for name, tensor in self.tensors().items()}
 
     def add_to(self, weights: dict[str, Any]) -> None:
         """Add the buffers, and the further names of shared parameters, to a dict of parameters."""
-        weights.update(zip(self._names, (tensor.cpu() for tensor in self.tensors())))
+        weights.update({name: tensor.cpu() for name, tensor in self.tensors().items()})
         weights.update({alias: weights[name] for alias, name in self._aliases.items()})
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, tensor in zip(self._names, self.tensors()):
+        for name, tensor in self.tensors().items():
             tensor.copy_(weights[name])
 
 

@@ -176,7 +176,9 @@ def without_autocast(device: str) -> ContextManager[Any]:
     return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def grad_scaler(device: str, init_scale: float) -> torch.amp.GradScaler:
+def grad_scaler(device: str, init_scale: float | None) -> torch.amp.GradScaler:
+    """Return a gradient scaler. Without a scale it is disabled, and only steps the optimizer."""
+    options: dict[str, Any] = {"init_scale": init_scale} if init_scale else {"enabled": False}
     if _VERSION >= (2, 3):
-        return torch.amp.GradScaler(device, init_scale=init_scale)
-    return torch.cuda.amp.GradScaler(init_scale=init_scale)
+        return torch.amp.GradScaler(device, **options)
+    return torch.cuda.amp.GradScaler(**options)

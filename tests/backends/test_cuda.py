@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 from swin.data import workers
 from swin.data.batch import Batch, Loaded
+from swin.engine.devices.accelerators import Cuda
 from swin.engine.devices.base import BFLOAT16
 from swin.engine.devices.cpu import Cpu
-from swin.engine.devices.cuda import Cuda
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
 from swin.model import attention

@@ -84,9 +84,9 @@ def test_a_stage_holds_only_its_own_weights(project):
 def count_reductions():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    from swin.engine.parallel.strategy import DataParallel
+    from swin.engine.parallel.strategy import Strategy
 
-    connect = DataParallel.connect
+    connect = Strategy.connect
 
     def hook(group, bucket):
         print("all-reduce\n" * bucket.is_last(), end="", flush=True)
@@ -96,7 +96,7 @@ def count_reductions():
         connect(self, *arguments)
         self.module.register_comm_hook(None, hook)
 
-    DataParallel.connect = connected
+    Strategy.connect = connected
 
 
 def test_one_reduction_per_update(project):

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from swin.data.loader import TrainingLoader
-from swin.engine.devices.npu import Npu
-from swin.engine.eager import EagerBackend
+from swin.engine.devices.accelerators import Npu
 from swin.engine.parallel.ranks import Ranks
+from swin.engine.parallel.strategy import Strategy
 from swin.formats.checkpoint import first_non_finite
 from swin.run.loop import Trainer
 from tests.support import SGD, Job, assert_equal, distance, wait_until
@@ -31,7 +31,7 @@ def watch():
     from torch_npu import npu
 
     on_main, steps, turns = [], [], []
-    pin, accumulate, sync = torch.Tensor.pin_memory, EagerBackend._accumulate, Trainer._sync_flags
+    pin, accumulate, sync = torch.Tensor.pin_memory, Strategy.accumulate, Trainer._sync_flags
 
     def pinning(tensor):
         if tensor.shape[1:] == (3, 16, 16) and tensor.any():  # images, and not the blank ones
@@ -51,7 +51,7 @@ def watch():
         return sync(self, problems)
 
     torch.Tensor.pin_memory = pinning
-    EagerBackend._accumulate, Trainer._sync_flags = stepping, turning
+    Strategy.accumulate, Trainer._sync_flags = stepping, turning
 
 
 def test_an_ordinary_update_never_waits_and_the_next_batch_comes_meanwhile(project):

@@ -1,14 +1,15 @@
 """The commands on a GPU: parity with the CPU, resuming, queued updates, NCCL and sharding."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from swin import build_model, load_config
-from swin.engine.eager import EagerBackend
-from swin.engine.parallel.sharded import Sharded
+from swin.engine import eager
+from swin.engine.parallel.strategy import Sharded
 from swin.run.loop import Trainer
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.support import SGD, cli, distance, randomised, relative
@@ -145,13 +146,12 @@ def test_collectives_with_one_rank(project, tmp_path):
 def test_a_sharded_step(project, tmp_path, monkeypatch):
     """`--shard` does nothing with one rank, so the strategy is forced here."""
 
-    def sharded(self):
-        units = range(len(self.model.arch.units))
-        return Sharded(self.ranks, units, self.runtime.micro_batch, 1, self.device.torch_device)
+    def sharded(stage, ranks, runtime, device):
+        return Sharded(stage, ranks, dataclasses.replace(runtime, shard_size=1, chunk=0), device)
 
     opts = [*SGD, "MODEL.DEVICE", DEVICE, "PRECISION", "float", "TRAIN.EMA_DECAY", 0.9]
     project.train("--max-steps", 4, opts=opts, tag="whole").ok()
-    monkeypatch.setattr(EagerBackend, "_choose_strategy", sharded)
+    monkeypatch.setattr(eager, "Strategy", sharded)
     backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
     dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:

@@ -127,7 +127,7 @@ def test_workers_die_with_a_killed_trainer(project):
 
 def test_running_out_of_memory(project, monkeypatch):
     project.train("--max-steps", 2).ok()
-    monkeypatch.setattr(EagerBackend, "_accumulate", lambda *args: torch.empty(2**50))
+    monkeypatch.setattr(EagerBackend, "_backward", lambda *args: torch.empty(2**50))
     project.train().refused("Out of memory", "--batch-size", code=1)
     assert_intact(project, 2)
 

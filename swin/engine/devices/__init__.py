@@ -9,11 +9,10 @@ from typing import Iterator
 
 import torch
 
+from swin.engine.devices.accelerators import Cuda, Npu
 from swin.engine.devices.base import Device
 from swin.engine.devices.cpu import Cpu
-from swin.engine.devices.cuda import Cuda
 from swin.engine.devices.ipu import Ipu
-from swin.engine.devices.npu import Npu
 from swin.engine.parallel.ranks import Ranks
 from swin.errors import DeviceMissing
 from swin.model.geometry import Geometry

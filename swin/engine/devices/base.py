@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from types import ModuleType
-from typing import Any, ContextManager, Iterator, NamedTuple
+from typing import Any, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor
 
-from swin.engine.parallel.ranks import Ranks
-from swin.errors import InputError
 from swin.utils import compat
 
 
@@ -30,9 +27,9 @@ INT16 = Precision("int16", "float")
 MIXED_HALF = Precision("half", "float")
 HALF = Precision("half", "half")
 
-# Each approximation that a device may make, with a bound on its relative error in one unit.
-TANH_GELU = {"tanh GELU": 1e-3}
-HALF_MATMULS = {"float32 multiplied in float16": 1e-2}
+DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.float16}
+
+TANH_GELU = {"tanh GELU": 1e-3}  # an entry of `Device.approximations`
 
 
 class Capabilities(NamedTuple):
@@ -59,16 +56,13 @@ CAPABILITIES = {
 }
 
 
-DTYPES = {"float": torch.float32, "bfloat16": torch.bfloat16, "half": torch.float16}
-
-
 class Device:
     """The base class of devices. Each selects the rank's chip, or raises DeviceMissing."""
 
     name: str
     torch_device = torch.device("cpu")
     collectives = "gloo"
-    streams: ModuleType | None = None  # a module like `torch.cuda`, if the device has streams
+    streams: Any = None  # a module like `torch.cuda`, if the device has streams
     runs_on_host = False  # it shares cores with the loader, and is faster on small chunks
     fused_adamw_can_skip = False  # fused AdamW skips an update on `found_inf`
 
@@ -76,18 +70,9 @@ class Device:
     def capabilities(self) -> Capabilities:
         return CAPABILITIES[self.name]
 
-    @contextlib.contextmanager
-    def configured(self, deterministic: bool = False) -> Iterator[None]:
-        """Apply the device's process-wide settings for the duration of the block."""
-        was_on = torch.are_deterministic_algorithms_enabled()
-        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-        if deterministic:
-            torch.use_deterministic_algorithms(True)
-        try:
-            yield
-        finally:
-            if deterministic:
-                torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+    def configured(self, deterministic: bool = False) -> ContextManager[None]:
+        """Return a context that applies the device's process-wide settings."""
+        return contextlib.nullcontext()
 
     def describe(self) -> str:
         """Return a short description of the device for the log."""
@@ -95,9 +80,7 @@ class Device:
 
     def memory(self) -> int | None:
         """Return the bytes of the device's own memory, or None if its ranks share the host's."""
-        if not self.streams:
-            return None
-        return self.streams.get_device_properties(self.torch_device).total_memory
+        return None
 
     def default_precision(self, width: int) -> Precision:
         """Return the precision for a model of this embedding width when the config sets none."""
@@ -108,7 +91,7 @@ class Device:
         return None
 
     def approximations(self) -> dict[str, float]:
-        """Return the operations that the device only approximates, each with an error bound."""
+        """Map each operation that is only approximated to a bound on one unit's relative error."""
         return {}
 
     def emulates(self, precision: Precision) -> bool:
@@ -139,14 +122,3 @@ class Device:
     def versions(self) -> dict[str, str]:
         """Return the versions of the vendor's software, for a bug report."""
         return {}
-
-
-def claim(module: Any, name: str, ranks: Ranks) -> torch.device:
-    """Select the GPU or NPU of this local rank. `module` is `torch.cuda` or `torch.npu`."""
-    if ranks.local_world_size > module.device_count():
-        raise InputError(
-            f"{ranks.local_world_size} ranks were started on this node, but it shows "
-            f"{module.device_count()} {name} devices. Start one rank for each device."
-        )
-    module.set_device(ranks.local_rank)
-    return torch.device(f"{name}:{ranks.local_rank}")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
-from typing import Any, ContextManager
+from typing import Any
 
 from swin.engine.devices.base import TANH_GELU, Device
 from swin.errors import DeviceMissing
@@ -40,10 +39,6 @@ class Ipu(Device):
 
     def approximations(self) -> dict[str, float]:
         return dict(TANH_GELU)
-
-    def configured(self, deterministic: bool = False) -> ContextManager[None]:  # type: ignore[override]
-        """Change no setting, as the IPU is always deterministic."""
-        return contextlib.nullcontext()
 
     def versions(self) -> dict[str, str]:
         return {"poptorch": str(self.poptorch.__version__)}

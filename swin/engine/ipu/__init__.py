@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
@@ -18,10 +19,9 @@ from swin.engine.devices.ipu import Ipu
 from swin.engine.ipu.options import (
     IpuOptimizer,
     IpuSettings,
+    compiler_options,
     inference_iterations,
-    inference_options,
     placement,
-    training_options,
 )
 from swin.engine.optim import EMA, set_learning_rate, torch_groups
 from swin.engine.parallel.ranks import Ranks
@@ -108,7 +108,7 @@ class IpuBackend(Backend):
         self._samples_per_call = samples * runtime.accumulation * settings.device_iterations
         self._ipu = ipu
         self._runtime = runtime
-        self._settings = settings
+        self._options = functools.partial(compiler_options, ipu, runtime, settings)
         self._model = model
         self._dtype = DTYPES[runtime.precision.weights]
         self.objective = objective
@@ -137,7 +137,7 @@ class IpuBackend(Backend):
         return self.objective.blank(samples, arch.input_shape, 2 * arch.depth, self._runtime.pixels)
 
     def _compile_trainer(self) -> None:
-        options = training_options(self._ipu, self._runtime, self._settings)
+        options = self._options(training=True)
         self._program.train()
         optimizer = self._optimizer.poptorch
         self._trainer = self._ipu.poptorch.trainingModel(self._program, options, optimizer)
@@ -150,7 +150,7 @@ class IpuBackend(Backend):
                 log.info("The saved random state is of other IPUs, so only its seed is kept.")
 
     def _compile_predictor(self) -> None:
-        options = inference_options(self._ipu, self._runtime, self._settings)
+        options = self._options(training=False)
         self._program.eval()
         self._predictor = self._ipu.poptorch.inferenceModel(self._program, options)
         self._predictor.compile(self._blank(self.eval_batch_size).images)

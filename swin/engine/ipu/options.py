@@ -46,41 +46,15 @@ def placement(runtime: RuntimeOptions) -> dict[str, int]:
     return {f"stage{stage}": ipu for stage, ipu in enumerate(ipus)}
 
 
-def training_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
-    poptorch = ipu.poptorch
-    options = _shared_options(ipu, runtime, settings)
-    options.deviceIterations(settings.device_iterations)
-    options.Training.gradientAccumulation(runtime.accumulation)
-    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
-    if runtime.precision == HALF:  # a sum of a thousand gradients would overflow
-        strategy = poptorch.MeanReductionStrategy.Running
-        options.Training.setMeanAccumulationAndReplicationReductionStrategy(strategy)
-    options.Precision.enableStochasticRounding(settings.stochastic_rounding)
-    if settings.shard_optimizer and settings.replicas > 1:
-        location = poptorch.TensorLocationSettings()
-        location.useReplicatedTensorSharding(True)
-        location.minElementsForReplicatedTensorSharding(_MIN_SHARDED_SIZE)
-        options.TensorLocations.setOptimizerLocation(location)
-        for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
-            options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
-    options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
-    options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
-    return options
-
-
-def inference_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
-    options = _shared_options(ipu, runtime, settings)
-    options.deviceIterations(inference_iterations(runtime))
-    options.Precision.enableStochasticRounding(False)
-    return options
-
-
 def inference_iterations(runtime: RuntimeOptions) -> int:
     """Return the micro-batches per inference call: twice what it takes to fill the pipeline."""
     return 2 * len(runtime.stages)
 
 
-def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) -> Any:
+def compiler_options(
+    ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings, training: bool
+) -> Any:
+    """Return the `poptorch.Options` of the executable for training, or of that for inference."""
     poptorch = ipu.poptorch
     options = poptorch.Options()
     options.replicationFactor(settings.replicas)
@@ -102,6 +76,26 @@ def _shared_options(ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings) ->
     if ipu.offline:
         options.useIpuModel(False)  # this overrides the emulator's environment variables
         options.useOfflineIpuTarget(settings.version)
+    options.Precision.enableStochasticRounding(training and settings.stochastic_rounding)
+    if not training:
+        options.deviceIterations(inference_iterations(runtime))
+        return options
+
+    options.deviceIterations(settings.device_iterations)
+    options.Training.gradientAccumulation(runtime.accumulation)
+    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
+    if runtime.precision == HALF:  # a sum of a thousand gradients would overflow
+        strategy = poptorch.MeanReductionStrategy.Running
+        options.Training.setMeanAccumulationAndReplicationReductionStrategy(strategy)
+    if settings.shard_optimizer and settings.replicas > 1:
+        location = poptorch.TensorLocationSettings()
+        location.useReplicatedTensorSharding(True)
+        location.minElementsForReplicatedTensorSharding(_MIN_SHARDED_SIZE)
+        options.TensorLocations.setOptimizerLocation(location)
+        for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
+            options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
+    options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
+    options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
     return options
 
 

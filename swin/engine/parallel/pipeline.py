@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from swin.data.batch import Batch
-from swin.engine.parallel.ranks import Ranks
-from swin.engine.parallel.strategy import Strategy, Transform
-from swin.model.architecture import Architecture
+from swin.engine.parallel.strategy import BY_PARAMETER, Strategy, Transform
 from swin.model.resolution import at_size
 
 
@@ -34,39 +32,24 @@ class _MicroBatches(nn.Module):
 class Pipeline(Strategy):
     """Runs one stage of the split on each rank, under torch's 1F1B schedule."""
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        arch: Architecture,
-        stages: Sequence[range],
-        micro_batch: int,
-        micro_batches: int,
-        device: torch.device,
-        shares_images: bool,
-    ) -> None:
-        self._ranks = ranks
-        self._arch = arch
-        self._micro_batches = micro_batches
-        self._device = device
-        self._shares_images = shares_images
-        self._stages = count = len(stages)
-        self.dp_rank, self._index = divmod(ranks.rank, count)
-        self.dp_size = ranks.world_size // count
-        self.units = stages[self._index]
-        self.chunk = micro_batch
-        self.reads_images = self._index == 0
-        self._is_last = self._index == count - 1
-        self._first_rank = ranks.rank - self._index
-
-        everyone = range(ranks.world_size)
+    def place(self) -> dict[str, nn.Parameter]:
+        count = self._stage_count
+        everyone = range(self._ranks.world_size)
         # Every rank takes part in making every group.
         pipelines = [dist.new_group(list(everyone[n : n + count])) for n in everyone[::count]]
         peers = [dist.new_group(list(everyone[n::count])) for n in range(count)]
         self._pipeline: Any = pipelines[self.dp_rank]
-        self._peers: Any = peers[self._index]
+        self._peers = peers[self._stage_index]
+        self._first_rank = self.dp_rank * count
 
-    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
-        self.module = _MicroBatches(stage)
+        model = self._stage.model
+        for name, parameter in model.named_parameters():
+            if model.unit_of(name) in self._stage.units_elsewhere:
+                parameter.requires_grad_(False).data = parameter.new_empty(0)
+        return super().place()
+
+    def connect(self, scaled: Transform, blank: Batch) -> None:
+        self.module = _MicroBatches(self._stage)
         self._scaled = scaled
         self._plan(blank.images)
 
@@ -74,39 +57,41 @@ class Pipeline(Strategy):
         """Build torch's pipeline schedule for this image size, as its buffers have fixed shapes."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        shapes = at_size(self._arch, images.shape[2:]).boundary_shapes
+        stage, arch = self._stage, self._stage.model.arch
+        shapes = at_size(arch, images.shape[2:]).boundary_shapes
 
         def example(*shape: int) -> Tensor:
             return torch.empty(self.chunk, *shape, device="meta", requires_grad=True)
 
         def boundary(unit: int) -> tuple[Tensor, ...]:
             x = example(*shapes[unit])
-            return (x, example()) if self._arch.block.has_auxiliary_loss else (x,)
+            return (x, example()) if arch.block.has_auxiliary_loss else (x,)
 
         pixels = images[: self.chunk].to("meta")
         piped = PipelineStage(
             self.module,
-            self._index,
-            self._stages,
+            self._stage_index,
+            self._stage_count,
             self._device,
-            input_args=pixels if self.reads_images else boundary(self.units.start),
-            output_args=example() if self._is_last else boundary(self.units.stop),
+            input_args=pixels if stage.has_stem else boundary(stage.units.start),
+            output_args=example() if stage.has_head else boundary(stage.units.stop),
             group=self._pipeline,
         )
-        self._schedule = Schedule1F1B(piped, self._micro_batches, self._loss, scale_grads=False)
+        micro_batches = self._runtime.accumulation
+        self._schedule = Schedule1F1B(piped, micro_batches, self._loss, scale_grads=False)
         self._size = images.shape[2:]
 
     def _loss(self, losses: Tensor, target: Tensor) -> Tensor:
         loss = losses.sum()
         self._loss_sum += loss.detach()
-        return self._scaled(loss / (self.chunk * self._micro_batches))
+        return self._scaled(loss / (self.chunk * self._runtime.accumulation))
 
     def broadcast_batch(self, batch: Batch) -> Batch:
         fields = [*batch.targets.values(), batch.lam, batch.weights]
-        if self._shares_images:
-            if not self.reads_images:
+        if self._stage.needs_images:
+            if not self._stage.has_stem:
                 samples, _, *size = batch.images.shape
-                images = batch.images.new_empty(samples, self._arch.in_chans, *size)
+                images = batch.images.new_empty(samples, self._stage.model.arch.in_chans, *size)
                 batch = batch._replace(images=images)
             fields.append(batch.images)
         for field in fields:
@@ -120,8 +105,8 @@ class Pipeline(Strategy):
         self.module.parts = iter(batch.split(self.chunk))
         self._loss_sum: Tensor = batch.weights.new_zeros(())
         self._scaled(self._loss_sum)  # starts the scaler's step on the stages that have no loss
-        inputs = [batch.images] if self.reads_images else []
-        self._schedule.step(*inputs, target=batch.weights if self._is_last else None)
+        inputs = [batch.images] if self._stage.has_stem else []
+        self._schedule.step(*inputs, target=batch.weights if self._stage.has_head else None)
 
         if self.dp_size > 1:
             grads = [p.grad for p in self.module.parameters() if p.grad is not None]
@@ -131,34 +116,29 @@ class Pipeline(Strategy):
                 grad.copy_(mean.view_as(grad))
         return self._loss_sum
 
-    def share_buffers(self, buffers: list[Tensor]) -> None:
-        if self.dp_size > 1:
-            for buffer in buffers:
-                dist.broadcast(buffer, self._index, self._peers)
-
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
         """Run the pipeline's stages in turn, and return the model's output on all its ranks."""
         x = images
         rank = self._ranks.rank
-        last_rank = self._first_rank + self._stages - 1
-        if not self.reads_images:
-            shape = at_size(self._arch, images.shape[2:]).boundary_shapes[self.units.start]
-            x = torch.empty(len(images), *shape, device=self._device)
+        last_rank = self._first_rank + self._stage_count - 1
+        if not self._stage.has_stem:
+            shapes = at_size(self._stage.model.arch, images.shape[2:]).boundary_shapes
+            x = torch.empty(len(images), *shapes[self._stage.units.start], device=self._device)
             dist.recv(x, rank - 1, self._pipeline)
         x = run(x).contiguous()
-        if not self._is_last:
+        if not self._stage.has_head:
             dist.send(x, rank + 1, self._pipeline)
         width = torch.tensor(x.shape[-1], device=self._device)
         dist.broadcast(width, last_rank, self._pipeline)
-        x = x if self._is_last else x.new_empty(len(images), int(width))
+        x = x if self._stage.has_head else x.new_empty(len(images), int(width))
         dist.broadcast(x, last_rank, self._pipeline)
         return x
 
     def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        parts = self._ranks.gather(super().gather(rank_state))[: self._stages]
+        parts = self._ranks.gather(super().gather(rank_state))[: self._stage_count]
         if not parts:
             return {}
         state = dict(parts[0])
-        for key in ("model", "weights", "optimizer", "loss"):
+        for key in BY_PARAMETER:
             state[key] = {name: value for part in parts for name, value in part[key].items()}
         return state

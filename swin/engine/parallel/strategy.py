@@ -1,11 +1,10 @@
-"""How an update is divided over ranks: the interface, data parallelism, and sharded tensors."""
+"""Data parallelism, in which each rank holds a whole replica of the model or a shard of one."""
 
 from __future__ import annotations
 
 import contextlib
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,8 +13,114 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swin.data.batch import Batch
 from swin.engine.parallel.ranks import Ranks
+from swin.errors import InputError
 from swin.model.geometry import ceil_div
 from swin.utils import compat
+
+if TYPE_CHECKING:
+    from swin.engine.base import RuntimeOptions
+    from swin.engine.stage import StageModule
+
+Transform = Callable[[Tensor], Tensor]
+BY_PARAMETER = ("model", "weights", "optimizer", "loss")  # the parts of a state with tensors
+
+
+class Strategy:
+    """Spreads a model and its batches over ranks.
+
+    This class keeps a replica on each rank, and averages their gradients with torch's DDP. Its
+    subclasses divide each replica among several ranks.
+    """
+
+    shards: Shards | None = None  # set if this rank holds only some rows of each parameter
+    _peers: Any = None  # the group of the ranks that run this stage, if that is not all ranks
+
+    def __init__(
+        self, stage: StageModule, ranks: Ranks, runtime: RuntimeOptions, device: torch.device
+    ) -> None:
+        self.module: Any = stage  # or its wrapper, which runs the training passes
+        self.chunk = runtime.chunk or runtime.micro_batch  # samples in one forward pass
+        self._stage: Any = stage
+        self._ranks = ranks
+        self._runtime = runtime
+        self._device = device
+        self._stage_count = len(runtime.stages) or 1
+        self.dp_rank, self._stage_index = divmod(ranks.rank, self._stage_count)
+        self.dp_size = ranks.world_size // self._stage_count
+        self._in_first_replica = self.dp_rank < (runtime.shard_size or 1)
+
+    def place(self) -> dict[str, nn.Parameter]:
+        """Move the stage to the device, and return the model's parameters that this rank holds."""
+        self._stage.to(self._device)
+        return {name: p for name, p in self._stage.model.named_parameters() if p.numel()}
+
+    def trained(self) -> list[nn.Parameter]:
+        """Return the parameters in which `accumulate` leaves this rank's gradients."""
+        return [parameter for parameter in self._stage.parameters() if parameter.requires_grad]
+
+    def connect(self, scaled: Transform, blank: Batch) -> None:
+        """Prepare for training. `scaled` applies the loss scale, and `blank` is one empty chunk."""
+        self._scaled = scaled
+        if self.dp_size > 1:
+            self.module = DistributedDataParallel(
+                self._stage, gradient_as_bucket_view=True, **compat.DDP_WITHOUT_BUFFER_SYNC
+            )
+            # DDP regroups its buckets after its first backward pass, which changes the order of
+            # its sums. Getting that over with makes the step after a resume like any other.
+            self.accumulate(blank)
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Accumulate the gradients of the global mean loss, and return this rank's summed loss."""
+        parts = batch.split(self.chunk)
+        total = torch.zeros_like(batch.weights[0])
+        for part in parts:
+            # Only DDP waits for the last chunk. Under FSDP, waiting gradients would stay unsharded.
+            waits = isinstance(self.module, DistributedDataParallel) and part is not parts[-1]
+            with self.module.no_sync() if waits else contextlib.nullcontext():
+                loss = self.module(part.images, part).sum()
+                self._scaled(loss / len(batch.weights)).backward()
+            total += loss.detach()
+        return total
+
+    def grad_norm(self, grads: list[Tensor]) -> Tensor:
+        """Return this rank's part of the gradient norm, which is the L2 norm of all the parts."""
+        if not (grads and self._in_first_replica):
+            return torch.zeros((), device=self._device)
+        return torch.stack(torch._foreach_norm(grads)).norm()
+
+    def share_buffers(self, buffers: Iterable[Tensor]) -> None:
+        """Copy the first replica's buffers to the other replicas, as only those are saved."""
+        if self.dp_size > 1:
+            for buffer in buffers:
+                dist.broadcast(buffer, self._stage_index, self._peers)
+
+    def broadcast_batch(self, batch: Batch) -> Batch:
+        """Return the batch, after sending its targets and weights to the rank with the head."""
+        return batch
+
+    def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
+        """Return the whole model's output, where `run` is this rank's part of the model."""
+        return run(images)
+
+    def passes_to_match(self, passes: int) -> int:
+        """Return how many blank forward passes this rank must add to its `passes` real ones.
+
+        Sharded ranks exchange weights in every pass, so all of them must make the same number.
+        """
+        return 0
+
+    @contextlib.contextmanager
+    def running(self, unit: str) -> Iterator[None]:
+        """Give the named unit its full weights within the block, so that it can be called."""
+        yield
+
+    def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Combine every rank's `rank_state()` into the full training state, on the main rank."""
+        return rank_state() if self._in_first_replica else {}
+
+    def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a full training state with each tensor cut to the part that this rank holds."""
+        return state
 
 
 @dataclass(frozen=True)
@@ -81,120 +186,147 @@ class Shards:
         return squares.sqrt()
 
 
-Transform = Callable[[Tensor], Tensor]
+class Sharded(Strategy):
+    """Shards the parameters with `fully_shard`, over each `shard_size` consecutive ranks.
 
-
-class Strategy(ABC):
-    """A way to spread a model and its batches over ranks.
-
-    The default methods are for a rank that holds a complete replica.
+    The backend gets this rank's shards as ordinary parameters that share FSDP's storage, so its
+    optimizer, EMA, clipping and loss scaler never meet a DTensor. Only rank 0's model needs values.
     """
 
-    dp_rank: int  # which replica this rank belongs to
-    dp_size: int  # the number of replicas
-    units: range  # the model's units that this rank runs
-    chunk: int  # samples in one forward pass
-    reads_images = True
-    shards: Shards | None = None  # set if this rank holds only some rows of each parameter
+    shards: Shards
 
-    def place(self, model: Any) -> None:
-        """Free the parameters that other ranks hold. Call this before building the optimizer."""
-        elsewhere = self.units_elsewhere(model)
-        for name, parameter in model.named_parameters():
-            if model.unit_of(name) in elsewhere:
-                parameter.requires_grad_(False).data = parameter.new_empty(0)
+    def place(self) -> dict[str, nn.Parameter]:
+        from torch.distributed.device_mesh import init_device_mesh
 
-    def hold(self, stage: Any, device: torch.device) -> dict[str, nn.Parameter]:
-        """Move this rank's `StageModule` to the device, and return the parameters that it holds."""
-        stage.to(device)
-        return {name: p for name, p in stage.model.named_parameters() if p.numel()}
+        size = self._runtime.shard_size
+        shape = self._ranks.world_size // size, size
+        mesh = init_device_mesh(self._device.type, shape, mesh_dim_names=("replica", "shard"))
+        self.shards = Shards(mesh.get_group("shard"), size, self._ranks.rank % size)
+        self._shard(mesh if self._ranks.world_size > size else mesh["shard"])
+        self._sharded: dict[str, Any] = dict(self._stage.model.named_parameters())
+        self._local = {
+            name: nn.Parameter(sharded.detach().to_local(), sharded.requires_grad)
+            for name, sharded in self._sharded.items()
+        }
+        for name, shard in self._local.items():
+            self.shards.full_shapes[shard] = self._sharded[name].shape
+        return self._local
 
-    def trained(self, stage: nn.Module) -> list[nn.Parameter]:
-        """Return the parameters in which `accumulate` leaves this rank's gradients."""
-        return [parameter for parameter in stage.parameters() if parameter.requires_grad]
+    def _shard(self, mesh: Any) -> None:
+        """Shard rank 0's weights a block at a time, so that no other rank ever holds them all."""
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-    def units_elsewhere(self, model: Any) -> set[str]:
-        """Return the names of the model's units that other pipeline stages run."""
-        return {name for index, name in enumerate(model.arch.unit_names) if index not in self.units}
+        stage, model = self._stage, self._stage.model
+        # Nothing below a block is a group, as ranks skip different branches of it.
+        units = [unit for unit in model.arch.unit_names if unit.startswith("layers.")]
+        self._groups = {_group_of(unit): model.get_submodule(_group_of(unit)) for unit in units}
+        for value in model.state_dict(keep_vars=True).values():
+            if not isinstance(value, nn.Parameter):
+                dist.broadcast(value, 0, self._ranks.host_group)
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        for group, module in self._groups.items():
+            self._receive(model, [name for name in names if name.startswith(f"{group}.")])
+            fully_shard(module, mesh=mesh)
+        self._receive(model, [name for name in names if not name.startswith("layers.")])
+        stage.to(self._device)
+        outside_model = set(stage.parameters()) - set(model.parameters())  # such as a teacher's
+        fully_shard(stage, mesh=mesh, ignored_params=outside_model)
+        register_fsdp_forward_method(stage, "infer")
 
-    def share_buffers(self, buffers: list[Tensor]) -> None:
-        """Copy the first replica's buffers to the other replicas, as only those are saved."""
-        if self.dp_size > 1:
-            for buffer in buffers:
-                torch.distributed.broadcast(buffer, 0)
+    def _receive(self, model: nn.Module, names: list[str]) -> None:
+        """Replace the named parameters by rank 0's values, on this rank's device."""
+        received: dict[Tensor, nn.Parameter] = {}  # a shared parameter stays shared
+        for name in names:
+            parameter = model.get_parameter(name)
+            if not parameter.dim():
+                raise InputError(
+                    f"TRAIN.SHARD_SIZE (--shard) divides parameters by rows, and {name} is a "
+                    "scalar. Give it the shape [1]."
+                )
+            if parameter not in received:
+                if self._ranks.is_main:
+                    values = parameter.detach().to(self._device).contiguous()
+                else:
+                    values = torch.empty(parameter.shape, device=self._device)
+                dist.broadcast(values, 0)
+                received[parameter] = nn.Parameter(values, parameter.requires_grad)
+            owner, _, last = name.rpartition(".")
+            setattr(model.get_submodule(owner), last, received[parameter])
 
-    @abstractmethod
-    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
-        """Wrap this rank's `StageModule` for training.
+    def trained(self) -> list[nn.Parameter]:
+        return [shard for shard in self._local.values() if shard.requires_grad and shard.numel()]
 
-        `scaled` applies the loss scale, and `blank` is one empty chunk.
-        """
+    def connect(self, scaled: Transform, blank: Batch) -> None:
+        self._scaled = scaled
+        # In its first pass, FSDP may move a shard that it has to pad.
+        self.accumulate(blank)
+        for name, shard in self._local.items():
+            shard.data = self._sharded[name].detach().to_local()
+            shard.grad = None
 
-    @abstractmethod
     def accumulate(self, batch: Batch) -> Tensor:
-        """Accumulate the gradients of the global mean loss, and return this rank's summed loss."""
-
-    def grad_norm(self, grads: list[Tensor]) -> Tensor:
-        """Return this rank's part of the gradient norm, which is the L2 norm of all the parts."""
-        norm = torch.stack(torch._foreach_norm(grads)).norm()
-        return torch.zeros_like(norm) if self.dp_rank else norm
-
-    def broadcast_batch(self, batch: Batch) -> Batch:
-        """Return the batch, after sending its targets and weights to the rank with the head."""
-        return batch
+        total = super().accumulate(batch)
+        for name, sharded in self._sharded.items():
+            if sharded.grad is not None:
+                self._local[name].grad = sharded.grad.to_local()
+                sharded.grad = None
+        return total
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
-        """Return the whole model's output, where `run` is this rank's part of the model."""
-        return run(images)
+        outputs = run(images)
+        # Without a backward pass the root stays gathered, and would miss any change to its shards.
+        self._stage.reshard()
+        return outputs
 
     def passes_to_match(self, passes: int) -> int:
-        """Return how many blank forward passes this rank must add to its `passes` real ones.
+        return int(self._ranks.max([passes])[0]) - passes
 
-        Sharded ranks exchange weights in every pass, so all of them must make the same number.
-        """
-        return 0
-
-    def running(self, unit: str) -> ContextManager[None]:
-        """Return a context in which the named unit has its full weights, and can be called."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def running(self, unit: str) -> Iterator[None]:
+        group = self._groups.get(_group_of(unit), self._stage)
+        group.unshard()
+        yield
+        group.reshard()
 
     def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Combine every rank's `rank_state()` into the full training state, on the main rank."""
-        return {} if self.dp_rank else rank_state()
+        def collect(name: str, shard: Tensor) -> Tensor | None:
+            if name not in self._local:  # a buffer
+                return shard
+            # The mesh's group may be a caller's NCCL, which takes no tensor from the host.
+            full = self.shards.collect(shard.to(self._device), self._sharded[name].shape, 0)
+            return None if full is None else full.cpu()
+
+        state = _map_tensors(super().gather(rank_state), collect)
+        return state if self._ranks.is_main else {}
 
     def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return a full training state with each tensor cut to the part that this rank holds."""
-        return state
+        def scatter(name: str, full: Tensor) -> Tensor:
+            if not self._ranks.is_main:
+                full = torch.empty(full.shape, dtype=full.dtype)
+            full = full.contiguous()
+            dist.broadcast(full, 0, self._ranks.host_group)
+            is_sharded = name in self._local
+            return self.shards.rows(full, self.shards.index).clone() if is_sharded else full
+
+        return _map_tensors(state, scatter)
 
 
-class DataParallel(Strategy):
-    """Keeps a replica on each rank, and averages their gradients with torch's DDP."""
+def _group_of(unit: str) -> str:
+    """Return the name of the module that FSDP wraps for a unit: its block, if it is in one."""
+    return ".".join(unit.split(".")[:4])
 
-    def __init__(self, ranks: Ranks, units: range, chunk: int) -> None:
-        self.dp_rank = ranks.rank
-        self.dp_size = ranks.world_size
-        self.units = units
-        self.chunk = chunk
 
-    def connect(self, stage: nn.Module, scaled: Transform, blank: Batch) -> None:
-        self.module = stage
-        self._scaled = scaled
-        if self.dp_size > 1:
-            self.module = DistributedDataParallel(
-                stage, gradient_as_bucket_view=True, **compat.DDP_WITHOUT_BUFFER_SYNC
-            )
-            # DDP regroups its buckets after its first backward pass, which changes the order of
-            # its sums. Getting that over with makes the step after a resume like any other.
-            self.accumulate(blank)
+def _map_tensors(state: Mapping[str, Any], change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
+    """Return a training state with each tensor replaced by `change(parameter's name, tensor)`.
 
-    def accumulate(self, batch: Batch) -> Tensor:
-        module: Any = self.module
-        parts = batch.split(self.chunk)
-        total = torch.zeros_like(batch.weights[0])
-        for part in parts:
-            waits = self.dp_size > 1 and part is not parts[-1]
-            with module.no_sync() if waits else contextlib.nullcontext():
-                loss = module(part.images, part).sum()
-                self._scaled(loss / len(batch.weights)).backward()
-            total += loss.detach()
-        return total
+    That covers the weights, their EMA and the optimizer's state, but no scalars.
+    """
+
+    def changed(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: changed(name, inner) for key, inner in value.items()}
+        return change(name, value) if isinstance(value, Tensor) and value.dim() else value
+
+    parts = [part for part in BY_PARAMETER if part in state]
+    mapped = {part: {name: changed(name, v) for name, v in state[part].items()} for part in parts}
+    return {**state, **mapped}
