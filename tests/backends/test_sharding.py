@@ -65,6 +65,26 @@ def test_a_rank_without_validation_images_keeps_in_step(project, images, tmp_pat
     project.assert_close_runs("default", "one")
 
 
+def tie_the_norms():
+    from swin.model.blocks import Block
+
+    build = Block.__init__
+
+    def tied(self, *arguments, **keywords):
+        build(self, *arguments, **keywords)
+        self.norm2.weight = self.norm1.weight
+
+    Block.__init__ = tied
+
+
+@pytest.mark.slow
+def test_a_shared_parameter_is_saved_whole_under_each_name(project):
+    for steps in (1, 2):
+        start(project, "2 shards", "--max-steps", steps, prepare=tie_the_norms).wait().ok()
+    weights = project.checkpoint()["model"]
+    assert torch.equal(*(weights[f"layers.1.blocks.0.norm{n}.weight"] for n in (1, 2)))
+
+
 def watch_memory():
     """Print how many of the model's values this rank holds, whenever it has loaded or run any."""
     pass

@@ -289,11 +289,14 @@ class Sharded(Strategy):
         group.reshard()
 
     def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        # A shared parameter is stored under each of its names.
+        parameters = dict(self._stage.model.named_parameters(remove_duplicate=False))
+
         def collect(name: str, shard: Tensor) -> Tensor | None:
-            if name not in self._local:  # a buffer
+            if name not in parameters:  # a buffer
                 return shard
             # The mesh's group may be a caller's NCCL, which takes no tensor from the host.
-            full = self.shards.collect(shard.to(self._device), self._sharded[name].shape, 0)
+            full = self.shards.collect(shard.to(self._device), parameters[name].shape, 0)
             return None if full is None else full.cpu()
 
         state = _map_tensors(super().gather(rank_state), collect)
