@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from swin.inference.predictor import Predictor
     from swin.objectives.parts import Loss
     from swin.run.folds import Folds
-    from swin.run.loop import Callback
-    from swin.run.resolve.plan import TrainArgs
+    from swin.run.resolve.plan import Callback, TrainArgs
     from swin.run.train import Run
 
     PathLike = Union[str, os.PathLike[str]]

@@ -26,16 +26,6 @@ class DeviceMissing(InputError):
         self.reason = reason
 
 
-class WorkerDied(RunError):
-    """A data loader's worker process died."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "A loader worker died, most often because the system ran out of memory. Lower "
-            "DATA.NUM_WORKERS; with 0, the cause shows directly. What was saved before is intact."
-        )
-
-
 class DamagedFile(InputError):
     """A weights file is truncated, incomplete or fails its checksum.
 

@@ -284,8 +284,9 @@ class Optimizer:
 
     name: str = key("adamw", one_of("adamw", "sgd", "lamb", "muon", fused_adam="adamw", fused_lamb="lamb"), "`adamw`, `sgd` (Nesterov), `lamb` or `muon`.", FIXED)
     eps: float = key(1e-8, _POSITIVE, "Epsilon of AdamW and LAMB.")
-    betas: list[float] = key([0.9, 0.999], list_of(_RATE, 2), "Betas of AdamW, of LAMB, and of the AdamW that Muon uses outside the blocks' matrices.")
+    betas: list[float] = key([0.9, 0.999], list_of(_RATE, 2), "Betas of AdamW, of LAMB, and of the AdamW that Muon uses outside `MUON_PARTS`.")
     momentum: float = key(0.9, _RATE, "Momentum of SGD and Muon.")
+    muon_parts: list[str] = key(["blocks"], list_of(one_of("blocks", "stem", "head")), "What Muon updates: the matrices of the `blocks`, and the hidden convolutions of a conv `stem` or of a segmenter's or detector's `head`.", FIXED)
     rts: bool = key(False, flag, "IPU: shard the optimizer's state over the replicas.", FREE)
 
 

@@ -23,7 +23,7 @@ from typing import Any, Callable, Collection, Generator, Iterable, Iterator
 import torch
 
 from swin.data.batch import Loaded
-from swin.errors import InputError, RunError, WorkerDied
+from swin.errors import InputError, RunError
 from swin.utils import host
 
 # A scheduler sends these to every process of a job. Only the trainer may act on them.
@@ -107,7 +107,11 @@ class _Worker:
                     raise CancelledError
             answer = self._pipe.recv()
         except (EOFError, OSError):
-            raise WorkerDied from None
+            raise RunError(
+                "A loader worker died, most often because the system ran out of memory. Lower "
+                "DATA.NUM_WORKERS; with 0, the cause shows directly. What was saved before is "
+                "intact."
+            ) from None
         if isinstance(answer, Exception):
             raise answer
         shape, dtype, arrays, problems = answer

@@ -22,6 +22,7 @@ from swin.engine.devices.cpu import Cpu
 from swin.engine.parallel.ranks import Ranks
 from swin.model import SwinTransformer, Unit
 from swin.model.architecture import unit_of
+from swin.model.heads import HeadInput
 from swin.run import build
 from swin.run.backends import build_backend
 from swin.run.dry_run import UPDATES, shrunk, unsharded, with_made_up_targets
@@ -226,7 +227,10 @@ def _check_units(
     x = torch.randn(_SAMPLES, *arch.boundary_shapes[0])
     for expected, actual in zip(reference.units(), model.units()):
         plain, tested = _OneUnit(reference, expected, keep), _OneUnit(model, actual, keep)
-        yield _row(expected.name, *compare(plain, [x], target, tested), tolerance)
+        # A head on the pyramid is a deep network, whose ReLUs rounding may switch on or off.
+        is_deep = expected.name == "head" and arch.head.takes is HeadInput.PYRAMID
+        limit = _WHOLE_MODEL * tolerance if is_deep else tolerance
+        yield _row(expected.name, *compare(plain, [x], target, tested), limit)
         with torch.no_grad():
             x = expected.run(x, keep)
 

@@ -72,7 +72,7 @@ def build_backend(
 def _optim_options(cfg: Config, model: SwinTransformer, objective: Objective) -> OptimOptions:
     train = cfg.train
     optimizer = train.optimizer
-    groups = parameter_groups(model, train.weight_decay, train.layer_decay)
+    groups = parameter_groups(model, train.weight_decay, train.layer_decay, optimizer.muon_parts)
     groups.append(Group(list(LossState(objective.task.loss).parameters), 1.0, 0.0, False))
     betas = (optimizer.betas[0], optimizer.betas[1])
     return OptimOptions(

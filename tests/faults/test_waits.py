@@ -16,7 +16,7 @@ from swin.data import workers
 from swin.data.batch import Batch, Loaded
 from swin.data.io.stores import Files
 from swin.formats import files
-from swin.run.signals import Signals
+from swin.run.loop import Signals
 from swin.utils import host
 from tests.support import Job, cli, wait_until
 from tests.support.faults import is_alive

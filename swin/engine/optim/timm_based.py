@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -95,7 +96,7 @@ class Float32Muon(BatchedMuon):
 
 def _matrix_shape(shape: torch.Size) -> torch.Size:
     """Return a weight's shape as a matrix, in which each filter of a convolution is one row."""
-    return torch.Size([shape[0], shape[1:].numel()]) if len(shape) == 4 else shape
+    return torch.Size([shape[0], math.prod(shape[1:])]) if len(shape) == 4 else shape
 
 
 def _wide(values: Tensor, matrix: Tensor) -> Tensor:

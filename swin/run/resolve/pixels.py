@@ -166,7 +166,7 @@ def check_channels(cfg: Config, split: Split | None = None, training: bool = Fal
             "channels. Set AUG.AUTO_AUGMENT none and AUG.COLOR_JITTER 0; or, if every channel is a "
             "band, DATA.PIXEL_RANGE ([0,255] for 8-bit images)."
         )
-    check_validation(cfg, split)
+    check_readable(cfg, split)
     given = preprocessing.pixel_range
     if given and (measured := _deep_range(split, preprocessing)):
         least, most = measured
@@ -178,7 +178,7 @@ def check_channels(cfg: Config, split: Split | None = None, training: bool = Fal
             )
 
 
-def check_validation(cfg: Config, split: Split) -> None:
+def check_readable(cfg: Config, split: Split) -> None:
     """Refuse a split of which more than DATA.MAX_UNREADABLE needs another setting or a package."""
     if split.store.is_synthetic:
         return

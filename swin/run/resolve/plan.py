@@ -157,7 +157,7 @@ def resolve_run(
     objective = build.build_objective(cfg, classes, args.loss)
     epoch = objective.epoch_of(data.train)
     setup = resolve_setup(cfg, device, ranks, split=epoch, features=args.features)
-    pixels.check_validation(cfg, data.val)
+    pixels.check_readable(cfg, data.val)
     run = {
         **data.identity,
         "images": [len(data.train), len(data.val)],
