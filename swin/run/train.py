@@ -119,10 +119,12 @@ def _train(
     if point:
         ranks.each(functools.partial(resume.check_complete, point, model))
         facts["resuming"] = f"{point.path}, after step {point.checkpoint['step']}"
+    # This comes first, as describing the kernels may refuse them.
+    summary = opening_summary(plan, model, {**facts, "run folder": str(folder.path)})
     progress = ranks.broadcast(lambda: _claim_folder(plan, point, folder, model))
     if log_file:
         log_file.open(folder.log)
-    log.info(opening_summary(plan, model, {**facts, "run folder": str(folder.path)}))
+    log.info(summary)
 
     if plan.fits_probe:
         fit_head(plan, model)

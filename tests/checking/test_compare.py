@@ -40,3 +40,9 @@ def test_check_passes_on_the_cpu(tiny, precision, opts):
     assert list(rows)[0] == "patch_embed" and rows["update 3"]["backward"] is not None
     assert (rows["layers.1.blocks.0.mlp"]["forward"] > 1e-5) == (precision != "float")
     assert torch.__version__ in result.err
+
+
+@pytest.mark.slow
+def test_the_relus_of_a_detectors_head_raise_no_false_alarm():
+    opts = ["PRECISION", "bfloat16", "DATA.IMG_SIZE", 64, "MODEL.PRETRAINED", ""]
+    assert cli("check", "--cfg", "detect", "--json", "--opts", *opts).json()["passed"]

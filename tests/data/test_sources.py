@@ -283,7 +283,7 @@ FAULTS = {
     "a cut shard": (cut_a_shard, [], ["train-000000.tar", "not a whole"]),
     "NUM_CLASSES": (None, ["MODEL.NUM_CLASSES", 1000], ["MODEL.NUM_CLASSES is 1000", "3 classes"]),
     "less than a batch": (None, ["DATA.BATCH_SIZE", 64], ["48 training images", "--batch-size 48"]),
-    "too many channels": (None, ["MODEL.SWIN.IN_CHANS", 5], ["IN_CHANS", "1 to 4"]),
+    "too many channels": (None, ["MODEL.SWIN.IN_CHANS", 5], ["IN_CHANS is 5", "3 band"]),
 }
 
 
