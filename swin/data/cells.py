@@ -1,6 +1,6 @@
-"""Holds raw labels as cells of text, and recognizes the usual spellings of numbers and lists.
+"""Holds raw labels as table cells (strings), and parses the numbers and lists in them.
 
-Every source writes its values as cells, so a list from Parquet reads like one from a CSV.
+Every data source converts its labels to strings, so a list from Parquet reads like one from a CSV.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _QUOTED_OR_WORD = re.compile(rf"{_QUOTED}|[^\s,]+")
 
 
 class Column:
-    """Holds a cell for each row, with each distinct text kept once."""
+    """A table column of strings, stored as its distinct values and an integer code for each row."""
 
     def __init__(self, cells: Iterable[str] = (), title: str = "") -> None:
         self.title = title
@@ -57,7 +57,7 @@ class Column:
         return np.frombuffer(self._codes, np.int32)
 
     def texts(self) -> np.ndarray:
-        """Return each row's text. Long texts are objects, as a fixed width would waste memory."""
+        """Return an array of each row's string, of dtype object if any exceeds 64 characters."""
         is_short = max(map(len, self._ids), default=0) <= 64
         return np.array(self.values, str if is_short else object)[self.codes]
 
@@ -65,7 +65,7 @@ class Column:
         return Column(map(self.values.__getitem__, self.codes[rows].data), self.title)
 
     def replaced(self, values: Iterable[str]) -> Column:
-        """Return the column with these texts in the place of its `values`."""
+        """Return a copy in which each distinct string `self.values[i]` becomes `values[i]`."""
         column = Column(values, self.title)
         column._codes = array("i", column.codes[self.codes].tobytes())
         return column
@@ -75,7 +75,7 @@ class Column:
 
 
 def as_cell(value: Any) -> str:
-    """Write a value from JSON, Parquet or a Dataset as a cell. A list is written as JSON."""
+    """Convert a value from JSON, Parquet or a Dataset to a table cell's text; lists become JSON."""
     if hasattr(value, "tolist"):  # an array or a tensor
         value = value.tolist()
     if isinstance(value, (list, tuple, set)):
@@ -93,7 +93,7 @@ def as_cell(value: Any) -> str:
 
 
 def whole(cell: str) -> str:
-    """Return `3` for `3.0` and `3.000e+00`, and any other cell as it is."""
+    """Return a table cell such as `3.0` or `3.000e+00` as `3`, and any other text unchanged."""
     if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
         return str(int(float(cell)))
     found = _WHOLE_DECIMAL.fullmatch(cell)
@@ -101,12 +101,12 @@ def whole(cell: str) -> str:
 
 
 def is_index(cell: str) -> bool:
-    """Return whether a cell is a natural number. `007` is a name."""
+    """Return whether a table cell is a non-negative integer without leading zeros, unlike `007`."""
     return _INDEX.fullmatch(cell) is not None
 
 
 def number(cell: str) -> float | None:
-    """Return a cell's number, NaN if it is missing, or None if it is something else."""
+    """Parse a table cell as a float. Return NaN for a blank or `NA`, and None for other text."""
     if _NUMBER.fullmatch(cell):
         return float(cell.replace(",", ".").replace("−", "-"))
     return math.nan if cell.lower() in _MISSING else None
@@ -122,7 +122,11 @@ def is_fraction(cell: str) -> bool:
 
 
 def flag(cell: str) -> float | None:
-    """Return 1, 0, -1 or NaN for a cell that could say whether an image has a tag, or None."""
+    """Parse a table cell as a multi-label flag: return 1 (yes), 0 (no), -1, or NaN (blank).
+
+    Words such as `true` and `absent` count as 1 and 0. The caller decides whether -1 means absent
+    or uncertain. Return None for any other text.
+    """
     value = _WORDS.get(cell.lower(), number(cell))
     return value if value is None or value in (1, 0, -1) or math.isnan(value) else None
 
@@ -132,7 +136,7 @@ def is_flag(cell: str) -> bool:
 
 
 def is_nested(cell: str) -> bool:
-    """Return whether a cell holds a mapping, or a list of lists."""
+    """Return whether a table cell's text is a printed dict, or a list of lists or dicts."""
     found = _BRACKETS.fullmatch(cell)
     if not found or cell.startswith("("):
         return False
@@ -141,7 +145,10 @@ def is_nested(cell: str) -> bool:
 
 
 def list_items(cell: str, separator: str = "") -> list[str] | None:
-    """Return the items of a list as JSON, Python or NumPy prints one, or None for other cells."""
+    """Return the items of a printed JSON, Python or NumPy list, or None if `cell` is not a list.
+
+    Unquoted names are split at `separator` if the list contains it, and otherwise at commas.
+    """
     found = _BRACKETS.fullmatch(cell)
     if not found:
         return [] if cell == "set()" else None

@@ -1,7 +1,7 @@
-"""Reads a data path into splits, through one index of images that serves every kind of target.
+"""Reads the training, validation and test splits under a data path.
 
-Lists, split columns, groups and the account of unread files work on the index, so they hold for
-classes, tags, numbers and masks alike.
+Every task lists its images in the same `_Index`, so split lists, split columns, grouping (as by
+patient) and the report of unread files work alike for all kinds of label.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _MAX_LISTED = 200_000  # images; beyond that, folders are not searched for unrea
 
 @dataclass(frozen=True)
 class _Index:
-    """A row for each image of a source."""
+    """The images of one data source, with their raw labels, masks, table columns and splits."""
 
     source: str  # for messages
     store: EncodedStore
@@ -53,7 +53,7 @@ class _Index:
         return self.columns[column] if self.rows is None else self.columns[column].only(self.rows)
 
     def texts(self, title: str) -> np.ndarray:
-        """Return each image's text in the column with this title."""
+        """Return each image's value, as text, in the table column whose header is `title`."""
         titles = self.columns.titles if self.columns else []
         if title not in titles:
             raise InputError(f"{self.source} has no column {title!r}, only {some_of(titles, 20)}.")
@@ -77,7 +77,10 @@ class _Index:
 
 
 class Reader:
-    """Reads the splits under a data path. `stored` is an earlier Reader's `record` of that path."""
+    """Finds and reads the training, validation and test splits under a data path.
+
+    `stored` is what `record()` returned for the same path earlier; it replaces layout detection.
+    """
 
     def __init__(self, root: DataRoot, stored: Mapping[str, Any] | None = None) -> None:
         self.root = root
@@ -99,7 +102,10 @@ class Reader:
         return Source(**{**fields, **paths, "split": _SPLITS[fields["split"]]})
 
     def record(self) -> dict[str, Any]:
-        """Return the sources as plain values, with paths that are relative to the data path."""
+        """Return the files and table columns of each data split, as plain values to save.
+
+        Paths are relative to the data path. Pass the result to a new Reader as `stored`.
+        """
 
         def plain_values(source: Source) -> dict[str, Any]:
             paths = {key: list(map(self.root.relative, getattr(source, key))) for key in _PATHS}
@@ -117,7 +123,7 @@ class Reader:
         return TRAIN if self.source(TRAIN) else ""
 
     def describe(self, split: str) -> str:
-        """Say which files and columns were read for a split."""
+        """Return a phrase for the user that names the files and columns read for a data split."""
         source = self.sources[split]
         assert source
         paths = some_of(
@@ -133,7 +139,10 @@ class Reader:
         return ", ".join(parts)
 
     def read(self, split: str, **changes: Any) -> Split:
-        """Read a split that has a source. `changes` are fields that replace those of the spec."""
+        """Return the images and labels of a data split, which `source(split)` must have found.
+
+        `changes` override fields of the DataSpec (the data settings) for this call.
+        """
         source = self.source(split)
         assert source
         spec = self._spec_for(source, split, replace(self.root.spec, **changes))
@@ -158,7 +167,10 @@ class Reader:
         )
 
     def _spec_for(self, source: Source, split: str, spec: DataSpec) -> DataSpec:
-        """Fill the spec's empty fields with the columns that were chosen earlier."""
+        """Return `spec` with unset column settings filled from earlier reads of `source`.
+
+        Validation and test data also inherit the group column of the training data.
+        """
         if split in (VAL, TEST):  # It is grouped as the training split is, if it has that column.
             trained = self.sources.get(TRAIN) or self.sources.get("")
             group = trained.columns.get("group_column", "none") if trained else "none"
@@ -167,7 +179,10 @@ class Reader:
         return replace(spec, **{k: v for k, v in source.columns.items() if not getattr(spec, k)})
 
     def _index(self, source: Source, spec: DataSpec) -> _Index:
-        """List a source's images, without those that it leaves to another split or to a test."""
+        """Return an index of the images in `source`, with their raw labels and splits.
+
+        Images that a table marks as test data are left out, unless they are to be evaluated.
+        """
         root = self.root
         if source.tables:
             index = _from_tables(root, source, spec)
@@ -211,7 +226,11 @@ class Reader:
         return index, mask_split(raw, spec.masks, together)
 
     def _annotated(self, source: Source, spec: DataSpec) -> _Index:
-        """List images with masks or objects. Without a training split, all the others train."""
+        """Return an index of the images in `source`, for segmentation or detection.
+
+        If the data has no training split, validation and listed test images are removed from the
+        rest.
+        """
         index = self._index(source, spec)
         if source.split or source.tables:
             return index
@@ -222,7 +241,10 @@ class Reader:
         return index
 
     def _surveyed(self, source: Source, spec: DataSpec) -> tuple[_Index, RawMasks]:
-        """Return a source's images with the values that their masks hold, reading those once."""
+        """Return the image index of `source`, and its masks with their pixel values counted.
+
+        The result is cached, so the masks are scanned only once.
+        """
         key = source.split, spec.scores_test_rows
         if key not in self._surveys:
             index = self._annotated(source, spec)
@@ -233,7 +255,10 @@ class Reader:
     def _groups(
         self, index: _Index, spec: DataSpec, is_training: bool
     ) -> tuple[str, np.ndarray | None]:
-        """Return the title of the column that groups the images, and each image's group."""
+        """Return the name of the column that groups images (as by patient), and their group ids.
+
+        The name is "" if folders are the groups. Without groups, the ids are None.
+        """
         column = _group_column(index, spec, is_training)
         if column is not None:
             texts = column.replaced(map(cells.whole, column.values)).texts()
@@ -256,7 +281,7 @@ class Reader:
         return title, texts
 
     def account(self, splits: Sequence[Split]) -> None:
-        """Note the tables, folders and images under the data path that no split took."""
+        """Record a diagnostic for files and folders in the data path that `splits` do not use."""
         root, sources = self.root, list(filter(None, self.sources.values()))
         if root.file:
             return
@@ -281,7 +306,11 @@ class Reader:
 
 
 def _with_labels(index: _Index, spec: DataSpec) -> tuple[_Index, Split]:
-    """Return the split of classes, tags or numbers. An image's rows may merge into its first."""
+    """Parse class, multi-label or regression labels, and return the index and the Split.
+
+    Table rows that name the same image may be merged, and the returned index then has only the
+    first.
+    """
     count = len(index.store.names)
     if index.raw is None:
         return index, unlabelled_split(index.source, index.store, count)
@@ -322,7 +351,11 @@ def _from_tables(root: DataRoot, source: Source, spec: DataSpec) -> _Index:
 
 
 def _joined(root: DataRoot, index: _Index, source: Source, spec: DataSpec) -> _Index:
-    """Give each image its row in the source's lists. A list named after a split selects images."""
+    """Return `index` with each image linked to its row in the tables of `source.lists`.
+
+    Those tables select, split or group images. An image without a row is dropped if the table is
+    named after the data split, and raises InputError otherwise.
+    """
     spec = replace(spec, label_columns=())
     columns = root.columns(source.lists, spec, index.store)
     names = columns.paths(columns.image)
@@ -345,7 +378,11 @@ def _joined(root: DataRoot, index: _Index, source: Source, spec: DataSpec) -> _I
 
 
 def _group_column(index: _Index, spec: DataSpec, is_training: bool) -> Column | None:
-    """Return each image's cell in the column of patients or the like, if there is one."""
+    """Return each image's group id (such as a patient) as a Column, or None if there is none.
+
+    If several table columns could be the group, raise InputError for training data, else return
+    None.
+    """
     columns = index.columns
     candidates = [index.cells(n) for n in columns.group_candidates(index.labels)] if columns else []
     if index.raw and spec.targets is TargetKind.CLASS and not spec.group_column:
@@ -363,7 +400,10 @@ def _group_column(index: _Index, spec: DataSpec, is_training: bool) -> Column | 
 
 
 def _first_rows(index: _Index, raw: RawLabels, spec: DataSpec) -> np.ndarray | None:
-    """Return the first row of each row's image in its split, or None if no image repeats."""
+    """Return, for each entry of `index`, the first entry with the same image and data split.
+
+    Return None if no image is listed twice.
+    """
     store = index.store
     is_embedded = index.columns is not None and index.columns.image in index.columns.table.embedded
     if is_embedded:  # Its names need not be unique, and its bytes are slow to compare.
@@ -386,7 +426,10 @@ def _first_rows(index: _Index, raw: RawLabels, spec: DataSpec) -> np.ndarray | N
 
 
 def _chosen_columns(index: _Index, group: str) -> dict[str, Any]:
-    """Return the fields of a DataSpec that choose the columns as they were read."""
+    """Return DataSpec settings that name the table columns used, so a later read uses the same.
+
+    `group` names the column that groups the images. It is "none" or empty if no column does.
+    """
     columns = index.columns
     if not columns or not columns.has_header or len(set(columns.titles)) < len(columns.titles):
         return {"group_column": group}

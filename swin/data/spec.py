@@ -1,4 +1,4 @@
-"""Holds what the config says about the data, and the diagnostics that reading it collects."""
+"""Defines the settings for reading a data set, and the diagnostics collected while reading it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _COLUMN_KEYS = {"image_column", "label_columns", "split_column", "val_value", "g
 
 
 class TargetKind(str, enum.Enum):
-    """What each image must come with. A member equals its text, which callers may pass instead."""
+    """The kind of label that a task needs. Callers may pass a member's string value instead."""
 
     CLASS = "class"  # one class index
     TAGS = "tags"  # 0, 1 or NaN (unknown) for each tag
@@ -22,13 +22,13 @@ class TargetKind(str, enum.Enum):
 
     @property
     def is_spatial(self) -> bool:
-        """Whether the labels are drawn on the image, so that each image has its own."""
+        """Whether the labels are segmentation masks or detection objects, and not image-level."""
         return self in (TargetKind.MASK, TargetKind.OBJECTS)
 
 
 @dataclass(frozen=True)
 class MaskSpec:
-    """Says how to find and read labels that are drawn on images. Most fields are DATA.SEG keys."""
+    """Settings for reading segmentation masks and object annotations, mostly from DATA.SEG."""
 
     pattern: str = ""
     classes: Sequence[str] = ()
@@ -46,7 +46,7 @@ class MaskSpec:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """Says how to read a data set. Most fields are DATA keys, and an empty one means detect."""
+    """Settings for reading a data set, mostly from the config's DATA. Empty means auto-detect."""
 
     targets: TargetKind = TargetKind.CLASS
     labels_optional: bool = False  # images without labels are read too
@@ -73,7 +73,7 @@ class DataSpec:
     masks: MaskSpec = MaskSpec()
 
     def leniently(self) -> DataSpec:
-        """Return the spec for a table that need not have the columns which the keys name."""
+        """Return a copy under which a table may lack the configured columns without an error."""
         return replace(self, inherited=self.inherited | _COLUMN_KEYS)
 
     @property
@@ -83,7 +83,7 @@ class DataSpec:
 
 @dataclass
 class Diagnostics:
-    """Collects what to tell the user about a data set."""
+    """Collects the ignored files and non-Unicode text encodings of a data set, to report them."""
 
     ignored: list[dict[str, Any]] = field(default_factory=list)
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode

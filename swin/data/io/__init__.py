@@ -75,7 +75,11 @@ class Archive:
         return found
 
     def member(self, path: str) -> Member:
-        """Return where a file lies. One that the archive lacks is unreadable, as on disk."""
+        """Return the offset, length and compression of the file at `path` in the archive.
+
+        A missing file gives a Member that raises Unreadable when read, as a missing file on disk
+        does.
+        """
         member = self.members.get(path, Member())
         if member.kind == stores.UNSUPPORTED:
             raise InputError(
@@ -132,7 +136,10 @@ def _normalized(name: str) -> str:
 
 
 def _check_end(file: IO[bytes], end: int) -> None:
-    """Refuse a tar that is cut, damaged or ends in zeros, all of which tarfile takes as its end."""
+    """Raise ReadError unless just a tar's end marker and padding follow the byte offset `end`.
+
+    `tarfile` silently takes truncation, damage or a run of zeros as the end of the archive.
+    """
     file.seek(end)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it has no end mark")
@@ -144,9 +151,10 @@ def _check_end(file: IO[bytes], end: int) -> None:
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """List a folder in order, without junk. `cat.bak/` is junk only beside `cat/`.
+    """Return a folder's entries sorted by name, without hidden, system and backup files.
 
-    A DICOM file is left out beside its conversion to PNG, JPEG or TIFF.
+    `cat.bak/` is a backup only beside `cat/`. A DICOM file is omitted beside a PNG, JPEG or TIFF
+    copy.
     """
     try:
         with os.scandir(folder) as listing:
@@ -162,7 +170,10 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry[str]]:
-    """Yield the files at any depth, in torchvision's order. A link to a parent is not followed."""
+    """Yield the files under `folder` at any depth, in the order of torchvision's ImageFolder.
+
+    `above` holds the real paths of the enclosing folders, so that symbolic link loops are skipped.
+    """
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -210,7 +221,7 @@ class DataPath:
 
     @functools.cached_property
     def opened(self) -> DataPath:
-        """This archive as a folder, or this path itself if it is not an archive."""
+        """A path that lists this zip or tar file as a folder, or `self` if it is not an archive."""
         if not self.is_archive:
             return self
         if self.archive:
@@ -245,7 +256,7 @@ class DataPath:
         return any(map(self.is_image, self._listing[2]))
 
     def is_image(self, name: str) -> bool:
-        """Recognize an image by its name, so that a broken one is reported, or its first bytes."""
+        """Return whether the file `name` in this folder has an image's extension or first bytes."""
         if has_image_name(name):
             return True
         if filenames.is_note(posixpath.basename(name)) or not self.has_file(name):
@@ -267,7 +278,7 @@ class DataPath:
         return filter(self.is_image, self.file_names())
 
     def store(self, names: Names) -> EncodedStore:
-        """Return the images at these paths from this folder."""
+        """Return a reader of the images at `names`, which are paths relative to this folder."""
         if not self.archive:
             return Files(self.path, names)
         store = ArchiveStore(self.inside)
@@ -277,7 +288,7 @@ class DataPath:
         return store
 
     def glob(self, pattern: str) -> list[DataPath]:
-        """Match a pattern of `*`, `?`, `[0-4]` and `{a,b}`, which may reach into archives."""
+        """Return the paths that match a glob of `*`, `?`, `[0-4]` and `{a,b}`, even in archives."""
         if braces := re.fullmatch(r"(.*?)\{([^{}]*,[^{}]*)\}(.*)", pattern):
             start, choices, end = braces.groups()
             return [p for choice in choices.split(",") for p in self.glob(start + choice + end)]
@@ -314,7 +325,7 @@ class DataPath:
 
     @contextlib.contextmanager
     def open_utf8(self) -> Iterator[tuple[IO[bytes], str]]:
-        """Yield a text file as UTF-8, and the encoding that it has on disk."""
+        """Open a text file, and yield a binary stream of it in UTF-8 and its original encoding."""
         with self.open() as file:
             blocks = iter(lambda: file.read(2**20), b"")
             is_ascii = all(block.isascii() and b"\0" not in block for block in blocks)
@@ -327,11 +338,11 @@ class DataPath:
 
     @property
     def label_map(self) -> list[DataPath]:
-        """Microsoft's `train_map.txt` beside `train.zip`, if this is such a zip."""
+        """A list of the label file beside this zip (`train_map.txt` for `train.zip`), or []."""
         is_zip = self.name.lower().endswith(".zip")
         return (self / "..").files(re.escape(self.stem) + r"_map\.txt") if is_zip else []
 
 
 def describe(paths: Sequence[DataPath]) -> str:
-    """Name one or several paths for a message."""
+    """Return the first path as text for a message, followed by `and N more` if there are others."""
     return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")

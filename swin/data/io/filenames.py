@@ -1,4 +1,4 @@
-"""Recognizes images, tables, splits and junk by the names of files and folders."""
+"""Recognizes images, tables, data splits and system clutter by the names of files and folders."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def mentions(split: str) -> str:
-    """Return a pattern for names such as `seg_train`, `Training Data` and `train2017`."""
+    """Extend the regex of a data split's names to match names like `seg_train` or `train2017`."""
     return rf"(.*[_. -])?({split})(set|data|images|imgs|labels|[_. \d-].*)?"
 
 
 def is_junk(name: str, folder: bool = False) -> bool:
-    """Return whether an operating system, an editor or an archiver left this behind."""
+    """Return whether a file or folder name is hidden, or clutter from an OS, editor or archiver."""
     return (_JUNK_FOLDER if folder else _JUNK_FILE).fullmatch(name) is not None
 
 
@@ -71,7 +71,7 @@ def starts_as_image(content: bytes) -> bool:
 
 
 def is_note(name: str) -> bool:
-    """Return whether this names a kind of text file that commonly lies beside images."""
+    """Return whether `name` is a kind of text file common beside images, like a README or XML."""
     return matches(_NOTES, name)
 
 

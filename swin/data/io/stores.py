@@ -1,4 +1,4 @@
-"""Defines the stores that hold images.
+"""Defines image stores, which open a data set's images by index from files, archives or memory.
 
 A store's index is a few flat buffers, which forked loader workers share and never copy.
 """
@@ -66,7 +66,7 @@ class Names:
         return [text[a - start : b - start] for a, b in zip(ends, ends[1:])]
 
     def in_folder_order(self, rows: np.ndarray) -> np.ndarray:
-        """Sort rows as folders are walked: by name, and files before subfolders."""
+        """Return the indices `rows` sorted by their paths, with files before subfolders."""
         ends = np.frombuffer(self._ends, np.int64)
         starts, stops = ends[rows], ends[1:][rows]
         content = np.frombuffer(self.buffer or b"/", np.uint8)
@@ -84,7 +84,7 @@ class Names:
 
 
 class Store:
-    """Holds images in numbered rows, and opens them."""
+    """The base class for collections of images, each of which is opened by its index, `row`."""
 
     decodes = False  # its images are decoded as they load, so loader workers pay off
     has_paths = False  # each location is a file on disk
@@ -107,17 +107,17 @@ class Store:
         return LazyImage.open(self.read(row), exif_rotate, max_pixels)
 
     def generate(self, row: int, shape: Sequence[int]) -> np.ndarray:
-        """Return uint8 pixels of this shape. Only a synthetic store can."""
+        """Return random uint8 pixels of `shape` for image number `row`, for synthetic data only."""
         raise NotImplementedError
 
 
 class EncodedStore(Store):
-    """Holds named image files, on their own or inside larger files."""
+    """A collection of encoded images (such as JPEGs), on disk or in archives or Parquet files."""
 
     decodes = True
 
     def only(self, rows: Sequence[int]) -> EncodedStore:
-        """Return a store of these rows alone."""
+        """Return a copy that holds only the images with the indices `rows`, in that order."""
         kept = copy.copy(self)
         kept.names = Names(self.names[row] for row in rows)
         return kept
@@ -143,7 +143,7 @@ class Files(EncodedStore):
 
 
 def on_disk(path: str) -> str:
-    """Re-encode a name from a UTF-8 table, which Python may refuse to open under LC_ALL=C."""
+    """Return a path from a UTF-8 table in a form that Python can open even under LC_ALL=C."""
     return os.fsdecode(path.encode("utf-8", "surrogateescape")) if _ASCII_LOCALE else path
 
 
@@ -164,7 +164,7 @@ def _check_length(length: int) -> None:
 
 
 class Container:
-    """A file of many images. They are read by offset, so the run stops if the file changes."""
+    """An archive or Parquet file whose size and time are watched, as images are read by offset."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -287,7 +287,7 @@ class DatasetStore(Store):
         self._targets: tuple[Names, np.ndarray] | None = None
 
     def expect(self, targets: Column) -> None:
-        """From now on, refuse an item whose target is not the one that was read for its row."""
+        """Record each item's target, so that `open` raises InputError if one later differs."""
         self._targets = Names(targets.values), targets.codes
 
     def item(self, row: int) -> tuple[Any, Any]:
@@ -324,7 +324,7 @@ class DatasetStore(Store):
 
 
 def target_cell(target: Any) -> str:
-    """Write a Dataset's target as a cell. A truth value is the number of its class."""
+    """Convert a Dataset item's target to text for label parsing; a bool becomes "0" or "1"."""
     target = target.tolist() if hasattr(target, "tolist") else target
     if not isinstance(target, (type(None), int, float, str, bytes, list, tuple, set, dict)):
         return as_cell({type(target).__name__: None})  # which is refused, as any mapping is

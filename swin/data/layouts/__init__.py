@@ -1,7 +1,8 @@
-"""Detects where a data set keeps each split, by asking an ordered list of layouts.
+"""Detects where a data set keeps its training, validation and test splits.
 
-A layout is a function that returns the paths which stand for a split, or none. The first layout
-that returns any wins. Where the labels could then come from two places, `detect` refuses.
+Each function in LAYOUTS returns a split's paths under one naming convention, and the first match
+wins. `split` is a regex of the split's names (TRAIN, VAL or TEST), or empty for all the data. If
+the labels could come from two places, `detect` raises InputError.
 """
 
 from __future__ import annotations
@@ -45,7 +46,10 @@ _SHARD = re.compile(r"(.*?)(\d+)-of-(\d{1,6})(?!\d)")  # as in train-00002-of-00
 
 
 def _named_table(root: DataRoot, split: str) -> Paths:
-    """Match `train.csv`, `train_labels.csv`, `meta/train.txt` and Microsoft's lists."""
+    """Return the label table named after a data split, in a list that is empty if there is none.
+
+    Examples are `train.csv`, `train_labels.csv`, `meta/train.txt` and Microsoft's `train_map.txt`.
+    """
     named = rf"({split})([_-]?labels)?|labels[_-]({split})"
     pattern = rf"({named})({_LIST}|\.jsonl)|.*_map_({split})\.(txt|json)"
     tables = _without_predictions(root, root.top.files(pattern))
@@ -62,7 +66,11 @@ def _named_folder(root: DataRoot, split: str) -> Paths:
 
 
 def _prefixed_folder(root: DataRoot, split: str) -> Paths:
-    """Match `seg_train` beside `seg_test`, but not the class `freight_train` beside `bus`."""
+    """Return a list of the one folder whose name contains the data split's name, or [].
+
+    `seg_train` beside `seg_test` counts, but the class folder `freight_train` beside `bus` does
+    not.
+    """
     names = {class_name(path.name) for path in root.top.folders()}
     training, folders = root.top.folders(mentions(TRAIN)), root.top.folders(mentions(split))
     are_classes = names & root.spec.known_classes or not all(
@@ -81,7 +89,10 @@ def _named_zip(root: DataRoot, split: str) -> Paths:
 
 
 def _named_shards(root: DataRoot, split: str) -> Paths:
-    """Match `train-000.tar` and `data/train-*.parquet`, but not `train.tar` beside `bus.tar`."""
+    """Return a data split's shards, such as `train-000.tar` or `data/train-*.parquet`, or [].
+
+    `train.tar` beside `bus.tar` and `car.tar` is taken as a class, and is not returned.
+    """
     tars_are_classes = len(root.top.files(f"(?!.*({ANY_SPLIT}|dev)).*{TAR}")) > 1
     extensions = [] if tars_are_classes and not root.top.files(VAL + TAR) else [TAR]
     for extension in [*extensions, r"\.parquet"]:
@@ -93,7 +104,7 @@ def _named_shards(root: DataRoot, split: str) -> Paths:
 
 
 def _versioned_table(root: DataRoot, split: str) -> Paths:
-    """Match the one table with labels that is called like `train_v2.csv`."""
+    """Return a list of the data split's one label table named like `train_v2.csv`, or []."""
     tables = root.top.files(f"(?!.*(split|test)){mentions(split)}{_LIST}")
     columns = root.peek(tables[0]) if len(tables) == 1 and not root.top.folders(TRAIN) else None
     return tables if columns and columns.filled else []
@@ -110,7 +121,11 @@ LAYOUTS = (
 
 
 def locate(root: DataRoot, split: str) -> Paths:
-    """Return the paths that a key or the first layout gives for a split. It lists no images."""
+    """Return the folders, archives or tables of a data split, or [] if none is found.
+
+    DATA.TRAIN or DATA.VAL decides if it is set, and otherwise the first naming convention that
+    fits.
+    """
     if paths := root.given(split):
         return paths
     if root.file or has_no_splits(root):
@@ -122,7 +137,7 @@ def locate(root: DataRoot, split: str) -> Paths:
 
 
 def has_no_splits(root: DataRoot) -> bool:
-    """Return whether the folders at the top are all classes, as `train/` is beside `bus/`."""
+    """Return whether top-level folders are classes and not splits, as `train/` beside `bus/` is."""
     top, given = root.top, root.given(TRAIN)
     are_classes = all(path.is_folder and not path.folders() for path in given)
     tops = {root.relative(path).partition("/")[0] for path in given}
@@ -139,7 +154,10 @@ def has_no_splits(root: DataRoot) -> bool:
 
 
 def table_for_all(root: DataRoot) -> Paths:
-    """Return the file that is the data path, or the one table that labels all the images."""
+    """Return a list of the one file that labels the whole data set, or [] if there is none.
+
+    This is the data path itself if that is a file, or else a table such as `labels.csv`.
+    """
     if root.file:
         return [root.file]
     if not root.spec.targets.is_spatial:
@@ -149,7 +167,10 @@ def table_for_all(root: DataRoot) -> Paths:
 
 
 def detect(root: DataRoot, split: str) -> Source | None:
-    """Return where a split is, if the data has it. The empty split is all the data."""
+    """Return the Source (image folders and label tables) of a data split, or None if absent.
+
+    `split` is TRAIN, VAL or TEST, or empty for the data set as a whole.
+    """
     paths = locate(root, split) if split else table_for_all(root) or _packed_in(root.top)
     if root.file and not split:
         split = next((s for s in (TRAIN, VAL, TEST) if matches(mentions(s), root.path.stem)), "")
@@ -165,7 +186,7 @@ def detect(root: DataRoot, split: str) -> Source | None:
 
 
 def _source(root: DataRoot, paths: Paths, split: str) -> Source:
-    """Return the source that some paths stand for, whose labels come from tables or folders."""
+    """Return the Source of a data split, given the `paths` of its tables, folders or archives."""
     first = paths[0]
     _check_shards(root, paths, split)
     if not any(path.is_folder or path.is_archive for path in paths):
@@ -192,7 +213,10 @@ def _source(root: DataRoot, paths: Paths, split: str) -> Source:
 
 
 def _folders(root: DataRoot, source: Source) -> Source:
-    """Complete a source of folders or shards. If they give no labels, a table nearby may."""
+    """Return a Source of image folders or shards with the nearby tables that apply to it added.
+
+    A table gives the labels if the folders do not. Raise InputError if the labels are ambiguous.
+    """
     spec, paths = root.spec, source.images
     listing = root.listing(paths)
     tables = _tables_of(root, source, listing.store)
@@ -219,7 +243,10 @@ def _folders(root: DataRoot, source: Source) -> Source:
 def _tables_of(
     root: DataRoot, source: Source, store: EncodedStore
 ) -> list[tuple[Columns, np.ndarray]]:
-    """Return the tables that name images of a store, each with every image's row in it, or -1."""
+    """Return (table, row numbers) for each table near `source` that lists images of `store`.
+
+    The array holds each image's row in that table, or -1 if the table does not list the image.
+    """
     tables = []
     others = "|".join(s for s in (TRAIN, VAL, TEST) if s != source.split) if source.split else "$^"
     for path in root.tables_near(source.images):
@@ -237,7 +264,10 @@ def _tables_of(
 def _with_list(
     root: DataRoot, source: Source, tables: Sequence[tuple[Columns, np.ndarray]]
 ) -> Source:
-    """Add the table that divides or groups images whose labels come from elsewhere."""
+    """Return `source` with `lists` set to the table that assigns its images to splits or groups.
+
+    `tables` are the candidates, from `_tables_of`. Raise InputError if more than one qualifies.
+    """
     lists = []
     for columns, _ in tables if root.spec.follows_lists else ():
         has_folds = columns.titled(FOLD) and root.spec.split_column != "none"
@@ -255,7 +285,10 @@ def _with_list(
 def _check_agrees(
     root: DataRoot, source: Source, listing: Listing, columns: Columns, rows: np.ndarray
 ) -> None:
-    """Refuse class folders whose images a table gives other labels."""
+    """Raise InputError if the table `columns` labels images differently from their class folders.
+
+    `rows` holds the table row of each image in `listing`, or -1 if it has none.
+    """
     folders, rows = listing.labels.texts()[rows >= 0].tolist(), rows[rows >= 0]
     classes = set(folders)
     choices = [n for n in columns.filled if n not in columns.titled(f"{GROUP}|{SPLIT}")]
@@ -278,7 +311,7 @@ def _check_agrees(
 
 
 def _check_are_classes(root: DataRoot, split_folder: DataPath, names: set[str]) -> None:
-    """Refuse folders that also fit a layout in which they are splits, parts or versions."""
+    """Raise InputError if the class folders `names` may really be splits, folds or versions."""
     top = split_folder
     while len(top.folders()) == 1 and top.folders()[0].name not in names:
         top = top.folders()[0]
@@ -314,13 +347,13 @@ def _check_are_classes(root: DataRoot, split_folder: DataPath, names: set[str]) 
 
 
 def _shared_folders(classes: Paths) -> list[str]:
-    """Return the names, other than numbers, of the folders that each class folder holds."""
+    """Return the subfolder names, except numbered ones, common to the first 20 class folders."""
     inner = [{path.name for path in each.folders(rf"(?!(\d+|{PART})$).*")} for each in classes[:20]]
     return sorted(set.intersection(*inner)) if len(inner) > 1 else []
 
 
 def _check_no_masks(root: DataRoot, top: DataPath, split: str) -> None:
-    """Refuse `CLASS/masks` beside `CLASS/images`, as the masks would count as photos."""
+    """Raise InputError if class folders hold `masks/` beside `images/`, as both would be inputs."""
     shared = _shared_folders(top.folders())
     photos = [name for name in shared if not matches(masks.MASK_FOLDER, name)]
     if photos and photos != shared:
@@ -331,7 +364,10 @@ def _check_no_masks(root: DataRoot, top: DataPath, split: str) -> None:
 
 
 def _check_shards(root: DataRoot, paths: Paths, split: str) -> None:
-    """Refuse numbered shards of which some are missing, unless a key has chosen them."""
+    """Raise InputError if a series of shards such as `train-00002-of-00004` is incomplete.
+
+    Shards that the user chose, with the data path, DATA.TRAIN or DATA.VAL, are not checked.
+    """
     named = [name for path in paths if (name := _SHARD.match(path.name))]
     if not named or root.file or root.given(split):
         return
@@ -346,7 +382,10 @@ def _check_shards(root: DataRoot, paths: Paths, split: str) -> None:
 
 
 def _table_in(root: DataRoot, folder: DataPath, split: str) -> Paths:
-    """Find a folder's table. Among class folders, it needs a column that is titled as labels."""
+    """Return a list of the label table inside `folder`, such as `metadata.csv`, or [].
+
+    If there are class subfolders too, the table counts only if it clearly has a label column.
+    """
     table = _only(root, _without_predictions(root, folder.files(_TABLE_IN_FOLDER)), split)
     if not table or len(folder.folders()) < 2 or root.spec.label_columns:
         return table
@@ -372,7 +411,7 @@ def _without_predictions(root: DataRoot, tables: Paths) -> Paths:
 
 
 def _only(root: DataRoot, paths: Paths, split: str) -> Paths:
-    """Refuse several paths that could each stand for one split."""
+    """Return `paths`, or raise InputError if there are several candidates for the data split."""
     if len(paths) > 1:
         raise InputError(
             f"{root.top} holds {some_of(map(root.relative, paths))}, which could each be the "

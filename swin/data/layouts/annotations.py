@@ -1,7 +1,7 @@
-"""Reads the objects that annotation tools export: COCO, YOLO, VOC, LabelMe and run lengths.
+"""Reads object annotations in the COCO, YOLO, VOC, LabelMe and run-length CSV formats.
 
-Each reader yields an image's path from the top of the data, its split if the files state one, and
-its annotation. Drawing masks from them, and checking their boxes, happen elsewhere.
+Each reader yields an image's path relative to the data root, its data split (or ""), and its
+Annotation. Drawing masks and validating boxes happen elsewhere.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ _CIRCLE_CORNERS = 64
 
 
 def split_of(path: str) -> str:
-    """Return the split that a folder of the path mentions, or empty text."""
+    """Return TRAIN, VAL or TEST if a folder in `path` is named after that data split, or ""."""
     folders = path.split("/")[:-1]
     endings = {TRAIN: "(images|labels)Tr", VAL: "$^", TEST: "(images|labels)Ts"}  # nnU-Net's
     named = (s for f in folders for s, end in endings.items() if matches(f"{mentions(s)}|{end}", f))
@@ -56,7 +56,11 @@ def split_of(path: str) -> str:
 
 
 def read_annotations(root: DataRoot, files: Sequence[str], images: Sequence[str]) -> list[Entry]:
-    """Read the one format that the files hold. DATA.ANNOTATIONS chooses among several."""
+    """Return (image path, data split, Annotation) for each of `images` that `files` annotate.
+
+    Paths are relative to the data root. Raise InputError if the files are in several formats,
+    unless the glob in DATA.ANNOTATIONS selects one.
+    """
     pattern = root.spec.annotations
     chosen = fnmatch.filter(files, pattern) if pattern else files
     if not chosen and pattern and "annotations" not in root.spec.inherited:
@@ -84,7 +88,7 @@ def read_annotations(root: DataRoot, files: Sequence[str], images: Sequence[str]
 
 
 class _Files:
-    """The files under a data path, among which annotations are matched with their images."""
+    """Holds a data set's annotation files and images, and matches the two by name."""
 
     def __init__(self, root: DataRoot, names: Sequence[str], images: Sequence[str]) -> None:
         self.root = root
@@ -96,7 +100,11 @@ class _Files:
         return [name for name in self.names if matches(f"(.*/)?{pattern}", name)]
 
     def image(self, typed: str, file: str) -> str:
-        """Return the image that a file means by a name: the one of its split, nearest to it."""
+        """Return the path of the image that the annotation file `file` refers to as `typed`.
+
+        Among equal names, prefer the same data split and then the most shared folders. Raise
+        InputError unless exactly one image remains.
+        """
         paths = self._by_ending.find(tidy(typed)) or self._by_ending.find(stem(tidy(typed)))
         split = _split_of_file(file)
 
@@ -112,7 +120,7 @@ class _Files:
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[bytes]:
-        """Yield a file's text as UTF-8, and name the file in any error about its content."""
+        """Yield a file's content as UTF-8, and turn parsing errors into an InputError naming it."""
         path = self.root.top / name
         try:
             yield self.root.text(path)
@@ -157,7 +165,7 @@ def _coco(files: _Files, name: str, coco: Any) -> Iterator[Entry]:
 
 
 def _size(height: Any, width: Any) -> Size | None:
-    """Return the size that a file states. Some tools write none, or zeros."""
+    """Return an annotated image size as integer (height, width), or None if one is unset or 0."""
     size = int(float(height or 0)), int(float(width or 0))
     return size if all(size) else None
 
@@ -188,7 +196,10 @@ def _labelme(files: _Files, name: str, content: Any) -> Entry:
 
 
 def _voc(files: _Files) -> Iterator[Entry]:
-    """Read VOC's XML. Its first pixel is 1, unless some corner shows that a tool began at 0."""
+    """Return (image path, "", Annotation) for each Pascal VOC XML file, with 0-based boxes.
+
+    VOC counts pixels from 1. If any top-left corner is below 1 or fractional, no box is shifted.
+    """
     entries = [entry for name in files.matching(r".*\.xml") if (entry := _voc_file(files, name))]
     firsts = [at for *_, each in entries for shape in each.shapes for at in shape.box[:2]]
     origin = int(all(at >= 1 and at == int(at) for at in firsts))
@@ -201,7 +212,10 @@ def _voc(files: _Files) -> Iterator[Entry]:
 
 
 def _voc_file(files: _Files, name: str) -> Entry | None:
-    """Return a file's boxes as they are written, or None for another kind of XML."""
+    """Return (image path, "", Annotation) for one VOC XML file, or None if it is other XML.
+
+    The boxes keep the coordinates that the file gives.
+    """
     file, shapes = str(files.root.top / name), []
     with files.reading(name) as content:
         if b"<annotation" not in content or b"<annotations" in content:
@@ -248,7 +262,10 @@ def _yolo(files: _Files) -> Iterator[Entry]:
 
 
 def _listed(files: _Files, yaml_file: str, place: str) -> list[str]:
-    """Return the images of a folder or a list, whose path may begin on another machine."""
+    """Return the images in `place`, a folder or .txt list that a YOLO YAML file gives for a split.
+
+    The path may come from another machine, so leading folders are dropped until it is found.
+    """
     parts = tidy(place).strip("/").split("/")
     for start in range(len(parts)):
         path = posixpath.normpath(posixpath.join(posixpath.dirname(yaml_file), *parts[start:]))
@@ -290,7 +307,10 @@ def _yolo_labels(
 
 
 def _run_lengths(files: _Files) -> Iterator[Entry]:
-    """Read a table with an image, perhaps a class, and pairs of a start from 1 and a length."""
+    """Yield (image path, data split, Annotation) from Kaggle-style CSVs of run-length masks.
+
+    A CSV row has an image, an optional class, and pairs of a 1-based start pixel and a length.
+    """
     root = files.root
     for name in files.matching(r"(?!.*submission).*\.csv"):
         with (root.top / name).open() as start:
@@ -325,9 +345,9 @@ def _run_lengths(files: _Files) -> Iterator[Entry]:
 
 
 def coco_ids(folder: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Map the names of a folder's images to their ids, and the categories' ids by name.
+    """Return {image file name: (COCO image id, {class name: category id})} for an image folder.
 
-    They come from the COCO files in the folder, above it, or in an `annotations` folder near it.
+    The ids come from COCO files in `folder`, its parent, or an `annotations` folder near it.
     """
     ids = {}
     split = split_of(f"{folder.name}/")

@@ -28,7 +28,11 @@ _BACKGROUND = "background"
 def drawn_masks(
     source: str, images: EncodedStore, annotations: Mapping[str, Annotation], spec: MaskSpec
 ) -> RawMasks:
-    """Return masks in which 0 is the background, and the classes follow in sorted order."""
+    """Return segmentation masks that are drawn on demand from each image's annotated shapes.
+
+    By default 0 is the background and the classes follow in sorted order. `annotations` is keyed by
+    image name, and `source` names the data in messages.
+    """
     labels = {class_name(shape.label) for each in annotations.values() for shape in each.shapes}
     values = numbering([_BACKGROUND, *sorted(labels - {_BACKGROUND})], spec)
 
@@ -46,7 +50,10 @@ def drawn_masks(
 
 
 def _draw(annotation: Annotation, size: Size, values: Mapping[str, int]) -> np.ndarray:
-    """Return [1, height, width] of classes. A smaller object lies on top of a larger one."""
+    """Return a [1, height, width] mask of an image's objects, with smaller objects drawn on top.
+
+    `values` maps each class name to its pixel value; the background is 0.
+    """
     mask = np.zeros(size, np.min_scalar_type(max(values.values())))
     scale = size[::-1] if annotation.is_relative else (1, 1)
     objects = [(_pixels(shape, size, scale), shape.label) for shape in annotation.shapes]
@@ -56,7 +63,10 @@ def _draw(annotation: Annotation, size: Size, values: Mapping[str, int]) -> np.n
 
 
 def _pixels(shape: Shape, size: Size, scale: Sequence[int]) -> Any:
-    """Return the rows and the columns of an object's pixels."""
+    """Return the (y, x) index arrays of the pixels that an object's polygons or run lengths cover.
+
+    `size` is the image's (height, width), and `scale` multiplies polygon (x, y) into pixels.
+    """
     outline = shape.outline
     if not outline:
         raise InputError(f"{shape.where} has no polygon or run lengths, so it gives no mask.")
@@ -88,7 +98,7 @@ def _pixels(shape: Shape, size: Size, scale: Sequence[int]) -> Any:
 
 
 def _run_pixels(shape: Shape, size: Size) -> np.ndarray:
-    """Return the flat index of each pixel in a table's runs."""
+    """Decode an object's run lengths (1-based `start length` pairs) to flat pixel indices."""
     words = shape.outline["runs"].split()
     if len(words) % 2 == 0 and all(map(cells.is_index, words)):
         starts, lengths = np.array(words, np.int64).reshape(-1, 2).T

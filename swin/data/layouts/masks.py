@@ -1,4 +1,4 @@
-"""Finds the labels that are drawn on images: masks by their names, or else annotation files."""
+"""Finds segmentation and detection labels: mask files by name, or else annotation files."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _CITYSCAPES = (
 
 
 class _File(NamedTuple):
-    """What the path of an image or a mask says about it."""
+    """The parsed path of an image or a mask file, used to pair images with their masks."""
 
     split: str  # TRAIN, VAL, TEST or empty
     folders: tuple[str, ...]  # without those that name a split, or images or masks
@@ -68,7 +68,7 @@ def _file(name: str, split: str = "") -> _File:
 
 
 class _Files(NamedTuple):
-    """The files of a data set, by their paths from its top. It has masks or annotations."""
+    """A data set's images, with either its masks or its annotations, keyed by relative path."""
 
     images: dict[str, _File]
     masks: dict[str, _File]
@@ -77,7 +77,10 @@ class _Files(NamedTuple):
 
 
 def _files(root: DataRoot) -> _Files:
-    """Sort the files into images and masks. Without both, read the annotation files."""
+    """Return the data set's files sorted into images, masks and others, and cache the result.
+
+    Annotation files (such as COCO's) are read for detection, if there are no masks, or on request.
+    """
     if "masks" in root.cache:
         return root.cache["masks"]
     if root.file and matches(r".*\.ya?ml", root.file.name):
@@ -113,7 +116,10 @@ def _files(root: DataRoot) -> _Files:
 
 
 def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | None:
-    """Return a split's images: those that a key or a list names, or those in its folders."""
+    """Return the Source of a segmentation or detection data split, or None if it has no images.
+
+    `paths` are the folders or the image list found for the split. VOC's ImageSets are searched too.
+    """
     is_list = bool(paths) and not (paths[0].is_folder or paths[0].is_archive)
     if root.given(split):
         return Source(split, lists=paths) if is_list else Source(split, paths)
@@ -129,7 +135,7 @@ def detect(root: DataRoot, paths: Sequence[DataPath], split: str) -> Source | No
 
 
 def images_of(root: DataRoot, source: Source) -> EncodedStore:
-    """Return the images in a source's folders. Its lists have yet to select among them."""
+    """Return the images in the folders of `source`, before `source.lists` filters them."""
     images = _files(root).images
     starts = tuple(f"{root.relative(path)}/".replace("./", "", 1) for path in source.images)
     if starts:
@@ -146,7 +152,10 @@ def annotation_files(root: DataRoot) -> set[str]:
 
 
 def objects_of(root: DataRoot, images: EncodedStore, source: str, spec: MaskSpec) -> Split:
-    """Return the images as a split, with the objects that their annotation files give."""
+    """Return a detection Split of `images`, with the objects from the data's annotation files.
+
+    `source` names the data in messages. Raise Unlabelled if there are no annotations.
+    """
     annotations = _files(root).annotations
     if not annotations:
         raise Unlabelled(
@@ -166,7 +175,11 @@ def objects_of(root: DataRoot, images: EncodedStore, source: str, spec: MaskSpec
 def masks_of(
     root: DataRoot, images: EncodedStore, listed: EncodedStore | None, source: str, spec: MaskSpec
 ) -> RawMasks:
-    """Return each image's mask: a file that a table has `listed`, its own files, or its shapes."""
+    """Return the segmentation masks of `images`, to be opened on demand.
+
+    `listed` holds the masks that a table names, one for each image. If it is None, masks are drawn
+    from annotations or paired by file name. `source` names the data in messages.
+    """
     options = spec.rotates, spec.max_pixels
     if not listed and (annotations := _files(root).annotations):
         return drawn_masks(source, images, annotations, spec)
@@ -208,7 +221,7 @@ def _merged(masks: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _mask_files(root: DataRoot, images: EncodedStore, source: str) -> list[list[str]]:
-    """Return each image's masks, refusing an image that has none, or masks that conflict."""
+    """Return the mask paths of each image. Raise InputError if any are missing or ambiguous."""
     files = _files(root)
     if "pairs" not in root.cache:
         root.cache["pairs"] = _paired(files)
@@ -246,10 +259,11 @@ def _mask_files(root: DataRoot, images: EncodedStore, source: str) -> list[list[
 
 
 def _paired(files: _Files) -> dict[str, list[str]]:
-    """Match images with masks whose names agree, but for words that all of a kind share.
+    """Return the mask paths for each image path, matching them by file name.
 
-    So `a_0000` pairs with `a`, and `21_training` with `21_manual1`. As few words are dropped as
-    will pair the most images. The folders count too, where they tell equal names apart.
+    Words shared by all image names or all mask names may be dropped, as few as pair the most
+    images: `a_0000` pairs with `a`, and `21_training` with `21_manual1`. Folders tell equal names
+    apart.
     """
     pairs: dict[str, list[str]] = {}
     for images, masks in itertools.product(_kinds(files.images), _kinds(files.masks)):
@@ -276,7 +290,10 @@ def _paired(files: _Files) -> dict[str, list[str]]:
 
 
 def _with_closest_images(files: _Files, pairs: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Leave each mask to the images that share most words with it: `train_1` is not `test_1`'s."""
+    """Return `pairs` (image to masks), keeping each mask only for its most similarly named images.
+
+    For example, the mask `train_1` stays with the image `train_1`, and is taken from `test_1`.
+    """
 
     def words(file: _File) -> set[str]:
         return {*file.words, *re.split(r"[._ -]", " ".join(file.roles))} - {""}
@@ -296,14 +313,17 @@ def _with_closest_images(files: _Files, pairs: Mapping[str, list[str]]) -> dict[
 
 
 class _Kind(NamedTuple):
-    """The images or the masks that share a split, and the folders that name their role."""
+    """A group of image or mask files with the same data split and folder type, such as `masks/`."""
 
     split: str
     shortened: list[dict[str, tuple[str, ...]]]  # their words, without more and more shared ones
 
 
 def _kinds(files: Mapping[str, _File]) -> list[_Kind]:
-    """Group files by split and role, and drop the words that start or end all of a group."""
+    """Group files by data split and folder type (such as `masks/`), to pair images with masks.
+
+    Each group lists its file names with every amount of their common first and last words removed.
+    """
     groups: dict[Any, dict[str, tuple[str, ...]]] = {}
     for name, file in files.items():
         groups.setdefault((file.split, file.roles), {})[name] = file.words
@@ -322,12 +342,15 @@ def _kinds(files: Mapping[str, _File]) -> list[_Kind]:
 
 
 def folders_as_groups(root: DataRoot, images: EncodedStore) -> list[str]:
-    """Return each image's folder, without the parts of its path that name a split or a role."""
+    """Return each image's folder as its group id, omitting folders such as `train` and `images`."""
     return ["/".join(_file(root.name_of(images, n)).folders) for n in range(len(images.names))]
 
 
 def _legends(root: DataRoot, mask: str) -> Iterator[list[str]]:
-    """Yield the entries of DATA.SEG.CLASSES that the files near a mask may mean."""
+    """Yield candidate label maps for the mask at the path `mask`, from its name or nearby files.
+
+    Each is a list of `name=value` entries, in the format of DATA.SEG.CLASSES.
+    """
     if "_gtFine_labelIds" in mask:
         yield [*_CITYSCAPES.split(","), "=other"]
     elif "_gtFine_labelTrainIds" in mask:
@@ -351,7 +374,10 @@ def _legends(root: DataRoot, mask: str) -> Iterator[list[str]]:
 
 
 def _nnunet_legend(path: DataPath) -> Iterator[list[str]]:
-    """Yield the `labels` of nnU-Net's dataset.json, unless they are regions that may overlap."""
+    """Yield the `labels` of nnU-Net's dataset.json as one list of `name=value` entries.
+
+    Yield nothing if the file is malformed, or if its labels are regions of several pixel values.
+    """
     errors = ValueError, KeyError, TypeError, AttributeError, RecursionError
     with path.open() as file, contextlib.suppress(*errors):
         labels = json.load(file)["labels"].items()
@@ -360,7 +386,10 @@ def _nnunet_legend(path: DataPath) -> Iterator[list[str]]:
 
 
 def _class_list(root: DataRoot, path: DataPath) -> tuple[list[str], list[str]]:
-    """Return the names and values in Roboflow's, DeepGlobe's, CVAT's or ADE20K's list."""
+    """Return the class names and their mask values (numbers or `#rrggbb`) from a label map file.
+
+    The formats of Roboflow, DeepGlobe, CVAT and ADE20K are read.
+    """
     table = root.table(path)
     root.diagnostics.note_encoding(path, table.encoding)
     rows = [table.row(number) for number in range(min(len(table), 2 * MAX_CLASSES))]

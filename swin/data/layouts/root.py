@@ -42,7 +42,7 @@ _SAMPLED_NAMES = 256
 
 @dataclass(frozen=True)
 class Source:
-    """Says where one split is. Reading a Source involves no further search."""
+    """The folders, archives and tables that make up one data split, as layout detection found."""
 
     split: str  # TRAIN, VAL or TEST; empty for data that has no splits
     images: Sequence[DataPath] = ()  # folders, archives or shards; a table's images may be there
@@ -53,7 +53,10 @@ class Source:
 
 
 class DataRoot:
-    """A data path, below any folders and archives that only enclose the data."""
+    """An opened data path, which caches the tables and folder listings that are read from it.
+
+    `top` is the data's root folder, found by descending through wrapper folders and archives.
+    """
 
     def __init__(self, path: Path, spec: DataSpec, prefer_zip: bool = False) -> None:
         if not path.exists():
@@ -75,7 +78,11 @@ class DataRoot:
             self.top = self._unwrapped(self.top)
 
     def _unwrapped(self, folder: DataPath) -> DataPath:
-        """Descend through lone folders and archives to the tables or splits, if there are any."""
+        """Return the data's root folder, by descending through wrapper folders and archives.
+
+        The descent stops at tables or split folders. Without any, only wrapper archives are
+        entered.
+        """
         inside = folder
         for _ in range(5):
             tables = inside.files(f"(?!readme|lic).*{TABLE}")
@@ -95,7 +102,7 @@ class DataRoot:
         return folder
 
     def given(self, split: str) -> list[DataPath]:
-        """Return the paths that DATA.TRAIN or DATA.VAL names for a split."""
+        """Return the paths that DATA.TRAIN or DATA.VAL names for a data split, or [] if unset."""
         key = {TRAIN: "train", VAL: "val"}.get(split, "")
         pattern, is_inherited = getattr(self.spec, key, ""), key in self.spec.inherited
         if not pattern or (is_inherited and self.file):
@@ -113,12 +120,12 @@ class DataRoot:
         return paths
 
     def relative(self, *paths: DataPath) -> str:
-        """Return a value of DATA.TRAIN or DATA.VAL that names these paths."""
+        """Return `paths` relative to the data root, as `{a,b}` if several, as DATA.TRAIN takes."""
         names = ",".join(os.path.relpath(path.path, self.top.path) for path in paths)
         return f"{{{names}}}" if len(paths) > 1 else names
 
     def name_of(self, store: EncodedStore, row: int) -> str:
-        """Return an image's path from the top of the data."""
+        """Return the path of image number `row` in `store`, relative to the data root."""
         return store.location(row).replace(f"{self.top}/", "", 1)
 
     def table(self, path: DataPath) -> Table:
@@ -133,7 +140,7 @@ class DataRoot:
         return self.cache[key]
 
     def folders_of(self, split: str) -> list[DataPath]:
-        """Return the folders or zips in which a split's table may expect its images."""
+        """Return the top-level folders, or else zip files, that are named after a data split."""
         if not split:
             return []
         named = self.top.folders(split) + self.top.folders(mentions(split))
@@ -141,7 +148,7 @@ class DataRoot:
         return list({path.name: path for path in named}.values()) or zips
 
     def tables_near(self, paths: Sequence[DataPath] = ()) -> list[DataPath]:
-        """Return the tables at the top, in `meta/` and in `paths` that could hold labels."""
+        """Return possible label tables in the data root, folders like `meta/`, and `paths`."""
         folders = [self.top, *self.top.folders(META), *(p for p in paths if p.is_folder)]
         tables = [*{str(t): t for folder in folders for t in folder.files(f".*{TABLE}")}.values()]
         if len(tables) > _MAX_TABLES:  # a caption or a list of boxes for each image
@@ -150,9 +157,9 @@ class DataRoot:
         return [table for table in tables if not matches(_NOT_LABELS, table.name)]
 
     def peek(self, path: DataPath, store: EncodedStore | None = None) -> Columns | None:
-        """Open a table that may be about something else. Return None if it names no images.
+        """Return the columns of the table at `path`, or None if it is not a table of images.
 
-        With a `store`, an id must be that of one of its images, which spares listing the folders.
+        With `store`, image ids are looked up only among its images, which avoids listing folders.
         """
         try:
             columns = self.columns([path], self.spec.leniently(), store)
@@ -169,7 +176,10 @@ class DataRoot:
     def columns(
         self, paths: Sequence[DataPath], spec: DataSpec, store: EncodedStore | None
     ) -> Columns:
-        """Open tables that name the images of `store`, or without one, any in the data."""
+        """Read the tables at `paths` as one table, and return its columns.
+
+        Image ids are looked up in `store`, or among all the data set's images if `store` is None.
+        """
         tables = list(map(self.table, paths))
         if store is None:
             return Columns(tables, spec, Lookup(self, paths[0]).knows)
@@ -178,7 +188,7 @@ class DataRoot:
         return Columns(tables, spec, lambda cell: filenames.stem(tidy(cell)) in ids)
 
     def open_tables(self, source: Source, spec: DataSpec) -> tuple[Columns, Lookup]:
-        """Return the columns of a source's tables, and what finds the images that they name."""
+        """Return the columns of `source.tables`, and a Lookup that finds the images they name."""
         lookup = Lookup(self, source.tables[0], source.images)
         tables = list(map(self.table, source.tables))
         for table in tables:
@@ -186,7 +196,10 @@ class DataRoot:
         return Columns(tables, spec, lookup.knows), lookup
 
     def rows_of(self, store: EncodedStore, names: Iterable[str]) -> np.ndarray:
-        """Return each image's place among `names`, or -1. A name that fits several fits none."""
+        """Return, for each image in `store`, the index of the entry of `names` that refers to it.
+
+        An image without an entry gets -1. An entry that matches several images is ignored.
+        """
         names = list(names)
         stems = set(map(filenames.stem, names))
         named = (row for row, name in enumerate(store.names) if filenames.stem(name) in stems)
@@ -198,7 +211,7 @@ class DataRoot:
         return rows
 
     def class_names(self) -> list[str]:
-        """Return the lines of `classes.txt`, which names the classes that a format numbers."""
+        """Return the class names in `classes.txt`, in label order, or [] without such a file."""
         folders = [self.top, *self.top.folders(META)]
         if self.top.archive:
             folders.append(DataPath(self.top.archive.file.path.parent, None, self.spec.encoding))
@@ -212,7 +225,7 @@ class DataRoot:
             return file.read()
 
     def lines(self, path: DataPath) -> list[str]:
-        """Return the names in a file that has one on each line."""
+        """Return the class names in a file of one per line. A blank line raises InputError."""
         names = [class_name(line.decode()) for line in self.text(path).strip().splitlines()]
         if not names or "" in names:
             raise InputError(f"{path} has an empty line; it needs a name for each class.")
@@ -230,7 +243,7 @@ class ByEnding:
                 self._by_stem.setdefault(key, []).append(path)
 
     def find(self, name: str) -> list[str]:
-        """Return the paths that fit a name, which may be longer than they are."""
+        """Return the image paths that end in `name`, or that `name` ends in."""
         stem = filenames.without_image_extension(name)
         paths = self._by_stem.get("/".join(stem.split("/")[-2:]), [])
         ends = paths if stem != name else map(filenames.without_image_extension, paths)
@@ -254,12 +267,16 @@ class _Folders:
         )
 
     def find(self, name: str) -> list[str]:
-        """Return the paths from `top` of the images that fit a name."""
+        """Return the paths, relative to `self.top`, of the images that `name` could refer to."""
         return [path.partition("/")[2] for path in self._index.find(name)]
 
 
 class Lookup:
-    """Finds a table's images in DATA.IMAGE_DIRS, or beside it, in `near`, and then anywhere."""
+    """Finds the image files that a label table refers to by path or by id.
+
+    It searches DATA.IMAGE_DIRS if that is set. Otherwise it tries beside the table, in the folders
+    or archives `near`, and then anywhere in the data set.
+    """
 
     def __init__(self, root: DataRoot, table: DataPath, near: Sequence[DataPath] = ()) -> None:
         self.top, self.table = root.top, table
@@ -297,13 +314,16 @@ class Lookup:
         return [_Folders(paths) for paths in ([self._given] if self._given else choices) if paths]
 
     def knows(self, cell: str) -> bool:
-        """Return whether a cell leads to an image."""
+        """Return whether a table cell's text is the path or the id of an existing image."""
         name = tidy(cell)
         is_file = any(base.has_file(name) and base.is_image(name) for base in self._bases)
         return is_file or any(folders.find(name) for folders in self._searched)
 
     def images_in(self, columns: Columns, column: int) -> EncodedStore:
-        """Return a column's images. A name that leads nowhere stays, as an unreadable image."""
+        """Return the images that table column number `column` names or embeds, one per row.
+
+        A name without a file is kept, and counts as an unreadable image when it is loaded.
+        """
         names = columns.paths(column)
         if not names:
             raise InputError(f"{columns.source} has no rows.")

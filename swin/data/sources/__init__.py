@@ -1,1 +1,1 @@
-"""Reads images and labels from folders, archives, Datasets and the built-in sets."""
+"""Reads images and labels from folders, archives, PyTorch Datasets and the built-in data sets."""

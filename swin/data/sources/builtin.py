@@ -1,4 +1,4 @@
-"""Provides the sets that need no image files: Fashion-MNIST's idx files, and synthetic noise."""
+"""Provides the built-in data sets: Fashion-MNIST from its idx files, and synthetic noise."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _UNPACK = {".gz": gzip.decompress, ".xz": lzma.decompress}
 
 
 def idx_folder(root: Path) -> Path | None:
-    """Find the idx files in `root`, or where torchvision downloads them."""
+    """Return `root` or its torchvision subfolder if it has Fashion-MNIST's idx files, or None."""
     folders = (root, root / "raw", root / "FashionMNIST" / "raw")
     return next((folder for folder in folders if any(folder.glob("*idx[13]-ubyte*"))), None)
 

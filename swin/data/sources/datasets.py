@@ -1,4 +1,4 @@
-"""Reads a user's map-style Dataset as a split, looking through subsets and concatenations."""
+"""Reads a user's map-style PyTorch Dataset as a Split, unwrapping Subset and ConcatDataset."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _READ_AGAIN = 32  # items, to find a random transform of their boxes
 
 @dataclass(frozen=True)
 class _Part:
-    """A Dataset inside subsets and concatenations, and the items that it supplies."""
+    """A Dataset nested in Subset or ConcatDataset wrappers, with the indices of its items."""
 
     dataset: Any
     rows: np.ndarray  # in the outermost Dataset
@@ -39,7 +39,7 @@ class _Part:
 
 
 def read_dataset(dataset: Any, spec: DataSpec | None = None) -> Split:
-    """Read a Dataset of (image, target). The numbers in targets are named by `dataset.classes`."""
+    """Read a map-style Dataset of (image, target) as a Split; its `classes` name the labels."""
     spec = spec or DataSpec()
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
@@ -81,7 +81,7 @@ def read_dataset(dataset: Any, spec: DataSpec | None = None) -> Split:
 
 def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
     def open_pair(row: int) -> Pair:
-        """Fetch the item once, as a random transform must move its image and its mask alike."""
+        """Return (image, mask) from one fetch of item `row`, so both get one random transform."""
         image, mask = store.item(row)
         where = store.location(row)
         if not isinstance(mask, Image.Image):
@@ -100,7 +100,10 @@ def _with_masks(source: str, store: DatasetStore, spec: DataSpec) -> Split:
 
 
 def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
-    """Read targets in torchvision's form: a dict of `boxes`, as corners in pixels, and `labels`."""
+    """Return a detection Split for a Dataset whose targets are dicts of `boxes` and `labels`.
+
+    Boxes are pixel corners, as in torchvision. Raise InputError if they differ between two reads.
+    """
     names = _names_of(store.dataset)
     store.rotates = False  # The boxes belong to the pixels as the Dataset gives them.
 
@@ -121,7 +124,10 @@ def _with_objects(source: str, store: DatasetStore, spec: DataSpec) -> Split:
 
 
 def _parts_of(dataset: Any, rows: np.ndarray, inner_rows: np.ndarray) -> list[_Part]:
-    """Return the Datasets that supply some items, inside any subsets and concatenations."""
+    """Unwrap Subset and ConcatDataset, and return the inner Datasets that supply the given items.
+
+    `rows` are the items' indices in the outermost Dataset, and `inner_rows` those in `dataset`.
+    """
     # A wrapper with `classes` of its own is a part itself.
     getter = None if "classes" in getattr(dataset, "__dict__", ()) else type(dataset).__getitem__
     if getter is Subset.__getitem__:
@@ -138,7 +144,7 @@ def _parts_of(dataset: Any, rows: np.ndarray, inner_rows: np.ndarray) -> list[_P
 
 
 def _samples(part: _Part) -> list[tuple[Any, ...]] | None:
-    """Return the (path, class) pairs of a part that is built as torchvision's ImageFolder is."""
+    """Return the items' (path, class) pairs if `part.dataset` is like ImageFolder, or else None."""
     dataset = part.dataset
     samples = getattr(dataset, "samples", None) if hasattr(dataset, "class_to_idx") else None
     if isinstance(samples, list) and len(samples) == len(dataset) and isinstance(samples[0], tuple):
@@ -147,7 +153,7 @@ def _samples(part: _Part) -> list[tuple[Any, ...]] | None:
 
 
 def _files(parts: Sequence[_Part], count: int) -> Files | None:
-    """Return the files behind the items, if all the parts list theirs."""
+    """Return the image files of a Dataset's `count` items, or None if any of `parts` lists none."""
     paths = np.empty(count, object)
     for part in parts:
         if not (samples := _samples(part)):
@@ -157,7 +163,7 @@ def _files(parts: Sequence[_Part], count: int) -> Files | None:
 
 
 def _listed_cells(part: _Part) -> list[str] | None:
-    """Return the targets that a Dataset lists apart from its items, if it lists one for each."""
+    """Return the items' targets as text from the Dataset's `samples` or `targets`, or else None."""
     if samples := _samples(part):
         return [target_cell(sample[-1]) for sample in samples]
     listed: Any = getattr(part.dataset, "targets", None)
@@ -168,14 +174,17 @@ def _listed_cells(part: _Part) -> list[str] | None:
 
 
 def _checked_target(store: DatasetStore, row: int) -> Any:
-    """Return an item's target, refusing its image if that is in a form that cannot be read."""
+    """Return the target of Dataset item `row`, or raise if its image's type is unsupported."""
     image, target = store.item(int(row))
     LazyImage.of(image, False, store.location(row))
     return target
 
 
 def _target_cells(store: DatasetStore, part: _Part) -> list[str]:
-    """Return each item's target. Those that are listed spare decoding a large Dataset's images."""
+    """Return the target, as text, of each item that the nested Dataset `part` supplies.
+
+    To avoid decoding every image, the Dataset's own list of targets is used if a spot check agrees.
+    """
 
     @functools.lru_cache(maxsize=None)
     def cell(index: int) -> str:
@@ -192,7 +201,10 @@ def _target_cells(store: DatasetStore, part: _Part) -> list[str]:
 
 
 def _class_names(part: _Part, cells: Sequence[str]) -> list[str]:
-    """Return the names of a part's numbers, refusing names that were meant for other numbers."""
+    """Return the class names of `part.dataset`, whose items' targets are `cells`, as text.
+
+    Raise InputError if the Dataset renumbers its targets, so that the names may no longer fit.
+    """
     dataset = part.dataset
     names = _names_of(dataset)
     if not (names and all(is_index(whole(cell)) for cell in set(cells))):
@@ -215,7 +227,10 @@ def _names_of(dataset: Any) -> list[str]:
 
 
 def _relabelling(part: _Part, cells: Sequence[str], names: list[str]) -> str:
-    """Say how a Dataset changes the numbers that `names` were made for, if it does."""
+    """Return an error phrase on how a Dataset renumbers its targets, or "" if it does not.
+
+    `cells` are the items' targets as text, and `names` are the class names that may no longer fit.
+    """
     dataset = part.dataset
     for inner in getattr(dataset, "__dict__", {}).values():
         is_dataset = isinstance(inner, Dataset) or inner is getattr(dataset, "dataset", ())
@@ -234,7 +249,10 @@ def _relabelling(part: _Part, cells: Sequence[str], names: list[str]) -> str:
 
 
 def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
-    """Say how a wrapper's targets differ from those of the Dataset inside it, if they do."""
+    """Return an error phrase on how a wrapper Dataset changes the targets of `inner`, or "".
+
+    The wrapper is `part.dataset`, and `cells` are its items' targets as text.
+    """
     wrapper, rows, name = part.dataset, part.inner_rows, type(inner).__name__
     if len(getattr(wrapper, "indices", ())) == len(wrapper):
         rows = np.asarray(wrapper.indices)[rows]
@@ -255,7 +273,7 @@ def _relabelling_wrapper(part: _Part, cells: Sequence[str], inner: Any) -> str:
 
 
 def _joined(raw: RawLabels, parts: Sequence[_Part], splits: Sequence[Split]) -> Split:
-    """Join the parts of a concatenation whose classes differ, matching them by name."""
+    """Merge `splits`, one for each of a ConcatDataset's `parts`, matching their classes by name."""
     if any(split.nameless for split in splits):
         raise InputError(
             f"{raw.source} joins Datasets with and without `classes`, so their numbers cannot be "

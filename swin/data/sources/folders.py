@@ -60,7 +60,7 @@ class Listing:
         self._check_formats()
 
     def _list(self) -> EncodedStore:
-        """List all the paths. Where there are several, each may be a class."""
+        """Return the images in `self.paths`, and record each one's folder as a possible class."""
         paths = self.paths
         are_packed = {bool(path.archive or path.is_archive) for path in paths}
         if len(are_packed) > 1:
@@ -81,7 +81,7 @@ class Listing:
         return members if any(are_packed) else files
 
     def _add_folder(self, store: Files, top: DataPath, label: str) -> None:
-        """List a folder on disk. `label` is the class of all its images, if it is one class."""
+        """Add the images under `top` to `store`. A non-empty `label` is the class of them all."""
         from_root, from_top = (len(os.path.join(path, "")) for path in (store.root, top.path))
         for entry in files_under(str(top)):
             name = entry.path[from_top:]
@@ -97,7 +97,10 @@ class Listing:
                 self._others.append((label or folder, entry.name))
 
     def _add_members(self, store: ArchiveStore, path: DataPath, label: str) -> None:
-        """List an archive. `label` is the class, if its images lie in no folders of their own."""
+        """Add the images in the archive `path` to `store`, and record their folders and labels.
+
+        A non-empty `label` is their class, unless they lie in class folders inside the archive.
+        """
         archive = path.archive
         assert archive
         names, images = list(path.file_names()), []
@@ -122,7 +125,7 @@ class Listing:
             self._folders.extend([folder])
 
     def _check_others(self) -> None:
-        """Count the files that are not images, and refuse a listing that has nothing else."""
+        """Record the non-image files as ignored, and raise InputError if there are no images."""
         kinds = collections.Counter(
             "text files" if is_note(name) else Path(name).suffix.lower() or "no extension"
             for _, name in self._others
@@ -134,7 +137,7 @@ class Listing:
             raise InputError(f"{self.source} holds no images{others} Give each class a folder.")
 
     def _check_formats(self) -> None:
-        """Count pictures in unread formats as unreadable, class by class."""
+        """Raise InputError if unsupported image formats exceed DATA.MAX_UNREADABLE in a class."""
         pictures = [pair for pair in self._others if matches(UNREAD_FORMAT, pair[1])]
         if not pictures or self.spec.known_classes:
             return
@@ -154,7 +157,11 @@ class Listing:
                 )
 
     def raw_labels(self, class_names: ClassNames) -> RawLabels:
-        """Return the labels that shards state, or else the folders'. Loose images are left out."""
+        """Return the images' labels from WebDataset fields, or else from their folder names.
+
+        Images outside any class folder are dropped. `class_names()` names numeric WebDataset
+        labels.
+        """
         source, store, labels = self.source, self.store, self.labels.values
         if self.label_fields:
             columns = self._shards.columns(self.label_fields, store)
@@ -188,7 +195,7 @@ class Listing:
         return raw.only(kept, store.only(kept.tolist()))
 
     def _check_links(self) -> None:
-        """Refuse a folder or a file that links put under two classes."""
+        """Raise InputError if symbolic links put one folder or image into two classes."""
         location, names, codes = self.store.location, self.labels.values, self.labels.codes
         firsts = np.unique(self._folders.codes, return_index=True)[1].tolist()
         folders = [(row, os.path.realpath(os.path.dirname(location(row)))) for row in firsts]
@@ -206,7 +213,10 @@ class Listing:
 
 
 def _enclosing_depth(paths: Sequence[Sequence[str]], spec: DataSpec) -> int:
-    """Count the folders that enclose all the classes, as when an archive is unpacked into one."""
+    """Return how many levels of wrapper folders lie above the class folders.
+
+    `paths` are the folders that hold images, each as a list of its path components.
+    """
     depth = 0
     while (
         len(names := {path[depth] for path in paths if len(path) > depth}) == 1
@@ -230,9 +240,10 @@ class _ShardLabels:
     def add(
         self, shard: DataPath, images: Sequence[str], members: Sequence[str], has_classes: bool
     ) -> Sequence[str]:
-        """Add a row for each sample of a shard, and return the samples' images.
+        """Record the label fields of each sample in a WebDataset shard, and return its images.
 
-        Where folders give classes (`has_classes`), only `label` and `cls` overrule them.
+        `members` are all the shard's file names, and `images` those of images. If folders give the
+        classes (`has_classes`), only the fields `label` and `cls` override them by default.
         """
         samples: dict[str, Record] = {}
         for ending in (".json", ".cls"):  # The second overrules the first.
@@ -272,7 +283,7 @@ class _ShardLabels:
         return record
 
     def _inputs(self, shard: DataPath, images: Sequence[str]) -> list[str]:
-        """Choose one image of each sample that has several, such as a photo and its mask."""
+        """Return the input image of each WebDataset sample, leaving out others such as masks."""
         fields = [name[len(_key(name)) + 1 :] for name in images]
         kinds = sorted(set(fields))
         usual = [kind for kind in kinds if matches(r"((input|image|img|rgb)\.)?\w+", kind)]
@@ -288,7 +299,11 @@ class _ShardLabels:
         return kept
 
     def label_fields(self, source: str) -> Sequence[str]:
-        """Return the fields of DATA.LABEL_COLUMNS, or the one that is titled as a label, if any."""
+        """Return the names of the WebDataset fields that hold labels, or [] if there are none.
+
+        They are DATA.LABEL_COLUMNS, or one field named like `label`. `source` is for error
+        messages.
+        """
         given = self.spec.label_columns
         absent = [title for title in given if title not in {*self._is_flag, *self._columns}]
         if given and not absent:
@@ -309,7 +324,10 @@ class _ShardLabels:
         return titles
 
     def columns(self, titles: Sequence[str], store: EncodedStore) -> list[Column]:
-        """Return some fields' cells for the images of `store`, each of which needs a record."""
+        """Return a Column of per-image values for each WebDataset field in `titles`.
+
+        Raise InputError if an image of `store` has no .cls or .json file.
+        """
         if False in self._has_record:
             raise InputError(
                 f"{store.location(self._has_record.index(False))} has no label. It needs a .cls or "
@@ -318,7 +336,7 @@ class _ShardLabels:
         return [self._columns.get(t) or Column([""] * len(store.names), t) for t in titles]
 
     def remedy(self) -> str:
-        """Say how to take labels from the samples' JSON, if they have any."""
+        """Return advice for an error message on naming the label fields, or "" without fields."""
         if not self._is_flag:
             return ""
         flags = [title for title, are_flags in self._is_flag.items() if are_flags]
@@ -335,13 +353,16 @@ def _is_label(title: str) -> bool:
 
 
 def _key(name: str) -> str:
-    """Return a member's sample, which is its name up to the first dot."""
+    """Return a shard file's WebDataset sample key: its path up to the file name's first dot."""
     folder, file = posixpath.split(name)
     return posixpath.join(folder, file.partition(".")[0])
 
 
 def _by_sample(shard: DataPath, by_stem: dict[str, Record]) -> dict[str, Record]:
-    """Merge the records of members such as `1.output.cls` and `1.json`, which are one sample."""
+    """Return label fields by WebDataset sample, merging files like `1.output.cls` and `1.json`.
+
+    `by_stem` has the fields by file name without extension. Conflicting values raise InputError.
+    """
     by_key: dict[str, Record] = {}
     for name, record in by_stem.items():
         merged = by_key.setdefault(_key(name), {})
@@ -354,7 +375,10 @@ def _by_sample(shard: DataPath, by_stem: dict[str, Record]) -> dict[str, Record]
 
 
 def _fields(member: DataPath) -> dict[str, Any]:
-    """Return a member's fields. A `.cls` is the field `cls`, and JSON that is no object `json`."""
+    """Return the fields in a WebDataset sample's .json or .cls file, or {} if it reaches 1 MiB.
+
+    A .cls file gives the field `cls`, and JSON that is not an object gives the field `json`.
+    """
     with member.open() as file:
         content = file.read(_MAX_LABEL_BYTES)
     if len(content) == _MAX_LABEL_BYTES:

@@ -43,17 +43,17 @@ _JSON_PAIR = re.compile(rb'[\s,\[]*\[\s*("[^"\\]*(?:\\.[^"\\]*)*")\s*,\s*"?(-?\d
 
 
 def plain(title: str) -> str:
-    """Return a title in lower case, without spaces or punctuation."""
+    """Return a column name in lower case, without spaces or punctuation, for matching."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", title).lower())
 
 
 class NoImages(InputError):
-    """A table names no images, so it may be about something else."""
+    """Raised when a table's first lines name no image, so that it may not be a label table."""
 
 
 @dataclass
 class Table:
-    """The cells of one file, by column."""
+    """The contents of one CSV, text, JSON or Parquet file, as a pyarrow array for each column."""
 
     path: DataPath
     arrays: list[Any]  # a pyarrow array for each column
@@ -99,7 +99,7 @@ def _texts(array: Any) -> list[str]:
 
 
 def read_table(path: DataPath) -> Table:
-    """Read a table in the format that its name or its first characters show."""
+    """Read a Parquet, JSON or delimited text file, detecting the format by name and content."""
     if path.name.lower().endswith(".parquet"):
         cells, embedded, names = read_parquet(path)
         titles = cells.column_names
@@ -127,7 +127,7 @@ def read_table(path: DataPath) -> Table:
 
 
 def _from_records(records: Iterable[Mapping[str, str]]) -> Any:
-    """Return a pyarrow table of text, in which a field may first appear in any record."""
+    """Return a pyarrow table of strings with a row for each record, which may lack some fields."""
     records, parts = iter(records), [pa.table({})]
     while block := list(itertools.islice(records, _BLOCK)):
         titles = dict.fromkeys(itertools.chain(parts[-1].column_names, *block))
@@ -136,7 +136,7 @@ def _from_records(records: Iterable[Mapping[str, str]]) -> Any:
 
 
 def _json_lines(file: IO[bytes]) -> Iterator[dict[str, str]]:
-    """Parse each line. pyarrow's reader would refuse a column that has both 3 and "cat"."""
+    """Yield each JSON Lines record as a dict of strings, as pyarrow rejects mixed-type columns."""
     for number, line in enumerate(file, 1):
         record = None
         with contextlib.suppress(ValueError, RecursionError):
@@ -147,7 +147,10 @@ def _json_lines(file: IO[bytes]) -> Iterator[dict[str, str]]:
 
 
 def _json_pairs(file: IO[bytes]) -> Iterator[dict[str, str]]:
-    """Parse `[[path, number], ...]` in pieces, as 14 million lists would take gigabytes."""
+    """Yield {"1": path, "2": label} for each pair in a JSON file of `[[path, label], ...]`.
+
+    The file is parsed in blocks, as ImageNet-22K's 14 million pairs would take gigabytes as lists.
+    """
     rest = b""
     while len(rest) <= MAX_LINE and (block := file.read(MAX_LINE)):
         rest, at = rest + block, 0
@@ -161,7 +164,10 @@ def _json_pairs(file: IO[bytes]) -> Iterator[dict[str, str]]:
 
 
 def _read_separated(path: DataPath, file: IO[bytes]) -> Table:
-    """Let pyarrow parse the rows of the usual width, and Python the others, such as a title."""
+    """Read a delimited text file, such as a CSV, into a Table, detecting the separator.
+
+    pyarrow parses the lines with the usual number of cells, and Python the rest, such as a caption.
+    """
     has_quotes = any(b'"' in block for block in iter(lambda: file.read(MAX_LINE), b""))
     file.seek(0)
     text = io.TextIOWrapper(file, "utf-8")
@@ -208,12 +214,15 @@ def _read_separated(path: DataPath, file: IO[bytes]) -> Table:
 
 
 def _without_spaced_quotes(column: Any) -> Any:
-    """Unquote the cat of `1.png, "cat"`, which pyarrow takes literally because of the space."""
+    """Return a pyarrow column without the quotes left by a space after a comma: `1.png, "cat"`."""
     return pa.array([re.sub(r'^ +"(.*)"\s*$', r"\1", cell) for cell in column.to_pylist()], "str")
 
 
 def _with_rows(cells: Any, rows: Mapping[int, Sequence[str]], width: int) -> Any:
-    """Insert rows at their numbers. Only a comment may have more than `width` cells."""
+    """Return the pyarrow table `cells` with `rows` inserted; their keys are the final row indices.
+
+    Raise ValueError if a row other than a comment has values beyond `width` columns.
+    """
     for number, row in rows.items():
         if any(row[width:]) and not row[0].startswith("#"):
             raise ValueError(
@@ -226,7 +235,7 @@ def _with_rows(cells: Any, rows: Mapping[int, Sequence[str]], width: int) -> Any
 
 
 def _check_quotes(table: Table) -> None:
-    """Refuse a quote that was left open and swallows rows. A note may span several lines."""
+    """Raise ValueError if an unclosed quote has swallowed later table rows into one cell."""
     for column in range(len(table.arrays)):
         for number, cell in enumerate(table.cells(column), 1):
             for line in cell.splitlines()[1:] if "\n" in cell or "\r" in cell else ():
@@ -237,7 +246,7 @@ def _check_quotes(table: Table) -> None:
 
 
 def _path_and_rest(line: str) -> list[str]:
-    """Split a line of a list into a path, which runs to its extension, and the rest."""
+    """Split a space-separated line into an image path, which may contain spaces, and its labels."""
     if '"' in line and "[" not in line:
         return next(csv.reader([line.strip()], delimiter=" ", skipinitialspace=True))
     if len(words := line.split()) > 2 and (row := _SPACED_ROW.match(line[:4096])):
@@ -258,7 +267,7 @@ def _separator(lines: Sequence[str]) -> str:
 
 
 def _has_spaced_header(lines: Sequence[str]) -> bool:
-    """Return whether spaces divide titled columns, and not only each path from its label."""
+    """Return whether `lines` are a space-separated table with a header, not `path label` pairs."""
     rows = [line.split() for line in lines]
     if len(rows) > 1 and len(rows[0]) == 1 and rows[0][0].isdecimal():  # CelebA's count of rows
         del rows[0]
@@ -274,7 +283,7 @@ class Rows:
     """A table's header and its rows of data, which are told apart by whether they name an image."""
 
     def __init__(self, table: Table, is_id: Callable[[str], bool]) -> None:
-        """`is_id` recognizes a cell that leads to an image although it has no extension."""
+        """Find the header. `is_id` says whether a cell without a file extension is an image id."""
         self.table = table
         self.titles = table.titles or []  # one for each column; empty where it has none
         self.start = 0  # the index of the first row of data
@@ -288,7 +297,11 @@ class Rows:
         return len(self.table) - self.start - len(self._skipped)
 
     def _find_header(self, is_id: Callable[[str], bool]) -> None:
-        """Look above the first row that names an image, by its extension or else by `is_id`."""
+        """Set the column names, the first data row and the candidate image columns.
+
+        The header is sought above the first row with an image file name, or else an id that `is_id`
+        accepts. Raise NoImages if there is no such row.
+        """
         table = self.table
         head = [[] if _is_comment(row) else row for row in table.head]
         for is_image in (lambda cell: has_image_name(cell) and "://" not in cell, is_id):
@@ -319,7 +332,10 @@ class Rows:
         self.image_columns = [n for n in columns if counts[n] >= least]
 
     def check(self, image: int) -> None:
-        """Skip blank rows, comments and repeated headers. Refuse other rows without an image."""
+        """Raise InputError if a table row has extra cells, or no image in column number `image`.
+
+        Blank rows, comments and repeated headers are marked to be skipped instead.
+        """
         table, width = self.table, len(self.titles)
         if image in table.embedded:
             return
@@ -350,7 +366,7 @@ class Rows:
         )
 
     def head(self, column: int) -> list[str]:
-        """Return a column's cells in the rows that were read ahead, which costs nothing."""
+        """Return a column's values in the data rows among the table's first 50 lines."""
         rows = self.table.head[self.start :]
         return [row[column] for row in rows if len(row) > column and not _is_comment(row)]
 
@@ -364,13 +380,16 @@ class Rows:
         return kept if self._skipped else cells
 
     def position(self, index: int) -> str:
-        """Say where the row of data at `index` is, such as `train.csv, line 7`."""
+        """Return the file and line of data row `index` for messages, as `train.csv, line 7`."""
         rows = np.delete(np.arange(len(self.table)), list(self._skipped))[self.start :]
         return f"{self.table.path}, {self.table.unit} {rows[index] + 1}"
 
 
 def _titles_above(head: Sequence[list[str]], first: int) -> tuple[list[str], int]:
-    """Return the header, if any, and the start. Rows of missing images may lie between them."""
+    """Return a table's header row ([] if it has none) and the index of its first data row.
+
+    `head` holds the table's first rows, and `first` is the index of the first that names an image.
+    """
     least = min(2, len(head[first]))
     above = [(n, row) for n, row in enumerate(head[:first]) if sum(map(bool, row)) >= least]
     for number, row in reversed(above):

@@ -36,10 +36,13 @@ _SPLIT_FLAGS = {  # a column's title -> what its 0 and 1 mean
 
 
 class Columns:
-    """The rows of one or more tables. Without a header, the titles are 1, 2, 3 and so on."""
+    """Joins label tables that have the same columns, and works out what each column is for.
+
+    Columns are referred to by index. Without a header, their names are "1", "2" and so on.
+    """
 
     def __init__(self, tables: Sequence[Table], spec: DataSpec, is_id: Callable[[str], bool]):
-        """`is_id` recognizes a cell that leads to an image although it has no extension."""
+        """Join `tables`. `is_id` says whether a cell without a file extension is an image id."""
         self.tables = tables
         self.table = tables[0]
         self.spec = spec
@@ -61,7 +64,11 @@ class Columns:
         self._read: dict[int, Column] = {}
 
     def named(self, key: str, title: str) -> int | None:
-        """Return the column that a config key names. An inherited key need not fit."""
+        """Return the index of the column named `title`, the value of the DataSpec field `key`.
+
+        Return None if the setting is unset or "none". A missing or ambiguous column raises
+        InputError, unless the setting was inherited from other data, which also gives None.
+        """
         if not title or (title == "none" and key in ("split_column", "group_column")):
             return None
         for form in (str, plain):
@@ -96,7 +103,7 @@ class Columns:
         return column in self.table.embedded or self.first.has_file_names(column)
 
     def _place(self, part: Rows, column: int) -> int:
-        """Return where a column is in a table that may order its columns differently."""
+        """Return the index in the table `part` of the first table's column number `column`."""
         titles = self.first.titles
         return column if part.titles == titles else part.titles.index(titles[column])
 
@@ -107,7 +114,7 @@ class Columns:
         return self._read[column]
 
     def paths(self, column: int) -> Names:
-        """Return a column of images. Where tables lie apart, paths start at the first table."""
+        """Return a column's image paths, rebasing those of other tables on the first's folder."""
         names, start = Names(), self.table.path.path.parent
         for part in self._parts:
             folder, place = part.table.path / "..", self._place(part, column)
@@ -118,14 +125,14 @@ class Columns:
         return names
 
     def release(self, *columns: int) -> None:
-        """Free the text of some columns. Their codes stay, except for those of the images."""
+        """Free the pyarrow arrays of `columns`. All but the image column stay readable, cached."""
         self._read.update({n: self[n] for n in columns if n != self.image})
         for part, column in itertools.product(self._parts, columns):
             part.table.arrays[self._place(part, column)] = pa.nulls(len(part.table))
         pa.default_memory_pool().release_unused()
 
     def position(self, index: int) -> str:
-        """Say where the image at `index` is, such as `train.csv, line 7`."""
+        """Return the file and line of image number `index` for messages, as `train.csv, line 7`."""
         for part in self._parts:
             if index < len(part):
                 break
@@ -133,7 +140,7 @@ class Columns:
         return part.position(index)
 
     def where_all(self, columns: Sequence[int], test: Callable[[str], bool]) -> list[int]:
-        """Return the columns in which every cell passes a test. The first row settles most."""
+        """Return those of the column indices `columns` in which every value passes `test`."""
         likely = [n for n in columns if all(map(test, self.first.head(n)[:1]))]
         return [n for n in likely if all(map(test, self[n].values))]
 
@@ -142,7 +149,11 @@ class Columns:
 
     @functools.cached_property
     def split(self) -> int | None:
-        """The column of DATA.SPLIT_COLUMN, or one of `train` and `val`, or one like `is_valid`."""
+        """The index of the column that assigns rows to training, validation or test, or None.
+
+        It is DATA.SPLIT_COLUMN, a column of values like `train` and `val`, or a flag like
+        `is_valid`.
+        """
         given = self.named("split_column", self.spec.split_column)
         if given is not None or self.spec.split_column == "none":
             return given
@@ -157,7 +168,7 @@ class Columns:
         return min(columns or titled, default=None)
 
     def roles(self, column: Column) -> np.ndarray:
-        """Return TRAINS, VALIDATES or LEFT_OUT (for a test) for each cell of the split column."""
+        """Return TRAINS, VALIDATES or LEFT_OUT (test) for each row of the table's split column."""
         spec = self.spec
         values = [whole(value).lower() for value in column.values]
         wanted = whole(spec.val_value).lower()
@@ -179,7 +190,10 @@ class Columns:
         return np.select(kinds, [TRAINS, VALIDATES], LEFT_OUT).astype(np.int8)[column.codes]
 
     def fold_refusal(self) -> InputError | None:
-        """Return the refusal of a random hold-out, if the table assigns its images to folds."""
+        """Return an error to raise before a random validation split if a fold column is unused.
+
+        The error asks which fold to validate on. Return None if the table has no such column.
+        """
         spec, titled = self.spec, self.titled(f"{FOLD}|split|partition")
         if not titled or self.split is not None or spec.split_column or spec.group_column:
             return None
@@ -192,7 +206,10 @@ class Columns:
         )
 
     def group_candidates(self, labels: Sequence[int] = ()) -> list[int]:
-        """Return the column of DATA.GROUP_COLUMN, or those that name patients and the like."""
+        """Return the indices of the columns that could group related images, as a patient id does.
+
+        DATA.GROUP_COLUMN decides if it is set. Otherwise the label columns, `labels`, are excluded.
+        """
         if self.spec.group_column:
             given = self.named("group_column", self.spec.group_column)
             return [] if given is None else [given]
@@ -207,18 +224,18 @@ class Columns:
         return [n for n in range(len(self.titles)) if n not in taken]
 
     def _titled_among(self, columns: Iterable[int]) -> list[int]:
-        """Leave out the columns without a title, and those in which pandas saves its index."""
+        """Return the column indices `columns` without unnamed columns and pandas' saved index."""
         pattern = r"(unnamed: \d+|#|__index_level_\d+__)?"
         return [n for n in columns if not matches(pattern, self.first.titles[n])]
 
     @functools.cached_property
     def empty(self) -> list[int]:
-        """The titled columns that have no value in any row."""
+        """The indices of the named columns that have no other role and are blank in every row."""
         return self._titled_among(self.where_all(self._free, lambda cell: not cell))
 
     @functools.cached_property
     def filled(self) -> list[int]:
-        """The columns that could hold labels, as they have values and no other role."""
+        """The indices of the possible label columns: those with values and no other role."""
         blank = self.where_all(self._free, lambda cell: not cell)
         filled = [n for n in self._free if n not in blank]
         return self._titled_among(filled) or filled
@@ -256,20 +273,23 @@ def label_columns(columns: Columns) -> list[int]:
 
 
 def _given_labels(columns: Columns) -> list[int]:
-    """Return the columns of DATA.LABEL_COLUMNS, or none if an inherited value does not fit."""
+    """Return the column indices for DATA.LABEL_COLUMNS, or [] if unset, or inherited but absent."""
     given = [columns.named("label_columns", title) for title in columns.spec.label_columns]
     return [] if None in given else [n for n in given if n is not None]
 
 
 def mask_column(columns: Columns) -> int | None:
-    """Return the column of DATA.LABEL_COLUMNS, or else the first with a title such as `mask`."""
+    """Return the index of the table column that holds segmentation masks, or None.
+
+    It comes from DATA.LABEL_COLUMNS, or else is the first column of images named like `mask`.
+    """
     titled = columns.titled("(masks?|seg|segmentation|annotation|label|gt)(map|path|file|name)*|2")
     choices = _given_labels(columns) or [n for n in titled if columns.holds_images(n)]
     return next((n for n in choices if n != columns.image), None)
 
 
 def _by_convention(columns: Columns) -> list[int]:
-    """Choose the label columns by their titles and values, or refuse if that is ambiguous."""
+    """Infer the label columns' indices from names and values; raise InputError if ambiguous."""
     spec, others = columns.spec, columns.filled
     usual = [n for n in columns.titled(LABEL) if n in others + columns.empty]
     in_schema = [n for n, title in enumerate(columns.titles) if title in columns.table.class_names]
@@ -294,7 +314,11 @@ def _by_convention(columns: Columns) -> list[int]:
 
 
 def _choice_of_labels(columns: Columns, choices: Sequence[int]) -> InputError:
-    """Return a refusal that shows the columns' values. It offers only columns of 0 and 1."""
+    """Build the error for a table in which any of the columns `choices` could hold the labels.
+
+    It shows sample values and, for a multi-label task, the setting that reads the 0/1 columns as
+    tags.
+    """
     shown = "; ".join(
         f"{columns.titles[n]!r} ({some_of([cell[:30] for cell in columns[n].values], 3)})"
         for n in choices[:20]
@@ -309,7 +333,10 @@ def _choice_of_labels(columns: Columns, choices: Sequence[int]) -> InputError:
 
 
 def _check_no_more_labels(columns: Columns, labels: Sequence[int]) -> None:
-    """Refuse the chosen label columns if other columns may add to them or deny them."""
+    """Raise InputError if columns besides the auto-detected `labels` may also affect the labels.
+
+    Examples are more 0/1 tag columns, or a `Confidence` column whose 0 negates its row's label.
+    """
     spec, titles = columns.spec, [columns.titles[n] for n in labels]
     alone = f"To read only {some_of(titles)}, pass {opts(*label_column_keys(titles))}."
     if columns.is_beyond_header(labels[-1] + 1):
@@ -340,7 +367,10 @@ def _check_no_more_labels(columns: Columns, labels: Sequence[int]) -> None:
 
 
 def _flags(columns: Columns, choices: Sequence[int], strays: int = 0) -> list[int]:
-    """Return the columns of 0, 1, -1 and blanks, with up to `strays` other values each."""
+    """Return those of the column indices `choices` that hold only flags: 0, 1, -1, yes, no, blank.
+
+    Each column may also have up to `strays` distinct other values.
+    """
 
     def are_flags(values: Sequence[str], allowed: int) -> bool:
         return sum(not is_flag(cell) for cell in set(values)) <= allowed
@@ -351,9 +381,10 @@ def _flags(columns: Columns, choices: Sequence[int], strays: int = 0) -> list[in
 
 
 def _presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
-    """Find the column that affirms or denies each row's tag, as Open Images' `Confidence` does.
+    """Return the index of the column that says whether each table row's tag applies, or None.
 
-    It is known by its title, or as the second of two label columns where images have several rows.
+    Open Images' `Confidence` is an example. It is recognized by its name, or as the second of the
+    two label columns `labels` when images have several rows.
     """
     titled = columns.titled(_PRESENCE)
     if len(labels) == 2:
@@ -369,7 +400,11 @@ def _presence_column(columns: Columns, labels: Sequence[int]) -> int | None:
 def raw_labels(
     columns: Columns, labels: list[int], store: EncodedStore, listed_names: ClassNames
 ) -> RawLabels:
-    """Return the cells of the label columns, with all that the table says about them."""
+    """Return the unparsed labels in the table columns `labels`, for the images in `store`.
+
+    If `labels` is empty, the images' folders are the classes. `listed_names()` gives the class
+    names for numeric labels, unless the table's Parquet schema has them.
+    """
     table, targets = columns.table, columns.spec.targets
     if not labels:  # The images' folders are the classes, as in Food-101's `apple_pie/1005649`.
         folders = Column(name.rpartition("/")[0].rpartition("/")[2] for name in store.names)
@@ -410,7 +445,11 @@ def raw_labels(
 
 
 def _by_schema(column: Column, names: Sequence[str], targets: TargetKind) -> Column:
-    """Put a ClassLabel's names in the place of its indices, if they are flags or numbers."""
+    """Return `column` with Hugging Face ClassLabel indices replaced by their `names`.
+
+    The column is unchanged unless all names are numbers (for regression) or flags such as yes and
+    no.
+    """
     is_value = is_number if targets is TargetKind.NUMBERS else is_flag
     if not (names and all(map(is_value, names))):
         return column

@@ -61,9 +61,10 @@ def _parquet_file(path: DataPath) -> Iterator[Any]:
 
 
 def read_parquet(path: DataPath) -> tuple[Any, dict[int, str], dict[str, list[str]]]:
-    """Return a file's pyarrow table, its columns of images, and its columns' class names.
+    """Return a Parquet file's pyarrow table, its embedded image columns, and its class names.
 
-    In the table, an image that the file holds appears as its name, and its bytes are left unread.
+    The second maps a column index to its field of bytes, such as `image.bytes`, and the third maps
+    a column name to its classes. The table holds an embedded image's file name, not its bytes.
     """
     arrays, embedded = [], {}
     with _parquet_file(path) as file:
@@ -87,7 +88,7 @@ def read_parquet(path: DataPath) -> tuple[Any, dict[int, str], dict[str, list[st
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
-    """Return the names that `datasets` keeps for a ClassLabel, directly or under a list."""
+    """Return the Hugging Face ClassLabel names in Parquet schema metadata, by column name."""
     names = {}
     with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError, RecursionError):
         for title, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
@@ -98,7 +99,10 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
 
 
 def _image_bytes(path: DataPath, file: Any, leaf: str) -> Iterator[bytes]:
-    """Yield each row's image, or no bytes. No batch spans row groups, so that each is freed."""
+    """Yield each row's encoded image from the Parquet field `leaf`, or b"" if the row has none.
+
+    `file` is the open ParquetFile of `path`. It is read by row group, to bound memory.
+    """
     for number, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
         for column in map(group.column, range(group.num_columns)):
             if column.path_in_schema == leaf and column.total_uncompressed_size > MAX_GROUP_BYTES:
@@ -112,7 +116,7 @@ def _image_bytes(path: DataPath, file: Any, leaf: str) -> Iterator[bytes]:
 
 
 def _images(paths: Sequence[DataPath], leaf: str) -> Iterator[bytes]:
-    """Yield the images of several files in order."""
+    """Yield the encoded images in the field `leaf`, such as `image.bytes`, of Parquet files."""
     for path in paths:
         with _parquet_file(path) as file:
             yield from _image_bytes(path, file, leaf)
@@ -120,12 +124,12 @@ def _images(paths: Sequence[DataPath], leaf: str) -> Iterator[bytes]:
 
 
 class ParquetStore(EncodedStore):
-    """Holds the images in one column of some files, which it unpacks when the first is read."""
+    """Holds the images in a column of Parquet files, and unpacks them to a cache on first read."""
 
     def __init__(
         self, paths: Sequence[DataPath], counts: Sequence[int], leaf: str, names: Names
     ) -> None:
-        """`counts` are the rows of each file, and `leaf` is the column, such as `image.bytes`."""
+        """Take each file's number of rows in `counts`, and a field like `image.bytes` in `leaf`."""
         self.names = names
         self._ends = np.cumsum(counts)
         self._rows = np.arange(len(names))
@@ -154,7 +158,7 @@ class ParquetStore(EncodedStore):
 
 
 class _Cache:
-    """The unpacked images of one column of some Parquet files."""
+    """A file on disk that gives random access to the images in one column of Parquet files."""
 
     def __init__(self, paths: Sequence[DataPath], leaf: str, count: int) -> None:
         self.files = [Container(path.path) for path in paths]
@@ -186,7 +190,7 @@ class _Cache:
         return descriptor, offsets
 
     def _offsets(self, file: IO[bytes]) -> array[int] | None:
-        """Return where each image starts and the last ends, or None for a stale or cut file."""
+        """Return the images' byte boundaries in the cache `file`, or None if stale or truncated."""
         length = 8 * (self._count + 1) + len(self._stamp)
         start = file.seek(0, os.SEEK_END) - length
         file.seek(max(start, 0))
@@ -257,7 +261,10 @@ class _Cache:
 
     @contextlib.contextmanager
     def _needing_room(self, folder: object, variable: str) -> Iterator[None]:
-        """Turn a failure to write into a message that names the variable which sets the folder."""
+        """Turn an OSError on writing to `folder` into a RunError that says how to get room.
+
+        `variable` is the environment variable that moves the folder, such as TMPDIR.
+        """
         try:
             yield
         except OSError as error:
@@ -269,7 +276,7 @@ class _Cache:
 
 
 def _prune(caches: Path) -> None:
-    """Delete the caches that no run has opened for a long time. An open file stays readable."""
+    """Delete the Parquet image caches under `caches` that have not been opened for 30 days."""
     for folder in caches.iterdir():
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
