@@ -11,7 +11,7 @@ OUT_OF_MEMORY = r"out of memory|(can't|Cannot) allocate memory|not enough memory
 
 
 class InputError(ValueError):
-    """A config, flag, file or device cannot work. The command exits with 2."""
+    """A config, flag, file or device that the user gave is unusable. The exit status is 2."""
 
 
 class RunError(RuntimeError):
@@ -38,11 +38,11 @@ class DamagedFile(InputError):
 
 
 class StopTraining(Exception):
-    """A callback raises this to have the run save and return."""
+    """A callback raises this to make training save a checkpoint and return early."""
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after it had saved."""
+    """A signal, such as SIGTERM, ended training after a checkpoint had been saved."""
 
     def __init__(self, signal: int) -> None:
         super().__init__("The run has saved. The same call resumes it.")
@@ -70,7 +70,7 @@ def counted(number: int, noun: str) -> str:
 
 
 class Unreadable(Exception):
-    """One image cannot be read, and gets weight 0. The message says why."""
+    """One image cannot be read; loaders give it a loss weight of 0. The message says why."""
 
 
 class Unlabelled(InputError):
@@ -82,12 +82,12 @@ class Unlabelled(InputError):
 
 
 def label_column_keys(titles: Sequence[str]) -> list[str]:
-    """Return the key and value that choose these label columns."""
+    """Return ["DATA.LABEL_COLUMNS", value], the config override that selects these columns."""
     are_plain = not any(set(title) & set(",[]()'\"") for title in titles)
     listed = ",".join(titles) if are_plain else json.dumps(list(titles), ensure_ascii=False)
     return ["DATA.LABEL_COLUMNS", listed]
 
 
 def opts(*words: object) -> str:
-    """Format keys and values as a `--opts` argument that a user can paste."""
+    """Format alternating config keys and values as an `--opts` argument for an error message."""
     return f"`--opts {shlex.join(map(str, words))}`"

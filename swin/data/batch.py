@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """Images with their targets, mixing weights, sample weights and drop masks."""
+    """Images with their targets, mixup ratios, loss weights and stochastic-depth masks."""
 
     images: Tensor  # [samples, channels, height, width], 0 to 255: uint8, or float32 if deeper
     # Each tensor has a row for each sample. The loader gives `labels`, [samples, 2, ...]: the
@@ -24,7 +24,10 @@ class Batch(NamedTuple):
     def blank(
         cls, samples: int, shape: Sequence[int], branches: int = 0, dtype: torch.dtype = torch.uint8
     ) -> Batch:
-        """Return black images of weight 0, with no branch dropped."""
+        """Return a placeholder batch of black images of `shape`, each with a loss weight of 0.
+
+        `branches` is the number of residual branches in the stochastic-depth mask, which keeps all.
+        """
         return cls(
             torch.zeros(samples, *shape, dtype=dtype),
             {"labels": torch.zeros(samples, 2, dtype=torch.int64)},
@@ -35,14 +38,14 @@ class Batch(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Batch]) -> Batch:
-        """Concatenate batches that have the same targets."""
+        """Concatenate batches along the sample axis. Their `targets` must have the same keys."""
         if len(parts) == 1:
             return parts[0]
         columns = zip(*(part.tensors() for part in parts))
         return parts[0].with_tensors([torch.cat(column) for column in columns])
 
     def with_labels(self, labels: np.ndarray) -> Batch:
-        """Return the batch with rows of a split's labels as its targets, unmixed."""
+        """Return a copy whose targets are `labels`, repeated in the mixup partner's slot."""
         values = torch.from_numpy(labels)
         values = values if values.is_floating_point() else values.long()
         return self._replace(targets={"labels": torch.stack([values, values], 1)})
@@ -52,7 +55,7 @@ class Batch(NamedTuple):
         return [self.images, self.lam, self.weights, self.keep, *self.targets.values()]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
-        """Return a batch with the same names of targets, from a list in the order of `tensors`."""
+        """Rebuild a batch with the same target names from a flat list, as `tensors()` returns."""
         images, lam, weights, keep, *targets = tensors
         return Batch(images, dict(zip(self.targets, targets)), lam, weights, keep)
 
@@ -83,7 +86,7 @@ Problems = Dict[int, str]  # index in the split -> why the image is unreadable
 
 
 class Loaded(NamedTuple):
-    """A batch, with the reason for each of its images that could not be read."""
+    """A batch, with a dict from each unreadable image's index in the data split to the reason."""
 
     batch: Batch
     problems: Problems

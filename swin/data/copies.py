@@ -38,7 +38,7 @@ _QUIET_SECONDS = 2
 
 
 class Copies(NamedTuple):
-    """Describes the images of one or more splits, numbered through all of those splits."""
+    """The duplicates among images, which are indexed as if their data splits were concatenated."""
 
     hashes: np.ndarray  # uint64: of each image's bytes; 0 if it is unreadable
     originals: np.ndarray  # the number of the first image of which each is a copy, or its own
@@ -46,7 +46,10 @@ class Copies(NamedTuple):
 
 @keeping_random_state()
 def find_copies(*splits: Split, by_bytes: bool = False) -> Copies:
-    """Read every image and match its copies. With `by_bytes`, no image is decoded."""
+    """Return each image's hash, and the index of the first image that it duplicates (or its own).
+
+    Resized and re-encoded duplicates count too, unless `by_bytes` is set or the data set is large.
+    """
     starts = np.cumsum([0, *map(len, splits)])
     count = int(starts[-1])
     decodes = not by_bytes and count <= MAX_DECODED_IMAGES and splits[0].store.decodes
@@ -82,7 +85,10 @@ def find_copies(*splits: Split, by_bytes: bool = False) -> Copies:
 
 
 def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
-    """Return the split with each image's copies in its group. Groups that share a copy merge."""
+    """Return the data split with duplicates in one group, so that a hold-out keeps them together.
+
+    `originals` has, for each image, the index of the first image that it duplicates, or its own.
+    """
     _, first, inverse = np.unique(originals, return_index=True, return_inverse=True)
     if len(first) == len(split):
         return split
@@ -96,14 +102,14 @@ def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
 
 
 def _merge(sets: np.ndarray, one: int, other: int) -> None:
-    """Merge the sets of two members. `sets` has the smallest member of each member's set."""
+    """Unite, in place, the sets of elements `one` and `other`. `sets[i]` is i's set's minimum."""
     smaller, larger = sorted((sets[one], sets[other]))
     if smaller != larger:
         sets[sets == larger] = smaller
 
 
 def _decode(store: Store, row: int, side: int) -> Image.Image:
-    """Decode an image as RGB. A JPEG may shrink, but not below `side` pixels."""
+    """Decode image number `row` as RGB. A JPEG may be downscaled, but not below `side` pixels."""
     if store.may_be_random:
         seed_libraries(row)
     image = store.open(row, True, _MAX_PIXELS)
@@ -117,7 +123,7 @@ def _resized(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
 
 
 def _similar_pairs(thumbnails: np.ndarray, numbers: np.ndarray) -> Sequence[np.ndarray]:
-    """Return pairs of `numbers` whose thumbnails nearly match, the closest pair first.
+    """Return pairs of image indices, among `numbers`, whose thumbnails nearly match, best first.
 
     Sorting by the signs of random projections makes neighbours of similar vectors.
     """
@@ -137,7 +143,7 @@ def _similar_pairs(thumbnails: np.ndarray, numbers: np.ndarray) -> Sequence[np.n
 
 
 def _is_same_picture(*places: tuple[Store, int]) -> bool:
-    """Return whether two images differ by no more than resizing and compression explain."""
+    """Return whether two images, each as (store, index), differ only by resizing or compression."""
     one, other = images = [_decode(store, row, 3 * _MAX_COMPARED) for store, row in places]
     is_lossy = any(store.read(row).startswith(_LOSSY_FORMATS) for store, row in places)
     if one.size == other.size and not is_lossy:
@@ -152,7 +158,7 @@ def _is_same_picture(*places: tuple[Store, int]) -> bool:
 
 
 def _with_progress(count: int, title: str) -> Iterator[int]:
-    """Count up to `count`, and show progress once that has taken a while."""
+    """Yield 0 to `count` - 1, and show a progress bar if the loop takes over two seconds."""
     due = time.monotonic() + _QUIET_SECONDS
     done = 0
     while done < count and time.monotonic() < due:

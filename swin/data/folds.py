@@ -1,4 +1,4 @@
-"""Chooses the images of a hold-out or of each fold: stratified, and in whole groups."""
+"""Draws stratified validation hold-outs and cross-validation folds that keep groups intact."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ _QUANTILES = 10
 def draw_hold_out(
     split: Split, share: float, seed: int, penalties: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return which images to hold out: `share` of each class's groups, at least one and never all.
+    """Return a boolean mask of the images to hold out for validation, stratified by class.
 
-    Groups are drawn at random, but those with lower `penalties` first.
+    It takes the fraction `share` of each class's groups (such as patients, or else single images):
+    at least one, but never all. The choice is random, but groups with lower `penalties` go first.
     """
     groups: Any = slice(None)  # Each image is a group, which saves arrays of a large set's size.
     strata = split.strata
@@ -37,9 +38,10 @@ def draw_hold_out(
 
 
 def covering_hold_out(split: Split, share: float, seed: int, must_train: np.ndarray) -> np.ndarray:
-    """Draw a hold-out, and then move groups until each class is on both sides, where it can be.
+    """Return a boolean mask of validation images, with each class on both sides where possible.
 
-    The group of an image that `must_train` marks is never held out.
+    About the fraction `share` is held out, in whole groups (such as patients). A group is never
+    held out if the boolean mask `must_train` is true for one of its images.
     """
     if split.groups is None and split.labels.ndim == 1:  # Drawing by class covers the classes.
         return draw_hold_out(split, share, seed, must_train) & ~must_train
@@ -81,9 +83,9 @@ def covering_hold_out(split: Split, share: float, seed: int, must_train: np.ndar
 
 
 def classes_by_image(split: Split) -> tuple[np.ndarray, np.ndarray]:
-    """Return (images, classes), with an entry for each class, tag or mask's class of an image.
+    """Return parallel arrays (image indices, class indices), for each class that an image has.
 
-    Lacking a tag counts as a further class, as a tag's score needs negatives too.
+    In multi-label data, lacking a tag counts as a further class, as its score needs negatives too.
     """
     labels = split.labels
     if labels.ndim == 1:
@@ -104,7 +106,7 @@ def absent_classes(split: Split, is_chosen: np.ndarray) -> list[str]:
 
 
 def fold_numbers(split: Split, folds: int, seed: int) -> np.ndarray:
-    """Return each image's fold, from 0."""
+    """Return each image's cross-validation fold, from 0, stratified and keeping groups intact."""
     groups = split.group_numbers()
     if (count := groups.max(initial=-1) + 1) < folds:
         unit = "images" if split.groups is None else "groups (of DATA.GROUP_COLUMN, or of copies)"
@@ -118,9 +120,11 @@ def fold_numbers(split: Split, folds: int, seed: int) -> np.ndarray:
 def assign_folds(
     labels: np.ndarray, groups: np.ndarray | None, order: np.ndarray, folds: int
 ) -> np.ndarray:
-    """Return each image's fold. `order` shuffles the groups' numbers, or else the images.
+    """Return each image's cross-validation fold, stratified by `labels` and keeping groups intact.
 
-    Each group, the largest first, joins the fold that has the least of its strata.
+    `groups` has each image's group index, or is None. `order` is a random permutation of the
+    groups, or else of the images. Each group, largest first, joins the fold with the least of its
+    classes.
     """
     strata = _strata(labels)
     if groups is None:
@@ -146,7 +150,7 @@ def _are_tags(labels: np.ndarray) -> bool:
 
 
 def _strata(labels: np.ndarray) -> np.ndarray:
-    """Return each image's class, or its rarest tag, or the decile of its first number."""
+    """Return what to stratify each image by: its class, rarest tag or first target's decile."""
     if labels.ndim == 1:
         return labels
     if _are_tags(labels):

@@ -20,7 +20,7 @@ _REFILLED_ROWS = (9205, 15027)
 
 @functools.lru_cache(maxsize=None)
 def _timm_lines(name: str) -> list[str]:
-    """Read one of the lists behind `timm.data.ImageNetInfo`, as importing timm takes seconds."""
+    """Return the lines of one of timm's ImageNet class files, without the slow import of timm."""
     timm: Any = importlib.util.find_spec("timm")
     return Path(timm.origin).parent.joinpath("data", "_info", name).read_text("utf-8").splitlines()
 

@@ -46,7 +46,7 @@ class Shard(NamedTuple):
 
 
 class UnreadableImages:
-    """Names each unreadable image of a split once, and stops the run when there are too many."""
+    """Warns once about each unreadable image, and raises InputError when there are too many."""
 
     def __init__(self, split: Split, max_fraction: float) -> None:
         self.split = split
@@ -69,7 +69,7 @@ class UnreadableImages:
 
 @dataclass
 class _Reader:
-    """The base of both loaders, which reads a split's images into a batch."""
+    """The base of the training and evaluation loaders, which reads images into a batch."""
 
     split: Split
     preprocessing: Preprocessing
@@ -77,7 +77,7 @@ class _Reader:
 
     @functools.cached_property
     def _cache(self) -> Tensor | None:
-        """The resized pixels of a small set in memory, which are indexed a batch at a time."""
+        """All resized images of a small in-memory grey data set as one tensor, or else None."""
         pixels = self.split.store.pixels
         # The cache holds one plane for all channels, and padding has a colour.
         if pixels is None or self.preprocessing.channels not in (1, 3) or self.preprocessing.pads:
@@ -88,12 +88,19 @@ class _Reader:
     def _in_order(
         self, load: Callable[[Any], Loaded], jobs: Iterable[Any], samples: int, ahead: int = 0
     ) -> Generator[Loaded, None, None]:
-        """Run jobs of at most `samples` images each, whose values take up to four bytes."""
+        """Yield `load(job)` for each job in order, computed by any loader worker processes.
+
+        A job loads at most `samples` images. The workers prefetch about `ahead` results.
+        """
         job_bytes = 4 * samples * math.prod(self.preprocessing.shape)
         return workers.in_order(load, jobs, self.shard.workers, job_bytes, ahead, self.shard.cpus)
 
     def _read(self, indices: np.ndarray, load: Callable[[int, int], Tensor] | None) -> Loaded:
-        """Read a batch with `load(sample, row of the store)`, or else the evaluation transform."""
+        """Return a batch of the data split's images at `indices`, and why any were unreadable.
+
+        `load(position in the batch, index in the image store)` returns an image's pixels. If `load`
+        is None, the evaluation transform is used. An unreadable image gets a loss weight of 0.
+        """
         preprocessing = self.preprocessing
         channels = preprocessing.channels if self.shard.reads_images else 0
         batch = Batch.blank(len(indices), (channels, *preprocessing.size), 0, preprocessing.dtype)
@@ -118,7 +125,7 @@ class _Reader:
         return Loaded(batch, problems)
 
     def _retry(self, read: Callable[[], Tensor]) -> Tensor:
-        """Read again after a failure, and stop the run if the whole source has gone."""
+        """Call `read`, retrying once on Unreadable. Raise RunError if the data has vanished."""
         try:
             return read()
         except Unreadable as reason:
@@ -138,7 +145,7 @@ class EvaluationLoader(_Reader):
 
     @property
     def indices(self) -> range:
-        """This rank's images. There may be none, if there are fewer images than ranks."""
+        """The indices of this rank's images, which may be empty if ranks outnumber images."""
         dp_rank, dp_size = self.shard.dp_rank, self.shard.dp_size
         images = len(self.split)
         return range(images * dp_rank // dp_size, images * (dp_rank + 1) // dp_size)
@@ -161,7 +168,7 @@ class EvaluationLoader(_Reader):
 
 @dataclass
 class TrainingLoader(_Reader):
-    """Yields this rank's augmented and mixed part of the global batch of any step."""
+    """Yields this rank's slice of each step's global batch, with augmentation and mixup."""
 
     augmentation: Augmentation
     mixing: Mixing
@@ -228,7 +235,7 @@ class TrainingLoader(_Reader):
         return Augmenter(self.augmentation, self.preprocessing)
 
     def _resized_loader(self, curriculum: Curriculum, step: int) -> TrainingLoader:
-        """Return a loader with the image size and the magnitude of augmentation for that step."""
+        """Return a loader with the image size and RandAugment magnitude scheduled for `step`."""
         preprocessing = replace(self.preprocessing, size=curriculum.size(step))
         recipe = self.augmentation.ramped(curriculum.work(step) / curriculum.work(curriculum.steps))
         loader = self._resized

@@ -1,6 +1,6 @@
-"""Reads a mask's stored values, and turns them into a class for each pixel.
+"""Reads a segmentation mask's pixel values, and maps them to a class for each pixel.
 
-A value is a number as it is stored, or `COLOUR` plus 0xRRGGBB. A grey is the number of its level.
+A pixel value is one integer: the stored number or grey level, or `COLOUR` + 0xRRGGBB for a colour.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ Pair = Tuple[LazyImage, LazyImage]  # an image and its mask
 
 
 def stored_values(mask: LazyImage) -> np.ndarray:
-    """Return [height, width] of values, or of indices if the mask has a palette. NaN becomes -1."""
+    """Return a segmentation mask as [height, width] integers: ids, palette indices or colours.
+
+    An RGB colour is packed into one integer by `colour_values`. NaN becomes -1.
+    """
     bands = mask.stored()
     if bands.dtype == bool:
         bands = bands.astype(np.uint8) * np.uint8(255)
@@ -51,7 +54,7 @@ def stored_values(mask: LazyImage) -> np.ndarray:
 
 
 def colour_values(rgb: np.ndarray) -> np.ndarray:
-    """Return the values of colours, which are given as [3, ...]."""
+    """Pack RGB colours, [3, ...], into integers: the grey level, or else `COLOUR` + 0xRRGGBB."""
     red, green, blue = rgb.astype(np.int32)
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
@@ -62,21 +65,21 @@ def written(value: int) -> str:
 
 @dataclass(frozen=True)
 class Legend:
-    """Says which class each value means, as DATA.SEG.CLASSES and DATA.SEG.IGNORE write it."""
+    """A label map from mask pixel values to classes, in the syntax of the DATA.SEG config keys."""
 
     classes: Sequence[str]  # `name=value`, `name=low-high` or `name=#RRGGBB`; a name may repeat
     ignore: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
-        """The classes in order, without those whose values are all ignored."""
+        """The class names in order, without classes whose pixel values are all ignored."""
         ignored = [_span(text, "IGNORE") for text in self.ignore if text != "other"]
         kept = (name for name, span in self._spans() if span not in ignored)
         return list(dict.fromkeys(kept))
 
     @property
     def values(self) -> list[int]:
-        """A value for each class: the lowest of its first range, but 255 if the range has that."""
+        """One pixel value per class: 255 if its first range has it, else that range's start."""
         first = dict(reversed(self._spans()))
         return [255 if 255 in first[name] else first[name].start for name in self.names]
 
@@ -85,7 +88,7 @@ class Legend:
         return [(name.strip(), _span(values, "CLASSES")) for name, _, values in entries]
 
     def classes_of(self, values: np.ndarray) -> np.ndarray:
-        """Return each value's place in `names`, or IGNORED, or UNNAMED."""
+        """Return each pixel value's class index, or IGNORED, or UNNAMED if no class has it."""
         places = {name: place for place, name in enumerate(self.names)}
         found = np.full(len(values), UNNAMED, np.int16)
         for name, span in self._spans():
@@ -116,7 +119,7 @@ def _span(text: str, key: str) -> range:
 
 @dataclass(frozen=True)
 class Masks:
-    """The masks of a store's rows, with the legend and the rotations by which they are read."""
+    """Reads a data set's segmentation masks as class indices, aligned with their images."""
 
     open: Callable[[int], Pair]
     location: Callable[[int], str]
@@ -132,9 +135,10 @@ class Masks:
     def read(
         self, row: int, window: tuple[slice, slice] | None = None
     ) -> tuple[LazyImage, np.ndarray]:
-        """Return the image or a window of it, and its classes as int16 [height, width].
+        """Return image number `row`, and its mask as int16 class indices of [height, width].
 
-        Where the image has no data, the classes are IGNORED. This may raise Unreadable.
+        `window` crops both, by slices of pixel rows and columns. Pixels where the image has no data
+        get the class IGNORED. A bad file raises Unreadable.
         """
         image, mask = self.open(row)
         if window:
@@ -152,7 +156,7 @@ class Masks:
         return image, classes
 
     def classes(self, row: int, mask: LazyImage) -> np.ndarray:
-        """Return the class of each pixel of a row's mask, or of a window of that mask."""
+        """Return each pixel's class index in `mask`, the mask (or a crop) of image number `row`."""
         stored = upright(stored_values(mask)[None], self.turns.get(row, 1))[0]
         if stored.dtype == np.uint8:
             values, indices = np.arange(256), stored

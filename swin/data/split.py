@@ -1,4 +1,4 @@
-"""Defines a split of labelled images, and how it is matched to a class list."""
+"""Defines Split, a set of labelled images such as the training set, and matches its classes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ TRAINS, VALIDATES, LEFT_OUT = range(3)  # what a table's split column says of a 
 
 
 def class_name(text: str) -> str:
-    """Normalize a class's name, as macOS stores accents apart from their letters."""
+    """Strip a class name and normalize it to NFC, as macOS stores accents apart from letters."""
     # Under LC_ALL=C, the bytes of a folder's name may arrive undecoded.
     text = text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
     return unicodedata.normalize("NFC", text.strip())
@@ -42,7 +42,7 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Split:
-    """Some or all of a store's images, with their targets and the names of the outputs."""
+    """A data split, such as the training set: images in `store`, their targets and class names."""
 
     source: str  # for messages
     store: Store
@@ -71,16 +71,16 @@ class Split:
 
     @property
     def whole_size(self) -> int:
-        """The number of images in its source, counting both parts of a hold-out."""
+        """The number of images in the underlying data source, including any outside this split."""
         return len(self.store.names) or len(self)
 
     @property
     def store_rows(self) -> np.ndarray:
-        """The store's row for each image of this split."""
+        """The index in the underlying image store of each image of this split."""
         return np.arange(len(self)) if self.rows is None else self.rows
 
     def row(self, index: int) -> int:
-        """Return the store's row for the image at `index` in this split."""
+        """Convert an image's index in this split to its index in the underlying image store."""
         return int(index if self.rows is None else self.rows[index])
 
     def location(self, index: int) -> str:
@@ -95,7 +95,7 @@ class Split:
         return hashes
 
     def fingerprint(self) -> str:
-        """Hash the names, the labels and a sample of the content, but not the data's path."""
+        """Return a hash of the image names, labels and sampled files, whatever the data's path."""
         dtype = "<i4" if self.labels.ndim == 1 else "<f4"
         digest = hashlib.sha256(np.ascontiguousarray(self.labels, dtype).data)
         if self.reordered:
@@ -110,11 +110,11 @@ class Split:
 
     @property
     def strata(self) -> np.ndarray:
-        """Each image's class, or 0 for all where the targets are not single classes."""
+        """The label to stratify each image by: its class, or 0 for all if not single-label."""
         return self.labels if self.labels.ndim == 1 else np.zeros(len(self), np.int32)
 
     def part(self, indices: np.ndarray, note: str = "") -> Split:
-        """Return the images at `indices`, with `note` added to the name that messages give them."""
+        """Return the subset at `indices`, with `note` appended to the split's name in messages."""
         return replace(
             self,
             source=self.source + note,
@@ -125,7 +125,7 @@ class Split:
         )
 
     def in_standard_order(self) -> Split:
-        """Sort by class and then by name, so that a run does not depend on the data's packing."""
+        """Return the split sorted by class and file name, so that any storage format runs alike."""
         if not self.store.names:
             return self
         order = np.argsort(self.strata, kind="stable")
@@ -149,7 +149,11 @@ class Split:
         return replace(self, labels=is_set.astype(np.float32), unnamed=0)
 
     def matched_to(self, classes: Sequence[str], whose: str) -> Split:
-        """Relabel the split for the `classes` of `whose`, such as "the checkpoint", by name."""
+        """Return the split with its labels re-indexed to the list `classes`, matching by name.
+
+        A class that `classes` lacks raises InputError, in which `whose` names the owner of the
+        list, such as "the checkpoint".
+        """
         if not (self.classes and classes) or self.classes == list(classes):
             return self
         if self.labels.ndim == 1:
@@ -170,7 +174,11 @@ class Split:
         return replace(self, labels=labels, classes=list(classes), nameless=False, **relabelled)
 
     def _indices_in(self, classes: Sequence[str], used: list[int], whose: str) -> list[int]:
-        """Find the `used` labels among `classes`. Numbers without a known name are indices."""
+        """Return the index in `classes` of each of this split's class indices in `used`.
+
+        Classes match by name, or else numeric labels count as indices. Failing that, InputError is
+        raised, in which `whose` names the owner of `classes`, such as "the checkpoint".
+        """
         index_of = {name: index for index, name in enumerate(distinct_names(classes))}
         present = distinct_names(self.classes)
         names = [present[label] for label in used]
@@ -197,7 +205,10 @@ class Split:
         )
 
     def group_numbers(self) -> np.ndarray:
-        """Number the groups as they first appear. Without groups, each image is one."""
+        """Return each image's group (such as its patient) as an index, by first appearance.
+
+        If the split has no groups, each image is a group of its own.
+        """
         if self.groups is None:
             return np.arange(len(self))
         _, first, inverse = np.unique(self.groups, return_index=True, return_inverse=True)

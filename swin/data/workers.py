@@ -1,4 +1,4 @@
-"""Runs loading jobs in order, here or in worker processes.
+"""Runs data loading jobs in order, in this process or in worker processes.
 
 torch's DataLoader waits for ever when /dev/shm or the file descriptors run out. Here pixels come
 back through anonymous shared memory, which needs neither, and a dead worker closes its pipe.
@@ -34,7 +34,10 @@ _give_up = contextvars.ContextVar("give_up", default=threading.Event())  # noqa:
 
 
 def give_up_when(event: threading.Event) -> None:
-    """Make this thread stop waiting for workers when `event` is set, as no signal reaches it."""
+    """Make this thread's waits for loader workers raise CancelledError once `event` is set.
+
+    This is for background threads, which signals such as Ctrl-C cannot interrupt.
+    """
     _give_up.set(event)
 
 
@@ -46,9 +49,10 @@ def in_order(
     ahead: int = 0,
     cpus: Collection[int] = (),
 ) -> Generator[Loaded, None, None]:
-    """Yield `load(job)` for each job, in order.
+    """Yield `load(job)` for each job, in order, from `workers` processes (0: this process).
 
-    A job's images take at most `job_bytes`. The workers keep about `ahead` results ready.
+    A job's images take at most `job_bytes`. The workers prefetch about `ahead` results, and are
+    pinned to `cpus` unless that is empty.
     """
     if not workers:
         for job in jobs:  # `map` would take a Dataset's StopIteration for the end of the jobs
@@ -73,7 +77,10 @@ def in_order(
 
 
 class _Worker:
-    """A forked process that answers jobs in order, through `depth` slots of shared memory."""
+    """A forked loader process that runs jobs in order, and returns images in shared memory.
+
+    `depth` is the number of jobs in flight, each of which has a buffer of `job_bytes`.
+    """
 
     def __init__(
         self, load: Callable[[Any], Loaded], depth: int, job_bytes: int, cpus: Collection[int]

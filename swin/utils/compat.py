@@ -43,7 +43,7 @@ def require(present: bool, feature: str, version: str) -> None:
 
 
 def timm_takes_odd_maps() -> bool:
-    """Return whether timm's Swin rounds an odd map's half up, and supports windows of one token."""
+    """Return whether the installed timm's Swin handles odd feature maps and 1 x 1 windows."""
     version = re.findall(r"\d+", importlib.metadata.version("timm"))[:3]
     return tuple(map(int, version)) >= (1, 0, 31)
 
@@ -102,7 +102,10 @@ def _is_transforming() -> bool:
 
 
 def active_mode() -> str | None:
-    """Return the class name of a dispatch or function mode that watches torch's operators."""
+    """Return the class name of an active TorchDispatchMode or TorchFunctionMode, or None.
+
+    Modes are not reported while compiling or tracing, nor is that of `torch.set_default_device`.
+    """
     if is_capturing():  # a compiler has modes of its own
         return None
     if torch._C._len_torch_dispatch_stack():
@@ -128,10 +131,10 @@ def without_cudnn_attention() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Keep CUDA's float32 matmuls and convolutions in float32, whichever flag asked for TF32.
+    """Disable TF32 for CUDA's float32 matmuls and convolutions within the block.
 
-    From 2.9, torch has a newer flag for each operator, and reading an older one that contradicts
-    it raises. So both are set, and both are restored.
+    From 2.9, torch has a newer flag for each operator, and reading an older flag that contradicts
+    it raises. So both kinds of flag are set, and both are restored.
     """
     backends: Any = torch.backends
     operators = []

@@ -33,7 +33,7 @@ class Console(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[Console]:
-    """Print the `swin` logger's records, at the level that the caller set on it or else INFO."""
+    """Print the `swin` logger's records within the block, at its own level or else at INFO."""
     logger = logging.getLogger("swin")
     if outer := [handler for handler in logger.handlers if isinstance(handler, Console)]:
         yield outer[0]

@@ -34,7 +34,10 @@ class Outputs:
     _written: set[tuple[int, int]] = field(default_factory=set)  # the inodes of the files so far
 
     def check(self, path: Path, kind: str) -> None:
-        """Raise if `path` may not be written. This changes nothing, so call it before long work."""
+        """Raise if `path` may not be written as an output. Nothing is written, so call it early.
+
+        `kind` says what the output is; an earlier output of the same kind may be replaced.
+        """
         if disk.is_stream(path):
             return
         target = Path(os.path.realpath(path))
@@ -76,7 +79,11 @@ class Outputs:
 
     @contextlib.contextmanager
     def open(self, path: Path, kind: str) -> Iterator[IO[bytes]]:
-        """Check `path`, yield a file that atomically replaces it, and record the new content."""
+        """Yield a file that atomically replaces `path`, after checking that it may be replaced.
+
+        The content's hash is recorded with `kind`, the type of output, so a later run may replace
+        it.
+        """
         self.check(path, kind)
         is_file = not disk.is_stream(path)
         with disk.replacing(path) as file:

@@ -40,9 +40,9 @@ def derived_seed(seed: int, stream: Stream, *position: int) -> int:
 
 
 def uniforms(seed: int, stream: Stream, step: int, samples: range, per_sample: int) -> np.ndarray:
-    """Return [samples, per_sample] uniform numbers in [0, 1) for one step.
+    """Return [samples, per_sample] uniform random numbers in [0, 1) for one training step.
 
-    A row depends only on its sample's index, so any split of the batch gets the same numbers.
+    A sample's numbers depend on its index in the global batch, not on how ranks divide that batch.
     """
     source = np.random.PCG64([seed, stream.value, step]).advance(samples.start * per_sample)
     return np.random.Generator(source).random((len(samples), per_sample))
@@ -70,12 +70,12 @@ def keeping_random_state() -> Iterator[None]:
 
 
 def hashed_keys(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Hash each int64 key into [..., count] 32-bit keys, which are the same on every device."""
+    """Derive `count` pseudo-random 32-bit seeds from each int64 seed, alike on any device."""
     return _scrambled(_scrambled(keys)[..., None] + torch.arange(count, device=keys.device))
 
 
 def hashed_uniforms(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Derive `count` float32 numbers, uniform strictly between 0 and 1, from each int64 key."""
+    """Derive `count` pseudo-random float32 numbers in (0, 1) from each int64 seed in `keys`."""
     return ((hashed_keys(keys, count) >> 9).float() + 0.5) / 2**23
 
 

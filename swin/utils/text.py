@@ -20,9 +20,10 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 def decode(
     content: bytes, name: object, encoding: str = "", remedy: str = "Save it as UTF-8."
 ) -> tuple[str, str]:
-    """Return a file's text and its encoding.
+    """Decode a file's bytes, and return the text and the encoding that was used.
 
-    Without an `encoding`, it is UTF-16 by its mark, or else valid UTF-8, or else Windows-1252.
+    An empty `encoding` means UTF-16 if there is a byte order mark, else UTF-8, else Windows-1252.
+    On failure, InputError gives the file's `name` and the advice `remedy`.
     """
     try:
         text, encoding = (content.decode(encoding), encoding) if encoding else guess_bytes(content)
@@ -50,7 +51,7 @@ def printable_lines(text: str) -> str:
 
 
 def drawable(caption: str, otherwise: str) -> str:
-    """Reduce a caption to ASCII, as Pillow's font lacks most else, or return `otherwise`."""
+    """Return a caption in ASCII for Pillow's font, or `otherwise` if it has no ASCII form."""
     letters = unicodedata.normalize("NFKD", caption.translate(_PLAIN_PUNCTUATION))
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     return plain if plain.isascii() else otherwise

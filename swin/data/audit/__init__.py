@@ -1,1 +1,1 @@
-"""Checks the data after discovery. It warns or refuses, and never changes what is read."""
+"""Checks a data set once it is read. The checks log or raise, and never change the data."""

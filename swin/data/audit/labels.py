@@ -22,7 +22,7 @@ _ENCODINGS = ("cp1252", "cp1250", "cp1251", "cp1254", "gbk", "cp932", "cp949", "
 
 
 def check_not_ids(train: Split) -> None:
-    """Refuse labels that nearly all occur once, as ids and measurements do."""
+    """Raise InputError if nearly every image has a unique label, as ids and measurements do."""
     counts = np.bincount(train.labels) if train.labels.ndim == 1 else (train.labels == 1).sum(0)
     singles = [name for name, count in zip(train.classes, counts) if count == 1]
     if len(singles) > 0.9 * len(train) and len(train) >= _FEWEST_ROWS:
@@ -35,7 +35,10 @@ def check_not_ids(train: Split) -> None:
 
 
 def check_classes_are_readable(split: Split, max_pixels: int) -> None:
-    """Refuse a class that has no readable image, which a cap on the split's share would miss."""
+    """Raise InputError if some class has no readable image among a sample of its images.
+
+    The overall limit on unreadable images would miss the loss of a small class.
+    """
     if split.labels.ndim > 1 or not isinstance(split.store, EncodedStore):
         return
 
@@ -61,7 +64,10 @@ def check_classes_are_readable(split: Split, max_pixels: int) -> None:
 
 
 def unlearnable(train: Split, kind: TargetKind) -> str:
-    """Name the outputs whose target is the same for every training image."""
+    """Return text for a message that names the outputs which training cannot learn, or "".
+
+    These are classes that no training image has, and targets that are the same for every image.
+    """
     labels = train.labels
     is_constant: Any
     if labels.ndim == 1:
@@ -75,7 +81,7 @@ def unlearnable(train: Split, kind: TargetKind) -> str:
 
 
 def check_scorable(val: Split, kind: TargetKind) -> None:
-    """Say which tags no image of the scored split has."""
+    """Log the multi-label tags that no validation image has, as the metrics leave them out."""
     if kind is TargetKind.TAGS and len(lacking := np.flatnonzero(~(val.labels == 1).any(axis=0))):
         log.info(
             f"{val.source} has no image with the tags {some_of(val.classes[n] for n in lacking)}, "
@@ -84,7 +90,11 @@ def check_scorable(val: Split, kind: TargetKind) -> None:
 
 
 def check_encoding(split: Split, spec: DataSpec, encodings: Mapping[str, str]) -> None:
-    """Refuse names beyond ASCII from a file that is not Unicode, as no detector is reliable."""
+    """Raise InputError if non-ASCII class names rely on a guessed text encoding.
+
+    `encodings` maps each non-Unicode file to its guessed encoding. DATA.ENCODING settles the
+    matter.
+    """
     names = [name for name in split.classes if not (name.isascii() or name in spec.known_classes)]
     if not names or not encodings or spec.encoding:
         return
@@ -101,7 +111,7 @@ def check_encoding(split: Split, spec: DataSpec, encodings: Mapping[str, str]) -
 
 
 def example_row(split: Split, kind: TargetKind) -> str:
-    """Describe one image and its targets as they were read. For tags, it is one that has some."""
+    """Return a line for the log that shows one image's path and its targets as they were parsed."""
     if not split.classes:
         return ""
     if split.labels.ndim == 1:
@@ -121,7 +131,7 @@ def example_row(split: Split, kind: TargetKind) -> str:
 
 
 def pixel_shares(split: Split) -> dict[str, float]:
-    """Return each class's share of the pixels of a split with masks. The rest are ignored."""
+    """Return each class's fraction of all mask pixels. Ignored pixels make up the rest."""
     assert split.masks is not None
     pixels = split.masks.sizes[split.store_rows].prod(1).sum()
     return dict(zip(split.classes, (split.labels.sum(0, dtype=float) / max(1, pixels)).tolist()))

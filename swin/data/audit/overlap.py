@@ -1,4 +1,4 @@
-"""Refuses splits that would score a training file, a training group or an augmented image."""
+"""Checks that evaluation data shares no file or group with training, and is not augmented."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FOLLOWED_FILES = 200_000  # in a larger split, only links to folders are follow
 
 
 def check_files_apart(train: Split, val: Split) -> None:
-    """Refuse a file that is in both splits, by its path or through a link."""
+    """Raise InputError if an image file is in both splits, by its path or through a symlink."""
     if not (train.store.names and val.store.names):
         return
     in_val = {path: index for index, path in _real_paths(val, range(len(val)))}
@@ -48,7 +48,7 @@ def check_files_apart(train: Split, val: Split) -> None:
 
 
 def check_groups_apart(train: Split, val: Split) -> None:
-    """Refuse a patient, or another group, that is in both of a user's splits."""
+    """Raise InputError if a group of images, such as a patient's, is in both data splits."""
     if train.groups is None or val.groups is None:
         return
     if train.groups.dtype.kind in "iu" and train.store is not val.store:
@@ -62,7 +62,7 @@ def check_groups_apart(train: Split, val: Split) -> None:
 
 
 def check_repeatable(held: Split) -> None:
-    """Refuse a Dataset whose held-out items differ between two reads, as random transforms do."""
+    """Raise InputError if a Dataset's held-out images differ between reads, as if augmented."""
     store = held.store
     if not (isinstance(store, DatasetStore) and len(held)):
         return
@@ -93,9 +93,9 @@ def _real_paths(split: Split, indices: Iterable[int]) -> Iterator[tuple[int, str
 
 
 def training_marks(split: Split) -> list[list[str]]:
-    """Return hashes of a sample of the images, each as [name, content] or ["", pixels].
+    """Return hashes of a sample of the training images, to detect them later in evaluation data.
 
-    They recognize training data that is too large to list, or that is later given as a Dataset.
+    Each entry is [hash of the file's name, hash of its bytes], or ["", hash of the decoded pixels].
     """
     files = _files(split)
     by_file = _file_hashes(files, _spaced(files, _MARKED_IMAGES)) if files else {}
@@ -104,7 +104,11 @@ def training_marks(split: Split) -> list[list[str]]:
 
 
 def check_unmarked(split: Split, run: Mapping[str, Any], model: str, remedy: str) -> None:
-    """Refuse a split that has an image among the `training_marks` of a checkpoint's `run`."""
+    """Raise InputError if an evaluation split has an image that a checkpoint was trained on.
+
+    `run` is the checkpoint's metadata, with hashes of a sample of its training images. `model`
+    names the checkpoint in the message, and `remedy` is the advice that ends the message.
+    """
     marks = run.get("training_marks", [])
     names = {name for name, _ in marks}
     files = _files(split)
@@ -122,7 +126,7 @@ def check_unmarked(split: Split, run: Mapping[str, Any], model: str, remedy: str
 
 
 def _files(split: Split) -> Split | None:
-    """Return the split as named files, which a Dataset may list beside its items."""
+    """Return the data split backed by its image files, or None if its images have no file names."""
     store = split.store.files or split.store
     return replace(split, store=store) if store.names else None
 
@@ -132,7 +136,7 @@ def _spaced(split: Split, count: int) -> range:
 
 
 def _file_hashes(split: Split, indices: Iterable[int]) -> dict[int, list[str]]:
-    """Return hashes of the name and of the content for each of these files that can be read."""
+    """Return {index: [hash of name, hash of bytes]} for the readable image files at `indices`."""
     hashes = {}
     for index in indices:
         with contextlib.suppress(Unreadable):
@@ -142,7 +146,7 @@ def _file_hashes(split: Split, indices: Iterable[int]) -> dict[int, list[str]]:
 
 
 def _pixel_hashes(split: Split, count: int) -> dict[int, list[str]]:
-    """Return an empty name and a hash of the pixels for about `count` evenly spaced images."""
+    """Return {index: ["", hash of decoded pixels]} for about `count` evenly spaced images."""
     hashes = {}
     for index in _spaced(split, count) if split.store.decodes else ():
         with contextlib.suppress(Unreadable), keeping_random_state():

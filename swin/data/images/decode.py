@@ -48,9 +48,9 @@ def _reading() -> Iterator[None]:
 
 
 class LazyImage:
-    """An image whose size and bands are known before any pixel is decoded.
+    """An image whose size and number of bands (channels) are known before it is decoded.
 
-    It wraps a PIL image, with its file's `content` if it has one, or else a Raster.
+    It wraps a Raster, or a PIL image together with its file's bytes (`content`), if there are any.
     """
 
     def __init__(
@@ -107,13 +107,13 @@ class LazyImage:
 
     @classmethod
     def of_scene(cls, path: str) -> LazyImage | None:
-        """Open a scene, which is a large TIFF that is read in windows. Other files give None."""
+        """Open a large GeoTIFF or tiled TIFF for reading by region. Other files give None."""
         raster = rasters.open_scene(path)
         return cls(raster) if raster else None
 
     @classmethod
     def of(cls, image: Any, exif_rotate: bool, name: str) -> LazyImage:
-        """Wrap a PIL image, an array or a tensor that a user holds in memory."""
+        """Wrap a user's PIL image, array or tensor. `name` identifies it in error messages."""
         if isinstance(image, Image.Image):
             with _reading():
                 image.load()  # or a reduced decode would shrink the user's object
@@ -148,7 +148,7 @@ class LazyImage:
 
     @property
     def is_georeferenced(self) -> bool:
-        """Whether the file says where it lies on a map. A scene counts as one that does."""
+        """Whether the file has geographic coordinates. A TIFF read by region always counts."""
         return self.is_scene or rasters.is_georeferenced(self._content)
 
     @functools.cached_property
@@ -160,14 +160,14 @@ class LazyImage:
             return rasters.declared_no_data(self._content)
 
     def lacks_data(self) -> np.ndarray:
-        """Return where every band holds the no-data value, which the file must declare."""
+        """Return a boolean [height, width] array of where all bands equal `self.no_data`."""
         assert self.no_data is not None
         values = self.stored()
         return (np.isnan(values) if math.isnan(self.no_data) else values == self.no_data).all(0)
 
     @property
     def pages(self) -> int:
-        """The number of a TIFF's pages that have its size, as the slices of a volume do."""
+        """The number of full-size pages in a TIFF, such as a volume's slices; otherwise 1."""
         if isinstance(self._image, Raster) or self._image.format != "TIFF" or not self._content:
             return 1
         count = 0
@@ -178,7 +178,7 @@ class LazyImage:
         return count
 
     def window(self, rows: slice, columns: slice) -> LazyImage:
-        """Return those pixels as an image of their own, whose bands mean the same."""
+        """Return a crop of these pixel rows and columns as a new image with the same bands."""
         raster = self._raster()
         read = raster.read_window
         values = read(rows, columns) if read else self.stored()[:, rows, columns]
@@ -186,12 +186,15 @@ class LazyImage:
         return LazyImage(part)
 
     def overview(self) -> LazyImage:
-        """Return evenly spaced pixels of a scene, or any other image as it is."""
+        """Subsample a huge TIFF to at most 1,024 px a side. Other images are returned as is."""
         spaced = slice(None, None, math.ceil(max(self.height, self.width) / _OVERVIEW_SIDE))
         return self.window(spaced, spaced) if self.is_scene else self
 
     def decode(self, channels: int, reduction: float = 1) -> Image.Image:
-        """Decode to 8 bits. A JPEG may shrink by a power of two, of at most `reduction`."""
+        """Decode to an 8-bit PIL image with that many `channels`.
+
+        For speed, a JPEG may be decoded smaller, by a power of two that is at most `reduction`.
+        """
         image = self._image
         if self._refusal:
             raise InputError(self._refusal)
@@ -211,20 +214,24 @@ class LazyImage:
     def decode_bands(
         self, channels: int, pixel_range: Sequence[float] | None, reduction: float = 1
     ) -> FloatImage:
-        """Decode at full depth. `pixel_range` does not apply to unsigned bytes."""
+        """Decode to float channels from 0 to 255, without rounding to 8 bits.
+
+        `pixel_range` gives the stored values that map to 0 and 255, except in uint8 images. A JPEG
+        may be decoded up to `reduction` times smaller.
+        """
         if self.is_plain and channels in MODES:
             bands = self.decode(channels, reduction).split()
             return FloatImage(band.convert("F") for band in bands)
         return FloatImage.of(self._channels(channels, pixel_range))
 
     def stored(self) -> np.ndarray:
-        """Return the values in the file, as [bands, height, width]."""
+        """Return the file's pixel values, unscaled, as [bands, height, width]."""
         raster = self._raster()
         with _reading():
             return raster.read()
 
     def with_bands(self, bands: Sequence[int]) -> LazyImage:
-        """Return the image that has only those bands, counted from 1. None of them is alpha."""
+        """Return an image of only these channels, counted from 1, treating none as alpha."""
         image = self._image
         if isinstance(image, Image.Image) and self.is_plain and image.mode not in MODES.values():
             return LazyImage(self.decode(3)).with_bands(bands)  # such as a palette's indices
@@ -251,7 +258,7 @@ class LazyImage:
             return Raster.of(values.transpose(1, 2, 0))
 
     def _channels(self, channels: int, pixel_range: Sequence[float] | None) -> np.ndarray:
-        """Return float32 [channels, height, width], from 0 to 255."""
+        """Decode to float32 [channels, height, width], scaling `pixel_range` to 0 to 255."""
         raster = self._raster()
         bands, colours = raster.shape[0], raster.colours
         hides_bands = bands > colours + raster.alpha
@@ -283,9 +290,10 @@ def opaque(values: np.ndarray) -> int:
 
 
 def _default_range(values: np.ndarray, is_wide: bool) -> tuple[int, int]:
-    """Return the stored values that mean 0 and 1 where DATA.PIXEL_RANGE is not set.
+    """Return the pixel values that mean black and white when DATA.PIXEL_RANGE is not set.
 
-    `is_wide` says that the file stores 32 bits or more.
+    Raise Unsupported if the dtype's usual range does not suit `values`. `is_wide` says that the
+    file stores 32 bits or more per value.
     """
     if values.itemsize == 1:
         return (-128, 127) if values.dtype.kind == "i" else (0, 255)
@@ -329,7 +337,10 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
-    """Scale a deep image to 8 bits. Pillow's own conversion clips, which turns 16 bits white."""
+    """Scale a 16-bit, 32-bit or float image to 8 bits, where Pillow's conversion would clip.
+
+    `is_wide` says that the file stores 32-bit integers.
+    """
     if not _is_deep(image):
         return image
     values = np.asarray(image)
@@ -341,7 +352,7 @@ def _eight_bits(image: Image.Image, is_wide: bool) -> Image.Image:
 
 
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """Convert to `channels`. With 2 or 4, alpha is data; otherwise transparency becomes white."""
+    """Convert an image to 1 to 4 channels. With 1 or 3, transparent pixels become white."""
     transparent = image.mode in ("RGBA", "RGBa", "LA", "La", "PA") or "transparency" in image.info
     if transparent and channels in (1, 3):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

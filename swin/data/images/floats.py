@@ -1,6 +1,6 @@
-"""Holds images at full depth, as float bands on the same scale of 0 to 255 as bytes.
+"""Holds images of high bit depth as float bands (channels), scaled from 0 to 255.
 
-It also gives them the colour operations that Pillow has only for bytes.
+It also implements the colour augmentations that Pillow has only for 8-bit images.
 """
 
 from __future__ import annotations
@@ -66,14 +66,17 @@ def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def _grey(values: np.ndarray) -> np.ndarray:
-    """Reduce [bands, height, width] to [1, height, width]."""
+    """Convert [bands, height, width] to one grey band: the luma of RGB, or else the mean."""
     if len(values) == 3:
         return (values * _LUMA[:, None, None]).sum(0, keepdims=True)
     return values.mean(0, keepdims=True)
 
 
 def with_channels(colours: np.ndarray, alpha: np.ndarray | None, channels: int) -> np.ndarray:
-    """Convert grey or RGB values to 1 to 4 channels, by the rules for 8-bit images."""
+    """Convert grey or RGB `colours`, [1 or 3, height, width], to grey, grey+alpha, RGB or RGBA.
+
+    With 1 or 3 `channels`, any `alpha` is used to blend the image onto white.
+    """
     if channels < 3:
         colours = _grey(colours)
     elif len(colours) == 1:

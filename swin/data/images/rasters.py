@@ -1,4 +1,4 @@
-"""Reads the pixels that Pillow would round, misread or leave out: TIFF, PNG, DICOM and scenes."""
+"""Reads TIFF, PNG and DICOM files that Pillow would round or misread, and huge TIFFs by region."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 class Unsupported(Unreadable):
-    """An image needs a setting, a package or a conversion, as will all others of its format."""
+    """An image needs a config setting, a package or a conversion before it can be read."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,11 @@ class Raster:
 
 
 def from_extra(module: str, extra: str, what: str) -> Any:
-    """Import an optional package, or raise Unsupported with the line that installs it."""
+    """Import and return an optional module, or raise Unsupported with its pip command.
+
+    `extra` is the package extra that provides the module, and `what` describes the file that needs
+    it.
+    """
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -211,7 +215,7 @@ def read_tiff(content: bytes) -> Raster:
 
 
 def read_dicom(content: bytes) -> Raster:
-    """Read a single frame in its own units, such as Hounsfield's, with higher values brighter."""
+    """Return a single-frame DICOM image in its own units, such as Hounsfield's; high is bright."""
     pydicom = from_extra("pydicom", "dicom", "DICOM")
     try:
         header = pydicom.dcmread(io.BytesIO(content), force=True)
@@ -236,7 +240,7 @@ def read_dicom(content: bytes) -> Raster:
 
 @contextlib.contextmanager
 def opened_by_rasterio(path: str, *mode: str, **profile: Any) -> Iterator[Any]:
-    """Open a TIFF with a small cache, where GDAL would take a twentieth of the machine's memory."""
+    """Open a TIFF with rasterio, capping GDAL's cache, which by default takes 5% of the RAM."""
     rasterio = from_extra("rasterio", "geo", "a GeoTIFF")
     with warnings.catch_warnings(), rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_MB * 2**20):
         warnings.simplefilter("ignore")  # of a TIFF that has no place on a map
@@ -245,7 +249,10 @@ def opened_by_rasterio(path: str, *mode: str, **profile: Any) -> Iterator[Any]:
 
 
 def open_scene(path: str) -> Raster | None:
-    """Return a large GeoTIFF or tiled TIFF for reading in windows, or None for any other file."""
+    """Open a large GeoTIFF or tiled TIFF so that crops can be decoded without the whole image.
+
+    Return None for any other file, or if rasterio is not installed.
+    """
     if not (path.lower().endswith((".tif", ".tiff")) and importlib.util.find_spec("rasterio")):
         return None
     try:

@@ -1,6 +1,6 @@
-"""Turns every source's raw labels into targets: a class, tags or numbers for each image.
+"""Converts raw label text into each image's target: a class, multi-label tags or numbers.
 
-Where the labels could be read in two ways, it refuses them, and gives the config keys for each.
+Ambiguous labels raise InputError, whose message gives the config settings for each interpretation.
 """
 
 from __future__ import annotations
@@ -37,7 +37,11 @@ _PLAIN_NUMBERS = "Write numbers such as 1234.5, without units or thousands separ
 
 
 def make_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Read the labels as `spec.targets` asks. `rows` is set where an image's rows were merged."""
+    """Parse raw label text into a data split with the kind of target that `spec.targets` names.
+
+    If several table rows describe one image and are merged, the result's `rows` has the first of
+    each.
+    """
     if not raw.are_names:
         _check_flat(raw)
     readers = {TargetKind.TAGS: tag_split, TargetKind.NUMBERS: _number_split}
@@ -56,7 +60,10 @@ def _check_flat(raw: RawLabels) -> None:
 
 
 def _check_repeats_agree(raw: RawLabels, split: Split, first_rows: np.ndarray) -> None:
-    """Refuse an image that is listed twice with different targets."""
+    """Raise InputError if a label table lists an image twice with different targets.
+
+    `first_rows` gives, for each table row, the index of the first row that lists the same image.
+    """
     for row in np.flatnonzero(first_rows != np.arange(len(split))).tolist():
         first, again = split.labels[first_rows[row]], split.labels[row]
         if first.tobytes() == again.tobytes():
@@ -71,11 +78,11 @@ def _check_repeats_agree(raw: RawLabels, split: Split, first_rows: np.ndarray) -
 
 
 def with_outputs(train: Split, wanted: int | None) -> Split:
-    """Decide which of the head's outputs a training split's numbered classes or tags get.
+    """Return the training split with its numeric labels assigned to the head's output indices.
 
-    The number n is output n if the numbers have names or include 0. Otherwise the numbers that
-    occur are the outputs, in ascending order. `wanted`, the MODEL.NUM_CLASSES that a user has set,
-    may choose the other way.
+    Label n is output n if the labels have names or include 0; otherwise the labels that occur
+    become outputs 0, 1, ... in ascending order. `wanted` is the user's MODEL.NUM_CLASSES, or None;
+    if it equals the number of outputs under the other rule, that rule is used.
     """
     if not train.nameless:
         has_numbers = train.numbered and train.labels.ndim == 1
@@ -98,7 +105,11 @@ def with_outputs(train: Split, wanted: int | None) -> Split:
 
 
 def _with_named_outputs(train: Split, wanted: int | None) -> Split:
-    """Refuse numbers that may count from 1. If `wanted` asks, drop the unused and unnamed ones."""
+    """Check a split whose numeric labels index class names, and return it with its final classes.
+
+    `wanted` is the user's MODEL.NUM_CLASSES. If it is None, labels that seem to count from 1 raise
+    InputError. If it is the number of labels in use, unused classes without names are dropped.
+    """
     counts = np.bincount(train.labels, minlength=len(train.classes))
     if not (counts[0] or wanted or train.classes[0].lower() in ("0", "none", "background")):
         raise InputError(
@@ -113,7 +124,7 @@ def _with_named_outputs(train: Split, wanted: int | None) -> Split:
 
 
 def _class_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Read one class for each image: a name, a number or a one-hot row."""
+    """Return a single-label data split from class names, class indices or one-hot vectors."""
     if len(raw.columns) > 1:
         return _one_hot(raw)
     column = raw.columns[0]
@@ -136,7 +147,10 @@ def _class_split(raw: RawLabels, spec: DataSpec) -> Split:
 
 
 def _interpreted(raw: RawLabels, column: Column, spec: DataSpec) -> Split:
-    """Read cells that are not known to be names, and so may be vectors, lists or missing."""
+    """Return a single-label data split from a label column that may not hold plain class names.
+
+    One-hot vectors and one-item lists are converted. Missing or multiple labels raise InputError.
+    """
     vectors = flag_vectors(raw, spec.label_separator)
     if vectors and all(cells.is_flag(item) for vector in vectors for item in vector or ()):
         return _one_hot(raw.as_columns(vectors))
@@ -148,7 +162,10 @@ def _interpreted(raw: RawLabels, column: Column, spec: DataSpec) -> Split:
 
 
 def _single_labels(raw: RawLabels, column: Column, spec: DataSpec) -> Column:
-    """Unwrap lists of one label, and refuse a cell that is several labels or a measurement."""
+    """Return the label column with one-item lists unwrapped, so that `[cat]` becomes `cat`.
+
+    Raise InputError if an entry holds several labels, or looks like a regression target.
+    """
     lists = {value: cells.list_items(value) for value in column.values}
     for value, items in lists.items():
         if items and len(items) > 1:
@@ -204,14 +221,17 @@ def _one_hot(raw: RawLabels) -> Split:
 
 
 def _named(raw: RawLabels, column: Column) -> Split:
-    """Read cells as the names of classes, which are sorted as in torchvision."""
+    """Return a data split whose classes are the names in `column`, sorted as in torchvision."""
     names = np.array(list(map(class_name, column.values)), object)
     classes, indices = np.unique(names, return_inverse=True)
     return Split(raw.source, raw.store, indices.astype(np.int32)[column.codes], classes.tolist())
 
 
 def _numbered(raw: RawLabels, column: Column) -> Split:
-    """Read numbers as indices into the class names. Without names, each number is a class."""
+    """Return a single-label data split from a column of integer labels.
+
+    The integers index the class names, if any are known. Otherwise each distinct one is a class.
+    """
     numbers = np.array([int(value) for value in column.values])
     names = raw.class_names()
     if names and numbers.max() >= len(names):
@@ -229,7 +249,10 @@ def _numbered(raw: RawLabels, column: Column) -> Split:
 
 
 def _folder_names(raw: RawLabels, labels: np.ndarray) -> Sequence[str]:
-    """Name each number after its images' folder, if each has a folder of its own."""
+    """Return a class name for each integer label, taken from the folder that holds its images.
+
+    The result is empty unless labels and folders correspond one to one.
+    """
     folders: dict[int, str] = {}
     for name, label in zip(raw.store.names, labels.data):
         folder = name.rpartition("/")[0].rpartition("/")[2]
@@ -241,7 +264,10 @@ def _folder_names(raw: RawLabels, labels: np.ndarray) -> Sequence[str]:
 
 
 def _number_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Read regression targets from a column each, or from a vector. A missing one is NaN."""
+    """Return a data split of regression targets, from numeric columns or one column of vectors.
+
+    A missing target becomes NaN.
+    """
     if len(raw.columns) == 1:
         vectors = [_vector(value, spec.label_separator) for value in raw.columns[0].values]
         if any(vector is not None and len(vector) != 1 for vector in vectors):
@@ -256,7 +282,7 @@ def _number_split(raw: RawLabels, spec: DataSpec) -> Split:
 
 
 def _vector(cell: str, separator: str) -> list[str] | None:
-    """Return the items in a cell of regression targets, or None if it is blank."""
+    """Split a table cell of regression targets into each number's text; a blank gives None."""
     items = cells.list_items(cell, separator)
     if items is not None or cell in cells.NULLS:
         return items
@@ -264,7 +290,7 @@ def _vector(cell: str, separator: str) -> list[str] | None:
 
 
 def _numbers(raw: RawLabels, column: Column) -> np.ndarray:
-    """Return the number of each distinct cell as float32, refusing any that could be misread."""
+    """Parse a column's distinct texts as float32; raise InputError if one is bad or ambiguous."""
     values = column.values
     for value in values:
         if not cells.is_number(value):
@@ -282,7 +308,10 @@ def _numbers(raw: RawLabels, column: Column) -> np.ndarray:
 
 
 def _offer_separator(cell: str) -> str:
-    """Return a sentence with the key that would read the cell as several numbers, if one would."""
+    """Return a sentence for an error message that suggests a DATA.LABEL_SEPARATOR, or else "".
+
+    The suggested separator is one that splits the table cell's text into several numbers.
+    """
     has_points = all("." in item for item in cell.split(","))  # or else a comma is in a number
     for mark in ";| " + "," * has_points:
         items = cells.split_items(cell, mark)

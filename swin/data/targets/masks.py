@@ -1,4 +1,4 @@
-"""Reads every mask of a data set, and decides which class each of their values means."""
+"""Scans a data set's segmentation masks, and decides which class each pixel value means."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ MAX_CLASSES = 2**12
 
 
 class _Histogram(NamedTuple):
-    """The distinct values of one mask."""
+    """The distinct pixel values of one segmentation mask, and how many pixels have each."""
 
     file: str
     stored: np.ndarray  # the values, or the indices if it has a palette
@@ -48,7 +48,10 @@ class _Histogram(NamedTuple):
 
 
 class _Values:
-    """The distinct values of all masks, with their palettes read by index or by colour."""
+    """The distinct pixel values across all segmentation masks, with their pixel counts.
+
+    In a mask with a palette, a value is the palette index if `by_index`, and otherwise the colour.
+    """
 
     def __init__(self, masks: Sequence[_Histogram], by_index: bool) -> None:
         self.masks = masks
@@ -61,9 +64,10 @@ class _Values:
         return next(mask.file for mask in self.masks if value in mask.values(self.by_index))
 
     def has_void(self, ids: np.ndarray) -> bool:
-        """Return whether 255 beside these ids is the usual mark of pixels to ignore.
+        """Return whether pixel value 255 means "ignore" in masks whose class ids are `ids`.
 
-        It is an object in masks of 0 and 255, also where other files of the set have 0 and 1.
+        That takes two or more ids. If they are just 0 and 1, some mask must contain both 1 and 255,
+        as 255 is otherwise the foreground of a binary mask.
         """
         if ids.tolist() == [0, 1]:
             return any(1 in values and _VOID in values for values in self.by_mask)
@@ -73,9 +77,11 @@ class _Values:
 def _choose_legend(
     readings: Sequence[_Values], spec: MaskSpec, raw: RawMasks
 ) -> tuple[Legend, _Values]:
-    """Return the first legend that names every value of some reading, and that reading.
+    """Return the first label map (pixel value to class) that fits the masks, and their values.
 
-    A value that a mask's file declares as no-data is ignored, unless a class names it.
+    `readings` are the masks' values with palettes read by index or by colour, likeliest first.
+    Label maps come from the config or the data set, or else are inferred; InputError says if none
+    fits. A file's declared no-data value is ignored unless a class has that value.
     """
     ignore = [*spec.ignore, *(["0", str(_VOID)] if spec.reduces_zero else [])]
     no_data = np.array(sorted(raw.no_data), int)
@@ -105,19 +111,19 @@ def _choose_legend(
 
 
 def _with_values(entries: Sequence[str], first: int = 0) -> list[str]:
-    """Give each entry of a legend that is a bare name its position as its value."""
+    """Return label map entries as `name=value`; a bare name gets its position plus `first`."""
     return [entry if "=" in entry else f"{entry}={n}" for n, entry in enumerate(entries, first)]
 
 
 def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
-    """Give each name its number, so that a `=` in a name is not taken for a value."""
+    """Return a label map entry, `name=pixel value`, for each class, counting from `first`."""
     return [f"{name}={value}" for value, name in enumerate(names, first)]
 
 
 def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
-    """Give values to classes that come by name, the first of which is the background.
+    """Return the mask pixel value for each class name, where `names[0]` is the background.
 
-    A class that DATA.SEG.CLASSES names has its value there, and the others follow those values.
+    Classes that DATA.SEG.CLASSES lists keep their values there, and the others get the next values.
     """
     legend = Legend(_with_values(spec.classes))
     given = dict(zip(legend.names, legend.values))
@@ -130,7 +136,11 @@ def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
 
 
 def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
-    """Make each value a class, if the values are ids, or greys or colours that lie apart."""
+    """Infer a label map for masks without class names, with one class per distinct pixel value.
+
+    Raise InputError unless the values look like class ids, or well-separated greys or colours.
+    Values in `ignore` get no class. `reduces_zero` lowers each numeric class name by one.
+    """
     kept = [text for text in ignore if text != "other"]
     values = seen.values[Legend([], kept).classes_of(seen.values) == UNNAMED]
     _check_are_classes(seen, values)
@@ -151,7 +161,7 @@ def _by_values(seen: _Values, ignore: list[str], reduces_zero: bool) -> Legend:
 
 
 def _check_are_classes(seen: _Values, values: np.ndarray) -> None:
-    """Refuse values that number the objects of each image, or that end in a mark for no data."""
+    """Raise InputError if mask values look like instance ids, or include a no-data marker."""
     counts = [np.count_nonzero(ids > 0) for ids in seen.by_mask]
     are_consecutive = counts == [ids.max(initial=0) for ids in seen.by_mask]
     if are_consecutive and len(set(counts)) > 2 and max(counts) >= _FEWEST_INSTANCES:
@@ -170,7 +180,11 @@ def _check_are_classes(seen: _Values, values: np.ndarray) -> None:
 
 
 def _distances(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return the largest difference in any channel between each value and each of `others`."""
+    """Return the matrix of largest per-channel differences between two lists of mask colours.
+
+    Each entry of `values` and `others` is a grey level or id, or an RGB colour packed in an
+    integer.
+    """
     one, other = (
         np.where(column < COLOUR, column, column >> [16, 8, 0] & 255)
         for column in (values[:, None], others[:, None])
@@ -183,7 +197,10 @@ def _example_classes(values: Iterable[str]) -> str:
 
 
 def _refusal_of_doubt(seen: _Values, values: np.ndarray) -> InputError:
-    """Offer the commonest values as classes, each with the greys that are nearest to it."""
+    """Build the error for masks whose pixel values do not all look like classes, as after JPEG.
+
+    The message suggests a DATA.SEG.CLASSES setting that makes the commonest values the classes.
+    """
     pixels = seen.pixels[np.isin(seen.values, values)]
     main = values[:0]
     for place in np.argsort(-pixels, kind="stable")[:256]:
@@ -232,7 +249,7 @@ def _refusal_of_unnamed(legend: Legend, seen: _Values, unnamed: np.ndarray) -> I
 
 @dataclass
 class RawMasks:
-    """A mask for each row of a store. `surveyed` fills in what they hold."""
+    """The segmentation masks of a set of images, before pixel values are mapped to classes."""
 
     source: str
     store: Store
@@ -245,7 +262,10 @@ class RawMasks:
     legends: Sequence[Sequence[str]] = ()  # the ways in which the data set may name the values
 
     def surveyed(self, rows: int, spec: MaskSpec) -> RawMasks:
-        """Read every mask, and refuse one that is unreadable or does not fit its image."""
+        """Read the first `rows` masks, record their sizes and pixel values, and return `self`.
+
+        Raise InputError if a mask is unreadable, or differs in size from its image.
+        """
         orientations = Orientations()
         for row in range(rows):
             name, mask_name = self.store.location(row), self.location(row)
@@ -269,7 +289,7 @@ class RawMasks:
 
 
 class Orientations:
-    """Works out whether labels were drawn on the stored pixels, or on the images as shown."""
+    """Infers whether masks or boxes were drawn before or after their images' EXIF rotation."""
 
     def __init__(self) -> None:
         self._stored: dict[int, int] = {}  # row -> its image's EXIF orientation
@@ -277,7 +297,12 @@ class Orientations:
         self._any_upright = False
 
     def add(self, row: int, image: LazyImage, size: Size | None, labels: str, name: str) -> None:
-        """Note how an image's labels lie on it, and refuse a `size` that fits in no way."""
+        """Record whether the annotation of image number `row` follows the image's EXIF rotation.
+
+        `size` is the annotation's (height, width), if known; InputError is raised if it does not
+        fit the image. `labels` and `name` are the annotation's and the image's file names, for that
+        error.
+        """
         shown = image.height, image.width
         changes_size = size and image.orientation > 4 and shown[0] != shown[1]
         if changes_size and size == shown[::-1]:
@@ -293,7 +318,10 @@ class Orientations:
             self._undecided[row] = image.orientation
 
     def turns(self, spec: MaskSpec, store: Store) -> dict[int, int]:
-        """Return the orientation by which each row's labels must still be turned."""
+        """Return {image number: EXIF orientation} for annotations that still need rotating.
+
+        Raise InputError if the sizes leave this ambiguous and DATA.EXIF_ROTATE is not set.
+        """
         if self._stored and not self._any_upright:
             return {**self._stored, **self._undecided}
         if self._undecided and spec.exif_rotate is None and self._any_upright == bool(self._stored):
@@ -319,7 +347,10 @@ def _histogram(mask: LazyImage, file: str) -> _Histogram:
 
 
 def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> list[bool]:
-    """List whether palettes may be read by index (True) or by colour, the likelier way first."""
+    """List the ways to read masks' palettes, likeliest first: by index (True) or colour (False).
+
+    `is_named` says that class names are known. `source` names the data set in an error message.
+    """
     pairs: list[tuple[int, int]] = []
     for mask in histograms:
         if mask.colours is not None:
@@ -347,10 +378,10 @@ def _readings(histograms: Sequence[_Histogram], source: str, is_named: bool) -> 
 def mask_split(
     raw: RawMasks, spec: MaskSpec, together: Callable[[], Sequence[RawMasks]] | None = None
 ) -> Split:
-    """Return a split whose labels are each image's pixels of each class.
+    """Return a segmentation data split, whose `labels` are pixel counts, [images, classes].
 
-    Where nothing names the values, the classes are those that occur in all the splits that
-    `together` gives.
+    If no class names are known, the classes are inferred from the masks that `together()` returns,
+    which are those of all splits, so that training and validation agree.
     """
     is_named = bool(spec.classes or raw.legends)
     parts = [raw] if is_named or not together else together()

@@ -1,7 +1,7 @@
 """Reads annotated objects as detection targets, and checks each box against its image.
 
-A split keeps an array for each image, with a row for each object: the corners x0, y0, x1 and y1, in
-the pixels of the image as it is shown; one of the kinds below; and the index of its class.
+A data split keeps an [objects, 6] array for each image: the corners x0, y0, x1 and y1, in pixels
+after EXIF rotation; the kind (ORDINARY, CROWD or DIFFICULT); and the class index.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _SLACK = 0.01  # of a side, beyond one pixel, by which rounding may push a box o
 
 
 class Shape(NamedTuple):
-    """One object, as an annotation tool wrote it."""
+    """One annotated object: its class label and its box or outline, as its file gives them."""
 
     label: str
     box: Sequence[float]  # x0, y0, x1, y1; empty if the format gives only the outline
@@ -43,7 +43,10 @@ class Annotation(NamedTuple):
 
 
 def torchvision_annotation(target: Any, names: Sequence[str], where: str) -> Annotation:
-    """Convert a Dataset's target. `names` are those of its numbered labels, if it has any."""
+    """Convert a torchvision detection target, a dict of `boxes` and `labels`, to an Annotation.
+
+    `names` are the class names for integer labels, or empty. `where` names the sample in errors.
+    """
     if not (isinstance(target, Mapping) and {"boxes", "labels"} <= target.keys()):
         raise InputError(f"{where} needs a target that is a dict of `boxes` and `labels`.")
     boxes = target["boxes"]
@@ -72,9 +75,10 @@ def object_split(
     diagnostics: Diagnostics,
     classes: Iterable[str] = (),
 ) -> Split:
-    """Return a split whose labels count each image's objects by class.
+    """Return a detection data split, with boxes and with object counts by class as `labels`.
 
-    It has the `classes`, and any others that its objects have.
+    `annotated(i)` gives image i of `store` and its annotation, for each i below `rows`. The class
+    list is the sorted union of `classes` and the objects' labels.
     """
     orientations = Orientations()
     read = []
@@ -103,7 +107,11 @@ def object_split(
 def _rows(
     annotation: Annotation, shown: Size, orientation: int, index_of: Mapping[str, int]
 ) -> np.ndarray:
-    """Return an image's array of objects, without those that have no area."""
+    """Return an image's boxes as [objects, 6]: x0, y0, x1, y1, kind (such as CROWD), class index.
+
+    Boxes are rotated by the EXIF `orientation`, after which the image's (height, width) is `shown`.
+    Boxes with no area are dropped, and those that are reversed or out of bounds raise InputError.
+    """
     height, width = shown[::-1] if orientation > 4 else shown
     limits = np.array([width, height] * 2, float)
     slack = 1 + _SLACK * limits
@@ -126,7 +134,7 @@ def _rows(
 
 
 def _turned(box: np.ndarray, orientation: int, shown: Size) -> np.ndarray:
-    """Move a box from an image's stored pixels to where its EXIF orientation shows them."""
+    """Apply an EXIF orientation to an XYXY box. `shown` is the rotated image's (height, width)."""
     x0, y0, x1, y1 = box[[1, 0, 3, 2]] if orientation > 4 else box
     if orientation in (2, 3, 6, 7):
         x0, x1 = shown[1] - x1, shown[1] - x0

@@ -1,4 +1,4 @@
-"""Defines the raw labels that a source yields, and reads a vector in a cell as columns."""
+"""Defines RawLabels, the label text that a data source yields, and helpers that parse it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BETWEEN_NUMBERS = re.compile(r"\s*[,;|]\s*|\s+")
 
 @dataclass(frozen=True)
 class RawLabels:
-    """A cell in each column for each row of a store, and what the source knows about them."""
+    """Unparsed label text for the images in `store`, as table columns, with hints for parsing."""
 
     source: str  # for messages
     store: Store
@@ -44,7 +44,10 @@ class RawLabels:
         return self.position(row) if self.position else self.source
 
     def refusal(self, column: Column, value: str, why: str) -> InputError:
-        """Return an error that points at the first cell with this value, and goes on with `why`."""
+        """Build an InputError about a bad label, naming the first image whose label is `value`.
+
+        `why` is the end of the message, which says what is wrong and how to fix it.
+        """
         row = column.first_row(value)
         title = "label" if column.title.isdecimal() or not column.title else repr(column.title)
         shown = repr(value if len(value) <= 80 else f"{value[:77]}...") if value else "empty"
@@ -52,14 +55,17 @@ class RawLabels:
         return InputError(f"{self.where(row)}: the {title} of {image} is {shown}{why}")
 
     def offer_tags(self, *keys: str) -> str:
-        """Return a sentence for a refusal, with the keys that read these columns as tags."""
+        """Return a sentence for an error message, with the settings for multi-label training.
+
+        `keys` are further config keys and values, alternating, to add to the suggested `--opts`.
+        """
         return f"For several labels, pass {opts('MODEL.TASK', 'multilabel', *self.keys, *keys)}."
 
     def offer_numbers(self) -> str:
         return f"To predict numbers, pass {opts('MODEL.TASK', 'regression', *self.keys)}."
 
     def only(self, rows: np.ndarray, store: Store) -> RawLabels:
-        """Return the labels of some rows, whose images are all that `store` holds."""
+        """Return the labels at the indices `rows`, paired with a `store` of just those images."""
         position = self.position
         return replace(
             self,
@@ -70,7 +76,11 @@ class RawLabels:
         )
 
     def check_spelled_once(self, names: Sequence[str], known: Collection[str]) -> None:
-        """Refuse names such as `CAT` beside `cat`, unless a checkpoint or classes.txt has them."""
+        """Raise InputError if label names differ only in case or spacing, as `CAT` and `cat` do.
+
+        Such names are allowed if they are all in `known` (a checkpoint's classes) or in
+        classes.txt.
+        """
         spellings: dict[str, list[str]] = {}
         for name in sorted(set(names)):
             plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split())
@@ -84,7 +94,10 @@ class RawLabels:
             )
 
     def flags(self, column: Column) -> np.ndarray:
-        """Return 1, 0, -1 or NaN (blank) for each distinct cell, and refuse any other value."""
+        """Parse each distinct text of a multi-label column as 1, 0, -1 or NaN (blank).
+
+        Any other text raises InputError.
+        """
         if stray := next((value for value in column.values if not cells.is_flag(value)), None):
             why = "; a tag must be 0, 1 or NaN (empty)."
             if column is self.presence:
@@ -95,11 +108,14 @@ class RawLabels:
         return np.array(list(map(cells.flag, column.values)), np.float32)
 
     def with_values(self, values: Sequence[str]) -> RawLabels:
-        """Return the labels with these texts in the place of the one column's distinct cells."""
+        """Return a copy in which `values` replace the distinct texts of the only label column."""
         return replace(self, columns=[self.columns[0].replaced(values)])
 
     def as_columns(self, vectors: Sequence[Sequence[str] | None]) -> RawLabels:
-        """Spread the one column over a column for each position. None is a missing vector."""
+        """Return a copy whose only label column is expanded into one column per vector element.
+
+        `vectors` has the parsed vector for each distinct text of that column, or None for a blank.
+        """
         column = self.columns[0]
         width = next(len(vector) for vector in vectors if vector is not None)
         for value, vector in zip(column.values, vectors):
@@ -110,7 +126,7 @@ class RawLabels:
         return replace(self, columns=list(map(column.replaced, zip(*filled))), positional=True)
 
     def column_names(self) -> list[str]:
-        """Return the columns' titles, or the names of their positions, if there are any."""
+        """Return each label column's title, or for untitled columns the class names, if any."""
         if not self.positional:
             return distinct_names([column.title for column in self.columns])
         names = self.class_names()
@@ -122,7 +138,10 @@ class RawLabels:
         return distinct_names(names)
 
     def column_split(self, values: Sequence[np.ndarray]) -> Split:
-        """Return a split with an output for each column, given each distinct cell's target."""
+        """Return a data split with float targets of [images, label columns].
+
+        `values[i]` holds the parsed target for each distinct text in label column i.
+        """
         check_size(self.source, len(self.columns[0]), len(self.columns))
         labels = np.zeros((len(self.columns[0]), len(self.columns)), np.float32)
         for index, column in enumerate(self.columns):
@@ -142,10 +161,10 @@ def check_size(source: str, images: int, outputs: int) -> None:
 
 
 def flag_vectors(raw: RawLabels, separator: str) -> list[list[str] | None] | None:
-    """Return each distinct cell's values if the one column holds multi-hot vectors, or else None.
+    """Parse each distinct text of the only label column as a multi-hot vector (None if blank).
 
-    A list of tags' numbers varies in length, and names each tag once. So lists are vectors if they
-    have one length and hold only 0 and 1, or repeat these. A wrong value is refused later.
+    Return None if the column holds something else, such as lists of tag indices, which vary in
+    length and never repeat an item. Invalid elements are left for the caller to reject.
     """
     vectors = [_numbers_in(value, separator) for value in raw.columns[0].values]
     given = [vector for vector in vectors if vector is not None]
@@ -177,9 +196,10 @@ def _numbers_in(cell: str, separator: str) -> list[str] | None:
 
 
 def several_labels(values: Sequence[str], given: str) -> tuple[str, str] | None:
-    """Return a separator and a cell that plainly holds several labels, if there is one.
+    """Return (separator, text) for a text in `values` that holds several labels, or else None.
 
-    `polar bear` and `tench, Tinca tinca` are single names, as their parts are not labels too.
+    `given` is the user's separator, or "". Other commas and spaces count only if the parts are
+    integers or also occur alone, so `polar bear` and `tench, Tinca tinca` stay single names.
     """
     alone = set(values)
     for separator in filter(None, (given, "|", ";", ",", " ")):

@@ -1,4 +1,4 @@
-"""Reads raw labels as tags: columns of flags, vectors, names in a cell, or a row for each tag."""
+"""Parses multi-label targets (tags) from 0/1 columns, vectors, lists or a table row per tag."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _BLANK_READINGS = (
 
 
 def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
-    """Return a split whose labels are [images, tags]: 1 if present, 0 if absent, or else NaN."""
+    """Return a multi-label data split. Its labels, [images, tags], are 1, 0 or NaN (unknown)."""
     if len(raw.columns) == 1:
         spread = None if raw.are_names or raw.presence else _as_flag_columns(raw, spec)
         if spread is None:
@@ -50,7 +50,10 @@ def tag_split(raw: RawLabels, spec: DataSpec) -> Split:
 
 
 def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
-    """Return the one column as flags, spreading any vectors. Return None if it lists tags."""
+    """Return the only label column as one 0/1 column per tag, expanding multi-hot vectors.
+
+    Return None if the column lists tags by name or index instead.
+    """
     values = raw.columns[0].values
     separator = spec.label_separator
     given = [value for value in values if value not in cells.NULLS]
@@ -72,9 +75,10 @@ def _as_flag_columns(raw: RawLabels, spec: DataSpec) -> RawLabels | None:
 
 
 def _meanings(raw: RawLabels, spec: DataSpec, flags: np.ndarray) -> tuple[float, float]:
-    """Return the targets for a blank and for -1, given all the flags that occur.
+    """Return the multi-label targets (0, 1, or NaN for unknown) for a blank label and for -1.
 
-    Beside 0 and 1, a blank is missing. Beside 1 alone, -1 is absent. All else needs a key.
+    `flags` are all label values that occur. By default, a blank is unknown if 0 occurs, and -1 is
+    absent if only 1 and -1 occur. Other cases raise InputError unless the config decides them.
     """
     has_zero = (flags == 0).any()
     has_minus = (flags == -1).any()
@@ -103,7 +107,10 @@ def _targets(flags: np.ndarray, blank: float, uncertain: float) -> np.ndarray:
 
 
 def _listed(raw: RawLabels, spec: DataSpec) -> Split:
-    """Read cells that list tags by name or number. An image may have a row for each tag."""
+    """Return a multi-label data split from a column that lists tags by name or by index.
+
+    An image's tags may be in one table cell, or spread over several table rows, which are merged.
+    """
     codes = raw.columns[0].codes
     has_several_rows = raw.first_rows is not None and bool((codes != codes[raw.first_rows]).any())
     tags_of = _tags_in_cells(raw, spec, has_several_rows or raw.presence is not None)
@@ -147,7 +154,10 @@ def _listed(raw: RawLabels, spec: DataSpec) -> Split:
 
 
 def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> dict[str, list[str]]:
-    """Return the tags in each distinct cell that is not blank."""
+    """Return a dict from each distinct, non-blank text of the label column to the tags it lists.
+
+    `one_a_row` says that the table has a row for each tag, so spaces may be part of a tag's name.
+    """
     column = raw.columns[0]
     separator = spec.label_separator
     if raw.are_names:
@@ -177,7 +187,10 @@ def _tags_in_cells(raw: RawLabels, spec: DataSpec, one_a_row: bool) -> dict[str,
 
 
 def _check_single_tags(raw: RawLabels, values: Sequence[str], spaces_are_names: bool) -> None:
-    """Refuse a cell that could be several tags, as DATA.LABEL_SEPARATOR is not set."""
+    """Raise InputError if a label text may be several tags, as DATA.LABEL_SEPARATOR is not set.
+
+    With `spaces_are_names`, a space or a comma is not by itself a sign of several tags.
+    """
     several = several_labels(values, "")
     if not (several or spaces_are_names):
         several = next(((mark, v) for mark in ", " for v in values if mark in v), None)
@@ -192,7 +205,7 @@ def _check_single_tags(raw: RawLabels, values: Sequence[str], spaces_are_names: 
 
 
 def _vocabulary(raw: RawLabels, tags: set[str]) -> tuple[Split, dict[str, int]]:
-    """Return a split that has classes but no labels yet, and each tag's output."""
+    """Return a data split with classes for `tags` but no labels, and each tag's output index."""
     if not tags:
         raise Unlabelled(f"{raw.source} has no labels: no image has a tag")
     numbered = not raw.are_names and all(map(cells.is_index, tags))

@@ -1,4 +1,4 @@
-"""Augments training images. Every draw follows from (seed, step, index in the global batch)."""
+"""Augments training images, with randomness set by (seed, step, index in the global batch)."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TIMM_MAGNITUDE = 10  # of a policy that names none
 
 
 def transformed(transform: Transform, image: Any, seed: int) -> LazyImage:
-    """Return what `transform` makes of a PIL image, with its draws following from `seed`."""
+    """Apply a user's `transform` to a PIL image, after seeding the random generators."""
     seed_libraries(seed)
     if any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
         # Versions without this method draw from the global generators.
@@ -79,12 +79,12 @@ class Augmentation:
 
     @property
     def needs_each_image(self) -> bool:
-        """Whether it does more than `Augmenter.flip_all` and `finish` can do to a whole batch."""
+        """Whether an augmentation must run per image: crop, colour, rotation or `transform`."""
         turns = self.rotation > 0 or self.quarter_turn > 0
         return self.crops or self.recolours or turns or self.transform is not None
 
     def ramped(self, done: float) -> Augmentation:
-        """Return the settings at that fraction of a run. RandAugment's magnitude rises from 0."""
+        """Return a copy with RandAugment's magnitude scaled by `done`, the progress from 0 to 1."""
         if not self.policy.startswith("rand"):
             return self
         given = re.findall(r"-m(\d+)", self.policy)
@@ -94,7 +94,7 @@ class Augmentation:
 
 
 class Draws:
-    """The random numbers with which some samples of one step are augmented."""
+    """The random numbers that augment `samples`, a range of one training step's global batch."""
 
     def __init__(self, seed: int, step: int, samples: range) -> None:
         values = uniforms(seed, Stream.AUGMENT, step, samples, 6)
@@ -105,14 +105,18 @@ class Draws:
 
 
 class Augmenter:
-    """Applies an Augmentation: `one` to each image, and then `finish` to the batch."""
+    """Augments training images: call `one` on each image, and then `finish` on the batch."""
 
     def __init__(self, recipe: Augmentation, preprocessing: Preprocessing) -> None:
         self.recipe = recipe
         self.preprocessing = preprocessing
 
     def one(self, photo: LazyImage, draws: Draws, sample: int) -> Tensor:
-        """Crop, turn, flip and recolour one image, in timm's order. It may raise Unreadable."""
+        """Crop, rotate, flip and recolour an image, and return it as [channels, height, width].
+
+        `sample` is the image's index into the random numbers `draws`. Decoding may raise
+        Unreadable.
+        """
         seed = draws.seeds[sample][0]
         if self.recipe.transform is not None:
             photo = transformed(self.recipe.transform, self.preprocessing.decode(photo), seed + 2)
@@ -144,7 +148,7 @@ class Augmenter:
         return as_tensor(self._recolour(image.convert("RGB")).convert("L"))
 
     def flip_all(self, images: Tensor, draws: Draws) -> Tensor:
-        """Flip a batch at once, in place of `one` for a recipe that does not need each image."""
+        """Randomly flip each image of a batch, when no augmentation needs to run per image."""
         if self.recipe.vflip:
             flips = torch.from_numpy(draws.vflip < self.recipe.vflip)
             images = torch.where(flips[:, None, None, None], images.flip(2), images)
@@ -152,7 +156,7 @@ class Augmenter:
         return torch.where(flips[:, None, None, None], images.flip(3), images)
 
     def finish(self, images: Tensor, draws: Draws) -> Tensor:
-        """Shift and erase a whole batch."""
+        """Apply the last augmentations, random translation and random erasing, to a batch."""
         if shift := self.recipe.shift:
             height, width = images.shape[2:]
             views = F.pad(images, [shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
@@ -226,9 +230,10 @@ class Augmenter:
 
 
 def for_bands(policy: Any) -> Callable[[FloatImage], FloatImage]:
-    """Make timm's RandAugment or AutoAugment take a FloatImage. It still makes the draws.
+    """Patch timm's RandAugment or AutoAugment `policy` to accept a FloatImage, and return it.
 
-    Only its colour operations are replaced, as its geometric ones work as they are.
+    Only its colour operations are replaced; its geometric ones and its random choices are
+    unchanged.
     """
     for op in policy.ops if hasattr(policy, "ops") else sum(policy.policy, []):
         for attribute, value in list(vars(op).items()):  # timm does not say which is the function
@@ -250,7 +255,10 @@ def _recolour_bands(name: str, image: FloatImage, *level: float, **_: Any) -> Fl
 
 @dataclass
 class _Erasable:
-    """Stands in for the tensor that timm erases, and stores its normalized values as pixels."""
+    """An adapter that lets timm's RandomErasing write into an image that is not yet normalized.
+
+    It converts the normalized values that timm assigns back to pixels from 0 to 255.
+    """
 
     pixels: np.ndarray
     preprocessing: Preprocessing

@@ -1,4 +1,4 @@
-"""Applies mixup and CutMix between neighbours in the global batch, whatever the ranks."""
+"""Applies mixup and CutMix to neighbours in the global batch, alike for any number of ranks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _VALUES_IN_CACHE = 2**17
 
 @dataclass(frozen=True)
 class Mixing:
-    """The settings of mixup and CutMix, which it applies to a part of a global batch."""
+    """Holds the settings of mixup and CutMix, and applies them to a slice of the global batch."""
 
     mixup: float = 0.0
     cutmix: float = 0.0
@@ -30,14 +30,18 @@ class Mixing:
         return self.chance > 0 and bool(self.mixup or self.cutmix or self.cutmix_sides)
 
     def with_partners(self, samples: range, total: int) -> range:
-        """Return the samples that must be loaded in order to mix `samples`."""
+        """Extend `samples`, a range in a global batch of `total`, to include mixup partners."""
         if not self.active:
             return samples
         partners = _partners(samples, total)
         return range(min(samples.start, partners.min()), max(samples.stop, partners.max() + 1))
 
     def apply(self, batch: Batch, samples: range, total: int, seed: int, step: int) -> Batch:
-        """Return the mixed `samples`, from a batch that holds `with_partners(samples)`."""
+        """Apply mixup or CutMix, and return a batch of just `samples`, each with both labels.
+
+        `samples` is a range in a global batch of `total` images. `batch` must hold those samples
+        and their partners, which is the range that `with_partners` returns.
+        """
         if not self.active:
             return batch
         first = self.with_partners(samples, total).start
@@ -58,7 +62,10 @@ class Mixing:
     def _draw(
         self, samples: range, total: int, size: tuple[int, int], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draw each sample's `lam`, and its box (top, bottom, left, right): -1 for mixup."""
+        """Draw each sample's mixing ratio (lambda) and CutMix box (top, bottom, left, right).
+
+        A sample that uses mixup has a box of -1. `total` is the size of the global batch.
+        """
         group = {"batch": total, "pair": 2, "elem": 1}[self.mode]
         count = -(-total // group)
         can_cut = bool(self.cutmix or self.cutmix_sides)
@@ -100,6 +107,9 @@ def _paste(images: np.ndarray, pool: np.ndarray, partners: np.ndarray, boxes: np
 
 
 def _partners(samples: range, total: int) -> np.ndarray:
-    """Pair 0 with 1, 2 with 3, and so on. The last of an odd batch takes the sample before it."""
+    """Return each sample's mixup partner in a batch of `total`: 0 with 1, 2 with 3, and so on.
+
+    The last sample of an odd-sized batch takes the sample before it.
+    """
     partners = np.array(samples) ^ 1
     return np.where(partners < total, partners, max(total - 2, 0))

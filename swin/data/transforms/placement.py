@@ -20,7 +20,10 @@ from swin.utils.seeding import seed_libraries
 
 @dataclass(frozen=True)
 class Placement:
-    """Says where an image lies in the model's input. Sizes and corners are (down, across)."""
+    """One sample's random zoom, crop, rotation and flips, shared by its image, mask and boxes.
+
+    Sizes are (height, width), and corners are (top, left).
+    """
 
     source: Size  # of the image
     zoomed: Size  # of the whole image, were it resized
@@ -32,7 +35,11 @@ class Placement:
 
     @classmethod
     def drawn(cls, augmenter: Augmenter, source: Size, draws: Draws, sample: int) -> Placement:
-        """Draw the zoom, the turns and the flips. `moved` then draws the crop."""
+        """Return a random zoom, rotation and flips for an image of size `source`.
+
+        `sample` indexes the random numbers `draws`. Call `moved` next to choose the crop's
+        position.
+        """
         recipe, preprocessing = augmenter.recipe, augmenter.preprocessing
         seed_libraries(draws.seeds[sample][0])
         zoom = random.uniform(*recipe.zoom)
@@ -50,16 +57,16 @@ class Placement:
 
     @property
     def steps(self) -> np.ndarray:
-        """The image's pixels for each zoomed one, down and across."""
+        """The number of source pixels per zoomed pixel, as (vertical, horizontal)."""
         return np.divide(self.source, self.zoomed)
 
     @property
     def extent(self) -> np.ndarray:
-        """The size of the crop, which is less than the canvas where the image ends."""
+        """The crop's (height, width): the model's input size, capped by the zoomed image's."""
         return np.minimum(self.canvas, self.zoomed)
 
     def moved(self, around: np.ndarray | None = None) -> Placement:
-        """Draw the crop anywhere, or so that it holds the image's pixel `around`."""
+        """Return a copy with a random crop position, which includes any pixel `around` (y, x)."""
         first, last = np.zeros(2, int), self.zoomed - self.extent
         if around is not None:
             pixel = (around / self.steps).astype(int)
@@ -68,7 +75,10 @@ class Placement:
         return replace(self, corner=(top, left))
 
     def window(self) -> tuple[tuple[slice, slice], Placement]:
-        """Return the rows and columns of the image in the crop, and their placement alone."""
+        """Return slices of the source pixels that the crop covers, and a Placement for just those.
+
+        This lets a caller decode only that region of a huge image.
+        """
         first = (self.steps * self.corner).astype(int)
         last = np.ceil((self.corner + self.extent) * self.steps).astype(int).clip(0, self.source)
         source, zoomed = (tuple(size.tolist()) for size in (last - first, self.extent))
@@ -76,13 +86,13 @@ class Placement:
         return (slice(first[0], last[0]), slice(first[1], last[1])), alone
 
     def cropped(self, mask: np.ndarray) -> np.ndarray:
-        """Return the crop of a mask by the nearest pixel, without zooming all of it."""
+        """Return the zoomed crop of a segmentation mask, by nearest-neighbour sampling."""
         axes = zip(self.corner, self.extent, self.steps)
         rows, columns = ((step * (at + 0.5 + np.arange(n))).astype(int) for at, n, step in axes)
         return mask[np.ix_(rows, columns)]
 
     def image(self, image: AnyImage, augmenter: Augmenter) -> Tensor:
-        """Return the model's input, recoloured before it is padded with the mean colour."""
+        """Zoom, crop, rotate, recolour, pad and flip an image into [channels, height, width]."""
         preprocessing = augmenter.preprocessing
         top, left = self.corner * self.steps
         bottom, right = ((self.corner + self.extent) * self.steps).clip(0, self.source)
@@ -95,7 +105,7 @@ class Placement:
         return self._on_canvas(pixels, torch.tensor(preprocessing.fill).to(pixels)[:, None, None])
 
     def mask(self, mask: np.ndarray) -> Tensor:
-        """Return the classes of the model's input, as int16, with IGNORED outside the image."""
+        """Transform a segmentation mask like its image, to int16 classes padded with IGNORED."""
         part = self.cropped(mask)
         if self.degrees:
             numbers = Image.fromarray(part.astype(np.int32))
@@ -108,9 +118,10 @@ class Placement:
         return canvas.rot90(self.turns, (-2, -1)).flip(self.flips)
 
     def boxes(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Move rows of x0, y0, x1, y1, and return them with the share of each that the crop shows.
+        """Transform XYXY boxes like their image; return them and each one's visible fraction.
 
-        This takes no account of `degrees`, as a turned box is no box.
+        Quarter turns are applied, but not the rotation by `degrees`, as boxes must stay
+        axis-aligned.
         """
         corners = boxes.reshape(-1, 2, 2)[..., ::-1] / self.steps - self.corner  # [box, end, axis]
         seen = corners.clip(0, self.extent)

@@ -63,7 +63,10 @@ def resize(
 def each_band(
     image: AnyImage, fills: Sequence[float], change: Callable[[Image.Image, float], Image.Image]
 ) -> AnyImage:
-    """Return the image whose bands are `change(band, its fill)`, so that alpha is one like any."""
+    """Return a new image made by calling `change(channel, fill)` on each channel separately.
+
+    `fills` has a fill value for each channel. Alpha is treated like any other channel.
+    """
     if isinstance(image, FloatImage):
         return FloatImage(map(change, image.bands, fills))
     return Image.merge(image.mode, list(map(change, image.split(), fills)))
@@ -99,14 +102,14 @@ class Preprocessing:
 
     @property
     def resize(self) -> str:
-        """How an image is fitted to `size`, in the words of DATA.RESIZE."""
+        """How an image is fitted to the model's input size: "crop", "pad" or "squash"."""
         if self.crop_pct is not None:
             return "crop"
         return "pad" if self.pads else "squash"
 
     @property
     def fill(self) -> tuple[int, ...]:
-        """The mean colour, which the model sees as nearly 0."""
+        """The padding colour: the mean, from 0 to 255, which normalizes to nearly 0."""
         return tuple(round(255 * value) for value in self.mean)
 
     @property
@@ -129,7 +132,10 @@ class Preprocessing:
         return store.open(row, self.exif_rotate, self.max_pixels)
 
     def decode(self, photo: LazyImage, reduction: float = 1) -> AnyImage:
-        """Decode an image to the model's channels and scale. It may raise Unreadable."""
+        """Decode an image to the model's channels, with values from 0 to 255, or raise Unreadable.
+
+        For speed, a JPEG may be decoded up to `reduction` times smaller.
+        """
         if photo.is_scene and photo.height * photo.width > self.max_pixels:
             raise Unreadable(
                 f"it has {photo.width:,} x {photo.height:,} pixels; DATA.MAX_PIXELS allows "
@@ -153,7 +159,10 @@ class Preprocessing:
         return image
 
     def load(self, store: Store, row: int) -> Tensor:
-        """Return a stored image's pixels for evaluation. It may raise Unreadable."""
+        """Read image number `row` of `store`, and return it resized for evaluation.
+
+        The result is [channels, height, width], from 0 to 255. A bad file raises Unreadable.
+        """
         if store.is_synthetic:
             return torch.from_numpy(store.generate(row, self.shape)).to(self.dtype)
         photo = self.open(store, row)
@@ -162,7 +171,10 @@ class Preprocessing:
         return as_tensor(self.fit(self.decode(photo.overview() if self.whole else photo)))
 
     def pixels(self, photo: LazyImage) -> Tensor:
-        """Return an image's pixels for evaluation. It may raise Unreadable."""
+        """Decode and resize an image for evaluation, without normalizing it.
+
+        The result is [channels, height, width], from 0 to 255. A bad file raises Unreadable.
+        """
         image = self.decode(photo)
         if not self.whole:
             image = self.fit(image)
@@ -180,14 +192,14 @@ class Preprocessing:
         return Normalize(self.mean, self.std)(self.zoomed(pixels[None])[0])
 
     def zoomed(self, windows: Tensor) -> Tensor:
-        """Resize a batch of windows by `zoom`. A whole slide would take too much memory."""
+        """Resize a batch of sliding-window crops by `self.zoom`, to avoid zooming a huge image."""
         if self.zoom == 1:
             return windows
         size = self.whole_size(*windows.shape[2:])
         return F.interpolate(windows, size, mode="bilinear", antialias=True)
 
     def fit(self, image: AnyImage) -> AnyImage:
-        """Bring an image to `size`, rounding as torchvision does, for Microsoft's pixels."""
+        """Resize and then centre-crop or pad an image to `self.size`, rounding like torchvision."""
         interpolation = self.evaluation_filter
         height, width = self.resized_size(image.height, image.width)
         if self.crop_pct is None:
@@ -202,7 +214,7 @@ class Preprocessing:
         return resize(image, (height, width), interpolation).crop((left, top, right, bottom))
 
     def resized_size(self, height: int, width: int) -> Size:
-        """Return the size to which such an image is resized, before any crop or padding."""
+        """Return the size to which an image of this size is resized, before any crop or padding."""
         if self.pads:
             scale = max(height / self.size[0], width / self.size[1])
             return max(1, round(height / scale)), max(1, round(width / scale))
@@ -216,7 +228,7 @@ class Preprocessing:
         return int(least_width * height / width), least_width
 
     def whole_size(self, height: int, width: int) -> Size:
-        """Return the size at which a model with an output at each pixel sees such an image."""
+        """Return the size to which a dense-prediction model's uncropped input image is resized."""
         if self.whole == "squash":
             return self.size
         fits, covers = sorted([self.size[0] / height, self.size[1] / width])
@@ -239,7 +251,7 @@ class Preprocessing:
         return each_band(image, self.fill, centred)
 
     def describe(self) -> str:
-        """Describe how an image is resized, and any bands and range that the model reads."""
+        """Return a phrase for the log on the resizing, and any unusual channels or pixel range."""
         parts = [self._describe_resizing()]
         if self.bands:
             parts.append(f"in bands {list(self.bands)}")
@@ -264,7 +276,10 @@ class Preprocessing:
         return f"squashed whole to {size}"
 
     def load_all(self, pixels: np.ndarray) -> Tensor:
-        """Fit a whole set of grey images. The channels of the result share their memory."""
+        """Resize grey images, [images, height, width], into a tensor with the model's channels.
+
+        The result is [images, channels, height, width], and its channels share their memory.
+        """
         if pixels.shape[1:] != self.size or self.crop_pct is not None:
             pixels = np.stack([np.asarray(self.fit(Image.fromarray(image))) for image in pixels])
         return torch.from_numpy(pixels).to(self.dtype)[:, None].expand(-1, self.channels, -1, -1)
