@@ -35,7 +35,7 @@ _SMALLEST_CHUNK = 30_000_000
 def build_backend(
     setup: Setup, model: SwinTransformer, objective: Objective, training: bool = True
 ) -> Backend:
-    """Build the backend that trains the model on the setup's device, or that only runs it."""
+    """Build the backend that runs the model on `setup.device`, for training or inference."""
     cfg, device, layout, precision = setup.cfg, setup.device, setup.layout, setup.precision
     if cfg.train.compile:
         compat.require(compat.MODULE_COMPILE, "TRAIN.COMPILE", "2.2")
@@ -84,7 +84,10 @@ def _optim_options(cfg: Config, model: SwinTransformer, objective: Objective) ->
 
 
 def _chunk_size(setup: Setup, model: SwinTransformer, size: Size) -> int:
-    """Return how many images of that size the CPU takes in one pass, or 0 for the micro-batch."""
+    """Return how many images of `size` pixels the CPU processes in one forward pass.
+
+    Return 0, which means the whole micro-batch, on an accelerator or in pipeline parallelism.
+    """
     if not setup.device.runs_on_host or setup.layout.pipelined:
         return 0
     batch = setup.cfg.data.batch_size
@@ -122,7 +125,11 @@ def ipu_settings(cfg: Config, precision: Precision, objective: Objective) -> Ipu
 
 
 def _cache_folder(cfg: Config, precision: Precision, objective: Objective) -> str:
-    """Return a folder for this set of constants, as PopART's own hash leaves out their values."""
+    """Return the folder that caches compiled IPU executables, or "" to disable the cache.
+
+    The folder's name hashes the config, the objective and swin's source, because the compiler's
+    (PopART's) own cache key ignores the values of constants in the graph.
+    """
     root = cfg.ipu.executable_cache
     task = objective.task
     if not root:
@@ -148,5 +155,5 @@ def _cache_folder(cfg: Config, precision: Precision, objective: Objective) -> st
 
 
 def _in_full(value: Any) -> Any:
-    """Return a value for JSON. The repr of a tensor would leave out digits and elements."""
+    """Convert an object for `json.dumps`. Tensors become lists, as their repr is truncated."""
     return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", repr(value))

@@ -41,7 +41,10 @@ def numbered_classes(count: int) -> list[str]:
 
 
 def build_model(cfg: Config, device: str | None = None) -> SwinTransformer:
-    """Build a model with random weights on the CPU, in the form that suits that kind of device."""
+    """Build a randomly initialized model on the CPU, with layers that suit the target device.
+
+    `device` is a device type such as "cuda" or "ipu", and defaults to MODEL.DEVICE.
+    """
     device = device or cfg.model.device.replace("auto", "cpu")
     can = CAPABILITIES[device]
     model = SwinTransformer(
@@ -59,13 +62,16 @@ def build_model(cfg: Config, device: str | None = None) -> SwinTransformer:
 
 
 def model_for(setup: Setup) -> SwinTransformer:
-    """Build this rank's model. When sharding, only rank 0's has values, which it scatters."""
+    """Build this rank's model. With sharding, ranks other than 0 build it without weight values."""
     with contextlib.nullcontext() if setup.holds_weights else without_weights():
         return build_model(setup.cfg, setup.device.name)
 
 
 def adapt_model(model: SwinTransformer, cfg: Config, device: str) -> SwinTransformer:
-    """Give a user's model the settings with which `build_model` would have built one."""
+    """Apply the config's drop path, checkpointing, kernels and freezing to a user's model.
+
+    The model is changed in place and returned. `device` is a device type such as "cuda".
+    """
     model.arch = cfg.arch
     before = model.drop.block_rates(model.arch.depth)
     model.drop = cfg.drop_schedule
@@ -112,7 +118,10 @@ def _task(cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None =
 def build_objective(
     cfg: Config, classes: Sequence[str] | None = None, loss: Loss | None = None
 ) -> Objective:
-    """Build the objective to train with, and refuse a TRAIN.BEST_METRIC that it does not give."""
+    """Build the training objective (the task's loss and metrics), and validate TRAIN.BEST_METRIC.
+
+    `classes` are the class names, and `loss` is a user's replacement for the task's loss.
+    """
     if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
         device = needs.device_feature(cfg.model.device.replace("auto", "cpu"))
         needs.check(_LEARNING_LOSS, device, *needs.features_of(cfg))
@@ -128,7 +137,10 @@ def build_objective(
 
 
 def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) -> Objective:
-    """Build the objective to evaluate and predict with."""
+    """Build the objective (the task's loss and metrics) for evaluation and prediction.
+
+    `can_chunk` lets a very large classifier compute its logits a chunk of classes at a time.
+    """
     objective = cfg.objective_class
     is_large = cfg.model.head.sampled_classes or len(classes) > _MOST_CLASSES_AT_ONCE
     if can_chunk and is_large and cfg.model.task == DEFAULT_TASK:
@@ -137,7 +149,10 @@ def inference_objective(cfg: Config, classes: Sequence[str], can_chunk: bool) ->
 
 
 def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Objective:
-    """Build the task's unsmoothed loss. A probe has no sampler, so it balances the loss instead."""
+    """Build the objective for fitting a linear probe to `split`, without label smoothing.
+
+    A probe has no sampler, so any TRAIN.BALANCE setting weights the loss by class instead.
+    """
     if isinstance(loss, nn.Module):
         loss = loss_copy(loss, torch.device("cpu")).requires_grad_(False)
     task = _task(cfg, split.classes, loss)
@@ -148,7 +163,7 @@ def probe_objective(cfg: Config, split: Split, loss: Loss | None = None) -> Obje
 
 
 def loss_copy(loss: nn.Module, device: torch.device) -> nn.Module:
-    """Return a copy of a user's loss, whose tensors go straight to that device."""
+    """Deep-copy a user's loss module, copying its parameters and buffers directly to `device`."""
     moved: dict[int, Any] = {id(b): b.to(device, copy=True) for b in loss.buffers()}
     for parameter in loss.parameters():
         values = parameter.detach().to(device, copy=True)
@@ -157,7 +172,7 @@ def loss_copy(loss: nn.Module, device: torch.device) -> nn.Module:
 
 
 def shard_of(backend: Backend, workers: int) -> Shard:
-    """Return the part of each global batch that this rank loads."""
+    """Return the `Shard` that tells the data loader this rank's slice of each global batch."""
     reads = backend.reads_images
     return Shard(
         backend.dp_rank, backend.dp_size, reads, workers if reads else 0, backend.ranks.cpus

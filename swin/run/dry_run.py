@@ -38,7 +38,7 @@ _LARGEST_MICRO_BATCH = 4
 
 
 def shrunk(cfg: Config, device: str, pipelined: bool = False) -> Config:
-    """Return the same model and pipeline split, with the smallest global batch that will do."""
+    """Return the config with a tiny global batch for a dry run, keeping the model unchanged."""
     stages = len(build_layout(unsharded(cfg), device, training=False).stages)
     has_pipeline = pipelined or CAPABILITIES[device].compiles_ahead
     values = {
@@ -60,7 +60,7 @@ def unsharded(cfg: Config) -> Config:
 
 
 def with_made_up_targets(cfg: Config, split: Split) -> Split:
-    """Turn the split's classes into targets of the kind and the number that the config needs."""
+    """Return the sample data set with dummy labels that fit the config's task and class count."""
     labels = split.labels % cfg.model.num_classes
     if cfg.objective_class.targets in (TargetKind.TAGS, TargetKind.NUMBERS):
         labels = (labels[:, None] == np.arange(cfg.model.num_classes)).astype(np.float32)
@@ -68,7 +68,7 @@ def with_made_up_targets(cfg: Config, split: Split) -> Split:
 
 
 def dry_run(cfg: Config, pipeline: bool) -> None:
-    """Make a few real updates on the bundled sample, and write nothing."""
+    """Smoke-test the config with a few training steps on bundled images, writing no files."""
     ranks = Ranks.from_environment()
     cfg = with_pretrained_shape(cfg)
     try:
@@ -109,7 +109,7 @@ def dry_run(cfg: Config, pipeline: bool) -> None:
 
 
 def compile_for_ipu(cfg: Config) -> None:
-    """Fill the executable cache. This needs the SDK, but no IPU."""
+    """Compile the model for the IPU and cache the executables. This needs the SDK, but no IPU."""
     if cfg.model.device != "ipu":
         raise InputError(f"--compile-only is for the IPU, and MODEL.DEVICE is {cfg.model.device}.")
     if (replicas := cfg.ipu.num_localreplica) & (replicas - 1):

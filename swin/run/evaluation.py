@@ -1,4 +1,4 @@
-"""Scores a model on a split, counting each image once however many ranks share the work."""
+"""Evaluates a model on a data split, counting each image exactly once across all ranks."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ Fetch = Callable[[Iterator[Loaded]], Tuple[Optional[Loaded], bool]]
 
 
 class Evaluation(NamedTuple):
-    """What one pass of a model over a split leaves on the main rank."""
+    """The per-image results of evaluating a data split, with any visualizations, on rank 0."""
 
     records: Records  # the objective's, with each image's `index` in the split and `split_group`
     pictures: Pictures | None = None
@@ -47,7 +47,7 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores of some evaluated images."""
+    """The metric values of an evaluation, with their confidence intervals and image counts."""
 
     images: int
     skipped: int
@@ -59,12 +59,12 @@ class Scores:
 
     @property
     def is_finite(self) -> bool:
-        """Whether the loss is finite or, for a task without one, every score."""
+        """Whether the loss is finite. For a task without a loss, whether all metrics are."""
         checked = [self.values["loss"]] if "loss" in self.values else self.values.values()
         return all(map(math.isfinite, checked))
 
     def shown(self, with_intervals: bool = True) -> dict[str, str]:
-        """Return each value as text, under its metric's title."""
+        """Return a dict from each metric's display name to its formatted value."""
         bounds = self.intervals if with_intervals else {}
         return {
             metric.title: metric.show(self.values[name], bounds.get(name))
@@ -81,13 +81,13 @@ class Scores:
 
     @property
     def legend(self) -> str:
-        """A sentence that explains the intervals, or why there are none."""
+        """A sentence for the log that explains the confidence intervals, or their absence."""
         if self.intervals:
             return "The brackets hold 95% confidence intervals."
         return "There are no confidence intervals, as those take at least two images or groups."
 
     def as_dict(self) -> dict[str, Any]:
-        """Return what `eval --json` prints."""
+        """Return the metrics, image counts and intervals as the dict that `eval --json` prints."""
         counts = {"images": self.images, "skipped": self.skipped}
         certainty = {"intervals": self.intervals, "absent": self.absent}
         return {**counts, **self.values, **certainty, **self.details}
@@ -96,7 +96,10 @@ class Scores:
 def summarize(
     objective: Objective, records: Records, images: int, with_intervals: bool = True
 ) -> Scores:
-    """Score the records. `images` also counts the unreadable images, which have no record."""
+    """Compute the metrics from `records`, the per-image results of an evaluation.
+
+    `images` is the size of the data split, including unreadable images, which have no result.
+    """
     values = objective.summarize(records)
     absent = list(itertools.compress(objective.task.classes, objective.class_sizes(records) == 0))
     bounds = intervals(objective, records, values) if with_intervals else {}
@@ -123,9 +126,11 @@ def evaluate(
     flips: Flips = (),
     keep: Callable[[Records], Records] = _without_outputs,
 ) -> Evaluation | None:
-    """Run the model on the split, or return None if `fetch` asked to stop. Every rank calls it.
+    """Run the model over the loader's images, and gather the per-image results on rank 0.
 
-    `keep` returns what to keep of a batch's records, among which is the `model_output`.
+    Every rank must call this. `fetch` returns the next batch and a stop flag; on a stop, the result
+    is None. `flips` are test-time augmentations, `unreadable` counts images that fail to load, and
+    `keep` selects which of a batch's result tensors to retain.
     """
     objective = backend.objective
     size = loader.batch_size(backend.eval_batch_size)
@@ -173,7 +178,10 @@ def evaluate(
 
 
 def joined(parts: list[Records]) -> Records:
-    """Concatenate the records that the parts have in common, and empty the parts to free memory."""
+    """Concatenate dicts of per-image tensors into one dict, keeping the keys that all share.
+
+    The concatenated tensors are removed from the input dicts, to free memory.
+    """
     parts = [part for part in parts if part]
     if len(parts) < 2:
         return parts[0] if parts else {}
@@ -182,7 +190,10 @@ def joined(parts: list[Records]) -> Records:
 
 
 def inference_backend(loaded: LoadedCheckpoint, setup: Setup, averages: bool = False) -> Backend:
-    """Build a backend that predicts. With `averages`, it gives every class's output."""
+    """Build a backend that predicts with the loaded checkpoint or ONNX export.
+
+    Set `averages` if predictions will be averaged, which needs the logits of all classes at once.
+    """
     if graph := loaded.weights.graph:
         log.info(f"Running {loaded.weights.name} in ONNX Runtime.")
         return _GraphBackend(graph, loaded.objective(), setup.ranks)
@@ -193,7 +204,7 @@ def inference_backend(loaded: LoadedCheckpoint, setup: Setup, averages: bool = F
 
 
 class _GraphBackend(Backend):
-    """Runs an ONNX export, and gives the outputs that the objective expects of a model."""
+    """A backend that runs an exported ONNX graph in place of the PyTorch model."""
 
     eval_batch_size = 1
 
@@ -214,7 +225,7 @@ class _GraphBackend(Backend):
 
 
 def embedding_backend(loaded: LoadedCheckpoint, setup: Setup) -> Backend:
-    """Build a backend that gives each image's pooled features."""
+    """Build a backend that outputs each image's pooled feature vector instead of logits."""
     return _backend(loaded, setup, partial(loaded.with_fresh_head, 1), Embedding())
 
 
@@ -224,7 +235,10 @@ def _backend(
     load_for: Callable[[str], SwinTransformer],
     objective: Objective,
 ) -> Backend:
-    """Build a backend that runs `load_for(device)`, and leaves a user's model as it was."""
+    """Build an inference backend for the model that `load_for(device_name)` returns.
+
+    If the user passed their own module, its state is restored after every batch.
+    """
 
     def build() -> Backend:
         model = load_for(setup.device.name)
@@ -236,7 +250,10 @@ def _backend(
 
 
 def score(setup: Setup, backend: Backend, split: Split, **options: Any) -> Evaluation:
-    """Evaluate the split with those options of `evaluate`, and then close the backend."""
+    """Evaluate the data split, close the backend, and return the per-image results.
+
+    `options` are passed on to `evaluate`.
+    """
     with contextlib.closing(backend):
         loader = evaluation_loader(setup, backend, split)
         unreadable = UnreadableImages(split, setup.cfg.data.max_unreadable)

@@ -27,7 +27,7 @@ _STORED_SCORE = "best_top1"  # the checkpoint's key for the best score, whatever
 
 @dataclass
 class Progress:
-    """The counters of a run, and the step, score and loss of its best evaluation."""
+    """A training run's step counters, and the step, score and loss of its best evaluation."""
 
     step: int = 0  # updates so far, skipped ones included
     evaluated_step: int = 0
@@ -44,7 +44,7 @@ class Progress:
         return cls(best_score=values.pop(_STORED_SCORE), **values)
 
     def stored(self) -> dict[str, Any]:
-        """Return the progress as a checkpoint stores it."""
+        """Return these counters as the dict that a checkpoint holds under "progress"."""
         values = asdict(self)
         values[_STORED_SCORE] = values.pop("best_score")
         return values
@@ -73,7 +73,7 @@ class ResumePoint(NamedTuple):
 
 
 class RunFolder:
-    """The folder of one run, with the paths of its files."""
+    """The output folder of one training run, with the paths of its checkpoints and logs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -151,7 +151,7 @@ class RunFolder:
         return records
 
     def earlier(self) -> list[Path]:
-        """Return the paths of the checkpoints before `last.pth`, newest first."""
+        """Return the paths of the rotated checkpoints older than `last.pth`, newest first."""
         return sorted(self._earlier.glob("before-[0-9]*.pth"), reverse=True)
 
     def checkpoints(self) -> list[Path]:
@@ -190,7 +190,8 @@ class RunFolder:
     def check_space(self, checkpoint_bytes: int, keep: int) -> None:
         """Raise RunError unless the disk has room for all of the run's checkpoints.
 
-        Those are the `keep` earlier ones, the last, the best, its state and one being written.
+        The run needs `keep` rotated checkpoints, `last.pth`, `best.pth`, `best.pth.state` and one
+        temporary file, each counted as `checkpoint_bytes`.
         """
         needed = checkpoint_bytes * max(1, keep + 4 - len(self.checkpoints()))
         free = shutil.disk_usage(self.path).free
@@ -202,7 +203,7 @@ class RunFolder:
             )
 
     def save_last(self, content: Checkpoint, keep: int) -> None:
-        """Write `last.pth`, and keep that many earlier ones. A complete one exists throughout."""
+        """Write `content` to `last.pth` atomically, and retain `keep` older checkpoints."""
         self.check_owned()
         earlier = self.earlier()
         if keep and self.last.exists() and not (earlier and earlier[0].samefile(self.last)):
@@ -219,14 +220,14 @@ class RunFolder:
         self._counted_until = now
 
     def seconds(self) -> float | None:
-        """Return the time that all attempts took up to `last.pth`, if it was recorded."""
+        """Return the run's wall time up to `last.pth`, over all resumes, or None if unknown."""
         try:
             return float(self._clock.read_text())
         except (OSError, ValueError):
             return None
 
     def save_best(self, content: Checkpoint) -> None:
-        """Write `best.pth.state`, and `best.pth`, which is small as it lacks the training state."""
+        """Save the best checkpoint as `best.pth.state`, and without optimizer as `best.pth`."""
         self.check_owned()
         checkpoint.write(content, self.best_state)
         checkpoint.write({**content, "backend": {}}, self.best)
@@ -244,7 +245,10 @@ class RunFolder:
         disk.write_text(self.config, text)
 
     def take_over(self, resumed: ResumePoint) -> None:
-        """Make `resumed` the newest checkpoint here, moving the present run to `replaced-N/`."""
+        """Install the checkpoint given by `--resume` as this folder's `last.pth`.
+
+        Any run that is already in the folder is first backed up to `replaced-N/`.
+        """
         if self.last.exists() and self.last.samefile(resumed.path):
             return
         if present := self.checkpoints():
@@ -268,7 +272,10 @@ class RunFolder:
                 path.unlink()
 
     def read_best(self) -> Checkpoint | None:
-        """Return the best checkpoint, restoring it from its `.state` file if damaged or stale."""
+        """Return the best checkpoint, or None if there is no valid one.
+
+        A missing, damaged or stale `best.pth` is first restored from `best.pth.state`.
+        """
         best = self._valid_or_set_aside(self.best)
         state = self._valid_or_set_aside(self.best_state)
         if state and not (best and best["step"] >= state["step"]):
@@ -297,7 +304,7 @@ class RunFolder:
         return self.best.rename(kept)
 
     def _best_of(self, resumed: ResumePoint) -> tuple[Path, Checkpoint] | None:
-        """Return the path and content of the resumed run's best checkpoint, if it can be found."""
+        """Return the path and content of the resumed run's best checkpoint, or None if lost."""
         progress = Progress.of(resumed.checkpoint)
         folder = resumed.path.parent
         wanted = progress.best_step, progress.best_score

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Folds:
-    """What `swin.cross_validate` returns."""
+    """The result of `swin.cross_validate`: each fold's run, and the out-of-fold scores."""
 
     runs: list[Run]
     scores: dict[str, Any]  # over all out-of-fold predictions
@@ -48,10 +48,11 @@ class _HeldOut(NamedTuple):
 
 
 def cross_validate(cfg: Config, args: TrainArgs, folds: int, render: Callable[..., Any]) -> Folds:
-    """Train or resume each fold, and score its `last.pth` on the images that it held out.
+    """Run k-fold cross-validation: train or resume each fold, and score its held-out images.
 
-    Those images chose the fold's `best.pth`, whose score on them would be too high. `render`
-    is `inference.report.report_texts`, which this package may not import.
+    Each fold's `last.pth` is scored, because `best.pth` was selected on those same images. `render`
+    builds the HTML report; it is `inference.report.report_texts`, passed in because this package
+    may not import it.
     """
     if cfg.model.resume:
         raise InputError(
@@ -89,7 +90,10 @@ def _score_fold(cfg: Config, args: TrainArgs, run: Run, split: Split) -> _HeldOu
 def _summarize(
     runs: list[Run], held: Sequence[_HeldOut], folder: Path, render: Callable[..., Any]
 ) -> Folds:
-    """Write the out-of-fold predictions, their scores and their report."""
+    """Write the out-of-fold predictions, scores and report to `folder`, and return the results.
+
+    `held` has each fold's evaluation on its held-out images, and `render` builds the HTML report.
+    """
     each = []
     for split, objective, (records, _) in held:
         objective.cross_fit(records)
@@ -123,7 +127,7 @@ def _summarize(
 
 
 def _pooled(held: Sequence[_HeldOut]) -> _HeldOut:
-    """Join the folds, as if one model had been evaluated on all their images."""
+    """Merge the folds' held-out evaluations into one, as if one model had scored all the images."""
     splits, (objective, *others), evaluations = zip(*held)
     objective.average_with(others)
     objective.load({})  # The report must not show the first fold's temperature as everyone's.
@@ -141,7 +145,7 @@ def _pooled(held: Sequence[_HeldOut]) -> _HeldOut:
 
 
 def _rows(held: Sequence[_HeldOut]) -> Iterator[Sequence[Any]]:
-    """Yield the header, and then a row for each image with its fold, in the data's order."""
+    """Yield the rows of predictions.csv: a header, then each image's path, fold and prediction."""
     rows = {}
     for fold, (split, objective, (records, _)) in enumerate(held):
         columns = objective.out_of_fold_rows(records, split)

@@ -1,4 +1,4 @@
-"""The training loop. It names no device, and every rank runs all of it."""
+"""The training loop, which is device-independent and runs on every rank."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ _ADVICE = (
 
 
 class _WaitInterrupted(BaseException):
-    """A stop interrupted a wait for data. No `except Exception` may catch this."""
+    """Raised by the signal handler to abort a wait for a batch. It bypasses `except Exception`."""
 
 
 class Signals:
-    """The pending requests from signals: SIGUSR1 asks to save; SIGINT, SIGTERM, SIGHUP to stop."""
+    """Records OS signals: SIGUSR1 requests a checkpoint; SIGINT, SIGTERM and SIGHUP a stop."""
 
     def __init__(self) -> None:
         self.stop = 0  # the number of the signal that asked to stop, or 0
@@ -65,7 +65,7 @@ class Signals:
                 signal.signal(number, handler)
 
     def next_unless_stopped(self, batches: Iterator[Loaded]) -> Loaded | None:
-        """Return the next batch, or None at the end or on a stop, even if the loader is stuck."""
+        """Return the next batch, or None at the end or once a stop signal interrupts the wait."""
         try:
             try:
                 self._is_waiting = True
@@ -88,7 +88,7 @@ class Signals:
 
 
 class Trainer:
-    """Feeds batches to a backend, and logs, evaluates and saves as they fall due."""
+    """The training loop: feeds batches to a backend, and periodically logs, evaluates and saves."""
 
     def __init__(
         self, plan: RunPlan, backend: Backend, folder: RunFolder, progress: Progress
@@ -177,7 +177,10 @@ class Trainer:
             self._check_result(sample)
 
     def _check_result(self, sample: Batch) -> None:
-        """Fail a run that made no update, or whose finite weights give non-finite outputs."""
+        """After training, raise RunError if every update was skipped or the outputs are NaN/inf.
+
+        The outputs are tested on the batch `sample`, unless validation has just tested them.
+        """
         progress = self.progress
         if progress.skipped == progress.step >= self.plan.schedule.steps:
             raise RunError(f"All {progress.step:,} updates were skipped as not finite. {_ADVICE}")
@@ -191,7 +194,7 @@ class Trainer:
         )
 
     def _epoch_of(self, step: int) -> int:
-        """Return the epoch, counted from 1, of the update that brought the count to `step`."""
+        """Return the 1-based epoch that contains the 1-based optimizer step `step`."""
         return (min(step, self.plan.schedule.steps) - 1) // self.plan.steps_per_epoch + 1
 
     def _step(self, batch: Batch, waited: float) -> None:
@@ -219,7 +222,10 @@ class Trainer:
             self._check_update(update, batch)
 
     def _update(self, batch: Batch, lr: float) -> list[Update]:
-        """Make an update. Return no result if it stays queued, as nothing needs one yet."""
+        """Run a training step on the batch, and return the outcome of each optimizer update.
+
+        Return an empty list if the step was queued on the device and its loss is not needed yet.
+        """
         progress = self.progress
         backend = self.backend
         seed = derived_seed(self.cfg.seed, Stream.DROPOUT, progress.step, backend.ranks.rank)
@@ -235,7 +241,10 @@ class Trainer:
         return backend.step(batch, lr)
 
     def _collect(self) -> None:
-        """Wait for any queued update. Call this before reading the weights or the skip count."""
+        """Wait for the optimizer step that is still queued on the device, if any, and check it.
+
+        Call this before reading the model's weights or the count of skipped updates.
+        """
         if self._queued is not None:
             batch, self._queued = self._queued, None
             self._check_update(self.backend.collect(), batch)
@@ -251,7 +260,7 @@ class Trainer:
         return record
 
     def _call(self, callback: Callback, line: dict[str, Any]) -> None:
-        """Call back. If that raises, the run stops and saves, and only then raises the error."""
+        """Pass logged metrics to a user's callback, deferring any error until the run is saved."""
         try:
             callback(line)
         except StopTraining:
@@ -294,7 +303,11 @@ class Trainer:
         )
 
     def _sync_flags(self, problems: Problems) -> bool:
-        """Agree with all ranks on stopping and on unreadable images. Return whether to save."""
+        """Share stop and save requests among all ranks, and return whether to save a checkpoint.
+
+        `problems` lists this rank's unreadable images in the batch. Too many of them raise an
+        error.
+        """
         ranks = self.backend.ranks
         minutes = self.cfg.train.save_minutes
         overdue = bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
@@ -368,7 +381,10 @@ class Trainer:
         return summarize(objective, records, len(self.plan.data.val))
 
     def _save_last(self, even_in_a_streak: bool = False) -> None:
-        """Save `last.pth`, but not amid skipped updates, which would push out the good ones."""
+        """Save `last.pth`, unless the latest updates were skipped as not finite.
+
+        Saving then would rotate out the good checkpoints. `even_in_a_streak` saves regardless.
+        """
         self._collect()
         if self.progress.skipped_in_a_row and not even_in_a_streak:
             return
@@ -380,7 +396,7 @@ class Trainer:
             self._saved, self._saved_at = asdict(self.progress), time.monotonic()
 
     def _checkpoint(self) -> dict[str, Any] | None:
-        """Return a checkpoint's content on the main rank, and None on the others."""
+        """Return the checkpoint dict to save on rank 0, and None on the other ranks."""
         state = self.backend.state()
         if not self._records:
             return None

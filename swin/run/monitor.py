@@ -59,7 +59,7 @@ class _Stopwatch:
 
 
 class Monitor:
-    """The display of a run's loss, speed and remaining time. Without `shows` it draws no bar."""
+    """Displays a run's loss, speed and remaining time, with a progress bar if `shows` is set."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Monitor:
         shows: bool,
         work: Callable[[int], float] = float,
     ) -> None:
-        """`work(n)` gives the cost of the first n updates, from which the time left follows."""
+        """`work(n)` returns the relative cost of the first n steps, to estimate the time left."""
         self._work = work
         self._steps = steps
         self._epochs = epochs
@@ -93,7 +93,11 @@ class Monitor:
         waiting: float,
         working: float,
     ) -> None:
-        """Record finished updates and redraw. `loss` is None if the device has not yet given it."""
+        """Record that `updates` more optimizer steps have finished, and redraw the progress bar.
+
+        `waiting` and `working` are the seconds spent waiting for data and computing. `loss` is None
+        if the device has not returned it yet.
+        """
         if loss is not None:
             self._loss = f"loss {loss:.3f}  "
         if self._calls == 1:  # the first call also started workers and compiled
@@ -119,13 +123,13 @@ class Monitor:
             )
 
     def take_speed(self) -> dict[str, float]:
-        """Return the throughput and the data wait since the previous call."""
+        """Return the images per second and the share of time waiting for data since last called."""
         recent = self._recent
         self._recent = _Stopwatch()
         return {"images_per_s": recent.images_per_s, "data_wait": recent.data_wait}
 
     def report(self, record: Mapping[str, Any]) -> None:
-        """Log one training record as a line."""
+        """Log one line with a training step's loss, learning rate, gradient norm and speed."""
         norm = "" if record["grad_norm"] is None else f"  grad norm {record['grad_norm']:.3g}"
         log.log(
             logging.DEBUG if self._bar else logging.INFO,  # the log file records both levels
@@ -173,7 +177,10 @@ def profiling(trace: Path | None, calls: int) -> Iterator[Callable[[], None]]:
 
 
 def opening_summary(plan: RunPlan, model: SwinTransformer, more: Mapping[str, str]) -> str:
-    """Return the table that a run logs as it starts. `more` has further lines, by their titles."""
+    """Return the text table of model, device, data and schedule that is logged as a run starts.
+
+    `more` holds extra rows of the table, as a mapping from title to text.
+    """
     setup = plan.setup
     data = plan.data
     cfg = setup.cfg
@@ -254,7 +261,7 @@ def _describe_devices(setup: Setup) -> str:
 
 
 def _imbalance(train: Split) -> dict[str, str]:
-    """Return the summary's line on the sizes of the classes, if they are far apart."""
+    """Return {"imbalance": message} for the start-up log if class sizes differ much, else {}."""
     counts = np.bincount(train.labels)
     most, fewest = counts.argmax(), np.where(counts, counts, counts.max()).argmin()
     line = (
@@ -267,7 +274,11 @@ def _imbalance(train: Split) -> dict[str, str]:
 def closing_message(
     plan: RunPlan, folder: RunFolder, progress: Progress, signal: int = 0, trained: bool = True
 ) -> str:
-    """Return why the run ended, and its best score. `trained` is False if it was already over."""
+    """Return the final log message, which says why training ended and gives the best score.
+
+    `signal` is the number of the OS signal that stopped the run, or 0. `trained` is False if the
+    run had already finished before this command.
+    """
     train = plan.setup.cfg.train
     at = f"step {progress.step:,} of {plan.schedule.steps:,}"
     if signal:

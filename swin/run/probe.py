@@ -51,7 +51,7 @@ class Probe(NamedTuple):
 
 
 class Suspects(NamedTuple):
-    """Images ranked by how badly their labels fit a head that never saw them, the worst first."""
+    """Possibly mislabelled images, ranked by a linear probe's out-of-fold loss, highest first."""
 
     indices: np.ndarray
     losses: np.ndarray
@@ -73,7 +73,7 @@ def fit_probe(
     judges_all: bool = False,
     groups: np.ndarray | None = None,
 ) -> Probe:
-    """Fit a head, choosing its penalty by the lowest cross-validation loss.
+    """Fit a linear head to frozen `features`, choosing its L2 penalty by cross-validation.
 
     Cross-validation uses a subset of a large data set, unless `judges_all` asks for an out-of-fold
     output for every image. Images with the same value in `groups` share a fold.
@@ -133,7 +133,10 @@ def _chunks(images: int, heads: Tensor) -> list[slice]:
 def _held_out_losses(
     objective: Objective, x: Tensor, batch: Batch, heads: Tensor, fold: Tensor
 ) -> Tensor:
-    """Return each image's loss under the head that was fitted without its fold."""
+    """Return each image's out-of-fold loss, from the linear head that was not fitted on it.
+
+    `x` holds the images' features, `batch` their labels, and `fold` their indices into `heads`.
+    """
     losses = []
     for rows in _chunks(len(x), heads):
         outputs = _outputs(x[rows], heads)[fold[rows], torch.arange(len(fold[rows]))]
@@ -154,7 +157,11 @@ def _fit_heads(
     penalty: float,
     variances: Tensor,
 ) -> Tensor:
-    """Fit one head for each row of `train_mask`, which is 1 for that head's training images."""
+    """Fit linear heads to the features `x` by L-BFGS. Return them as [heads, 1 + dim, outputs].
+
+    `train_mask` is [heads, images], with 1 for each head's training images. `start` holds the
+    initial heads, `penalty` is the L2 strength, and the features' `variances` scale the steps.
+    """
     step_sizes = torch.cat([torch.ones(1), (variances / 10 + penalty).rsqrt()])[:, None]
     free = (start / step_sizes).requires_grad_()
     weights = train_mask / train_mask.sum(1, keepdim=True).clamp(min=1)
@@ -186,7 +193,7 @@ def _fit_heads(
 
 
 def fit_head(plan: RunPlan, model: SwinTransformer) -> None:
-    """Set the model's head to a linear probe of the run's training images."""
+    """Fit a linear probe to the training images' features, and copy it into `model.head`."""
     setup = plan.setup
     cfg = setup.cfg
     split = plan.data.train
@@ -221,7 +228,10 @@ def fit_head(plan: RunPlan, model: SwinTransformer) -> None:
 
 
 def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Suspects | None:
-    """Score each label by a head that was fitted without it. Only the main rank gets the result."""
+    """Rank the images of `split` by how likely their labels are wrong, using a linear probe.
+
+    Each image is ranked by its out-of-fold loss. Ranks other than 0 return None.
+    """
     extractor, note = _feature_extractor(trained)
     extracting = inference_setup(extractor, setup.device, setup.ranks, split)
     indices, features = _features(extracting, embedding_backend(extractor, extracting), split)
@@ -238,7 +248,7 @@ def find_suspects(trained: LoadedCheckpoint, setup: Setup, split: Split) -> Susp
 
 
 def _feature_extractor(trained: LoadedCheckpoint) -> tuple[LoadedCheckpoint, str]:
-    """Return the model whose features are to judge the labels, and a sentence on that choice.
+    """Return the model that extracts features to find wrong labels, and a note that names it.
 
     The run's pretrained weights are preferred, as the trained model may have learned wrong labels.
     """
@@ -259,7 +269,7 @@ def _feature_extractor(trained: LoadedCheckpoint) -> tuple[LoadedCheckpoint, str
 
 
 def _features(setup: Setup, backend: Backend, split: Split) -> tuple[np.ndarray, Tensor]:
-    """Return the readable images' indices and features on the main rank, and elsewhere nothing."""
+    """Return the readable images' indices and feature vectors. Both are empty except on rank 0."""
     records = score(setup, backend, split).records
     records = records or dict.fromkeys(("index", "features"), torch.empty(0))
     return records["index"].numpy(), records["features"]

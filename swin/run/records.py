@@ -38,7 +38,7 @@ _IDS_LOCK = threading.Lock()  # Every tracker's thread writes trackers.json.
 
 
 class LogFile(logging.Handler):
-    """A log handler that buffers until `open`, so that a refused command writes no file."""
+    """A handler for train.log that buffers until `open`, so that invalid input creates no file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,9 +81,9 @@ class LogFile(logging.Handler):
 
 
 class Recorder:
-    """The writer of a run's metrics.
+    """Writes a run's metrics to metrics.jsonl, TensorBoard and any experiment trackers.
 
-    Opening it drops what was logged after `progress`, as a resumed run repeats those steps.
+    Creating it discards metrics logged after `progress.step`, as a resumed run repeats those steps.
     """
 
     is_interrupted = False  # The loop sets this if a signal stopped the run before its end.
@@ -117,7 +117,7 @@ class Recorder:
         ]
 
     def add(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Append a record and return it as written, with None for values that are not finite."""
+        """Log one step's metrics, and return the dict as written, with None for NaN and inf."""
         line = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in record.items()
@@ -143,7 +143,7 @@ class Recorder:
             self._board.add_image(tag, as_tensor(grid), step)
 
     def sync(self) -> None:
-        """Flush the metrics to disk. Call this before saving, so that no checkpoint is ahead."""
+        """Flush metrics.jsonl to disk, so that a checkpoint saved next is not ahead of it."""
         with self._writing():
             os.fsync(self._metrics.fileno())
 
@@ -184,10 +184,10 @@ def _as_scalar(value: Any) -> Any:
 
 
 class _Tracker:
-    """Feeds one tracker from a thread, so that a slow or failing server never holds up training.
+    """Sends metrics to MLflow or W&B from a thread, so that a slow server never blocks training.
 
-    `earlier` has the lines that the run keeps from before a resume, and `went_back` says that it
-    has dropped later ones. A tracker that fails gets nothing more until the next resume.
+    `earlier` holds the metrics from before a resume, and `went_back` says that the resume discarded
+    later metrics. A tracker that fails gets nothing more until the next resume.
     """
 
     def __init__(
@@ -210,7 +210,7 @@ class _Tracker:
         self._pending.put(line)
 
     def close(self, status: str) -> None:
-        """Send the remaining lines, and end the tracked run as FINISHED, KILLED or FAILED."""
+        """Send the pending metrics, and end the tracked run as FINISHED, KILLED or FAILED."""
         self._pending.put(status)
         self._thread.join(_PATIENCE_SECONDS)
         if self._thread.is_alive():
@@ -260,7 +260,7 @@ class _Tracker:
 
 
 class _MLflow:
-    """A run in the store that MLFLOW_TRACKING_URI names, apart from any active run."""
+    """Logs to an MLflow run at MLFLOW_TRACKING_URI, independently of the user's active run."""
 
     def __init__(self, plan: RunPlan, run_id: str | None) -> None:
         from mlflow import MlflowClient
@@ -302,7 +302,10 @@ class _MLflow:
         return known.experiment_id if known else self._client.create_experiment(name)
 
     def send(self, lines: Sequence[Line]) -> None:
-        """Send the lines that the store lacks. After a kill, a resumed run repeats some."""
+        """Log the (step, metrics) pairs that MLflow lacks, as a resumed run may repeat steps.
+
+        If a repeated step has another loss than before, the whole history goes to a new MLflow run.
+        """
         from mlflow.entities import Metric
 
         self._lines += lines
@@ -356,7 +359,7 @@ class _WandB:
 
 
 def _without_paths(value: Any) -> Any:
-    """Return a config, or one of its values, with each URL or local path cut to its last name."""
+    """Return a config or config value with each URL or local path reduced to its base name."""
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items()}
     if isinstance(value, list):

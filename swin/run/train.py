@@ -1,4 +1,4 @@
-"""Runs `swin train`. Every refusal comes before the first change to the run folder."""
+"""Runs `swin train`. All input is validated before the run folder is first changed."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ class Run:
 
 
 def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
-    """Train or resume the run, and return it with its splits. A signal raises `Stopped`."""
+    """Train or resume a run, and return its result and its training and validation data.
+
+    Raise `Stopped` if an OS signal, such as SIGTERM, ends the run early.
+    """
     ranks = Ranks.from_environment()
     device = _open_device(cfg, ranks, args)
     folder = RunFolder(Path(cfg.output).expanduser() / cfg.model.name / cfg.tag)
@@ -75,7 +78,7 @@ def train(cfg: Config, args: TrainArgs) -> tuple[Run, Data]:
 
 
 def _open_device(cfg: Config, ranks: Ranks, args: TrainArgs) -> Device:
-    """Open the device, first making the checks that need not wait for the data."""
+    """Open and return the device, and check early that the parallel layout and precision fit."""
     # Weights or a user's model may yet decide the architecture.
     knows_shape = not cfg.model.pretrained and args.model is None
     if knows_shape and cfg.model.device != "auto":
@@ -95,7 +98,7 @@ def _train(
     folder: RunFolder,
     log_file: LogFile | None,
 ) -> tuple[int, Progress, Data]:
-    """Resolve the run and train it. Return any signal that stopped it or 0, and its state."""
+    """Resolve the config and train. Return the stop signal's number (or 0), progress and data."""
     point, pretrained = _open_files(cfg, ranks, args, folder)
     plan, pretrained = ranks.each(
         functools.partial(resolve_run, cfg, device, ranks, args, point, pretrained)
@@ -148,9 +151,10 @@ def _train(
 def _open_files(
     cfg: Config, ranks: Ranks, args: TrainArgs, folder: RunFolder
 ) -> tuple[ResumePoint | None, Weights | None]:
-    """Return the checkpoint to resume and, when sharding, any weights to start from.
+    """Return the checkpoint to resume and the pretrained weights, each None if not needed.
 
-    When sharding, only rank 0 gets their values, and the other ranks their shapes.
+    Pretrained weights are opened here only for sharded training. In sharded training, rank 0 gets
+    the tensors' values, and the other ranks get tensors on the meta device.
     """
     is_sharded = cfg.train.shard_size not in (0, 1)
 
@@ -167,7 +171,10 @@ def _open_files(
 
 
 def _start_from(pretrained: Weights, plan: RunPlan, model: SwinTransformer) -> str:
-    """Load the weights where this rank holds any, and return the summary's line on them."""
+    """Load the pretrained weights into the model, and return a log line on what was loaded.
+
+    In sharded training, ranks other than 0 load nothing and return "".
+    """
     if not plan.setup.holds_weights:
         return ""
     classes = plan.data.train.classes
@@ -177,7 +184,7 @@ def _start_from(pretrained: Weights, plan: RunPlan, model: SwinTransformer) -> s
 
 
 def _prepared(model: SwinTransformer, plan: RunPlan) -> SwinTransformer:
-    """Give a user's model rank 0's weights and the run's settings."""
+    """Return a user's model ready to train, with rank 0's weights and the config's settings."""
     setup = plan.setup
     # Each rank has built the model itself, perhaps from another seed.
     model.load_state_dict(setup.ranks.broadcast(lambda: dict(model.state_dict())))

@@ -48,12 +48,12 @@ class LoadedCheckpoint:
 
     @property
     def inputs(self) -> list[str]:
-        """The names of the weights and the config files, which no output may replace."""
+        """The paths of the weights and config files, which output files must not overwrite."""
         return [self.weights.name, *(layer.name for layer in self.cfg.layers)]
 
     @property
     def training_targets(self) -> TargetKind:
-        """The kind of target that the run which wrote these weights asked of its data."""
+        """The kind of label (class, tags, mask, ...) with which this checkpoint was trained."""
         checkpoint = self.weights.checkpoint
         if not checkpoint:
             return self.cfg.target_kind
@@ -79,7 +79,7 @@ class LoadedCheckpoint:
         return objective
 
     def standalone_model(self) -> SwinTransformer:
-        """Return the model with a head whose outputs are in the user's units."""
+        """Return the model with any calibration or target scaling folded into its head."""
         model = self.model()
         objective = self.objective()
         objective.fold_into(model.head)
@@ -102,7 +102,10 @@ class LoadedCheckpoint:
     def described(
         self, model: SwinTransformer, classes: list[str], objective: Mapping[str, Any]
     ) -> SwinTransformer:
-        """Attach what travels with a model: its classes, preprocessing and origin."""
+        """Set the model's `classes`, `transform` and `origin` attributes, and return the model.
+
+        `objective` is the task's fitted state, such as a calibration temperature.
+        """
         model.classes = classes
         model.transform = self.cfg.preprocessing.transform
         # A user's model keeps the dropout that it was built with.
@@ -111,7 +114,7 @@ class LoadedCheckpoint:
         return model
 
     def class_names(self) -> list[str]:
-        """Return the stored names; else ImageNet's, for a head of its size; else numbers."""
+        """Return the stored class names, else ImageNet's if the head size fits, else "0", "1"..."""
         rows = self.weights.head_rows
         return self.weights.classes or imagenet.synsets(rows) or build.numbered_classes(rows)
 
@@ -119,7 +122,11 @@ class LoadedCheckpoint:
 def load_checkpoint(
     checkpoint: str | os.PathLike[str], given: Any = None, opts: Opts = (), model: Any = None
 ) -> LoadedCheckpoint:
-    """Open the weights. `given` is the config for weights that bring none of their own."""
+    """Load the weights at a path or hub name, and return them with their config.
+
+    `given` is the config for weights that store none, `opts` overrides config settings, and `model`
+    is a user's modified Swin that is to receive the weights.
+    """
     if not isinstance(checkpoint, (str, os.PathLike)):
         kind = type(checkpoint).__name__
         raise InputError(f"`checkpoint` is a {kind}; it must be a path or a hub name.")
@@ -149,7 +156,11 @@ def load_graph(name: str, opts: Opts) -> LoadedCheckpoint:
 def from_weights(
     weights: Weights, given: Config | None, opts: Opts, module: SwinTransformer | None
 ) -> LoadedCheckpoint:
-    """Return the weights with their config, for an unmodified Swin or for the user's `module`."""
+    """Work out the config for weights that are already open, and return the two together.
+
+    `given` is the config for weights that store none, `opts` overrides config settings, and
+    `module` is a user's modified Swin that is to receive the weights.
+    """
     if module is None and weights.own_model:
         raise InputError(
             f"{weights.name} holds {user_model.described(weights.own_model)}, so it needs "
@@ -172,7 +183,7 @@ def from_weights(
 
 
 def _stored_config(name: str, checkpoint: Mapping[str, Any], opts: Opts = ()) -> Config:
-    """Return the config in one of our checkpoints, without the keys that only its run needed."""
+    """Return a swin checkpoint's config, with `opts` applied and run-specific settings dropped."""
     values = flatten(checkpoint["config"])
     for key in keys_in(Scope.ONE_RUN):
         values.pop(key, None)
@@ -182,7 +193,10 @@ def _stored_config(name: str, checkpoint: Mapping[str, Any], opts: Opts = ()) ->
 
 
 def _published_config(weights: Weights, given: Config | None, opts: Opts) -> Config:
-    """Return the config for another library's weights: `given`, with what their files specify."""
+    """Return the config for another library's weights, from their files, `given` and `opts`.
+
+    `given` is the user's config, if there is one.
+    """
     name = weights.name
     cfg = given or merge([opts_layer(opts)])
     if not (given or "DATA.IMG_SIZE" in weights.settings or cfg.origin("DATA.IMG_SIZE")):
@@ -200,7 +214,10 @@ def _published_config(weights: Weights, given: Config | None, opts: Opts) -> Con
 
 
 def _resized(cfg: Config, weights: Weights) -> tuple[Config, Weights]:
-    """Fit the weights to the config's image and window sizes, as fine-tuning does."""
+    """Resize the weights' position tables to the config's image and attention window sizes.
+
+    Return the config, with any PRETRAINED_WINDOW_SIZES set, and the resized weights.
+    """
     source = architecture_of(settings_of(weights), weights.name)
     if source is None:  # then a table of another size means a wrong config
         return cfg, weights
@@ -220,7 +237,7 @@ def random_model(cfg: Config) -> SwinTransformer:
 
 
 def pretrained_model(cfg: Config) -> SwinTransformer:
-    """Return the model that a run starts from. Its head stays unless the config resizes it."""
+    """Build a model with the MODEL.PRETRAINED weights, keeping their head if its size fits."""
     if not cfg.model.pretrained:
         raise InputError(
             "pretrained is True, but MODEL.PRETRAINED is empty. Name the weights there."
@@ -247,7 +264,10 @@ def _head_layer(weights: Weights) -> Layer:
 
 
 def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, Split]:
-    """Match the split's classes to the model's by name, and return both with the same order."""
+    """Match the data's classes to the model's by name. Return the checkpoint and relabelled data.
+
+    For ImageNet-1k data, an ImageNet-21k head is cut down to those 1,000 classes.
+    """
     weights = loaded.weights
     is_imagenet = any(map(imagenet.is_synset, split.classes))
     usual = imagenet.synsets(weights.head_rows) if is_imagenet else None
@@ -282,7 +302,10 @@ def matched(loaded: LoadedCheckpoint, split: Split) -> tuple[LoadedCheckpoint, S
 def inference_setup(
     loaded: LoadedCheckpoint, device: Device, ranks: Ranks, split: Split | None
 ) -> Setup:
-    """Return the setup for inference, in training's precision if the kind of device is the same."""
+    """Return the `Setup` (parallel layout, precision, loader workers) for inference.
+
+    The precision defaults to training's on the same device type, and otherwise to float32.
+    """
     cfg = loaded.cfg
     checkpoint = loaded.weights.checkpoint
     if not cfg.fixed_precision:

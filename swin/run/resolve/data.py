@@ -1,4 +1,4 @@
-"""Resolves a config into the splits to train on and to score: detection, reading and checks."""
+"""Finds, reads and checks the training, validation and test data that a config names."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MAX_HASHED_BYTES = 2**26
 
 @dataclass(frozen=True)
 class Data:
-    """A run's two splits, with what its checkpoints and its summary say about them."""
+    """A run's training and validation sets, with metadata for its checkpoints and start-up log."""
 
     train: Split
     val: Split
@@ -49,7 +49,7 @@ class Data:
 
 
 def names_no_data(cfg: Config) -> bool:
-    """Return whether the config needs a data path, and nothing has tried to give one."""
+    """Return whether the config's data set needs DATA.DATA_PATH, and that was never set."""
     return cfg.data.dataset.startswith("imagenet") and cfg.origin(PATH) is None
 
 
@@ -61,10 +61,11 @@ def training_data(
     stored: Mapping[str, Any] | None = None,
     pretrained: Weights | None = None,
 ) -> tuple[Config, Data]:
-    """Return the config with the data's path and number of classes, and the data.
+    """Read the training and validation sets, and return the updated config and the data.
 
-    `data` is a user's Dataset, in the place of the data path. `val_data` is one too, or a path.
-    `stored` is the checkpoint that is being resumed, whose order of images and classes is kept.
+    `data` is a Dataset to use instead of DATA.DATA_PATH, `val_data` a Dataset or a path, and
+    `targets` the kind of label to read. A resume keeps the image and class order of the checkpoint
+    `stored`. Images that trained `pretrained` are kept out of the validation set.
     """
     path = data_path(cfg) if data is None else None
     spec = data_spec.training_spec(cfg, targets, stored)
@@ -149,7 +150,10 @@ def _built_in(cfg: Config, path: Path | None, targets: TargetKind, training: boo
 def _read_splits(
     cfg: Config, reader: Reader, stored: Mapping[str, Any] | None, finds_val: bool
 ) -> tuple[Split, Split | None]:
-    """Read the training split, and the validation split if there is one and `finds_val`."""
+    """Return the training set, and the validation set or None if absent or not `finds_val`.
+
+    `stored` is the checkpoint being resumed, whose order of images and classes is kept.
+    """
     root = reader.root
     has_training = reader.source(TRAIN) or layouts.table_for_all(root)
     if not has_training and (reader.source(VAL) or layouts.locate(root, TEST)):
@@ -172,7 +176,10 @@ def _read_splits(
 
 
 def _read(reader: Reader, split: str, classes: Collection[str] = (), **changes: Any) -> Split:
-    """Read a split. If labels are optional and `classes` is empty, it may come without any."""
+    """Read the data split named `split`, such as "train", passing `changes` to `reader.read`.
+
+    The result may be unlabelled if labels are optional and `classes`, the model's, is empty.
+    """
     spec = reader.root.spec
     is_optional = spec.labels_optional and not classes
     try:
@@ -188,13 +195,19 @@ def _read(reader: Reader, split: str, classes: Collection[str] = (), **changes: 
 
 
 def _is_one_folder(split: Split, classes: Collection[str]) -> bool:
-    """Return whether a split's only class is a folder such as images/, and so no label at all."""
+    """Return whether the data's only "class" is just a container folder, such as images/.
+
+    A folder whose name is in `classes`, the model's class names, counts as a real class.
+    """
     is_named = split.labels.ndim == 1 and not split.numbered
     return is_named and len(split.classes) == 1 and split.classes[0] not in classes
 
 
 def _divided(split: Split) -> tuple[Split, Split | None]:
-    """Return a table's training rows and any validation rows, by its split column."""
+    """Divide a label table's images into training and validation sets by its split column.
+
+    Without such a column, return `split` unchanged and None.
+    """
     if split.roles is None:
         return split, None
     trains, validates = (np.flatnonzero(split.roles == role) for role in (TRAINS, VALIDATES))
@@ -202,7 +215,7 @@ def _divided(split: Split) -> tuple[Split, Split | None]:
 
 
 def _validation(reader: Reader, classes: Collection[str]) -> Split | None:
-    """Read the validation split, if there is one. `classes` are the model's."""
+    """Read the validation set, or return None if there is none. `classes` are the model's."""
     if reader.source(VAL):
         split = _read(reader, VAL, classes)
         return split if split.roles is None else _divided(split)[1]
@@ -210,7 +223,10 @@ def _validation(reader: Reader, classes: Collection[str]) -> Split | None:
 
 
 def _test_split(reader: Reader, classes: Collection[str]) -> Split | None:
-    """Read the split that is called `test`, if there is one and it has labels."""
+    """Read the data's test set, or return None if it is absent or unlabelled.
+
+    `classes` are the model's class names.
+    """
     trained = reader.sources.get(TRAIN)
     expected = (trained and trained.columns.get("label_columns")) or reader.root.spec.label_columns
     with contextlib.suppress(Unlabelled):
@@ -221,7 +237,7 @@ def _test_split(reader: Reader, classes: Collection[str]) -> Split | None:
 
 
 def _notes(reader: Reader, train: Split, val: Split | None) -> dict[str, str]:
-    """Return the summary's lines on what was read, and on what was not."""
+    """Return lines for the start-up log, by title, on the data's layout and any ignored files."""
     reader.account([train] if val is None else [train, val])
     diagnostics, top = reader.root.diagnostics, f"{reader.root.top}/"
     unread = []
@@ -239,7 +255,7 @@ def _notes(reader: Reader, train: Split, val: Split | None) -> dict[str, str]:
 
 
 def _matched(train: Split, val: Split) -> Split:
-    """Return the validation split with the training split's classes."""
+    """Return the validation set relabelled to use the training set's class indices."""
     _warn_of_predictions(val)
     return _with_synsets(val, train.classes).matched_to(train.classes, "the training data")
 
@@ -257,7 +273,10 @@ def _check_keys_are_used(cfg: Config, reader: Reader, train: Split) -> None:
 
 
 def _with_outputs(cfg: Config, train: Split) -> Split:
-    """Decide how many outputs numbered classes get."""
+    """Return the training set with its class list sized for the model's head.
+
+    This matters for integer labels, where some class numbers may have no image.
+    """
     if train.has_counts:  # Its legend or its annotations have decided.
         return train
     if cfg.data.dataset == "imagenet22K" and train.numbered:  # Some of its numbers have no image.
@@ -268,7 +287,10 @@ def _with_outputs(cfg: Config, train: Split) -> Split:
 
 
 def _with_synsets(split: Split, known: Collection[str]) -> Split:
-    """Name ImageNet's classes by synset, as its weights do, unless `known` has the descriptions."""
+    """Return the data with ImageNet class descriptions replaced by WordNet IDs (synsets).
+
+    The descriptions stay if `known`, the model's class names, already uses them.
+    """
     if not split.numbered or split.nameless or split.classes[0] in known:
         return split
     return replace(split, classes=imagenet.as_synsets(split.classes))
@@ -282,7 +304,7 @@ def _given_validation(data: Any, spec: DataSpec) -> Split:
 
 
 def _only_split(reader: Reader) -> Split:
-    """Read data that has no validation split: its training split, its test split, or all of it."""
+    """Read data that has no validation set: its training set, else its test set, else all of it."""
     is_test = not reader.source(TRAIN) and not layouts.table_for_all(reader.root)
     test = _test_split(reader, reader.root.spec.known_classes) if is_test else None
     return test or _read(reader, reader.training_split)
@@ -316,9 +338,10 @@ def evaluation_data(
     targets: TargetKind = TargetKind.CLASS,
     split: str = "val",
 ) -> Split:
-    """Return the split to score, from the data path or the Dataset `data`.
+    """Return the data split named `split` for evaluation, from the Dataset `data` or the path.
 
-    `checkpoint` is one of swin's own, which knows the data that trained it.
+    `targets` is the kind of label to read. `checkpoint` is the swin checkpoint being evaluated, if
+    any, which records the images that its run held out.
     """
     training = split == "train"
     path = data_path(cfg) if data is None else None
@@ -338,7 +361,7 @@ def evaluation_data(
 
 
 def _warn_of_predictions(split: Split) -> None:
-    """Warn of a table that `predict --wide` wrote, which looks like any table of labels."""
+    """Log a warning if the data's labels come from a file that `swin predict --wide` wrote."""
     path = Path(split.source)
     is_small = os.path.isfile(path) and path.stat().st_size < _MAX_HASHED_BYTES
     if is_small and is_earlier_output(path, "table of predictions"):
@@ -346,7 +369,7 @@ def _warn_of_predictions(split: Split) -> None:
 
 
 def _tested(reader: Reader) -> Split:
-    """Read the split that is called `test`, or else a table's test rows."""
+    """Read the test set: a test folder or file, or else a label table's rows marked `test`."""
     root = reader.root
     if test := _test_split(reader, root.spec.known_classes):
         return test
@@ -362,7 +385,10 @@ def _tested(reader: Reader) -> Split:
 
 
 def _evaluated(reader: Reader, checkpoint: Mapping[str, Any] | None, training: bool) -> Split:
-    """Read the validation or the training split, or the part that the checkpoint's run gave it."""
+    """Read the validation set to evaluate on, or the training set if `training` is set.
+
+    If the checkpoint's run held out part of this data, the same division is reproduced.
+    """
     root = reader.root
     has_hold_out = data_spec.trained_on(checkpoint, root.path) and holdout.held_out(checkpoint)
     classes = root.spec.known_classes
@@ -390,7 +416,7 @@ def _evaluated(reader: Reader, checkpoint: Mapping[str, Any] | None, training: b
 
 
 def listed_images(cfg: Config, table: Path) -> list[tuple[str, str]]:
-    """Return each row's id as written, and its file's path, in the table's order."""
+    """Return (image ID as written, file path) for each row of a table of images to predict."""
     columns, lookup = _table_to_predict(cfg, table)
     store = lookup.images_in(columns, columns.image)
     if not store.has_paths:
@@ -400,7 +426,7 @@ def listed_images(cfg: Config, table: Path) -> list[tuple[str, str]]:
 
 
 def image_column(cfg: Config, table: Path) -> str:
-    """Return the title of the column that `listed_images` reads, or `path` if it has none."""
+    """Return the header of the table's column of image IDs, or "path" if it has no header."""
     columns = _table_to_predict(cfg, table)[0]
     return columns.titles[columns.image] if columns.has_header else "path"
 

@@ -1,4 +1,4 @@
-"""Turns the config's DATA keys into a data path and the spec by which it is read."""
+"""Turns the config's DATA settings into a data path and a `DataSpec` of reading options."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def data_path(cfg: Config) -> Path | None:
-    """Return the data path, or None for a built-in set that needs none."""
+    """Return DATA.DATA_PATH as an absolute path, or None for a built-in data set without one."""
     typed = cfg.data.data_path
     if typed.strip():
         if not os.path.exists(absolute(typed)):
@@ -41,7 +41,10 @@ def trained_on(checkpoint: Mapping[str, Any] | None, path: Path | None) -> bool:
 
 
 def training_spec(cfg: Config, targets: TargetKind, stored: Mapping[str, Any] | None) -> DataSpec:
-    """Return the spec for a new run, or for the stored one, whose data may have moved."""
+    """Return the options for reading the training data, with labels of the kind `targets`.
+
+    `stored` is the checkpoint being resumed, if any, whose classes and reading rules are kept.
+    """
     keys = {name: getattr(cfg.data, name) for name in _SPEC_KEYS}
     separator = keys["label_separator"]
     keys["label_separator"] = {"space": " ", "tab": "\t"}.get(separator, separator)
@@ -69,7 +72,10 @@ def training_spec(cfg: Config, targets: TargetKind, stored: Mapping[str, Any] | 
 def stored_sources(
     cfg: Config, checkpoint: Mapping[str, Any] | None, path: Path
 ) -> Mapping[str, Any] | None:
-    """Return where a run found its splits, unless the data path or a key for it has changed."""
+    """Return the checkpoint's record of the files and folders that held each data split.
+
+    Return None if there is no record, or if the data path or a setting for reading it has changed.
+    """
     if not (checkpoint and trained_on(checkpoint, path)):
         return None
     before = stored_values(checkpoint)
@@ -95,7 +101,10 @@ def _mask_spec(cfg: Config) -> MaskSpec:
 def evaluation_spec(
     cfg: Config, targets: TargetKind, checkpoint: Mapping[str, Any] | None, path: Path | None
 ) -> DataSpec:
-    """Return the spec for scoring. On other data, a stored column that is absent is ignored."""
+    """Return the options for reading the evaluation data at `path`, with `targets` as labels.
+
+    On data other than the checkpoint's own, the table columns that its config names may be absent.
+    """
     spec = training_spec(cfg, targets, checkpoint)
     if not checkpoint or trained_on(checkpoint, path):
         return spec
@@ -107,7 +116,7 @@ def evaluation_spec(
 
 
 def with_legend_of(train: Split, spec: DataSpec) -> DataSpec:
-    """Return the spec by which other data's masks mean what the training split's do."""
+    """Return `spec` changed to read segmentation masks with the training set's label map."""
     if train.masks is None:
         return spec
     legend = train.masks.legend
@@ -116,12 +125,15 @@ def with_legend_of(train: Split, spec: DataSpec) -> DataSpec:
 
 
 def for_other_data(spec: DataSpec) -> DataSpec:
-    """Return the training spec as it applies to validation data at a path of its own."""
+    """Adapt the training data's reading options to validation data at a separate path."""
     return replace(spec, train="", val="", inherited=frozenset(_SPEC_KEYS))
 
 
 def prediction_spec(cfg: Config) -> DataSpec:
-    """Return the spec for a table of images to predict, where a stored key may not apply."""
+    """Return the options for reading an unlabelled table of images to predict.
+
+    Table columns that the config names may be absent, unless this command's arguments name them.
+    """
     untyped = [name for name in _SPEC_KEYS if not cfg.is_argument(f"DATA.{name.upper()}")]
     spec = training_spec(cfg, TargetKind.NONE, None)
     return replace(spec, inherited=frozenset(untyped))

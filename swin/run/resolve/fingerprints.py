@@ -1,6 +1,6 @@
-"""Summarizes the inputs of a run that its config only names, to compare resumes and ranks.
+"""Fingerprints a run's code, data and weights, to detect changes on resume or between ranks.
 
-Code is summarized by its results on a fixed input, and files by their sizes or a checksum.
+Code is fingerprinted by its results on a fixed input, and files by their sizes or a checksum.
 """
 
 from __future__ import annotations
@@ -37,7 +37,10 @@ _MOST_PACKED_IMAGES = 10_000  # An image in an archive or a table must be read t
 
 
 def differ(before: Mapping[str, Any], now: Mapping[str, Any], name: str) -> bool:
-    """Return whether two runs' records both have the fingerprint `name`, with different values."""
+    """Return whether the fingerprint `name` differs between two checkpoints' `run` metadata.
+
+    Return False if either lacks the fingerprint. Lists of floats are compared with a tolerance.
+    """
     old, new = (run.get("fingerprints", {}).get(name) for run in (before, now))
     if old is None or new is None:
         return False
@@ -48,7 +51,10 @@ def differ(before: Mapping[str, Any], now: Mapping[str, Any], name: str) -> bool
 
 
 def of_loss(objective: Objective, train: Split, device: torch.device) -> list[float] | None:
-    """Return the user's loss of fixed outputs and targets. Any learned parameters are fixed too."""
+    """Fingerprint a user's loss function by its per-sample values on fixed logits and labels.
+
+    Return None if the values are not reproducible. `train` gives the classes and the label format.
+    """
     loss: Any = objective.task.loss
     if isinstance(loss, nn.Module):
         loss = loss_copy(loss, device)
@@ -69,7 +75,11 @@ def of_loss(objective: Objective, train: Split, device: torch.device) -> list[fl
 
 
 def of_transform(transform: Transform, train: Split, reader: Preprocessing) -> list[float] | None:
-    """Return a number for each of several seeded results of the transform on the first image."""
+    """Fingerprint a user's augmentation by a checksum of its output for each of several seeds.
+
+    The input is the first training image, decoded by `reader`. Return None if that image is
+    unreadable or the outputs are not reproducible.
+    """
     try:
         image = reader.decode(reader.open(train.store, train.row(0)))
     except Unreadable:
@@ -84,9 +94,9 @@ def of_transform(transform: Transform, train: Split, reader: Preprocessing) -> l
 
 
 def of_model(model: SwinTransformer) -> list[float] | None:
-    """Return the model's dropout rates and some outputs with fixed weights, to identify its code.
+    """Fingerprint a model's code by its dropout rates and its outputs with fixed noise weights.
 
-    Its real weights would not do: training changes them, and a new layer's are random.
+    The real weights change in training, so they are not used. Return None if not reproducible.
     """
     rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
     with temporarily_loaded(model):
@@ -118,7 +128,7 @@ def of_weights(weights: Weights) -> int:
 
 
 def _if_repeatable(compute: Callable[[], list[float]]) -> list[float] | None:
-    """Return the seeded result, or None if the code has state or a generator we cannot seed."""
+    """Call `compute` twice with the same seed. Return its result, or None if the two differ."""
     results = []
     for _ in range(2):
         with keeping_random_state():
@@ -148,7 +158,11 @@ def check_ranks_agree(
     arguments: Mapping[str, Any],
     contents: Mapping[str, Any],
 ) -> None:
-    """Compare every rank with rank 0. `contents` are fingerprints, which no message shows."""
+    """Raise InputError if any rank's config, weights or other inputs differ from rank 0's.
+
+    `arguments` and `contents` hold further values to compare, by name. The error message shows the
+    values of `arguments`, but only the names of `contents`, which are hashes.
+    """
     if ranks.world_size == 1:
         return
     # What a path leads to is compared by its content instead.

@@ -1,8 +1,8 @@
-"""Decides which images train and which are scored, so that no score comes from a training image.
+"""Divides images into training and validation sets, so that no training image is evaluated.
 
-A checkpoint's `run` records the division in three entries, none of which holds a path:
-`held_rows` has a bit for each image, and serves while the data is unchanged; `held_hashes` and
-`seen_hashes` identify the held-out and the training images by their bytes, wherever they are.
+A checkpoint's `run` metadata records the division without paths. `held_rows` is a bit mask of the
+held-out images, valid while the data is unchanged. `held_hashes` and `seen_hashes` identify the
+held-out and the training images by their bytes, even if the files move.
 """
 
 from __future__ import annotations
@@ -34,13 +34,13 @@ _SCORE_ANYWAY = "set DATA.COPIES keep to score them anyway"
 
 
 class SplitTable(NamedTuple):
-    """The side of a hold-out on which each image lies, for the run's split.csv."""
+    """The content of split.csv, which lists each image as training or held out for validation."""
 
     split: Split
     is_held: np.ndarray
 
     def blocks(self) -> Iterator[str]:
-        """Yield the file's text in parts. A Dataset's items are listed by their indices."""
+        """Yield the text of split.csv in chunks. A Dataset's items are listed by their indices."""
         split, store = self.split, self.split.store
         name_of = store.names.__getitem__ if store.names else store.location
         groups = itertools.repeat("") if split.groups is None else split.groups
@@ -68,9 +68,10 @@ def divide(
     stored: Mapping[str, Any] | None,
     pretrained: Weights | None,
 ) -> Division:
-    """Return the images that train and those that validate, holding some out if `val` is None.
+    """Return the training and validation sets, holding out part of `whole` if `val` is None.
 
-    `stored` is the checkpoint that the run resumes, and `pretrained` the weights it starts from.
+    `stored` is the checkpoint being resumed, and `pretrained` the initial weights. Images that
+    trained either are kept out of the validation set.
     """
     groups_copies = cfg.data.copies == "group"
     # `earlier` is the checkpoint whose training images must not be scored.
@@ -102,7 +103,10 @@ def divide(
 def _with_validation(
     cfg: Config, train: Split, val: Split, earlier: Mapping[str, Any] | None
 ) -> Division:
-    """Return the user's two splits, without the validation images that copy a training image."""
+    """Return the given training and validation sets, dropping duplicates of training images.
+
+    Validation images that trained the checkpoint `earlier` are dropped too.
+    """
     overlap.check_files_apart(train, val)
     if cfg.data.copies == "keep" or not train.store.decodes:
         return Division(train, val, {"validation": val.fingerprint()}, {})
@@ -126,7 +130,10 @@ def _with_validation(
 
 
 def _without(split: Split, is_copy: np.ndarray) -> tuple[Split, str]:
-    """Return the split without its copies of training images, and a sentence that counts them."""
+    """Drop the images that `is_copy` marks as duplicates of training images.
+
+    Return the remaining images, and a log sentence that counts the dropped ones, or "" if none.
+    """
     if not is_copy.any():
         return split, ""
     example = printable(split.location(int(is_copy.argmax())))
@@ -144,7 +151,11 @@ def _without(split: Split, is_copy: np.ndarray) -> tuple[Split, str]:
 def _with_hold_out(
     cfg: Config, split: Split, earlier: Mapping[str, Any] | None, name: str, resumes: bool
 ) -> Division:
-    """Divide a split into training images and a hold-out, or the fold that validates."""
+    """Divide `split` into a training set and a held-out validation set or validation fold.
+
+    Images that trained the checkpoint `earlier`, called `name` in messages, are not held out. With
+    `resumes`, that checkpoint's held-out set is reused if possible.
+    """
     keeps_copies = cfg.data.copies == "keep"
     copies = Copies(np.zeros(len(split), np.uint64), np.arange(len(split)))
     if split.store.decodes and not (keeps_copies and len(split) > MAX_DECODED_IMAGES):
@@ -185,7 +196,11 @@ def _with_hold_out(
 
 
 def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.ndarray:
-    """Return which images a new hold-out or fold has. It has no group that trained `name`."""
+    """Draw a new validation set or fold, and return a boolean mask of its images in `split`.
+
+    `has_trained` marks the images that trained an earlier checkpoint, called `name` in messages.
+    Those images and their groups are never drawn.
+    """
     is_seen = has_trained
     if split.groups is not None:
         is_seen = np.isin(split.groups, split.groups[has_trained])
@@ -223,9 +238,10 @@ def _drawn(cfg: Config, split: Split, has_trained: np.ndarray, name: str) -> np.
 def _resumed(
     cfg: Config, split: Split, grouped: Split, hashes: np.ndarray, stored: Mapping[str, Any]
 ) -> np.ndarray | None:
-    """Return which images a resumed run goes on holding out, or None if it needs a new hold-out.
+    """Return a mask of the images that the resumed checkpoint `stored` held out for validation.
 
-    An image that was added trains, unless it belongs to a held-out group.
+    Return None if a new validation set must be drawn. `grouped` is `split` with duplicates grouped,
+    and `hashes` are the images' content hashes. New images are held out only with their group.
     """
     if "held_rows" in _run(stored):
         before = stored_values(stored)
@@ -243,7 +259,10 @@ def _resumed(
 def _stored_rows(
     split: Split, checkpoint: Mapping[str, Any], values: Mapping[str, Any]
 ) -> np.ndarray | None:
-    """Return which images a run held out of this very split, or None if that is not known."""
+    """Return a boolean mask of the images in `split` that the checkpoint's run held out.
+
+    Return None if that is unknown or the data has changed. `values` is the run's flat config.
+    """
     run = _run(checkpoint)
     if not run.get("held_out") or split.fingerprint() != run["data"]:
         return None
@@ -259,7 +278,7 @@ def _stored_rows(
 
 
 def _stored_parts(split: Split, checkpoint: Mapping[str, Any] | None) -> tuple[Split, Split] | None:
-    """Return a checkpoint's training images and hold-out, if the split is its unchanged data."""
+    """Return the checkpoint's training and held-out sets, or None unless it divided this data."""
     if not (checkpoint and held_out(checkpoint) and (same := as_stored(split, checkpoint))):
         return None
     values = stored_values(checkpoint)
@@ -278,7 +297,7 @@ def _run(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def _encoded_hashes(*parts: np.ndarray) -> str:
-    """Encode the first `_MAX_HASHES` distinct hashes of readable images as text."""
+    """Encode the first `_MAX_HASHES` distinct image hashes as base64, omitting 0 (unreadable)."""
     hashes, first = np.unique(np.concatenate(parts), return_index=True)
     kept = np.sort(hashes[np.argsort(first)[:_MAX_HASHES]])
     return base64.b64encode(kept[kept != 0].astype("<u8").tobytes()).decode()
@@ -289,7 +308,10 @@ def _decoded(checkpoint: Mapping[str, Any] | None, key: str, dtype: str = "<u8")
 
 
 def as_stored(whole: Split, checkpoint: Mapping[str, Any] | None) -> Split | None:
-    """Return the split with the checkpoint's classes and order, or None if it is other data."""
+    """Return the data set `whole` in the class and image order that trained the checkpoint.
+
+    Return None if there is no checkpoint, or if it was trained on other data.
+    """
     if not (checkpoint and "data" in _run(checkpoint)):
         return None
     try:
@@ -310,16 +332,17 @@ def lost_hold_out(path: Path) -> InputError:
 
 
 def held_out(checkpoint: Mapping[str, Any] | None) -> bool:
-    """Return whether the checkpoint's run divided its images itself."""
+    """Return whether the checkpoint's run held out its validation set from the training data."""
     return bool(_run(checkpoint).get("held_out"))
 
 
 def part_of_hold_out(
     whole: Split, checkpoint: Mapping[str, Any] | None, training: bool
 ) -> Split | None:
-    """Return the checkpoint's training images or its hold-out, if it divided this data.
+    """Return the images of the data set `whole` that the checkpoint's run held out.
 
-    The data may have moved or grown, but must still have half of the held-out images.
+    With `training`, return its training images instead. Return None if the run did not divide this
+    data set. The data may have moved or grown, but must still contain half of the held-out images.
     """
     parts = _stored_parts(whole, checkpoint)
     held = _decoded(checkpoint, "held_hashes")
@@ -353,10 +376,10 @@ def unseen_part(
     name: str,
     train: Split | None = None,
 ) -> Split:
-    """Return the split to score, without copies of what trained the checkpoint called `name`.
+    """Return `split` without the images that trained the checkpoint, called `name` in messages.
 
-    The checkpoint knows those images by their bytes. Resized copies are found only with `train`,
-    the training images themselves. Copies within the result share a group.
+    Exact duplicates are found by the checkpoint's hashes, and resized ones only if the training set
+    `train` is given. Duplicates within the result are put in the same group.
     """
     run = _run(checkpoint)
     is_validation = split.fingerprint() == run.get("validation")

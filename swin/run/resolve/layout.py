@@ -1,4 +1,4 @@
-"""Divides the model and the batch among devices, with every check that needs no hardware."""
+"""Plans how the model and the batch are divided among devices, without opening any hardware."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _IPUS_PER_PROCESS = 64
 
 
 def fewest_micro_batches(device: str, stages: int) -> int:
-    """Return how many micro-batches keep every pipeline stage busy."""
+    """Return the fewest micro-batches per step that fill a pipeline of `stages` stages."""
     # On the IPU, forward and backward are stages of their own.
     return 2 * stages - 1 if CAPABILITIES[device].compiles_ahead else stages
 
@@ -30,9 +30,10 @@ def build_layout(
     features: Sequence[needs.Feature] = (),
     training: bool = True,
 ) -> Layout:
-    """Return the layout, or raise one InputError that lists all that stands in its way.
+    """Return the parallel layout: pipeline stages, replicas, shards and gradient accumulation.
 
-    `features` are those that the command uses beside the config's, such as `needs.PIPELINE`.
+    Raise one InputError that lists every conflict. `ranks` is the world size, and `features` are
+    options that the command turns on outside the config, such as `needs.PIPELINE`.
     """
     is_ipu = CAPABILITIES[device].compiles_ahead
     pipelined = needs.PIPELINE in features and not is_ipu  # the IPU has a pipeline of its own
@@ -196,7 +197,7 @@ def _pipeline_problems(stages: int, ranks: int) -> Iterator[str]:
 
 
 def sharding_advice(cfg: Config, layout: Layout, ranks: int) -> str:
-    """Return a sentence for an out-of-memory message, if `--shard` would save much memory."""
+    """Return a hint to use `--shard` for an out-of-memory error, or "" if it would not help."""
     sharded = cfg.with_values({"TRAIN.SHARD_SIZE": "all"})
     features = [*needs.features_of(sharded), needs.device_feature(layout.device)]
     if layout.pipelined or any(needs.unmet(features)) or (ranks == 1 and layout.device == "cpu"):

@@ -1,4 +1,4 @@
-"""Chooses the resizing, bands and pixel range from a sample of the images, and checks the fit."""
+"""Chooses the resizing, channels and pixel range from a sample of the images, and checks them."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ _FLAT = 0.1  # of 255: images whose values span less look constant to the model
 
 
 def with_whole_images(cfg: Config, stored: Mapping[str, Any] | None = None) -> Config:
-    """Turn the centre crop off where AUG.CROP_SCALE turns cropping off, unless it is asked for.
+    """Return the config without evaluation's centre crop if training does not crop either.
 
-    A run that resumes from the checkpoint `stored` keeps the choice with which it began.
+    An explicit TEST.CROP or DATA.RESIZE wins. A resume keeps the choice of the checkpoint `stored`.
     """
     is_set = cfg.origin("TEST.CROP") and not cfg.is_set_later("AUG.CROP_SCALE", "TEST.CROP")
     is_asked = cfg.data.resize or is_set
@@ -46,9 +46,9 @@ def with_whole_images(cfg: Config, stored: Mapping[str, Any] | None = None) -> C
 
 
 def with_pixel_format(cfg: Config, train: Split, stored: Mapping[str, Any] | None = None) -> Config:
-    """Return the config with the resizing, the bands and the range that the training images need.
+    """Return the config with the resize mode, channels and pixel range that suit the images.
 
-    A run that resumes from the checkpoint `stored` measures nothing, and keeps what it stored.
+    When resuming, the values come from the checkpoint `stored` instead of the training images.
     """
     # The default config is for Fashion-MNIST, and what suits clothes may not suit other data.
     datasets = {layer.values.get("DATA.DATASET") for layer in cfg.layers} - {cfg.data.dataset}
@@ -67,7 +67,10 @@ def with_pixel_format(cfg: Config, train: Split, stored: Mapping[str, Any] | Non
 
 
 def _with_stored_format(cfg: Config, stored: Mapping[str, Any]) -> Config:
-    """Restore what a run measured when it began, for each key that no config file or flag sets."""
+    """Return the config with unset channel, pixel range and resize settings taken from `stored`.
+
+    `stored` is the flat config of the checkpoint being resumed.
+    """
     keys = ["DATA.BANDS", "DATA.PIXEL_RANGE", f"{cfg.shape_section}.IN_CHANS"]
     if cfg.level("TEST.CROP") < Level.USER:  # or DATA.RESIZE would overrule the user
         keys.append("DATA.RESIZE")
@@ -76,7 +79,10 @@ def _with_stored_format(cfg: Config, stored: Mapping[str, Any]) -> Config:
 
 
 def _with_bands(cfg: Config, train: Split) -> Config:
-    """Give the model a channel for each band of DATA.BANDS, or else of the training images."""
+    """Return the config with IN_CHANS set to the number of image bands (spectral channels).
+
+    That number comes from DATA.BANDS, or else from a sample of the training images.
+    """
     key = f"{cfg.shape_section}.IN_CHANS"
     channels = cfg.backbone.in_chans
     bands = len(cfg.data.bands)
@@ -124,7 +130,7 @@ def _with_range(cfg: Config, train: Split) -> Config:
 
 
 def describe_export_limits(cfg: Config) -> str:
-    """Return the summary's line on the libraries that cannot take this model's input, if any."""
+    """Return a log line on why timm or transformers could not run this model's export, or ""."""
     limits = []
     libraries = [FORMATS[name] for name in ("timm", "hf") if cfg.model.type in ("swin", "swinv2")]
     if names := [each.library for each in libraries if any(each.differences(cfg.arch))]:
@@ -136,7 +142,7 @@ def describe_export_limits(cfg: Config) -> str:
 
 
 def check_transform(cfg: Config, split: Split, transform: Transform) -> None:
-    """Try the user's transform on one image, so that it is refused before the run starts."""
+    """Try the user's augmentation on one image, so that any error comes before training starts."""
     preprocessing = cfg.preprocessing
     if preprocessing.full_depth or preprocessing.bands:
         raise InputError(
@@ -154,7 +160,7 @@ def check_transform(cfg: Config, split: Split, transform: Transform) -> None:
 
 
 def check_channels(cfg: Config, split: Split | None = None, training: bool = False) -> None:
-    """Check on a sample that the split's images reach the model without loss."""
+    """Raise InputError if the channel or pixel range settings do not suit the sampled images."""
     if split is None or split.store.is_synthetic:
         return
     preprocessing = cfg.preprocessing
@@ -179,7 +185,10 @@ def check_channels(cfg: Config, split: Split | None = None, training: bool = Fal
 
 
 def check_readable(cfg: Config, split: Split) -> None:
-    """Refuse a split of which more than DATA.MAX_UNREADABLE needs another setting or a package."""
+    """Raise InputError if too many images need another setting or package to be decoded.
+
+    Their share is estimated from a sample, and the limit is DATA.MAX_UNREADABLE.
+    """
     if split.store.is_synthetic:
         return
     preprocessing = cfg.preprocessing
@@ -207,7 +216,7 @@ def check_readable(cfg: Config, split: Split) -> None:
 
 
 def _sample(split: Split) -> list[tuple[float, list[int]]]:
-    """Return, for each common extension, its fraction of the split and some of its images."""
+    """Sample images by file extension. Return (share of the data, image indices) per extension."""
     drawn = np.random.default_rng(0).choice(len(split), min(len(split), _NAMES), replace=False)
     groups: dict[str, list[int]] = {}
     for index in drawn.tolist():
@@ -218,7 +227,7 @@ def _sample(split: Split) -> list[tuple[float, list[int]]]:
 
 
 def _opened(split: Split, preprocessing: Preprocessing) -> Iterator[tuple[float, LazyImage]]:
-    """Yield each sampled image that opens, after the fraction of the split that it stands for."""
+    """Yield (share of the data set that it represents, image) for each readable sampled image."""
     for fraction, indices in _sample(split):
         for index in indices:
             with contextlib.suppress(Unreadable):
@@ -227,7 +236,7 @@ def _opened(split: Split, preprocessing: Preprocessing) -> Iterator[tuple[float,
 
 
 def _is_mostly_cropped(split: Split, preprocessing: Preprocessing) -> bool:
-    """Return whether the centre crop hides more than half of most of the split's images."""
+    """Return whether, for most images, the centre crop would cut off more than half the area."""
     seen = math.prod(preprocessing.size)
     hidden = (
         fraction
@@ -238,7 +247,7 @@ def _is_mostly_cropped(split: Split, preprocessing: Preprocessing) -> bool:
 
 
 def _common_bands(split: Split, preprocessing: Preprocessing) -> int:
-    """Return the number of bands that most images have, or 0 if they are grey or RGB pictures."""
+    """Return the commonest channel count among the images, where 0 stands for grey or RGB."""
     fractions: dict[int, float] = defaultdict(float)
     for fraction, image in _opened(split, preprocessing):
         has_more = image.has_bands_beyond_rgb
@@ -252,9 +261,10 @@ def _common_bands(split: Split, preprocessing: Preprocessing) -> int:
 
 
 def _deep_range(split: Split, preprocessing: Preprocessing) -> tuple[float, float] | None:
-    """Return the least and the greatest value in the sampled deep images, apart from no-data marks.
+    """Return the minimum and maximum pixel value of the sampled images that are not 8-bit.
 
-    Return None if there are none, or if they are a minority that `preprocessing` can round.
+    No-data values are ignored. Return None if there are no such images, or if they are a minority
+    that `preprocessing` can already decode.
     """
     extremes: list[float] = []
     deep_fraction = 0.0
@@ -276,7 +286,7 @@ def _deep_range(split: Split, preprocessing: Preprocessing) -> tuple[float, floa
 
 
 def _measurements(image: LazyImage, preprocessing: Preprocessing) -> np.ndarray:
-    """Return the stored values that reach the model, without NaN, no-data marks and alpha."""
+    """Return the raw values of the image's used channels, omitting NaN, no-data and alpha."""
     if preprocessing.bands:
         image = image.with_bands(preprocessing.bands)
     values = image.stored()
@@ -293,7 +303,10 @@ def _measurements(image: LazyImage, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def _with_margin(least: float, most: float) -> list[float]:
-    """Widen a range by a tenth and round it outwards, as a sample has not seen every value."""
+    """Return the pixel range [least, most] widened by about 10% each way, in round numbers.
+
+    The margin allows for values that the sampled images did not contain.
+    """
     margin = (most - least) / 10 or 1
     step = 10.0 ** math.floor(math.log10(margin))
     low, high = math.floor((least - margin) / step) * step, math.ceil((most + margin) / step) * step

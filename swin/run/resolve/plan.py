@@ -93,7 +93,7 @@ class RunPlan:
 
     @property
     def last_step(self) -> int:
-        """The update after which this call returns."""
+        """The step at which training stops: the schedule's end, or `max_steps` if lower."""
         return min(self.schedule.steps, self.args.max_steps or self.schedule.steps)
 
     @cached_property
@@ -103,7 +103,7 @@ class RunPlan:
         return self.steps_per_epoch * (self.setup.cfg.train.eval_freq or cheap or 1)
 
     def awaits_evaluation(self, progress: Progress) -> bool:
-        """Return whether an evaluation is due: one in each period, and one after the last step."""
+        """Return whether validation is due, as it is periodically and after the last step."""
         period = self.steps_per_evaluation
         is_over = progress.evaluated_step < self.schedule.steps <= progress.step
         return is_over or progress.evaluated_step // period < progress.step // period
@@ -123,9 +123,10 @@ def resolve_run(
     point: ResumePoint | None,
     opened: Weights | None = None,
 ) -> tuple[RunPlan, Weights | None]:
-    """Return the plan, and apart from it any pretrained weights, so that they can be freed.
+    """Read the data and finalize the config. Return the plan and any pretrained weights to load.
 
     `point` is the checkpoint to resume, and `opened` is MODEL.PRETRAINED if the caller opened it.
+    The weights are not part of the plan, so that they can be freed after loading.
     """
     absent = [name for name in cfg.trackers if not importlib.util.find_spec(name)]
     if absent and ranks.is_main:
@@ -190,7 +191,11 @@ def resolve_run(
 def _merged(
     cfg: Config, device: Device, args: TrainArgs, point: ResumePoint | None, opened: Weights | None
 ) -> tuple[Config, Weights | None]:
-    """Merge the layers of the stored run and of the weights. Also return any weights to load."""
+    """Merge in the settings of the resumed checkpoint, the pretrained weights or a user's model.
+
+    Return the config, and the pretrained weights to load or None. `point` is the checkpoint to
+    resume, and `opened` is MODEL.PRETRAINED if the caller opened it.
+    """
     stored = point.checkpoint if point else None
     cfg = pixels.with_whole_images(cfg, stored)
     layers = list(resume.stored_layers(cfg, device, point)) if point else []
@@ -215,7 +220,7 @@ def _without_secrets(cfg: Config) -> Config:
 def _check_users_code(
     args: TrainArgs, setup: Setup, train: Split, objective: Objective
 ) -> dict[str, Any]:
-    """Try the user's transform, model and loss, and return what a checkpoint records of them."""
+    """Test the user's transform, model and loss. Return their fingerprints for the checkpoint."""
     cfg = setup.cfg
     results: dict[str, Any] = {}
     record: dict[str, Any] = {"fingerprints": results}
@@ -236,7 +241,11 @@ def _check_users_code(
 
 
 def _pretrained_checksum(name: str, opened: Weights | None, point: ResumePoint | None) -> Any:
-    """Return the checksum of the weights `name`. If they are gone, return the stored checksum."""
+    """Return a checksum of the pretrained weights at `name`, to detect a change on resume.
+
+    `opened` holds those weights if they are loaded already. If they are missing or need no new
+    check, return the checksum in the resumed checkpoint `point`, or None without one.
+    """
     stored = None
     if point:
         stored = point.checkpoint["run"].get("fingerprints", {}).get("pretrained")
@@ -253,7 +262,7 @@ def _pretrained_checksum(name: str, opened: Weights | None, point: ResumePoint |
 
 
 def check_plan(plan: RunPlan, pretrained: Weights | None) -> None:
-    """Refuse the run unless every rank has resolved the same one, and its data fills a batch."""
+    """Raise InputError if the ranks' plans differ, or the data is less than one global batch."""
     setup = plan.setup
     layout = setup.layout
     run = plan.metadata["run"]

@@ -1,4 +1,4 @@
-"""Decides what a config takes over from the weights that a run starts from."""
+"""Copies architecture and preprocessing settings from pretrained weights into a config."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def open_pretrained(cfg: Config) -> Weights:
 
 
 def with_pretrained_shape(cfg: Config) -> Config:
-    """Return the config of the model that `train` would build, for a command that loads nothing."""
+    """Return the config with the architecture of MODEL.PRETRAINED, unless it sets its own size."""
     return cfg if _sizes_its_model(cfg) else with_reachable_weights(cfg)[0]
 
 
 def with_reachable_weights(cfg: Config) -> tuple[Config, Weights | None]:
-    """Return the config with the settings of MODEL.PRETRAINED, and those weights.
+    """Return the config merged with the settings of MODEL.PRETRAINED, and those weights or None.
 
-    Weights that only a config file names may be out of reach, as on a machine without a network.
+    If the weights cannot be opened (offline, say), this only warns, unless an argument names them.
     """
     if not cfg.model.pretrained:
         return cfg, None
@@ -55,7 +55,10 @@ def with_reachable_weights(cfg: Config) -> tuple[Config, Weights | None]:
 
 
 def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Weights) -> str:
-    """Load the weights into the model, and return a line on what was kept, resized and reset."""
+    """Load the weights into the model, and return a log line on what was kept, resized or reset.
+
+    `classes` are the model's class names, by which rows of the pretrained head are reused.
+    """
     if weights.own_model:
         log.warning(
             f"{weights.name} holds a user's own model. Its weights go into one without those "
@@ -67,7 +70,7 @@ def load_pretrained(model: SwinTransformer, classes: Sequence[str], weights: Wei
 
 
 def settings_of(weights: Weights) -> dict[str, Any]:
-    """Return the keys of the architecture and the preprocessing that the weights specify."""
+    """Return the architecture and preprocessing settings stored with the weights, by config key."""
     if weights.checkpoint:
         return model_settings(flatten(weights.checkpoint["config"]))
     # What a published model's masks meant says nothing of the masks that are to train it.
@@ -75,7 +78,7 @@ def settings_of(weights: Weights) -> dict[str, Any]:
 
 
 def model_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Select the keys that describe a model's architecture and its preprocessing."""
+    """Return the entries of the flat config `values` that set architecture and preprocessing."""
     wanted = keys_in(Scope.SHAPE | Scope.COLOURS | Scope.FRAMING)
     # A classifier's defaults must not override a dense task's.
     if values.get("MODEL.ALWAYS_SHIFT"):
@@ -84,7 +87,10 @@ def model_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def architecture_of(settings: Mapping[str, Any], name: str) -> Architecture | None:
-    """Return the architecture of the weights, or None if they do not give their image size."""
+    """Build the architecture from pretrained weights' `settings`, or None without an image size.
+
+    `name` identifies the weights in error messages.
+    """
     if "DATA.IMG_SIZE" not in settings:
         return None
     shape = {key: value for key, value in settings.items() if key not in _DENSE}
@@ -99,9 +105,10 @@ def _sizes_its_model(cfg: Config) -> bool:
 def with_weights_settings(
     cfg: Config, settings: Mapping[str, Any], name: str, *others: Layer
 ) -> Config:
-    """Merge the settings of the weights called `name` into the config, with any other layers.
+    """Return the config with its unset keys filled from pretrained weights' `settings`.
 
-    They fill the keys that the config leaves unset. A config that sizes its model keeps its shape.
+    A config that sets its own width, depths or heads keeps its architecture. `name` identifies the
+    weights in messages, and `others` are further layers of config settings to merge.
     """
     section = BLOCKS.get(settings["MODEL.TYPE"], Block).section
     other_type = cfg.origin("MODEL.TYPE") and cfg.shape_section != section
@@ -130,7 +137,10 @@ def with_weights_settings(
 
 
 def with_pretrained_windows(cfg: Config, source: Architecture | None, name: str) -> Config:
-    """Set PRETRAINED_WINDOW_SIZES to the windows of `source`, if the config has other windows."""
+    """Return the config with PRETRAINED_WINDOW_SIZES set if the attention window sizes changed.
+
+    `source` is the architecture of the pretrained weights, and `name` identifies those weights.
+    """
     key = f"{cfg.shape_section}.PRETRAINED_WINDOW_SIZES"
     if not source or key not in KEYS or cfg.origin(key) not in (None, name):
         return cfg

@@ -41,11 +41,11 @@ def find_checkpoint(cfg: Config, folder: RunFolder) -> ResumePoint | None:
 
 
 def stored_layers(cfg: Config, device: Device, point: ResumePoint) -> Iterator[Layer]:
-    """Yield the layers with which a stored run continues as it began.
+    """Yield the config overrides that keep the resumed checkpoint's settings, such as precision.
 
-    Defaults and shipped configs change between releases, so a run that another release began keeps
-    what it stored, unless the user's files or flags set the key. Within one release, a difference
-    is the user's doing, and `check_same_run` reports it.
+    Defaults and bundled configs change between releases, so a run begun by another release keeps
+    its stored values, unless the user's files or flags set them. Within one release,
+    `check_same_run` reports any difference.
     """
     run = point.checkpoint["run"]
     stored = _public_values(point.checkpoint)
@@ -76,7 +76,10 @@ def _public_values(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_our_choice(cfg: Config, key: str) -> bool:
-    """Return whether a key's value is our choice for the run, not the user's or the machine's."""
+    """Return whether swin chose this config key's value, so that a resume keeps the stored one.
+
+    This is False for a value that the user set, or that only concerns this machine.
+    """
     scope = KEYS[key].scope
     if Scope.FREE not in scope:
         return cfg.level(key) < Level.USER
@@ -84,7 +87,7 @@ def _is_our_choice(cfg: Config, key: str) -> bool:
 
 
 def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
-    """Refuse a checkpoint that lacks a parameter or its optimizer state, or holds inf or NaN."""
+    """Raise DamagedFile if the checkpoint lacks a weight or optimizer state, or has inf or NaN."""
     stored = point.checkpoint
     optimizer = stored["backend"].get("optimizer", {})
     for name, parameter in {**model.state_dict(), **dict(model.named_parameters())}.items():
@@ -103,7 +106,11 @@ def check_complete(point: ResumePoint, model: SwinTransformer) -> None:
 def progress_with_best(
     point: ResumePoint, folder: RunFolder, metadata: Mapping[str, Any]
 ) -> Progress:
-    """Return the stored progress with the best score on disk, which a kill may have left ahead."""
+    """Return the resumed checkpoint's progress, with the best score taken from `best.pth`.
+
+    `best.pth` can be newer than the checkpoint. The best score is reset if that file is lost, or if
+    the validation images or metric differ from those in `metadata`, which describes this run.
+    """
     progress = Progress.of(point.checkpoint)
     best = folder.read_best()
     if best:
@@ -120,7 +127,10 @@ def progress_with_best(
 
 
 def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint) -> None:
-    """Refuse to resume a run that differs from this one, unless `--resume` allows it."""
+    """Raise InputError if this run's settings or data differ from the resumed checkpoint's.
+
+    `metadata` describes this run. With an explicit `--resume`, some differences only log a warning.
+    """
     stored = point.checkpoint
     path = point.path
     changed = _changed_keys(stored, metadata)
@@ -142,7 +152,10 @@ def check_same_run(setup: Setup, metadata: Mapping[str, Any], point: ResumePoint
 
 
 def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the backend's stored state. An optimizer's does not carry to or from the IPU."""
+    """Return the model and training state to load from the resumed checkpoint `point`.
+
+    The optimizer state is dropped if this run, which `metadata` describes, moves to or from an IPU.
+    """
     state = {**point.checkpoint["backend"], "model": point.checkpoint["model"]}
     if _crosses_ipu(point.checkpoint["run"], metadata["run"]):
         del state["optimizer"]
@@ -150,7 +163,10 @@ def state_to_load(point: ResumePoint, metadata: Mapping[str, Any]) -> dict[str, 
 
 
 def _changed_keys(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Describe the change in each key that affects the run's result."""
+    """Return a message for each result-affecting config key that has changed on resume.
+
+    `stored` is the resumed checkpoint, and `metadata` describes the present run.
+    """
     before, now = _public_values(stored), _public_values(metadata)
     return {
         name: f"{name} was {before[name]!r} and is now {now[name]!r}"
@@ -162,7 +178,10 @@ def _changed_keys(stored: Mapping[str, Any], metadata: Mapping[str, Any]) -> dic
 def _fixed_changes(
     stored: Mapping[str, Any], metadata: Mapping[str, Any], layout: Layout
 ) -> Iterator[str]:
-    """Describe the changes outside the config with which no run can resume."""
+    """Yield a message for each change of model, classes or global batch, which forbids a resume.
+
+    `stored` is the resumed checkpoint, and `metadata` describes the present run.
+    """
     models = stored["run"].get("model"), metadata["run"].get("model")
     if change := user_model.change_between(*models):
         yield change
@@ -180,7 +199,10 @@ def _fixed_changes(
 
 
 def _allowed_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """Describe the changes between two runs' records with which only `--resume` continues."""
+    """Yield a message for each change of data, code or device that needs an explicit `--resume`.
+
+    `before` and `now` are the `run` metadata of the checkpoint and of the present run.
+    """
     is_same_split = all(before[part] == now[part] for part in ("data", "validation"))
     if before["data"] != now["data"]:
         yield "the training data has other images or labels"

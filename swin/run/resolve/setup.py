@@ -26,7 +26,7 @@ _MOST_PROCESSES_PER_CORE = 3
 
 @dataclass(frozen=True)
 class Setup:
-    """A final config, with the device, layout and precision that were chosen for it."""
+    """A final config, with the device, parallel layout and precision chosen for it."""
 
     cfg: Config
     device: Device
@@ -37,7 +37,7 @@ class Setup:
 
     @property
     def holds_weights(self) -> bool:
-        """Whether this rank builds and loads the whole model."""
+        """Whether this rank loads the full weights. In sharded training, only rank 0 does."""
         return self.ranks.is_main or not self.layout.is_sharded
 
 
@@ -50,9 +50,10 @@ def resolve_setup(
     features: Sequence[needs.Feature] = (),
     training: bool = True,
 ) -> Setup:
-    """Return the setup in which to train or infer, on that split if one is given.
+    """Choose the parallel layout, precision and loader workers, and return them as a `Setup`.
 
-    `features` are those that the command uses beside the config's, such as `needs.PIPELINE`.
+    `split` is the data to run on, which can change the epochs and batch size. `features` are
+    options that the command turns on outside the config, such as `needs.PIPELINE`.
     """
     if split is not None and cfg.train.probe == "only":  # whose batches are only for inference
         size = max(1, min(cfg.data.batch_size, len(split) // ranks.world_size))

@@ -23,7 +23,7 @@ from swin.run.resolve.checkpoint import load_checkpoint
 
 @dataclass(frozen=True)
 class OpenedTeacher:
-    """A teacher's model, with its classes and the input that it expects."""
+    """A distillation teacher, with its class names, input shape and input normalization."""
 
     name: str
     model: nn.Module
@@ -83,7 +83,7 @@ def _from_timm(name: str, located: files.Located) -> OpenedTeacher:
 def with_teacher(
     cfg: Config, objective: Objective, opened: OpenedTeacher, has_val_labels: bool
 ) -> Objective:
-    """Wrap the objective, so that it also learns from the teacher."""
+    """Return the objective wrapped to add a distillation loss from the teacher `opened`."""
     classes = objective.task.classes
     counts = Counter(opened.classes)
     rows = {name: row for row, name in enumerate(opened.classes) if counts[name] == 1}

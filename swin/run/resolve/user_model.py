@@ -1,4 +1,4 @@
-"""Fits a config to the model that a user passes as `model=`, and refuses what cannot work."""
+"""Adapts the config to a modified Swin that a user passes as `model=`, and checks that model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def unwrapped(module: Any) -> SwinTransformer:
 
 
 def _shape_of(model: SwinTransformer) -> dict[str, Any]:
-    """Return the config keys that describe the model's architecture, but for its head."""
+    """Return the config settings that describe the model's architecture, without its head."""
     arch = model.arch
     names = [name for name, spec in BLOCKS.items() if spec == arch.block]
     built_as = model.origin.settings.get("MODEL.TYPE")  # its class may be registered anew since
@@ -59,7 +59,7 @@ def _shape_of(model: SwinTransformer) -> dict[str, Any]:
 
 
 def settings_of(model: SwinTransformer) -> dict[str, Any]:
-    """Return the config keys of a model's shape, preprocessing, stochastic depth and kernels."""
+    """Return a model's architecture, preprocessing, dropout and kernel settings, by config key."""
     drop = model.drop
     settings = {
         **model_settings(model.origin.settings),
@@ -79,9 +79,10 @@ def settings_of(model: SwinTransformer) -> dict[str, Any]:
 def with_model_settings(
     cfg: Config, model: SwinTransformer, stored: Mapping[str, Any] | None, *others: Layer
 ) -> Config:
-    """Merge a user's model's settings into a run's config, with any other layers.
+    """Return the config merged with the settings of a user's model and the overrides `others`.
 
-    The run starts from the model's weights, so MODEL.PRETRAINED only records where they came from.
+    `stored` is the checkpoint being resumed, if any. Training starts from the model's own weights,
+    so MODEL.PRETRAINED only records where they came from.
     """
     wanted = cfg.model.pretrained
     loaded_from = model.origin.weights
@@ -111,7 +112,7 @@ def _check_keys(cfg: Config, settings: Mapping[str, Any]) -> None:
 
 
 def check_fits(model: SwinTransformer, weights: Weights, cfg: Config) -> None:
-    """Refuse to put the weights into a model of another kind than theirs."""
+    """Raise InputError if a user's model differs in structure from the one that saved `weights`."""
     _check_keys(cfg, _shape_of(model))
     if weights.own_model:
         now = changes.replaced_modules(model)
@@ -128,7 +129,7 @@ def described(record: Mapping[str, Any]) -> str:
 
 
 def record_of(model: SwinTransformer) -> dict[str, Any]:
-    """Return the record by which a checkpoint recognizes the user's model again."""
+    """Return a user's model's replaced modules and a hash of its tensor shapes, for checkpoints."""
     state = model.state_dict(keep_vars=True)
     tensors = [(name, list(value.shape), value.requires_grad) for name, value in state.items()]
     digest = hashlib.sha256(repr(sorted(tensors)).encode()).hexdigest()[:16]
@@ -136,7 +137,11 @@ def record_of(model: SwinTransformer) -> dict[str, Any]:
 
 
 def change_between(before: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:
-    """Describe how two runs' records of their models differ. None is an unmodified Swin."""
+    """Describe, for an error message, how a user's model differs from the checkpoint's.
+
+    `before` and `now` are results of `record_of`, or None for an unmodified Swin. Return None if
+    they are equal.
+    """
     if before == now:
         return None
     if before is None:
@@ -148,7 +153,7 @@ def change_between(before: Mapping[str, Any] | None, now: Mapping[str, Any] | No
 
 
 def check_runs(model: SwinTransformer, setup: Setup) -> None:
-    """Refuse a model that a backend would not run as it is written."""
+    """Raise InputError if a user's model has a head, stages or state that swin cannot run."""
     if setup.cfg.arch.head is not model.arch.head:
         raise InputError(
             f"MODEL.TASK is {setup.cfg.model.task}, and `model` has another task's head. Build it "
@@ -169,7 +174,7 @@ def check_runs(model: SwinTransformer, setup: Setup) -> None:
 
 
 def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> None:
-    """Refuse a model that this run cannot train."""
+    """Raise InputError if a user's model cannot be trained, as when its head has the wrong size."""
     check_runs(model, setup)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("Every parameter of `model` is frozen, so there is nothing to train.")
@@ -195,7 +200,7 @@ def check_trains(model: SwinTransformer, setup: Setup, objective: Objective) -> 
 
 
 def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
-    """Refuse a frozen head that has never learned these classes, as LoRA leaves a new one."""
+    """Raise InputError if the head is frozen but untrained for `classes`, as LoRA can leave it."""
     parameters = dict(model.head.named_parameters())
     if not parameters or any(parameter.requires_grad for parameter in parameters.values()):
         return
@@ -215,7 +220,10 @@ def _check_frozen_head(model: SwinTransformer, classes: Sequence[str]) -> None:
 def _head_features(
     model: SwinTransformer, cfg: Config, objective: Objective
 ) -> Iterator[needs.Feature]:
-    """Yield what the model's head lacks, and what the objective needs of that head."""
+    """Yield `Feature`s for `needs.check` that say what the head lacks and the task requires.
+
+    For example, calibration requires an `nn.Linear` head, which a user may have replaced.
+    """
     if not changes.has_linear_head(model):
         remedy = "keep its `head` an nn.Linear, and add your layers to `norm`"
         yield needs.Feature("the head of `model`", remedy, lacks=["linear_head"])
