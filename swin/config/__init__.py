@@ -1,4 +1,4 @@
-"""Merges layers of config values into the frozen `Config` that the rest of the package reads."""
+"""Merges config values from files, flags and checkpoints into one frozen, validated `Config`."""
 
 from __future__ import annotations
 
@@ -52,18 +52,21 @@ _MICROSOFT_NAME = re.compile(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Config(Keys):
-    """A field for every key, and the model's and the data's settings that follow from the keys."""
+    """The merged config: a field for each config key, and the settings derived from the keys.
+
+    It is merged from `layers`, each of which holds the values of one source, such as a YAML file.
+    """
 
     layers: Sequence[Layer] = ()  # in order of precedence, the weakest first
     values: Mapping[str, Any] = field(default_factory=dict)  # by KEY.PATH, to store and to show
     origins: Mapping[str, int] = field(default_factory=dict)  # KEY.PATH -> index into `layers`
 
     def origin(self, key: str) -> str | None:
-        """Return the name of the layer that set `key`, or None if the key has its default."""
+        """Return the name of the source (such as a file) that set a key, or None for a default."""
         return self.layers[self.origins[key]].name if key in self.origins else None
 
     def level(self, key: str) -> int:
-        """Return the level of the layer that set `key`, or 0 if the key has its default."""
+        """Return the precedence `Level` of the source that set a key, or 0 for a default value."""
         return self.layers[self.origins[key]].level if key in self.origins else 0
 
     def is_argument(self, key: str) -> bool:
@@ -71,16 +74,19 @@ class Config(Keys):
         return self.origin(key) == COMMAND_LINE
 
     def is_set_later(self, key: str, other: str) -> bool:
-        """Return whether `key` was set by a layer that wins over the one that set `other`."""
+        """Return whether the source that set `key` overrides the source that set key `other`."""
         return self.origins.get(key, -1) > self.origins.get(other, -1)
 
     def with_layers(self, *layers: Layer) -> Config:
-        """Return the config with further layers, each at its level, and check the result."""
+        """Return a validated config with more sources of values merged in by their precedence."""
         added = [layer for layer in layers if layer.values or layer.problems]
         return merge([*self.layers, *added]) if added else self
 
     def with_values(self, values: Mapping[str, Any], origin: str = "this run") -> Config:
-        """Return the config with values that swin has worked out, which conflict with no key."""
+        """Return a config in which `values` that swin derived override all other sources.
+
+        Conflicts between keys are not checked. `origin` names the values' source in messages.
+        """
         layer = Layer.parse(origin, Level.RESOLVED, values)
         raise_all(layer.problems)
         return _overlay([*self.layers, layer])
@@ -96,14 +102,14 @@ class Config(Keys):
 
     @property
     def target_kind(self) -> TargetKind:
-        """What the data must give for each image. A run that only imitates a teacher needs none."""
+        """The kind of label that each image needs. Pure distillation makes labels optional."""
         if self.train.distill.teacher and self.train.distill.weight == 1:
             return TargetKind.OPTIONAL_CLASS
         return TargetKind(self.objective_class.targets)
 
     @property
     def shape_section(self) -> str:
-        """The section whose keys size this kind of block, such as `MODEL.SWINV2`."""
+        """The config section with the architecture keys of MODEL.TYPE, such as `MODEL.SWINV2`."""
         return BLOCKS[self.model.type].section
 
     @property
@@ -115,7 +121,7 @@ class Config(Keys):
 
     @property
     def training_sizes(self) -> list[Size]:
-        """The image sizes of TRAIN.IMG_SIZES, which are none for a run at one size."""
+        """The (height, width) of each entry of TRAIN.IMG_SIZES; empty if training uses one size."""
         return [_height_and_width(size) for size in self.train.img_sizes]
 
     @cached_property
@@ -223,7 +229,10 @@ class Config(Keys):
 
 
 def load(source: Any, opts: Opts = ()) -> Config:
-    """Load a file, a shipped config's name, a CfgNode or a Config, and apply `opts` to it."""
+    """Return the `Config` from a path, a bundled config's name, a CfgNode or another Config.
+
+    `opts` are overrides of single keys, as a dict or as KEY VALUE pairs.
+    """
     if isinstance(source, Config):
         return source.with_layers(opts_layer(opts))
     if isinstance(source, CfgNode):
@@ -237,7 +246,10 @@ def load(source: Any, opts: Opts = ()) -> Config:
 
 
 def merge(layers: Sequence[Layer]) -> Config:
-    """Merge the layers over the defaults. Raise one InputError that lists every problem."""
+    """Merge the values of each config source (a `Layer`) over the defaults, into a `Config`.
+
+    Raise one InputError that lists all invalid values and conflicting keys.
+    """
     cfg = _overlay(layers)
     problems = [problem for layer in cfg.layers for problem in layer.problems]
     # A key that could not be parsed keeps its earlier value, which must not be blamed.
@@ -250,7 +262,7 @@ def merge(layers: Sequence[Layer]) -> Config:
 
 
 def _overlay(layers: Sequence[Layer]) -> Config:
-    """Merge the layers over the defaults, without checking the result."""
+    """Merge the values of each config source (a `Layer`) over the defaults, without validation."""
     layers = sorted(layers, key=lambda layer: layer.level)
     origins = {key: index for index, layer in enumerate(layers) for key in layer.values}
     given = {key: layers[index].values[key] for key, index in origins.items()}
@@ -272,7 +284,11 @@ def _overlay(layers: Sequence[Layer]) -> Config:
 
 
 def _implied_defaults(layers: Sequence[Layer], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that depend on the data set, or on the file being one of Microsoft's."""
+    """Return config defaults that follow from other keys, such as a dataset's number of classes.
+
+    `given` holds the values that the config sources (`layers`) set. A MODEL.NAME from Microsoft's
+    Swin repository also implies the defaults of Microsoft's code.
+    """
     values = {**DEFAULTS, **given}
     implied: dict[str, Any] = {}
     if values["DATA.DATASET"] in _DATASET_CLASSES:
@@ -290,7 +306,7 @@ def _implied_defaults(layers: Sequence[Layer], given: Mapping[str, Any]) -> dict
 
 
 def as_yacs(cfg: Config) -> CfgNode:
-    """Return the frozen CfgNode that `swin.load_config` gives, which remembers its layers."""
+    """Convert a config to a frozen yacs CfgNode, whose `layers` attribute keeps its sources."""
     node = CfgNode(nest(cfg.values))
     node.__dict__["layers"] = cfg.layers  # an attribute would become a key
     node.freeze()
@@ -298,7 +314,7 @@ def as_yacs(cfg: Config) -> CfgNode:
 
 
 def _layers_of(node: CfgNode) -> list[Layer]:
-    """Return the layers from which a CfgNode was merged, and a last one with the user's edits."""
+    """Return the config sources that a CfgNode was merged from, plus one with any later edits."""
     layers = node.__dict__.get("layers", [])
     merged = _overlay(layers).values
     edits = {key: value for key, value in flatten(node).items() if value != merged.get(key)}
@@ -306,7 +322,7 @@ def _layers_of(node: CfgNode) -> list[Layer]:
 
 
 def stored_values(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Return every key's value in a checkpoint. A key that was added later has its default."""
+    """Return a checkpoint's config as a flat dict, with defaults for the keys that it lacks."""
     return {**DEFAULTS, **flatten(checkpoint["config"])}
 
 

@@ -17,7 +17,10 @@ from swin.model.drop import CURVES
 
 
 class Scope(enum.Flag):
-    """What a key affects. A resume may change a key with neither FIXED nor FREE only on request."""
+    """Flags that say what a config key affects, and whether a resumed run may change its value.
+
+    A key with neither FIXED nor FREE may change on resume only if the user asks for that.
+    """
 
     FIXED = enum.auto()  # a resume cannot change it, as the training state depends on it
     FREE = enum.auto()  # a resume may change it: it affects only rounding, or names the data
@@ -40,12 +43,12 @@ class Key(NamedTuple):
 
 
 def key(*declaration: Any) -> Any:
-    """Declare a field as a config key, with the arguments of `Key`."""
+    """Return a dataclass field that declares a config key. The arguments are those of `Key`."""
     return field(metadata={"key": Key(*declaration)})
 
 
 def section(keys: type) -> Any:
-    """Declare a field as a section of the config, whose keys are the fields of `keys`."""
+    """Return a dataclass field for a config section, whose keys the dataclass `keys` declares."""
     return field(metadata={"section": keys})
 
 
@@ -74,7 +77,7 @@ _PRETRAINED_WINDOWS = Key([0, 0, 0, 0], list_of(integer()), "Each stage's window
 
 @dataclass(frozen=True)
 class SwinMlp:
-    """The keys `MODEL.SWIN_MLP.*`, which every other kind of block also has."""
+    """The config keys `MODEL.SWIN_MLP.*`, which the other model types' sections inherit."""
 
     patch_size: int = key(4, integer(1, 1024), "Side of a patch, in pixels.", FIXED | SHAPE)
     in_chans: int = key(3, integer(1, 1024), "Channels of the input.", FIXED | SHAPE)
@@ -388,7 +391,7 @@ class Ipu:
 
 @dataclass(frozen=True, eq=False)
 class Keys:
-    """The keys at the top of a config, and its sections."""
+    """The root of the config schema: its top-level keys, and its sections such as `DATA`."""
 
     output: str = key("output", text, "Runs go to `OUTPUT/MODEL.NAME/TAG`.", FREE | LOCAL)
     tag: str = key("default", kinds.folder_name, "Name of this run.", FREE | LOCAL)
@@ -446,7 +449,10 @@ def keys_in(scope: Scope) -> list[str]:
 
 
 def field_values(keys: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the arguments that build the dataclass `keys` from a value for every key."""
+    """Return keyword arguments for `keys`, a config section's dataclass, with subsections built.
+
+    `values` maps full dotted key names to values. `prefix` is the section's path, such as `TRAIN.`.
+    """
     arguments = {}
     for each in fields(keys):
         name = prefix + each.name.upper()
@@ -458,7 +464,10 @@ def field_values(keys: type, values: Mapping[str, Any], prefix: str = "") -> dic
 
 
 def find_keys(words: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Return the default and meaning of each key that matches every word, by its name first."""
+    """Search the config keys, and return the default and help text of each match, by key name.
+
+    A key matches if its name or help text contains all `words`. Matches by name alone come first.
+    """
 
     def matches(description: str) -> bool:
         plain = description.lower().replace("-", "_")

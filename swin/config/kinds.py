@@ -52,7 +52,10 @@ def flag(value: Any) -> bool:
 def number(
     low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False
 ) -> Kind:
-    """Return a parser for numbers from `low` to `high`. `above` and `below` exclude that end."""
+    """Return a parser for a config value that must be a number from `low` to `high`.
+
+    With `above`, the number may not equal `low`. With `below`, it may not equal `high`.
+    """
     expected = f"a number {'above' if above else 'of at least'} {low:g}"
     if high < math.inf:
         expected += f" and {'below' if below else 'at most'} {high:g}"
@@ -107,7 +110,7 @@ def one_of(*choices: str, **aliases: str) -> Kind:
 
 
 def optional(kind: Kind, empty: Any = None) -> Kind:
-    """Return a parser that gives `empty` for empty text, `none` or `null`."""
+    """Return a parser that maps blank text, `none` or `null` to `empty`, and else calls `kind`."""
     return lambda value: empty if _word(value) in _NOTHING else kind(value)
 
 
@@ -131,7 +134,7 @@ def list_of(kind: Kind, length: int | None = None) -> Kind:
 
 
 def interval(kind: Kind) -> Kind:
-    """Return a parser for `[low, high]`, in which the two may be equal."""
+    """Return a parser for a pair `[low, high]` with low <= high. `kind` parses each number."""
 
     def parse(value: Any) -> list[float]:
         low, high = list_of(kind, 2)(value)
@@ -183,13 +186,13 @@ def size(value: Any) -> int | list[int]:
 
 
 def block_selection(value: Any) -> str:
-    """Parse a slice or a list of block indices to the text that `select_blocks` takes."""
+    """Normalize a choice of transformer blocks to text: a slice ("::2") or indices ("0,4,5")."""
     is_list = isinstance(value, (list, tuple))
     return ",".join(map(str, value)) if is_list else text(value).strip("[]")
 
 
 def blocks_by_stage(value: Any) -> list[list[int]]:
-    """Parse a list of block indices for each stage, in which -1 stands for none."""
+    """Parse one list of transformer block indices per model stage. `[-1]` means no blocks."""
     text = re.sub(r"""[\s'"]""", "", str(value)).replace("(", "[").replace(")", "]")
     text = text.replace(",]", "]")  # Python writes a tuple of one item as (1,)
     indices = r"\[((?:-1|\d{1,3})(?:,\d{1,3})*)?\]"
@@ -199,12 +202,15 @@ def blocks_by_stage(value: Any) -> list[list[int]]:
 
 
 def split(value: Any) -> str | list[int]:
-    """Parse `auto` or the blocks per device. A later check refuses negative entries."""
+    """Parse a pipeline split: `auto`, or a list of the number of blocks on each device.
+
+    Negative numbers pass here, and are rejected by a later check.
+    """
     return "auto" if _word(value) == "auto" else list_of(integer(-(2**31)))(value)
 
 
 def shard_size(value: Any) -> str | int:
-    """Parse `all` or a number of ranks."""
+    """Parse the number of ranks to shard the model over: `all`, a count, or 0 for no sharding."""
     try:
         return "all" if _word(value) == "all" else integer()(value)
     except ValueError:
@@ -212,7 +218,7 @@ def shard_size(value: Any) -> str | int:
 
 
 def precision(value: Any) -> list[str]:
-    """Parse `[compute, weights]`. A single type means float weights."""
+    """Parse dtype names to `[compute dtype, parameter dtype]`. The second defaults to `float`."""
     dtype = one_of(
         "float", "bfloat16", "half", "int16",
         float32="float", fp32="float", bf16="bfloat16", float16="half", fp16="half",

@@ -1,4 +1,4 @@
-"""Parses each source of config values into a layer: a file, the flags, weights or a stored run."""
+"""Parses each source of config values (a file, flags or a checkpoint) into a `Layer` to merge."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 class Level(enum.IntEnum):
-    """The precedence of a layer. A higher level wins, and every level wins over the defaults."""
+    """The precedence of a config source. Higher levels override lower ones and the defaults."""
 
     WEIGHTS = enum.auto()  # what pretrained weights, or a user's model, say about themselves
     SHIPPED = enum.auto()  # a file in our configs/ folder
@@ -46,7 +46,7 @@ class Level(enum.IntEnum):
 
 
 class Layer(NamedTuple):
-    """The parsed values that one source sets, with the source's name for messages."""
+    """The parsed config values from one source, such as a YAML file, and any errors in them."""
 
     name: str
     level: Level
@@ -58,7 +58,11 @@ class Layer(NamedTuple):
     def parse(
         cls, name: str, level: Level, written: Mapping[str, Any], problems: Sequence[str] = ()
     ) -> Layer:
-        """Convert and check each value as it was written, and collect what is wrong."""
+        """Build a `Layer` by parsing `written`, the raw config values of the source `name`.
+
+        An unknown key or invalid value does not raise. Its error message is stored in the layer,
+        after the earlier messages in `problems`.
+        """
         values: dict[str, Any] = {}
         errors = []
         for key, value in written.items():
@@ -83,7 +87,10 @@ class Layer(NamedTuple):
 
 
 def file_layers(name: str) -> list[Layer]:
-    """Return the layers of a config file and its BASE files, given its path or shipped name."""
+    """Return a `Layer` of values for each file that a config inherits by BASE, then for itself.
+
+    `name` is the config's path, or the name of a config that is bundled with swin.
+    """
     layers: list[Layer] = []
     _add_file(find(name), [], layers)
     return layers
@@ -107,7 +114,7 @@ def _add_file(path: Path, chain: list[Path], layers: list[Layer]) -> None:
 
 
 def opts_layer(opts: Opts) -> Layer:
-    """Return the layer of a command's flags and --opts, or of a Python call's `opts`."""
+    """Parse config overrides from the command line, or from a Python call, into a `Layer`."""
     problems: list[str] = []
     values: dict[str, Any] = {}
     words = as_words(opts)
@@ -132,7 +139,7 @@ def opts_layer(opts: Opts) -> Layer:
 
 
 def as_words(opts: Opts) -> list[Any]:
-    """Convert any form of `opts` to a flat list of command-line words."""
+    """Convert config overrides (a dict, string or list) to a flat list like [KEY, VALUE, ...]."""
     if isinstance(opts, Mapping):
         return [word for pair in flatten(opts).items() for word in pair]
     return shlex.split(opts) if isinstance(opts, str) else list(opts)
@@ -144,7 +151,7 @@ def _is_unclosed(text: str) -> bool:
 
 
 def _describe_unknown(key: str, value: Any) -> str | None:
-    """Return the message for a key that we do not have, or None if it can be ignored."""
+    """Return the error message for an unknown config key, or None if it is safe to ignore."""
     for name, (harmless, instead) in LACKING.items():
         if key == name or key.startswith(f"{name}."):
             is_harmless = str(value).lower() in harmless
@@ -157,7 +164,10 @@ def _describe_unknown(key: str, value: Any) -> str | None:
 
 
 def _near_keys(typed: str) -> list[str]:
-    """Return the keys whose last part contains that of `typed`, or else is spelled almost alike."""
+    """Return the config keys that the unknown key `typed` may have meant, to suggest in an error.
+
+    Only the names after the last dot are compared: by containment, or else by similar spelling.
+    """
     last = typed.rpartition(".")[2]
     endings = {key: key.rpartition(".")[2] for key in KEYS}
     near = [ending for ending in endings.values() if f"_{last}_" in f"_{ending}_"]
@@ -205,7 +215,11 @@ def shipped_names() -> list[str]:
 
 
 def find(name: str, beside: Path | None = None) -> Path:
-    """Find a config by its path, relative to the file `beside` if given, or by a shipped name."""
+    """Return the path of the config `name`, which is a path or a bundled config's name.
+
+    A relative path starts from the folder of the file `beside`, if given. Raise InputError if there
+    is no such config.
+    """
     folder = beside.parent if beside else Path()
     path = Path(name.replace("\\", "/") if beside else name)
     with contextlib.suppress(RuntimeError, ValueError):  # `~user` may name no home folder
@@ -228,7 +242,7 @@ def find(name: str, beside: Path | None = None) -> Path:
 
 
 def read(path: Path, problems: list[str]) -> dict[str, Any]:
-    """Read a YAML file into a flat mapping, appending any repeated keys to `problems`.
+    """Read a YAML config into a dict by dotted key. Add an error to `problems` per duplicate key.
 
     Scalars stay text, as YAML's own typing would make `1e-3` a string and `TAG: 010` the number 8.
     """
@@ -260,7 +274,7 @@ def read(path: Path, problems: list[str]) -> dict[str, Any]:
 
 
 def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
-    """Yield the depth of every node lazily, as aliases can make a small file endless."""
+    """Yield each YAML node's nesting depth, lazily, as aliases can make the tree infinite."""
     yield depth
     if not isinstance(node, yaml.ScalarNode):
         for child in node.value:

@@ -1,8 +1,8 @@
-"""Refuses settings that cannot be combined: features with unmet needs, and keys that conflict.
+"""Rejects settings that cannot be combined: incompatible features, and conflicting config keys.
 
-A feature is a config key in use, an argument, a task, a device, a layout or an export format. It
-offers every capability in `NEEDS` that it does not list as lacking. docs/reference.md and the tests
-of pairs are generated from these tables.
+A feature is a config key in use, an argument, a task, a device, a parallel layout or an export
+format. Two features are incompatible if one needs a capability in `NEEDS` that the other lists as
+lacking. docs/reference.md and the tests of feature pairs are generated from these tables.
 """
 
 from __future__ import annotations
@@ -49,7 +49,10 @@ NEEDS = {
 
 
 class Feature(NamedTuple):
-    """Something that a command uses, with the capabilities that it needs and those it lacks."""
+    """An option, task or device in use, with the capabilities that it needs and that it lacks.
+
+    Two features cannot be combined if one needs a capability that the other lacks.
+    """
 
     name: str  # as the user wrote it, such as "TRAIN.PROBE first"
     remedy: str  # how to do without it, as an imperative without a capital
@@ -59,7 +62,10 @@ class Feature(NamedTuple):
 
 
 class KeyFeature(NamedTuple):
-    """A feature that a config key turns on, by any value but `off`, or only by the values `on`."""
+    """Declares the capabilities that a config key needs, and rules out, when it is turned on.
+
+    The key is on if its value is in `on`, or, where `on` is empty, if its value is not `off`.
+    """
 
     key: str
     off: Any
@@ -155,7 +161,7 @@ def device_feature(device: str) -> Feature:
 
 
 def task_feature(task: str) -> Feature:
-    """Return what a task needs and lacks, as the members of its objective declare."""
+    """Return a `Feature` with the capabilities that a task needs and those it does not support."""
     objective = objective_class(task)
     needs = {
         "eval_targets": objective.needs_targets,
@@ -172,14 +178,21 @@ def task_feature(task: str) -> Feature:
 
 
 def block_feature(block: str, has_experts: bool) -> Feature:
-    """Return what a kind of block needs and lacks. Experts take varying numbers of tokens."""
+    """Return a `Feature` with the capabilities that the MODEL.TYPE `block` needs and lacks.
+
+    A model that `has_experts` (a mixture of experts) needs support for data-dependent tensor
+    shapes.
+    """
     needs = ["routed_shapes"] if has_experts else []
     lacks = [] if BLOCKS[block].shrinks else ["resizing"]
     return Feature(f"MODEL.TYPE {block}", "choose another MODEL.TYPE", needs, lacks, "MODEL.TYPE")
 
 
 def features_of(cfg: Config, training: bool = True) -> list[Feature]:
-    """Return the features that a config uses, in training or else in inference."""
+    """Return the config's active options, task and model type, to check for compatibility.
+
+    If `training` is False, the options that affect only training are left out.
+    """
     features = []
     for declared in KEY_FEATURES:
         value = cfg.values[declared.key]
@@ -190,7 +203,7 @@ def features_of(cfg: Config, training: bool = True) -> list[Feature]:
 
 
 def unmet(features: Iterable[Feature]) -> Iterator[tuple[Feature, Feature, str]]:
-    """Yield each feature with another that lacks something it needs, and the refusal's text."""
+    """Yield (feature, other, error message) wherever `other` lacks a capability `feature` needs."""
     for feature, other in itertools.permutations(features, 2):
         if missing := [need for need in feature.needs if need in other.lacks]:
             # Changing the task is the last resort.
@@ -202,12 +215,12 @@ def unmet(features: Iterable[Feature]) -> Iterator[tuple[Feature, Feature, str]]
 
 
 def check(*features: Feature) -> None:
-    """Raise one InputError that names every pair of these features that cannot be combined."""
+    """Raise one InputError that lists each pair of `features` that is incompatible, if any is."""
     raise_all([text for _, _, text in unmet(features)])
 
 
 def conflicts(cfg: Config) -> Iterator[tuple[str, str, Collection[str]]]:
-    """Yield each conflict in a config: the key at fault, the message, and the other keys involved.
+    """Yield (key at fault, error message, other keys involved) for each conflict in a config.
 
     The conflicts that depend on the device or the ranks are found by `build_layout`.
     """
@@ -270,7 +283,11 @@ def _model_conflicts(cfg: Config) -> Iterator[tuple[str, str]]:
 
 
 def _unused_shape_keys(cfg: Config) -> Iterator[tuple[str, str]]:
-    """Refuse keys that size another kind of block, unless a later layer chose this kind."""
+    """Yield (key, error text) for each architecture key that was set but that MODEL.TYPE ignores.
+
+    An example is MODEL.SWIN.DEPTHS with `swinv2`. It is no error if MODEL.TYPE was set by a config
+    source that overrides the key's source.
+    """
     for key in keys_of_other_blocks(cfg.model.type, cfg.origins):
         given = cfg.layers[cfg.origins[key]].values[key]
         if given != DEFAULTS[key] and not cfg.is_set_later("MODEL.TYPE", key):
@@ -280,7 +297,7 @@ def _unused_shape_keys(cfg: Config) -> Iterator[tuple[str, str]]:
 
 
 def keys_of_other_blocks(block: str, keys: Iterable[str]) -> list[str]:
-    """Return those of the keys that size another kind of block than `block`."""
+    """Return the config `keys` in the architecture section of a MODEL.TYPE other than `block`."""
     others = tuple(f"{name}." for name in SECTIONS if name != BLOCKS[block].section)
     return [key for key in keys if key.startswith(others)]
 

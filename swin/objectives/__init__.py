@@ -19,6 +19,6 @@ OBJECTIVES = {
 
 
 def objective_class(task: str) -> Any:
-    """Import and return the task's objective."""
+    """Import and return the `Objective` subclass that implements a task, given its MODEL.TASK."""
     module, _, name = OBJECTIVES[task].rpartition(".")
     return getattr(importlib.import_module(module), name)

@@ -60,7 +60,7 @@ IMAGE_AUGMENTATION_OFF: dict[str, Any] = {
 
 
 class Objective(Evaluator, nn.Module):
-    """A task: its head and its loss, with the targets, evaluator and predictor of `parts`.
+    """The base class of a task: its head, loss, target preparation, evaluation and prediction.
 
     `forward` and `infer` may be compiled for an IPU, so they keep shapes fixed and avoid `.item()`.
     """
@@ -82,7 +82,10 @@ class Objective(Evaluator, nn.Module):
 
     @classmethod
     def all_offers(cls) -> set[str]:
-        """Return `offers`, and the capabilities that follow from the task's other members."""
+        """Return the names of the capabilities (from `TASK_OFFERS`) that this task supports.
+
+        They are those in the attribute `offers`, plus those that other class attributes imply.
+        """
         implied = {
             "targets": cls.targets != TargetKind.NONE,
             "averaging": cls.averages,
@@ -92,22 +95,25 @@ class Objective(Evaluator, nn.Module):
 
     @classmethod
     def check_settings(cls, settings: Settings, arch: Architecture) -> Iterator[tuple[str, str]]:
-        """Yield each of `config_keys` whose value cannot work, and the rest of the message."""
+        """Yield (config key, error text to follow the key's name) for each invalid task setting."""
         yield from ()
 
     def state(self) -> dict[str, Any]:
-        """Return what the objective has fitted, as plain values for the checkpoint."""
+        """Return values fitted to the data, such as a softmax temperature, for the checkpoint."""
         return {}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state` returned. The mapping may be empty."""
+        """Restore the fitted values that `state()` saved. An empty mapping means the defaults."""
 
     def update_hook(self, head: Any, recipe: OptimizerRecipe, keeps_ema: bool) -> UpdateHook:
-        """Return the hook on each update. `head` is None on a rank that does not hold the head."""
+        """Return the hook that runs around each optimizer step; by default it does nothing.
+
+        In pipeline parallelism, `head` is None on a rank that does not hold the model's head.
+        """
         return UpdateHook()
 
     def model_input(self, images: Tensor, batch: Batch) -> Any:
-        """Return the stem's input: the normalized images, or those and a mask of patches."""
+        """Return the backbone's input: the normalized images, or (images, patch mask) in SimMIM."""
         return images
 
     def forward(self, head: nn.Module, features: Tensor, batch: Batch) -> Tensor:
@@ -124,29 +130,35 @@ class Objective(Evaluator, nn.Module):
         raise NotImplementedError
 
     def plain_targets(self, batch: Batch, side: int) -> Tensor:
-        """Return targets for a user's loss: each sample's (side 0) or its mixup partner's (1)."""
+        """Return the batch's targets in the form that a user-supplied loss function takes.
+
+        `side` 0 selects each sample's own target, and 1 the target of its mixup partner.
+        """
         return batch.targets["labels"][:, side]
 
     def loss_weights(self, batch: Batch, side: int) -> Tensor:
-        """Return the weight that `TRAIN.BALANCE loss` gives to each value of a user's loss."""
+        """Return each sample's class-balancing weight, to multiply a user-supplied loss by.
+
+        `side` 0 uses each sample's own label, and 1 the label of its mixup partner.
+        """
         raise NotImplementedError
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
-        """Return the outputs for `accumulate` and `postprocess`, as [samples, any width]."""
+        """Apply the head for evaluation or prediction, and return one output for each sample."""
         return head(features)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        """Keep each image's loss, whose mean is the default score."""
+        """Return {"loss": each image's loss} for an evaluated batch. `images` is unused here."""
         return {"loss": self.loss(outputs, batch)}
 
     def fold_into(self, head: nn.Module) -> None:
-        """Move any fitted scaling of the outputs, such as a temperature, into the head."""
+        """Bake any fitted output scaling, such as a temperature, into the head's parameters."""
 
     def adopt_rows(self, head: Any, rows: Mapping[int, int], state: Mapping[str, Any]) -> None:
-        """Rescale the rows that the head took from pretrained weights, so that they predict alike.
+        """Rescale head parameters copied from a pretrained model, to preserve their predictions.
 
-        `rows` maps a row of this head to the pretrained one, and `state` is what the pretrained
-        weights' objective had fitted.
+        `rows` maps an output index of this head to that of the pretrained head. `state` is what the
+        pretrained model's objective had fitted, such as its targets' mean and standard deviation.
         """
 
     def _user_loss(self, outputs: Tensor, batch: Batch, side: int) -> Tensor:
@@ -155,7 +167,7 @@ class Objective(Evaluator, nn.Module):
 
 
 class Embedding(Objective):
-    """Gives the pooled features instead of the head's output, for `embed` and for probes."""
+    """An objective that outputs pooled backbone features, for `swin embed` and linear probes."""
 
     def __init__(self) -> None:
         super().__init__(Task(classes=()))
@@ -171,7 +183,7 @@ class Embedding(Objective):
 
 
 def sample_losses(loss: Any, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Return a user's loss of each sample, even if that loss reduces over the batch."""
+    """Return a user-supplied loss for each sample, as [samples], even if `loss` would reduce."""
     has_reduction = _has_reduction(loss)
     if not has_reduction:
         losses = batch_loss(loss, outputs, targets)
@@ -195,14 +207,17 @@ def sample_losses(loss: Any, outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def batch_loss(loss: Any, outputs: Tensor, targets: Tensor, **options: str) -> Any:
-    """Call a user's loss with the targets in the form that it takes."""
+    """Return `loss(outputs, targets)`, with one-hot targets for timm's SoftTargetCrossEntropy."""
     if type(loss).__name__ == "SoftTargetCrossEntropy" and targets.dim() == 1:  # timm's
         targets = F.one_hot(targets, outputs.shape[1]).to(outputs.dtype)
     return loss(outputs, targets, **options)
 
 
 def check_loss_is_by_sample(loss: Any, outputs: Tensor, targets: Tensor) -> None:
-    """Refuse a batch's loss that is neither the mean nor the sum of its samples' own losses."""
+    """Raise InputError if a user-supplied loss cannot be split into a loss for each sample.
+
+    That is so if its value for the batch is neither the mean nor the sum of the per-sample values.
+    """
     losses = sample_losses(loss, outputs, targets)
     total = batch_loss(loss, outputs, targets)
     if total.dim() or _has_reduction(loss):
@@ -216,7 +231,7 @@ def check_loss_is_by_sample(loss: Any, outputs: Tensor, targets: Tensor) -> None
 
 
 def _has_reduction(loss: Any) -> bool:
-    """Return whether a module or a function can be asked not to reduce, as torch's can."""
+    """Return whether a loss module or function has a `reduction` option, as torch's losses do."""
     if isinstance(loss, nn.Module):
         return isinstance(getattr(loss, "reduction", None), str)
     try:
@@ -248,7 +263,7 @@ class TemperatureScaled(Objective):
 
     @torch.no_grad()
     def fold_into(self, head: Any) -> None:
-        """Divide the head's weights by the temperature, which then is 1."""
+        """Divide the head's weight and bias by the temperature, and reset the temperature to 1."""
         if self.temperature != 1:
             head.weight.div_(self.temperature)
             head.bias.div_(self.temperature)
@@ -256,7 +271,11 @@ class TemperatureScaled(Objective):
 
 
 def fit_temperature(summed_loss: Callable[[float], Tensor]) -> float:
-    """Return the most probable temperature, given the negative log-likelihood at any."""
+    """Return the softmax or sigmoid temperature T that minimizes `summed_loss(T)` plus a prior.
+
+    `summed_loss` gives the total negative log-likelihood. The prior on log T is normal, with mean
+    0.
+    """
 
     def cost(logarithm: float) -> float:
         return float(summed_loss(math.exp(logarithm))) + (logarithm / _PRIOR) ** 2 / 2

@@ -55,7 +55,7 @@ class Classification(TemperatureScaled):
         return self.class_weights[batch.targets["labels"][:, side]]
 
     def _balanced_weights(self, labels: np.ndarray) -> np.ndarray:
-        """Return a weight for each class, inverse to its count, whose mean over images is 1."""
+        """Return inverse-frequency class weights, scaled so that their mean over images is 1."""
         counts = np.bincount(labels, minlength=len(self.task.classes))
         return len(labels) / np.count_nonzero(counts) / counts.clip(min=1)
 
@@ -66,7 +66,11 @@ class Classification(TemperatureScaled):
         return self._cross_entropy(chosen, mean, batch)
 
     def _cross_entropy(self, chosen: Tensor, mean: Tensor | None, batch: Batch) -> Tensor:
-        """Return the loss, given both labels' log-probabilities and the mean of all classes'."""
+        """Return each sample's cross-entropy, with mixup, label smoothing and any class weights.
+
+        `chosen` is [samples, 2]: the log-probabilities of a sample's label and its mixup partner's.
+        `mean` is the mean log-probability over all classes, or None without label smoothing.
+        """
         first, partner = batch.lam, 1 - batch.lam
         smoothing = self.task.label_smoothing
         if self.class_weights is not None:
@@ -97,7 +101,10 @@ class Classification(TemperatureScaled):
         return records
 
     def calibrate(self, records: Records) -> None:
-        """Fit the temperature, if TEST.CALIBRATE is set and the records hold the logits."""
+        """Fit the softmax temperature on the validation `records`, and update them in place.
+
+        Nothing is fitted unless TEST.CALIBRATE is set and the records hold the logits.
+        """
         if "logits" in records:
             logits, labels = records["logits"].double(), records["label"]
             self.temperature = fit_temperature(
@@ -127,7 +134,10 @@ class Classification(TemperatureScaled):
         return np.bincount(records["label"].numpy(), minlength=len(self.task.classes))
 
     def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
-        """Title the true class `label` and the predicted one `prediction`, as the report does."""
+        """Yield each image's (header, value) pairs for a cross-validation's predictions.csv.
+
+        The true class has the header `label`, and the predicted class `prediction`.
+        """
         for (_, label), (_, predicted), *rest in super().out_of_fold_rows(records, split):
             yield [("label", label), ("prediction", predicted), *rest]
 

@@ -1,4 +1,4 @@
-"""The base of the tasks that have a column for each output, in which a target may be missing."""
+"""The base class of multi-label classification and regression, where targets may be missing."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from swin.objectives.parts import Records, ReportSection
 
 
 class ColumnObjective(Objective):
-    """Scores each column on its own, over the images that have a target in it.
+    """A task with one target column per model output: a multi-label tag or a regression target.
 
-    A batch's targets are `values` and `known`, each [samples, 2, columns]: the sample's, and its
-    mixup partner's.
+    Each column is scored over the images that have a target in it. A batch's targets are `values`
+    and the 0/1 mask `known`, each [samples, 2, columns], for a sample and its mixup partner.
     """
 
     def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
@@ -27,13 +27,16 @@ class ColumnObjective(Objective):
         return Batch.blank(samples, shape, branches, dtype)._replace(targets=targets)
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """Replace each NaN by a flag, as an Ascend 910A would turn it into 0."""
+        """Return the batch with its labels as the targets `values` and a 0/1 mask, `known`.
+
+        The mask replaces NaN as the sign of a missing label, as an Ascend 910A turns NaN into 0.
+        """
         values = self.encode(batch.targets["labels"].float())
         known = 1 - values.isnan().float()
         return batch._replace(targets={"values": values.nan_to_num(), "known": known})
 
     def encode(self, targets: Tensor) -> Tensor:
-        """Convert targets from the user's units into those that the head predicts."""
+        """Convert targets from the dataset's units to the scale on which the head predicts."""
         return targets
 
     def elementwise_loss(self, outputs: Tensor, values: Tensor) -> Tensor:
@@ -51,22 +54,25 @@ class ColumnObjective(Objective):
 
     @staticmethod
     def known_pairs(records: Records) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yield the index, the known targets and their outputs, for each column that has any."""
+        """Yield (output index, targets, predictions) for each tag or regression target.
+
+        Images whose target is missing (NaN) are left out, as is an output that has no targets.
+        """
         columns = (records[name].double().numpy().T for name in ("targets", "outputs"))
         for column, (targets, outputs) in enumerate(zip(*columns)):
             if (known := ~np.isnan(targets)).any():
                 yield column, targets[known], outputs[known]
 
     def column_scores(self, records: Records) -> dict[int, dict[str, float]]:
-        """Return the scores of each column that can be scored, by the column's index."""
+        """Return {output index: {metric: value}} for each tag or target that can be scored."""
         raise NotImplementedError
 
     def is_wrong(self, records: Records) -> np.ndarray:
-        """Return which images may appear among the report's largest errors."""
+        """Return a boolean per evaluated image: whether the report may list it as an error."""
         return records["loss"].numpy() > 0
 
     def describe_prediction(self, records: Records, row: int) -> str:
-        """Return the prediction in one row of the records as text."""
+        """Format the prediction for the image at index `row` of the evaluation `records`."""
         return ", ".join(f"{value:.4g}" for value in records["outputs"][row].tolist())
 
     def summarize(self, records: Records) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Learning from a frozen teacher's logits, beside an objective's labels (Hinton et al., 2015)."""
+"""Knowledge distillation from a frozen teacher's logits (Hinton et al., 2015)."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _UNCHANGED = (
 
 
 class Teacher(nn.Module):
-    """A frozen model that takes the student's pixels, and gives logits in the student's order."""
+    """A frozen teacher for distillation, which resizes and normalizes the student's input images.
+
+    Its logits are in the student's class order: `rows[i]` is its output for student class i.
+    """
 
     rows: Tensor
 
@@ -52,7 +55,7 @@ class Teacher(nn.Module):
 
 
 class Distillation(Objective):
-    """Wraps an objective for training, and blends its loss with the divergence from a teacher."""
+    """Wraps a task's objective, and blends its loss with the KL divergence from a teacher model."""
 
     needs_images = True
 

@@ -25,7 +25,7 @@ def mask_colours(classes: int) -> Tensor:
 
 
 def shrunk(mask: Tensor, size: Size) -> Tensor:
-    """Resize [height, width] of classes by the nearest pixel."""
+    """Resize a [height, width] mask of class indices to `size`, by nearest-neighbour sampling."""
     rows, columns = (
         ((torch.arange(n) + 0.5) * side / n).long() for n, side in zip(size, mask.shape)
     )
@@ -33,7 +33,10 @@ def shrunk(mask: Tensor, size: Size) -> Tensor:
 
 
 def overlaid(pixels: Tensor, mask: Tensor, strength: float = 0.45) -> Tensor:
-    """Tint an image with its classes' colours, and what is ignored with white."""
+    """Return the image blended with the class colours of a segmentation mask, as uint8 RGB.
+
+    `strength` is the opacity of the colours. Pixels with the ignore label are tinted white.
+    """
     image = as_tensor(as_viewable(pixels))
     mask = shrunk(mask, (image.shape[1], image.shape[2])).long()
     tints = mask_colours(max(1, int(mask.max()) + 1))[mask.clamp(min=0)]
@@ -42,13 +45,13 @@ def overlaid(pixels: Tensor, mask: Tensor, strength: float = 0.45) -> Tensor:
 
 
 def box_colour(index: int) -> tuple[int, ...]:
-    """Return a class's colour. An object that has no class is white."""
+    """Return the RGB colour for boxes of class `index`. A negative index (no class) is white."""
     rgb = colorsys.hsv_to_rgb(index * _GOLDEN % 1, 0.9 if index >= 0 else 0, 1)
     return tuple(round(255 * value) for value in rgb)
 
 
 def outlined(pixels: Tensor, objects: Tensor, captions: Sequence[str] = ()) -> Tensor:
-    """Return the image in RGB, with the rows of x0, y0, x1, y1 and a class drawn on it."""
+    """Return the image in RGB with boxes drawn on it. `objects` is [N, (x0, y0, x1, y1, class)]."""
     image = as_viewable(pixels)
     draw = ImageDraw.Draw(image)
     for (*box, index), caption in itertools.zip_longest(objects[:, :5].tolist(), captions):
@@ -59,5 +62,5 @@ def outlined(pixels: Tensor, objects: Tensor, captions: Sequence[str] = ()) -> T
 
 
 def write_on(image: Image.Image, corner: tuple[float, float], text: str) -> None:
-    """Write a caption that is legible on any background."""
+    """Draw white text with a black outline on the image, in place, from the top-left `corner`."""
     ImageDraw.Draw(image).text(corner, text, "white", stroke_width=1, stroke_fill="black")

@@ -23,7 +23,11 @@ _FEWEST_DRAWN = 10
 def intervals(
     evaluator: Evaluator, records: Records, scores: Mapping[str, float]
 ) -> dict[str, list[float]]:
-    """Return [low, high] for each score. With fewer than two groups, there are no intervals."""
+    """Return a bootstrapped 95% confidence interval, [low, high], for each metric in `scores`.
+
+    `records` are the per-image evaluation results. Related images (such as one patient's) form a
+    group that is resampled together. With fewer than two groups, the result is empty.
+    """
     groups = len(records["split_group"].unique())
     if groups < 2:
         return {}
@@ -53,9 +57,10 @@ def intervals(
 
 
 def _variances(evaluator: Evaluator, records: Records) -> dict[str, float]:
-    """Return each score's variance over resamples of the groups.
+    """Return each metric's bootstrap variance, resampling groups of related images in `records`.
 
-    Of a large split, a resample draws only m of the n groups, and the variance is scaled by m / n.
+    For a large dataset, a resample draws only m of the n groups, and the variance is scaled by
+    about m / n.
     """
     records = {k: v for k, v in records.items() if k not in evaluator.unscored_records}
     groups = records["split_group"].numpy()

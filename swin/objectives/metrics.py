@@ -1,6 +1,6 @@
-"""Computes scores as fractions, as scikit-learn defines them, and the curves that the report draws.
+"""Computes metrics as scikit-learn defines them (not in percent), and the report's curves.
 
-Tied values share one threshold.
+Images with equal scores share one threshold.
 """
 
 from __future__ import annotations
@@ -30,27 +30,27 @@ def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
 
 
 def class_counts(labels: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
-    """Count each class's images, predictions and correct predictions."""
+    """Return three arrays of counts by class: true labels, predictions and correct predictions."""
     size = max(labels.max(), predicted.max()) + 1
     hits = labels[labels == predicted]
     return [np.bincount(classes, minlength=size) for classes in (labels, predicted, hits)]
 
 
 def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """Return the probability that a positive outscores a negative. There must be both."""
+    """Return the area under the ROC curve. There must be both positive and negative samples."""
     positives, negatives = np.sort(scores[is_positive]), scores[~is_positive]
     below = positives.searchsorted(negatives, "left") + positives.searchsorted(negatives, "right")
     return 1 - below.sum() / 2 / len(positives) / len(negatives)
 
 
 def average_precision(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """Return the area under the steps of precision by recall, or 0 if nothing is positive."""
+    """Return the area under the stepwise precision-recall curve, or 0 if nothing is positive."""
     _, chosen, hits = cuts(is_positive, scores)
     return float(np.diff(hits, prepend=0) @ (hits / chosen) / max(hits[-1], 1))
 
 
 def f1(is_positive: np.ndarray, is_chosen: np.ndarray) -> float:
-    """Return the F1 of one tag's decisions, or 0 if nothing is positive or chosen."""
+    """Return the binary F1 of the predictions `is_chosen`, or 0 if both arrays are all False."""
     return float(2 * (is_positive & is_chosen).sum() / max(is_positive.sum() + is_chosen.sum(), 1))
 
 
@@ -62,7 +62,11 @@ def best_threshold(is_positive: np.ndarray, scores: np.ndarray) -> float:
 
 
 def cuts(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return the distinct scores, descending, and how many images and positives reach each."""
+    """Return (thresholds, samples, positives), the counts behind a ROC or precision-recall curve.
+
+    The thresholds are the distinct scores, descending. The other two arrays count all samples, and
+    the positive samples, that score at least each threshold.
+    """
     values, group = np.unique(-scores, return_inverse=True)
     return -values, np.bincount(group).cumsum(), np.bincount(group, is_positive).cumsum()
 
@@ -85,7 +89,7 @@ class ClassFigures(NamedTuple):
 
 
 class Bin(NamedTuple):
-    """The images within one tenth of the range of confidence."""
+    """One of a reliability diagram's ten bins: its image count, mean confidence and accuracy."""
 
     number: int
     images: int
@@ -106,7 +110,7 @@ class Outcomes(NamedTuple):
         return self.labels == self.predicted
 
     def per_class(self) -> list[ClassFigures]:
-        """Return the figures of each class that occurs, as a label or as a prediction."""
+        """Return the image count, precision and recall of each true or predicted class."""
         counts = zip(*(n.tolist() for n in class_counts(self.labels, self.predicted)))
         return [
             ClassFigures(label, images, _fraction(hits, chosen), _fraction(hits, images))
@@ -119,11 +123,11 @@ class Outcomes(NamedTuple):
         return Counter(zip(self.labels.tolist(), self.predicted.tolist()))
 
     def confused_pairs(self) -> list[tuple[tuple[int, int], int]]:
-        """Return the pairs that are mistakes, with their counts, the commonest first."""
+        """Return ((true class, predicted class), count) for each kind of error, commonest first."""
         return [(pair, n) for pair, n in self.confusions().most_common() if pair[0] != pair[1]]
 
     def calibration(self) -> list[Bin]:
-        """Return the bins of confidence that hold any image."""
+        """Return the size, mean confidence and accuracy of each non-empty bin of confidence."""
         numbers = np.minimum((self.confidence * _BINS).astype(int), _BINS - 1)
         bins = []
         for number in np.unique(numbers).tolist():
@@ -138,7 +142,7 @@ class Outcomes(NamedTuple):
         return sum(gaps) / len(self.labels)
 
     def confident_mistakes(self, count: int) -> np.ndarray:
-        """Return the entries of the wrong predictions that had the highest confidence."""
+        """Return the positions, in this tuple's arrays, of the `count` most confident errors."""
         wrong = np.flatnonzero(~self.correct)
         return wrong[np.argsort(-self.confidence[wrong], kind="stable")[:count]]
 
@@ -148,7 +152,7 @@ def _fraction(part: int, total: int) -> float | None:
 
 
 class Level(NamedTuple):
-    """What one value of --min-confidence would do."""
+    """The coverage and accuracy that remain if predictions below one confidence are withheld."""
 
     confidence: float
     answered: float  # the share of the images
@@ -157,14 +161,14 @@ class Level(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """The accuracy of the most confident answers, as more and more are given."""
+    """The curve of accuracy against coverage, as the least confident predictions are withheld."""
 
     points: np.ndarray  # [points, (share answered, accuracy)]
     levels: list[Level]
 
 
 class Ranking(NamedTuple):
-    """How well one class or tag is told from the rest, at every threshold."""
+    """The one-vs-rest ROC and precision-recall curves of one class or tag, with their areas."""
 
     name: str
     roc: np.ndarray  # [points, (false positive rate, true positive rate)]
@@ -174,7 +178,7 @@ class Ranking(NamedTuple):
 
 
 def coverage(is_right: np.ndarray, confidence: np.ndarray) -> Coverage:
-    """Return the accuracy that remains as the least confident predictions are withheld."""
+    """Return accuracy against the share of images predicted, as a confidence threshold varies."""
     _, answered, right = cuts(is_right, confidence)
     levels = []
     for least in _LEVELS:
@@ -184,7 +188,11 @@ def coverage(is_right: np.ndarray, confidence: np.ndarray) -> Coverage:
 
 
 def rankings(columns: Iterable[tuple[str, np.ndarray, np.ndarray]]) -> list[Ranking]:
-    """Given (name, which images are positive, scores), return the curves of the commonest few."""
+    """Return ROC and precision-recall curves for up to 8 classes: those with the most positives.
+
+    Each item of `columns` is (class name, whether each image is positive, each image's score). A
+    class whose images are all positive or all negative is skipped.
+    """
     mixed = [column for column in columns if 0 < column[1].sum() < len(column[1])]
     mixed.sort(key=lambda column: -column[1].sum())
     return [_ranking(*column) for column in mixed[:_MOST_RANKINGS]]
@@ -205,6 +213,6 @@ def _ranking(name: str, is_positive: np.ndarray, scores: np.ndarray) -> Ranking:
 
 
 def _points(across: np.ndarray, up: np.ndarray) -> np.ndarray:
-    """Return evenly spaced points of a curve, few enough to draw."""
+    """Return a curve as [points, 2], subsampled for plotting. `across` is x, and `up` is y."""
     kept = np.linspace(0, len(across) - 1, min(len(across), _MOST_POINTS)).round().astype(int)
     return np.column_stack([across, up])[kept]

@@ -45,12 +45,18 @@ class Multilabel(TemperatureScaled, ColumnObjective):
             self.positive_weights = torch.from_numpy(negatives / positives).float()
 
     def loss_weights(self, batch: Batch, side: int) -> Tensor:
-        """Return the mean weight of an image's tags, as a user's loss has no term for each."""
+        """Return each image's class-balancing weight for a user-supplied loss: its tags' mean.
+
+        `side` 0 uses each image's own tags, and 1 those of its mixup partner.
+        """
         values = batch.targets["values"][:, side]
         return (1 + values * (self.positive_weights - 1)).mean(1)
 
     def sample_weights(self, labels: np.ndarray) -> np.ndarray:
-        """Weigh each image by its rarest tag, where having no tag counts as a tag."""
+        """Return each image's sampling weight: 1 / the number of images with its rarest tag.
+
+        `labels` is [images, tags]. Having no tag counts as one more tag.
+        """
         has = np.column_stack([labels == 1, ~(labels == 1).any(1)])
         return (has / has.sum(0).clip(min=1)).max(1)
 
@@ -58,7 +64,10 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         return {**super().state(), "thresholds": self.thresholds, "cross_fits": self.cross_fits}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Restore the thresholds, on the scale of the temperature that is in use."""
+        """Restore the temperature and the tags' decision thresholds from a checkpoint's `state`.
+
+        If the stored temperature is not used, the thresholds are converted to give equal decisions.
+        """
         super().load(state)
         if "thresholds" in state:
             self.thresholds = list(state["thresholds"])
@@ -126,7 +135,10 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         return section._replace(values={**section.values, **plots})
 
     def calibrate(self, records: Records) -> None:
-        """Fit any temperature, and then the threshold that gives each tag its highest F1."""
+        """Fit each tag's threshold for the best F1 on the validation `records`, and update them.
+
+        With TEST.CALIBRATE, a temperature for the logits is fitted first.
+        """
         if self.task.calibrates:
             logits, tags = records["logits"].double(), records["targets"].double()
             self.temperature = fit_temperature(
@@ -171,7 +183,11 @@ class Multilabel(TemperatureScaled, ColumnObjective):
         return " ".join(name for name, tag in zip(self.task.classes, label) if tag == 1) or "none"
 
     def postprocess(self, output: Tensor, top_k: int) -> dict[str, Any]:
-        """Return the most probable tags, and as `labels` all that reach their thresholds."""
+        """Return one image's `predictions` (its `top_k` tags) and `labels` (tags at threshold).
+
+        `output` holds the image's logits. `labels` names each tag whose probability is at least
+        that tag's decision threshold.
+        """
         pairs = list(zip(self.task.classes, self.answers(output).tolist()))
         best = sorted(pairs, key=lambda pair: -pair[1])[:top_k]
         return {
@@ -195,11 +211,14 @@ class Multilabel(TemperatureScaled, ColumnObjective):
 
 
 def _confidences(probabilities: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Return the probability of each image's least certain decision, for or against a tag."""
+    """Return each image's confidence: the probability of its least certain yes/no tag decision.
+
+    Both arrays have tags on the last axis. `chosen` is True where a tag is predicted present.
+    """
     return np.where(chosen, probabilities, 1 - probabilities).min(-1)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each tag's loss, which is 0 where its target is NaN."""
+    """Return the unreduced binary cross-entropy, which is 0 where a target is missing (NaN)."""
     known = (~targets.isnan()).to(logits.dtype)
     return F.binary_cross_entropy_with_logits(logits, targets.nan_to_num(), known, reduction="none")

@@ -47,7 +47,7 @@ Writer = Callable[["Sample", Any], str]  # writes an image's output, and returns
 
 
 class Sample(NamedTuple):
-    """One image to predict, with where it came from."""
+    """One input image of `swin predict`: its path, a unique name, and its preprocessed forms."""
 
     path: str | None  # None for an image in memory
     name: str  # a relative path that is unique among the command's images
@@ -73,7 +73,7 @@ LOSS = Metric("loss", higher_is_better=False, form="{:.4f}")
 
 
 class Pictures(NamedTuple):
-    """Views of some evaluated images, for TensorBoard and the report."""
+    """Visualizations of a few evaluated images, such as truth and prediction, for display."""
 
     name: str
     images: Tensor  # uint8 [images * views, channels, height, width]
@@ -81,7 +81,7 @@ class Pictures(NamedTuple):
 
 
 class ReportSection(NamedTuple):
-    """A task's part of `eval --report`."""
+    """A task's part of `eval --report`: an HTML template, its values, and the CSV file's rows."""
 
     # Jinja source, or its file. Beside `values`, it may use `split`, `pictures`, `picture(tensor)`,
     # and `thumbnail(index)` and `labelled(index)` for an image of the split.
@@ -106,7 +106,7 @@ class Task:
 
 
 class Targets:
-    """The part of a task that turns a split's labels into the targets of a batch."""
+    """The part of a task that turns a dataset's labels into the targets that the loss needs."""
 
     task: Task
     targets = TargetKind.CLASS  # what the data must give for each image
@@ -115,7 +115,7 @@ class Targets:
 
     @classmethod
     def adapt_preprocessing(cls, preprocessing: Preprocessing, settings: Settings) -> Preprocessing:
-        """Return the task's preprocessing, given a classifier's and the task's `config_keys`."""
+        """Return `preprocessing`, which suits a classifier, adjusted for this task's `settings`."""
         return preprocessing
 
     def fit_targets(self, labels: np.ndarray) -> None:
@@ -126,32 +126,40 @@ class Targets:
         return np.ones(len(labels))
 
     def epoch_of(self, split: Split) -> Split:
-        """Return the samples of one training epoch, in which an image may occur several times."""
+        """Return the training dataset `split` as one epoch draws it, which may repeat images."""
         return split
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """Make the targets that the loss needs. The loader calls this after mixup and CutMix.
+        """Return the batch with the targets that the loss needs. It runs after mixup and CutMix.
 
-        On a pipeline's later stages, the images have no pixels.
+        `position` gives the seed, step and sample indices, for random targets. In pipeline
+        parallelism, the batch's images are empty on all stages but the first.
         """
         return batch
 
     def blank(self, samples: int, shape: Sequence[int], branches: int, dtype: torch.dtype) -> Batch:
-        """Return an empty batch shaped like the loader's, to compile or warm up on."""
+        """Return a dummy batch shaped like the loader's, to compile or warm up the model on.
+
+        `shape` is one image's shape, and `branches` the number of stochastic-depth mask entries for
+        each sample.
+        """
         batch = Batch.blank(samples, shape, branches, dtype)
         return self.prepare(batch, Position(0, 0, range(samples)))
 
     def batch_of(self, labels: np.ndarray) -> Batch:
-        """Return an evaluation batch that has the targets of those labels, and no pixels."""
+        """Return an evaluation batch with the targets for `labels`, and with empty images."""
         batch = Batch.blank(len(labels), (0, 0, 0)).with_labels(labels)
         return self.prepare(batch, Position(0, None, range(len(labels))))
 
     def is_labelled(self, labels: np.ndarray) -> np.ndarray:
-        """Given labels with a column for each output, return which images have each one."""
+        """Return an [images, outputs] mask of where `labels` has a regression target or a class.
+
+        For regression it is True where the label is not NaN, and otherwise where it is above 0.
+        """
         return ~np.isnan(labels) if self.targets == TargetKind.NUMBERS else labels > 0
 
     def describe_label(self, label: Any) -> str:
-        """Return one image's entry in a split's labels as text."""
+        """Format one image's label as text: its class name, or its comma-separated values."""
         if np.ndim(label) == 0:
             return self.task.classes[label]
         return ", ".join(f"{value:g}" for value in label)
@@ -161,18 +169,21 @@ class Targets:
         return {}
 
     def describe_crops(self, augmentation: Augmentation, epoch: Split) -> str:
-        """Say how training crops its images, for the run's summary. It may be empty."""
+        """Return a phrase on how training crops images, for the run's summary, or "" for none."""
         least, most = augmentation.crop_scale
         return f"training takes random crops of {least:.0%} to {most:.0%}" if least < 1 else ""
 
     def class_colours(self) -> dict[str, list[int]]:
-        """Return the RGB colour in which pictures show each class, if they use any."""
+        """Return {class name: RGB colour} for drawing masks or boxes; empty for other tasks."""
         return {}
 
     def preview(
         self, split: Split, index: int, augmentation: Augmentation, draws: Draws
     ) -> tuple[Tensor, Tensor]:
-        """Return one image as evaluation sees it and as training might, or raise Unreadable."""
+        """Return image `index` of the dataset `split` twice: as evaluated, and as augmented.
+
+        `draws` supplies the augmentation's random numbers. A corrupt image raises Unreadable.
+        """
         preprocessing = self.task.preprocessing
         plain = preprocessing.load(split.store, split.row(index))
         if split.store.is_synthetic:
@@ -182,7 +193,7 @@ class Targets:
         return plain, augmenter.finish(augmented[None], draws)[0]
 
     def drawn(self, batch: Batch) -> Tensor:
-        """Return a training batch's images as TensorBoard is to show them."""
+        """Return a training batch's images for TensorBoard, with any masks or boxes drawn on."""
         return batch.images
 
 
@@ -202,23 +213,29 @@ class Predictor:
 
     @staticmethod
     def view(preprocessing: Preprocessing, photo: LazyImage) -> Any:
-        """Return what `predict` needs of an image, by default its pixels, or raise Unreadable."""
+        """Preprocess one image into an input of `predict`, by default a tensor of its pixels.
+
+        A corrupt image raises Unreadable.
+        """
         return preprocessing.pixels(photo)
 
     def predict(self, infer: Infer, views: Sequence[Any], batch_size: int) -> Iterable[Any]:
-        """Return an output for each result of `view`."""
+        """Run the model (`infer`) on preprocessed images (`views`), and return an output each."""
         return infer(torch.stack(list(views)))
 
     def postprocess(self, output: Any, top_k: int) -> dict[str, Any]:
-        """Turn one image's output into the fields of its result in `Predictor.predict`."""
+        """Convert the model's output for one image to the result dict that the user receives."""
         return {"values": dict(zip(self.task.classes, output.tolist()))}
 
     def as_row(self, output: Any) -> list[tuple[str, Any]]:
-        """Turn one image's output into its columns in `predict --wide`, each with its title."""
+        """Return one image's row of the `predict --wide` table, as (header, value) pairs."""
         return list(self.postprocess(output, 1)["values"].items())
 
     def csv_rows(self, name: str | None, result: Mapping[str, Any]) -> list[Any]:
-        """Return a header and an image's rows for `predict --csv`, or nothing to use `as_row`."""
+        """Return the header and the rows for the image `name` in the file of `predict --csv`.
+
+        `result` comes from `postprocess`. An empty list tells the caller to use `as_row` instead.
+        """
         if "predictions" not in result:
             return []
         rows: list[Any] = [
@@ -230,11 +247,14 @@ class Predictor:
     def as_json(
         self, result: dict[str, Any], output: Any, files: Mapping[str, str]
     ) -> dict[str, Any]:
-        """Return an image's line of `predict --json`. `files` are those written for it, by flag."""
+        """Return the dict that `predict --json` prints for one image; by default `result` itself.
+
+        `files` maps a command-line flag, such as `masks`, to the file written for this image.
+        """
         return result
 
     def describe_result(self, result: Mapping[str, Any]) -> list[str]:
-        """Return the lines that `predict` prints for the result of `as_json`."""
+        """Return the lines that `swin predict` prints for one image, given its `as_json` dict."""
         if "values" in result:
             return [f"{value:10.5g}  {name}" for name, value in result["values"].items()]
         lines = [f"{best['probability']:7.2%}  {best['label']}" for best in result["predictions"]]
@@ -243,13 +263,18 @@ class Predictor:
         return lines or ["no answer: its confidence is below --min-confidence"]
 
     def file_writer(self, flag: str, path: Path, outputs: Outputs) -> ContextManager[Writer]:
-        """Return a context in which a flag such as `masks` writes each image's output to `path`."""
+        """Return a context manager that yields a function to save each prediction under `path`.
+
+        `flag` names the `predict` option that asked for the files, such as `masks` or `boxes`.
+        `outputs` checks and opens the command's output files.
+        """
         raise NotImplementedError
 
     def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
-        """Return an end-to-end ONNX graph's outputs, given the head's for one image.
+        """Postprocess one image's head output into an end-to-end ONNX export's named outputs.
 
-        `fold_into` has been applied. The sizes are the image's, before and after it was resized.
+        `source` and `zoomed` are the image's (height, width) before and after resizing. Any output
+        scaling is already in the head. This default raises InputError, as a task must override it.
         """
         raise InputError("--end-to-end needs a task that overrides `reported`. Leave it out.")
 
@@ -262,26 +287,29 @@ class Predictor:
         return self.min_confidence > 0 and self.confidence(output) < self.min_confidence
 
     def top_output(self, output: Tensor) -> int:
-        """Return the index of the head's output that a heat map is to explain."""
+        """Return the index of the class or other output that a saliency heat map should explain."""
         return int(output.argmax())
 
     def answers(self, outputs: Tensor) -> Tensor:
-        """Turn outputs into the values that an ensemble averages, such as probabilities."""
+        """Convert raw model outputs to values that can be averaged, such as probabilities."""
         raise NotImplementedError
 
     def outputs_for(self, answers: Tensor) -> Tensor:
-        """Invert `answers`: return the float32 outputs that would give those values."""
+        """Convert averaged predictions, such as probabilities, back to float32 model outputs."""
         raise NotImplementedError
 
     def average_with(self, others: Sequence[Any]) -> None:
-        """Average any decision thresholds with those of an ensemble's other objectives."""
+        """Average any decision thresholds, in place, with those of an ensemble's other models."""
 
     def unflipped(self, answers: Tensor, dimensions: tuple[int, ...]) -> Tensor:
-        """Convert the answers for flipped images into those for the original images."""
+        """Undo a test-time flip along `dimensions` in the predictions, if they are spatial."""
         return answers
 
     def over_flips(self, infer: Infer, flips: Flips) -> Infer:
-        """Return an `infer` that averages the predictions for the images and their flips."""
+        """Wrap the model call `infer` to average its predictions over images and their flips.
+
+        This is test-time augmentation. Each entry of `flips` lists the batch dimensions to reverse.
+        """
         if not flips:
             return infer
 
@@ -307,10 +335,11 @@ class Evaluator(Targets, Predictor):
     def evaluate_batch(
         self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
     ) -> tuple[Records, Pictures | None]:
-        """Run the model on a batch, and return the records of its samples of nonzero weight.
+        """Run the model (`infer`) on a batch, and return (per-image results, visualizations).
 
-        `images` is the size of the split, and `batch_size` the most that `infer` takes at once.
-        With `draws`, also return pictures, if the task has any.
+        Samples of weight 0 are left out. `images` is the size of the whole dataset, and
+        `batch_size` the most that `infer` takes at once. Visualizations are None unless `draws` is
+        set and the task has any.
         """
         # Sharded ranks call the model together, so it runs even if no sample counts.
         outputs = infer(batch.images, batch.targets) if self.needs_targets else infer(batch.images)
@@ -324,35 +353,39 @@ class Evaluator(Targets, Predictor):
         return {**self.accumulate(outputs, batch, images), "model_output": outputs}, pictures
 
     def evaluation_cost(self, split: Split) -> int:
-        """Return about how many model inputs it takes to evaluate the split."""
+        """Return about how many images or crops the model must process to evaluate a dataset."""
         return len(split)
 
     def accumulate(self, outputs: Tensor, batch: Batch, images: int) -> Records:
-        """Return what to keep of an evaluated batch. `images` is the size of the whole split."""
+        """Return the named per-image tensors of a batch from which metrics are later computed.
+
+        `images` is the number of images in the whole evaluation dataset.
+        """
         raise NotImplementedError
 
     def calibrate(self, records: Records) -> None:
-        """Fit thresholds or a temperature on validation records, and bring the records up to date.
+        """Fit any decision thresholds or temperature on the per-image validation results.
 
-        Training calls this before `summarize`.
+        `records` is updated in place to match. Training calls this before `summarize`.
         """
 
     def summarize(self, records: Records) -> dict[str, float]:
-        """Return the value of each of `metrics` that these records can give."""
+        """Return {metric name: value}, computed from the per-image evaluation results `records`."""
         return {"loss": float(records["loss"].double().mean())}
 
     def cross_fit(self, records: Records) -> None:
-        """Redo each image's decisions with thresholds that were fitted without its group.
+        """Redo the decisions in `records`, in place, with cross-validated decision thresholds.
 
-        It is called whenever the scored images are those on which `calibrate` fitted.
+        This avoids optimistic scores when the thresholds were fitted on the images being scored. A
+        task without thresholds does nothing.
         """
 
     def class_sizes(self, records: Records) -> np.ndarray:
-        """Count each class's true images or pixels. A task without classes returns no counts."""
+        """Return each class's count of true images, pixels or objects; empty without classes."""
         return np.zeros(0)
 
     def select(self, records: Records, rows: np.ndarray) -> Records:
-        """Return the records of the images in those rows, which may repeat."""
+        """Return the per-image results `records` of the images at indices `rows` (may repeat)."""
         selected = {}
         for name, tensor in records.items():
             counts = self.ragged_records.get(name)
@@ -365,22 +398,28 @@ class Evaluator(Targets, Predictor):
         return {}
 
     def visualize(self, outputs: Tensor, batch: Batch) -> Pictures | None:
-        """Draw the first evaluated batch, if the task has something to show."""
+        """Return pictures of an evaluated batch and its outputs, or None if the task has none."""
         return None
 
     def report(self, records: Records, split: Split) -> ReportSection:
-        """Return the task's section of the report. `records["index"]` points into the split."""
+        """Return the task's part of the evaluation report, from the per-image results `records`.
+
+        `records["index"]` holds each image's index in the evaluated dataset, `split`.
+        """
         losses = [records["loss"].tolist()] if "loss" in records else []
         rows = zip(map(split.location, records["index"].tolist()), *losses)
         return ReportSection("", {}, [("path", "loss") if losses else ("path",), *rows])
 
     def out_of_fold_rows(self, records: Records, split: Split) -> Iterator[list[tuple[str, Any]]]:
-        """Yield each evaluated image's titled columns for a cross-validation's predictions.csv."""
+        """Yield each image's (header, value) pairs for a cross-validation's predictions.csv."""
         for index, output in zip(records["index"].tolist(), records["model_output"]):
             yield [("target", self.describe_label(split.labels[index])), *self.as_row(output)]
 
 
 def rows_of_runs(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Given the lengths of consecutive runs of rows, return the rows of the chosen runs."""
+    """Return the element indices of the `chosen` segments of an array cut into given `lengths`.
+
+    For example, lengths [2, 3, 1] and chosen [2, 0] give [5, 0, 1].
+    """
     shifts = lengths.cumsum()[chosen] - lengths[chosen].cumsum()
     return np.arange(lengths[chosen].sum()) + shifts.repeat(lengths[chosen])

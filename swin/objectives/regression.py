@@ -1,4 +1,4 @@
-"""The task of giving each image one or more numbers."""
+"""The regression task, which predicts one or more continuous values for each image."""
 
 from __future__ import annotations
 
@@ -62,7 +62,11 @@ class Regression(ColumnObjective):
 
     @torch.no_grad()
     def adopt_rows(self, head: Any, rows: Mapping[int, int], state: Mapping[str, Any]) -> None:
-        """Keep the rows' predictions. An export has no state, as it is in the user's units."""
+        """Rescale head parameters copied from a pretrained model to this run's standardization.
+
+        `rows` maps an output index of this head to the pretrained head's. `state` holds the old
+        targets' `mean` and `std`; it is empty for an export, which predicts in the original units.
+        """
         for row, source in rows.items():
             mean = state["mean"][source] if "mean" in state else 0.0
             std = state["std"][source] if "std" in state else 1.0

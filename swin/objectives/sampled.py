@@ -1,4 +1,4 @@
-"""Classification that never holds all logits: chunked in evaluation, and sampled in training."""
+"""Classification with very many classes: chunked softmax to evaluate, sampled softmax to train."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ _CLASSES_AT_ONCE = 2**14
 
 
 class ChunkedSoftmax(Classification):
-    """Evaluates a chunk of classes at a time.
+    """A classifier that evaluates its logits a chunk of classes at a time, to save memory.
 
-    An output holds the label's log-probability, the top classes' ones, and their indices.
+    An image's output holds the true label's log-probability, then the top k log-probabilities, then
+    those k classes' indices.
     """
 
     metrics = {name: m for name, m in Classification.metrics.items() if name != "auroc"}
@@ -72,10 +73,10 @@ class ChunkedSoftmax(Classification):
 
 
 class SampledSoftmax(ChunkedSoftmax):
-    """Trains copies of some rows of the head in each update, which its hook fills and writes back.
+    """Trains a classifier by sampled softmax: each optimizer step uses only a subset of classes.
 
-    Beside `labels`, a batch's targets are `seed`, from which the update's classes are drawn, and
-    `rows`, which says where each label lies among those classes.
+    It trains copies of those classes' rows of the head's parameters. Beside `labels`, a batch's
+    targets are `seed`, which draws the subset, and `rows`, each label's index in the subset.
     """
 
     needs_host = True
@@ -100,9 +101,10 @@ class SampledSoftmax(ChunkedSoftmax):
         return RowOptimizer(self, recipe, head, keeps_ema)
 
     def choose_rows(self, batch: Batch, ranks: Ranks) -> tuple[Tensor, Batch]:
-        """Return the classes that this update trains, and the batch with its `rows` filled in.
+        """Return the class ids for this step's sampled softmax, and the batch with `rows` set.
 
-        They are the global batch's classes, followed by random others. Every rank draws the same.
+        The ids are the classes in the global batch, then random negatives, and are equal on all
+        ranks. The target `rows` gives each label's index among those ids.
         """
         labels = batch.targets["labels"].cpu().numpy()
         local = labels[batch.weights.cpu().numpy() > 0, 0]  # a mixup partner is also a sample
@@ -129,7 +131,7 @@ class SampledSoftmax(ChunkedSoftmax):
 
 
 class _JoinChoice(UpdateHook):
-    """Takes part in choosing the rows, on a rank that does not hold the head."""
+    """A hook that joins sampled softmax's all-gather of labels, on a pipeline rank with no head."""
 
     def __init__(self, objective: SampledSoftmax) -> None:
         self._objective = objective
@@ -139,11 +141,11 @@ class _JoinChoice(UpdateHook):
 
 
 class RowOptimizer(torch.optim.Optimizer, UpdateHook):
-    """Applies AdamW or SGD, and the EMA, to only those rows of a head that an update uses.
+    """For sampled softmax, applies AdamW or SGD, and the EMA, to only the sampled rows of the head.
 
-    Its parameters are copies of those rows, so DDP and gradient clipping see only them. As the
-    update's hook, it fills the copies before the update and writes them back after it. An update
-    that leaves a row out counts as a zero in Adam's second moment.
+    Its parameters are copies of those classes' rows, so DDP and gradient clipping see only them. It
+    fills the copies before each step and writes them back after it. A step that does not sample a
+    class counts as a zero gradient in Adam's second moment.
     """
 
     def __init__(
@@ -179,7 +181,10 @@ class RowOptimizer(torch.optim.Optimizer, UpdateHook):
 
     @torch.no_grad()
     def choose(self, ids: Tensor) -> None:
-        """Copy the rows `ids` into the parameters. The ids must be distinct and on the host."""
+        """Copy the head's weight rows and biases of the classes `ids` into the trained copies.
+
+        The ids must be distinct and on the CPU.
+        """
         self._host_ids = ids
         self._ids = ids.to(self._tables["head.bias"].device)
         for name, table in self._tables.items():
@@ -196,9 +201,10 @@ class RowOptimizer(torch.optim.Optimizer, UpdateHook):
 
     @torch.no_grad()
     def after_update(self, ema_kept: float) -> None:
-        """Write the updated rows back to the head and its EMA.
+        """Write the sampled classes' updated parameters back to the head, and update their EMA.
 
-        Each row's average first catches up with the updates in which the row was not selected.
+        `ema_kept` is this step's EMA decay. Each class's EMA first catches up with the steps in
+        which the class was not sampled.
         """
         for name, averages in self._averages.items():
             missed = -torch.expm1(self._log_kept - self._log_kept_by[self._host_ids])
@@ -236,7 +242,10 @@ class RowOptimizer(torch.optim.Optimizer, UpdateHook):
 
     @contextlib.contextmanager
     def _rows_of(self, name: str, moment: str) -> Iterator[Tensor]:
-        """Yield the selected rows of a moment, and store them back when the block ends."""
+        """Yield the sampled classes' rows of the optimizer state `moment` of parameter `name`.
+
+        The rows are a copy, which is written back when the `with` block ends.
+        """
         moments = self._moments[name]
         if moment not in moments:  # allocated late, so that a resume never holds two copies
             moments[moment] = torch.zeros_like(self._tables[name])
@@ -261,7 +270,11 @@ class RowOptimizer(torch.optim.Optimizer, UpdateHook):
             self._averages[name], self._tables[name].data = self._tables[name].data, averages
 
     def add_state(self, state: dict[str, Any]) -> None:
-        """Add this optimizer's state to the backend's, whose `model` must hold the raw weights."""
+        """Add this optimizer's moments, step counts and EMA to the checkpoint dict `state`.
+
+        `state["model"]` must hold the head's trained parameters. With an EMA, they move to
+        `state["weights"]`, and the averages take their place.
+        """
         for name, moments in self._moments.items():
             state["optimizer"][name] = {key: value.cpu() for key, value in moments.items()}
         state["optimizer"]["head.bias"].update(

@@ -1,4 +1,4 @@
-"""The task of reconstructing an image's hidden cells, without labels (Xie et al., 2022)."""
+"""SimMIM pre-training: reconstructs masked image patches, without labels (Xie et al., 2022)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _EVALUATION_STEP = 2**32  # no run has it; every evaluation then hides the same 
 
 
 class PixelDecoder(Head):
-    """Turns each token of the last map into the pixels that it covers."""
+    """SimMIM's head, which decodes each token of the last feature map to the pixels it covers."""
 
     takes = HeadInput.MAP
     needs_mask_token = True
@@ -53,7 +53,10 @@ class PixelDecoder(Head):
 
 
 class SimMIM(Objective):
-    """Trains by L1 on hidden pixels. The target `hidden` is 1 for each hidden patch."""
+    """Masked image modelling with an L1 loss on the masked pixels.
+
+    The batch target `hidden` is 1 for each masked patch, and 0 for each visible patch.
+    """
 
     targets = TargetKind.NONE
     head = PixelDecoder
@@ -100,7 +103,7 @@ class SimMIM(Objective):
         return self._reconstruct(head, features, batch)[0]
 
     def infer(self, head: nn.Module, features: Tensor, batch: Batch | None = None) -> Tensor:
-        """Return each image's loss, followed by its reconstruction in normalized pixels."""
+        """Return [images, 1 + C*H*W]: each image's loss, then its normalized reconstruction."""
         assert batch is not None
         losses, pixels = self._reconstruct(head, features, batch)
         return torch.cat([losses[:, None], pixels.flatten(1)], 1)
@@ -144,7 +147,10 @@ class SimMIM(Objective):
 
 
 def local_moments(images: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Return the mean and deviation of the box around each pixel, leaving out the padding."""
+    """Return the mean and standard deviation over the `side` x `side` square around each pixel.
+
+    At the image's border, only the pixels inside the image count.
+    """
 
     def box_sums(x: Tensor) -> Tensor:
         for kernel in ((side, 1), (1, side)):
@@ -158,7 +164,7 @@ def local_moments(images: Tensor, side: int) -> tuple[Tensor, Tensor]:
 
 
 def _enlarged(mask: Tensor, factor: int, size: Any) -> Tensor:
-    """Repeat each cell of [samples, down, across] along both sides, and crop that to `size`."""
+    """Upsample a [samples, height, width] mask `factor` times by repetition; crop it to `size`."""
     samples, down, across = mask.shape
     tiled = mask[:, :, None, :, None].expand(-1, -1, factor, -1, factor)
     return tiled.reshape(samples, down * factor, across * factor)[:, : size[0], : size[1]]

@@ -24,7 +24,7 @@ class Detection(BoxEvaluator, Objective):
 
     @classmethod
     def all_offers(cls) -> set[str]:
-        """Leave out `targets`, as a user's loss has no way to take boxes."""
+        """Return the task's capabilities, minus `targets`, as a custom loss cannot take boxes."""
         return super().all_offers() - {"targets"}
 
     @classmethod

@@ -32,9 +32,10 @@ _PICTURED, _WORST, _PICTURE_SIDE = 4, 8, 480
 
 
 def outcomes(detections: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Match an image's detections, best first, and return [detections, thresholds] of outcomes.
+    """Match one image's detections, sorted by descending score, to its true boxes as COCO does.
 
-    A detection of a crowd or of a difficult object is ignored, however many of them there are.
+    Return [detections, IoU thresholds] of HIT, MISS (a false positive) or IGNORED_MATCH (it matches
+    only a crowd region or an object marked difficult).
     """
     result = np.full((len(detections), len(IOU_THRESHOLDS)), MISS)
     first = np.maximum(detections[:, None, :2], truth[:, :2])
@@ -53,7 +54,11 @@ def outcomes(detections: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def average_precisions(scores: np.ndarray, outcomes: np.ndarray, objects: int) -> np.ndarray:
-    """Return one class's AP in percent at each threshold, from all images' detections of it."""
+    """Return one class's average precision, in percent, at each IoU threshold.
+
+    `scores` and `outcomes` (HIT, MISS or ignored, at each threshold) cover the class's detections
+    in all images. `objects` is the class's number of ground-truth boxes.
+    """
     ranked = outcomes[np.argsort(-scores, kind="stable")]
     result = []
     for hits, misses in zip((ranked == HIT).cumsum(0).T, (ranked == MISS).cumsum(0).T):
@@ -63,7 +68,7 @@ def average_precisions(scores: np.ndarray, outcomes: np.ndarray, objects: int) -
 
 
 class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
-    """Matches each image's detections with its objects, in the image's own pixels."""
+    """Scores a detector by COCO's mAP, matching detected to true boxes in original image pixels."""
 
     metrics = {"map": Metric("mAP"), "map50": Metric("AP50"), "loss": LOSS}
     ragged_records = {"detections": "detection_rows", "outcomes": "detection_rows"}
@@ -104,7 +109,7 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         return records["objects"].sum(0).numpy()
 
     def _by_class(self, records: Records) -> dict[str, np.ndarray]:
-        """Return the AP at each threshold, for the classes that have an object that counts."""
+        """Return {class name: AP at each IoU threshold}, for the classes with a scored true box."""
         classes, scores = records["detections"][:, 4:].numpy().T
         matched = records["outcomes"].numpy()
         by_class = {}
@@ -126,7 +131,10 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
         return {"ap": {name: float(each.mean()) for name, each in self._by_class(records).items()}}
 
     def _mistakes(self, records: Records) -> np.ndarray:
-        """Count each image's objects, and its missed and false ones at an IoU of 0.5."""
+        """Return [images, 3] counts: true objects, missed objects and false positives.
+
+        Only confident detections count, and they are matched at an IoU of 0.5.
+        """
         images = torch.repeat_interleave(records["detection_rows"]).numpy()
         is_confident = records["detections"][:, 5].numpy() >= CONFIDENT
         objects = records["objects"].sum(1).numpy()
@@ -184,7 +192,11 @@ class BoxEvaluator(BoxTargets, BoxPredictor, Evaluator):
 def _truth_and_prediction(
     pixels: Tensor, zoomed: Sequence[int], source: Sequence[int], truth: np.ndarray, rows: Tensor
 ) -> list[Tensor]:
-    """Outline the true boxes, and the confident `rows`, on an image resized to `zoomed`."""
+    """Return two copies of an image: with its true boxes, and with its confident detections.
+
+    `rows` holds the detections. Boxes are scaled from the original (height, width), `source`, to
+    the size that the image has in `pixels`, `zoomed`.
+    """
     scale = torch.tensor([*np.divide(zoomed, source)[::-1]] * 2 + [1])
     pair = torch.from_numpy(truth[:, [0, 1, 2, 3, 5]]), rows[rows[:, 5] >= CONFIDENT, :5]
     return [outlined(pixels, objects * scale) for objects in pair]

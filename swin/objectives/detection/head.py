@@ -28,7 +28,10 @@ def _levels(arch: Geometry) -> range:
 
 
 def locations(sizes: Sequence[Sequence[int]], strides: Sequence[int]) -> Tensor:
-    """Return a row of x, y and stride for each location of maps of those sizes."""
+    """Return [locations, (x, y, stride)]: the centre, in input pixels, of each feature map cell.
+
+    `sizes` and `strides` give the (height, width) and the stride of each feature pyramid level.
+    """
     rows = []
     for (height, width), stride in zip(sizes, strides):
         cells = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1)
@@ -37,7 +40,7 @@ def locations(sizes: Sequence[Sequence[int]], strides: Sequence[int]) -> Tensor:
 
 
 def locations_of(arch: Geometry) -> Tensor:
-    """Return the locations at which a model of that shape predicts."""
+    """Return [locations, (x, y, stride)]: the input points at which FCOS predicts, for `arch`."""
     levels = _levels(arch)
     return locations([arch.stages[n].size for n in levels], [arch.stride(n) for n in levels])
 
@@ -51,9 +54,9 @@ def _tower(width: int) -> nn.Module:
 
 
 class Fcos(Head):
-    """Gives [batch, locations, 5 + classes]: a box's corners, and logits of centreness and classes.
+    """The FCOS detection head, whose output is [batch, feature map locations, 5 + classes].
 
-    The corners are x0, y0, x1 and y1, in the pixels of the model's input.
+    Each location has a box (x0, y0, x1, y1 in input pixels), a centreness logit and class logits.
     """
 
     takes = HeadInput.PYRAMID
@@ -111,9 +114,10 @@ class Fcos(Head):
 
 
 def assigned(points: Tensor, boxes: Tensor, classes: Tensor) -> dict[str, Tensor]:
-    """Give each location the smallest object near it that suits its level.
+    """Return FCOS's targets `classes`, `boxes` and `centreness` for each (x, y, stride) point.
 
-    An object of the class UNSURE only spares the locations inside it from learning background.
+    A point gets the smallest nearby box whose size suits its pyramid level. A point with no box has
+    the class BACKGROUND, or UNSURE (no loss) if it is inside a box of the class UNSURE.
     """
     # A last, empty object stands for the background.
     boxes = torch.cat([boxes, torch.tensor([[-2.0, -2, -1, -1]])])
@@ -141,7 +145,7 @@ def assigned(points: Tensor, boxes: Tensor, classes: Tensor) -> dict[str, Tensor
 
 
 def fcos_losses(outputs: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
-    """Return each image's focal, GIoU and centreness losses, which no other image affects."""
+    """Return each image's sum of focal, GIoU and centreness losses, normalized within the image."""
     classes, centreness = targets["classes"], targets["centreness"]
     boxes, centre_logits, logits = outputs[..., :4], outputs[..., 4], outputs[..., 5:]
     is_object = classes >= 0

@@ -34,7 +34,7 @@ CONFIDENT = 0.4  # the least score that is drawn or printed, unless --min-confid
 
 
 class BoxView(NamedTuple):
-    """An image as the detector sees it."""
+    """One image prepared for detection: the input tensor, its resize geometry and the original."""
 
     pixels: Tensor
     placement: Placement
@@ -42,7 +42,10 @@ class BoxView(NamedTuple):
 
 
 class BoxPredictor(Predictor):
-    """Gives each image rows of x0, y0, x1, y1, class and score, in its own pixels, best first."""
+    """Predicts each image's detections as [N, (x0, y0, x1, y1, class, score)], best score first.
+
+    The coordinates are in the pixels of the original image.
+    """
 
     images_at_once = 8
     has_confidence = True
@@ -57,14 +60,20 @@ class BoxPredictor(Predictor):
             yield rows[rows[:, 5] >= self.min_confidence]
 
     def detections(self, outputs: Tensor, placement: Placement) -> Tensor:
-        """Turn the head's outputs for one image into its rows of detections."""
+        """Decode one image's head outputs to [N, (x0, y0, x1, y1, class, score)], after NMS.
+
+        `placement` says how the image was resized, so that boxes are in the original's pixels.
+        """
         if self.task.preprocessing.whole == "keep":  # An ONNX graph has done all this.
             return outputs
         sizes = torch.tensor([placement.source, placement.zoomed]).float()
         return self.reported(outputs, *sizes)["detections"]
 
     def reported(self, output: Tensor, source: Tensor, zoomed: Tensor) -> dict[str, Tensor]:
-        """Move the best boxes into the image, and suppress any that overlaps a better one."""
+        """Return {"detections": [N, (x0, y0, x1, y1, class, score)]} for an image, after NMS.
+
+        Boxes are scaled from the resized (height, width), `zoomed`, to the original size, `source`.
+        """
         from torchvision.ops import nms
 
         classes = output.shape[1] - 5
@@ -82,7 +91,7 @@ class BoxPredictor(Predictor):
         return {"detections": rows[is_kept & (is_kept.long().cumsum(0) <= _MOST_DETECTIONS)]}
 
     def abstains(self, output: Tensor) -> bool:
-        """Return False, as `predict` has applied `min_confidence` to each box."""
+        """Return False: `min_confidence` filters single boxes, and never withholds an image."""
         return False
 
     @property
@@ -97,7 +106,7 @@ class BoxPredictor(Predictor):
         return {"detections": detections}
 
     def as_row(self, output: Tensor) -> list[tuple[str, Any]]:
-        """Return each class's number of confident detections."""
+        """Return (class name, number of confident detections in the image) for every class."""
         labels = output[output[:, 5] >= self._shown_score, 4].tolist()
         return [(name, labels.count(index)) for index, name in enumerate(self.task.classes)]
 
@@ -135,7 +144,11 @@ class BoxPredictor(Predictor):
 
     @contextlib.contextmanager
     def _coco_results(self, flag: str, path: Path, outputs: Outputs) -> Iterator[Writer]:
-        """Use the ids of a COCO file that lists an image, or else its name and classes from 1."""
+        """Yield a function that collects detections, and save them as COCO results JSON on exit.
+
+        Image and category ids come from a COCO annotation file that lists the image. Without one,
+        the image id is the file's stem, and classes are numbered from 1.
+        """
         results = []
         without_id: set[str] = set()
         numbered = {name: number for number, name in enumerate(self.task.classes, 1)}

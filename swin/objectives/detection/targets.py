@@ -27,7 +27,7 @@ _LEAST_SEEN = 0.3  # An object of which a crop shows less is neither an object n
 
 
 def placed(preprocessing: Preprocessing, photo: LazyImage) -> tuple[Tensor, Placement]:
-    """Return the whole image as the model's input, and where it lies in that."""
+    """Fit an uncropped image to the model's input, and return (pixels, its resize geometry)."""
     size = photo.height, photo.width
     if preprocessing.whole == "keep":
         return preprocessing.pixels(photo), Placement(size, size, size)
@@ -37,7 +37,10 @@ def placed(preprocessing: Preprocessing, photo: LazyImage) -> tuple[Tensor, Plac
 
 
 def _in_input(objects: np.ndarray, placement: Placement) -> Tensor:
-    """Return rows of a box in the model's input and its class. A crowd's class is UNSURE."""
+    """Map an image's true boxes into the model's input, as [N, (x0, y0, x1, y1, class)].
+
+    Boxes outside the crop are dropped. Crowds and mostly hidden boxes get the ignored class UNSURE.
+    """
     boxes, shares = placement.boxes(objects[:, :4])
     classes = np.where((objects[:, 4] == CROWD) | (shares < _LEAST_SEEN), UNSURE, objects[:, 5])
     return torch.from_numpy(np.column_stack([boxes, classes])[shares > 0]).float()
@@ -46,7 +49,11 @@ def _in_input(objects: np.ndarray, placement: Placement) -> Tensor:
 def _augmented(
     split: Split, row: int, augmenter: Augmenter, draws: Draws, sample: int
 ) -> tuple[Tensor, Tensor]:
-    """Return a crop of one row of the store, and its objects. It may raise Unreadable."""
+    """Return a random training crop of image `row` of the dataset's storage, and the crop's boxes.
+
+    `sample` is the image's index in the batch's random numbers, `draws`. A corrupt image raises
+    Unreadable.
+    """
     photo = augmenter.preprocessing.open(split.store, row)
     placement = Placement.drawn(augmenter, (photo.height, photo.width), draws, sample).moved()
     pixels = placement.image(augmenter.preprocessing.decode(photo), augmenter)
@@ -54,12 +61,12 @@ def _augmented(
 
 
 def _padded(objects: Sequence[Tensor]) -> Tensor:
-    """Stack the images' objects. A row of padding has the class BACKGROUND."""
+    """Stack the images' box lists into one tensor, padding the shorter with BACKGROUND (-1)."""
     return nn.utils.rnn.pad_sequence(list(objects), batch_first=True, padding_value=BACKGROUND)
 
 
 class BoxTrainingLoader(TrainingLoader):
-    """Yields training crops whose target `objects` has a row for each box, with its class."""
+    """Yields batches of augmented crops for detection, with their boxes and classes as targets."""
 
     def _augment(self, step: int, samples: range, indices: np.ndarray) -> Loaded:
         if not self.split.objects:  # sample or synthetic images, whose boxes `prepare` makes up
@@ -76,7 +83,11 @@ class BoxTrainingLoader(TrainingLoader):
 
 
 class BoxEvaluationLoader(EvaluationLoader):
-    """Yields whole images, with the targets `truth`, in their own pixels, and `sizes`."""
+    """Yields batches of uncropped images for evaluating a detector.
+
+    The target `truth` holds boxes in the original images' pixels, and `sizes` holds each image's
+    (height, width) before and after resizing.
+    """
 
     def _load(self, indices: range) -> Loaded:
         if not self.split.objects:
@@ -100,7 +111,10 @@ class BoxEvaluationLoader(EvaluationLoader):
 
 
 class BoxTargets(Targets):
-    """Gives each location of the head its object. A split's labels count objects by class."""
+    """Builds FCOS's training targets, by assigning true boxes to feature map locations.
+
+    For detection, a dataset's `labels` hold each image's number of objects of each class.
+    """
 
     targets = TargetKind.OBJECTS
     training_loader = BoxTrainingLoader
@@ -116,7 +130,7 @@ class BoxTargets(Targets):
         return locations_of(self.task.arch)
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """Assign the objects to the head's locations, which gives the loss fixed shapes."""
+        """Return the batch with its boxes turned into fixed-shape, per-location FCOS targets."""
         targets = dict(batch.targets)
         if "objects" not in targets:  # A blank or synthetic image is one object of its class.
             size = torch.tensor(self.task.arch.img_size)
@@ -158,7 +172,7 @@ class BoxTargets(Targets):
         return outlined(*whole), outlined(*crop)
 
     def drawn(self, batch: Batch) -> Tensor:
-        """Outline the objects that some location learns."""
+        """Return a batch's first images for TensorBoard, with their assigned target boxes drawn."""
         batch = batch.take(slice(DRAWN)).map(Tensor.cpu)
         rows = torch.cat([batch.targets["boxes"], batch.targets["classes"][..., None]], 2)
         learned = (image[image[:, 4] >= 0].unique(dim=0) for image in rows)

@@ -88,7 +88,7 @@ class Segmentation(MaskEvaluator, Objective):
 
 
 def _dice_losses(probabilities: Tensor, masks: Tensor) -> Tensor:
-    """Return 1 - each image's mean soft Dice, over its classes other than the first."""
+    """Return each image's soft Dice loss, averaged over the classes in its mask except class 0."""
     classes = torch.arange(1, probabilities.shape[1], device=masks.device)
     truth = masks[:, None] == classes[:, None, None]
     predicted = probabilities[:, 1:] * (masks != IGNORED)[:, None]

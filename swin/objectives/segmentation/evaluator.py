@@ -31,7 +31,7 @@ _IMAGE_SCORES = ("miou", "dice", "pixel_accuracy")
 
 
 class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
-    """Compares each predicted mask with the true one, at the size at which that one is stored."""
+    """Scores predicted segmentation masks against the true masks, at the true masks' resolution."""
 
     metrics = {
         "miou": Metric("mIoU"),
@@ -50,7 +50,11 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
     def evaluate_batch(
         self, infer: Infer, batch: Batch, images: int, batch_size: int, draws: bool
     ) -> tuple[Records, Pictures | None]:
-        """Score one image. Its record `confusions` has rows of (true class, predicted, pixels)."""
+        """Segment a batch of one image, and return (its results, visualizations or None).
+
+        The result `confusions` is a sparse confusion matrix: [N, (true class, predicted, pixels)].
+        Visualizations are made only if `draws` is set.
+        """
         if not batch.weights[0]:
             return {}, None
         truth = batch.targets["masks"][0]
@@ -105,7 +109,7 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
         return self._matrix(records).sum(1).numpy()
 
     def details(self, records: Records) -> dict[str, Any]:
-        """Return the scores of each class that is in a mask or was predicted."""
+        """Return the IoU and Dice, in percent, of each class in a true or a predicted mask."""
         named = zip(self.task.classes, _iou(self._matrix(records)).tolist())
         iou = {name: value for name, value in named if not np.isnan(value)}
         dice = {name: 200 * value / (100 + value) for name, value in iou.items()}
@@ -147,13 +151,17 @@ class MaskEvaluator(MaskTargets, MaskPredictor, Evaluator):
 
 
 def _iou(matrix: Tensor) -> Tensor:
-    """Return each class's percentage, which is NaN if it is neither true nor predicted anywhere."""
+    """Return each class's IoU in percent from a confusion matrix; NaN if the class never occurs."""
     hits = matrix.diagonal().double()
     return 100 * hits / (matrix.sum(0) + matrix.sum(1) - hits)
 
 
 def _scores(matrix: Tensor, fewest_classes: int = 0, first: int = 0) -> dict[str, float]:
-    """Average over the classes from `first` that occur, filled up to `fewest_classes` with 0."""
+    """Return mean IoU, mean Dice and pixel accuracy, in percent, from a confusion matrix.
+
+    The means cover the classes from index `first` that are true or predicted anywhere. If those are
+    fewer than `fewest_classes`, the missing classes count as scores of 0.
+    """
     iou = _iou(matrix)[first:]
     classes = (~iou.isnan()).sum().clamp(min=fewest_classes)
     return {

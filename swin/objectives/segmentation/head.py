@@ -1,4 +1,4 @@
-"""UperNet's head (Xiao et al., 2018), under transformers' names. Maps are channels-first here."""
+"""UperNet's head (Xiao et al., 2018), with Hugging Face's module names and NCHW feature maps."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class ConvUnit(nn.Module):
 
 
 class DecodeHead(nn.Module):
-    """Pools the last map into a pyramid, merges it into the finer maps, and classifies at last."""
+    """UperNet's decoder: pyramid pooling of the last feature map, an FPN and a classifier."""
 
     def __init__(self, arch: Geometry) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class DecodeHead(nn.Module):
 
 
 class UperNet(Head):
-    """Gives logits of [batch, classes, height, width] at the size of the first stage's map."""
+    """A segmentation head: gives [batch, classes, H, W] logits at the first stage's resolution."""
 
     takes = HeadInput.PYRAMID
     per_pixel = True
@@ -93,7 +93,10 @@ class UperNet(Head):
     def forward(
         self, maps: Sequence[Tensor], with_auxiliary: bool = False
     ) -> Tensor | list[Tensor]:
-        """Return the logits. `with_auxiliary` gives a list, of those and any auxiliary ones."""
+        """Return segmentation logits, given the channels-last feature map of each stage.
+
+        With `with_auxiliary`, return a list: the main logits, then the auxiliary head's, if any.
+        """
         normed = [*(norm(x) for norm, x in zip(self.norms, maps)), maps[-1]]
         normed = [x.permute(0, 3, 1, 2) for x in normed]
         outputs = [self.decode_head(normed)]
@@ -107,7 +110,7 @@ class UperNet(Head):
 
     @classmethod
     def cost(cls, arch: Geometry) -> Cost:
-        """Count the decoder's convolutions, but for the small ones on pooled maps."""
+        """Estimate the head's parameters, FLOPs and activations for one image."""
         width, stages = arch.head_channels, arch.stages
         first, last = stages[0], stages[-1]
         inputs = sum(stage.tokens * (stage.dim + 9 * width) for stage in stages[:-1])
@@ -119,7 +122,7 @@ class UperNet(Head):
 
 
 def _auxiliary_head(inputs: int, width: int, arch: Geometry) -> nn.Module:
-    """Return the classifier of one middle stage's map, for a second loss in training."""
+    """Build a pixel classifier on a middle stage's feature map, for an auxiliary training loss."""
     convs = nn.Sequential(ConvUnit(inputs, width, 3, arch))
     return nn.Sequential(OrderedDict(convs=convs, classifier=_classifier(width, arch)))
 
@@ -132,7 +135,10 @@ def _classifier(inputs: int, arch: Geometry) -> nn.Module:
 
 
 def _pooled(x: Tensor, bins: int) -> Tensor:
-    """Average adaptively, by matmuls. ONNX lacks that pool, and CUDA's is not deterministic."""
+    """Adaptively average-pool an NCHW tensor to `bins` x `bins`, using matmuls.
+
+    ONNX lacks adaptive pooling, and CUDA's kernel for it is not deterministic.
+    """
 
     def averaging(side: int) -> Tensor:
         # The matrix is computed on the device, as a copy from the host would wait for it.

@@ -64,7 +64,7 @@ class MaskPredictor(Predictor):
         return {name: array for name, array in output._asdict().items() if array is not None}
 
     def as_row(self, output: Prediction) -> list[tuple[str, Any]]:
-        """Return each class's share of the pixels that have data."""
+        """Return (class name, share of the image's pixels) per class, omitting no-data pixels."""
         classes = self.task.classes
         counts = torch.bincount(torch.from_numpy(output.mask).flatten(), minlength=len(classes))
         counts = counts[: len(classes)].double()
@@ -95,7 +95,11 @@ class MaskPredictor(Predictor):
 
     @contextlib.contextmanager
     def file_writer(self, flag: str, path: Path, outputs: Outputs) -> Iterator[Writer]:
-        """Write a GeoTIFF for a GeoTIFF, and else a PNG of classes or an array of probabilities."""
+        """Yield a function that saves one image's prediction in the folder `path`.
+
+        `flag` is `masks` (a PNG) or `probabilities` (a .npy file). A georeferenced image gets a
+        GeoTIFF instead, if TEST.MASK_FILES is `values`.
+        """
         outputs.check(path / ".png", flag)
         self.keeps_probabilities |= flag == "probabilities"
         as_stored = self.task.settings["TEST.MASK_FILES"] == "values"
@@ -124,7 +128,10 @@ class MaskPredictor(Predictor):
         yield write
 
     def _stored(self, mask: np.ndarray, as_stored: bool) -> tuple[Any, float, bytes | None]:
-        """Return a mask's bands in the training masks' values, a no-data value and a palette."""
+        """Encode a mask for saving: ([bands, height, width], no-data value, palette or None).
+
+        With `as_stored`, class indices become the pixel values or colours of the training masks.
+        """
         settings, classes = self.task.settings, self.task.classes
         named = [entry for entry in settings["DATA.SEG.CLASSES"] if "=" in entry]
         legend = Legend(named if as_stored else [], settings["DATA.SEG.IGNORE"])
@@ -148,7 +155,7 @@ class MaskPredictor(Predictor):
 
 
 def _write_geotiff(file: IO[bytes], bands: Any, no_data: float, sample: Sample) -> None:
-    """Write [bands, height, width] with the place on the map that the sample's file has."""
+    """Write [bands, height, width] as a GeoTIFF, with the georeferencing of the input `sample`."""
     try:
         with opened_by_rasterio(str(sample.path)) as source:
             place = {"crs": source.crs, "transform": source.transform}

@@ -35,7 +35,7 @@ _PIXELS_OF_A_CLASS = 1000  # of each mask, among which a crop on an object choos
 
 
 class PairAugmenter(Augmenter):
-    """Zooms, crops, turns and flips a split's images and masks alike."""
+    """Applies the same random zoom, crop, rotation and flip to an image and its class mask."""
 
     def __init__(self, recipe: Augmentation, preprocessing: Preprocessing, split: Split) -> None:
         super().__init__(recipe, preprocessing)
@@ -46,7 +46,11 @@ class PairAugmenter(Augmenter):
         self._room = _CACHED_PIXELS if preprocessing.slides else 0
 
     def pair(self, row: int, draws: Draws, sample: int) -> tuple[Tensor, Tensor]:
-        """Return a crop of one row of the store, and its classes. It may raise Unreadable."""
+        """Return a random training crop of image `row` of the dataset's storage, and its mask.
+
+        `sample` is the image's index in the batch's random numbers, `draws`. A corrupt file raises
+        Unreadable.
+        """
         height, width = self._masks.sizes[row].tolist()
         is_on_disk = row not in self._decoded and self._split.store.names
         # A scene is never decoded whole: only the crop's window is read.
@@ -74,7 +78,11 @@ class PairAugmenter(Augmenter):
         return pair
 
     def _object_pixel(self, row: int, mask: np.ndarray | None, seed: int) -> np.ndarray | None:
-        """For a share of the crops, draw a class other than the first, and one of its pixels."""
+        """Return a random foreground pixel (y, x) of image `row` for a crop to include, or None.
+
+        A pixel is drawn with probability AUG.OBJECT_CROPS, from a random class other than class 0.
+        If `mask` is None, the image's mask is read from disk.
+        """
         rng = np.random.default_rng(seed)
         if rng.random() >= self.recipe.object_crops:
             return None
@@ -94,7 +102,7 @@ def _is_varied(mask: np.ndarray) -> bool:
 
 
 def _some_pixels_by_class(mask: np.ndarray) -> list[np.ndarray]:
-    """Return (row, column) of evenly spaced pixels, for each class but the first that occurs."""
+    """Return an array of up to 1,000 (y, x) pixels for each class in the mask, except class 0."""
     spaced = []
     for value in range(1, mask.max() + 1):
         if len(places := np.flatnonzero(mask == value)):
@@ -149,7 +157,7 @@ class MaskEvaluationLoader(EvaluationLoader):
 
 
 class MaskTargets(Targets):
-    """Gives a class for each pixel. A split's labels count each image's pixels by class."""
+    """Builds segmentation targets. A dataset's `labels` are each image's pixel counts by class."""
 
     targets = TargetKind.MASK
     training_loader = MaskTrainingLoader
@@ -165,7 +173,11 @@ class MaskTargets(Targets):
         return labels @ rarity(labels) / labels.sum(1).clip(min=1)
 
     def epoch_of(self, split: Split) -> Split:
-        """Repeat each image that is read in windows, until an epoch's crops add up to its area."""
+        """Return one epoch's samples. For sliding-window runs, large images are repeated.
+
+        Each image then occurs often enough for the areas of its training crops to add up to its
+        own.
+        """
         preprocessing = self.task.preprocessing
         if split.masks is None or not preprocessing.slides:
             return split
@@ -174,9 +186,10 @@ class MaskTargets(Targets):
         return split.part(np.repeat(np.arange(len(split)), crops))
 
     def prepare(self, batch: Batch, position: Position) -> Batch:
-        """Under `ce_dice`, weigh each crop by its labelled share.
+        """Return the batch with target masks, and with loss weights suited to the `ce_dice` loss.
 
-        The engine's weighted mean is then one over the labelled pixels of the global batch.
+        For `ce_dice`, each crop's weight is scaled by its fraction of labelled pixels, so that the
+        weighted mean loss is a mean over the labelled pixels of the global batch.
         """
         if "masks" not in batch.targets:  # A blank or synthetic image has its class all over.
             masks = batch.targets["labels"][:, :1, None].expand(-1, *batch.images.shape[2:])
@@ -223,7 +236,10 @@ class MaskTargets(Targets):
 
 
 def rarity(pixels: np.ndarray) -> np.ndarray:
-    """Weigh each class by the inverse root of its share. The mean pixel's weight is 1."""
+    """Return class weights of 1 / sqrt(pixel frequency), scaled so that the mean pixel has 1.
+
+    `pixels` is [images, classes] of pixel counts. A class that has no pixels gets the weight 0.
+    """
     shares = pixels.sum(0, dtype=np.float64) / pixels.sum(dtype=np.float64)
     weights = np.where(shares > 0, shares.clip(min=1e-6) ** -0.5, 0)
     return weights / (weights @ shares)

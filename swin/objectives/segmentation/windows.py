@@ -1,4 +1,4 @@
-"""Runs a segmenter over an image of any size, and yields its logits a strip of rows at a time."""
+"""Sliding-window segmentation of images of any size, which yields logits in horizontal strips."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _MOST_VALUES = 2**22  # in the outputs of one strip, or of one batch of windows
 
 
 class MaskView:
-    """An image as a segmenter sees it. A scene is decoded only a few rows at a time."""
+    """An image to segment, which gives its preprocessed pixels in horizontal strips.
+
+    With sliding windows, a very large raster (a "scene") is decoded only a strip at a time.
+    """
 
     def __init__(self, preprocessing: Preprocessing, photo: LazyImage) -> None:
         self.preprocessing = preprocessing
@@ -30,7 +33,7 @@ class MaskView:
         self._pixels = None if is_lazy else preprocessing.pixels(photo)
 
     def rows(self, rows: slice) -> Tensor:
-        """Return those rows of the model's input, as [channels, rows, width]."""
+        """Return a horizontal strip of the preprocessed image, as [channels, rows, width]."""
         if self._pixels is not None:
             return self._pixels[:, rows]
         strip = self.photo.window(rows, slice(None))
@@ -39,13 +42,16 @@ class MaskView:
         return self.preprocessing.pixels(strip)
 
     def overview(self) -> Tensor:
-        """Return the whole image for a picture. A scene is read at a reduced size."""
+        """Return the whole image for display. A very large raster is read at a reduced size."""
         if self._pixels is not None:
             return self._pixels
         return self.preprocessing.pixels(self.photo.overview())
 
     def lacks_data(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield strips of rows, each with where its file declares that it has no data."""
+        """Yield (slice of pixel rows, boolean mask of its no-data pixels) for each image strip.
+
+        Nothing is yielded if the file declares no no-data value, as a GeoTIFF can.
+        """
         step = self.preprocessing.size[0] if self.photo.is_scene else self.size[0]
         if self.photo.no_data is not None:
             for rows in (slice(top, top + step) for top in range(0, self.size[0], step)):
@@ -55,7 +61,11 @@ class MaskView:
 def logit_strips(
     infer: Infer, view: MaskView, blends: bool, batch_size: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yield rows of the image, each with logits of [classes, rows, width], from top to bottom."""
+    """Segment an image, and yield (slice of pixel rows, [classes, rows, width] logits) downwards.
+
+    With sliding-window inference, `blends` averages overlapping crops. Otherwise each pixel takes
+    its logits from the crop whose centre is nearest.
+    """
     if not view.preprocessing.slides:
         logits = infer(view.rows(slice(None))[None])[0]
         return _enlarged([logits], logits.shape[1], view.size)
@@ -66,7 +76,7 @@ def logit_strips(
 
 
 class _Span(NamedTuple):
-    """Where a window lies along one side, and its share in the logits of each of its pixels."""
+    """One sliding-window crop along one axis: its image pixels, output logits and blend weights."""
 
     image: slice
     grid: slice
@@ -74,7 +84,11 @@ class _Span(NamedTuple):
 
 
 def _spans(side: int, grid: int, window: int, blends: bool) -> list[_Span]:
-    """Cover a side of the image, which has `grid` logits, with windows of `window` logits."""
+    """Return the positions and blend weights of overlapping sliding-window crops along one axis.
+
+    The axis has `side` image pixels and `grid` output positions, of which a crop covers `window`.
+    Without `blends`, each position takes its whole weight from the nearest crop.
+    """
     window = min(window, grid)
     gaps = ceil_div(grid - window, max(1, int(window * (1 - WINDOW_OVERLAP))))
     starts = [(grid - window) * n // gaps for n in range(gaps + 1)] if gaps else [0]
@@ -100,7 +114,11 @@ def _spans(side: int, grid: int, window: int, blends: bool) -> list[_Span]:
 def _blended(
     infer: Infer, view: MaskView, grid: Size, blends: bool, batch_size: int
 ) -> Iterator[Tensor]:
-    """Sum the windows' weighted logits, and yield each row as soon as no later window covers it."""
+    """Run sliding-window inference, and yield the merged logits as strips, from top to bottom.
+
+    `grid` is the (height, width) of all logits. A strip is [classes, rows, width], and is yielded
+    once no later crop overlaps it. Without `blends`, each pixel uses only the nearest crop.
+    """
     preprocessing = view.preprocessing
     window = [max(1, int(side / max(1, preprocessing.zoom))) for side in preprocessing.size]
     rows, columns = (_spans(*sides, blends) for sides in zip(view.size, grid, window))
@@ -127,7 +145,10 @@ def _blended(
 
 
 def _enlarged(strips: Iterable[Tensor], rows: int, size: Size) -> Iterator[tuple[slice, Tensor]]:
-    """Resize consecutive strips of logits, which have `rows` in all, bilinearly to `size`."""
+    """Resize an image's logits bilinearly to `size`, and yield (slice of pixel rows, logits).
+
+    The logits arrive as consecutive horizontal `strips`, whose heights add up to `rows`.
+    """
     height, width = size
     places = ((torch.arange(height).double() + 0.5) * rows / height - 0.5).clamp(0, rows - 1)
     top = known = 0  # the rows that have been yielded, and those that have come in
