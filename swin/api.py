@@ -1,6 +1,6 @@
-"""The Python call behind each command. Each raises instead of exiting, and can be repeated.
+"""The public Python API. Each function raises on errors instead of exiting, and can be rerun.
 
-Each call imports what it needs, so that importing `swin` does not import torch.
+Each function imports what it needs, so that importing `swin` does not import torch.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def load_config(path: AnyConfig, opts: Opts = ()) -> CfgNode:
 
     Args:
         path: A YAML file, a shipped config's name, or a CfgNode.
-        opts: Keys to set, as a dict or as a list of keys and values.
+        opts: Config overrides, as a dict or as a list of keys and values.
 
     Example:
         >>> swin.load_config("swin_t", {"TRAIN.EPOCHS": 100}).TRAIN.EPOCHS
@@ -68,18 +68,18 @@ def train(
 
     Args:
         cfg: A YAML file, a shipped config's name, or a CfgNode.
-        opts: Keys to set, as a dict or as a list of keys and values.
+        opts: Config overrides, as a dict or as a list of keys and values.
         data: A path, or a map-style Dataset of (PIL image or uint8 array, target).
         val_data: The same for validation. By default it comes from `data`.
         output: The folder under which the run's folder, `MODEL.NAME/tag`, is made.
         tag: The name of this run.
         pretrained: A file, folder, URL or hub name of the weights to start from.
-        max_steps: The update after which to save and return.
-        model: Your changed Swin, which holds the last checkpoint's weights afterwards.
+        max_steps: The optimizer step after which to save and return.
+        model: Your modified Swin module, which holds the last checkpoint's weights afterwards.
         transform: A function from a training image in PIL to another, or to a uint8 array.
         loss: A function of (outputs, targets) that returns a value for each sample.
-        callbacks: Functions of each line of `metrics.jsonl`. They may raise `swin.StopTraining`.
-        pipeline: Whether the ranks divide the model by IPU.LAYERS_PER_IPU.
+        callbacks: Called with each record of `metrics.jsonl`. They may raise `swin.StopTraining`.
+        pipeline: Whether to use pipeline parallelism, with stages set by IPU.LAYERS_PER_IPU.
         profile: Whether to write a profiler trace of a few updates.
 
     Example:
@@ -107,7 +107,7 @@ def cross_validate(
     pretrained: PathLike | None = None,
     **options: Any,
 ) -> Folds:
-    """Train or resume a run for each fold of the training images, and score them out of fold.
+    """Run k-fold cross-validation, training or resuming each fold, and return the folds' results.
 
     Args:
         folds: The number of folds. The other named arguments are those of `train`.
@@ -148,13 +148,13 @@ def evaluate(
         checkpoint: A file, folder, URL or hub name. A list of them is an ensemble.
         data: A path or a Dataset. By default it is the data that trained the checkpoint.
         cfg: A config, for weights that come without one.
-        opts: Keys to set.
+        opts: Config overrides, as a dict or as a list of keys and values.
         report: A folder for an HTML report and a CSV of the predictions.
         split: `val`, `test` or `train`.
         overwrite: Whether the report may replace files that swin did not write.
-        model: Your changed Swin, if the checkpoint was trained with one.
-        tta: Whether to average with the mirror image, and any vertical flips of training.
-        by: A column of the data's table, each of whose values is scored apart under `slices`.
+        model: Your modified Swin module, if the checkpoint was trained with one.
+        tta: Whether to average with the mirror image, and vertical flips if training used them.
+        by: A column of the label table. The result's `slices` has scores for each of its values.
 
     Example:
         >>> swin.evaluate(run.best, "more_photos", report="report")["top1"]
@@ -179,11 +179,11 @@ def inspect_data(
     report: PathLike | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Return what training would read, as `swin data --json` prints it.
+    """Return the data set's class counts, statistics and problems, as `swin data --json` does.
 
     Args:
         cfg: The config, whose task and DATA keys say how the data is read.
-        opts: Keys to set.
+        opts: Config overrides, as a dict or as a list of keys and values.
         data: The data path.
         report: A folder for an HTML page of examples.
         overwrite: Whether that page may replace a file that swin did not write.
@@ -204,7 +204,7 @@ def plan(cfg: AnyConfig, opts: Opts = ()) -> dict[str, Any]:
 
     Args:
         cfg: The config. Its device need not be present.
-        opts: Keys to set.
+        opts: Config overrides, as a dict or as a list of keys and values.
 
     Example:
         >>> swin.plan("swin_b_ipu")["layers_per_ipu"]
@@ -220,7 +220,7 @@ def check(cfg: AnyConfig, opts: Opts = ()) -> dict[str, Any]:
 
     Args:
         cfg: The config, which gives the model, the device and the precision.
-        opts: Keys to set.
+        opts: Config overrides, as a dict or as a list of keys and values.
 
     Example:
         >>> swin.check("swin_t", {"MODEL.DEVICE": "cuda"})["passed"]
@@ -244,18 +244,18 @@ def export(
     end_to_end: bool = False,
     model: Any = None,
 ) -> None:
-    """Write a model for another library.
+    """Export a model in another library's format, or as an ONNX graph.
 
     Args:
         checkpoint: A file, folder, URL or hub name, or the model itself.
         format: `official`, `timm`, `torchvision`, `hf` or `onnx`.
         out: The file or folder to write.
         cfg: A config, for weights that come without one.
-        opts: Keys to set.
+        opts: Config overrides, as a dict or as a list of keys and values.
         overwrite: Whether to replace files that swin did not write.
         int8: Whether to quantize the matmuls, which only ONNX can hold.
-        end_to_end: Whether the ONNX graph goes from an image's bytes to what `predict` reports.
-        model: Your changed Swin, if the checkpoint was trained with one.
+        end_to_end: Whether the ONNX graph includes the preprocessing and the postprocessing.
+        model: Your modified Swin module, if the checkpoint was trained with one.
 
     Example:
         >>> swin.export(run.best, "onnx", "model.onnx")
@@ -275,7 +275,7 @@ def export(
 
 
 def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = None) -> None:
-    """Write a model from your own loop as a checkpoint, with its classes and preprocessing.
+    """Save a model from your own training loop as a checkpoint, with classes and preprocessing.
 
     Args:
         module: A model from `load_model` or `build_model`.
@@ -293,7 +293,7 @@ def save(module: nn.Module, path: PathLike, *, classes: Sequence[str] | None = N
 
 
 def autocast() -> ContextManager[None]:
-    """Return a context that computes in the precision that `train` would choose on this device.
+    """Return an autocast context with the precision that `train` would choose on this device.
 
     Example:
         >>> with swin.autocast():
@@ -305,7 +305,7 @@ def autocast() -> ContextManager[None]:
 
 
 def register_block(name: str, block: type[nn.Module]) -> None:
-    """Make `MODEL.TYPE name` build the model from your class of block, sized by MODEL.SWIN.*.
+    """Register a custom block class as MODEL.TYPE `name`. MODEL.SWIN.* sets the model's sizes.
 
     Args:
         name: The value of MODEL.TYPE that selects the block.
@@ -322,13 +322,13 @@ def register_block(name: str, block: type[nn.Module]) -> None:
 def load_predictor(
     checkpoint: Checkpoints, cfg: AnyConfig | None = None, opts: Opts = (), *, model: Any = None
 ) -> Predictor:
-    """Return an object that predicts and embeds with those weights.
+    """Load a checkpoint as a Predictor, whose `predict` and `embed` methods take images.
 
     Args:
         checkpoint: A file, folder, URL or hub name. A list of them is an ensemble.
         cfg: A config, for weights that come without one.
-        opts: Keys to set.
-        model: Your changed Swin, if the checkpoint was trained with one.
+        opts: Config overrides, as a dict or as a list of keys and values.
+        model: Your modified Swin module, if the checkpoint was trained with one.
 
     Example:
         >>> swin.load_predictor(run.best).predict(["rose.jpg"])
@@ -355,11 +355,11 @@ def load_model(
     Args:
         checkpoint: A file, folder, URL or hub name.
         cfg: A config, for weights that come without one.
-        opts: Keys to set. With another image size or window, the weights are resized.
+        opts: Config overrides. With another image or window size, position tables are resized.
         num_classes: The size of a fresh head, which replaces the stored one.
         features_only: Whether to return a backbone that gives feature maps, as in timm.
-        out_indices: The stages whose maps that backbone gives.
-        model: Your changed Swin, into which the weights then go, on whichever device it is.
+        out_indices: The stages whose feature maps the backbone returns. Implies `features_only`.
+        model: Your modified Swin module to load the weights into. It stays on its device.
 
     Example:
         >>> model = swin.load_model("microsoft/swin-tiny-patch4-window7-224", num_classes=3)
@@ -389,7 +389,7 @@ def build_model(
         cfg: A YAML file, a shipped config's name, or a CfgNode.
         pretrained: Whether to load MODEL.PRETRAINED.
         features_only: Whether to return a backbone that gives feature maps, as in timm.
-        out_indices: The stages whose maps that backbone gives.
+        out_indices: The stages whose feature maps the backbone returns. Implies `features_only`.
 
     Example:
         >>> logits = swin.build_model("swin_t")(torch.zeros(1, 3, 224, 224))
@@ -410,7 +410,7 @@ def build_model(
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Run a command with its log on the console, and restore the caller's random state after."""
+    """Run the block with gradients enabled and console logging, then restore the random state."""
     import torch
 
     from swin.utils.seeding import keeping_random_state
@@ -430,7 +430,10 @@ def _load(cfg: AnyConfig, opts: Opts = ()) -> Config:
 def _training_config(
     cfg: AnyConfig, opts: Opts, data: Any, output: Any, tag: Any, pretrained: Any
 ) -> tuple[Config, Any]:
-    """Return the config with the keys that those arguments set, and `data` if it is a Dataset."""
+    """Load the config, with the data path, `output`, `tag` and `pretrained` applied as overrides.
+
+    Returns (config, dataset), where dataset is `data` if that is a Dataset, and otherwise None.
+    """
     _check_paths(output=output, pretrained=pretrained)
     path, dataset = _path_or_dataset(data)
     keys = {"DATA.DATA_PATH": path, "OUTPUT": output, "TAG": tag, "MODEL.PRETRAINED": pretrained}
@@ -438,7 +441,7 @@ def _training_config(
 
 
 def _checked(args: TrainArgs) -> TrainArgs:
-    """Refuse an argument of `train` that is of a wrong kind, and unwrap the user's model."""
+    """Validate the arguments of `train`, and return them with the user's model unwrapped."""
     from swin.run.resolve.user_model import unwrapped
 
     steps, loss, transform = args.max_steps, args.loss, args.transform

@@ -1,4 +1,4 @@
-"""The command line runs a command, and turns any error into one message and an exit code."""
+"""The CLI's entry point, which runs a command and turns an error into a message and exit code."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _import(name: str) -> None:
-    """Import a user's file, or a module that Python finds from the current folder."""
+    """Import the .py file or module named by `--import`, which may register blocks or tasks."""
     path = Path(name).expanduser()
     is_file = name.endswith(".py")
     module = path.stem if is_file else name
@@ -68,7 +68,10 @@ def _import(name: str) -> None:
 
 
 def run(command: str | None = None) -> NoReturn:
-    """Run the command in `sys.argv` and exit. This is the entry point of the process."""
+    """Run the command line in `sys.argv` and exit the process. This is the program's entry point.
+
+    `command` fixes the subcommand, for scripts such as train.py whose arguments do not name it.
+    """
     gc.disable()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until training starts there is nothing to save
     try:
@@ -164,7 +167,7 @@ def _explain(error: BaseException) -> str | None:
 
 
 def _limit_behind(error: BaseException | None) -> str | None:
-    """Return the message for a memory or open-file limit in the error's chain, or None."""
+    """Return advice to print if a lack of memory or file handles caused `error`, or else None."""
     while error:
         if isinstance(error, OSError) and error.errno in _LIMITS:
             return _LIMITS[error.errno]
@@ -173,7 +176,10 @@ def _limit_behind(error: BaseException | None) -> str | None:
 
 
 def tell_launcher(code: int) -> None:
-    """Append the exit code to SWIN_EXIT_CODE_FILE, as torchrun itself always exits with 1."""
+    """Append this rank's exit code to the file named by $SWIN_EXIT_CODE_FILE, if that is set.
+
+    A launch script needs the file because torchrun exits with 1 for any failure.
+    """
     if path := os.environ.get("SWIN_EXIT_CODE_FILE"):
         with contextlib.suppress(OSError), open(path, "a") as file:
             file.write(f"{code}\n")

@@ -43,24 +43,24 @@ class _Parser(argparse.ArgumentParser):
         return [flag for action in shown for flag in action.option_strings]
 
     def option(self, flag: str, metavar: str, meaning: str, **options: Any) -> None:
-        """Add a flag that takes a value, or a positional argument."""
+        """Add a flag that takes a value, or a positional argument. `meaning` is its help text."""
         self.add_argument(flag, metavar=metavar, help=meaning, **options)
 
     def toggle(self, flag: str, meaning: str) -> None:
-        """Add a flag that is true if it is given."""
+        """Add a boolean command-line flag, with `meaning` as its help text."""
         self.add_argument(flag, action="store_true", help=meaning)
 
     def key(self, flag: str, key: str, metavar: str, meaning: str) -> None:
-        """Add a flag whose value sets a config key."""
+        """Add a flag whose value overrides the config `key`. `meaning` is its help text."""
         self.option(flag, metavar, f"{meaning} ({key})", dest=key)
 
     def switch(self, flag: str, key: str, value: bool | str, meaning: str) -> None:
-        """Add a flag that takes no value and sets a config key to `value`."""
+        """Add a valueless flag that sets the config `key` to `value`. `meaning` is its help."""
         self.add_argument(flag, dest=key, action="store_const", const=value, help=meaning)
 
 
 class _Replaced(argparse.Action):
-    """An action that refuses one of Microsoft's flags and names its replacement."""
+    """An argparse action that rejects a flag of Microsoft's trainer, and names its replacement."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
         raise InputError(f"{flag} is not a flag here: {_REPLACED[flag]}.")
@@ -115,7 +115,7 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, meaning: str) -> _Parser:
-        """Add a command, with the flags that several commands share."""
+        """Add and return a subcommand's parser, with the shared flags. `meaning` is its help."""
         sub: _Parser = commands.add_parser(name, help=meaning, description=meaning)
         sub.set_defaults(json=False, opts=[], flags=sub.flags)
         if name in _READ_WEIGHTS:

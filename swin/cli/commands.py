@@ -83,7 +83,7 @@ def export(args: Namespace) -> None:
 
 
 def _named(args: Namespace, *names: str) -> dict[str, Any]:
-    """Return those flags as the keyword arguments that have the same names."""
+    """Return {name: value} for the parsed arguments `names`, to pass on as keyword arguments."""
     return {name: getattr(args, name) for name in names}
 
 
@@ -157,7 +157,10 @@ def predict(args: Namespace) -> None:
 
 
 def _predict(args: Namespace, predictor: Predictor) -> None:
-    """Show each image's result. The CSV is written whole even if showing one, or a map, fails."""
+    """Run `swin predict`: print each image's result, and write any CSV, masks or heat maps.
+
+    If printing or writing a heat map fails, the CSV is still completed before the error is raised.
+    """
     images = _images(predictor, args.images)
     outputs = Outputs([*predictor.inputs, *args.images, *images.paths], args.overwrite)
     if args.csv:
@@ -218,7 +221,10 @@ def _predict(args: Namespace, predictor: Predictor) -> None:
 
 
 def _wide_rows(objective: Objective, predicted: Any, column: str, name: str | None) -> list[Any]:
-    """Return a header, and the one row that an image has under it."""
+    """Return [header, row] for one image in the CSV layout that has a single row for each image.
+
+    `predicted` is the model's output. The first column has the title `column` and holds `name`.
+    """
     (title, answer), *others = objective.as_row(predicted)
     answer = "" if objective.abstains(predicted) else answer
     return list(zip((column, name), (title, answer), *others))
@@ -235,7 +241,7 @@ def _show(args: Namespace, objective: Objective, result: dict[str, Any], number:
 
 
 class _Images(NamedTuple):
-    """The images that a command was given."""
+    """The image paths given to `swin predict` or `swin embed`, and how to name them in a CSV."""
 
     paths: list[str]
     column: str = "path"  # their title in the CSV
@@ -243,7 +249,10 @@ class _Images(NamedTuple):
 
 
 def _images(predictor: Predictor, typed: Sequence[str]) -> _Images:
-    """Return the files and folders that were typed, or the images of the one table that was."""
+    """Return the images to run on, from the paths `typed` on the command line.
+
+    Those are image files and folders, or a single table, such as a CSV, that lists the images.
+    """
     if weights := [path for path in typed if path.endswith(".pth")]:
         raise InputError(f"{weights[0]} is among the images. Give each model its own --checkpoint.")
     tables = [path for path in typed if is_table(Path(path))]
@@ -259,7 +268,10 @@ def _images(predictor: Predictor, typed: Sequence[str]) -> _Images:
 
 
 def _check_apart(flag: str, folder: Path, kind: str, inputs: Sequence[str]) -> None:
-    """Refuse an output folder that holds input images, as the search for images leaves it out."""
+    """Raise an InputError if the output `folder` holds input images, which would then be skipped.
+
+    `flag` is the option that named the folder. Earlier outputs of the type `kind` do not count.
+    """
     out = folder.resolve()
     for top in (Path(path).resolve() for path in inputs if Path(path).is_dir()):
         is_inside = top in out.parents and out.is_dir()

@@ -42,7 +42,7 @@ def _finite(value: Any) -> Any:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text: Sequence[int] = ()) -> str:
-    """Format a table as plain text. The `text` columns are aligned left, and all others right."""
+    """Format a plain-text table. Columns whose index is in `text` align left, and others right."""
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading in enumerate(headings):
         drawn.add_column(heading, justify="left" if column in text else "right")
@@ -55,7 +55,10 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text: Sequence
 
 
 def command(name: str, *arguments: object) -> str:
-    """Format a command for the user to run next, launched the way that this one was."""
+    """Return a shell line for the swin subcommand `name`, to suggest to the user as a next step.
+
+    It starts swin the way that this process was started: `swin`, `python -m swin` or a script.
+    """
     started = os.path.basename(sys.argv[0])
     python = _shortest(sys.executable)
     if started in ("train.py", "eval.py") and name in ("train", "eval"):
@@ -66,7 +69,10 @@ def command(name: str, *arguments: object) -> str:
 
 
 def program(name: str) -> str:
-    """Return the shortest way to call a program that is installed beside this Python."""
+    """Return the shortest shell path to the executable `name` in this Python's bin folder.
+
+    Returns `name` itself if that folder has no such executable.
+    """
     beside = os.path.join(os.path.dirname(sys.executable), name)
     return _shortest(beside) if os.path.exists(beside) else name
 
@@ -211,7 +217,10 @@ def describe_data(result: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _class_table(result: Mapping[str, Any]) -> str:
-    """Format each class's images in each split, and any shares of pixels or numbers of objects."""
+    """Format the `swin data` table of each class's training and validation image counts.
+
+    Segmentation data adds each class's share of the pixels, and detection data its object counts.
+    """
     names = result["classes"][:_SHOWN]
     columns = {"class": [printable(name) for name in names]}
     for field, (heading, form) in _CLASS_COLUMNS.items():

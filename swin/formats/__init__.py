@@ -1,4 +1,4 @@
-"""Reads weights in any format into one form, and lists the formats, each of which has a file."""
+"""Loads any library's weights into a `Weights` record, and lists the supported file formats."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Weights:
-    """A state dict under Microsoft's names, with what its file says about the model."""
+    """A loaded state dict with Microsoft's parameter names, and the metadata from its file."""
 
     name: str  # as the user typed it, but without the credentials of a URL
     state: State
@@ -52,7 +52,10 @@ class Weights:
 
 
 def open_weights(name: str) -> Weights:
-    """Open a file, folder, URL or hub name, and refuse weights that are not finite."""
+    """Load and convert the weights at a file, folder, URL or Hugging Face hub name.
+
+    Raises an InputError if any tensor holds inf or NaN.
+    """
     located = files.locate(name)
     name = files.without_secrets(name)
     try:
@@ -82,7 +85,10 @@ def _read_shards(shards: Sequence[Path]) -> dict[str, Any]:
 
 
 def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
-    """Return the weights of one of our checkpoints, without its training state."""
+    """Wrap a loaded swin checkpoint as `Weights`, dropping the state that only resuming needs.
+
+    `name` is what messages call the checkpoint.
+    """
     kept = {key: value for key, value in content.items() if key != "backend"}
     state = content["model"]
     objective = content.get("objective", {})
@@ -90,7 +96,10 @@ def from_checkpoint(name: str, content: checkpoint.Checkpoint) -> Weights:
 
 
 def _from_library(name: str, content: Any, located: files.Located) -> Weights:
-    """Convert the content of another library's file, and infer the config keys of its model."""
+    """Convert another library's loaded file to `Weights`, inferring the model's config from it.
+
+    `content` is what the file held, and `name` is what messages call the file.
+    """
     state = official.unwrapped(_state_dict_in(content, name))
     format = next(format for format in FORMATS.values() if format.matches(state))
     state = official.without_tutel_constants(format.read(state))
@@ -106,7 +115,10 @@ def _from_library(name: str, content: Any, located: files.Located) -> Weights:
 
 
 def _stored_settings(name: str, content: Any, located: files.Located, state: State) -> Settings:
-    """Read the config that came with the weights, whichever library named their parameters."""
+    """Return swin config values, by dotted key, from the config saved with another library's file.
+
+    That config is a config.json beside the file, or an entry of the file's loaded `content`.
+    """
     if "architecture" in located.config:
         return timm.read_settings(located.config, state)
     if located.config or hf.UPERNET_CLASSIFIER in state:
@@ -117,7 +129,10 @@ def _stored_settings(name: str, content: Any, located: files.Located, state: Sta
 
 
 def _state_dict_in(content: Any, name: str) -> Mapping[str, Tensor]:
-    """Return a file's state dict, which a training checkpoint keeps under one of two keys."""
+    """Return a loaded file's `model` or `state_dict` entry, or else the whole of its `content`.
+
+    Raises an InputError that names the file `name` if the result is not a state dict.
+    """
     if not isinstance(content, Mapping):
         raise InputError(f"{name} holds a {type(content).__name__}, not a state dict.")
     nested = [key for key in ("model", "state_dict") if isinstance(content.get(key), Mapping)]
@@ -137,7 +152,10 @@ def _head_rows(state: State) -> int:
 
 
 def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
-    """Return the `count` class names in a file's metadata, or None if it has no real names."""
+    """Return the class names in a weights file's metadata, for a head with `count` outputs.
+
+    Returns None if the names are missing, are not `count` in number, or are placeholders (LABEL_0).
+    """
     names = metadata.get("label_names") or metadata.get("classes")
     for key in ("meta.dataset_meta.classes", "meta.CLASSES"):  # OpenMMLab's, new and old
         if isinstance(stored := look_up(metadata, key), (list, tuple)):
@@ -150,7 +168,10 @@ def class_names(metadata: Mapping[str, Any], count: int) -> list[str] | None:
 
 
 def differences(arch: Architecture, format_name: str) -> list[str]:
-    """List why a format's library would not compute our outputs from the same weights."""
+    """List the reasons why the library `format_name` would compute other outputs than swin does.
+
+    The list is empty if both compute the same from the same weights of the architecture `arch`.
+    """
     format = FORMATS[format_name]
     lacking = [wording for need, wording in needs_of(arch).items() if need not in format.offers]
     return [*(f"it has no option like {option}" for option in lacking), *format.differences(arch)]

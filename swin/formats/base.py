@@ -1,4 +1,4 @@
-"""What the formats share: the `Format` record, how libraries differ, and renaming of tensors."""
+"""Shared code of the weight formats: their records, compatibility checks and tensor renaming."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Exported(NamedTuple):
 
 
 class Folder(NamedTuple):
-    """The content of a folder for the Hugging Face hub, and the library's part of its card."""
+    """An export as a Hugging Face hub folder: weights, JSON files and text for the model card."""
 
     state: State
     json_files: Mapping[str, Any]  # by file name
@@ -59,7 +59,10 @@ class Format:
 
 
 def needs_of(arch: Architecture) -> dict[str, str]:
-    """Return the features of `arch` that some libraries lack, each with its wording for users."""
+    """Return the options of `arch` that some libraries lack, as {feature name: text for errors}.
+
+    A format can store the model only if its `Format.offers` has all of these feature names.
+    """
     scales = [(stage.dim // stage.heads) ** -0.5 for stage in arch.stages]
     windows = [(arch.pretrained_window(n), stage.window) for n, stage in enumerate(arch.stages)]
     other_scale = any(arch.qk_scale not in (None, scale) for scale in scales)
@@ -85,9 +88,9 @@ def needs_of(arch: Architecture) -> dict[str, str]:
 def size_differences(
     arch: Architecture, of_stage: Callable[[Architecture, int], str | None]
 ) -> Iterator[str]:
-    """Yield each way in which a library treats this model's feature maps unlike us.
+    """Yield a phrase for each way that another library's outputs differ at this model's sizes.
 
-    `of_stage(arch, index)` returns what the library does differently in one stage, or None.
+    `of_stage(arch, index)` returns a phrase for how the library differs in that stage, or None.
     """
     if any(side % arch.patch_size for side in arch.img_size):
         yield "it drops the edge of an image that the patch size does not divide, and we pad it"
@@ -106,14 +109,21 @@ def merges_odd_map(arch: Architecture, index: int) -> bool:
 
 
 def fixed_table_difference(arch: Architecture, index: int) -> str | None:
-    """Return how a library with square windows and V1 tables of one size differs in a stage."""
+    """Return why another library would compute stage `index` unlike swin, or None if it agrees.
+
+    This is for libraries whose attention windows are always square, and whose V1 position bias
+    table cannot shrink when the feature map is smaller than the window.
+    """
     if arch.version == 1 and arch.stages[index].window != (arch.window_size,) * 2:
         return "it cannot shrink its position table with the window"
     return square_window_difference(arch, index)
 
 
 def square_window_difference(arch: Architecture, index: int) -> str | None:
-    """Return how a library whose windows and shifts are always square differs in one stage."""
+    """Return why another library would compute stage `index` unlike swin, or None if it agrees.
+
+    This is for libraries that use one attention window size and one shift for both axes.
+    """
     stage = arch.stages[index]
     shifts_one_axis = stage.depth > 1 and any(stage.shift) and not all(stage.shift)
     if stage.window[0] != stage.window[1] or shifts_one_axis:
@@ -122,14 +132,17 @@ def square_window_difference(arch: Architecture, index: int) -> str | None:
 
 
 def unit_window_difference(arch: Architecture, index: int) -> str | None:
-    """Return a reason if Microsoft's formula for V2's position bias divides by zero in a stage."""
+    """Return a phrase for an error if stage `index` of a V2 has a window side of 1, or else None.
+
+    Other libraries' formula for V2's position bias divides by zero for such an attention window.
+    """
     if arch.version == 2 and 1 in arch.stages[index].window:
         return "its position bias is NaN, as the window shrinks to one token"
     return None
 
 
 def shape_arguments(arch: Architecture) -> dict[str, Any]:
-    """Return the sizes that timm's and transformers' constructors take under our names."""
+    """Return the keyword arguments, such as `depths`, common to timm's and transformers' Swin."""
     names = ("patch_size", "embed_dim", "depths", "num_heads", "window_size", "mlp_ratio")
     arguments = {name: getattr(arch, name) for name in (*names, "qkv_bias")}
     if arch.version == 2:
@@ -144,7 +157,7 @@ def version_of(state: Mapping[str, Tensor]) -> int:
 
 
 def type_of(state: State) -> str:
-    """Return the MODEL.TYPE of these weights."""
+    """Infer MODEL.TYPE from a state dict's names: swin, swinv2, swin_mlp or swin_moe."""
     if any(".spatial_mlp." in key for key in state):
         return "swin_mlp"
     if version_of(state) == 2:
@@ -153,7 +166,7 @@ def type_of(state: State) -> str:
 
 
 def section_of(state: State) -> str:
-    """Return the config section that sizes this type of Swin, such as MODEL.SWINV2."""
+    """Return the name of the config section for this state dict's model, such as MODEL.SWINV2."""
     return BLOCKS[type_of(state)].section
 
 
@@ -167,9 +180,10 @@ def substituted(state: State, pattern: str, new: str | Callable[[re.Match[str]],
 
 
 def renamed(state: State, renames: Renames, back: bool = False) -> State:
-    """Convert our parameter names to another library's, or the reverse if `back` is set.
+    """Return the state dict with swin's names changed to another library's, or reversed if `back`.
 
-    The renames apply in order, and each matches only at the start of a dotted part.
+    `renames` are (swin's text, the library's text) pairs. They apply in order, and each matches
+    only at the start of a name or after a dot.
     """
     for ours, theirs in renames:
         old, new = (theirs, ours) if back else (ours, theirs)
@@ -178,13 +192,19 @@ def renamed(state: State, renames: Renames, back: bool = False) -> State:
 
 
 def with_merges_moved(state: State, stages: int) -> State:
-    """Add `stages` to the stage number in each patch merging's name."""
+    """Return the state dict with each `layers.N.downsample` renamed to layer N + `stages`.
+
+    timm puts patch merging at the start of a stage, and swin at the end of the previous stage.
+    """
     pattern = r"^layers\.(\d+)(?=\.downsample\.)"
     return substituted(state, pattern, lambda match: f"layers.{int(match[1]) + stages}")
 
 
 def prefixes(state: State, ending: str) -> list[str]:
-    """Return the path of each module that has a tensor called `ending`, with its final dot."""
+    """Return what precedes `ending` in each tensor name that ends in it, including the dot.
+
+    For the ending `qkv.bias`, one result is `layers.0.blocks.0.attn.`.
+    """
     return [name[: -len(ending)] for name in state if name.endswith(f".{ending}")]
 
 

@@ -33,7 +33,10 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
-    """Check a checkpoint's format version and required entries, and return it upgraded."""
+    """Validate a loaded checkpoint's version and entries, and return it in the current layout.
+
+    `name` is what error messages call the file.
+    """
     version = content["format_version"]
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise InputError(
@@ -47,10 +50,11 @@ def checked(content: Checkpoint, name: str | Path) -> Checkpoint:
 
 
 def upgrade(checkpoint: Checkpoint) -> Checkpoint:
-    """Return a checkpoint of any release as this release would have written it.
+    """Return a checkpoint from any release of swin, converted to the current release's layout.
 
-    This is the only code that knows about earlier releases. It does not change its argument. A
-    config key that a checkpoint lacks has its default, so add any whose default changes here.
+    Only this function knows about earlier releases, and it does not change its argument. A config
+    key that a checkpoint lacks gets today's default, so when a default changes, set the old one
+    here.
     """
     run = checkpoint.get("run")
     if not isinstance(run, dict) or "first_version" in run:
@@ -94,7 +98,10 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def read(path: Path, is_ours: bool = False) -> Checkpoint:
-    """Read a checkpoint that a training run wrote. `is_ours` means it is in this run's folder."""
+    """Load and validate a training run's checkpoint, raising an InputError for any other file.
+
+    `is_ours` marks a file in a run's own folder, which is trusted enough to unpickle on old torch.
+    """
     content = read_file(path, is_ours)
     content = checked(content, path) if is_checkpoint(content) else {}
     if not all(isinstance(content.get(key), dict) for key in _FOR_RESUMING):
@@ -114,7 +121,10 @@ def state_beside(path: Path) -> Path:
 
 
 def read_resumable(path: Path, is_ours: bool = False) -> Checkpoint:
-    """Read a checkpoint with its training state, from its `.state` file if it has none itself."""
+    """Load a checkpoint with the optimizer state for resuming, from `<path>.state` if need be.
+
+    `is_ours` marks a file in a run's own folder, which is trusted enough to unpickle on old torch.
+    """
     content = read(path, is_ours)
     if content["backend"]:
         return content
@@ -131,7 +141,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def outlined(checkpoint: Checkpoint) -> Checkpoint:
-    """Return the checkpoint with only the shapes of its weights and its training state."""
+    """Return a copy of the checkpoint with its model and optimizer tensors on the meta device."""
     heavy = [key for key in ("model", "backend") if key in checkpoint]
     return {**checkpoint, **{key: outline(checkpoint[key]) for key in heavy}}
 

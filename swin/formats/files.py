@@ -42,7 +42,10 @@ class Located(NamedTuple):
 
 
 def locate(typed: str) -> Located:
-    """Find the weights that the user named, downloading them if necessary."""
+    """Return the local weights file and its JSON configs for a path, URL or hub name.
+
+    `typed` is the name as the user gave it. Remote files are downloaded to a cache.
+    """
     if re.match("https?://", typed):
         return Located(_download(typed), {}, {})
     path = Path(os.path.expanduser(typed))
@@ -67,7 +70,7 @@ def locate(typed: str) -> Located:
 
 
 def without_secrets(typed: str) -> str:
-    """Return a URL without its login, query and fragment, or any other name as it is."""
+    """Strip the login, query and fragment from a URL. Text that is not a URL is returned as is."""
     url = re.match(r"(https?://)(?:[^/?#]*@)?([^?#]*)", typed)
     return url[1] + url[2] if url else typed
 
@@ -77,7 +80,10 @@ def _file_in(folder: Path, name: str) -> Path | None:
 
 
 def _with_companions(weights: Path, get: Callable[[str], Path | None]) -> Located:
-    """Add the JSON files and shards beside `weights`. `get(name)` fetches one, or returns None."""
+    """Return the weights file together with its JSON configs and, for an index file, its shards.
+
+    `get(name)` returns the local path of a file in the same folder or hub repository, or None.
+    """
     config = _read_json(get("config.json"))
     is_timms = "architecture" in config  # timm's config holds the preprocessing too
     preprocessor = {} if is_timms else _read_json(get("preprocessor_config.json"))
@@ -111,7 +117,11 @@ def _from_folder(typed: str, get: Callable[[str], Path | None]) -> Located:
 
 
 def _from_hub(repository: str, revision: str | None, name: str) -> Path | None:
-    """Download one file from the hub. Return None if it is known to be absent or unneeded."""
+    """Download the file `name` from a Hugging Face hub repository, and return its cached path.
+
+    Returns None if the repository lacks the file, or if the hub is unreachable and the file is a
+    weights file with an alternative in the cache.
+    """
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import (
         EntryNotFoundError,
@@ -195,8 +205,8 @@ _REFUSED_NAME = re.compile(r"(?:GLOBAL|Unsupported class) (\S+)")
 def read_file(path: Path, is_ours: bool = False) -> Any:
     """Load a .safetensors file, or a .pth file with `weights_only=True`.
 
-    Below torch 2.6 even that can run code, so another program's pickle is refused there. `is_ours`
-    says that this run wrote the file.
+    Below torch 2.6 even that can run code, so a pickle that swin did not write raises an
+    InputError. `is_ours` skips that check, for a file in a training run's own folder.
     """
     try:
         with path.open("rb") as file:
@@ -224,9 +234,9 @@ def read_file(path: Path, is_ours: bool = False) -> Any:
 
 
 def _has_our_layout(path: Path, start: bytes) -> bool:
-    """Return whether a file looks like our checkpoints, and is neither a tar nor TorchScript.
+    """Return whether a file looks like a swin checkpoint, and is neither a tar nor TorchScript.
 
-    An old torch ignores `weights_only` for those two kinds of file.
+    Old torch ignores `weights_only` for those two kinds. `start` is the file's first bytes.
     """
     if not start.startswith(b"PK\x03\x04"):
         return False
@@ -240,7 +250,7 @@ def _damaged(path: Path, reason: object) -> DamagedFile:
 
 
 def _verify_checksums(path: Path) -> None:
-    """Verify the CRC-32 that torch writes for every tensor but never checks."""
+    """Raise DamagedFile if a .pth zip archive fails its CRC-32s, which torch.load never checks."""
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
@@ -256,7 +266,7 @@ def _verify_checksums(path: Path) -> None:
 
 
 def _check_entry(member: zipfile.ZipInfo) -> None:
-    """Reject damage to a zip entry that Python's reader ignores and torch's would act on."""
+    """Raise BadZipFile for a corrupt zip header that `zipfile` ignores but torch.load misreads."""
     if member.file_size and member.external_attr & _DIRECTORY:  # its tensor would stay unfilled
         raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
     if member.compress_type == zipfile.ZIP_STORED and member.file_size != member.compress_size:

@@ -52,8 +52,8 @@ def load_adapted(
 ) -> list[str]:
     """Load pretrained weights, adapting their position tables, stem and head to the model.
 
-    Returns a phrase for the run's summary about each change. `source` is the architecture that
-    the weights were trained with, or None if their image size is unknown.
+    Returns a phrase for the log about each change. `classes` are the model's class names, and
+    `source` is the architecture that the weights were trained with, or None if its size is unknown.
     """
     state = dict(weights.state)
     resized = resize_positions(state, model.arch, source)
@@ -75,7 +75,11 @@ def load_adapted(
 def _adapt_head(
     model: SwinTransformer, classes: Sequence[str], weights: Weights
 ) -> tuple[State, str]:
-    """Return the head's tensors, from the weights where they fit, and a phrase that says which."""
+    """Return a state dict for the model's head, and a phrase for the log on what was reused.
+
+    Pretrained tensors are reused where their shapes fit, and classifier rows where their class name
+    is in `classes`. The rest keep the model's initial values.
+    """
     stored = weights.state
     head = {k: v for k, v in model.state_dict().items() if k.startswith(_TASK_PREFIXES)}
     classifiers = ("",) if model.arch.has_linear_head else model.arch.head.classifiers
@@ -99,7 +103,10 @@ def _adapt_head(
 
 
 def _added_by_block(model: SwinTransformer, state: State) -> State:
-    """Return a registered block's extra tensors, which pretrained weights lack."""
+    """Return the model's tensors that a user's custom block class adds and `state` lacks.
+
+    `state` is the pretrained state dict. The result is empty for swin's built-in blocks.
+    """
     if model.arch.block in SHIPPED:
         return {}
     blocks = {tuple(key.split(".")[:4]) for key in state if ".blocks." in key}
@@ -113,7 +120,10 @@ def without_task(state: Mapping[str, Tensor]) -> State:
 
 
 def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
-    """Map each index of `classes` to the row of the stored head with the same name, if any."""
+    """Match classes by name, as {index in `classes`: row of the pretrained classifier's weight}.
+
+    A class that the pretrained head does not have is left out.
+    """
     names = weights.classes
     if names is None and any(map(imagenet.is_synset, classes)):
         names = imagenet.synsets(weights.head_rows)
@@ -130,7 +140,11 @@ def head_rows(weights: Weights, classes: Sequence[str]) -> dict[int, int]:
 
 
 def resize_positions(state: State, arch: Architecture, source: Architecture | None) -> list[str]:
-    """Resize the state's position tables to fit `arch`, in place, and return their names."""
+    """Resize the position embedding and bias tables in `state` to fit `arch`, in place.
+
+    Returns the names of the resized tensors. `source` is the architecture that `state` was trained
+    with; if it is None, the stored tables are assumed to be square.
+    """
     resized = []
     for key, value in state.items():
         target = _position_grid(arch, key)
@@ -149,7 +163,10 @@ def resize_positions(state: State, arch: Architecture, source: Architecture | No
 
 
 def _position_grid(arch: Architecture, key: str) -> Size | None:
-    """Return the height and width of the position table called `key`, or None if it is not one."""
+    """Return the (height, width) of the position embedding or bias table `key` in `arch`.
+
+    Returns None if the parameter name `key` is neither of those.
+    """
     if key == "absolute_pos_embed":
         return arch.stages[0].size
     stage = int(key.split(".")[1]) if key.endswith("relative_position_bias_table") else None
@@ -160,7 +177,7 @@ def _position_grid(arch: Architecture, key: str) -> Size | None:
 
 
 def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Adapt the first convolution to `channels` inputs, keeping its output for a grey image."""
+    """Return the first convolution's weight for `channels` inputs, with equal output on grey."""
     before = weight.shape[1]
     if channels < before:
         return (weight.sum(1, keepdim=True) / channels).repeat(1, channels, 1, 1)
@@ -169,15 +186,18 @@ def _adapt_stem(weight: Tensor, channels: int) -> Tensor:
 
 
 def resize_geometrically(table: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize a [1, height, width, heads] table by cubic splines. All sides must be odd."""
+    """Resize a [1, height, width, heads] position bias table to `size`, as SimMIM does.
+
+    Cubic splines interpolate between geometrically spaced entries. All sides must be odd.
+    """
     vertical, horizontal = (_spline_matrix(*sides) for sides in zip(table.shape[1:3], size))
     return torch.einsum("iy,jx,byxh->bijh", vertical, horizontal, table.double()).float()
 
 
 def geometric_offsets(side: int, target: int) -> np.ndarray:
-    """Return where the `side` entries of a position table lie on an axis of `target` entries.
+    """Return the coordinates of a bias table's `side` entries when stretched to `target` entries.
 
-    Positions count from the centre, and the gaps between them grow geometrically outwards.
+    Coordinates count from the centre, and the gaps between them grow geometrically outwards.
     """
     low, high = 1.01, 1.5
     powers = np.arange(side // 2)
@@ -189,7 +209,7 @@ def geometric_offsets(side: int, target: int) -> np.ndarray:
 
 
 def _spline_matrix(side: int, target: int) -> Tensor:
-    """Return the [target, side] matrix that interpolates with a not-a-knot cubic spline."""
+    """Return the [target, side] matrix that resizes one axis of a bias table by a cubic spline."""
     if side == target:
         return torch.eye(side, dtype=torch.float64)
     known = geometric_offsets(side, target)

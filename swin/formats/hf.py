@@ -63,7 +63,7 @@ def _read(state: State) -> State:
 
 
 def _with_final_norm(state: State) -> State:
-    """Give a saved backbone a final norm: that of its last stage, or else a new one.
+    """Return a backbone's state dict with a final norm: its last stage's, or else a fresh one.
 
     A `SwinBackbone` has a norm for each stage that it outputs, and a `Swinv2Backbone` has none.
     """
@@ -79,7 +79,7 @@ def _with_final_norm(state: State) -> State:
 
 
 def _from_hf(state: State) -> State:
-    """Convert transformers' names to ours, and join its query, key and value layers into `qkv`."""
+    """Return transformers' state dict with swin's names, fusing query, key and value as `qkv`."""
     state = base.substituted(state, r"^swin(v2)?\.", "")
     state = base.renamed(base.renamed(state, _HF_IN_MEMORY), _RENAMES, back=True)
     state = base.substituted(state, r"^layernorm\.", "norm.")
@@ -114,7 +114,7 @@ def to_hf(state: State) -> State:
 
 
 def _from_upernet(theirs: State) -> State:
-    """Convert transformers' UperNet to our names, folding each BatchNorm into a gain and a bias."""
+    """Convert a transformers UperNet state dict to swin's, folding BatchNorms to gain and bias."""
     backbone = {}
     head = {}
     for name, value in theirs.items():
@@ -139,7 +139,10 @@ def _from_upernet(theirs: State) -> State:
 
 @torch.no_grad()
 def _to_upernet(model: SwinTransformer) -> State:
-    """Convert our UperNet to transformers' names, with a BatchNorm for each gain and bias."""
+    """Return the segmentation model's state dict for transformers' UperNet.
+
+    Each convolution's gain and bias become an equivalent BatchNorm.
+    """
     backbone = {k: v for k, v in model.state_dict().items() if not k.startswith("head.")}
     state = {
         **base.substituted(to_hf(backbone), r"^swin\.", "backbone."),
@@ -159,7 +162,10 @@ def _to_upernet(model: SwinTransformer) -> State:
 
 
 def task_of(metadata: Mapping[str, Any], state: State) -> str | None:
-    """Return the MODEL.TASK that transformers would assume, or None for plain classification."""
+    """Infer MODEL.TASK from a config.json (`metadata`) and the head's tensors in `state`.
+
+    Returns segmentation, multilabel or regression, or None for single-label classification.
+    """
     if UPERNET_CLASSIFIER in state:
         return "segmentation"
     problem_type = metadata.get("problem_type")
@@ -170,7 +176,10 @@ def task_of(metadata: Mapping[str, Any], state: State) -> str | None:
 
 
 def mask_settings(metadata: Mapping[str, Any]) -> Settings:
-    """Return the keys that say what the masks' values mean, if one of our exports stored them."""
+    """Return DATA.SEG.CLASSES and DATA.SEG.IGNORE from an export's metadata, or {} if absent.
+
+    These two config settings map the pixel values of segmentation masks to classes.
+    """
     values = metadata.get("mask_values")
     return dict(zip(MASK_KEYS, values)) if isinstance(values, list) else {}
 
@@ -178,7 +187,11 @@ def mask_settings(metadata: Mapping[str, Any]) -> Settings:
 def read_settings(
     config: Mapping[str, Any], processor: Mapping[str, Any], state: State, name: str
 ) -> Settings:
-    """Read config.json and preprocessor_config.json. A key that they leave open is None."""
+    """Return swin config values, by dotted key, for a model saved by transformers.
+
+    `config` is its config.json and `processor` its preprocessor_config.json. A value that neither
+    file states is None or absent. `name` is what messages call the model.
+    """
     settings: Settings = {}
     if UPERNET_CLASSIFIER in state:
         _check_supported(config, _FIXED_IN_UPERNET, name)
@@ -214,9 +227,9 @@ def _check_supported(config: Mapping[str, Any], fixed: Mapping[str, Any], name: 
 
 
 def _backbone_config(config: Mapping[str, Any], processor: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the backbone's part of UperNet's config.json, with the image processor's size.
+    """Return the `backbone_config` of UperNet's config.json, with the processor's image size.
 
-    The size that the backbone's config states is only that of its pre-training.
+    The backbone's own `image_size` is that of its pre-training, not of the segmentation model.
     """
     backbone = dict(config.get("backbone_config") or {})
     size = processor.get("size")
@@ -270,7 +283,7 @@ def _write(source: Exported, path: Path) -> Folder:
 
 
 def _swin_config(model: SwinTransformer) -> dict[str, Any]:
-    """Return the entries of config.json that describe the backbone."""
+    """Return the entries of transformers' config.json that describe the model's Swin backbone."""
     arch = model.arch
     height, width = arch.img_size
     return {

@@ -23,7 +23,11 @@ _CONVNEXT_SQUASHES_FROM = 384
 
 
 def read_settings(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[str, Any]:
-    """Return the config keys that reproduce an image processor's pixels."""
+    """Return the swin config values that preprocess images as a transformers processor does.
+
+    `processor` is its preprocessor_config.json. `image_size`, the model's input size, and `name`,
+    the model's name, are used only for warnings and errors.
+    """
     try:
         settings = {**_normalization(processor), **_resizing(processor, image_size, name)}
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -50,7 +54,11 @@ def _normalization(processor: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resizing(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[str, Any]:
-    """Return the keys for an image processor's resize and crop, and warn if ours will differ."""
+    """Return the swin config values that match a transformers image processor's resize and crop.
+
+    Logs a warning that names the model `name` if swin cannot reproduce them exactly, or if they do
+    not give the model's input size, `image_size`.
+    """
 
     def warn(difference: str) -> None:
         log.warning(f"Our pixels for {name} may differ from its image processor's: {difference}.")
@@ -102,9 +110,10 @@ def _resizing(processor: Mapping[str, Any], image_size: Any, name: str) -> dict[
 
 
 def _sides(size: Any, number_is_square: bool) -> tuple[tuple[int, int], bool]:
-    """Return a processor's size as (height, width), and whether images get exactly that shape.
+    """Parse an image processor's `size` entry into ((height, width), is_exact).
 
-    If they do not, the size applies to the shorter side, and the aspect ratio is kept.
+    If not exact, the size is for the shorter side and the aspect ratio is kept. `number_is_square`
+    says whether a bare number counts as exact.
     """
     if isinstance(size, list):
         height, width = size
@@ -117,7 +126,10 @@ def _sides(size: Any, number_is_square: bool) -> tuple[tuple[int, int], bool]:
 
 
 def config_of(preprocessing: Preprocessing) -> dict[str, Any]:
-    """Return the content of preprocessor_config.json. Only we read its `swin_*` entries."""
+    """Return the preprocessor_config.json that describes this preprocessing to transformers.
+
+    Its `swin_*` entries are read only by swin, when the export is loaded again.
+    """
     height, width = preprocessing.size
     size = {"height": height, "width": width}
     preprocessor = {
@@ -146,7 +158,7 @@ def config_of(preprocessing: Preprocessing) -> dict[str, Any]:
 
 
 def caveat_of(preprocessing: Preprocessing) -> str | None:
-    """Return a warning if transformers' image processor gives other pixels than we do."""
+    """Return a warning's text if transformers cannot reproduce this preprocessing, or else None."""
     height, width = preprocessing.size
     if preprocessing.whole in ("crop", "pad") or preprocessing.zoom != 1:
         return (

@@ -20,7 +20,7 @@ def _matches(state: State) -> bool:
 
 
 def _from_mmlab(stored: State) -> State:
-    """Convert a classifier of mmpretrain, or take the backbone out of a detector or segmenter."""
+    """Convert an OpenMMLab state dict to swin's names. A detector or segmenter loses its head."""
     prefix = "backbone." if any(name.startswith("backbone.") for name in stored) else ""
     state = {k[len(prefix) :]: v for k, v in stored.items() if k.startswith(prefix)}
     head = ("head.weight", "head.bias", "head.fc.weight", "head.fc.bias")

@@ -35,7 +35,7 @@ _LAST_BIAS = "batched_fc2_bias"
 
 
 def unwrapped(state: Mapping[str, Tensor]) -> State:
-    """Drop derived buffers, and the prefixes that DDP, torch.compile and SimMIM add to names."""
+    """Return the state dict without derived buffers or DDP, compile and SimMIM name prefixes."""
     state = {_WRAPPERS.sub("", k): v for k, v in state.items() if not k.endswith(_BUFFERS)}
     state = base.renamed(state, _SIMMIM_V2, back=True)
     if any(name.endswith("mask_token") for name in state):
@@ -44,9 +44,9 @@ def unwrapped(state: Mapping[str, Tensor]) -> State:
 
 
 def settings_from_shapes(state: State, name: str) -> Settings:
-    """Infer the architecture's config keys from the shapes of a state dict's tensors.
+    """Return the architecture's config values, by dotted key, inferred from the tensors' shapes.
 
-    Shapes do not show the image size, or the window size of a V2.
+    Shapes do not show the image size, or the window size of a V2. `name` is for error messages.
     """
     blocks = [re.match(r"layers\.(\d+)\.blocks\.(\d+)\.", key) for key in state]
     indices = {(int(match[1]), int(match[2])) for match in blocks if match}
@@ -89,7 +89,10 @@ def settings_from_shapes(state: State, name: str) -> Settings:
 
 
 def _heads_and_window(state: State, kind: str, stage: int) -> tuple[int, int | None]:
-    """Return a stage's number of heads, and its window size if a tensor's shape shows it."""
+    """Infer a stage's (attention heads, window size) from the state dict of MODEL.TYPE `kind`.
+
+    The window size is None for swinv2 and swin_moe, whose tensor shapes do not depend on it.
+    """
     block = f"layers.{stage}.blocks.0"
     if kind == "swin_mlp":
         rows, tokens, _ = state[f"{block}.spatial_mlp.weight"].shape
@@ -113,7 +116,7 @@ def _stem(state: State) -> tuple[str, int, int, int]:
 
 
 def _expert_settings(state: State, depths: list[int]) -> Settings:
-    """Infer a Swin-MoE's config keys for experts and routers from its tensors."""
+    """Return a Swin-MoE's config values, such as NUM_EXPERTS, inferred from its state dict."""
     counts = [
         [_count_experts(state, f"layers.{stage}.blocks.{index}.mlp") for index in range(depth)]
         for stage, depth in enumerate(depths)
@@ -129,7 +132,11 @@ def _expert_settings(state: State, depths: list[int]) -> Settings:
 
 
 def read_settings(config: Mapping[str, Any], state: State) -> Settings:
-    """Read the config that a training checkpoint of Microsoft's or Graphcore's holds."""
+    """Return the window, MoE routing and preprocessing settings in a checkpoint's saved config.
+
+    `config` is from Microsoft's or Graphcore's trainer, and `state` tells the type of Swin. The
+    result is by dotted config key, with None for a setting that `config` lacks.
+    """
     model = ("WINDOW_SIZE", "QK_SCALE", "PRETRAINED_WINDOW_SIZES", *_ROUTING)
     data = ("IMG_SIZE", "RESIZE", "INTERPOLATION", "MEAN", "STD", "EXIF_ROTATE", "PIXEL_RANGE")
     keys = [f"{base.section_of(state)}.{key}" for key in model]
@@ -139,7 +146,7 @@ def read_settings(config: Mapping[str, Any], state: State) -> Settings:
 
 
 def read_joined(path: Path) -> Any:
-    """Read a weights file. For one rank's file of a Swin-MoE, join the experts of all ranks."""
+    """Load a weights file. Given one rank's file of a Swin-MoE, merge the experts of all ranks."""
     named = _RANK_FILE.fullmatch(path.name)
     if not named:
         return read_file(path)
@@ -175,9 +182,10 @@ def _state_in(content: Any, path: Path) -> Mapping[str, Tensor]:
 
 
 def _joined(name: str, parts: list[Tensor], state: Mapping[str, Tensor], path: Path) -> Tensor:
-    """Concatenate the ranks' pieces of one expert tensor into [experts, ...].
+    """Concatenate the Swin-MoE expert tensor `name` from each rank's piece into [experts, ...].
 
-    With more ranks than experts, several ranks each hold a slice of one expert.
+    With more ranks than experts, each rank holds a slice of one expert. The router in `state` gives
+    the number of experts. `path`, the files' name without `.rankN`, is for error messages.
     """
     layer = name.partition(_EXPERTS)[0]
     experts = _count_experts(state, layer)
@@ -208,9 +216,9 @@ def _count_experts(state: Mapping[str, Tensor], layer: str) -> int:
 
 
 def without_tutel_constants(state: State) -> State:
-    """Drop what Microsoft's MoE library, Tutel, stores but never trains.
+    """Return the state dict without the constants that Microsoft's MoE library, Tutel, saves.
 
-    That is the number of experts, and the last bias if it is frozen at zero.
+    Those are the number of experts, and the experts' output bias if it is frozen at zero.
     """
     dense = [name for name in state if name.endswith("mlp.fc2.weight")]
     is_unbiased = bool(dense) and dense[0].replace("weight", "bias") not in state

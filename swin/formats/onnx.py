@@ -71,7 +71,7 @@ def onnx_graph(source: Exported) -> bytes:
 
 
 def _described(preprocessing: Preprocessing) -> dict[str, Any]:
-    """Return the `preprocessing` entry of a graph's metadata."""
+    """Return the preprocessing's settings as a dict, to store in the ONNX file's metadata."""
     names = ["size", "channels", *_DATA_KEYS, *_TEST_KEYS]
     names += ["zoom"] if preprocessing.slides else []
     names += [name for name in ("bands", "pixel_range") if getattr(preprocessing, name)]
@@ -82,7 +82,7 @@ def _described(preprocessing: Preprocessing) -> dict[str, Any]:
 
 
 def _strip_notes(message: Any) -> None:
-    """Remove the exporter's notes throughout a graph, as their tracebacks hold local paths."""
+    """Recursively clear doc strings and metadata in an ONNX protobuf, as they hold local paths."""
     for field, value in message.ListFields():
         if field.name in ("doc_string", "metadata_props"):
             message.ClearField(field.name)
@@ -106,7 +106,10 @@ class _WithEmbeddings(nn.Module):
 
 
 def _capture(module: nn.Module, example: Tensor, names: list[str], axes: dict[int, str]) -> Any:
-    """Trace a module. `names` are its input's and its outputs', and `axes` may have any size."""
+    """Export the module to an ONNX ModelProto, by tracing it on the input `example`.
+
+    `names` is the input's name followed by the outputs'. `axes` names the input's dynamic axes.
+    """
     import onnx
 
     options: dict[str, Any] = {"input_names": names[:1], "output_names": names[1:]}
@@ -122,7 +125,10 @@ def _capture(module: nn.Module, example: Tensor, names: list[str], axes: dict[in
 
 
 def _sample_image(preprocessing: Preprocessing, extra: int) -> Tensor:
-    """Return seeded noise whose sides exceed those of the model's input by different amounts."""
+    """Return a seeded random uint8 image of [height, width, channels] to trace or test a graph.
+
+    It is `extra` pixels taller, and 3 * `extra` pixels wider, than the model's input.
+    """
     channels, height, width = preprocessing.shape
     shape = height + extra, width + 3 * extra, channels
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()
@@ -144,7 +150,11 @@ def _check_end_to_end(session: Any, module: EndToEnd) -> None:
 
 
 def _check_close(actual: Tensor, expected: Tensor, tolerance: float, where: str) -> None:
-    """Raise a RunError unless ONNX Runtime's output is torch's, relative to the largest value."""
+    """Raise a RunError if ONNX Runtime's output, `actual`, is too far from torch's, `expected`.
+
+    `tolerance` is relative to the largest expected magnitude, or to 1 if that is larger. `where`
+    describes the test input in the message.
+    """
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
     if actual.shape != expected.shape or not error <= tolerance:
         raise RunError(
@@ -161,7 +171,7 @@ def _session(content: bytes) -> Any:
 
 
 def _run(session: Any, x: Tensor) -> Tensor:
-    """Return the first output of a graph that has one input."""
+    """Run an ONNX Runtime session on its only input, `x`, and return its first output."""
     return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
@@ -179,9 +189,10 @@ def _silenced() -> Iterator[None]:
 
 
 def quantized(content: bytes) -> bytes:
-    """Return the model with dynamically quantized matmuls, which need no calibration.
+    """Return the serialized ONNX model `content` with its matmuls dynamically quantized to int8.
 
-    Weights get a scale for each output channel. Activations are scaled anew at each call.
+    Weights get a scale for each output channel. Activations are scaled anew at each call, so no
+    calibration data is needed.
     """
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -197,7 +208,7 @@ def quantized(content: bytes) -> bytes:
 
 
 class Graph:
-    """An exported model in ONNX Runtime, with the config keys that its metadata stands for."""
+    """Runs an ONNX file that swin exported, and exposes its metadata as swin config values."""
 
     def __init__(self, content: bytes, name: str) -> None:
         if not importlib.util.find_spec("onnxruntime"):
@@ -229,7 +240,7 @@ class Graph:
         return {**keys, **hf.mask_settings(self.metadata), "MODEL.NUM_CLASSES": len(self.classes)}
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Return the first output for one image of [channels, height, width], from 0 to 255.
+        """Return the ONNX model's first output for one [channels, height, width] image of 0 to 255.
 
         Images run one at a time, as those in a batch would share int8's activation scales.
         """
@@ -263,9 +274,10 @@ _FILTERS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
 
 
 def _resampling(pixels: Tensor, resized: Tensor, wanted: Tensor, filter_: str) -> Tensor:
-    """Return the [wanted, pixels] weights that resize one side of an image to `resized`.
+    """Return the [len(wanted), len(pixels)] matrix that resizes one image axis as Pillow does.
 
-    `pixels` and `wanted` are indices, before and after. One beyond the image gets no weight.
+    `pixels` is 0..n-1 for the original axis, and `resized` is the new length. `wanted` are the
+    indices to compute on the resized axis; an index outside that axis gets a row of zeros.
     """
     step = (pixels[-1] + 1) / resized
     centres = (wanted[:, None] + 0.5) * step
@@ -280,10 +292,10 @@ def _resampling(pixels: Tensor, resized: Tensor, wanted: Tensor, filter_: str) -
 
 
 class EndToEnd(nn.Module):
-    """Takes one uint8 image of [height, width, channels], and returns what `predict` reports.
+    """Wraps a model with its pre- and postprocessing, for ONNX export as a single graph.
 
-    Resizing is two matmuls with weights that the graph computes. ONNX's own Resize would not do, as
-    some runtimes ignore its antialiasing, and it lacks some of Pillow's filters.
+    The input is one uint8 image of [height, width, channels]. Resizing is done by two matmuls, as
+    ONNX's Resize lacks some of Pillow's filters, and some runtimes ignore its antialiasing.
     """
 
     def __init__(self, model: nn.Module, objective: Objective) -> None:
@@ -333,7 +345,10 @@ class EndToEnd(nn.Module):
         return self.reported(down @ logits @ across.T, source, zoomed)
 
     def _starts(self, axis: int, pixels: int, zoomed: Tensor) -> Tensor:
-        """Return where the sliding windows begin along one side of the zoomed image."""
+        """Return the pixel offset of each sliding-window crop along one axis of the resized image.
+
+        `pixels` is the length of that axis before resizing, and `zoomed` is its length after.
+        """
         side = self.preprocessing.size[axis]
         window = max(1, int(side / self.preprocessing.zoom))
         stride = max(1, int(window * (1 - WINDOW_OVERLAP)))
@@ -342,7 +357,10 @@ class EndToEnd(nn.Module):
         return ((zoomed - side).clamp(min=0) * steps / steps[-1].clamp(min=1)).floor()
 
     def _placement(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the resized image's size, and where the model's input begins in that."""
+        """Return the (height, width) to resize an image to, and the (top, left) of its crop.
+
+        `source` is the original (height, width). A negative offset means that the image is padded.
+        """
         preprocessing = self.preprocessing
         size = torch.tensor(preprocessing.size).float()
         how = preprocessing.whole or preprocessing.resize
@@ -364,7 +382,11 @@ class EndToEnd(nn.Module):
 
 
 def _blending(pixels: Tensor, zoomed: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
-    """Return the weights that interpolate and blend the windows' logits at each of the `pixels`."""
+    """Return the matrix that maps sliding-window logits back to the original image along one axis.
+
+    It blends overlapping crops and undoes the resize. `pixels` and `offsets` are the indices along
+    the original image and one crop. `starts` locates the crops on the resized axis, `zoomed` long.
+    """
     places = ((pixels + 0.5) * zoomed / (pixels[-1] + 1) - 0.5).clamp(min=0).minimum(zoomed - 1)
     logits = (starts[:, None] + offsets).flatten()
     taper = torch.minimum(offsets, offsets.flip(0)) + 0.5  # Logits near an edge count least.

@@ -23,7 +23,7 @@ _USAGE = 'import timm\n\nmodel = timm.create_model("local-dir:THIS_FOLDER", pret
 
 
 def _merges_before_blocks(state: State) -> bool:
-    """Return whether patch merging begins a stage, as in timm. In Microsoft's model it ends one."""
+    """Return whether the state dict has timm's layout, in which patch merging begins a stage."""
     merges = [name for name in state if ".downsample." in name]
     return bool(merges) and not any(name.startswith("layers.0.") for name in merges)
 
@@ -41,7 +41,7 @@ def to_timm(state: State) -> State:
 
 
 def config_of_checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments that timm's training script put in a checkpoint, as a config.json."""
+    """Build a timm-style config.json dict from the `args` in a checkpoint of timm's train.py."""
     arguments = content.get("args")
     flags = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
     return {
@@ -52,7 +52,10 @@ def config_of_checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_settings(config: Mapping[str, Any], state: State) -> Settings:
-    """Return our config keys for timm's model name, `model_args` and `pretrained_cfg`."""
+    """Return swin config values, by dotted key, for the sizes and preprocessing in timm's config.
+
+    `config` is timm's config.json, and `state` serves only to tell the type of Swin.
+    """
     section = base.section_of(state)
     settings: Settings = {}
     arguments = config.get("model_args") or {}
@@ -97,7 +100,10 @@ def _stage_difference(arch: Architecture, index: int) -> str | None:
 
 
 def _write(source: Exported, path: Path) -> Folder | State:
-    """Return a folder if `path` is one or is a new name without an extension, else a state dict."""
+    """Return what a timm export should save at `path`: a hub folder's content or a state dict.
+
+    It is a folder if `path` is a directory, or does not exist and has no extension.
+    """
     state = to_timm(source.model.state_dict())
     is_folder = path.is_dir() or not (path.suffix or path.exists())
     return Folder(state, {"config.json": _config(source)}, _USAGE) if is_folder else state

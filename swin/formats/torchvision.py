@@ -13,7 +13,7 @@ from swin.model.architecture import Architecture
 
 
 def _renames(state: State) -> Renames:
-    """Return the renames for a model's stages, which alternate with its merges in `features`."""
+    """Return the (swin, torchvision) pairs of name fragments for converting this state dict."""
     stages = range(1 + len(base.prefixes(state, "reduction.weight")))
     return [
         ("patch_embed.proj.", "features.0.0."),

@@ -46,7 +46,10 @@ Row = Dict[str, Any]  # of the check's table
 
 
 def run_check(cfg: Config) -> dict[str, Any]:
-    """Return what `swin check --json` prints."""
+    """Compare the configured device and precision with CPU float32, on a shrunk model.
+
+    Returns what `swin check --json` prints, including each layer's relative errors and `passed`.
+    """
     cfg = with_pretrained_shape(cfg)
     device = open_device(cfg.model.device, Ranks())
     with device.configured(cfg.train.deterministic):
@@ -100,7 +103,10 @@ def _check(cfg: Config, device: Device) -> dict[str, Any]:
 
 
 def _comparable_pair(cfg: Config, device: str, precision: Precision) -> tuple[Config, Config]:
-    """Return a shrunk config without device-specific randomness, and its float32 reference."""
+    """Return two configs of a shrunk model: the one to test, and its plain float32 reference.
+
+    Both turn off whatever would differ between devices by chance, such as dropout.
+    """
     cfg = unsharded(cfg)  # one process runs both
     comparable = {
         "MODEL.DROP_RATE": 0,  # each device has its own random numbers
@@ -146,7 +152,7 @@ def _row(name: str, forward: float | None, backward: float | None, tolerance: fl
 
 
 class Target(NamedTuple):
-    """The device and the autocast under which a module runs."""
+    """The device and the autocast context in which `swin check` runs a module."""
 
     device: torch.device = torch.device("cpu")
     autocast: Callable[[], ContextManager[Any]] = contextlib.nullcontext
@@ -155,16 +161,20 @@ class Target(NamedTuple):
 def compare(
     reference: nn.Module, inputs: Sequence[Any], target: Target, candidate: nn.Module
 ) -> tuple[float, float]:
-    """Return the relative errors of a module's outputs and of its gradients.
+    """Return the relative errors of `candidate` against `reference`, as (outputs, gradients).
 
-    `reference` is float32 on the CPU, and `candidate` is on the target's device.
+    Both modules get `inputs`. `reference` runs in float32 on the CPU, and `candidate` on the device
+    and under the autocast of `target`.
     """
     expected, actual = _run(reference, inputs, Target()), _run(candidate, inputs, target)
     return _relative_error(expected[0], actual[0]), _relative_error(expected[1], actual[1])
 
 
 def _run(module: nn.Module, inputs: Sequence[Any], target: Target) -> tuple[list[Any], list[Any]]:
-    """Run forward and backward, and return the outputs and the gradients on the host."""
+    """Run the module forward and backward on `target`, and return (outputs, gradients) on the CPU.
+
+    The gradients are those of the inputs and the parameters, for seeded random output gradients.
+    """
 
     def as_leaves(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -192,7 +202,10 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _relative_error(expected: Sequence[Tensor | None], actual: Sequence[Any]) -> float:
-    """Return the largest error in the L2 norm, or inf for other shapes or non-finite values."""
+    """Return the largest relative L2 error over pairs of tensors from `expected` and `actual`.
+
+    Returns inf if any shapes differ or any value is not finite.
+    """
     if [t is None or t.shape for t in expected] != [t is None or t.shape for t in actual]:
         return math.inf
     pairs = [(a.double(), b.double()) for a, b in zip(expected, actual) if a is not None]
@@ -202,7 +215,10 @@ def _relative_error(expected: Sequence[Tensor | None], actual: Sequence[Any]) ->
 
 
 class _OneUnit(nn.Module):
-    """One unit of a model as a module, with only that unit's parameters and a fixed drop mask."""
+    """Wraps one piece of the model, such as the stem or half a block, as a module to test alone.
+
+    It exposes only that piece's parameters. `keep` is the fixed stochastic-depth mask.
+    """
 
     def __init__(self, model: SwinTransformer, unit: Unit, keep: Tensor) -> None:
         super().__init__()
@@ -218,7 +234,11 @@ class _OneUnit(nn.Module):
 def _check_units(
     reference: SwinTransformer, model: SwinTransformer, target: Target, tolerance: float
 ) -> Iterator[Row]:
-    """Compare each unit on the reference's input, so that errors do not propagate."""
+    """Yield a result row with forward and backward errors for each piece of `model`.
+
+    A piece is the stem, half a block, a patch merging, the final norm or the head. Each gets the
+    input that it has in `reference`, so that errors do not accumulate.
+    """
     arch = reference.arch
     model.to(target.device)
     mask = reference.drop.draw_mask(arch.depth, _SAMPLES, np.random.default_rng(0))
@@ -238,9 +258,10 @@ def _check_units(
 def _check_updates(
     expected: Backend, tested: Backend, batches: Sequence[Batch], unit_tolerance: float
 ) -> Iterator[Row]:
-    """Compare two backends' logits, their first updates and the resulting weights.
+    """Train both backends on `batches`, and yield result rows with the errors of `tested`.
 
-    An update's forward error is that of the loss, and its backward error that of the gradient norm.
+    The rows compare the initial logits, each update's loss (forward) and gradient norm (backward),
+    and the change in weights. Their limits are multiples of `unit_tolerance`, that of one layer.
     """
     tolerance = _WHOLE_MODEL * unit_tolerance
     pair = (expected, tested)

@@ -17,7 +17,10 @@ _ARGUMENTS = ("loss", "transform")  # of `swin.train`
 
 
 def compare_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
-    """Return each run's best scores, time and differing keys, the best run of each metric first."""
+    """Return a summary of each training run under `paths`, sorted by task, metric and best score.
+
+    A summary has the best scores, the time, and the config values that differ between the runs.
+    """
     runs = [_read(folder) for path in paths for folder in _runs_in(path)]
     runs.sort(key=lambda run: run.pop("rank"))
     first = runs[0]["keys"]
@@ -26,7 +29,7 @@ def compare_runs(paths: Sequence[Path]) -> list[dict[str, Any]]:
 
 
 def _runs_in(path: Path) -> list[RunFolder]:
-    """Return the run at `path`, or else those that lie up to three levels beneath it."""
+    """Return the training run in the folder `path`, or else the runs up to three levels below."""
     if RunFolder(path).checkpoints():
         return [RunFolder(path)]
     configs = sorted(
@@ -41,7 +44,10 @@ def _runs_in(path: Path) -> list[RunFolder]:
 
 
 def _read(folder: RunFolder) -> dict[str, Any]:
-    """Return what is shown of a run. `validation` is the fingerprint of the images it scored."""
+    """Return a training run's summary for `swin compare`: best scores, steps, time and config.
+
+    Its `rank` entry is a sort key, and `validation` is a fingerprint of the validation images.
+    """
     stored = checkpoint.read(folder.checkpoints()[0], is_ours=True)
     progress = Progress.of(stored)
     lines = [line for line in folder.read_metrics() if line["split"] == "val"]

@@ -23,7 +23,10 @@ from swin.run.resolve.setup import Setup
 
 
 class Ensemble:
-    """Averages several models' outputs, in the form that the first model's objective reads."""
+    """Averages the predictions of several models, given each model's objective (its task logic).
+
+    Classes are matched by name, and the result has the first model's class order and output form.
+    """
 
     def __init__(self, objectives: Sequence[Objective]) -> None:
         self.objective, *others = objectives
@@ -36,7 +39,10 @@ class Ensemble:
             self.objective.average_with(others)
 
     def mean(self, outputs: Sequence[Tensor]) -> Tensor:
-        """Given each model's outputs for the same images, return those of their mean answer."""
+        """Average the models' predictions, such as probabilities, and convert back to a raw output.
+
+        `outputs` holds each model's raw output for the same images.
+        """
         total = self.objective.answers(outputs[0])
         for (objective, columns), output in zip(self._others, outputs[1:]):
             total = total + objective.answers(output).index_select(objective.class_axis, columns)
@@ -44,12 +50,15 @@ class Ensemble:
 
 
 def shares_inputs(members: Sequence[LoadedCheckpoint]) -> bool:
-    """Return whether these are an ensemble whose outputs are too large to keep for each image."""
+    """Return whether the checkpoints are an ensemble whose models must run each batch together.
+
+    That is so for tasks such as segmentation, whose outputs are too large to store for each image.
+    """
     return len(members) > 1 and "image_outputs" not in members[0].cfg.objective_class.offers
 
 
 class JointBackend(Backend):
-    """Runs all models of an ensemble on each input, such as a window, and returns their mean."""
+    """An inference backend that runs all models of an ensemble on each batch, and averages them."""
 
     def __init__(self, members: Sequence[LoadedCheckpoint], setups: Sequence[Setup]) -> None:
         self._backends = [inference_backend(*pair, averages=True) for pair in zip(members, setups)]
@@ -71,7 +80,11 @@ class JointBackend(Backend):
 
 
 def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[LoadedCheckpoint]:
-    """Open one checkpoint, or each of a list of them."""
+    """Load one checkpoint or ONNX file, or a list of them for an ensemble, and return a list.
+
+    `given` is a config for weights that have none, and `opts` are config overrides. `model` is the
+    user's modified Swin to load the weights into. `given` and `model` may be None.
+    """
     names = list(checkpoints) if isinstance(checkpoints, (list, tuple)) else [checkpoints]
     if not names:
         raise InputError("`checkpoint` is an empty list; give at least one.")
@@ -84,7 +97,10 @@ def load_members(checkpoints: Any, given: Any, opts: Opts, model: Any) -> list[L
 
 
 def check_members(members: Sequence[LoadedCheckpoint]) -> None:
-    """Refuse models that differ in their task or classes. The classes' order may differ."""
+    """Raise an InputError unless the checkpoints can form an ensemble.
+
+    They need the same task and class names, in any order, and for some tasks equal preprocessing.
+    """
     first, *others = members
     for other in others:
         pair = f"{first.weights.name} and {other.weights.name} cannot form an ensemble"
@@ -106,7 +122,11 @@ def check_members(members: Sequence[LoadedCheckpoint]) -> None:
 
 
 def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips]:
-    """Return each model's flips for `tta`: the mirror image, and any vertical ones of training."""
+    """Return, for each model, the NCHW dimensions to flip in each test-time augmentation view.
+
+    With `tta`, every model gets a horizontal flip, and vertical flips if it was trained with them.
+    Without `tta`, each model's entry is empty.
+    """
     if not tta:
         return [() for _ in members]
     needs.check(needs.TTA, needs.task_feature(members[0].cfg.model.task))
@@ -114,7 +134,11 @@ def training_flips(members: Sequence[LoadedCheckpoint], tta: bool) -> list[Flips
 
 
 def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> None:
-    """Refuse to score an ensemble on one member's hold-out, if the others trained on it."""
+    """Raise an InputError if evaluating an ensemble on `split` would leak training images.
+
+    That is when `split` is the first model's held-out validation set, and another model was trained
+    on the same data with a different validation set.
+    """
     first, *others = ((member.weights.checkpoint or {}).get("run", {}) for member in members)
     if not (others and first.get("held_out")):
         return
@@ -131,7 +155,7 @@ def check_held_out_by_all(members: Sequence[LoadedCheckpoint], split: Split) -> 
 
 
 class _Spool:
-    """Keeps one model's outputs in a file, as images times classes may not fit in memory."""
+    """Keeps one ensemble model's per-image outputs in a file, as they may not fit in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -155,7 +179,11 @@ def evaluate_together(
     flips: Sequence[Flips],
     split: Split,
 ) -> tuple[Objective, Evaluation]:
-    """Evaluate one model, or the mean prediction of several, which use the device in turn."""
+    """Evaluate one model or an ensemble on `split`, and return the objective and the results.
+
+    `members`, `setups` and `flips` give each model's checkpoint, device set-up and test-time flips.
+    An ensemble's models run one after another, unless their outputs are too large to store.
+    """
     if len(members) == 1:
         backend = inference_backend(members[0], setups[0], averages=bool(flips[0]))
         return backend.objective, score(setups[0], backend, split, flips=flips[0])
@@ -164,7 +192,10 @@ def evaluate_together(
         return backend.objective, score(setups[0], backend, split, flips=flips[0])
 
     def averaged(records: Records) -> Records:
-        """Return the ensemble's records for the images of a batch that every model could read."""
+        """Average a batch's outputs with the other models' stored ones, and return metric inputs.
+
+        `records` are the first model's outputs. Images that any model skipped are left out.
+        """
         indices = records["index"].tolist()
         rows = [n for n, index in enumerate(indices) if all(index in s.offsets for s in spools)]
         if not rows:

@@ -44,7 +44,12 @@ def evaluate(
     tta: bool = False,
     by: str | None = None,
 ) -> dict[str, Any]:
-    """Score one checkpoint, or several as an ensemble. The first says how the data is read."""
+    """Evaluate one checkpoint, or several as an ensemble, and return the metrics by name.
+
+    The first checkpoint's config locates the data, unless `dataset` is given. `part` is val, test
+    or train. `report` is a folder for an HTML report. `by` names a column of the label table, and
+    each of its values is also scored separately.
+    """
     if part not in ("val", "test", "train"):
         raise InputError(f"The split is {part!r}; it must be val, test or train.")
     ranks = Ranks.from_environment()
@@ -116,7 +121,7 @@ def evaluate(
 
 
 def _cells(split: Split, column: str) -> np.ndarray:
-    """Return each image's text in that column of its table."""
+    """Return an array with each image's value in `column` of the data set's label table."""
     if split.column is None:
         raise InputError(
             f"--by {column} needs a table with that column, and {split.source} is not read from "
@@ -127,7 +132,11 @@ def _cells(split: Split, column: str) -> np.ndarray:
 
 
 def _slices(objective: Objective, records: Records, cells: np.ndarray | None) -> dict[str, Scores]:
-    """Score the images of each distinct cell apart."""
+    """Return the scores of each group of images for `swin eval --by`, keyed by the group's value.
+
+    `cells` holds each image's value in the grouping column, and None gives an empty result.
+    `records` are the evaluation's results for each image.
+    """
     if cells is None:
         return {}
     values, codes, counts = np.unique(cells, return_inverse=True, return_counts=True)

@@ -1,4 +1,4 @@
-"""Runs `swin export`, which writes a model for another library, with its history but no paths."""
+"""Runs `swin export`, which writes a model for another library, leaving out local file paths."""
 
 from __future__ import annotations
 
@@ -74,7 +74,11 @@ def export(
     int8: bool,
     end_to_end: bool = False,
 ) -> None:
-    """Write a model to `out` in the format `name`, unless its outputs would change there."""
+    """Export the checkpoint's model to the path `out`, in the format `name`, such as timm or onnx.
+
+    Raises an InputError if that format's library would compute different outputs. For ONNX, `int8`
+    quantizes the graph, and `end_to_end` puts the pre- and postprocessing into it.
+    """
     if name not in WRITABLE:
         raise InputError(f"The format is {name!r}; it must be one of {', '.join(WRITABLE)}.")
     format = WRITABLE[name]
@@ -102,9 +106,9 @@ def export(
 
 
 def _export_needs(trained: LoadedCheckpoint, int8: bool, end_to_end: bool) -> dict[str, str]:
-    """Return the features that a format must offer for this export, each with its wording.
+    """Return the features that this export needs of a format, as {feature name: text for errors}.
 
-    A model that no format can hold is refused.
+    Raises an InputError if no format could export the model.
     """
     arch, task, preprocessing = trained.cfg.arch, trained.cfg.model.task, trained.cfg.preprocessing
     if not (arch.has_linear_head or arch.head.classifiers):
@@ -138,7 +142,10 @@ def _export_needs(trained: LoadedCheckpoint, int8: bool, end_to_end: bool) -> di
 
 
 def _with_metadata(trained: LoadedCheckpoint, end_to_end: bool) -> Exported:
-    """Return a checkpoint's model, with everything that an export stores beside the weights."""
+    """Return the checkpoint's model with the preprocessing, config and task metadata to export.
+
+    With `end_to_end`, the result includes the objective, whose postprocessing goes into the graph.
+    """
     cfg = trained.cfg
     task: dict[str, Any] = {}
     if cfg.model.task in PROBLEM_TYPES:
@@ -155,7 +162,10 @@ def _with_metadata(trained: LoadedCheckpoint, end_to_end: bool) -> Exported:
 
 
 def _check_format(trained: LoadedCheckpoint, format: Format, wanted: dict[str, str]) -> None:
-    """Refuse a format that lacks something in `wanted`, or whose library computes other outputs."""
+    """Raise an InputError if `format` cannot store the model, or its library's outputs differ.
+
+    `wanted` maps the name of each feature that the export needs to its text in the error message.
+    """
     holds_only_weights = "custom_model" not in format.offers
     if change := holds_only_weights and trained.module and describe_modification(trained.module):
         wanted = {**wanted, "custom_model": f"Custom code ({change}; merge any adapter first)"}
@@ -177,7 +187,10 @@ def _check_format(trained: LoadedCheckpoint, format: Format, wanted: dict[str, s
 
 
 def _source_is_modified(arch: Architecture) -> bool:
-    """Return whether an edit or a patch of our code changes what this kind of model computes."""
+    """Return whether swin's model code was edited or monkey-patched so that its outputs changed.
+
+    A tiny model of the same type as `arch` is run, and compared with recorded outputs.
+    """
     is_dense = arch.head.per_pixel
     tiny = replace(_TINY, version=arch.version, custom_block=arch.custom_block, head=arch.head)
     # Float64 is unaffected by autocast, and by settings that lower the precision of matmuls.
@@ -194,7 +207,11 @@ def _source_is_modified(arch: Architecture) -> bool:
 
 
 def _check_folder(trained: LoadedCheckpoint, format: Format, out: Path) -> None:
-    """Refuse a folder that is an input, or whose library could not preprocess images as we do."""
+    """Raise an InputError if the model cannot be exported as a timm or transformers folder.
+
+    That is when `out` is one of the command's inputs, or the model uses DATA.PIXEL_RANGE or
+    DATA.BANDS, which those libraries cannot apply.
+    """
     if out.resolve() in [Path(name).resolve() for name in trained.inputs]:
         raise InputError(f"{out} is an input of this command. Give another path.")
     if trained.cfg.preprocessing.pixel_range or trained.cfg.preprocessing.bands:
@@ -205,7 +222,11 @@ def _check_folder(trained: LoadedCheckpoint, format: Format, out: Path) -> None:
 
 
 def write_files(content: Any, out: Path, outputs: Outputs, kind: str) -> None:
-    """Save the result of `Format.write`, unless any of its files may not be written."""
+    """Save an export's `content`, which is a Folder, a dict or bytes, at the path `out`.
+
+    `outputs` first checks that no protected file would be overwritten. `kind` names the export in
+    that check, such as "timm export".
+    """
     files = {out: content}
     if isinstance(content, Folder):
         files = {out / "model.safetensors": content.state}
@@ -226,7 +247,7 @@ def write_files(content: Any, out: Path, outputs: Outputs, kind: str) -> None:
 
 
 def _quantized(trained: LoadedCheckpoint, source: Exported) -> bytes:
-    """Return an int8 ONNX graph, and report how well it agrees with the float32 graph."""
+    """Return the model as a serialized int8 ONNX graph, and log its agreement with float32."""
     split = _images_to_compare_on(trained) if trained.cfg.arch.has_linear_head else None
     original = onnx_graph(source)
     content = quantized(original)
@@ -243,7 +264,10 @@ def _quantized(trained: LoadedCheckpoint, source: Exported) -> bytes:
 
 
 def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
-    """Return the images of --data-path, or else the run's validation split if it still exists."""
+    """Return the images on which to compare an int8 export with float32, or None if there are none.
+
+    They come from --data-path, or else from the training run's validation set.
+    """
     cfg = trained.cfg
     checkpoint = trained.weights.checkpoint
     if not (cfg.data.data_path or cfg.data.dataset == "fashion_mnist"):
@@ -261,7 +285,10 @@ def _images_to_compare_on(trained: LoadedCheckpoint) -> Split | None:
 
 
 def _outputs_on(split: Split, graphs: list[Graph], source: Exported) -> torch.Tensor:
-    """Return [graphs, images, outputs] for evenly spaced images, skipping unreadable ones."""
+    """Run each ONNX graph on up to 500 evenly spaced images, and return [graphs, images, outputs].
+
+    `source` supplies the preprocessing. Unreadable images are skipped.
+    """
     preprocessing = source.preprocessing
     if source.objective:
         preprocessing = replace(preprocessing, whole="keep")
@@ -278,7 +305,10 @@ def _outputs_on(split: Split, graphs: list[Graph], source: Exported) -> torch.Te
 
 
 def _agreement(trained: LoadedCheckpoint, outputs: torch.Tensor, source: Exported) -> str:
-    """Describe how closely the int8 graph's outputs agree with the float32 graph's."""
+    """Return a phrase for the log on how closely an int8 export's predictions match float32's.
+
+    `outputs` is [2, images, outputs], with the float32 graph first and the int8 graph second.
+    """
     objective = trained.objective()
     if objective.targets == TargetKind.NUMBERS:
         distance = (outputs[0] - outputs[1]).abs().mean()
@@ -292,7 +322,10 @@ def _agreement(trained: LoadedCheckpoint, outputs: torch.Tensor, source: Exporte
 
 
 def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Reset every key that names a place on this machine. Paths relative to the data stay."""
+    """Return the config values with local paths reset to their defaults, so they can be published.
+
+    Paths that are relative to the data folder are kept.
+    """
     private = list(_PLACES)
     for key in _WITHIN_THE_DATA:
         paths = [values[key]] if isinstance(values[key], str) else values[key]
@@ -332,7 +365,7 @@ def _model_card(trained: LoadedCheckpoint, library: str, folder: Folder) -> str:
 
 
 def _data_section(config: Mapping[str, Any], run: Mapping[str, Any]) -> str:
-    """Describe the data. Of its path only the last name is shown, as a card may be published."""
+    """Return the model card's Markdown table on the training data, with no full local path."""
     path = config["DATA.DATA_PATH"] or config["DATA.DATASET"].replace("imagenet", "a Dataset")
     counts = dict(zip(("Training images", "Validation images"), run.get("images", ())))
     return _table({"Source": PurePath(path).name, "Fingerprint": run["data"], **counts})
@@ -367,7 +400,10 @@ def _recipe_section(config: Mapping[str, Any], run: Mapping[str, Any]) -> str:
 
 
 def _public_name(weights: str) -> str:
-    """Return a hub name as it is, and only the last part of a path or a URL."""
+    """Return a name for pretrained weights that is safe to publish in a model card.
+
+    A hub name is kept, and a path or URL is cut to its last component.
+    """
     is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.@-]+", weights) and not os.path.exists(weights)
     is_file = weights.endswith(FILE_ENDINGS)
     return weights if is_hub_name and not is_file else PurePath(without_secrets(weights)).name

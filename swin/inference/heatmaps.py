@@ -1,7 +1,7 @@
-"""Shows which regions of an image drove its prediction.
+"""Draws heat maps of the regions of an image that drove its prediction (class activation maps).
 
-A logit is the mean over the last map of the head applied to each token, so each token's part in it
-is known exactly, without gradients (class activation mapping).
+A logit is the mean of the head's output over the tokens of the last feature map, so each token's
+contribution is known exactly, without gradients.
 """
 
 from __future__ import annotations
@@ -34,14 +34,20 @@ _HOT = torch.tensor([255.0, 60.0, 0.0]).reshape(3, 1, 1)
 def class_activation_map(
     model: SwinTransformer, image: Tensor, chosen: int, is_relative: bool = True
 ) -> Tensor:
-    """Return each last token's part in one output, less the mean of all outputs if relative."""
+    """Return a [height, width] grid of each final-stage token's contribution to the logit `chosen`.
+
+    With `is_relative`, the token's mean contribution to all logits is subtracted.
+    """
     tokens = model.norm(model.forward_features(image[None])[-1][0].permute(1, 2, 0))
     logits = model.head(tokens)
     return logits[..., chosen] - (logits.mean(-1) if is_relative else 0)
 
 
 def heatmap_writer(predictor: Predictor, folder: Path, outputs: Outputs) -> Writer:
-    """Return a function that writes an image's heat map into the folder, as a PNG."""
+    """Return a function of (sample, model output) that saves a heat map PNG and returns its path.
+
+    The PNGs go into `folder`, through `outputs`, which guards against overwriting other files.
+    """
     predictor.check_alone("Heat maps")
     predictor.check_offers(needs.HEATMAPS)
     model = predictor.trained.model()
@@ -79,7 +85,7 @@ def _picture(pixels: Tensor, heat: Tensor, label: str) -> Image.Image:
 
 
 def _shortened(name: str) -> str:
-    """Shorten a file name that would pass the limit of 255 bytes."""
+    """Return `name`, cut and given a hash if its heat map's file name would exceed 255 bytes."""
     folder, last = os.path.split(name)
     if len(os.fsencode(last + _ENDING)) <= 255:
         return name

@@ -42,7 +42,10 @@ _HARMFUL_COPIES = {"across_splits": "in both splits", "under_two_labels": "under
 
 
 def inspect_data(cfg: Config, report: Path | None, overwrite: bool = False) -> dict[str, Any]:
-    """Return what `swin data --json` prints, and write a page into the folder `report`."""
+    """Read the training and validation images, and return class counts, statistics and problems.
+
+    The result is what `swin data --json` prints. `report` is a folder for an HTML page of examples.
+    """
     targets = cfg.target_kind
     path = Path(os.path.expanduser(cfg.data.data_path))
     if cfg.data.dataset == "fashion_mnist" and cfg.data.data_path and not idx_folder(path):
@@ -103,7 +106,7 @@ def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
 
 
 def _counts(split: Split, objective: Objective) -> dict[str, int]:
-    """Count the images of each class or tag, or those that have each number."""
+    """Return the number of images that have each class, multi-label tag or regression target."""
     if split.labels.ndim == 1:
         counts = np.bincount(split.labels, minlength=len(split.classes))
     else:
@@ -112,7 +115,10 @@ def _counts(split: Split, objective: Objective) -> dict[str, int]:
 
 
 def _examples(split: Split, objective: Objective) -> Iterator[tuple[str, list[int]]]:
-    """Yield each class's name with a few evenly spaced images of it."""
+    """Yield (class name, indices of a few of its images) for the report's gallery of examples.
+
+    Regression data, or data without classes, gives a single group called "Images".
+    """
     has_classes = split.classes and objective.targets != TargetKind.NUMBERS
     for label, name in enumerate(split.classes[:_SHOWN_CLASSES] if has_classes else ["Images"]):
         indices = np.arange(len(split))
@@ -146,7 +152,7 @@ def _page(cfg: Config, data: Data, objective: Objective, result: dict[str, Any])
 
 
 class _Survey(NamedTuple):
-    """What reading every image of a split has shown."""
+    """The image sizes, unreadable files and pixel statistics of the training or validation set."""
 
     about: dict[str, Any]  # its entry under `splits` in the JSON
     unreadable: dict[str, str]  # image -> why
@@ -183,7 +189,10 @@ def _survey(split: Split, preprocessing: Preprocessing) -> _Survey:
 
 
 def _duplicates(splits: Sequence[Split]) -> dict[str, list[list[str]]]:
-    """Return the sets of images that are copies of each other, grouped by the harm that they do."""
+    """Return groups of duplicate images' paths, under `across_splits`, `under_two_labels`, `other`.
+
+    `splits` are the training and validation sets, so the first kind of duplicate is a data leak.
+    """
     originals = find_copies(*splits).originals
     is_repeated = np.bincount(originals)[originals] > 1
     images = ((split, index) for split in splits for index in range(len(split)))

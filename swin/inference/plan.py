@@ -1,4 +1,4 @@
-"""Runs `swin plan`, which works out what a config asks of each device, without any of them."""
+"""Runs `swin plan`, which estimates each device's memory and FLOPs, without needing the devices."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _SHOWN_CARDS = (1, 2, 4, 8, 16, 32, 64)
 
 
 def build_plan(cfg: Config) -> dict[str, Any]:
-    """Return what `swin plan --json` prints."""
+    """Return each device's layers, parameters, FLOPs and estimated memory for training with `cfg`.
+
+    The result, which `swin plan --json` prints, also has the global batch and the learning rate.
+    """
     cfg = with_pretrained_shape(cfg)
     device = "cpu" if cfg.model.device == "auto" else cfg.model.device
     arch = cfg.arch
@@ -72,7 +75,7 @@ def build_plan(cfg: Config) -> dict[str, Any]:
 
 
 def _training_flops(cfg: Config) -> dict[str, Any]:
-    """Return the work that the whole run spends on one training image, and its share by size."""
+    """Return the FLOPs spent on one image over all epochs, with a breakdown by input resolution."""
     arch = cfg.arch
     sizes = cfg.training_sizes or [arch.img_size]
     flops = Curriculum.of(arch, sizes, len(sizes)).flops
@@ -88,7 +91,11 @@ def _training_flops(cfg: Config) -> dict[str, Any]:
 
 
 def _sharding(cfg: Config, device: str) -> dict[str, Any] | None:
-    """Return a rank's memory for several numbers of cards, and the fewest cards that fit."""
+    """Estimate the bytes per device when the model is sharded over 1, 2, 4 or more devices.
+
+    The result also has the memory limit, and the fewest devices that fit within it (None if the
+    limit is unknown or never met). Returns None for ahead-of-time compiled devices, such as IPUs.
+    """
     if CAPABILITIES[device].compiles_ahead:
         return None
     units = cfg.arch.units
@@ -109,7 +116,7 @@ def _sharding(cfg: Config, device: str) -> dict[str, Any] | None:
 
 
 def _device_memory(cfg: Config) -> int | None:
-    """Return the bytes of this machine's card, or None if it has none of the configured kind."""
+    """Return the local accelerator's memory in bytes, or None for the CPU or a missing device."""
     if cfg.model.device == "cpu":
         return None
     try:

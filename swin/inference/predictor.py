@@ -57,15 +57,15 @@ class Predictor:
         min_confidence: float = 0,
         probabilities: bool = False,
     ) -> list[dict[str, Any]]:
-        """Return a result for each image, in order. An unreadable image raises an InputError.
+        """Return a dict of predictions for each image. An unreadable image raises an InputError.
 
         Args:
             images: Paths of files or folders, bytes, open files, PIL images or uint8 arrays.
             top_k: How many classes to list for each image.
-            tta: Whether to average with the mirror image, and any vertical flips of training.
-            min_confidence: The probability below which an image's `predictions` are empty, or an
-                object is left out.
-            probabilities: Whether a mask comes with them, as [classes, height, width].
+            tta: Whether to average with the mirror image, and vertical flips if training used them.
+            min_confidence: The probability below which an image's `predictions` are empty, or a
+                detected object is left out.
+            probabilities: Whether segmentation adds class probabilities, [classes, height, width].
 
         Example:
             >>> predictor.predict(["rose.jpg"], top_k=1)[0]["predictions"]
@@ -91,7 +91,7 @@ class Predictor:
             return self.stacked([features for _, features in self.features(images)])
 
     def stacked(self, features: Sequence[Tensor]) -> np.ndarray:
-        """Join embeddings into one array, which has its width even if there are none."""
+        """Stack per-image embeddings into a float32 [images, width] array, even for zero images."""
         width = self.trained.cfg.arch.stages[-1].dim
         return np.array([row.numpy() for row in features], np.float32).reshape(-1, width)
 
@@ -100,16 +100,16 @@ class Predictor:
         return self._ensemble.objective
 
     def check_offers(self, feature: needs.Feature) -> None:
-        """Refuse a feature that the model's task cannot serve."""
+        """Raise an InputError if the model's task does not support `feature`, such as heat maps."""
         needs.check(feature, needs.task_feature(self.trained.cfg.model.task))
 
     def check_alone(self, what: str) -> None:
-        """Refuse an ensemble, for outputs that only a single model has."""
+        """Raise an InputError for an ensemble, which cannot give `what`, such as "Heat maps"."""
         if len(self.members) > 1:
             raise InputError(f"{what} belong to one model, not an ensemble. Give one checkpoint.")
 
     def result(self, sample: Sample, output: Any) -> dict[str, Any]:
-        """Return the result of `predict` for one pair from `outputs`."""
+        """Convert one image's raw model output to a dict of its path and its predictions."""
         fields = self.objective.postprocess(output, self.objective.top_k)
         if self.objective.abstains(output):
             fields = {name: [] for name in fields}
@@ -124,7 +124,11 @@ class Predictor:
         tta: bool = False,
         min_confidence: float = 0,
     ) -> Results:
-        """Yield each image with its output, computing a batch at a time to keep memory flat."""
+        """Return a generator of (sample, raw model output) for each image, run a batch at a time.
+
+        Unreadable images are recorded in `skipped`, or raise an InputError if it is None. Folders
+        in `leave_out` are not searched for images. The other arguments are those of `predict`.
+        """
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; it must be at least 1.")
         if not (isinstance(min_confidence, Real) and 0 <= min_confidence <= 1):
@@ -144,14 +148,17 @@ class Predictor:
         return self._run(backends, preprocessings, flips, images, skipped, leave_out)
 
     def features(self, images: Sequence[Any], skipped: Skipped | None = None) -> Results:
-        """Yield each image with its embedding."""
+        """Return a generator of (sample, embedding) for each image.
+
+        Unreadable images are recorded in `skipped`, or raise an InputError if it is None.
+        """
         self.check_alone("Embeddings")
         # Embeddings come in batches, so even a dense task's images get the one input size.
         resized = replace(self.preprocessing, whole="")
         return self._run(self._embedding, [resized], [()], images, skipped)
 
     def close(self) -> None:
-        """Release the device."""
+        """Close the backends to free the device. A later prediction builds them again."""
         vars(self).pop("_ensemble", None)
         for name in ("_predicting", "_embedding"):
             for backend in vars(self).pop(name, ()):

@@ -39,7 +39,10 @@ _environment.filters["thousands"] = "{:,}".format
 
 
 def render(name: str, title: str, subject: str, figures: dict[str, str], /, **values: Any) -> str:
-    """Fill the page of that name. `figures` are the headline numbers under its title."""
+    """Render the Jinja template `name` with `values`, and return the HTML.
+
+    `subject` says what the page is about, and `figures` are the headline numbers, by their label.
+    """
     page = _environment.get_template(name)
     return page.render(values, title=title, subject=subject, figures=figures)
 
@@ -65,7 +68,11 @@ def report_texts(
     by: str | None = None,
     slices: Mapping[str, Scores] | None = None,
 ) -> dict[str, str]:
-    """Return the text of each file of a report, by its name. `slices` are by the column `by`."""
+    """Return {file name: text} for an evaluation report's HTML page and CSV files.
+
+    `model` is the checkpoint's name, and `suspects` are images that may be mislabelled. `slices`
+    holds separate scores for each value of the label table's column `by`.
+    """
 
     def labelled(index: int) -> str:
         return objective.describe_label(split.labels[index])

@@ -56,9 +56,11 @@ def read_samples(
     skipped: Skipped | None = None,
     leave_out: Sequence[Path] = (),
 ) -> Iterator[Sample]:
-    """Decode and preprocess files, folders, bytes, PIL images or arrays, except under `leave_out`.
+    """Yield a Sample for each image among files, folders, bytes, PIL images or arrays.
 
-    Given `skipped`, an unreadable image is added to it instead of being refused.
+    `view` makes a model's input from the image, once for each of the models' `preprocessings`.
+    Folders in `leave_out` are not searched. An unreadable image is recorded in `skipped`, or raises
+    an InputError if that is None.
     """
     inputs = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
     for path in inputs:
@@ -88,7 +90,10 @@ def _opened(source: Any, preprocessing: Preprocessing, name: str) -> LazyImage:
 
 
 def _walk(inputs: Sequence[Any], leave_out: Sequence[Path]) -> Iterator[tuple[Any, str]]:
-    """Yield each image or image path, with a unique name for it."""
+    """Yield (image or file path, unique name) for each input, expanding folders into their images.
+
+    Images inside the folders `leave_out` are skipped.
+    """
     outputs = {folder.resolve() for folder in leave_out}
     taken: set[str] = set()
     for index, top in enumerate(inputs):
@@ -115,7 +120,10 @@ def predict_each(
     samples: Iterator[Sample],
     batch_size: int,
 ) -> Iterator[tuple[Sample, list[Any]]]:
-    """Run each model in batches, and yield each sample with its output from every model."""
+    """Run each model on `samples` in batches, and yield (sample, a list of each model's output).
+
+    `objectives` and `infers` hold each model's task logic and its forward function.
+    """
     count = min(objectives[0].images_at_once, batch_size)
     while batch := list(itertools.islice(samples, count)):
         inputs = zip(*(sample.views for sample in batch))
@@ -128,7 +136,7 @@ def predict_each(
 
 
 def _checked(infer: Infer, batch: Sequence[Sample], images: Tensor) -> Tensor:
-    """Run the model, and name the image whose output is not finite, if there is one."""
+    """Return `infer(images)`, or raise a RunError naming the sample that gave inf or NaN."""
     outputs = infer(images)
     is_finite = outputs.flatten(1).isfinite().all(1)
     if not is_finite.all():

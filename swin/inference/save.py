@@ -33,7 +33,10 @@ _FORGOTTEN = ["MODEL.HEAD.SAMPLED_CLASSES", *keys_in(Scope.ONE_RUN)]
 
 
 def save(module: Any, path: Path, classes: Sequence[str] | None) -> None:
-    """Write the model as a checkpoint. It replaces only a file that this function wrote."""
+    """Write the model as a swin checkpoint, with `classes` or else its own class names.
+
+    An existing file is replaced only if this function wrote it.
+    """
     if path.is_file() and not _was_saved(path):
         raise InputError(f"{path} exists, and swin.save did not write it. Give another path.")
     content = _checkpoint_of(user_model.unwrapped(module), classes)
@@ -53,7 +56,7 @@ def _was_saved(path: Path) -> bool:
 
 
 def as_loaded(module: Any, opts: Opts) -> LoadedCheckpoint:
-    """Return what `load_checkpoint` would, had the model been saved."""
+    """Wrap an in-memory model as a LoadedCheckpoint, as if it had been saved and loaded again."""
     model = user_model.unwrapped(module)
     content = _checkpoint_of(model, None)
     is_changed = "model" in content["run"]
@@ -93,7 +96,10 @@ def _checkpoint_of(model: SwinTransformer, classes: Sequence[str] | None) -> dic
 
 
 def _check_transform(transform: Any, stored: Preprocessing) -> None:
-    """Refuse a `model.transform` that is not the preprocessing which the checkpoint will hold."""
+    """Raise an InputError if the user replaced `model.transform`, which a checkpoint cannot store.
+
+    `stored` is the preprocessing that the checkpoint will record instead.
+    """
     used = getattr(transform, "__self__", None)
     colours = (used.mean, used.std) if isinstance(used, Preprocessing) else None
     if transform and colours != (stored.mean, stored.std):
