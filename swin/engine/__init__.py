@@ -1,1 +1,1 @@
-"""A backend makes one whole optimizer update on some device, and runs inference there."""
+"""The backends, which run training updates and inference on each kind of device."""

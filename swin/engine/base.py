@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 
 class UpdateHook:
-    """An objective's part in each update. An objective with a subclass must set `needs_host`."""
+    """Callbacks by which a training objective runs its own code around each optimizer update.
+
+    An objective that uses a subclass must set `needs_host`, as queued updates skip the callbacks.
+    """
 
     optimizer: torch.optim.Optimizer | None = None  # stepped and zeroed with the model's own
 
@@ -42,17 +45,17 @@ class UpdateHook:
         return batch
 
     def after_update(self, ema_kept: float) -> None:
-        """Follow an update that was applied, in which the EMA kept that fraction of itself."""
+        """React to an applied optimizer update. `ema_kept` is the EMA decay that it used."""
 
     def evaluating(self) -> ContextManager[Any]:
         """Return a context in which the model holds the weights to be evaluated."""
         return contextlib.nullcontext()
 
     def add_state(self, state: dict[str, Any]) -> None:
-        """Add to the backend's state whatever resuming needs."""
+        """Add the entries that this hook needs for resuming to the checkpoint dict `state`."""
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Restore what `add_state` stored. The state may hold `model` alone."""
+        """Restore what `add_state` saved. The checkpoint `state` may have only a `model` key."""
 
 
 # (images) or (images, a dict of targets) -> float32 outputs, all on the host
@@ -120,11 +123,11 @@ class Backend(ABC):
     reads_images = True
 
     def step(self, batch: Batch, lr: float) -> list[Update]:
-        """Run forward, backward, clipping and the optimizer, `updates_per_call` times."""
+        """Train on the batch, and return one result for each of `updates_per_call` updates."""
         raise NotImplementedError
 
     def queue(self, batch: Batch, lr: float) -> bool:
-        """Start an update without waiting for its result. Only `queue` or `collect` may follow.
+        """Start an optimizer update asynchronously. The next call must be `queue` or `collect`.
 
         Return True if the update has started, which implies that the previous one was applied.
         Return False if this backend cannot queue updates, or if the previous one was not finite.
@@ -132,7 +135,7 @@ class Backend(ABC):
         return False
 
     def collect(self) -> Update:
-        """Wait for the update that was queued last."""
+        """Wait for the optimizer update that `queue` last started, and return its result."""
         raise NotImplementedError
 
     @abstractmethod
@@ -143,10 +146,10 @@ class Backend(ABC):
         """
 
     def predict_nothing(self) -> None:  # noqa: B027 (most backends need nothing here)
-        """Take part in the other ranks' prediction, on a rank that has no images left."""
+        """Join the collectives of other ranks' inference, when this rank has no images left."""
 
     def state(self) -> dict[str, Any]:
-        """Return the weights under `model`, and all else that a resume needs, on the main rank.
+        """Return the checkpoint dict, complete on rank 0 only, with the weights under `model`.
 
         The tensors may share memory with the live weights, so use them before the next step.
         """
@@ -167,11 +170,11 @@ class Backend(ABC):
         yield from items
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        """Return the name of the first part of the model whose output holds inf or NaN, if any."""
+        """Run the batch, and name the first layer whose output has inf or NaN, or return None."""
         raise NotImplementedError
 
     def expert_shares(self) -> dict[str, list[float]]:
-        """Return each expert's share of the last update's tokens, by the name of its block."""
+        """Map each MoE block's name to each expert's fraction of the last update's tokens."""
         return {}
 
     def is_finite_on(self, batch: Batch) -> bool:

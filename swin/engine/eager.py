@@ -150,10 +150,10 @@ class EagerBackend(Backend):
         return [Update(loss, norm, outcome)]
 
     def _backward(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
-        """Run forward and backward, and return the gradients and three scalars.
+        """Run forward and backward, and return the gradients and a list of three scalars.
 
-        Those are this rank's part of the summed loss, of the samples' weights and of the gradient
-        norm.
+        The scalars are this rank's summed loss, the sum of its samples' loss weights, and its
+        contribution to the gradient norm.
         """
         if not self.model.training:
             self.model.train()
@@ -167,10 +167,11 @@ class EagerBackend(Backend):
         return grads, [loss_sum, weight, self.strategy.grad_norm(grads)]
 
     def _averaged(self, totals: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return an update's [mean loss, gradient norm], and the factor for its gradients.
+        """Return the tensor [mean loss, gradient norm], and a factor to multiply gradients by.
 
-        `totals` holds the loss, the samples' weights and the squared gradient norm, summed over all
-        ranks. The factor turns a mean over samples into a mean over their weights, and clips it.
+        `totals` holds the loss, the per-sample loss weights and the squared gradient norm, each
+        summed over all ranks. The factor turns the plain mean over samples into a weighted mean,
+        and applies gradient clipping.
         """
         loss, weight, square = totals.unbind()
         weight = torch.where(weight > 0, weight, 1)
@@ -181,7 +182,10 @@ class EagerBackend(Backend):
         return torch.stack([loss / weight, norm]), factor
 
     def _apply(self, grads: list[Tensor], factor: float, loss: float, norm: float) -> Outcome:
-        """Multiply the gradients by `factor` and step the optimizers, if all is finite."""
+        """Scale the gradients by `factor`, step the optimizers, and return the update's outcome.
+
+        The update is skipped if `loss` or the gradient norm `norm` is not finite.
+        """
         finite = math.isfinite(loss) and math.isfinite(norm)
         if not finite:
             if not self._is_scaled:
@@ -204,10 +208,11 @@ class EagerBackend(Backend):
             optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
     def queue(self, batch: Batch, lr: float) -> bool:
-        """Let a GPU or NPU make an update before the host knows whether it is finite.
+        """Start an optimizer update on a GPU or NPU, without waiting to check its loss for NaN.
 
-        The host checks once the next forward and backward passes are queued, so the device never
-        idles. At most one update is unchecked, and `collect` undoes it if it is not finite.
+        The next call checks the loss after launching its own passes, so the device never idles.
+        Return False, and start no update, if queuing is unsupported or the previous update was not
+        finite. `collect` undoes an update that was not finite.
         """
         if not self._can_queue:
             return False
@@ -240,7 +245,7 @@ class EagerBackend(Backend):
         return torch.empty(2).pin_memory()
 
     def _copy_to_host(self, values: Tensor) -> Any:
-        """Start copying the values to `_pinned`, and return the event that follows the copy."""
+        """Start copying `values` to the host buffer `_pinned`, and return an event to wait on."""
         self._pinned.copy_(values, non_blocking=True)
         copied = self.device.streams.Event()
         copied.record()
@@ -259,7 +264,10 @@ class EagerBackend(Backend):
 
     @contextlib.contextmanager
     def _fitted_to(self, batch: Batch) -> Iterator[None]:
-        """Switch to smaller windows, and their chunk size, if the batch has smaller images."""
+        """Temporarily fit the attention windows and the samples per pass to the batch's images.
+
+        This has an effect only for the reduced image sizes of progressive resizing.
+        """
         size = batch.images.shape[-2], batch.images.shape[-1]
         with contextlib.ExitStack() as stack:
             if size in self._smaller:
@@ -269,7 +277,7 @@ class EagerBackend(Backend):
             yield
 
     def _move(self, batch: Batch) -> Batch:
-        """Move a batch to the device. The drop mask stays on the host for `LayerDropout`."""
+        """Return the batch on the device. `LayerDropout`'s mask, `batch.keep`, stays on the CPU."""
         stays = None if self._masks_on_device else batch.keep
         return batch.map(lambda tensor: tensor if tensor is stays else self._to_device(tensor))
 

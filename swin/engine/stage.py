@@ -57,7 +57,7 @@ class StageModule(nn.Module):
             self.loss = objective.task.loss  # If the user's loss is a module, it moves and trains.
 
     def enter(self, x: Tensor, batch: Batch) -> Any:
-        """Return the input of this rank's first unit. The first stage normalizes the pixels x."""
+        """Return the input of this rank's layers: x, normalized if it is the raw images."""
         return self._model_input(self.normalize(x), batch) if self.has_stem else x
 
     def forward(self, x: Tensor, batch: Batch, auxiliary: Tensor | None = None) -> Any:
@@ -82,9 +82,10 @@ class StageModule(nn.Module):
 
 
 class Buffers:
-    """The persistent buffers that a rank holds, such as the statistics of a user's BatchNorm.
+    """Saves and restores a model's persistent buffers, such as a user's BatchNorm statistics.
 
-    An unmodified Swin has none. `elsewhere` names the units that other ranks run.
+    An unmodified Swin has none. `elsewhere` names the layers that other pipeline ranks run, whose
+    buffers are left out.
     """
 
     def __init__(self, model: SwinTransformer, elsewhere: Collection[str]) -> None:
@@ -113,7 +114,7 @@ class Buffers:
         return {name: tensor.clone() for name, tensor in self.tensors().items()}
 
     def add_to(self, weights: dict[str, Any]) -> None:
-        """Add the buffers, and the further names of shared parameters, to a dict of parameters."""
+        """Complete the state dict `weights` with the buffers and tied parameters' other names."""
         weights.update({name: tensor.cpu() for name, tensor in self.tensors().items()})
         weights.update({alias: weights[name] for alias, name in self._aliases.items()})
 
@@ -124,7 +125,7 @@ class Buffers:
 
 
 class LossState:
-    """The tensors of a user's loss, if that loss is a module. Their names start with `loss/`."""
+    """Saves and restores the tensors of a loss that is an `nn.Module`, under the prefix `loss/`."""
 
     def __init__(self, loss: object) -> None:
         self.module = loss if isinstance(loss, nn.Module) else nn.Module()
@@ -136,7 +137,10 @@ class LossState:
         return self.module.state_dict(prefix="loss/")
 
     def state(self) -> dict[str, Tensor]:
-        """Return the tensors that training has changed. A resume may bring other class weights."""
+        """Return the loss's trainable parameters, and its other tensors that training changed.
+
+        Constants such as class weights are left out, so that a resumed run may set new ones.
+        """
         now = {name: value.cpu() for name, value in self._tensors().items()}
         return {
             name: value
@@ -145,9 +149,10 @@ class LossState:
         }
 
     def load(self, state: Mapping[str, Tensor]) -> set[str]:
-        """Restore the result of `state`, and return the names of the parameters that it lacks.
+        """Load the loss's tensors, and return the names of the parameters that were not loaded.
 
-        Those start afresh, as `--resume` allows another loss.
+        A parameter that is missing from `state`, or has another shape, keeps its initial value, as
+        `--resume` allows a different loss.
         """
         lacking = set(self.parameters)
         for name, value in self._tensors().items():
@@ -166,8 +171,8 @@ def compiling(
 ) -> ContextManager[None]:
     """Apply `torch.compile` to each block in place, so that blocks of one shape share their code.
 
-    `units` names the units that this rank runs, and `sizes` is the number of image sizes. The
-    returned context raises torch's limit on recompilations.
+    `units` names the layers that this rank runs, and `sizes` is the number of image sizes in
+    training. The returned context manager raises torch's limit on recompilations.
     """
     import torch._dynamo
 

@@ -1,7 +1,7 @@
 """Faster implementations of the model's layers. Importing this package registers them.
 
-A kernel is chosen at each call, from the tensor, and declines wherever it might not give the result
-of the model's code. `guards` decides that.
+A kernel is chosen at each call, from the input tensor. Wherever its result might differ from that
+of the model's own code, which `guards` checks, the model's code runs instead.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ REPLACEMENTS.update(
 
 
 def describe(setting: str, device: torch.device) -> str:
-    """Say in words which kernels a value of MODEL.KERNELS runs on the device."""
+    """Return a phrase for the log that names the kernels that MODEL.KERNELS `setting` selects."""
     if setting == "triton":
         triton_attention.require_device(device)
         where = "Triton's interpreter" if triton_attention.is_interpreted() else "Triton"

@@ -40,7 +40,10 @@ def attend(attention: WindowAttention, x: Tensor, bias: Tensor, windows: Windows
 
 
 def has_kernel(attention: WindowAttention) -> bool:
-    """Return whether the kernels give the result of `attention.attend`. If not, log the reason."""
+    """Return whether a fast kernel may replace `attention.attend`, and log the reason if not.
+
+    A kernel may not be used if the user has hooked, patched or edited code that it would bypass.
+    """
     change = guards.changed_attend(attention)
     if not change and not _attend_matches(isinstance(attention, CosineAttention)):
         change = "the source of its window attention is edited"
@@ -49,7 +52,10 @@ def has_kernel(attention: WindowAttention) -> bool:
 
 @compared_once
 def _attend_matches(is_cosine: bool) -> bool:
-    """Compare `attend` with the kernels' formula, on shifted padded windows and on regular ones."""
+    """Return whether `WindowAttention.attend` still computes what the kernels do, on test inputs.
+
+    This detects edits to its source. `is_cosine` tests Swin V2's attention instead of V1's.
+    """
 
     def matches(size: tuple[int, int], shifted: bool) -> bool:
         kind = CosineAttention if is_cosine else DotProductAttention
@@ -72,7 +78,11 @@ def _attend_matches(is_cosine: bool) -> bool:
 def _attend_gathered(
     attention: WindowAttention, x: Tensor, bias: Tensor, windows: Windows, is_fused: bool
 ) -> Tensor:
-    """Attend with torch's operators, shifting and partitioning the map in a single indexed copy."""
+    """Compute window attention on the padded feature map x, using torch's operators only.
+
+    One `index_select` does both the cyclic shift and the window partition. `bias` is the position
+    bias, and `is_fused` selects `F.scaled_dot_product_attention` over explicit matmuls.
+    """
     heads, tokens = bias.shape[:2]
     channels = x.shape[-1]
     order = windows.tokens.flatten()
@@ -104,9 +114,10 @@ class _Permute(torch.autograd.Function):
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """Run torch's fused attention on [batch * windows, heads, N, head width].
+    """Return torch's fused attention of q, k and v, each [batch * windows, heads, N, head width].
 
-    `bias` is [windows or 1, heads, N, N].
+    N is the number of tokens in a window. `bias` [windows or 1, heads, N, N] is added to the
+    scores.
     """
     heads, tokens, head_dim = q.shape[1:]
     # Windows count as heads here, so that one bias broadcasts over the batch.

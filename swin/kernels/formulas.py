@@ -1,7 +1,7 @@
-"""What the kernels compute, in torch's operators and independent of the model's code.
+"""Reference implementations of the kernels in torch's operators, independent of the model's code.
 
-These formulas have two uses. The model's code is compared with them, to find edits. And they take
-over in a backward pass that is differentiated or batched, which no kernel supports.
+The model's code is compared with them, to detect edits. They also replace the kernels in a backward
+pass under `create_graph=True` or `vmap`, which no kernel supports.
 """
 
 from __future__ import annotations
@@ -17,16 +17,22 @@ MASKED = -100.0  # added to the score of two tokens from different regions, as i
 
 
 def region_mask(regions: Tensor) -> Tensor:
-    """Return the [windows, N, N] additive mask that blocks attention between regions."""
+    """Return the shifted-window attention mask [windows, N, N], to be added to the scores.
+
+    `regions` [windows, N] is each token's region id. Tokens of different regions get -100, others
+    0.
+    """
     return (regions[:, :, None] != regions[:, None]) * MASKED
 
 
 def attend_in_place(
     qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float
 ) -> Tensor:
-    """Compute window attention on qkv [batch, height, width, 3 * channels], without a partition.
+    """Return the window attention of qkv [batch, height, width, 3 * channels], as a feature map.
 
-    `bias` is [heads, N, N]. `tokens` and `regions` are the tables of `Windows`.
+    `bias` is the position bias [heads, N, N], for windows of N tokens. `tokens` and `regions` are
+    [windows, N]: each token's index in the flattened map, and its mask region. No input is
+    modified.
     """
     windows = qkv.flatten(1, 2)[:, tokens].unflatten(-1, (3, len(bias), -1))
     q, k, v = windows.permute(3, 0, 1, 4, 2, 5)  # each [batch, windows, heads, N, head width]
@@ -36,10 +42,10 @@ def attend_in_place(
 
 
 def needs_plain(grad: Tensor) -> bool:
-    """Return whether the running backward pass is differentiated, captured or batched.
+    """Return whether this backward pass must use torch's operators instead of a custom kernel.
 
-    Inside a backward pass, gradients are enabled only under `create_graph=True`. A gradient that
-    `vmap` has batched has no storage.
+    It must under `create_graph=True`, which leaves gradients enabled, during graph capture, and
+    when `vmap` has batched `grad`, which then has no storage.
     """
     return torch.is_grad_enabled() or compat.is_capturing() or not torch._C._has_storage(grad)
 

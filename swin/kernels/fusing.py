@@ -30,7 +30,7 @@ _FUSABLE = (Mlp, DotProductAttention, CosineAttention, ContinuousBiasAttention)
 
 
 def linear(layer: Linear, x: Tensor) -> Tensor | None:
-    """Compute `Linear.forward` with our matmul."""
+    """Compute `layer(x)` with the C matmul, or return None if that kernel does not apply."""
     if not _has_matmul(layer, x):
         return None
     if not guards.allows_kernel(layer, guards.changed_linear(layer) or _edited(Linear)):
@@ -39,7 +39,7 @@ def linear(layer: Linear, x: Tensor) -> Tensor | None:
 
 
 def layer_norm(norm: LayerNorm, x: Tensor) -> Tensor | None:
-    """Compute `LayerNorm.forward` with our kernel."""
+    """Compute `norm(x)` with the C kernel, or return None if that kernel does not apply."""
     if guards.choose(norm.kernels, x) != "native":
         return None
     if not guards.allows_kernel(norm, guards.changed_layer_norm(norm) or _edited(LayerNorm)):
@@ -48,7 +48,7 @@ def layer_norm(norm: LayerNorm, x: Tensor) -> Tensor | None:
 
 
 def mlp(layer: Mlp, x: Tensor) -> Tensor | None:
-    """Compute `Mlp.forward` in one kernel, which recomputes the GELU instead of storing it."""
+    """Compute `layer(x)` in one fused C kernel, or return None if that kernel does not apply."""
     if not _has_matmul(layer, x):
         return None
     if not guards.allows_kernel(layer, guards.changed_mlp(layer) or _edited(Mlp)):
@@ -57,12 +57,12 @@ def mlp(layer: Mlp, x: Tensor) -> Tensor | None:
 
 
 def pre_norm_branch(block: Block, layer: Any, norm: Any, x: Tensor) -> Branch | None:
-    """Return a branch that computes `x + layer(norm(x))` in one kernel, for `Block.branch`."""
+    """Return a `Branch` that fuses `x + layer(norm(x))` in one C kernel, or None if it cannot."""
     return _fused_branch(block, Block, layer, norm, x)
 
 
 def post_norm_branch(block: Block, layer: Any, norm: Any, x: Tensor) -> Branch | None:
-    """Return a branch that computes `x + norm(layer(x))` in one kernel, for `BlockV2.branch`."""
+    """Return a `Branch` that fuses `x + norm(layer(x))` in one C kernel, or None if it cannot."""
     return _fused_branch(block, BlockV2, layer, norm, x)
 
 
@@ -103,7 +103,7 @@ class _FusedBranch(Branch):
 
 
 def _has_matmul(layer: Any, x: Tensor) -> bool:
-    """Return whether the layer may use our C matmul for `x`, in the present autocast's dtype."""
+    """Return whether `layer` may use the C matmul for `x`, under the current autocast dtype."""
     is_native = guards.choose(layer.kernels, x) == "native"
     return is_native and cpu.multiplies_in(compat.cpu_autocast_dtype())
 
@@ -119,7 +119,7 @@ def _mlp_weights(layer: Mlp) -> Weights:
 def _branch_arguments(
     block: type[Block], layer: Any, norm: Any, x: Tensor
 ) -> tuple[Weights, Options]:
-    """Collect the fused kernel's arguments from an MLP or an attention, and its norm."""
+    """Return the fused C kernel's parameters and options for an MLP or attention and its norm."""
     options = Options(eps=norm.eps, norms_last=block is BlockV2)
     if isinstance(layer, Mlp):
         return _mlp_weights(layer)._replace(norm=norm.weight, norm_bias=norm.bias), options
@@ -148,7 +148,7 @@ def _cosine_bias(attention: Any) -> Tensor | None:
 
 
 def _edited(kind: type[nn.Module]) -> str | None:
-    """Describe an edit by which `Linear`, `LayerNorm` or `Mlp` differs from its kernel, if any."""
+    """Return a phrase for a warning if the layer class `kind` differs from its kernel, or None."""
     return None if _layer_matches(kind) else f"the source of {kind.__name__} is edited"
 
 
@@ -170,7 +170,10 @@ def _layer_matches(kind: type[nn.Module]) -> bool:
 
 @compared_once
 def _branch_matches(block_class: type[Block], layer_class: type[nn.Module]) -> bool:
-    """Compare half a block with the fused kernel's formula, in each case that the code has."""
+    """Return whether a block's residual branch still equals the fused kernel, on test inputs.
+
+    This detects edits to the source. `layer_class` is the branch's MLP or attention class.
+    """
 
     def matches(size: tuple[int, int], index: int, scale: float, kept: Tensor | None) -> bool:
         arch = replace(TINY, img_size=size)

@@ -1,6 +1,7 @@
 """Chooses the kernel for a call, and finds the hooks, patches and replacements that rule it out.
 
-Each `changed_*` function describes the first change that a kernel would bypass, or returns None.
+Each `changed_*` function returns a phrase for a warning, which names the first user's change that a
+kernel would bypass. It returns None if there is no such change.
 """
 
 from __future__ import annotations
@@ -25,9 +26,10 @@ from swin.utils import compat
 
 
 def choose(setting: str, x: Tensor) -> str:
-    """Return the kind of kernel that a value of MODEL.KERNELS selects for the input `x`.
+    """Return the kind of kernel that the MODEL.KERNELS value `setting` selects for the input `x`.
 
-    That is `native`, `triton`, `fused`, `gather` or, as under export and `torch.func`, `plain`.
+    The kinds are `native` (C), `triton`, `fused` (torch's fused attention), `gather` (other torch
+    operators) and `plain` (the model's own code, which export and `torch.func` always get).
     """
     compiling = compat.is_only_compiling()
     if (compat.is_capturing() and not compiling) or type(x) is not Tensor:
@@ -47,7 +49,10 @@ def choose(setting: str, x: Tensor) -> str:
 
 
 def _is_under_a_mode() -> bool:
-    """Return whether a dispatch or function mode is active, which cannot see into our kernels."""
+    """Return whether a TorchDispatchMode or TorchFunctionMode is active, and warn once if so.
+
+    Such a mode cannot see the operations inside a custom kernel, so the kernels are not used.
+    """
     mode = compat.active_mode()
     if mode:
         log_once("mode", mode, f"Under {mode}, every layer runs without our kernels.")
@@ -55,7 +60,10 @@ def _is_under_a_mode() -> bool:
 
 
 def allows_kernel(layer: Any, change: str | None) -> bool:
-    """Return True if `change` is None. Otherwise log, once, why the layer runs without a kernel."""
+    """Return whether `layer` may use its fast kernel, which it may unless `change` is given.
+
+    `change` names a user's hook or patch that the kernel would bypass. It is logged once.
+    """
     if change and not compat.is_capturing():
         kind = type(layer).__name__
         where = f"{layer.label} and any {kind} like it" if layer.label else f"Each such {kind}"
@@ -64,9 +72,9 @@ def allows_kernel(layer: Any, change: str | None) -> bool:
 
 
 def changed_call(module: Any, kind: type[nn.Module], role: str) -> str | None:
-    """Describe why calling `module` does more than run the original `forward` of the class `kind`.
+    """Return how `module` differs from an unhooked, unpatched instance of `kind`, or None.
 
-    `role` is the module's name in the description.
+    The result is a phrase for a warning, such as "its norm has a hook", where `role` is "norm".
     """
     if type(module) is not kind:
         return f"its {role} is a {type(module).__module__}.{type(module).__name__}"
@@ -78,7 +86,7 @@ def changed_call(module: Any, kind: type[nn.Module], role: str) -> str | None:
 
 
 def changed_linear(layer: Any) -> str | None:
-    """Describe a change to a `Linear` that our matmul would bypass."""
+    """Name a user's change to a `Linear` that the C matmul would bypass, or return None."""
     return (
         _unusual_tensor(layer, "weight")
         or (layer.bias is not None and _unusual_tensor(layer, "bias"))
@@ -89,7 +97,7 @@ def changed_linear(layer: Any) -> str | None:
 
 
 def changed_layer_norm(norm: Any) -> str | None:
-    """Describe a change to a `LayerNorm` that our kernel would bypass."""
+    """Name a user's change to a `LayerNorm` that the C kernel would bypass, or return None."""
     if len(norm.normalized_shape) != 1:
         return "a LayerNorm spans several dimensions"
     return (
@@ -113,7 +121,7 @@ def _unusual_tensor(layer: nn.Module, name: str) -> str | None:
 
 
 def changed_mlp(mlp: Any) -> str | None:
-    """Describe a change to an `Mlp` or its submodules that the fused MLP would bypass."""
+    """Name a user's hook or patch in an `Mlp` that its C kernel would bypass, or return None."""
     return (
         patched(Mlp, "forward")
         or changed_call(getattr(mlp, "act", None), nn.GELU, "act")
@@ -125,7 +133,10 @@ def changed_mlp(mlp: Any) -> str | None:
 
 
 def changed_attention(attention: Any) -> str | None:
-    """Describe a change that fusing a `WindowAttention` with its linear layers would bypass."""
+    """Name a user's hook or patch in a `WindowAttention` that fusing would bypass, or return None.
+
+    This covers the whole layer, including its linear projections, padding and position bias.
+    """
     is_cosine = isinstance(attention, CosineAttention)
     return (
         changed_attend(attention)
@@ -152,7 +163,7 @@ def _changed_projections(layer: nn.Module, linears: tuple[str, str], dropout: st
 
 
 def changed_attend(attention: Any) -> str | None:
-    """Describe a change to the windows or the softmax that an attention kernel would bypass."""
+    """Name a user's change to the windows or softmax that a kernel would bypass, or return None."""
     if isinstance(attention.scale, Tensor):  # A kernel would give it no gradient.
         return "its scale is a tensor"
     return (

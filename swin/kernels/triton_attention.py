@@ -24,9 +24,10 @@ _BLOCK, _SMALL_BLOCK = 64, 32
 
 
 def attention(qkv: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
-    """Apply window attention to qkv [batch, height, width, 3 * channels], in Triton.
+    """Return the window attention of qkv [batch, height, width, 3 * channels], using Triton.
 
-    The result is that of `attend_in_place`. The bias and the softmax are float32 for any qkv dtype.
+    The result is [batch, height, width, channels]. `bias` is the position bias [heads, N, N], for
+    windows of N tokens. The bias and the softmax are float32 for any qkv dtype.
     """
     compat.require(compat.TRITON_OPERATORS, "MODEL.KERNELS triton", "2.7")
     tokens, regions = windows.tokens, windows.regions
@@ -81,7 +82,11 @@ def _source() -> Any:
 
 
 def constants(tokens: int, width: int, dtype: torch.dtype, mask: float) -> dict[str, Any]:
-    """Return the kernels' compile-time constants. Tile sides are powers of two, at least 16."""
+    """Return the Triton kernels' compile-time constants, such as their tile sizes, by name.
+
+    `tokens` is the number of tokens in a window, `width` the channels of a head, and `mask` the
+    value added to masked attention scores. Tile sides are powers of two, at least 16.
+    """
     padded, tile_d = (max(16, 1 << (side - 1).bit_length()) for side in (tokens, width))
     tile = min(padded, _SMALL_BLOCK if dtype == torch.float32 or width > 64 else _BLOCK)
     tiles = math.ceil(tokens / tile)

@@ -34,7 +34,11 @@ def _locate(
     members: tl.tensor,
     N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the row indices in the batch, and the mask regions, of a window's `members`."""
+    """Return the index in the flattened batch, and the mask region, of some tokens of one window.
+
+    `members` are positions among the N tokens of the attention window numbered `window` in the
+    batch. `windows` is the count for one image, and `tokens` and `regions` are [windows, N] tables.
+    """
     entries = window % windows * N + members
     first = tl.cast(window // windows * windows, tl.int64) * N
     rows = first + tl.load(tokens + entries, members < N, other=0)
@@ -43,7 +47,10 @@ def _locate(
 
 @jit()
 def _load(starts: tl.tensor, valid: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
-    """Load a zero-padded tile [tokens, BLOCK_D], given a pointer to each token's row."""
+    """Load D channels from each pointer in `starts`, as a tile [tokens, BLOCK_D] padded with 0.
+
+    A token for which `valid` is False gets only zeros.
+    """
     dims = tl.arange(0, BLOCK_D)[None, :]
     return tl.load(starts[:, None] + dims, valid[:, None] & (dims < D), other=0.0)
 
@@ -56,7 +63,7 @@ def _store(starts: tl.tensor, valid: tl.tensor, values: tl.tensor, D: tl.constex
 
 @jit()
 def _load_bias(bias: tl.tensor, queries: tl.tensor, keys: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Load a tile of the bias. Keys past N get -inf, which takes them out of the softmax."""
+    """Load the tile [queries, keys] of an N x N position bias, with -inf for the keys past N."""
     rows, columns = queries[:, None], keys[None, :]
     tile = tl.load(bias + rows * N + columns, (rows < N) & (columns < N), other=0.0)
     return tl.where(columns < N, tile, float("-inf"))
@@ -86,7 +93,10 @@ def forward(
     TILES: tl.constexpr,  # This many tiles cover one side of the scores.
     MASK: tl.constexpr,  # This is added to the score of two tokens from different regions.
 ) -> None:
-    """Compute the output and the logsumexp for one head and one tile of queries per program."""
+    """Write window attention's output to `out`, and each query's logsumexp to `logsumexp`.
+
+    Each Triton program computes one head and one tile of queries, for several windows.
+    """
     head = tl.program_id(0) % heads
     channels = heads * D
     queries = tl.program_id(0) // heads * BLOCK + tl.arange(0, BLOCK)
@@ -148,7 +158,10 @@ def backward(
     TILES: tl.constexpr,
     MASK: tl.constexpr,
 ) -> None:
-    """Compute partial sums of the gradients. One program writes each element, without atomics."""
+    """Write partial sums of window attention's gradients to `d_qkv` and `d_bias`.
+
+    The caller sums both over dim 0. Each element is written by one program, so no atomics are used.
+    """
     head = tl.program_id(0) % heads
     channels = heads * D
     if TILES == 1:  # With constant tile indices, queries and keys share their addresses.

@@ -20,9 +20,9 @@ from swin.model.heads import HeadInput, HeadSpec
 
 
 class UnitSpec(NamedTuple):
-    """The position, output shape and cost for one image of a piece that a pipeline can place.
+    """The name, output shape and per-image cost of a unit: the smallest part a pipeline places.
 
-    Such a unit is the stem, half a block, a patch merging, the final norm or the head.
+    A unit is the stem, a block's attention or MLP, a patch merging, the final norm or the head.
     """
 
     name: str
@@ -80,12 +80,12 @@ class Architecture(Geometry):
 
     @property
     def boundary_shapes(self) -> list[tuple[int, ...]]:
-        """The shape of each unit's input for one image, followed by that of the head's output."""
+        """One image's tensor shapes: the input's, then the output's of each layer in `units`."""
         return [self.input_shape, *(unit.shape for unit in self.units)]
 
 
 def unit_of(parameter: str, block: type[Block] = Block) -> str:
-    """Return the name of the unit, such as `layers.0.blocks.1.attn`, that holds a parameter."""
+    """Return the name of the layer, such as `layers.0.blocks.1.attn`, that owns a parameter."""
     parts = parameter.split(".")
     if parts[0] in ("absolute_pos_embed", "mask_token"):
         return "patch_embed"
@@ -97,7 +97,7 @@ def unit_of(parameter: str, block: type[Block] = Block) -> str:
 
 
 def describe_units(arch: Architecture) -> list[UnitSpec]:
-    """Return the model's units in the order in which they run."""
+    """Return the name, output shape and cost of each layer, from the stem to the head."""
     units: list[UnitSpec] = []
     stages = arch.stages
     layer = index = 0
@@ -154,13 +154,13 @@ _ARGUMENTS = ("arch", "stage", "index", "drop", "dropout")
 
 @dataclass(frozen=True)
 class CustomBlock:
-    """Stands in `BLOCKS` for a user's block class that is not a subclass of `Block`."""
+    """Adapts a user's block class that does not subclass `Block`, for the `BLOCKS` registry."""
 
     module: type[nn.Module]
     shrinks = False
 
     def __getattr__(self, name: str) -> Any:
-        """Take the rest of the description, such as `section` and `not_decayed`, from `Block`."""
+        """Look up any missing attribute, such as `section` or `not_decayed`, on `Block`."""
         if name.startswith("_"):  # as pickle and deepcopy look for their methods here
             raise AttributeError(name)
         return getattr(Block, name)

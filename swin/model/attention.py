@@ -15,7 +15,7 @@ from swin.model.windows import Windows, log_spaced_offsets, relative_position_in
 
 
 class WindowAttention(Layer):
-    """Attends within the windows of a map of [batch, height, width, channels].
+    """The base class of window attention on a feature map of [batch, height, width, channels].
 
     A subclass supplies the queries, keys and values, and the table of position biases.
     """
@@ -41,7 +41,7 @@ class WindowAttention(Layer):
         raise NotImplementedError
 
     def _add_bias_mlp(self, arch: Geometry, stage: int) -> None:
-        """Add Swin V2's network from a relative position (row, column) to each head's bias."""
+        """Create `cpb_mlp`, Swin V2's MLP from a relative position to each head's bias."""
         self.cpb_mlp = nn.Sequential(
             ProvisionalLinear(2, 512), nn.ReLU(), ProvisionalLinear(512, self.heads, bias=False)
         )
@@ -49,7 +49,10 @@ class WindowAttention(Layer):
         self.register_buffer("relative_coords_table", offsets, persistent=False)
 
     def project(self, x: Tensor, padded: bool) -> Tensor:
-        """Project tokens [..., channels] to their queries, keys and values, [..., 3 * channels]."""
+        """Return the concatenated q, k and v, [..., 3 * channels], of tokens [..., channels].
+
+        `padded` says that x may include all-zero padding tokens.
+        """
         raise NotImplementedError
 
     def bias_table(self) -> Tensor:
@@ -57,7 +60,7 @@ class WindowAttention(Layer):
         raise NotImplementedError
 
     def position_bias(self) -> Tensor:
-        """Return the bias of each pair among a window's N tokens, as [heads, N, N]."""
+        """Return the relative position bias [heads, N, N] for an attention window of N tokens."""
         # Ids repeat. The backward of `embedding` sums each id's gradients in a fixed order;
         # that of `table[index]` adds them in whatever order the threads arrive.
         return F.embedding(self.relative_position_index, self.bias_table()).permute(2, 0, 1)
@@ -102,9 +105,10 @@ class DotProductAttention(WindowAttention):
 
 
 def record_attention(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[Tensor | None]:
-    """Call `run`, and return the attention that each token of each block has received.
+    """Call `run`, a forward pass, and return the attention that tokens received in each block.
 
-    A block gives [batch, heads, height, width], or None if it ran no window attention.
+    Each entry is [batch, heads, height, width], a token's attention weights summed over all
+    queries. The entry is None for a block that ran no window attention.
     """
     recorders = [_Recorder() for _ in blocks]
     with contextlib.ExitStack() as stack:
@@ -118,7 +122,7 @@ def record_attention(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> lis
 
 
 class _Recorder:
-    """Hooks that sum a block's attention weights over the queries at once, to save memory."""
+    """Forward hooks that record the total attention that each token of one block receives."""
 
     windows: Windows
     map: Tensor | None = None

@@ -11,9 +11,10 @@ from swin.model.transformer import SwinTransformer
 
 
 class Backbone(nn.Module):
-    """Gives a list of [batch, channels, height, width] maps, like timm's `features_only`.
+    """Wraps a Swin to return NCHW feature maps of its stages, like timm's `features_only`.
 
-    It keeps only the parts of the model that those maps need, so every parameter gets a gradient.
+    `out_indices` selects the stages, or all if None. The layers that those stages do not need are
+    removed from `model`, so every parameter gets a gradient.
     """
 
     def __init__(self, model: SwinTransformer, out_indices: Sequence[int] | None = None) -> None:

@@ -24,7 +24,10 @@ def replaced_modules(model: SwinTransformer) -> dict[str, str]:
 
 
 def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
-    """Describe the first difference between two results of `replaced_modules`, if any."""
+    """Return a phrase that names the first module whose class has changed, or None if none has.
+
+    `before` and `now` map the names of user-replaced modules to their class names.
+    """
     for name in [*before, *now]:
         if before.get(name) != now.get(name):
             old, new = (side.get(name, "unmodified") for side in (before, now))
@@ -33,9 +36,10 @@ def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str |
 
 
 def describe_modification(model: SwinTransformer) -> str | None:
-    """Describe how the model differs from an unmodified Swin with its weights, or return None.
+    """Return a phrase for how the user has modified the model, or None if it is a standard Swin.
 
-    The model must be on the CPU.
+    Modules, hooks, tensor shapes and the output on a test image are checked. The model must be on
+    the CPU.
     """
     twin = _unmodified_twin(model)
     for name, kind in _replaced(model, twin).items():
@@ -57,7 +61,7 @@ def describe_modification(model: SwinTransformer) -> str | None:
 
 @torch.no_grad()
 def sample_output(model: SwinTransformer) -> Tensor:
-    """Return the model's output for one image of noise, which is always the same."""
+    """Return the model's output in eval mode for one random image, drawn from a fixed seed."""
     noise = torch.randn(1, *model.arch.input_shape, generator=torch.Generator().manual_seed(0))
     with model.evaluating_plainly():
         return model(noise.to(next(model.parameters())))
@@ -65,7 +69,7 @@ def sample_output(model: SwinTransformer) -> Tensor:
 
 @torch.no_grad()
 def has_linear_head(model: SwinTransformer) -> bool:
-    """Return whether the head computes `F.linear(x, head.weight, head.bias)` and trains no more.
+    """Return whether the head acts as a linear layer, and trains only its `weight` and `bias`.
 
     A wrapper around a linear layer, such as peft's, can qualify.
     """
@@ -112,7 +116,7 @@ def _replaced(model: nn.Module, twin: nn.Module) -> dict[str, str]:
 
 
 class Snapshot:
-    """A record of a model's attributes, hooks and tensors, which holds no copy of any tensor.
+    """Records a model's attributes, hooks and tensors by reference, to restore them later.
 
     A deep copy would not do, as a patched method or a hook may refer to the original's modules.
     """
@@ -149,9 +153,9 @@ def restoring(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def temporarily_loaded(model: object) -> Iterator[None]:
-    """Give a module float32 copies of its tensors on the CPU, and undo all changes afterwards.
+    """Temporarily swap a module's tensors for float32 CPU copies, and undo all changes on exit.
 
-    Anything else, such as None or a loss that is a function, is left alone.
+    If `model` is not an `nn.Module`, such as None or a loss function, nothing happens.
     """
     if not isinstance(model, nn.Module):
         yield

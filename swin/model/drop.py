@@ -82,13 +82,13 @@ _REMEMBERED_DRAWS = 4096
 
 
 class Branch:
-    """A residual branch. A kernel's subclass fuses the layer with the residual addition."""
+    """A residual branch around the function `layer`. A subclass may fuse the two in one kernel."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
 
     def added_to(self, x: Tensor, scale: float = 1.0, kept: Tensor | None = None) -> Tensor:
-        """Return `x + scale * layer(x)`, running only the samples whose indices are in `kept`."""
+        """Return `x + scale * layer(x)`. Given `kept`, only the samples at those indices change."""
         if kept is None:
             return x + self.layer(x) if scale == 1 else torch.add(x, self.layer(x), alpha=scale)
         kept = kept.to(x.device, non_blocking=True)
@@ -134,7 +134,7 @@ class Drop(nn.Module):
         self._draw_of_call: dict[int, int] = {}
 
     def set_rate(self, rate: float, rescale: bool) -> None:
-        """Set the rate, and with it the factor on the branches that are kept."""
+        """Set the drop probability. With `rescale`, kept branches are divided by `1 - rate`."""
         self.rate = rate
         self.scale = 1 / (1 - rate) if rescale and rate < 1 else 1.0
         # A compiler treats a float as a constant, and would build a graph for each block's rate.
@@ -171,11 +171,11 @@ class Drop(nn.Module):
         add: bool = False,
         owners: Iterable[nn.Module] = (),
     ) -> Tensor:
-        """Apply `layer` to the kept samples, and pass the others through unchanged.
+        """Apply `layer` with stochastic depth: dropped samples of x pass through unchanged.
 
-        `keep` is [batch], 1 for a sample that runs the layer and 0 for one that skips it. With
+        `keep` is [batch], 1 for a sample that runs the layer, and is drawn at random if None. With
         `add`, the layer's output is added to x. If `layer` is a plain function, `owners` are the
-        modules that hold its parameters.
+        modules with its parameters, which get zero gradients when every sample is dropped.
         """
         if isinstance(layer, Branch):
             branch = layer

@@ -1,4 +1,4 @@
-"""Checks that a module's code can be bypassed, as a kernel or a pipeline's cut does.
+"""Detects users' changes to code that a fast kernel or a split into pipeline stages would bypass.
 
 Hooks and monkey patches may come at any time, so they are looked for at each call. An edit of the
 source is found by running the code and its substitute on a small random input, once per process.
@@ -32,15 +32,16 @@ _LOGGED: set[tuple[str, str]] = set()
 
 
 def remember(*functions: Any) -> None:
-    """Record functions as the originals, which `patched` tells from later replacements."""
+    """Record functions as unmodified, so that `patched` can detect a later monkey patch."""
     for function in functions:
         _ORIGINALS[function] = getattr(function, "__code__", None)
 
 
 def patched(owner: Any, *names: str) -> str | None:
-    """Describe the first named function that is not the original any more, or return None.
+    """Return a phrase naming the first monkey-patched function among `names`, or None.
 
-    `owner` is a class, a Python module, or an `nn.Module`, which may also be patched by itself.
+    `owner` holds the functions. It is a class, a Python module, or an `nn.Module` instance, in
+    which case both the instance and its class are checked.
     """
     if isinstance(owner, nn.Module):
         for name in names:
@@ -60,17 +61,17 @@ def patched(owner: Any, *names: str) -> str | None:
 
 
 def hooked_or_patched(module: nn.Module) -> str | None:
-    """Describe a hook on the module or a replacement of its `forward`, or return None."""
+    """Return a phrase for an error if the module has a hook or a patched `forward`, or None."""
     if compat.has_hooks(module):
         return f"a {type(module).__name__} has a hook"
     return patched(module, "forward")
 
 
 def compared_once(comparison: Callable[..., bool]) -> Callable[..., bool]:
-    """Decorate a comparison so that it runs once for each argument list, without side effects.
+    """Decorate a check that two implementations agree, to cache its result and isolate its run.
 
-    It runs in a new thread, which the caller's autocast, grad mode and checkpointing do not reach,
-    and torch's random state is restored afterwards.
+    The check runs in a new thread, free of the caller's autocast, grad mode and checkpointing, and
+    torch's random state is restored afterwards. An exception counts as False.
     """
 
     def run(*arguments: Any) -> bool:
@@ -99,7 +100,8 @@ def agree(
 ) -> bool:
     """Return whether two functions give the same output and gradients on an input of `shape`.
 
-    Both use `module`, which gets random float64 weights and is run in training and in eval mode.
+    `written` is the model's code, and `substitute` would replace it. Both use `module`, whose
+    parameters are overwritten by random float64 values. Training and eval mode are both checked.
     """
     generator = torch.Generator().manual_seed(0)
     x = torch.empty(*shape, dtype=torch.float64, device="cpu", requires_grad=True)

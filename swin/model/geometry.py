@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 
 class StageShape(NamedTuple):
-    """The feature map and the windows of one stage, in tokens."""
+    """The sizes of one Swin stage: its feature map, attention window, channels, heads and depth."""
 
     size: Size
     window: Size
@@ -46,9 +46,9 @@ def padded_size(size: Size, window: Size) -> Size:
 
 
 def shift_for(size: Size, window: Size, always: bool = False) -> Size:
-    """Return the shift of shifted windows, which is half a window along each axis.
+    """Return the (down, across) shift of shifted attention windows: half a window on each axis.
 
-    An axis that a single window covers is not shifted, unless `always` is set.
+    An axis on which one window covers the feature map's `size` gets 0, unless `always` is set.
     """
     sides = zip(size, window)
     down, across = (side // 2 if always or extent > side else 0 for extent, side in sides)
@@ -121,7 +121,7 @@ class Geometry:
         return sizes[stage] if stage < len(sizes) else 0
 
     def has_extra_norm(self, index: int) -> bool:
-        """Return whether a norm follows block `index`, which is counted within its stage."""
+        """Return whether Swin V2's extra LayerNorm follows the block at `index` within a stage."""
         return self.extra_norm_period > 0 and (index + 1) % self.extra_norm_period == 0
 
     def hidden_dim(self, dim: int) -> int:

@@ -83,7 +83,7 @@ class PatchMerging(nn.Module):
 
 
 class Stage(nn.Module):
-    """Holds the blocks of one map size, and the merge that leads to the next size."""
+    """One Swin stage: the blocks at one resolution, and the patch merging that follows them."""
 
     def __init__(self, arch: Architecture, stage: int, drops: list[Drop], dropout: float) -> None:
         super().__init__()
@@ -95,9 +95,10 @@ class Stage(nn.Module):
         self.downsample = None if is_last else PatchMerging(dim, arch.version == 2)
 
     def forward(self, x: Tensor, keep: Tensor | None = None, return_map: bool = False) -> Any:
-        """Run the blocks and the patch merging. `keep` is the drop mask, [batch, 2 * blocks].
+        """Run the blocks and the patch merging, and return the downsampled feature map.
 
-        With `return_map`, return the merged map and the map before merging.
+        `keep` is the stochastic depth mask, [batch, 2 * blocks]. With `return_map`, return a pair:
+        the feature maps after and before patch merging.
         """
         for index, block in enumerate(self.blocks):
             x = call(block, x, None if keep is None else keep[:, 2 * index : 2 * index + 2])
@@ -106,9 +107,9 @@ class Stage(nn.Module):
 
 
 def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
-    """Call a module on x, and pass the drop mask `keep` only if the module takes one.
+    """Return `module(x)`, passing the stochastic depth mask `keep` only if the module takes it.
 
-    Our stages and blocks do, and so do registered blocks. A user's replacement gets x alone.
+    Built-in stages and blocks take it, as do registered blocks. Any other module gets x alone.
     """
     if isinstance(module, (Block, Stage)):
         return module(x, keep=keep)
@@ -121,7 +122,10 @@ def call(module: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
 
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
-    """Put each new parameter on the meta device. Buffers stay real, as no checkpoint has them."""
+    """Create new parameters on the meta device within the context, so that they hold no memory.
+
+    Buffers are created as usual, as no checkpoint would restore them.
+    """
     thread = threading.current_thread()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

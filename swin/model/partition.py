@@ -25,7 +25,10 @@ class MemoryModel:
     shards: int = 1  # ranks over which weights, gradients and optimizer state are divided
 
     def breakdown(self, units: Sequence[UnitSpec], device: int, devices: int) -> dict[str, int]:
-        """Return the bytes, by use, that `units` need on stage `device` of `devices` stages."""
+        """Estimate one pipeline stage's bytes of `weights`, `optimizer` and `activations`.
+
+        The stage runs the layers `units`, and has the index `device` among `devices` stages.
+        """
         parameters = sum(unit.parameters for unit in units)
         stored = sum(unit.activations for unit in units)
         later_stages = devices - 1 - device
@@ -56,7 +59,7 @@ class MemoryModel:
 
 
 def _gathered(units: Sequence[UnitSpec]) -> int:
-    """Return the peak number of gathered weights and gradients that a sharded rank holds."""
+    """Return the peak number of unsharded weight and gradient values that an FSDP rank holds."""
     blocks: Counter[str] = Counter()
     outside = 0
     for unit in units:
@@ -69,7 +72,11 @@ def _gathered(units: Sequence[UnitSpec]) -> int:
 
 
 class Splitter:
-    """Validates a split of a model's blocks over a number of devices, or finds the best one."""
+    """Divides a model's blocks among the devices of a pipeline, or validates a given division.
+
+    With `mapping_for_21k`, a last device without blocks takes the head, and the first block of the
+    device before it leaves its attention on the previous device.
+    """
 
     def __init__(self, arch: Architecture, devices: int, mapping_for_21k: bool) -> None:
         self.arch = arch
@@ -79,7 +86,10 @@ class Splitter:
         self._block_starts = [i for i, name in enumerate(self._names) if name.endswith(".attn")]
 
     def stages(self, layers: Sequence[int]) -> list[range]:
-        """Return the range of units on each device. `layers` is each device's number of blocks."""
+        """Return each device's range of indices into `arch.units`, given its block count.
+
+        `layers` holds each device's number of blocks. An invalid split raises InputError.
+        """
         problem = self.problem_with(layers)
         if problem:
             raise InputError(
@@ -122,7 +132,10 @@ class Splitter:
         return reached[depth][2] if depth in reached else None
 
     def _start(self, device: int, blocks_before: int) -> int:
-        """Return the index of a device's first unit. A merge stays with the block before it."""
+        """Return the index in `arch.units` of the first layer that pipeline stage `device` runs.
+
+        Earlier devices hold `blocks_before` blocks. A patch merging stays with the block before it.
+        """
         end = len(self._names)
         if device in (0, self.devices):
             return end if device else 0

@@ -1,7 +1,7 @@
-"""Marks the functions that a kernel may replace, and defines the simplest layers that have one.
+"""Marks the functions that a fast kernel may replace, and defines such a Linear and LayerNorm.
 
-The model is complete without kernels. `swin.kernels` registers its own in `REPLACEMENTS`, and each
-of them decides at every call whether it would give the result of the code as it is written.
+The model works without kernels. `swin.kernels` registers them in `REPLACEMENTS`, and each kernel
+checks at every call that it would give the same result as the model's own code.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {}
 
 
 def replaceable(name: str) -> Callable[[Function], Function]:
-    """Return a decorator that offers each call to `REPLACEMENTS[name]` before running it.
+    """Return a decorator that lets the fast kernel `REPLACEMENTS[name]` run instead of a function.
 
-    A call with keyword arguments always runs as written.
+    The function itself runs if that kernel is missing or returns None, or if the call has keywords.
     """
 
     def decorate(function: Function) -> Function:
@@ -41,21 +41,21 @@ def replaceable(name: str) -> Callable[[Function], Function]:
 
 
 class Layer(nn.Module):
-    """A module that a kernel may compute. `SwinTransformer.use_kernels` sets its attributes."""
+    """The base class of modules that a fast kernel may replace, as their `kernels` setting says."""
 
     kernels = "auto"  # one of SETTINGS
     label = ""  # the module's name in the model, for log messages
 
 
 class ProvisionalLinear(nn.Linear):
-    """A `torch.nn.Linear` whose values the finished model replaces by Swin's initialization."""
+    """An `nn.Linear` that `SwinTransformer` re-initializes, unless a user's code has set it."""
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._default_sums = self._sums()
 
     def initialize(self, std: float) -> None:
-        """Draw the weight and zero the bias, except where a user's block has already set them."""
+        """Draw the weight from N(0, std^2) and zero the bias, unless a user's code has set them."""
         untouched = dict(self._sums().items() & self._default_sums.items())
         if "weight" in untouched:
             nn.init.normal_(self.weight, std=std)
@@ -68,7 +68,7 @@ class ProvisionalLinear(nn.Linear):
 
 
 class Linear(ProvisionalLinear, Layer):
-    """A `torch.nn.Linear` that a kernel may compute."""
+    """A `torch.nn.Linear` whose forward pass uses a faster C kernel on the CPU where it can."""
 
     @replaceable("linear")
     def forward(self, input: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class Linear(ProvisionalLinear, Layer):
 
 
 class LayerNorm(nn.LayerNorm, Layer):
-    """A `torch.nn.LayerNorm` that a kernel may compute."""
+    """A `torch.nn.LayerNorm` whose forward pass uses a faster C kernel on the CPU where it can."""
 
     @replaceable("layer norm")
     def forward(self, input: Tensor) -> Tensor:
@@ -91,5 +91,8 @@ def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 @replaceable("precision")
 def _in_this_precision(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Bind `function` to the present precision. Torch does that for autocast, but not for int16."""
+    """Return `function`, to be recomputed by gradient checkpointing in the current precision.
+
+    Torch restores autocast itself. `swin.kernels` replaces this no-op to restore int16 matmuls too.
+    """
     return function

@@ -18,7 +18,7 @@ from swin.utils import host
 
 
 def at_size(arch: Architecture, size: Sequence[int]) -> Architecture:
-    """Return the architecture for smaller images, whose window has shrunk in proportion."""
+    """Return `arch` for images of `size`, with its attention window scaled in proportion."""
     height, width = size
     if (height, width) == arch.img_size:
         return arch
@@ -27,9 +27,10 @@ def at_size(arch: Architecture, size: Sequence[int]) -> Architecture:
 
 
 def fitting_sizes(arch: Architecture) -> list[Size]:
-    """Return the image sizes that the model can train at, from the smallest to its full size.
+    """Return the image sizes that progressive resizing can use, from the smallest to the full size.
 
-    A smaller size qualifies if a window that shrinks in proportion tiles every map without padding.
+    A smaller size qualifies if the attention window, shrunk in proportion, tiles every stage's
+    feature map without padding.
     """
     full_window = _window(arch)
     stride = arch.stride(len(arch.depths) - 1)
@@ -65,7 +66,7 @@ class Curriculum:
         return self.sizes[min(step, self.steps - 1) * len(self.sizes) // self.steps]
 
     def work(self, steps: int) -> float:
-        """Return the FLOPs of the first `steps` updates, counted in updates at the full size."""
+        """Return the FLOPs of the first `steps` updates, in units of one full-size update."""
         shares = len(self.sizes)
         starts = [min(steps, ceil_div(share * self.steps, shares)) for share in range(shares)]
         counts = [stop - start for start, stop in zip(starts, [*starts[1:], steps])]
@@ -73,7 +74,7 @@ class Curriculum:
 
 
 class SmallerWindows:
-    """The shrunken windows with which a model trains on one smaller image size.
+    """Smaller attention windows, for training a model at a reduced image size.
 
     They use the middle of each position bias table, so the parameters stay the same.
     """
@@ -88,7 +89,7 @@ class SmallerWindows:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make the model use these windows until the context ends.
+        """Make the model use the smaller attention windows until the context ends.
 
         Run backward inside the context too, as checkpointing repeats the forward pass there.
         """

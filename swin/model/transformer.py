@@ -35,9 +35,9 @@ class Origin(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A named piece of the model, such as the stem, half a block or the head.
+    """A named piece of the model, such as the stem, a block's attention or MLP, or the head.
 
-    Call it as `run(x, keep)`, where `keep` is the drop mask of the entire model.
+    Call it as `run(x, keep)`, where `keep` is the stochastic depth mask of the entire model.
     """
 
     name: str
@@ -130,7 +130,7 @@ class SwinTransformer(nn.Module):
 
     @contextlib.contextmanager
     def evaluating_plainly(self) -> Iterator[None]:
-        """Put the model in eval mode and turn its kernels off, until the context ends."""
+        """Temporarily put the model in eval mode, and run it without the fast custom kernels."""
         with contextlib.ExitStack() as stack:
             for module in self.modules():
                 stack.callback(setattr, module, "training", module.training)
@@ -191,8 +191,8 @@ class SwinTransformer(nn.Module):
     ) -> Tensor:
         """Return the head's output, which is the logits unless the task has its own head.
 
-        `keep` comes from `DropSchedule.draw_mask`. For a model with a mask token, `mask` is
-        [batch, rows, columns], with 1 for each hidden patch.
+        `keep` is the stochastic depth mask, [batch, 2 * blocks], drawn in training if None. For
+        masked image modelling, `mask` is [batch, rows, columns], with 1 for each hidden patch.
         """
         if self.arch.head.takes is HeadInput.PYRAMID:
             outputs = self.head(self._pyramid(images, keep))
@@ -200,7 +200,7 @@ class SwinTransformer(nn.Module):
         return self.head(self._norm(self._last_map(images, keep, mask)))
 
     def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Return each image's embedding, as [batch, width]."""
+        """Return pooled features [batch, channels]. `keep` is a stochastic depth mask."""
         return self.norm(self._last_map(images, keep)).mean((1, 2))
 
     def _last_map(self, images: Tensor, keep: Tensor | None, mask: Tensor | None = None) -> Tensor:
@@ -210,7 +210,7 @@ class SwinTransformer(nn.Module):
         return x
 
     def forward_features(self, images: Tensor, keep: Tensor | None = None) -> list[Tensor]:
-        """Return each stage's unmerged, unnormalized map as [batch, channels, height, width]."""
+        """Return each stage's NCHW feature map, before patch merging and the final norm."""
         x = self._stem(images)
         maps = []
         for stage, stage_keep in zip(self.layers, self._stage_masks(images, keep)):
@@ -223,7 +223,7 @@ class SwinTransformer(nn.Module):
         return [*maps[:-1], self.norm(maps[-1])]
 
     def take_auxiliary_loss(self, total: Tensor) -> Tensor:
-        """Add the losses that blocks have stored to `total`, which is [batch], and clear them."""
+        """Return `total` [batch] plus the blocks' stored auxiliary losses, and clear those."""
         for block in self.modules():
             if isinstance(block, Block) and block.auxiliary_loss is not None:
                 total = total + block.auxiliary_loss
@@ -231,14 +231,21 @@ class SwinTransformer(nn.Module):
         return total
 
     def give_seeds(self, keep: Tensor) -> None:
-        """Give every block the samples' seeds, if the drop mask has an extra column for them."""
+        """Give each block the per-sample random seeds, such as for a mixture of experts' noise.
+
+        The seeds are an optional extra last column of the stochastic depth mask `keep`.
+        """
         if keep.shape[1] > 2 * self.arch.depth:
             for block in self.blocks():
                 if isinstance(block, Block):
                     block.seeds = keep[:, -1]
 
     def take_expert_counts(self) -> dict[str, Tensor]:
-        """Return how many tokens each expert took since the last call, by the block's name."""
+        """Return each MoE block's token counts since the last call, by the block's name.
+
+        A block's tensor has a count for each expert, and then the count of tokens that were
+        rejected.
+        """
         counts = {}
         for name, block in self.named_modules():
             if isinstance(block, BlockMoe) and block.expert_counts is not None:
@@ -247,9 +254,9 @@ class SwinTransformer(nn.Module):
         return counts
 
     def unit_of(self, name: str) -> str:
-        """Return the name of the unit that owns a parameter or buffer.
+        """Return the name in `arch.unit_names` of the layer that owns the tensor `name`.
 
-        All of a block that cannot be cut in two belongs to its attention unit.
+        If a block cannot be split into attention and MLP, all its tensors belong to `<block>.attn`.
         """
         unit = unit_of(name, self.arch.block)
         holder, _, last = unit.rpartition(".")
@@ -257,7 +264,11 @@ class SwinTransformer(nn.Module):
         return f"{holder}.attn" if is_uncut else unit
 
     def check_sections(self, stages: Sequence[range]) -> None:
-        """Refuse a hook, patch or edit that these pipeline stages bypass. Empty means one stage."""
+        """Raise InputError if running the model in pieces would bypass a user's hook or patch.
+
+        `stages` holds each pipeline stage's range of `arch.units`. If empty, one stage runs them
+        all.
+        """
         for units in stages or [range(len(self.arch.units))]:
             if reason := self.skipped_by(units):
                 raise InputError(
@@ -266,9 +277,11 @@ class SwinTransformer(nn.Module):
                 )
 
     def skipped_by(self, units: range) -> str | None:
-        """Describe a hook, patch or edit that running `section(units)` would bypass, if any.
+        """Name a user's hook, patch or edit that a pipeline stage would bypass, or return None.
 
-        A section bypasses the model's `forward`, and that of a stage or block that it starts in.
+        The pipeline stage calls the layers at the indices `units` of `arch.units` directly. That
+        skips the model's `forward`, and the `forward` of a Swin stage or block that it starts
+        inside.
         """
         bypassed: list[nn.Module] = [self]
         names = self.arch.unit_names
@@ -299,9 +312,10 @@ class SwinTransformer(nn.Module):
         return [self._unit(name) for name in self.arch.unit_names]
 
     def section(self, units: range) -> list[Unit]:
-        """Return callables that run a range of the model's units, as one pipeline stage does.
+        """Return callables that, in turn, run the layers at the indices `units` of `arch.units`.
 
-        A stage or block that lies within the range is called as a module, so its hooks fire.
+        A Swin stage or block that lies wholly in the range is called as a module, so its hooks
+        fire.
         """
         if self.arch.head.takes is HeadInput.PYRAMID:
             return self.units()[:1]
@@ -402,5 +416,5 @@ def _tiny_model() -> tuple[SwinTransformer, Tensor]:
 
 
 def resize_map(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize [batch, height, width, channels] bicubically, as Microsoft does position tables."""
+    """Resize an NHWC tensor, such as a position embedding, to `size` by bicubic interpolation."""
     return F.interpolate(x.permute(0, 3, 1, 2), tuple(size), mode="bicubic").permute(0, 2, 3, 1)

@@ -47,7 +47,7 @@ class Windows(nn.Module):
         self.register_buffer("mask", mask, persistent=False)
 
     def for_map(self, x: Tensor) -> Windows:
-        """Return these windows if they fit the map `x`, or else new ones for its size."""
+        """Return self if it was built for the feature map x's size, or else a new `Windows`."""
         if x.shape[1:3] == self.size:
             return self
         size = x.shape[1], x.shape[2]
@@ -82,7 +82,7 @@ class Windows(nn.Module):
 
 
 def relative_position_index(window: Size) -> Tensor:
-    """Return [N, N]: for each pair of tokens, the position table's row for their offset."""
+    """Return [N, N] indices into the position bias table, for all pairs of a window's N tokens."""
     height, width = window
     token = torch.arange(height * width)
     row, column = token // width, token % width
@@ -91,7 +91,11 @@ def relative_position_index(window: Size) -> Tensor:
 
 
 def log_spaced_offsets(window: Size, pretrained_window: int) -> Tensor:
-    """Return the [table rows, 2] log-spaced offsets that V2's position bias MLP takes."""
+    """Return the input of V2's position bias MLP: each log-scaled (dy, dx) offset in a window.
+
+    The result is [offsets, 2]. Offsets are normalized by the window size in pre-training,
+    `pretrained_window`, or by `window` itself if that is 0.
+    """
     axes = [
         # A window of 1 has only the offset 0; dividing it by 0 would give NaN.
         torch.arange(1 - side, side) * 8 / max((pretrained_window or side) - 1, 1)

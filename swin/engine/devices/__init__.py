@@ -39,7 +39,10 @@ def open_device(name: str, ranks: Ranks) -> Device:
 
 @contextlib.contextmanager
 def autocast() -> Iterator[None]:
-    """Compute in the precision that a run of Swin-T gets on the device that `auto` chooses."""
+    """Apply the default mixed precision of the best available device, in a user's own loop.
+
+    The precision is the one that training Swin-T on that device would use.
+    """
     device = open_device("auto", Ranks(local_rank=_current_index()))
     allocator = host.keeping_freed_memory() if device.runs_on_host else contextlib.nullcontext()
     with allocator, device.autocast(device.default_precision(Geometry().embed_dim)):

@@ -24,7 +24,7 @@ _HALF_MATMULS = {"float32 multiplied in float16": 1e-2}
 
 
 class Accelerator(Device):
-    """The card of this local rank, driven through a module like `torch.cuda`."""
+    """The base class of a rank's GPU or NPU, which is driven by a module like `torch.cuda`."""
 
     _has_bfloat16: bool
 
@@ -86,7 +86,7 @@ class Cuda(Accelerator):
         self._check_build(major, minor)
 
     def _check_build(self, major: int, minor: int) -> None:
-        """Refuse a compute capability that this build of torch has no kernels for."""
+        """Raise DeviceMissing if torch has no kernels for compute capability `major.minor`."""
         listings = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
         built = [(kind, (int(first), int(second))) for kind, first, second in listings]
         # A binary runs on the later minors of its major. PTX, named `compute`, runs on all later.
@@ -149,11 +149,14 @@ class Npu(Accelerator):
         }
 
     def scaler(self, first_scale: float) -> Any:
-        """Return torch_npu's gradient scaler, which detects a 910A's overflow without an inf."""
+        """Return torch_npu's GradScaler, as the Ascend 910A can overflow without giving inf."""
         return self._npu.amp.GradScaler(init_scale=first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
-        """Select fused AdamW, except with a gradient scaler, which the NPU's kernel ignores."""
+        """Return the keywords for fused AdamW, or {} on older NPUs or if the loss is `scaled`.
+
+        The NPU's fused kernel ignores a gradient scaler.
+        """
         return {"fused": True} if self._is_910b_or_later and not scaled else {}
 
     def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:
@@ -196,7 +199,8 @@ def prefetched(
 ) -> Generator[Loaded, None, None]:
     """Yield `items` with their batches on the device, copying one ahead on a side stream.
 
-    Close this generator before `items`, as its thread may still be reading from them.
+    `move` copies one batch. With `in_background`, a thread on the cores `cpus` loads the next item.
+    Close this generator before `items`, as that thread may still be reading from them.
     """
     streams = device.streams
     side = streams.Stream()

@@ -57,7 +57,7 @@ CAPABILITIES = {
 
 
 class Device:
-    """The base class of devices. Each selects the rank's chip, or raises DeviceMissing."""
+    """The base class of devices. A constructor opens this rank's chip or raises DeviceMissing."""
 
     name: str
     torch_device = torch.device("cpu")
@@ -91,7 +91,10 @@ class Device:
         return None
 
     def approximations(self) -> dict[str, float]:
-        """Map each operation that is only approximated to a bound on one unit's relative error."""
+        """Map each operation that this device approximates to the relative error it may cause.
+
+        An example is {"tanh GELU": 1e-3}. The bound is for the output of one layer of the model.
+        """
         return {}
 
     def emulates(self, precision: Precision) -> bool:
@@ -112,7 +115,7 @@ class Device:
         return compat.grad_scaler(self.name, first_scale)
 
     def adamw_options(self, scaled: bool) -> dict[str, bool]:
-        """Return the keywords that select AdamW's kernel. `scaled` means a scaler is in use."""
+        """Return AdamW's `fused` or `foreach` keyword. `scaled` means a GradScaler is in use."""
         return {"fused": True} if compat.FUSED_ADAMW_TAKES_ANY_STRIDES else {"foreach": True}
 
     def multiply_all(self, tensors: list[Tensor], factor: Tensor) -> None:

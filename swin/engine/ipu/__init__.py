@@ -127,7 +127,7 @@ class IpuBackend(Backend):
             self._optimizer = IpuOptimizer(ipu, optim, groups, self._dtype)
 
     def compile(self) -> None:
-        """Compile both executables into the cache."""
+        """Compile the training and inference executables, which fills PopTorch's cache on disk."""
         self._compile_trainer()
         _detach(self._trainer)
         self._compile_predictor()
@@ -209,9 +209,9 @@ class IpuBackend(Backend):
         }
 
     def first_non_finite_unit(self, batch: Batch) -> str | None:
-        """Run the model on the host, and return the first unit whose output is not finite.
+        """Run the model on the CPU, and name the first layer that gives inf or NaN, if any.
 
-        The IPU has already applied the bad update, so the fault may have begun in another unit.
+        The IPU has already applied the bad update, so the fault may have begun in another layer.
         """
         model = SwinTransformer(self._model.arch, kernels="plain").eval()
         model.load_state_dict(self._weights())

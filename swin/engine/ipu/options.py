@@ -36,10 +36,10 @@ class IpuSettings:
 
 
 def placement(runtime: RuntimeOptions) -> dict[str, int]:
-    """Map each stage's name to the index of its IPU within a replica.
+    """Map each pipeline stage's name, such as `stage0`, to its IPU's index within a replica.
 
-    IPUs are reserved in powers of two, but an offline target ends at the last IPU in use, and the
-    count is part of the cache's hash. So the last stage takes the last of the reserved IPUs.
+    IPUs are reserved in powers of two. The last stage takes the last reserved IPU, so that offline
+    compilation counts as many IPUs as a real run, and both find the same cached executable.
     """
     last = len(runtime.stages) - 1
     ipus = [*range(last), 2 ** last.bit_length() - 1]
@@ -54,7 +54,7 @@ def inference_iterations(runtime: RuntimeOptions) -> int:
 def compiler_options(
     ipu: Ipu, runtime: RuntimeOptions, settings: IpuSettings, training: bool
 ) -> Any:
-    """Return the `poptorch.Options` of the executable for training, or of that for inference."""
+    """Return the `poptorch.Options` for compiling the model, for training or else for inference."""
     poptorch = ipu.poptorch
     options = poptorch.Options()
     options.replicationFactor(settings.replicas)

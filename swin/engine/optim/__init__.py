@@ -51,9 +51,10 @@ def parameter_groups(
 
 
 def _muon_part(model: SwinTransformer, name: str, weight: Tensor) -> str | None:
-    """Return the part that a hidden weight belongs to, or None for one that Muon does not suit.
+    """Return where the parameter `name` lies, "blocks", "stem" or "head", if Muon can train it.
 
-    Muon does not suit the layers that read the pixels or that give the outputs.
+    Return None for a parameter that Muon does not suit, such as the weight of a layer that reads
+    the pixels or gives the model's outputs.
     """
     if name.startswith("layers."):
         return "blocks" if weight.dim() == 2 or name.endswith(model.arch.block.stacked) else None
@@ -82,7 +83,7 @@ class OptimizerRecipe:
     momentum: float = 0.9
 
     def groups_among(self, parameters: Mapping[str, nn.Parameter]) -> list[Group]:
-        """Return the groups restricted to `parameters`, without those that become empty."""
+        """Return the parameter groups with only the names in `parameters`, omitting empty ones."""
         groups = (g._replace(names=[n for n in g.names if n in parameters]) for g in self.groups)
         return [group for group in groups if group.names]
 
@@ -168,7 +169,7 @@ class NamedOptimizer:
 
     @torch.no_grad()
     def snapshot(self) -> Callable[[], None]:
-        """Return a function that restores the parameters and the optimizer to their state now."""
+        """Copy the parameters and optimizer state, and return a function that restores them."""
         state = {parameter: dict(values) for parameter, values in self.torch.state.items()}
         groups = [dict(settings) for settings in self.torch.param_groups]
         values = [value for holder in (*state.values(), *groups) for value in holder.values()]
@@ -231,7 +232,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self, updates: int = 1) -> float:
-        """Move the average towards the weights, and return the share of it that was kept."""
+        """Take `updates` EMA steps towards the weights, and return the product of their decays."""
         kept = 1.0
         for _ in range(updates):
             self.updates += 1
@@ -244,7 +245,7 @@ class EMA:
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Put the averages into the model's parameters for the duration of the block."""
+        """Temporarily replace the model's parameters by their moving averages."""
         weights = {name: _copy(parameter) for name, parameter in self._parameters.items()}
         self._set_weights(self._averages)
         try:
@@ -253,7 +254,11 @@ class EMA:
             self._set_weights(weights)
 
     def state(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Return the averaged model under `model`, and the raw trained weights under `weights`."""
+        """Return checkpoint entries, given the model's current parameters as `weights`.
+
+        `model` holds the averaged parameters, `weights` the unaveraged ones, and `updates` the
+        number of EMA steps.
+        """
         averages = {name: average.cpu() for name, average in self._averages.items()}
         return {
             "model": {**weights, **averages},
@@ -298,7 +303,11 @@ class Schedule:
     curriculum: Curriculum | None = None  # If set, cosine and linear decay go by FLOPs spent.
 
     def work(self, steps: int) -> float:
-        """Return the FLOPs of the first `steps` updates, counted in updates on full-size images."""
+        """Return the FLOPs of the first `steps` updates, in units of one full-size update.
+
+        The result is less than `steps` only with progressive resizing, which starts on small
+        images.
+        """
         return self.curriculum.work(steps) if self.curriculum else steps
 
     def __call__(self, step: int) -> float:

@@ -66,7 +66,11 @@ class BatchedMuon(Muon):
             matrix.add_(update, alpha=-group["lr"] * scale)
 
     def _orthogonal(self, weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
-        """Orthogonalize matrices of one shape, filters, or stacks such as a layer's experts."""
+        """Return each tensor of `weights` orthogonalized, by one batched Newton-Schulz iteration.
+
+        The tensors are matrices, convolution filters or stacks of experts' matrices, of one matrix
+        shape up to a transpose. `group` is the optimizer's parameter group.
+        """
         matrices = [weight.reshape(_matrix_shape(weight.shape)) for weight in weights]
         stacked = torch.stack([_wide(matrix, matrix) for matrix in matrices])
         results = muon.zeropower_via_newtonschulz(

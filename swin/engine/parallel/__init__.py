@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    """The pipeline stages of a run, and the factors of its global batch."""
+    """A run's parallel layout: its pipeline stages, micro-batch, accumulation and replicas."""
 
     device: str
     layers: list[int]  # blocks in each stage of the config's split
@@ -27,7 +27,7 @@ class Layout:
         return self.micro_batch * self.accumulation * self.dp_size
 
     def lr_scale(self, reference_batch: int) -> float:
-        """Return the factor on a learning rate tuned for `reference_batch`, or 1 if that is 0."""
+        """Return global batch / `reference_batch`, to scale the learning rate, or 1 if given 0."""
         return self.global_batch / reference_batch if reference_batch else 1.0
 
     def describe_batch(self) -> str:

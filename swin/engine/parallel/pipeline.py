@@ -30,7 +30,7 @@ class _MicroBatches(nn.Module):
 
 
 class Pipeline(Strategy):
-    """Runs one stage of the split on each rank, under torch's 1F1B schedule."""
+    """Pipeline parallelism: each rank runs one slice of the model, under torch's 1F1B schedule."""
 
     def place(self) -> dict[str, nn.Parameter]:
         count = self._stage_count
@@ -117,7 +117,10 @@ class Pipeline(Strategy):
         return self._loss_sum
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
-        """Run the pipeline's stages in turn, and return the model's output on all its ranks."""
+        """Run inference through the pipeline, and return the model's output on all its ranks.
+
+        `run` computes this rank's stage, from the images or from the previous stage's activations.
+        """
         x = images
         rank = self._ranks.rank
         last_rank = self._first_rank + self._stage_count - 1

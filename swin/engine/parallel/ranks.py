@@ -24,7 +24,10 @@ from swin.utils import host
 
 
 def pack(value: Any) -> tuple[bytes, list[Tensor]]:
-    """Return the pickled metadata, and the host tensors in the order that `unpack` needs."""
+    """Pickle `value` without its tensors' data, and return the bytes and those tensors, in order.
+
+    The caller sends each tensor to other ranks separately, and `unpack` rebuilds the value there.
+    """
     tensors: dict[int, Tensor] = {}
 
     class Packer(pickle.Pickler):
@@ -47,7 +50,10 @@ def outline(value: Any) -> Any:
 
 
 def unpack(metadata: bytes, receive: Callable[[Tensor], object]) -> Any:
-    """Rebuild a packed object. `receive` must fill an empty tensor with the next one sent."""
+    """Rebuild an object from the pickled `metadata` that `pack` returned on another rank.
+
+    `receive` is called with an empty tensor for each of the object's tensors, and must fill it.
+    """
     tensors: dict[int, Tensor] = {}
 
     class Unpacker(pickle.Unpickler):
@@ -72,9 +78,10 @@ _LONGEST_WORK = timedelta(days=7)  # A rank that dies closes its sockets, which 
 
 @functools.lru_cache(maxsize=None)
 def _store(pid: int, address: Any) -> Any:
-    """Open the job's key-value store, once for each process and address.
+    """Return torch.distributed's rendezvous store. The arguments serve only as the cache key.
 
-    If rank 0 opened it again for a second run, a faster rank could still join the old one.
+    The store is opened once for each process. If rank 0 opened it again for a second run, a faster
+    rank could still join the old store.
     """
     return next(dist.rendezvous("env://"))[0]
 
@@ -112,7 +119,7 @@ class Ranks:
 
     @property
     def host_group(self) -> Any:
-        """The process group of all ranks for tensors that are on the host."""
+        """The gloo process group of all ranks, for CPU tensors, or None outside `joined`."""
         return _GROUPS.get("host")
 
     @contextlib.contextmanager
@@ -185,7 +192,7 @@ class Ranks:
         ]
 
     def each(self, work: Callable[[], T]) -> T:
-        """Call `work` on every rank, and raise on all of them if it raises InputError on any.
+        """Return this rank's `work()`. If it raises InputError on any rank, raise on every rank.
 
         `work` must not communicate with other ranks.
         """
@@ -203,9 +210,10 @@ class Ranks:
         return result
 
     def broadcast(self, work: Callable[[], T], for_others: Callable[[Any], T] | None = None) -> T:
-        """Call `work` on rank 0. Every rank gets its result, or its InputError or RunError.
+        """Call `work` on rank 0 only, and return its result on every rank.
 
-        `for_others` turns a result that is not None into what the other ranks get.
+        An InputError or RunError is raised on every rank too. If `for_others` is given, the other
+        ranks get `for_others(result)` instead, unless the result is None.
         """
         if self.world_size == 1:
             return work()

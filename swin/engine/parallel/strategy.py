@@ -50,16 +50,19 @@ class Strategy:
         self._in_first_replica = self.dp_rank < (runtime.shard_size or 1)
 
     def place(self) -> dict[str, nn.Parameter]:
-        """Move the stage to the device, and return the model's parameters that this rank holds."""
+        """Move this rank's part of the model to the device, and return its parameters by name."""
         self._stage.to(self._device)
         return {name: p for name, p in self._stage.model.named_parameters() if p.numel()}
 
     def trained(self) -> list[nn.Parameter]:
-        """Return the parameters in which `accumulate` leaves this rank's gradients."""
+        """Return this rank's trainable parameters, whose `.grad` is filled by `accumulate`."""
         return [parameter for parameter in self._stage.parameters() if parameter.requires_grad]
 
     def connect(self, scaled: Transform, blank: Batch) -> None:
-        """Prepare for training. `scaled` applies the loss scale, and `blank` is one empty chunk."""
+        """Prepare for training, by wrapping the model in DDP if there are several replicas.
+
+        `scaled` multiplies a loss by the loss scale. `blank` is a dummy batch for a warm-up pass.
+        """
         self._scaled = scaled
         if self.dp_size > 1:
             self.module = DistributedDataParallel(
@@ -83,19 +86,22 @@ class Strategy:
         return total
 
     def grad_norm(self, grads: list[Tensor]) -> Tensor:
-        """Return this rank's part of the gradient norm, which is the L2 norm of all the parts."""
+        """Return the L2 norm of `grads`, or 0 on a rank outside the first model replica.
+
+        The squares of all ranks' results then add up to the square of the global gradient norm.
+        """
         if not (grads and self._in_first_replica):
             return torch.zeros((), device=self._device)
         return torch.stack(torch._foreach_norm(grads)).norm()
 
     def share_buffers(self, buffers: Iterable[Tensor]) -> None:
-        """Copy the first replica's buffers to the other replicas, as only those are saved."""
+        """Overwrite `buffers` with the first replica's values, as checkpoints save only those."""
         if self.dp_size > 1:
             for buffer in buffers:
                 dist.broadcast(buffer, self._stage_index, self._peers)
 
     def broadcast_batch(self, batch: Batch) -> Batch:
-        """Return the batch, after sending its targets and weights to the rank with the head."""
+        """Return the batch. In a pipeline, first send its targets to the later stages' ranks."""
         return batch
 
     def forward_eval(self, images: Tensor, run: Transform) -> Tensor:
@@ -103,15 +109,15 @@ class Strategy:
         return run(images)
 
     def passes_to_match(self, passes: int) -> int:
-        """Return how many blank forward passes this rank must add to its `passes` real ones.
+        """Return how many dummy forward passes this rank must add to its `passes` real ones.
 
-        Sharded ranks exchange weights in every pass, so all of them must make the same number.
+        Under FSDP, ranks exchange parameters in every pass, so all must make the same number.
         """
         return 0
 
     @contextlib.contextmanager
     def running(self, unit: str) -> Iterator[None]:
-        """Give the named unit its full weights within the block, so that it can be called."""
+        """Under FSDP, temporarily gather the parameters of the layer `unit`, so that it can run."""
         yield
 
     def gather(self, rank_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -119,13 +125,13 @@ class Strategy:
         return rank_state() if self._in_first_replica else {}
 
     def local_state(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return a full training state with each tensor cut to the part that this rank holds."""
+        """Return the checkpoint `state`, with each tensor cut to this rank's shard under FSDP."""
         return state
 
 
 @dataclass(frozen=True)
 class Shards:
-    """The ranks that together hold one copy of the parameters, each some rows of every tensor."""
+    """An FSDP process group, whose ranks each hold one slice along dim 0 of every parameter."""
 
     group: Any
     size: int
@@ -133,12 +139,12 @@ class Shards:
     full_shapes: dict[Tensor, torch.Size] = field(default_factory=dict)  # by this rank's shard
 
     def rows(self, full: Tensor, index: int) -> Tensor:
-        """Return a view of a tensor's rows that the group's rank `index` holds, perhaps none."""
+        """Return the slice of `full` along dim 0 that rank `index` holds, which may be empty."""
         count = ceil_div(len(full), self.size)
         return full[index * count : (index + 1) * count]
 
     def collect(self, shard: Tensor, shape: Sequence[int], owner: int) -> Tensor | None:
-        """Gather a tensor's shards on the group's rank `owner`. The other ranks get None."""
+        """Gather every rank's `shard` into a tensor of `shape` on rank `owner`. Others get None."""
         if self.index != owner:
             if shard.numel():
                 dist.send(shard.contiguous(), group=self.group, group_dst=owner)
@@ -213,7 +219,7 @@ class Sharded(Strategy):
         return self._local
 
     def _shard(self, mesh: Any) -> None:
-        """Shard rank 0's weights a block at a time, so that no other rank ever holds them all."""
+        """Apply FSDP to rank 0's weights a block at a time, so no other rank holds them all."""
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
         stage, model = self._stage, self._stage.model
@@ -315,7 +321,10 @@ class Sharded(Strategy):
 
 
 def _group_of(unit: str) -> str:
-    """Return the name of the module that FSDP wraps for a unit: its block, if it is in one."""
+    """Return the name of the module that FSDP wraps for the layer named `unit`.
+
+    Half a block, such as `layers.0.blocks.1.attn`, gives its block. Other names are unchanged.
+    """
     return ".".join(unit.split(".")[:4])
 
 

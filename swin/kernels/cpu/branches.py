@@ -31,7 +31,7 @@ _SHARED_RUN = 2048
 
 
 class Weights(NamedTuple):
-    """A half-block's parameters. `first` and `second` are its linear weights."""
+    """A residual branch's parameters. `first` and `second` are qkv and proj, or fc1 and fc2."""
 
     first: Tensor
     first_bias: Tensor | None
@@ -44,7 +44,7 @@ class Weights(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The arguments of a half-block that have no gradient."""
+    """The arguments of the fused residual branch kernel that have no gradient."""
 
     eps: float = 0.0
     windows: Windows | None = None  # Without windows, GELU takes the place of attention.
@@ -55,9 +55,10 @@ class Options(NamedTuple):
 
 
 def branch(x: Tensor, weights: Weights, options: Options) -> Tensor:
-    """Return x + scale * second(middle(first(norm(x)))), where `middle` is attention or GELU.
+    """Compute a block's attention or MLP, with its norm and residual addition, in one C kernel.
 
-    Dropped samples pass through unchanged. Without a norm, the result is second(middle(first(x))).
+    The result is x + scale * second(attention or GELU(first(norm(x)))), or V2's post-norm form.
+    Samples that stochastic depth drops are unchanged. Without a norm, no residual is added.
     """
     x = x.contiguous()
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
@@ -66,7 +67,7 @@ def branch(x: Tensor, weights: Weights, options: Options) -> Tensor:
 
 
 def formula(options: Options, x: Tensor, *tensors: Any) -> Tensor:
-    """Compute `branch` with torch's operators. `tensors` are the fields of `Weights`."""
+    """Compute the fused `branch` kernel's result in plain torch. `tensors` unpacks a `Weights`."""
     weights = Weights(*tensors)
 
     def norm(y: Tensor) -> Tensor:
@@ -169,7 +170,7 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
 
 
 def _operand(weight: Tensor, args: BranchStruct) -> Operand:
-    """Describe a weight as the right operand of a matmul, prepacked where it will be reused."""
+    """Wrap a linear layer's weight for the C matmul, prepacking it if it will be reused."""
     if args.slots == 1 or are_constant():
         return operations.packed(weight, args.type)
     return operations.operand(weight)
@@ -178,10 +179,10 @@ def _operand(weight: Tensor, args: BranchStruct) -> Operand:
 def _forward(
     x: Tensor, weights: Weights, options: Options, rounding: Rounding, stores: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Run the C kernel forward, and return the output and two tensors for backward.
+    """Run the fused C kernel forward, and return its output and two tensors for backward.
 
-    With `stores`, those are the hidden activations and a post-norm's input. Otherwise they are
-    None.
+    If `stores` is set, the two tensors are the hidden activations and, for a post-norm branch only,
+    the norm's input. Otherwise both are None.
     """
     _check(x, weights, options.windows)
     args = _describe(x, weights, options, rounding)

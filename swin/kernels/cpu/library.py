@@ -77,13 +77,16 @@ def _compile(command: list[str]) -> bytes:
 
 
 def _is_intact(path: Path) -> bool:
-    """Check a cached library's trailing hash, as loading a truncated one kills the process."""
+    """Return whether a cached library ends in its own SHA-256. A truncated one crashes on load."""
     content = path.read_bytes() if os.access(path, os.R_OK) else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _store(content: bytes, target: Path) -> Path:
-    """Cache the library and return its path. The rename is atomic, as ranks may compile at once."""
+    """Write the compiled library `content` to `target` atomically, and return the file's path.
+
+    If the cache folder is not writable, the file goes to a temporary folder instead.
+    """
     temporary = target.with_suffix(f".{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -141,9 +144,10 @@ def has_bf16_matmul() -> bool:
 
 
 def floats(layout: str, *sizes: int) -> int:
-    """Return how many floats a buffer of the C kernels needs, in the given `layout`.
+    """Return how many float32 elements to allocate for a buffer of the C kernels.
 
-    That is "packed" for a prepacked weight, or "stored" for one row of saved activations.
+    `layout` is "packed" for a prepacked weight, or "stored" for one token's saved activations.
+    `sizes` are the matmul's `Rounding`, and then the weight's shape or the activations' width.
     """
     function = getattr(_library(), f"{layout}_floats")
     function.restype = ctypes.c_long
@@ -206,13 +210,13 @@ class Operand(_Struct):
 
 
 class RowMap(_Struct):
-    """A row map tells a kernel which samples to visit, and in which order to read tokens."""
+    """A C struct that tells a kernel which samples to process, and the order of their tokens."""
 
     _fields_ = [*_fields(c_long, "tokens map_tokens"), *_fields(c_void_p, "samples order")]
 
 
 class Attention(_Struct):
-    """The sizes, position bias and mask regions of a window attention."""
+    """A C struct with the sizes, position bias and mask regions of a window attention."""
 
     _fields_ = [
         *_fields(c_long, "windows n heads dim"),
@@ -222,7 +226,7 @@ class Attention(_Struct):
 
 
 class BranchStruct(_Struct):
-    """Every argument of a fused half-block, for forward or for backward."""
+    """A C struct with all arguments of the fused residual branch kernel, forward or backward."""
 
     _fields_ = [
         *_fields(c_long, "type parts slots window_slots rows run"),

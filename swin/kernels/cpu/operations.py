@@ -19,17 +19,21 @@ SLOTS = 32
 
 
 def attention(qkv: Tensor, bias: Tensor, tokens: Tensor, regions: Tensor, scale: float) -> Tensor:
-    """Apply window attention to qkv [batch, height, width, 3 * channels].
+    """Return the window attention of qkv [batch, height, width, 3 * channels], using the C kernel.
 
-    `bias` is [heads, N, N], and `tokens` and `regions` are those of `Windows`. The result is
-    [batch, height, width, channels].
+    `bias` is the position bias [heads, N, N], for windows of N tokens. `tokens` and `regions` are
+    [windows, N]: each token's index in the flattened feature map, and its mask region.
     """
     expect(bias, bias.shape[0], tokens.shape[1], tokens.shape[1])
     return _Attention.apply(qkv.contiguous(), bias, tokens, regions, float(scale))
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Apply layer norm to the last dimension. The output records its inputs for `save_input`."""
+    """Return the layer norm of x over its last dimension, using the C kernel.
+
+    The output is tagged with the norm's inputs, so that the next layer can recompute it in backward
+    instead of storing it.
+    """
     expect(weight, x.shape[-1])
     expect(bias, x.shape[-1])
     inputs = (x.contiguous(), weight.contiguous(), bias.contiguous())
@@ -65,15 +69,18 @@ def attention_struct(bias: Tensor, regions: Tensor, channels: int, scale: float)
 
 
 def window_slots(windows: int, heads: int) -> int:
-    """Return how many ranges of windows attention is split into, for the threads to share.
+    """Return into how many chunks to divide `windows` attention windows for the CPU's threads.
 
-    One job computes one head over one range.
+    One job of a thread computes one head over one chunk.
     """
     return min(windows, max(1, 2 * SLOTS // heads))
 
 
 def bias_sums(bias: Tensor, slots: int) -> Tensor:
-    """Return zeroed partial sums for the position bias's gradient, padded to whole vectors."""
+    """Return `slots` zeroed accumulators for the gradient of the position bias [heads, N, N].
+
+    The result is [slots, heads, N, N], with the last dimension padded to whole SIMD vectors.
+    """
     heads, n, _ = bias.shape
     return bias.new_zeros(slots, heads, n, n + -n % lanes())
 
@@ -177,7 +184,7 @@ class _LayerNorm(torch.autograd.Function):
 
 
 def operand(matrix: Tensor) -> Operand:
-    """Describe a GEMM's A [M, K] or transposed B [N, K], copying it if neither stride is 1."""
+    """Wrap a matrix as an argument of the C matmul, copying it only if neither stride is 1."""
     matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
     return Operand(data=matrix, row_stride=matrix.stride(0), col_stride=matrix.stride(1))
 

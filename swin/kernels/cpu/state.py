@@ -40,7 +40,7 @@ def current_rounding() -> Rounding:
 
 
 def int16_products() -> ContextManager[None]:
-    """Quantize the operands of this thread's C GEMMs to int16.
+    """Return a context in which this thread's C matmuls quantize their operands to int16.
 
     As under autocast, a backward pass uses the precision of its forward pass.
     """
@@ -55,7 +55,7 @@ def keeping_rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
 
 
 def constant_weights(derived: dict[Hashable, Any]) -> ContextManager[None]:
-    """Treat the weights as constant on this thread, and cache derived values in `derived`.
+    """Return a context for inference, in which kernels cache prepacked weights in `derived`.
 
     The caller must not write to a weight's `.data` while it keeps that cache: unlike other in-place
     changes, such a write cannot be detected.
@@ -64,14 +64,15 @@ def constant_weights(derived: dict[Hashable, Any]) -> ContextManager[None]:
 
 
 def are_constant() -> bool:
-    """Return whether this thread is inside `constant_weights`."""
+    """Return whether this thread is inside `constant_weights`, which caches packed weights."""
     return _state.derived is not None
 
 
 def once(weight: Tensor, form: Hashable, make: Callable[[], T]) -> T:
-    """Return `make()`, cached by weight and `form` while inside `constant_weights`.
+    """Return `make()`, a value derived from `weight`, cached while inside `constant_weights`.
 
-    Only parameters are cached. A computed weight, such as a parametrized one, is new in every call.
+    `form` tells apart different values derived from one weight. Only an `nn.Parameter` is cached,
+    as a computed weight, such as a parametrized one, is a new tensor in every call.
     """
     if _state.derived is None or not isinstance(weight, nn.Parameter):
         return make()

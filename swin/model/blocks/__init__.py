@@ -93,7 +93,11 @@ class Block(nn.Module):
         return self.residual(self.mlp, self.norm2, x, keep)
 
     def residual(self, layer: nn.Module, norm: nn.Module, x: Tensor, keep: Tensor | None) -> Tensor:
-        """Return x plus the branch of `layer` and `norm`, for the samples where `keep` is 1."""
+        """Return `x + layer(norm(x))`, or V2's post-norm form, with stochastic depth.
+
+        `keep` is [batch], with 0 for a sample that skips the branch. If None, it is drawn at
+        random.
+        """
 
         def add_branch(x: Tensor) -> Tensor:
             branch = self.branch(layer, norm, x)
@@ -105,14 +109,15 @@ class Block(nn.Module):
 
     @replaceable("pre-norm branch")
     def branch(self, layer: nn.Module, norm: nn.Module, x: Tensor) -> Branch:
-        """Return the function that `residual` adds to x. V1 normalizes before the layer."""
+        """Return the residual branch `layer(norm(x))`, not yet run, as a `Branch` object."""
         return Branch(lambda x: layer(norm(x)))
 
     @classmethod
     def costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
-        """Return the costs of the attention half and the MLP half of a stage's block `index`.
+        """Return the parameters, FLOPs and activations of a block's attention and of its MLP.
 
-        A user's subclass is built to count its parameters, and inherits the FLOPs and activations.
+        The block is number `index` in `stage`. A user's subclass is instantiated to count its
+        parameters, and inherits the estimates of FLOPs and activations.
         """
         estimates = cls.estimate_costs(arch, stage, index)
         if cls.__module__.startswith(__name__):
@@ -121,7 +126,7 @@ class Block(nn.Module):
 
     @classmethod
     def estimate_costs(cls, arch: Geometry, stage: int, index: int) -> tuple[Cost, Cost]:
-        """Compute the costs of a block's two halves from its sizes, without building it."""
+        """Estimate the parameters, FLOPs and activations of a block's attention and of its MLP."""
         shape = arch.stages[stage]
         dim, tokens = shape.dim, shape.tokens
         padded = math.prod(shape.padded)
@@ -144,9 +149,10 @@ class Block(nn.Module):
 
 
 class SpatialMlp(nn.Module):
-    """Mixes the N tokens of each window of a map of [batch, height, width, channels].
+    """Swin-MLP's token mixing: a learned matrix for each head, applied within each window.
 
-    The parameters have the shapes of Microsoft's grouped convolution.
+    The input is [batch, height, width, channels]. The parameters have the shapes of Microsoft's
+    grouped convolution.
     """
 
     def __init__(self, arch: Geometry, stage: int, shifted: bool) -> None:
@@ -220,7 +226,7 @@ equivalence.remember(Block.forward)
 
 
 def has_halves(block: nn.Module) -> bool:
-    """Return whether running the block's two halves in turn gives the result of its `forward`."""
+    """Return whether calling `attention_half` and then `mlp_half` equals the block's `forward`."""
     return _inherits_forward(block) and _forward_matches_halves()
 
 
@@ -248,9 +254,10 @@ def is_custom(module: nn.Module) -> bool:
 def counted_costs(
     build: Any, arch: Geometry, stage: int, index: int, estimates: tuple[Cost, Cost]
 ) -> tuple[Cost, Cost]:
-    """Build a block, and return the estimated costs of its halves with its real parameter counts.
+    """Return `estimates`, the costs of a block's attention and MLP, with true parameter counts.
 
-    A block with a `forward` of its own cannot be cut, so its first half bears all of its cost.
+    `build` is the block's class, which is instantiated to count them. A block that overrides
+    `forward` cannot be split, so its whole cost goes in the first entry.
     """
     with torch.random.fork_rng(devices=[]):
         block = build(arch, stage, index, LayerDropout(0), 0.0)

@@ -54,7 +54,7 @@ class Experts:
         return stage < len(self.moe_blocks) and index in self.moe_blocks[stage]
 
     def capacity(self, tokens: int) -> int:
-        """Return how many of a routing group's tokens one expert takes at most."""
+        """Return the most tokens that one expert accepts when `tokens` are routed together."""
         return self.top_value * int(self.capacity_factor * ceil_div(tokens, self.num_experts))
 
 
@@ -138,9 +138,10 @@ def route(logits: Tensor, noise: Tensor | None, settings: Experts, is_limited: b
 
 
 def _within_capacity(chosen: Tensor, priority: Tensor, settings: Experts) -> Tensor:
-    """Return a mask of the tokens' choices that fit into their expert's capacity.
+    """Return a mask like `chosen`, False where a token's chosen expert is already full.
 
-    All first choices come before any second choice.
+    `chosen` is [groups, tokens, top-k] expert indices. All first choices are served before any
+    second choice, by descending `priority` if `settings.use_bpr` is set, or else in token order.
     """
     tokens, choices = chosen.shape[1:]
     if not settings.use_bpr:
@@ -204,10 +205,11 @@ class MixtureOfExperts(nn.Module):
     def forward(
         self, x: Tensor, keys: Tensor | None, keep: Tensor | None, recomputes: bool = False
     ) -> tuple[Tensor, Routing]:
-        """Return the experts' output, and the routing.
+        """Return the experts' output for the feature map x, and the routing decisions.
 
-        Training gives `keys`, a seed for each token. The images that `keep` drops are routed like
-        any other, as at Microsoft, but no expert computes them.
+        `keys` holds a random seed for each token in training, and is None in evaluation. `keep` is
+        the stochastic depth mask: dropped images are still routed, as in Microsoft's code, but no
+        expert computes them. `recomputes` turns on gradient checkpointing.
         """
         settings = self.settings
         routing = self._route(x, keys)
@@ -251,9 +253,9 @@ class MixtureOfExperts(nn.Module):
 
 
 def _by_expert(experts: Tensor, count: int) -> tuple[Tensor, list[int]]:
-    """Return the positions in `experts` grouped by expert, and the size of each group.
+    """Return the indices that sort the expert ids `experts`, and how often each id occurs.
 
-    A value of `count` means no expert, and is left out.
+    `count` is the number of experts. An id equal to `count` means no expert, and is left out.
     """
     if compat.is_capturing():  # a graph can hold the size of a tensor, but no list of values
         parts = [(experts == expert).nonzero()[:, 0] for expert in range(count)]

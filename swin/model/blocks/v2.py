@@ -39,9 +39,9 @@ class CosineAttention(WindowAttention):
 
     @staticmethod
     def unit_length(x: Tensor, may_be_zero: bool) -> Tensor:
-        """Scale each vector along the last axis to length 1.
+        """Return x with each vector along the last axis scaled to length 1.
 
-        Pass `may_be_zero` for a padded map. Its zero vectors then stay zero, and get no gradient.
+        Set `may_be_zero` if x has padding tokens. Zero vectors then stay zero, and get no gradient.
         """
         eps = 1e-4 if x.dtype == torch.float16 else 1e-12  # the latter is 0 in float16
         if not may_be_zero:  # PopTorch cannot trace the `clamp_min` of `F.normalize`
