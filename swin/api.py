@@ -105,14 +105,19 @@ def cross_validate(
     output: PathLike | None = None,
     tag: str | None = None,
     pretrained: PathLike | None = None,
-    **options: Any,
+    max_steps: int | None = None,
+    model: Any = None,
+    transform: Transform | None = None,
+    loss: Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+    pipeline: bool = False,
+    profile: bool = False,
 ) -> Folds:
     """Run k-fold cross-validation, training or resuming each fold, and return the folds' results.
 
     Args:
-        folds: The number of folds. The other named arguments are those of `train`.
-        options: `max_steps`, `model`, `transform`, `loss`, `callbacks`, `pipeline` and `profile`,
-            as for `train`. Each fold trains a copy of `model`.
+        folds: The number of folds. The other arguments are those of `train`, and each fold trains
+            a copy of `model`.
 
     Example:
         >>> swin.cross_validate("probe", data="photos", folds=3).mean
@@ -124,7 +129,7 @@ def cross_validate(
     if not isinstance(folds, int) or folds < 2:
         raise InputError(f"The number of folds is {folds!r}; it must be a whole number from 2.")
     loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    args = _checked(TrainArgs(dataset, val_data=None, **options))
+    args = _checked(TrainArgs(dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform))
     with isolated():
         return cross_validate(loaded, args, folds, report_texts)
 

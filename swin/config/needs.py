@@ -238,6 +238,13 @@ def conflicts(cfg: Config) -> Iterator[tuple[str, str, Collection[str]]]:
         return
     for key, problem in cfg.objective_class.check_settings(cfg.task_settings, cfg.backbone):
         yield key, f"{key} {problem}", ["MODEL.TASK"]
+    optimizer = cfg.train.optimizer
+    has_pyramid = cfg.objective_class.head.takes is HeadInput.PYRAMID
+    has_part = {"blocks": True, "stem": cfg.model.stem == "conv", "head": has_pyramid}
+    if optimizer.name == "muon" and not any(has_part[part] for part in optimizer.muon_parts):
+        key = "TRAIN.OPTIMIZER.MUON_PARTS"
+        problem = f"is {optimizer.muon_parts}, which gives Muon no weights of this model"
+        yield key, f"{key} {problem}; add blocks.", ["MODEL.TASK", "MODEL.STEM"]
     for feature, other, refusal in unmet(features_of(cfg)):
         yield feature.key, refusal, [other.key]
 

@@ -75,13 +75,14 @@ def find_copies(*splits: Split, by_bytes: bool = False) -> Copies:
     mismatches = np.zeros(count, np.uint8)
     for step in _with_progress(len(pairs), "Comparing similar images"):
         one, other = pair = pairs[step]
-        if originals[one] == originals[other] or mismatches[pair].max() >= _MAX_MISMATCHES:
+        is_known = _root(originals, one) == _root(originals, other)
+        if is_known or mismatches[pair].max() >= _MAX_MISMATCHES:
             continue
         if _is_same_picture(place(one), place(other)):
             _merge(originals, one, other)
         else:
             mismatches[pair] += 1
-    return Copies(hashes, originals)
+    return Copies(hashes, _roots(originals))
 
 
 def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
@@ -98,14 +99,28 @@ def with_copies_grouped(split: Split, originals: np.ndarray) -> Split:
     merged = np.arange(len(names))
     for index in np.flatnonzero(numbers != numbers[first[inverse]]):
         _merge(merged, numbers[index], numbers[first[inverse[index]]])
-    return replace(split, groups=names[merged[numbers]])
+    return replace(split, groups=names[_roots(merged)[numbers]])
 
 
-def _merge(sets: np.ndarray, one: int, other: int) -> None:
-    """Unite, in place, the sets of elements `one` and `other`. `sets[i]` is i's set's minimum."""
-    smaller, larger = sorted((sets[one], sets[other]))
-    if smaller != larger:
-        sets[sets == larger] = smaller
+def _root(parents: np.ndarray, member: int) -> int:
+    """Return the smallest element of the set that holds `member`, in a union-find forest."""
+    while parents[member] != member:
+        parents[member] = parents[parents[member]]
+        member = parents[member]
+    return member
+
+
+def _merge(parents: np.ndarray, one: int, other: int) -> None:
+    """Unite, in a union-find forest, the sets that hold the elements `one` and `other`."""
+    smaller, larger = sorted((_root(parents, one), _root(parents, other)))
+    parents[larger] = smaller
+
+
+def _roots(parents: np.ndarray) -> np.ndarray:
+    """Return, for every element of a union-find forest, the smallest element of its set."""
+    while (parents[parents] != parents).any():
+        parents = parents[parents]
+    return parents
 
 
 def _decode(store: Store, row: int, side: int) -> Image.Image:

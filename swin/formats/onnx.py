@@ -155,8 +155,10 @@ def _check_close(actual: Tensor, expected: Tensor, tolerance: float, where: str)
     `tolerance` is relative to the largest expected magnitude, or to 1 if that is larger. `where`
     describes the test input in the message.
     """
-    error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
-    if actual.shape != expected.shape or not error <= tolerance:
+    error = float("inf")
+    if actual.shape == expected.shape:
+        error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1))
+    if not error <= tolerance:
         raise RunError(
             f"ONNX Runtime's result is off by {error:.1e} {where}, so nothing was written. Try "
             "other releases of torch and onnxruntime."

@@ -128,9 +128,9 @@ class Trainer:
         calls = max(0, ceil_div(plan.last_step - progress.step, per_call))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signals.listening())
-            stack.callback(self._monitor.close)
             if ranks.is_main:
                 self._records = stack.enter_context(Recorder(plan, self.folder, progress))
+            stack.callback(self._monitor.close)
             trace = self.folder.path / "trace.json" if plan.args.profile and ranks.is_main else None
             profiled = stack.enter_context(profiling(trace, calls))
 

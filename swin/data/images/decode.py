@@ -326,6 +326,11 @@ def _identify(content: bytes) -> Image.Image | Raster:
             return rasters.read_tiff(content)
         if _BARE_DICOM.match(content):
             return rasters.read_dicom(content)
+        if _HEIC.match(content):
+            raise Unsupported(
+                "it is a HEIC photo that pi-heif cannot open. Copy it again from its source, or "
+                "convert it to JPEG"
+            ) from None
         raise
     if image.format == "TIFF" and rasters.pillow_misreads(image):
         return rasters.read_tiff(content)
