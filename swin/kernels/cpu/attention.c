@@ -128,6 +128,15 @@ static void matmul_nt(const Workspace *w, const float *a, const float *b, float 
     small_matmul(w->n, w->dim, w->n_pad, a, w->dim_pad, 1, w->b_transposed, out);
 }
 
+/* Replaces `keys` scores, at most WAYS, by e^(score - max_score), and returns `sum` plus those. */
+INLINE vec exponentiate(float *scores, long stride, long keys, vec max_score, vec sum) {
+    vec values[WAYS];
+    EACH_WAY values[i] = AT(scores + MIN(i, keys - 1) * stride) - max_score;
+    exp_negative(values);
+    EACH_WAY if (i < keys) sum += AT(scores + i * stride) = values[i];
+    return sum;
+}
+
 /* Fills q, k, v and probs. Meanwhile it prefetches the next window's rows of `next_qkv`,
    and this window's rows of `grad_out`, which may be NULL. */
 static void probabilities(const Workspace *w, float scale, const float *qkv, const float *bias,
@@ -138,22 +147,23 @@ static void probabilities(const Workspace *w, float scale, const float *qkv, con
     gather_head(w, qkv + 2 * channels, 3 * channels, w->v, NULL);
     matmul_nt(w, w->k, w->q, w->probs);
     const float *restrict region = w->region;
-    for (long i = 0; i < n; i += LANES) {
-        float *restrict probs = w->probs + i;
-        vec max_score = splat(-1e30f), sum = splat(0.0f), query_region = AT(region + i);
+    for (long first = 0; first < n; first += LANES) { /* the first of a vector's queries */
+        float *restrict probs = w->probs + first;
+        vec max_score = splat(-1e30f), sum = splat(0.0f), query_region = AT(region + first);
         for (long j = 0; j < n; j++) {
             vec mask = (vec)((query_region != region[j]) & (ivec)splat(MASKED));
-            vec score = AT(probs + j * n_pad) * scale + load_masked(bias + j * n + i, n - i) + mask;
+            vec score = AT(probs + j * n_pad) * scale + load_masked(bias + j * n + first, n - first) + mask;
             max_score = maximum(max_score, AT(probs + j * n_pad) = score);
         }
-        for (long j = 0, row = i; j < n; j++) {
-            if (j * LANES >= (row - i) * n && row < n) { /* spreads the prefetches evenly over the loop */
+        long j = 0;
+        for (long row = first; j + WAYS <= n; j += WAYS) { /* The prefetches are spread over the loop. */
+            for (int turn = 0; turn < LANES / 8 && row < MIN(first + LANES, n); turn++, row++) {
                 prefetch(next_qkv, w->next_rows[row], 3, channels, dim);
                 if (grad_out) prefetch(grad_out, w->rows[row], 1, channels, dim);
-                row++;
             }
-            sum += AT(probs + j * n_pad) = exp_negative(AT(probs + j * n_pad) - max_score);
+            sum = exponentiate(probs + j * n_pad, n_pad, WAYS, max_score, sum);
         }
+        if (j < n) sum = exponentiate(probs + j * n_pad, n_pad, n - j, max_score, sum);
         const vec factor = 1.0f / sum;
         for (long j = 0; j < n; j++) AT(probs + j * n_pad) *= factor;
     }

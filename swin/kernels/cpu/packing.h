@@ -169,22 +169,22 @@ INLINE void pack_transposed(const int type, const long width, Operand x, long co
     }
 }
 
-/* Packs a row-major A into to[padded][PACKED_LDA]. The rows past `count` repeat the last one. */
-INLINE void pack_row_major(const int type, Operand x, long count, long padded, long K, float *to) {
-    const long k_step = K_PACK(type) * LANES;
+/* Packs a row-major A[count][width] into to[padded][PACKED_LDA]. The rows past `count` repeat the last one. */
+INLINE void pack_row_major(const int type, Operand x, long count, long padded, long width, float *to) {
     vec scales = {0};
     for (long i = 0; i < padded; i++, to += PACKED_LDA) {
         const long row = MIN(i, count - 1);
         const float *from = x.data + row * x.row_stride;
-        if (type == INT16 && i % LANES == 0 && i < count) scales = row_major_scales(from, x.row_stride, count - i, K);
+        if (type == INT16 && i % LANES == 0 && i < count) scales = row_major_scales(from, x.row_stride, count - i, width);
         const float inv_scale = 1.0f / (to[SCALE_WORD] = scales[row % LANES]);
         uvec own_products = {0};
-        for (long k = 0; k < K; k += k_step) {
-            const vec words = AT(to + k / K_PACK(type)) = K - k >= k_step
-                ? load_row_major(type, from + k, k_step, inv_scale) : load_row_major(type, from + k, K - k, inv_scale);
+        float *next = to;
+        FOR_EACH_STEP(K_PACK(type) * LANES,
+            const vec words = AT(next) = load_row_major(type, from + c, count, inv_scale);
+            next += LANES;
             /* The shift puts each odd word beside its even one, and zeros beside itself. */
             if (USES_WINOGRAD(type)) own_products += dot_words(words, (vec)INTRINSIC(srli_epi64)((native_ivec)words, 32));
-        }
+        )
 #define ADD_PARTNER_WORD(bit) own_products += SHUFFLE(own_products, own_products, PARTNER, bit);
         EACH_BIT(ADD_PARTNER_WORD)
         if (USES_WINOGRAD(type)) to[OWN_PRODUCTS_WORD] = ((vec)own_products)[0];

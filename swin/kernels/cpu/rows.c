@@ -11,18 +11,21 @@
     IN_PARALLEL(slot, slots) \
     for (long width = r.width, row = r.count * slot / slots, end = r.count * (slot + 1) / slots; row < end; row++)
 
-/* Returns the standard normal CDF, by Abramowitz and Stegun's formula 7.1.26 (whose absolute error
-   is below 1e-7), and writes the density. */
-INLINE vec normal_cdf(vec x, vec *density) {
-    vec magnitude = (vec)((ivec)x & 0x7FFFFFFF), gaussian = exp_negative(x * x * -0.5f);
-    vec t = 1.0f / (magnitude * (0.3275911f * 0.70710678f) + 1.0f);
-    vec p = t * (0.5f * 1.061405429f) - 0.5f * 1.453152027f;
-    p = p * t + 0.5f * 1.421413741f;
-    p = p * t - 0.5f * 0.284496736f;
-    p = p * t + 0.5f * 0.254829592f;
-    vec tail = p * t * gaussian;
-    *density = gaussian * 0.39894228f;
-    return blend(x < 0.0f, tail, 1.0f - tail);
+/* Writes the standard normal CDF and density of x, by Abramowitz and Stegun's formula 7.1.26, whose
+   absolute error is below 1e-7. */
+INLINE void normal_cdf(const vec x[WAYS], vec cdf[WAYS], vec density[WAYS]) {
+    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    vec gaussian[WAYS], t[WAYS], p[WAYS];
+    EACH_WAY gaussian[i] = x[i] * x[i] * -0.5f;
+    EACH_WAY t[i] = 1.0f / ((vec)((ivec)x[i] & 0x7FFFFFFF) * (0.3275911f * 0.70710678f) + 1.0f);
+    exp_negative(gaussian);
+    EACH_WAY p[i] = splat(0.5f * 1.061405429f);
+    UNROLL for (int term = 0; term < 4; term++) EACH_WAY p[i] = p[i] * t[i] + 0.5f * terms[term];
+    EACH_WAY {
+        const vec tail = p[i] * t[i] * gaussian[i];
+        cdf[i] = blend(x[i] < 0.0f, tail, 1.0f - tail);
+        density[i] = gaussian[i] * 0.39894228f;
+    }
 }
 
 /* Returns a row's offset in a map, which is negative for padding. It also prefetches a later row,
@@ -38,10 +41,12 @@ void gelu(long threads, Rows r, const float *x, float *out, float *stored) {
     const long stride = stored_floats(INT16, r.width);
     FOR_EACH_ROW(threads) {
         if (stored) quantize_row(width, x + row * width, stored + row * stride);
-        FOR_EACH_VECTOR(
-            __builtin_prefetch(x + (row + 1) * width + c);
-            vec density, z = READ(x + row * width);
-            WRITE(out + row * width, z * normal_cdf(z, &density));
+        FOR_EACH_STEP(WAYS * LANES,
+            vec z[WAYS], cdf[WAYS], density[WAYS];
+            EACH_WAY __builtin_prefetch(x + (row + 1) * width + c + i * LANES);
+            EACH_WAY z[i] = READ_WAY(x + row * width);
+            normal_cdf(z, cdf, density);
+            EACH_WAY WRITE_WAY(out + row * width, z[i] * cdf[i]);
         )
     }
 }
@@ -53,15 +58,18 @@ void gelu_backward(long threads, long slots, Rows r, const float *x, const float
     const long stride = stored_floats(INT16, r.width);
     FOR_EACH_ROW(slots) {
         if (stored) dequantize_row(width, stored + row * stride, out + row * width);
-        FOR_EACH_VECTOR(
-            __builtin_prefetch(x + (row + 1) * width + c);
+        FOR_EACH_STEP(WAYS * LANES,
+            vec z[WAYS], cdf[WAYS], density[WAYS];
+            EACH_WAY __builtin_prefetch(x + (row + 1) * width + c + i * LANES);
             if (stored) __builtin_prefetch(stored + (row + 1) * stride + c / 2);
-            vec density, z = READ(x + row * width);
-            vec cdf = normal_cdf(z, &density);
-            vec g = READ(grad + row * width) * (cdf + z * density);
-            WRITE(out + row * width, z * cdf);
-            WRITE(grad + row * width, g);
-            WRITE(sums + slot * width, READ(sums + slot * width) + g);
+            EACH_WAY z[i] = READ_WAY(x + row * width);
+            normal_cdf(z, cdf, density);
+            EACH_WAY {
+                const vec g = READ_WAY(grad + row * width) * (cdf[i] + z[i] * density[i]);
+                WRITE_WAY(out + row * width, z[i] * cdf[i]);
+                WRITE_WAY(grad + row * width, g);
+                WRITE_WAY(sums + slot * width, READ_WAY(sums + slot * width) + g);
+            }
         )
     }
 }
@@ -70,25 +78,29 @@ void gelu_backward(long threads, long slots, Rows r, const float *x, const float
 void normalize(long threads, Rows r, float eps, const float *x, const float *weight, const float *bias,
                float *out, float *moments) {
     const ivec lane = lane_indices();
-    const float inv_width = 1.0f / r.width;
-    FOR_EACH_ROW(threads) {
-        const long at = offset(r, row, x);
-        if (at < 0) {
-            memset(out + row * width, 0, width * sizeof(float));
-            continue;
+    const long width = r.width;
+    const float inv_width = 1.0f / width;
+    IN_PARALLEL(group, CEIL_DIV(r.count, WAYS)) { /* Each way is a row, and the last row may repeat. */
+        long row[WAYS], at[WAYS];
+        const float *in[WAYS];
+        vec sum[WAYS] = {0}, squares[WAYS] = {0}, mean[WAYS];
+        EACH_WAY row[i] = MIN(group * WAYS + i, r.count - 1), at[i] = offset(r, row[i], x);
+        EACH_WAY in[i] = at[i] < 0 ? bias : x + at[i]; /* For padding, any readable row will do. */
+        FOR_EACH_VECTOR(EACH_WAY sum[i] += READ(in[i]);)
+        EACH_WAY mean[i] = lane_sum(sum[i]) * inv_width;
+        FOR_EACH_VECTOR(EACH_WAY {
+            vec centered = (vec)((ivec)(READ(in[i]) - mean[i]) & (lane < (int32_t)count));
+            squares[i] += centered * centered;
+        })
+        float rstd[WAYS];
+        EACH_WAY rstd[i] = 1.0f / sqrtf(lane_sum(squares[i])[0] * inv_width + eps);
+        EACH_WAY {
+            float *to = out + row[i] * width;
+            if (at[i] < 0) memset(to, 0, width * sizeof(float));
+            else FOR_EACH_VECTOR(WRITE(to, (READ(in[i]) - mean[i]) * rstd[i] * READ(weight) + READ(bias));)
+            moments[2 * row[i]] = mean[i][0];
+            moments[2 * row[i] + 1] = rstd[i];
         }
-        const float *in = x + at;
-        vec sum = splat(0.0f), squares = splat(0.0f);
-        FOR_EACH_VECTOR(sum += READ(in);)
-        const vec mean = lane_sum(sum) * inv_width;
-        FOR_EACH_VECTOR(
-            vec centered = (vec)((ivec)(READ(in) - mean) & (lane < (int32_t)count));
-            squares += centered * centered;
-        )
-        const float rstd = 1.0f / sqrtf(lane_sum(squares)[0] * inv_width + eps);
-        FOR_EACH_VECTOR(WRITE(out + row * width, (READ(in) - mean) * rstd * READ(weight) + READ(bias));)
-        moments[2 * row] = mean[0];
-        moments[2 * row + 1] = rstd;
     }
 }
 

@@ -69,21 +69,23 @@ INLINE vec lane_sum(vec v) {
     return v;
 }
 
-/* Returns e^x for x <= 0, within 3e-7 relative; NaN stays NaN. Below e^-50 the result is 0,
+/* A long chain of dependent operations leaves most of the vector units idle. So the functions that
+   have one take WAYS vectors, and do each step for all of them before the next. */
+#define WAYS 4
+#define EACH_WAY UNROLL for (int i = 0; i < WAYS; i++)
+
+/* Replaces x <= 0 by e^x, within 3e-7 relative; NaN stays NaN. Below e^-50 the result is 0,
    because denormal numbers would slow every matmul that follows. */
-INLINE vec exp_negative(vec x) {
+INLINE void exp_negative(vec x[WAYS]) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits */
-    vec shifted = x * 1.44269504f + rounder;
-    vec n = shifted - rounder;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts */
-    vec p = r * (1.0f / 720) + 1.0f / 120;
-    p = p * r + 1.0f / 24;
-    p = p * r + 1.0f / 6;
-    p = p * r + 0.5f;
-    p = p * r + 1.0f;
-    p = p * r + 1.0f;
-    vec power = (vec)(((uvec)shifted + 127) << 23);
-    return (vec)((ivec)(p * power) & ~(x < -50.0f));
+    const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    vec shifted[WAYS], r[WAYS], p[WAYS];
+    EACH_WAY shifted[i] = x[i] * 1.44269504f + rounder;
+    EACH_WAY r[i] = x[i] - (shifted[i] - rounder) * 0.693359375f; /* ln 2 is in two parts */
+    EACH_WAY r[i] += (shifted[i] - rounder) * 2.12194440e-4f, p[i] = splat(1.0f / 720);
+    UNROLL for (int term = 0; term < 6; term++) EACH_WAY p[i] = p[i] * r[i] + taylor[term];
+    EACH_WAY p[i] *= (vec)(((uvec)shifted[i] + 127) << 23);
+    EACH_WAY x[i] = (vec)((ivec)p[i] & ~(x[i] < -50.0f));
 }
 
 /* Transposes a LANES x LANES block, by swapping each bit of the row index with that of the lane index. */
@@ -110,15 +112,18 @@ INLINE void store_masked(float *to, long count, vec v) {
     else STORE_FIRST(to, count, v);
 }
 
-/* Runs the body on each vector of a row of `width` floats. The vector starts at column `c`, and has
-   `count` lanes in use. The body is expanded twice, so that `count` is a constant in the main loop. */
-#define FOR_EACH_VECTOR(...) {                                                     \
-    long c = 0;                                                                    \
-    for (; c + LANES <= width; c += LANES) { const long count = LANES; __VA_ARGS__ } \
-    if (c < width) { const long count = width - c; __VA_ARGS__ }                   \
+/* Runs the body on each `step` floats of a row of `width`. They start at column `c`, and `count` of
+   them exist. The body is expanded twice, so that `count` is a constant in the main loop. */
+#define FOR_EACH_STEP(step, ...) {                                                      \
+    long c = 0;                                                                         \
+    for (; c + (step) <= width; c += (step)) { const long count = (step); __VA_ARGS__ } \
+    if (c < width) { const long count = width - c; __VA_ARGS__ }                        \
 }
+#define FOR_EACH_VECTOR(...) FOR_EACH_STEP(LANES, __VA_ARGS__)
 #define READ(pointer) load_masked((pointer) + c, count)
 #define WRITE(pointer, value) store_masked((pointer) + c, count, value)
+#define READ_WAY(pointer) load_masked((pointer) + c + i * LANES, count - i * LANES)
+#define WRITE_WAY(pointer, value) store_masked((pointer) + c + i * LANES, count - i * LANES, value)
 
 /* `scratch` allocates room for `floats` after alignment, or returns NULL, and `aligned` rounds its
    result up to a cache line. `empty` in library.py says why this is not aligned_alloc. */
