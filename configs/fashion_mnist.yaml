@@ -11,22 +11,23 @@ MODEL:
     EMBED_DIM: 64
     DEPTHS: [1, 1]
     NUM_HEADS: [4, 8]
-    WINDOW_SIZE: 4
+    WINDOW_SIZE: 7
     MLP_RATIO: 2
     APE: True
 DATA:
-  IMG_SIZE: 32
+  IMG_SIZE: 28
   BATCH_SIZE: 128
   COPIES: keep
 TRAIN:
-  EPOCHS: 10
+  EPOCHS: 12
   WARMUP_EPOCHS: 0.3
   BASE_LR: 8e-3
   LR_REFERENCE_BATCH: 0
+  WEIGHT_DECAY: 0.15
   LR_SCHEDULER:
     NAME: linear
   OPTIMIZER:
     NAME: muon
+    MUON_PARTS: [blocks, stem]
 AUG:
   SHIFT: 1
-  HFLIP: 0.5

@@ -24,7 +24,7 @@ from swin.model.windows import Windows
 _MOST_WEIGHTS_ALONE = 2**19
 # A thread's own tile has about this many hidden activations, so that they stay in the cache too.
 _HIDDEN_ALONE = 2**16
-# Threads work alone only if each gets this many rows. It is also the lowest limit on their tiles.
+# Threads work alone only if each gets this many rows.
 _SHORTEST_ALONE = 192
 # Tiles that all threads share have about this many rows, which amortizes reading the weights.
 _SHARED_RUN = 2048
@@ -138,7 +138,7 @@ def _describe(x: Tensor, weights: Weights, options: Options, rounding: Rounding)
 
     fits_cache = hidden * width + out_width * inner <= _MOST_WEIGHTS_ALONE
     alone = fits_cache and rows >= threads * max(unit, _SHORTEST_ALONE)
-    tile_rows = max(_SHORTEST_ALONE, _HIDDEN_ALONE // hidden) if alone else _SHARED_RUN
+    tile_rows = max(2 * _SHORTEST_ALONE, _HIDDEN_ALONE // hidden) if alone else _SHARED_RUN
     tile_rows = min(rows, tile_rows + -tile_rows % unit)  # A tile holds whole windows.
     order = None if windows is None else windows.unpadded_tokens
     args = BranchStruct(

@@ -3,7 +3,7 @@
 
    Blocking
                 MR   NR   MC    NC    KC
-     AVX2        6   16   48   384   256      MR is 4 for Winograd's inner product.
+     AVX2        6   16   48   768   256      MR is 4 for Winograd's inner product.
      AVX-512    12   32   48   384   256
 
    KC and kc count 32-bit words, and a word holds K_PACK consecutive elements of K: one float32 or
@@ -94,26 +94,27 @@ INLINE void rank_update(const int type, const int mr, vec sum[][2], const float 
 }
 
 /* WINOGRAD_UPDATES adds (a0 + b1)(a1 + b0) to the microkernel's four rows of accumulators, for the
-   pair of words at each listed index w. This takes all 16 registers, and GCC would spill some.
-   Here b0 is in registers 8 and 9, b1 in 10 and 11, a0 in 12 and a1 in 13. */
+   pair of words at each listed index w. It is assembly because GCC would spill registers.
+   Here b0 is in register 8 and in memory, b1 in 10 and 11, a0 in 12 and a1 in 13. */
 #define WINOGRAD_ROW(row, left, right)                                         \
     "vbroadcastss " #row " * %c[rs] + \\w * %c[cs](%[a]), %%ymm12\n"           \
     "vbroadcastss " #row " * %c[rs] + (\\w + 1) * %c[cs](%[a]), %%ymm13\n"     \
     "vpaddw %%ymm10, %%ymm12, %%ymm14; vpaddw %%ymm11, %%ymm12, %%ymm12\n"     \
-    "vpaddw %%ymm8, %%ymm13, %%ymm15; vpaddw %%ymm9, %%ymm13, %%ymm13\n"       \
+    "vpaddw %%ymm8, %%ymm13, %%ymm15\n"                                        \
+    "vpaddw \\w * 64 + 32(%[b]), %%ymm13, %%ymm13\n"                           \
     "vpmaddwd %%ymm14, %%ymm15, %%ymm14; vpmaddwd %%ymm12, %%ymm13, %%ymm12\n" \
     "vpaddd %%ymm14, %" #left ", %" #left "; vpaddd %%ymm12, %" #right ", %" #right "\n"
 
 #define WINOGRAD_UPDATES(indices) __asm__ volatile(                                       \
     ".irp w, " indices "\n"                                                               \
-    "vmovdqu \\w * 64(%[b]), %%ymm8; vmovdqu \\w * 64 + 32(%[b]), %%ymm9\n"               \
+    "vmovdqu \\w * 64(%[b]), %%ymm8\n"                                                    \
     "vmovdqu \\w * 64 + 64(%[b]), %%ymm10; vmovdqu \\w * 64 + 96(%[b]), %%ymm11\n"        \
     WINOGRAD_ROW(0, 0, 1) WINOGRAD_ROW(1, 2, 3) WINOGRAD_ROW(2, 4, 5) WINOGRAD_ROW(3, 6, 7) \
     ".endr"                                                                               \
     : "+x"(sum[0][0]), "+x"(sum[0][1]), "+x"(sum[1][0]), "+x"(sum[1][1]),                 \
       "+x"(sum[2][0]), "+x"(sum[2][1]), "+x"(sum[3][0]), "+x"(sum[3][1])                  \
     : [a] "r"(a), [b] "r"(b), [rs] "i"(4 * rs_a), [cs] "i"(4 * cs_a)                      \
-    : "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
+    : "xmm8", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
 
 /* A block of C and its packed operands. In a micro-tile, `m` and `n` are the rows and columns that
    remain, and may exceed MR and NR. */

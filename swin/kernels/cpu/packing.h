@@ -6,7 +6,7 @@
 
 #define K_PACK(type) ((type) == FLOAT ? 1 : 2) /* elements of K in a 32-bit word */
 #define KC 256                                 /* in words */
-#define NC 384                                 /* so that a packed block of B fits the L2 cache */
+#define NC (LANES == 8 ? 768 : 384)            /* AVX-512 needs a packed block of B in the L2 cache */
 #define QUANT_MAX 2047                         /* 2 * KC * QUANT_MAX^2 < 2^31 */
 #define PACKED_LDA (KC + LANES)                /* with room for the next row's header */
 
@@ -88,7 +88,7 @@ static __attribute__((unused)) void col_major_scales(Operand x, long count, long
         for (long i = 0; i < count; i += LANES) {
             vec absmax = AT(scales + i);
             UNROLL for (long j = k; j < k + 8; j++) {
-                __builtin_prefetch(x.data + (j + 8) * x.col_stride + i);
+                __builtin_prefetch(x.data + (j + 16) * x.col_stride + i);
                 absmax = max_abs(absmax, load_masked(x.data + MIN(j, K - 1) * x.col_stride + i, count - i));
             }
             AT(scales + i) = absmax;
