@@ -1,11 +1,12 @@
 # All of Fashion-MNIST, from scratch: swin train --cfg fashion_mnist --data-path DIR_OF_IDX_FILES
 BASE: [base/small_images.yaml]
 PRECISION: [] # what suits the device
-PRINT_FREQ: 200
+PRINT_FREQ: 100
 MODEL:
   NAME: fashion_mnist
   STEM: conv
   DROP_PATH_RATE: 0
+  LABEL_SMOOTHING: 0.2
   SWIN:
     IN_CHANS: 1
     EMBED_DIM: 64
@@ -16,14 +17,15 @@ MODEL:
     APE: True
 DATA:
   IMG_SIZE: 28
-  BATCH_SIZE: 128
+  BATCH_SIZE: 256
   COPIES: keep
 TRAIN:
-  EPOCHS: 12
+  EPOCHS: 13
+  EVAL_FREQ: 5
   WARMUP_EPOCHS: 0.3
-  BASE_LR: 8e-3
+  BASE_LR: 1e-2
   LR_REFERENCE_BATCH: 0
-  WEIGHT_DECAY: 0.15
+  WEIGHT_DECAY: 0.3
   LR_SCHEDULER:
     NAME: linear
   OPTIMIZER:

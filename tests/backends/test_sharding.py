@@ -9,6 +9,7 @@ import torch
 import swin
 from swin.run import train
 from tests.support import SGD, V2, assert_equal, cli, slow, write_classes
+from tests.support.configs import MUON_ON_THE_STEM
 from tests.support.layouts import start
 
 SMOOTH = ["TRAIN.OPTIMIZER.EPS", 1e-4]  # or Adam makes whole steps of the gradients' rounding
@@ -23,7 +24,7 @@ def optimizer(name):
     "layout, opts",
     [
         ("2 shards", [*SMOOTH, *EMA]),
-        slow("3 shards", [*optimizer("muon"), *V2, "TRAIN.USE_CHECKPOINT", True]),
+        slow("3 shards", [*optimizer("muon"), *MUON_ON_THE_STEM, *V2, "TRAIN.USE_CHECKPOINT", True]),
         slow("2 shards x 2 replicas", [*optimizer("lamb"), *EMA, "MODEL.SWIN.APE", True]),
         slow("2 shards", [*SGD, "MODEL.FREEZE_STAGES", 1, "TRAIN.PROBE", "first"]),
     ],

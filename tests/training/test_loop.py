@@ -145,6 +145,28 @@ def test_compiled_blocks_change_no_result(project):
     project.assert_close_runs("default", "usual")
 
 
+@pytest.mark.parametrize(
+    "part, expected, left_to_adamw",
+    [
+        ("stem", "patch_embed.convs.1.weight", "patch_embed.convs.0.weight"),
+        ("head", "head.decode_head.fpn_bottleneck.weight", "head.decode_head.classifier.weight"),
+    ],
+)
+def test_muon_takes_the_hidden_convolutions_of_the_chosen_part(part, expected, left_to_adamw):
+    opts = {"MODEL.STEM": "conv", "MODEL.PRETRAINED": "", "MODEL.NUM_CLASSES": 3}
+    with torch.device("meta"):
+        model = swin.build_model(swin.load_config("segment", opts))
+    groups = parameter_groups(model, 0.05, 1.0, [part])
+    taken = {name for group in groups if group.hidden_matrices for name in group.names}
+    assert expected in taken and left_to_adamw in dict(model.named_parameters()).keys() - taken
+    assert {name.split(".")[0] for name in taken} == {expected.split(".")[0]}
+
+
+def test_muon_without_any_weights_is_refused(project):
+    opts = ["TRAIN.OPTIMIZER.MUON_PARTS", "stem,head"]
+    project.train("--optim", "muon", opts=opts).refused("MUON_PARTS", "add blocks")
+
+
 def test_muon_orthogonalises_in_float32_when_the_run_is_float32(project, monkeypatch):
     monkeypatch.setattr(timm.optim.muon, "_COEFFICIENTS", None)  # which is private
     real, types = timm.optim.muon.zeropower_via_newtonschulz, []

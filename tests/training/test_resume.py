@@ -11,6 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import V2, Job, assert_equal, slow, wait_until
+from tests.support.configs import MUON_ON_THE_STEM
 from tests.support.faults import cut_short, snapshot
 from tests.support.layouts import start
 
@@ -24,7 +25,7 @@ KILLS = int(os.environ.get("SWIN_TEST_KILLS", 4))
     [
         [],
         slow(V2),
-        slow(["TRAIN.OPTIMIZER.NAME", "muon"]),
+        slow(["TRAIN.OPTIMIZER.NAME", "muon", *MUON_ON_THE_STEM]),
         slow(["TRAIN.OPTIMIZER.NAME", "lamb"]),
         slow(["PRECISION", "half"]),
         slow(["TRAIN.CHUNK_SIZE", 5, "TRAIN.OPTIMIZER.NAME", "muon"]),
