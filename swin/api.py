@@ -129,7 +129,9 @@ def cross_validate(
     if not isinstance(folds, int) or folds < 2:
         raise InputError(f"The number of folds is {folds!r}; it must be a whole number from 2.")
     loaded, dataset = _training_config(cfg, opts, data, output, tag, pretrained)
-    args = _checked(TrainArgs(dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform))
+    args = _checked(
+        TrainArgs(dataset, None, loss, callbacks, max_steps, pipeline, profile, model, transform)
+    )
     with isolated():
         return cross_validate(loaded, args, folds, report_texts)
 

@@ -24,7 +24,9 @@ def optimizer(name):
     "layout, opts",
     [
         ("2 shards", [*SMOOTH, *EMA]),
-        slow("3 shards", [*optimizer("muon"), *MUON_ON_THE_STEM, *V2, "TRAIN.USE_CHECKPOINT", True]),
+        slow(
+            "3 shards", [*optimizer("muon"), *MUON_ON_THE_STEM, *V2, "TRAIN.USE_CHECKPOINT", True]
+        ),
         slow("2 shards x 2 replicas", [*optimizer("lamb"), *EMA, "MODEL.SWIN.APE", True]),
         slow("2 shards", [*SGD, "MODEL.FREEZE_STAGES", 1, "TRAIN.PROBE", "first"]),
     ],
