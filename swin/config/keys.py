@@ -92,7 +92,7 @@ class SwinMlp:
 
 @dataclass(frozen=True)
 class Swin(SwinMlp):
-    """The keys `MODEL.SWIN.*`."""
+    """The config keys `MODEL.SWIN.*` set the sizes of a Swin V1."""
 
     qkv_bias: bool = key(*_QKV_BIAS)
     qk_scale: float | None = key(None, optional(_POSITIVE), "Scale of the attention scores. Empty: 1 / sqrt(head width).", FIXED | SHAPE)
@@ -100,7 +100,7 @@ class Swin(SwinMlp):
 
 @dataclass(frozen=True)
 class SwinV2(SwinMlp):
-    """The keys `MODEL.SWINV2.*`."""
+    """The config keys `MODEL.SWINV2.*` set the sizes of a Swin V2."""
 
     qkv_bias: bool = key(*_QKV_BIAS)
     pretrained_window_sizes: list[int] = key(*_PRETRAINED_WINDOWS)
@@ -109,7 +109,7 @@ class SwinV2(SwinMlp):
 
 @dataclass(frozen=True)
 class SwinMoe(Swin):
-    """The keys `MODEL.SWIN_MOE.*`."""
+    """The config keys `MODEL.SWIN_MOE.*` set a Swin-MoE's sizes, experts and routing."""
 
     pretrained_window_sizes: list[int] = key(*_PRETRAINED_WINDOWS)
     mlp_fc2_bias: bool = key(True, flag, "Give the second layer of each MLP and expert a bias.", FIXED | SHAPE)
@@ -134,14 +134,14 @@ class SwinMoe(Swin):
 
 @dataclass(frozen=True)
 class Head:
-    """The keys `MODEL.HEAD.*`."""
+    """The config keys `MODEL.HEAD.*` set the classification head."""
 
     sampled_classes: int = key(0, integer(0, 10_000_000), "Sampled softmax: classes sampled for each update; 0: all.", FIXED)
 
 
 @dataclass(frozen=True)
 class UperNet:
-    """The keys `MODEL.SEG.*`."""
+    """The config keys `MODEL.SEG.*` set the UperNet segmentation head and its loss."""
 
     channels: int = key(64, integer(2, 2**12), "Width of UperNet. The paper's is 512.", FIXED | DENSE)
     aux_channels: int | None = key(None, optional(integer(0, 2**12)), "Width of its auxiliary head; 0: none. Empty: half of `CHANNELS`.", FIXED | DENSE)
@@ -151,7 +151,7 @@ class UperNet:
 
 @dataclass(frozen=True)
 class NormTarget:
-    """The keys `MODEL.SIMMIM.NORM_TARGET.*`."""
+    """The config keys `MODEL.SIMMIM.NORM_TARGET.*` set how SimMIM normalizes its target pixels."""
 
     enable: bool = key(False, flag, "SimMIM: predict each pixel normalized over a patch around it.")
     patch_size: int = key(47, kinds.odd, "SimMIM: side of that patch, in pixels.")
@@ -159,14 +159,14 @@ class NormTarget:
 
 @dataclass(frozen=True)
 class SimMIM:
-    """The keys `MODEL.SIMMIM.*`."""
+    """The config keys `MODEL.SIMMIM.*` set SimMIM's masked-image pre-training."""
 
     norm_target: NormTarget = section(NormTarget)
 
 
 @dataclass(frozen=True)
 class Drop:
-    """The keys `MODEL.DROP.*`."""
+    """The config keys `MODEL.DROP.*` set stochastic depth."""
 
     type: str = key("auto", one_of("auto", "npu_drop_path", "layer_dropout"), "`layer_dropout` skips dropped samples; `npu_drop_path` masks them. `auto` skips on a CPU without `TRAIN.COMPILE`, and masks elsewhere.", FREE)
     scale: str = key("linear", one_of(*CURVES), "Curve of the rate over depth: " + ", ".join(f"`{name}`" for name in CURVES) + ".")
@@ -177,7 +177,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class Model:
-    """The keys `MODEL.*`."""
+    """The config keys `MODEL.*` set the task, architecture, initial weights and device."""
 
     type: str = key("swin", _block_name, "The kind of block. `swinv2`, `swin_mlp` and `swin_moe` read the section of their name; `swin` and a name from `swin.register_block` read `MODEL.SWIN.*`.", FIXED | SHAPE)
     task: str = key("classification", kinds.word, "What is learned: `classification`, `multilabel`, `regression`, `segmentation`, `detection`, or `simmim` (pre-training without labels).", FIXED)
@@ -205,7 +205,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Masks:
-    """The keys `DATA.SEG.*`."""
+    """The config keys `DATA.SEG.*` set how segmentation masks are found and read."""
 
     masks: str = key("", text, "The masks' folder or glob, relative to the data path. Empty: by convention.", FREE)
     classes: list[str] = key([], kinds.names, "Each class with its values in the masks: `[background=0, myelin=127-130, land=#8429F6]`. Empty: from the data set's own files, or the values found.", FREE)
@@ -216,7 +216,7 @@ class Masks:
 
 @dataclass(frozen=True)
 class Data:
-    """The keys `DATA.*`."""
+    """The config keys `DATA.*` set where the data is, and how it is split and loaded."""
 
     dataset: str = key("imagenet", one_of("imagenet", "imagenet22K", "fashion_mnist", "synthetic"), "`imagenet` (any labelled images), `imagenet22K`, `fashion_mnist` or `synthetic` (noise, for timing).", FREE | HOST)
     data_path: str = key("", text, "The data folder.", FREE | LOCAL)
@@ -262,7 +262,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Distill:
-    """The keys `TRAIN.DISTILL.*`."""
+    """The config keys `TRAIN.DISTILL.*` set knowledge distillation from a teacher model."""
 
     teacher: str = key("", text, "Teacher for distillation: any weights that `--checkpoint` takes, or a timm model.", FREE | LOCAL | ONE_RUN)
     weight: float = key(0.5, number(0, 1, above=True), "Weight of the distillation loss. With 1, the images need no labels.", ONE_RUN)
@@ -271,7 +271,7 @@ class Distill:
 
 @dataclass(frozen=True)
 class Scheduler:
-    """The keys `TRAIN.LR_SCHEDULER.*`."""
+    """The config keys `TRAIN.LR_SCHEDULER.*` set the learning rate schedule."""
 
     name: str = key("cosine", one_of("cosine", "linear", "step", "multistep"), "`cosine`, `linear` (down to a hundredth of the peak), `step` or `multistep`.", HOST)
     warmup_prefix: bool = key(True, flag, "The cosine starts when warm-up ends, rather than at step 0.", HOST)
@@ -283,7 +283,7 @@ class Scheduler:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The keys `TRAIN.OPTIMIZER.*`."""
+    """The config keys `TRAIN.OPTIMIZER.*` set the optimizer and its hyperparameters."""
 
     name: str = key("adamw", one_of("adamw", "sgd", "lamb", "muon", fused_adam="adamw", fused_lamb="lamb"), "`adamw`, `sgd` (Nesterov), `lamb` or `muon`.", FIXED)
     eps: float = key(1e-8, _POSITIVE, "Epsilon of AdamW and LAMB.")
@@ -295,7 +295,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Train:
-    """The keys `TRAIN.*`."""
+    """The config keys `TRAIN.*` set the training recipe and its parallelism."""
 
     epochs: int = key(300, _COUNT, "Epochs to train, which is also the length of the schedule.", HOST)
     img_sizes: list[Any] = key([], list_of(kinds.size), "Image sizes for equal shares of the updates, ending in `DATA.IMG_SIZE`: `[96, 160, 160, 224]`. Empty: that size throughout.")
@@ -333,7 +333,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Aug:
-    """The keys `AUG.*`."""
+    """The config keys `AUG.*` set the augmentation of training images."""
 
     crop_scale: list[float] = key([0.08, 1.0], interval(number(0, 1, above=True)), "Fraction of the image's area in a random crop. `[1, 1]` turns cropping off, and with it `TEST.CROP`.", HOST)
     crop_ratio: list[float] | None = key(None, optional(interval(number(1e-3, 1e3))), "Range of a random crop's width / height. Empty: 3/4 to 4/3 of that of `IMG_SIZE`, or of the image's own with `DATA.RESIZE` `squash` or `pad`.", HOST)
@@ -359,7 +359,7 @@ class Aug:
 
 @dataclass(frozen=True)
 class Test:
-    """The keys `TEST.*`."""
+    """The config keys `TEST.*` set how images are evaluated and predicted."""
 
     calibrate: bool = key(False, flag, "Fit one temperature on the validation images, and store it. It applies to the probabilities of classes and tags.", HOST)
     sliding_window: bool = key(False, flag, "Segmentation: predict each image in overlapping crops of `IMG_SIZE`, at `DATA.ZOOM` times its own scale.", DENSE)
@@ -373,7 +373,7 @@ class Test:
 
 @dataclass(frozen=True)
 class Ipu:
-    """The keys `IPU.*`."""
+    """The config keys `IPU.*` set the pipeline split and the options of Graphcore's IPU."""
 
     layers_per_ipu: Any = key([], kinds.split, "Blocks per device, or `auto`. Also the split of `--pipeline`. Empty: one device.", FREE)
     ipus: int = key(0, integer(0, 1024), "Number of devices for an `auto` split. With a list it must be 0 or the list's length.", FREE)

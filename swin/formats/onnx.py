@@ -242,9 +242,10 @@ class Graph:
         return {**keys, **hf.mask_settings(self.metadata), "MODEL.NUM_CLASSES": len(self.classes)}
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Return the ONNX model's first output for one [channels, height, width] image of 0 to 255.
+        """Return the ONNX model's first output for one image, [channels, height, width].
 
-        Images run one at a time, as those in a batch would share int8's activation scales.
+        `pixels` is not yet normalized: its values run from 0 to 255. There is no batch, because
+        under dynamic int8 quantization an image's result would depend on the others in its batch.
         """
         if self.is_end_to_end:
             return _run(self._session, pixels.permute(1, 2, 0).contiguous())

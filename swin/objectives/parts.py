@@ -381,7 +381,10 @@ class Evaluator(Targets, Predictor):
         """
 
     def class_sizes(self, records: Records) -> np.ndarray:
-        """Return each class's count of true images, pixels or objects; empty without classes."""
+        """Return each class's support: its number of ground-truth images, pixels or objects.
+
+        `records` holds the results of each evaluated image. Regression returns an empty array.
+        """
         return np.zeros(0)
 
     def select(self, records: Records, rows: np.ndarray) -> Records:
