@@ -127,7 +127,8 @@ class Predictor:
         """Return a generator of (sample, raw model output) for each image, run a batch at a time.
 
         Unreadable images are recorded in `skipped`, or raise an InputError if it is None. Folders
-        in `leave_out` are not searched for images. The other arguments are those of `predict`.
+        in `leave_out` are not searched for images. `tta` averages over flips. `top_k` and
+        `min_confidence` are stored on the objective, which later turns outputs into predictions.
         """
         if top_k < 1:
             raise InputError(f"top_k is {top_k}; it must be at least 1.")

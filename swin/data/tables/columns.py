@@ -125,7 +125,10 @@ class Columns:
         return names
 
     def release(self, *columns: int) -> None:
-        """Free the pyarrow arrays of `columns`. All but the image column stay readable, cached."""
+        """Free the table's pyarrow arrays for `columns`, to save memory.
+
+        Each column is first copied into the cache that indexing reads, except the image names.
+        """
         self._read.update({n: self[n] for n in columns if n != self.image})
         for part, column in itertools.product(self._parts, columns):
             part.table.arrays[self._place(part, column)] = pa.nulls(len(part.table))
@@ -230,7 +233,7 @@ class Columns:
 
     @functools.cached_property
     def empty(self) -> list[int]:
-        """The indices of the named columns that have no other role and are blank in every row."""
+        """The indices of the possible label columns that have a header but only blank cells."""
         return self._titled_among(self.where_all(self._free, lambda cell: not cell))
 
     @functools.cached_property

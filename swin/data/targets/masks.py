@@ -123,7 +123,8 @@ def numbered_entries(names: Sequence[str], first: int = 0) -> list[str]:
 def numbering(names: Sequence[str], spec: MaskSpec) -> dict[str, int]:
     """Return the mask pixel value for each class name, where `names[0]` is the background.
 
-    Classes that DATA.SEG.CLASSES lists keep their values there, and the others get the next values.
+    A class in DATA.SEG.CLASSES has the value which that key gives it, and the others count up from
+    the highest such value. Without that key, each class's value is its index in `names`.
     """
     legend = Legend(_with_values(spec.classes))
     given = dict(zip(legend.names, legend.values))
