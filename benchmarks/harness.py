@@ -1,6 +1,6 @@
 """Runs the sides of a comparison in turn, each in its own process, and tabulates the medians.
 
-A side warms up once. It then sleeps between its turns, so that a round's sides run close together.
+A side warms up first. It then sleeps between its turns, so that a round's sides run close together.
 """
 
 from __future__ import annotations

@@ -17,6 +17,8 @@ def test_only_published_recipes_mirror_and_keep_copies(name):
     expected = (0, "group") if name in FOR_ANY_IMAGES else (0.5, "keep")
     if name == "quickstart":  # which is also the default config for any other images
         expected = 0.5, "group"
+    if name == "fashion_mnist":  # our own recipe for a published benchmark
+        expected = 0, "keep"
     assert expected == (cfg.AUG.HFLIP, cfg.DATA.COPIES)
 
 

@@ -94,7 +94,7 @@ void normalize(long threads, Rows r, float eps, const float *x, const float *wei
         })
         float rstd[WAYS];
         EACH_WAY rstd[i] = 1.0f / sqrtf(lane_sum(squares[i])[0] * inv_width + eps);
-        EACH_WAY {
+        EACH_WAY if (group * WAYS + i < r.count) { /* `out` may be x, so no row is written twice. */
             float *to = out + row[i] * width;
             if (at[i] < 0) memset(to, 0, width * sizeof(float));
             else FOR_EACH_VECTOR(WRITE(to, (READ(in[i]) - mean[i]) * rstd[i] * READ(weight) + READ(bias));)
