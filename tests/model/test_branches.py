@@ -84,7 +84,7 @@ def test_any_shape_mask_frozen_weights_and_division_of_the_work(
         with rounded():
             found = results(fused, x, keep)
             with torch.no_grad():  # which saves nothing, and so reuses its buffers
-                assert relative(fused(x, keep), found[0]) < 1e-6, trial
+                assert relative(fused(x, keep) - x, found[0]) < 1e-6, trial
         assert max(map(relative, found, results(plain, x, keep))) < tolerance, trial
     assert len(calls) == 16 * 6
     assert {call.parts > 1 for call in calls if call.rows > 3 * call.run} == {False, True}
