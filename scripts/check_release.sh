@@ -30,7 +30,8 @@ step "Published weights against transformers; skipped where the hub cannot be re
 HF_HUB_OFFLINE=0 .venv/bin/python -m pytest -q -rs tests/weights/published.py
 
 step "The released torch-npu, over empty CANN libraries"
-set_up .venv-npu python3 torch==2.13.0 torch-npu==2.13.0 ftfy jinja2 numpy pillow pytest pyyaml rich yacs
+set_up .venv-npu python3 torch==2.13.0 torch-npu==2.13.0 \
+  ftfy jinja2 numpy pillow pyarrow pytest pyyaml rich yacs
 TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-npu/bin/python -m pytest -q tests/backends/released_torch_npu.py
 
 step "The lower bound of every requirement, on Python 3.8"

@@ -1,6 +1,6 @@
 """Our NPU backend on the released torch-npu, with no hardware: real calls, but no numbers.
 
-It needs an environment of its own, so pytest collects it only by name; see .ci/run.
+It needs an environment of its own, so pytest collects it only by name; see check_release.sh.
 """
 
 import os
@@ -73,8 +73,6 @@ def test_without_cann(project, tiny, monkeypatch):
 def one_step(config, precision):
     import torch
     import torch.distributed as dist
-
-    pass
     from torch._subclasses import FakeTensor, FakeTensorMode
 
     import swin
@@ -102,6 +100,9 @@ def one_step(config, precision):
     assert scaler.get_scale() == 256 and "dynamic" in scaler.state_dict()
     model = swin.build_model(cfg)
     setup = resolve_setup(load(cfg), device, Ranks())
+    # The model's code is compared with its substitutes once, which needs real tensors.
+    model.check_sections([])
+    model(torch.zeros(1, 3, 32, 32))
 
     def fake_tensors(module, place):
         """`Module.to` cannot swap real tensors for fake ones."""
