@@ -4,16 +4,16 @@ import subprocess
 import sys
 
 import timm.data
+from PIL import Image
 
 import swin
 from swin.data import imagenet
+from tests.support import ROOT
 
 PREDICT = """
 import atexit, gc, sys
-from PIL import Image
 from swin.cli import run
 
-Image.new("RGB", (40, 30)).save("photo.png")
 slow = {"timm", "torchvision", "torch._dynamo"}
 atexit.register(lambda: print("imported", slow & set(sys.modules), "collects", gc.isenabled()))
 run("predict")
@@ -24,9 +24,11 @@ def test_predict_names_imagenets_classes_without_importing_timm_or_the_compiler(
     model = swin.build_model(swin.load_config("quickstart", ["MODEL.NUM_CLASSES", 1000]))
     model.classes = timm.data.ImageNetInfo().label_names()
     model.head.bias.data[9] = 100
-    swin.save(model, tmp_path / "model.pth")
-    command = [sys.executable, "-c", PREDICT, "--checkpoint", "model.pth", "photo.png"]
-    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    weights, photo = tmp_path / "model.pth", tmp_path / "photo.png"
+    swin.save(model, weights)
+    Image.new("RGB", (40, 30)).save(photo)
+    command = [sys.executable, "-c", PREDICT, "--checkpoint", weights, photo]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
     assert "ostrich" in printed
     assert printed.endswith("imported set() collects True\n")
 
