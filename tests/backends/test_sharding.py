@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 
 import pytest
 import torch
@@ -90,11 +91,10 @@ def test_a_shared_parameter_is_saved_whole_under_each_name(project):
 
 def watch_memory():
     """Print how many of the model's values this rank holds, whenever it has loaded or run any."""
-    pass
-
     from swin.engine.eager import EagerBackend
 
     def count():
+        time.sleep(0.1)  # A collective's worker thread may still hold the tensor that it moved.
         gc.collect()
         plain = (t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter))
         storages = [t.untyped_storage() for t in plain if not t.is_meta]
